@@ -1,0 +1,45 @@
+import { InputError } from "./errors.ts";
+
+/** UTF-8 text, without its byte order mark. */
+export function decodeText(bytes: Uint8Array): string {
+  return new TextDecoder().decode(bytes);
+}
+
+/** Refuses what no PEM or YAML file holds, so that the message names the encoding and not a symptom of it. */
+export function requireText(text: string, source: string): void {
+  if (text.includes("\0")) {
+    throw new InputError(`${source} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do`, {
+      fix: "save it as UTF-8, for example with: iconv -f UTF-16 -t UTF-8",
+    });
+  }
+}
+
+/** One line that a terminal shows as it is: control and direction characters become escapes. */
+export function printable(text: string): string {
+  return text.replace(
+    /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu,
+    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
+
+/** One word of a POSIX shell command. */
+export function shellQuote(word: string): string {
+  return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
+}
+
+/** The bytes of a base64 field. Line breaks are allowed, as in Go; any other stray character is an error. */
+export function decodeBase64(text: string, source: string): Buffer {
+  if (text.includes("-----BEGIN")) {
+    throw new InputError(`${source} holds PEM text where base64 is expected`, { fix: "encode it with: base64 -w0" });
+  }
+  const compact = text.replace(/\s+/g, "");
+  if (!/^[A-Za-z0-9+/]*={0,2}$/.test(compact) || compact.length % 4 !== 0) {
+    throw new InputError(`${source} is not valid base64: it is cut short or holds a stray character`);
+  }
+  return Buffer.from(compact, "base64");
+}
+
+/** "1 file", "2 files". */
+export function count(number: number, noun: string): string {
+  return `${number} ${noun}${number === 1 ? "" : "s"}`;
+}
