@@ -1,0 +1,58 @@
+import { BlockList } from "node:net";
+import type { GeneralName, GeneralSubtree } from "@peculiar/asn1-x509";
+import type { Details } from "./details.ts";
+
+type Matcher = (name: string, constraint: string) => boolean;
+
+/** A constraint covers its own domain and those below it; with a leading dot, only those below. */
+const withinDomain: Matcher = (name, constraint) => {
+  const [host, domain] = [name.toLowerCase(), constraint.toLowerCase()];
+  return domain === "" || host === domain || host.endsWith(domain.startsWith(".") ? domain : `.${domain}`);
+};
+
+const withinNetwork: Matcher = (address, constraint) => {
+  const [network = "", prefix] = constraint.split("/");
+  if (address.includes(":") !== network.includes(":")) return false;
+  const family = address.includes(":") ? "ipv6" : "ipv4";
+  const list = new BlockList();
+  list.addSubnet(network, Number(prefix), family);
+  return list.check(address, family);
+};
+
+/** The name types whose constraints Go enforces. */
+const MATCHERS = {
+  dNSName: withinDomain,
+  iPAddress: withinNetwork,
+  rfc822Name: (name, constraint): boolean =>
+    constraint.includes("@") ? name === constraint : withinDomain(name.slice(name.lastIndexOf("@") + 1), constraint),
+  uniformResourceIdentifier: (name, constraint): boolean =>
+    URL.canParse(name) && withinDomain(new URL(name).hostname, constraint),
+} satisfies Partial<Record<keyof GeneralName, Matcher>>;
+const TYPES = Object.keys(MATCHERS) as (keyof typeof MATCHERS)[];
+
+function subtrees({ nameConstraints }: Details): { permitted: GeneralSubtree[]; excluded: GeneralSubtree[] } {
+  return {
+    permitted: [...(nameConstraints?.permittedSubtrees ?? [])],
+    excluded: [...(nameConstraints?.excludedSubtrees ?? [])],
+  };
+}
+
+/** The first of `names` that the CA's name constraints forbid. Go checks every SAN, not just the one dialled. */
+export function forbiddenName(authority: Details, names: readonly GeneralName[]): string | undefined {
+  const { permitted, excluded } = subtrees(authority);
+  for (const type of TYPES) {
+    const allowed = permitted.flatMap(({ base }) => base[type] ?? []);
+    const denied = excluded.flatMap(({ base }) => base[type] ?? []);
+    for (const name of names.flatMap((each) => each[type] ?? [])) {
+      const matches = (constraint: string): boolean => MATCHERS[type](name, constraint);
+      if (denied.some(matches) || (allowed.length > 0 && !allowed.some(matches))) return name;
+    }
+  }
+  return undefined;
+}
+
+/** Whether the CA constrains a type of name that Go does not know, such as a directory name. */
+export function hasUnknownConstraint(authority: Details): boolean {
+  const { permitted, excluded } = subtrees(authority);
+  return [...permitted, ...excluded].some(({ base }) => TYPES.every((type) => base[type] === undefined));
+}

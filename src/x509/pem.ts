@@ -1,0 +1,71 @@
+import { InputError } from "../input/errors.ts";
+import { decodeBase64, decodeText, requireText } from "../input/text.ts";
+
+const MAX_BYTES = 16 * 1024 * 1024;
+
+export interface PemBlock {
+  readonly label: string;
+  readonly der: Buffer;
+  /** The block has RFC 1421 headers, which only a key encrypted in the old way has. */
+  readonly encrypted: boolean;
+  /** Why Go, which is stricter than this reader, passes over the block. */
+  readonly flaw: string | undefined;
+}
+
+/** Every block of a PEM file, whatever stands around them. A block that is cut short is an error, never dropped. */
+export function parsePem(input: string | Uint8Array, source: string): PemBlock[] {
+  if (input.length > MAX_BYTES) throw new InputError(`${source} is larger than the limit of 16 MiB`);
+  const text = typeof input === "string" ? input : decodeText(input);
+  const hasMark = typeof input === "string" ? false : input[0] === 0xef;
+  const blocks: PemBlock[] = [];
+  let open: { label: string; start: number; body: number } | undefined;
+  const cutShort = (): InputError =>
+    new InputError(`${source}: PEM block ${blocks.length + 1} is cut short: its BEGIN and END lines do not pair up`);
+
+  for (const marker of text.matchAll(/-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----/g)) {
+    const [line, edge, label = ""] = marker;
+    const after = marker.index + line.length;
+    if (edge === "BEGIN") {
+      if (open) throw cutShort();
+      open = { label, start: marker.index, body: after };
+      continue;
+    }
+    if (open?.label !== label) throw cutShort();
+    const body = text.slice(open.body, marker.index);
+    const encrypted = body.includes("Proc-Type:");
+    const where = `${source}: PEM block ${blocks.length + 1}`;
+    if (body.includes("\\n")) throw new InputError(`${where} has the two characters \\n in place of line breaks`);
+    const ownLines =
+      (open.start === 0 || text[open.start - 1] === "\n") &&
+      /^[ \t]*\r?\n/.test(body) &&
+      body.endsWith("\n") &&
+      /^[ \t]*(\r?\n|$)/.test(text.slice(after, after + 80));
+    let flaw = ownLines ? undefined : "its BEGIN or END marker is not on a line of its own";
+    if (open.start <= 1 && (hasMark || text[0] === "\ufeff")) flaw = "a byte order mark stands before it";
+    blocks.push({ label, der: encrypted ? Buffer.alloc(0) : decodeBase64(body, where), encrypted, flaw });
+    open = undefined;
+  }
+  if (open) throw cutShort();
+  if (blocks.length === 0) throw notPem(text, source);
+  return blocks;
+}
+
+function notPem(text: string, source: string): InputError {
+  if (text.trim() === "") return new InputError(`${source} is empty`);
+  if (text.trimStart().startsWith("LS0tLS1CRUdJTi")) {
+    return new InputError(`${source} is PEM that was base64-encoded once too often`, {
+      fix: "decode it once: base64 -d",
+    });
+  }
+  if (text.startsWith("0\ufffd")) {
+    return new InputError(`${source} is binary DER or PKCS#12, where PEM is expected`, {
+      fix: "convert it: openssl x509 -inform der (a certificate), openssl pkey -inform der (a key) or openssl pkcs12",
+    });
+  }
+  requireText(text, source);
+  return new InputError(`${source} holds no PEM block (no -----BEGIN line)`);
+}
+
+export function formatPem(label: string, der: Buffer): string {
+  return `-----BEGIN ${label}-----\n${der.toString("base64").replace(/.{1,64}/g, "$&\n")}-----END ${label}-----\n`;
+}

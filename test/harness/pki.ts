@@ -1,0 +1,46 @@
+// Certificates made in memory, for tests that need no real tree.
+import { generateKeyPairSync } from "node:crypto";
+import { later, YEAR } from "../../src/input/duration.ts";
+import { authorityIdentity, leafIdentity } from "../../src/x509/identity.ts";
+import { signCertificate } from "../../src/x509/issue.ts";
+import { parseSan } from "../../src/x509/names.ts";
+
+export const newKey = () => generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
+
+function sign(identity, { issuer, key = newKey(), notBefore, notAfter, extensions = [] }, years) {
+  const now = new Date();
+  const request = {
+    identity: { ...identity, extensions: [...identity.extensions, ...extensions] },
+    key,
+    notBefore: notBefore ?? later(now, -300_000),
+    notAfter: notAfter ?? later(now, years * YEAR),
+  };
+  return { key, certificate: signCertificate(request, issuer ?? { key }) };
+}
+
+const stored = (name) => ({ name, location: { path: `/${name}.crt` }, keyLocation: { path: `/${name}.key` } });
+
+/** An Authority. Options: issuer, key, commonName, pathLength, notBefore, notAfter, extensions. */
+export function makeAuthority(name = "ca", options = {}) {
+  const { issuer, commonName = name, pathLength } = options;
+  const chain = issuer ? [issuer.certificate, ...issuer.chain] : [];
+  return { kind: "authority", ...stored(name), chain, ...sign(authorityIdentity(commonName, pathLength), options, 10) };
+}
+
+/** A Credential. Options: sans, usages, organizations, commonName, key, chain, notBefore, notAfter, extensions. */
+export function makeCredential(name, issuer, options = {}) {
+  const { sans = [], usages = ["server", "client"], commonName = name, organizations, chain = [] } = options;
+  const identity = leafIdentity({ commonName, organizations, sans: sans.map(parseSan), usages });
+  const signed = sign(identity, { ...options, issuer }, 1);
+  return { kind: "credential", ...stored(name), chain, authority: issuer?.name, renewer: "kubetrust", ...signed };
+}
+
+/** A Bundle of these authorities' certificates. */
+export function makeBundle(name, ...authorities) {
+  return {
+    kind: "bundle",
+    name,
+    location: { path: `/${name}` },
+    certificates: authorities.map((each) => each.certificate),
+  };
+}
