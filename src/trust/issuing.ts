@@ -1,0 +1,46 @@
+import type { KeyObject } from "node:crypto";
+import { earliest, formatTime, later } from "../input/duration.ts";
+import { KubetrustError } from "../input/errors.ts";
+import type { Certificate } from "../x509/certificate.ts";
+import type { Identity } from "../x509/identity.ts";
+import { signCertificate } from "../x509/issue.ts";
+import { timeFault } from "../x509/verify.ts";
+import { authorityEnd, BACKDATING } from "./lifetime.ts";
+import type { Authority } from "./model.ts";
+
+export interface Order {
+  readonly identity: Identity;
+  /** The holder's key. */
+  readonly key: KeyObject;
+  /** Counted from `now`; the backdating comes on top. */
+  readonly validity: number;
+  readonly now: Date;
+  readonly subjectKeyId?: ArrayBuffer | undefined;
+}
+
+export type Issuer = Pick<Authority, "name" | "certificate" | "chain" | "key">;
+
+/** A self-signed certificate, usually for a new CA. */
+export function selfSign(order: Order): Certificate {
+  const { now, validity, key } = order;
+  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { key });
+}
+
+/** A certificate from `issuer`, which it never outlives. A CA that is not valid now never signs. */
+export function issue(order: Order, issuer: Issuer): Certificate {
+  const { now, validity } = order;
+  const { name, certificate, chain, key } = issuer;
+  if (!key) throw new KubetrustError(`cannot sign with ${name}: its key is not here`);
+  for (const each of [certificate, ...chain]) {
+    const fault = timeFault(each, now);
+    if (!fault) continue;
+    throw new KubetrustError(`cannot sign with ${name}: ${fault.message}`, {
+      fix:
+        fault.code === "expired"
+          ? `give the CA a later end first: kubetrust rotate-ca ${name} --extend`
+          : `check this machine's clock, which says ${formatTime(now)}`,
+    });
+  }
+  const notAfter = earliest(later(now, validity), authorityEnd(issuer));
+  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter }, { certificate, key });
+}

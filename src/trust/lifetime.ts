@@ -1,0 +1,63 @@
+import { earliest, later, MINUTE, YEAR } from "../input/duration.ts";
+import type { Certificate } from "../x509/certificate.ts";
+import { issuersOf } from "./bundle.ts";
+import { type Authority, type Credential, find, type TrustGraph } from "./model.ts";
+
+/** New certificates start this early, as kubeadm's do, so that a peer whose clock is behind accepts them. */
+export const BACKDATING: number = 5 * MINUTE;
+
+/** The time left for a renewal to run and be retried, on top of a slow consumer's reload delay. */
+export const RELOAD_MARGIN: number = MINUTE;
+
+/** When nothing that this CA signs is accepted any more: the earliest end in its chain. */
+export function authorityEnd({ certificate, chain }: Pick<Authority, "certificate" | "chain">): Date {
+  return earliest(certificate.notAfter, ...chain.map((each) => each.notAfter));
+}
+
+/** The CAs that vouch for a credential, nearest first. */
+function issuers(graph: TrustGraph, credential: Credential): Certificate[] {
+  const authority = find(graph, "authority", credential.authority);
+  if (authority && credential.certificate.isSignedBy(authority.certificate))
+    return [authority.certificate, ...authority.chain];
+  return issuersOf(credential.certificate, credential.chain);
+}
+
+/** When a credential really stops working: the earliest end in its chain. */
+export function effectiveEnd(graph: TrustGraph, credential: Credential): Date {
+  return authorityEnd({ certificate: credential.certificate, chain: issuers(graph, credential) });
+}
+
+/** When a certificate was issued, as far as its dates tell. */
+export function issuedAt({ notBefore, notAfter }: Certificate, issuer?: Certificate): Date {
+  const span = notAfter.getTime() - notBefore.getTime();
+  // Up to 1.30, kubeadm gave each leaf its CA's start, however much later it issued it, and one year from then.
+  const sharesStart = issuer !== undefined && issuer.notBefore.getTime() === notBefore.getTime();
+  if (sharesStart && span > YEAR + 2 * BACKDATING && notAfter < issuer.notAfter && issuer.isSelfSigned) {
+    return later(notAfter, -YEAR);
+  }
+  return span > BACKDATING ? later(notBefore, BACKDATING) : notBefore;
+}
+
+/**
+ * After two thirds of the lifetime, the backdating left out; or early enough for a consumer that takes
+ * `reloadDelay` to notice, but never in the first third, which would renew without pause.
+ */
+export function dueAt(certificate: Certificate, reloadDelay = 0, issuer?: Certificate): Date {
+  const lifetime = certificate.notAfter.getTime() - issuedAt(certificate, issuer).getTime();
+  const needed = reloadDelay > RELOAD_MARGIN / 2 ? reloadDelay + RELOAD_MARGIN : 0;
+  return later(certificate.notAfter, -Math.min(Math.max(lifetime / 3, needed), (2 * lifetime) / 3));
+}
+
+/** The longest that any consumer which reloads by itself may go on using the old content of a material. */
+export function reloadDelay(graph: TrustGraph, material: string): number {
+  return graph.consumers.reduce((longest, { reloads }) => {
+    const reload = reloads.get(material);
+    return typeof reload === "number" ? Math.max(longest, reload) : longest;
+  }, 0);
+}
+
+/** When a credential of the graph falls due, its consumers' reload delays counted. */
+export function credentialDueAt(graph: TrustGraph, credential: Credential): Date {
+  const issuer = find(graph, "authority", credential.authority)?.certificate;
+  return dueAt(credential.certificate, reloadDelay(graph, credential.name), issuer);
+}

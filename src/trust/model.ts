@@ -1,0 +1,134 @@
+import type { KeyObject } from "node:crypto";
+import type { Certificate } from "../x509/certificate.ts";
+import type { Usage } from "../x509/details.ts";
+
+export interface Location {
+  /** A path as the node sees it, or a reference such as `secret:NS/NAME:KEY`. */
+  readonly path: string;
+  /** The cluster or user that embeds the material, when `path` is a kubeconfig. */
+  readonly entry?: string;
+}
+
+interface Stored {
+  /** Unique in its graph, across all kinds of material. */
+  readonly name: string;
+  readonly location: Location;
+}
+
+/** A CA. Two authorities are the same when their `certificate.keyId` is, whatever their names. */
+export interface Authority extends Stored {
+  readonly kind: "authority";
+  readonly certificate: Certificate;
+  /** The CAs above this one, as far as they are known. */
+  readonly chain: readonly Certificate[];
+  /** Absent for an external CA. */
+  readonly key?: KeyObject | undefined;
+  readonly keyLocation: Location;
+}
+
+/** Who gives a credential its next certificate. */
+export type Renewer = "kubetrust" | "kubelet" | "external";
+
+/** A certificate with its key, and the chain that is sent after it. */
+export interface Credential extends Stored {
+  readonly kind: "credential";
+  readonly certificate: Certificate;
+  readonly chain: readonly Certificate[];
+  /** Absent where the key is missing, damaged or out of reach. */
+  readonly key?: KeyObject | undefined;
+  readonly keyLocation: Location;
+  /** The name of the authority that should sign it, if that is one of the graph's. */
+  readonly authority?: string | undefined;
+  readonly renewer: Renewer;
+}
+
+/** The CAs that a consumer trusts, in their stored order. */
+export interface Bundle extends Stored {
+  readonly kind: "bundle";
+  readonly certificates: readonly Certificate[];
+}
+
+/** Service-account keys: the one private key that signs tokens, or the public keys that tokens are checked against. */
+export interface TokenKeys extends Stored {
+  readonly kind: "token-keys";
+  readonly keys: readonly KeyObject[];
+}
+
+export type Material = Authority | Credential | Bundle | TokenKeys;
+
+/** The longest that a process may go on using the old content, in milliseconds, or "restart" if it never reloads. */
+export type Reload = number | "restart";
+
+/** A process. Until it reloads or restarts, it may hold the old or the new content of what it reads. */
+export interface Consumer {
+  readonly name: string;
+  /** By the name of the material. A material that is not listed is read afresh for each connection. */
+  readonly reloads: ReadonlyMap<string, Reload>;
+}
+
+/**
+ * One direction of a connection: `verifier` must accept what `presenter` shows.
+ * Mutual TLS is two links. All four fields are names in the graph.
+ */
+export interface Link {
+  readonly presenter: string;
+  readonly credential: string;
+  readonly verifier: string;
+  readonly bundle: string;
+  /** "token" links a service-account signing key to the keys that its tokens are checked against. */
+  readonly usage: Usage | "token";
+  /** The host that the verifier dials, when the presenter is a server. */
+  readonly name?: string | undefined;
+}
+
+/** Something that should have been material, and could not be read as it is. */
+export interface Damage {
+  /** The name that the material has, or would have had. */
+  readonly name: string;
+  readonly location: Location;
+  /** `malformed-pem` is material that kubetrust has read whole and Go would not. */
+  readonly code: "missing" | "unreadable" | "malformed-pem";
+  readonly message: string;
+  readonly fix?: string | undefined;
+}
+
+export interface TrustGraph {
+  readonly materials: ReadonlyMap<string, Material>;
+  readonly consumers: readonly Consumer[];
+  /** A link may name a material that is damaged, and so absent from `materials`. */
+  readonly links: readonly Link[];
+  readonly damage: readonly Damage[];
+}
+
+export function graphOf(
+  materials: readonly Material[],
+  consumers: readonly Consumer[],
+  links: readonly Link[],
+): TrustGraph {
+  return withMaterials({ materials: new Map(), consumers, links, damage: [] }, materials);
+}
+
+/** A copy of the graph with these materials added or replaced. */
+export function withMaterials<G extends TrustGraph>(graph: G, materials: readonly Material[]): G {
+  return { ...graph, materials: new Map([...graph.materials, ...materials.map((each) => [each.name, each] as const)]) };
+}
+
+type OfKind<K extends Material["kind"]> = Extract<Material, { kind: K }>;
+
+export function allOf<K extends Material["kind"]>(graph: TrustGraph, kind: K): OfKind<K>[] {
+  return [...graph.materials.values()].filter((material): material is OfKind<K> => material.kind === kind);
+}
+
+export function find<K extends Material["kind"]>(
+  graph: TrustGraph,
+  kind: K,
+  name: string | undefined,
+): OfKind<K> | undefined {
+  const material = name === undefined ? undefined : graph.materials.get(name);
+  return material?.kind === kind ? (material as OfKind<K>) : undefined;
+}
+
+export function describeLink({ presenter, credential, verifier, bundle, name }: Link): string {
+  const dialled = name === undefined ? "" : ` as ${name}`;
+  return `${verifier} (trusting ${bundle}) must accept ${presenter} (presenting ${credential})${dialled}`;
+}

@@ -1,0 +1,125 @@
+import { formatDuration, later } from "../input/duration.ts";
+import { KubetrustError } from "../input/errors.ts";
+import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
+import { describeLink, type Link, type Material, type TrustGraph, withMaterials } from "./model.ts";
+
+export type Step = { readonly reason: string } & (
+  | { readonly action: "write"; readonly materials: readonly Material[] }
+  | { readonly action: "restart"; readonly consumer: string }
+  | { readonly action: "wait"; readonly duration: number }
+);
+
+export interface Plan {
+  readonly steps: readonly Step[];
+  /** The breaks that are the plan's declared purpose, such as retiring a CA or removing a name. */
+  readonly intends?: (link: Link, fault: LinkFault) => boolean;
+}
+
+export interface Break {
+  readonly step: Step;
+  readonly link: Link;
+  readonly fault: LinkFault;
+}
+
+/** One line for a step. It names materials and never shows their content. */
+export function describeStep(step: Step): string {
+  if (step.action === "write") return `write ${step.materials.map(({ name }) => name).join(", ")}: ${step.reason}`;
+  return `${step.action} ${step.action === "wait" ? formatDuration(step.duration) : step.consumer}: ${step.reason}`;
+}
+
+/** The graph once all the writes of `steps` are made. */
+export function afterSteps<G extends TrustGraph>(graph: G, steps: readonly Step[]): G {
+  return withMaterials(
+    graph,
+    steps.flatMap((step) => (step.action === "write" ? step.materials : [])),
+  );
+}
+
+/** A restart for each consumer that can't reload one of `materials`, in the graph's order of consumers. */
+export function restartsFor(graph: TrustGraph, materials: readonly string[]): Step[] {
+  const changed = new Set(materials);
+  return graph.consumers.flatMap(({ name, reloads }): Step[] => {
+    const stuck = [...reloads].filter(([material, reload]) => reload === "restart" && changed.has(material));
+    if (stuck.length === 0) return [];
+    return [
+      { action: "restart", consumer: name, reason: `it does not reload ${stuck.map(([each]) => each).join(", ")}` },
+    ];
+  });
+}
+
+/** Old content that a consumer may still hold, until the given time since the plan's start. */
+interface Held {
+  readonly material: Material;
+  readonly until: number;
+}
+
+/**
+ * Applies a plan to a copy of the graph, and returns each link that worked before and can fail on the way.
+ * A link must hold for every mix of old and new content that its two ends may have in memory.
+ */
+export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
+  const linksOf = indexBy(graph.links, (link) => [link.credential, link.bundle]);
+  const readersOf = indexBy(graph.consumers, (consumer) => consumer.reloads.keys());
+  const stored = new Map(graph.materials);
+  const held = new Map<string, Held[]>();
+  const breaks = new Map<Link, Break>();
+  let elapsed = 0;
+
+  const versions = (consumer: string, name: string): (Material | undefined)[] => [
+    stored.get(name),
+    ...(held.get(consumer) ?? [])
+      .filter((old) => old.material.name === name && old.until > elapsed)
+      .map((old) => old.material),
+  ];
+  const firstFault = (link: Link): LinkFault | undefined =>
+    versions(link.presenter, link.credential)
+      .flatMap((shown) =>
+        versions(link.verifier, link.bundle).flatMap((trusted) =>
+          faultsBetween(link, shown, trusted, later(now, elapsed)),
+        ),
+      )
+      .find((fault) => !plan.intends?.(link, fault));
+
+  for (const step of plan.steps) {
+    if (step.action === "wait") elapsed += step.duration;
+    if (step.action === "restart") held.delete(step.consumer);
+    if (step.action !== "write") continue;
+    for (const material of step.materials) {
+      const old = stored.get(material.name);
+      stored.set(material.name, material);
+      for (const { name, reloads } of old ? (readersOf.get(material.name) ?? []) : []) {
+        const reload = reloads.get(material.name) ?? 0;
+        const until = reload === "restart" ? Infinity : elapsed + reload;
+        if (old) held.set(name, [...(held.get(name) ?? []), { material: old, until }]);
+      }
+    }
+    for (const link of new Set(step.materials.flatMap(({ name }) => linksOf.get(name) ?? []))) {
+      const fault = breaks.has(link) ? undefined : firstFault(link);
+      if (fault && linkFaults(graph, link, now).length === 0) breaks.set(link, { step, link, fault });
+    }
+  }
+  return [...breaks.values()];
+}
+
+/** Refuses a plan that would break a working link. */
+export function requireSafe(graph: TrustGraph, plan: Plan, now: Date): void {
+  const [first, ...others] = brokenLinks(graph, plan, now);
+  if (!first) return;
+  const more = others.length > 0 ? ` (and ${others.length} more)` : "";
+  throw new KubetrustError(
+    `refusing a change that would break a working link${more}: ${describeLink(first.link)}, but ${first.fault.message}`,
+    { fix: `nothing was changed; the step at fault is "${describeStep(first.step)}"` },
+  );
+}
+
+function indexBy<T>(items: readonly T[], keysOf: (item: T) => Iterable<string>): Map<string, T[]> {
+  const index = new Map<string, T[]>();
+  for (const item of items) {
+    for (const key of keysOf(item)) {
+      const list = index.get(key) ?? [];
+      list.push(item);
+      index.set(key, list);
+    }
+  }
+  return index;
+}
