@@ -1,0 +1,36 @@
+// Builds dist/: the command as one self-contained file, the library, and its types.
+import { chmodSync, rmSync } from "node:fs";
+import { build } from "esbuild";
+
+process.chdir(new URL("..", import.meta.url).pathname);
+rmSync("dist", { recursive: true, force: true });
+
+const shared = {
+  bundle: true,
+  platform: "node",
+  target: "node20.19",
+  logLevel: "warning",
+  mainFields: ["module", "main"],
+};
+await Promise.all([
+  build({
+    ...shared,
+    entryPoints: ["src/cli/main.ts"],
+    outfile: "dist/kubetrust.cjs",
+    format: "cjs",
+    banner: { js: "#!/usr/bin/env node" },
+  }),
+  build({
+    ...shared,
+    entryPoints: ["src/index.ts"],
+    outdir: "dist",
+    chunkNames: "chunks/[name]-[hash]",
+    format: "esm",
+    splitting: true,
+    // Bundled CommonJS dependencies call require() for Node's own modules.
+    banner: {
+      js: 'import { createRequire as __createRequire } from "node:module"; const require = __createRequire(import.meta.url);',
+    },
+  }),
+]);
+chmodSync("dist/kubetrust.cjs", 0o755);

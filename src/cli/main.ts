@@ -1,0 +1,29 @@
+import { basename } from "node:path";
+import { CommanderError } from "commander";
+import { codeOf, InputError } from "../input/errors.ts";
+import { buildProgram } from "./program.ts";
+import { printError } from "./terminal.ts";
+
+async function main(): Promise<void> {
+  const [first, second] = process.argv.slice(2);
+  const asPlugin = basename(process.argv[1] ?? "") === "kubectl-trust";
+  const wanted = first === "help" ? second : first;
+  const program = await buildProgram((name) => name === wanted, asPlugin ? "kubectl trust" : "kubetrust");
+  await program.parseAsync();
+}
+
+// A reader that has gone away, as in `kubetrust renew | head -1`, must not stop a change half-way.
+for (const stream of [process.stdout, process.stderr]) {
+  stream.on("error", (error: Error) => {
+    if (codeOf(error) !== "EPIPE") process.exitCode = 1;
+  });
+}
+
+main().catch((error: unknown) => {
+  if (error instanceof CommanderError) {
+    process.exitCode = error.exitCode === 0 ? 0 : 2;
+    return;
+  }
+  printError(error);
+  process.exitCode = error instanceof InputError ? 2 : 1;
+});

@@ -1,0 +1,18 @@
+import { Command } from "commander";
+import manifest from "../../package.json" with { type: "json" };
+import { printable } from "../input/text.ts";
+import { COMMANDS } from "./commands.ts";
+
+/** The command tree. A command's options are defined only if `isNeeded` says so. */
+export async function buildProgram(isNeeded: (name: string) => boolean, name = "kubetrust"): Promise<Command> {
+  const program = new Command(name)
+    .description("Keeps a Kubernetes cluster's certificates and trust working.")
+    .version(manifest.version)
+    .exitOverride()
+    .configureOutput({ outputError: (text, write) => write(text.split("\n").map(printable).join("\n")) });
+  for (const { name, summary, load } of COMMANDS) {
+    const command = program.command(name).summary(summary).description(summary);
+    if (isNeeded(name)) (await load()).define(command);
+  }
+  return program;
+}

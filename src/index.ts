@@ -1,0 +1,1 @@
+export { KubetrustError } from "./input/errors.ts";
