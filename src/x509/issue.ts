@@ -1,9 +1,7 @@
 import { createHash, type KeyObject, randomBytes, sign } from "node:crypto";
 import { AsnConvert } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
-import {
 import { BitString, Integer, Null, ObjectIdentifier, Primitive } from "asn1js";
-} from "asn1js";
 
 import { KubetrustError } from "../input/errors.ts";
 import { Certificate } from "./certificate.ts";
