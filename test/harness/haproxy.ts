@@ -1,0 +1,45 @@
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { program, scratch } from "./context.ts";
+import type { LabNode } from "./node.ts";
+import { type Process, spawn } from "./process.ts";
+
+export interface HAProxyOptions {
+  /** `127.0.0.1:8443` by default. */
+  listen?: string;
+  /** Run on this node, as a worker's local proxy does, and not in the suite's own network. */
+  on?: LabNode;
+}
+
+/** Real HAProxy in front of the API servers of `backends`: TCP passthrough, with `/readyz` as the health check. */
+export async function startHAProxy(
+  backends: LabNode[],
+  { listen = "127.0.0.1:8443", on }: HAProxyOptions = {},
+): Promise<{ url: string; process: Process }> {
+  const config = join(scratch("haproxy"), "haproxy.cfg");
+  const lines = [
+    "global",
+    "  maxconn 400",
+    "  nbthread 1",
+    "defaults",
+    "  mode tcp",
+    "  retries 3",
+    "  option redispatch 1",
+    "  timeout connect 5s",
+    "  timeout check 10s",
+    "  timeout client 1h",
+    "  timeout server 1h",
+    "listen api",
+    `  bind ${listen}`,
+    "  balance roundrobin",
+    "  option httpchk GET /readyz",
+    "  option log-health-checks",
+    "  default-server check check-ssl verify none inter 500ms fall 2 rise 1",
+    ...backends.map((node) => `  server ${node.name} ${node.address}:6443`),
+  ];
+  writeFileSync(config, `${lines.join("\n")}\n`);
+  const argv = [program("haproxy"), "-db", "-f", config];
+  const process = spawn(on ? on.command(argv) : argv, { log: "haproxy" });
+  for (const node of backends) await process.printed(new RegExp(`server api/${node.name} succeeded.* UP`));
+  return { url: `https://${listen}`, process };
+}

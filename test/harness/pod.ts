@@ -1,0 +1,72 @@
+// A static pod's manifest, and the plain process that stands for its container.
+import { existsSync } from "node:fs";
+import { basename, join } from "node:path";
+import { parse } from "yaml";
+import { context, scratch } from "./context.ts";
+import type { LabNode } from "./node.ts";
+import type { Process } from "./process.ts";
+
+export interface Pod {
+  /** The program's name, such as `etcd` or `kube-apiserver`. */
+  component: string;
+  /** The image's tag without its `v`. */
+  version: string;
+  args: string[];
+  env: Record<string, string>;
+  /** Pairs of a path on the node and the path in the pod. */
+  mounts: [string, string][];
+  /** Equal for manifests that differ only in comments and layout, which the kubelet does not notice either. */
+  identity: string;
+}
+
+/** Throws when `text` is no pod. */
+export function parsePod(text: string): Pod {
+  const manifest = parse(text, { version: "1.1" });
+  const [container] = manifest.spec.containers;
+  const [command, ...args] = [...container.command, ...(container.args ?? [])];
+  const strings = [...args, ...Object.values(manifest.metadata?.annotations ?? {})];
+  if (strings.some((value) => typeof value !== "string")) throw new Error("a flag or annotation is not a string");
+  const volumes: { name: string; hostPath?: { path: string } }[] = manifest.spec.volumes ?? [];
+  const mounts: { name: string; mountPath: string }[] = container.volumeMounts ?? [];
+  const env: { name: string; value?: string }[] = container.env ?? [];
+  return {
+    component: basename(command),
+    version: /:v?([\d.]+)[^:]*$/.exec(container.image ?? "")?.[1] ?? "",
+    args,
+    env: Object.fromEntries(env.map(({ name, value }) => [name, value ?? ""])),
+    mounts: mounts.flatMap(({ name, mountPath }) => {
+      const source = volumes.find((volume) => volume.name === name)?.hostPath?.path;
+      return source ? [[source, mountPath] as [string, string]] : [];
+    }),
+    identity: JSON.stringify(manifest),
+  };
+}
+
+// Of /etc/kubernetes, a pod sees only its volumes. As in a container, a file that is mounted alone keeps its old
+// content when it is replaced by a rename.
+const MOUNT_VOLUMES = `
+  view=$1; shift
+  while [ "$1" != -- ]; do
+    target=$view\${2#/etc/kubernetes}
+    if [ -d "$1" ]; then mkdir -p "$target"; else mkdir -p "\${target%/*}"; : >>"$target"; fi
+    mount -n --bind "$1" "$target"
+    shift 2
+  done
+  shift
+  mount -n --rbind "$view" /etc/kubernetes
+  exec "$@"`;
+
+/** Flags that kubeadm writes for an etcd newer than the 3.4 that conda-forge and Debian have. */
+const NEWER_ETCD_FLAGS = /^--(feature-gates|watch-progress-notify-interval)=/;
+
+/** Starts the binary of the image's version if the suite declared that, and the default one otherwise. */
+export function startPod(node: LabNode, pod: Pod): Process {
+  const exact = join(context().folder, "bin", `${pod.component}-${pod.version}`);
+  const args = pod.component === "etcd" ? pod.args.filter((arg) => !NEWER_ETCD_FLAGS.test(arg)) : pod.args;
+  // The process has the component's plain name, as in a container.
+  const argv = ["bash", "-c", 'exec -a "$0" "$@"', pod.component, existsSync(exact) ? exact : pod.component, ...args];
+  const mounts = pod.mounts.filter(([, target]) => target.startsWith("/etc/kubernetes")).flat();
+  const enter = ["unshare", "--mount", "sh", "-ec", MOUNT_VOLUMES, "pod", scratch("pod"), ...mounts, "--"];
+  const options = { env: pod.env, log: `${node.name}-${pod.component}` };
+  return node.spawn(mounts.length > 0 ? [...enter, ...argv] : argv, options);
+}
