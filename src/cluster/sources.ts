@@ -1,0 +1,104 @@
+import { InputError } from "../input/errors.ts";
+import { readBytes } from "../node/read-file.ts";
+import type { ServerTrustInputs, ServingCertificate } from "../trust/server-trust.ts";
+import { type Certificates, parseCertificates } from "../x509/certificate.ts";
+
+/** How to reach the cluster that holds a Secret or ConfigMap, as kubectl's flags say it. */
+export interface ClusterAccess {
+  readonly kubeconfig?: string | undefined;
+  readonly context?: string | undefined;
+}
+
+interface Reference {
+  readonly kind: "secret" | "configmap";
+  readonly namespace: string;
+  readonly name: string;
+  readonly key: string | undefined;
+}
+
+/** The object that a source names, or undefined for a file. */
+function parseReference(source: string): Reference | undefined {
+  const [, kind, rest = ""] = /^(secret|configmap):(.*)$/is.exec(source) ?? [];
+  if (kind === undefined) return undefined;
+  const [, namespace, name, key] = /^([a-z0-9-]+)\/([a-z0-9][a-z0-9.-]*)(?::([\w.-]+))?$/.exec(rest) ?? [];
+  if (namespace === undefined || name === undefined) {
+    throw new InputError(`"${source}" does not name an object`, {
+      fix: `write it as ${kind.toLowerCase()}:NAMESPACE/NAME or ${kind.toLowerCase()}:NAMESPACE/NAME:KEY`,
+    });
+  }
+  return { kind: kind.toLowerCase() === "secret" ? "secret" : "configmap", namespace, name, key };
+}
+
+async function readObject(reference: Reference, _access: ClusterAccess): Promise<Map<string, Buffer>> {
+  throw new InputError(`cannot read a ${reference.kind} without an API client`);
+}
+
+export interface Content {
+  /** The file, or the reference with its key. */
+  readonly source: string;
+  readonly bytes: Buffer;
+}
+
+/** The key that a reference names, or else the first of `usualKeys` that is there, or else the only key. */
+function pick(reference: Reference, data: ReadonlyMap<string, Buffer>, usualKeys: readonly string[]): Content {
+  const object = `${reference.kind}:${reference.namespace}/${reference.name}`;
+  const keys = [...data.keys()];
+  const key = reference.key ?? usualKeys.find((each) => data.get(each)?.length) ?? (keys.length === 1 ? keys[0] : "");
+  const bytes = data.get(key ?? "");
+  if (bytes) return { source: `${object}:${key}`, bytes };
+  throw new InputError(`${object} has no key ${reference.key ?? usualKeys.join(" or ")}`, {
+    fix: keys.length > 0 ? `name one of its keys (${keys.join(", ")}) as ${object}:KEY` : undefined,
+  });
+}
+
+/** The bytes of a file, of standard input (`-`), of `secret:NS/NAME[:KEY]` or of `configmap:NS/NAME[:KEY]`. */
+export async function readSource(
+  source: string,
+  usualKeys: readonly string[],
+  access: ClusterAccess = {},
+): Promise<Content> {
+  const reference = parseReference(source);
+  if (reference) return pick(reference, await readObject(reference, access), usualKeys);
+  return { source: source === "-" ? "standard input" : source, bytes: readBytes(source) };
+}
+
+/** Where Kubernetes and cert-manager, OpenShift, and Cluster API keep a CA. */
+export const CA_KEYS: readonly string[] = ["ca.crt", "ca-bundle.crt", "tls.crt"];
+
+/** The certificates of a source of CAs. */
+export async function readAuthorities(source: string, access: ClusterAccess = {}): Promise<Certificates> {
+  const content = await readSource(source, CA_KEYS, access);
+  return parseCertificates(content.bytes, content.source);
+}
+
+/** A serving certificate with its chain. From a TLS Secret, its `ca.crt` too. */
+export async function readServingCertificate(source: string, access: ClusterAccess = {}): Promise<ServingCertificate> {
+  const reference = parseReference(source);
+  if (!reference) return { source, certificates: parseCertificates(readBytes(source), source) };
+  const data = await readObject(reference, access);
+  const chain = pick(reference, data, ["tls.crt"]);
+  const ca = data.get("ca.crt")?.length ? pick({ ...reference, key: "ca.crt" }, data, []) : undefined;
+  return {
+    source: chain.source,
+    certificates: parseCertificates(chain.bytes, chain.source),
+    authorities: ca && parseCertificates(ca.bytes, ca.source),
+  };
+}
+
+/** The values of `--cluster-ca`, `--ca`, `--named-cert` and `--pin-leaf`. */
+export interface TrustSources {
+  readonly clusterCa?: string | undefined;
+  readonly ca?: readonly string[] | undefined;
+  readonly namedCert?: readonly string[] | undefined;
+  readonly pinLeaf?: boolean | undefined;
+}
+
+/** What `serverTrust` takes. Without `clusterCa`, that list is empty. */
+export async function readTrustSources(sources: TrustSources, access: ClusterAccess = {}): Promise<ServerTrustInputs> {
+  const [clusterCa, named, extra] = await Promise.all([
+    sources.clusterCa === undefined ? [] : readAuthorities(sources.clusterCa, access),
+    Promise.all((sources.namedCert ?? []).map((source) => readServingCertificate(source, access))),
+    Promise.all((sources.ca ?? []).map((source) => readAuthorities(source, access))),
+  ]);
+  return { clusterCa, named, extra: extra.flat(), pinLeaf: sources.pinLeaf };
+}
