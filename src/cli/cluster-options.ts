@@ -1,0 +1,21 @@
+import type { Command } from "commander";
+import type { Cluster, ClusterOptions } from "../cluster/connect.ts";
+
+export type { ClusterOptions };
+
+/** kubectl's options that say which cluster to talk to. `namespace` is the help for `-n`; false leaves that option out. */
+export function addClusterOptions(
+  command: Command,
+  namespace: string | false = "the namespace (default: the context's, or the pod's own)",
+): Command {
+  command
+    .option("--kubeconfig <file>", "the kubeconfig (default: $KUBECONFIG, ~/.kube/config, or the pod's ServiceAccount)")
+    .option("--context <name>", "the kubeconfig's context (default: the current one)");
+  return namespace === false ? command : command.option("-n, --namespace <name>", namespace);
+}
+
+/** Loads the API client only now, so that a command which needs no cluster does not pay for it. */
+export async function openCluster(options: ClusterOptions): Promise<Cluster> {
+  const { connect } = await import("../cluster/connect.ts");
+  return connect(options);
+}
