@@ -147,7 +147,7 @@ function pluginOf(user: Mapping, source: string, server: string): Refresh | unde
   const command = stringAt(user, "exec", "command");
   if (command === undefined) {
     const token = stringAt(user, "auth-provider", "config", "id-token");
-    return token === undefined ? undefined : async () => ({ token });
+    return token === undefined ? undefined : async (): Promise<Credentials> => ({ token });
   }
   const spec = {
     interactive: false,

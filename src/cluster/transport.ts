@@ -192,7 +192,7 @@ export class Transport {
         timeout: 30 * SECOND,
         secureContext: createSecureContext({ ca, cert: certificate, key, allowPartialTrustChain: true }),
         servername: isIP(name) ? "" : name,
-        checkServerIdentity: (_, peer) => checkServerIdentity(name, peer),
+        checkServerIdentity: (_, peer): Error | undefined => checkServerIdentity(name, peer),
         rejectUnauthorized: !insecureSkipTlsVerify,
       });
       this.#pool = { agent, certificate };
