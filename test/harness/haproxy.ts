@@ -34,7 +34,10 @@ export async function startHAProxy(
     "  balance roundrobin",
     "  option httpchk GET /readyz",
     "  option log-health-checks",
-    "  default-server check check-ssl verify none inter 500ms fall 2 rise 1",
+    // A check's handshake must end within its interval, so a short one would flap on a loaded machine.
+    "  default-server check check-ssl verify none inter 2s downinter 1s fall 2 rise 1",
+    // A refused connection takes a server out at once, so that its successor gets no request before it is ready.
+    "  default-server observe layer4 error-limit 1 on-error mark-down",
     ...backends.map((node) => `  server ${node.name} ${node.address}:6443`),
   ];
   writeFileSync(config, `${lines.join("\n")}\n`);

@@ -66,8 +66,8 @@ const PINNED: Record<string, Pinned> = {
   },
 };
 
-/** Programs that are taken from PATH in any version, with their Debian packages. `.ci/run` installs these. */
-export const DEBIAN: Record<string, string> = {
+/** Programs that are taken from PATH in any version, with their Debian packages. */
+const DEBIAN: Record<string, string> = {
   chromium: "chromium",
   "cloud-init": "cloud-init",
   haproxy: "haproxy",
@@ -93,6 +93,11 @@ export class Missing extends Error {}
 function onPath(name: string): string | undefined {
   const folders = [...(process.env.PATH ?? "").split(delimiter), "/usr/sbin", "/sbin"];
   return folders.map((folder) => join(folder, name)).find((path) => existsSync(path));
+}
+
+/** For `.ci/run`, which installs them. */
+export function missingDebianPackages(): string[] {
+  return Object.entries(DEBIAN).flatMap(([name, debianPackage]) => (onPath(name) ? [] : [debianPackage]));
 }
 
 // The folder appears by one rename, so a killed install leaves only a `.partial` that the next one removes.

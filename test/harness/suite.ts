@@ -18,10 +18,10 @@ export interface Suite {
 /** Reads a file's `// needs: a, b` and `// takes: 90s` lines. */
 export function readSuite(file: string): Suite {
   const source = fs.readFileSync(resolve(repository, file), "utf8");
-  const needs = /^\/\/ needs:(.*)$/m.exec(source)?.[1]?.match(/[^\s,]+/g) ?? [];
+  const needs: string[] = /^\/\/ needs:(.*)$/m.exec(source)?.[1]?.match(/[^\s,]+/g) ?? [];
   const takes = /^\/\/ takes: *(\d+) ?s/m.exec(source)?.[1];
   const guess = needs.includes("control-plane") ? 60 : needs.length;
-  return { file, needs: [...needs], seconds: Number(takes ?? guess), isolated: !file.startsWith("src/") };
+  return { file, needs, seconds: Number(takes ?? guess), isolated: /^(test|bench)\//.test(file) };
 }
 
 /** The files under `folder` whose names end in `ending`, relative to the checkout. */
@@ -163,7 +163,7 @@ export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
     const lines = read(join(folder, "logs", name))
       .trimEnd()
       .split("\n")
-      .slice(-15);
+      .slice(-10);
     return `--- end of ${name}\n${lines.map((line) => line.slice(0, 400)).join("\n")}\n`;
   });
   const seconds = (performance.now() - started) / 1000;
