@@ -6,7 +6,7 @@ import { BRIDGE_ADDRESS } from "./network.ts";
 import type { LabNode } from "./node.ts";
 import type { Process } from "./process.ts";
 
-export interface ClusterOptions extends Omit<ControlPlaneOptions, "fill" | "wait">, Pick<NodeOptions, "config"> {
+interface ClusterOptions extends Omit<ControlPlaneOptions, "fill" | "wait">, Pick<NodeOptions, "config"> {
   /** 3 by default. */
   controlPlanes?: number;
   /** 2 by default. */

@@ -5,14 +5,14 @@ import { program, repository, scratch } from "./context.ts";
 import type { LabNode } from "./node.ts";
 import { type Result, type RunOptions, run } from "./process.ts";
 
-export interface Block {
+interface Block {
   /** The nearest heading above. */
   heading: string;
   line: number;
   script: string;
 }
 
-export interface GuideOptions extends Pick<RunOptions, "cwd" | "env" | "timeout"> {
+interface GuideOptions extends Pick<RunOptions, "cwd" | "env" | "timeout"> {
   /** Type the commands on this node. Otherwise they run in `cwd`, by default a new folder. */
   node?: LabNode | ((block: Block) => LabNode);
   /** Chooses blocks; all by default. */
