@@ -1,26 +1,33 @@
 import {
   Composer,
   type CST,
-  type Document,
+  Document,
+  isMap,
   isNode,
   isScalar,
+  isSeq,
   Lexer,
   LineCounter,
+  type Pair,
   Parser,
-  stringify,
   type Tags,
   visit,
+  type YAMLMap,
 } from "yaml";
 import { InputError } from "./errors.ts";
 import { requireText } from "./text.ts";
+import { MAX_DEPTH, plainData, TOO_DEEP } from "./yaml-data.ts";
 
 const MIB = 1024 * 1024;
-const MAX_DEPTH = 100;
-const MAX_ALIASES = 1000;
+// Memory goes by the number of tokens and documents, not by bytes, so these grow with the size limit.
+const TOKENS_PER_MIB = 250_000;
+const DOCUMENTS_PER_MIB = 2500;
 
 export interface YamlOptions {
-  /** The size limit; 4 MiB by default. */
+  /** The size limit, which also holds once aliases are written out; 4 MiB by default. */
   readonly maxBytes?: number;
+  /** Gives numbers and booleans as `Literal`s, and keys as they are written, for a reader that goes by field types. */
+  readonly literals?: boolean;
 }
 
 export interface YamlDocument {
@@ -28,7 +35,7 @@ export interface YamlDocument {
   readonly value: unknown;
   /** The syntax tree, whose ranges index the text that was parsed. */
   readonly tree: Document.Parsed;
-  /** The line of the value at `path`, or of its nearest parent that exists. */
+  /** The line of the key or item at `path`, or of its nearest parent that exists. */
   lineOf(path: readonly PropertyKey[]): number;
 }
 
@@ -74,7 +81,8 @@ function kubernetesTags(tags: Tags): Tags {
 /** Every document of a YAML or JSON text, read as Kubernetes reads it. No error quotes the text, which may hold keys. */
 export function parseYamlDocuments(text: string, source: string, options: YamlOptions = {}): YamlDocument[] {
   const maxBytes = options.maxBytes ?? 4 * MIB;
-  if (text.length > maxBytes) throw new InputError(`${source} is larger than the limit of ${maxBytes / MIB} MiB`);
+  if (Buffer.byteLength(text) > maxBytes)
+    throw new InputError(`${source} is larger than the limit of ${maxBytes / MIB} MiB`);
   requireText(text, source);
   const lines = new LineCounter();
   lines.addNewLine(0);
@@ -82,74 +90,63 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
     throw new InputError(`${source}, line ${lines.linePos(offset).line}: ${cause}`);
   };
 
+  const maxTokens = Math.ceil((maxBytes / MIB) * TOKENS_PER_MIB);
+  const maxDocuments = Math.ceil((maxBytes / MIB) * DOCUMENTS_PER_MIB);
+  const invalid = (offset: number, message: string): never =>
+    refuse(offset, `not valid YAML: ${message.replace(/: .*/s, "").slice(0, 100)}`);
+
   const parser = new Parser(lines.addNewLine);
   function* tokens(): Generator<CST.Token> {
+    let count = 0;
     for (const lexeme of new Lexer().lex(text)) {
-      yield* parser.next(lexeme);
-      if (parser.stack.length > MAX_DEPTH + 2)
-        refuse(parser.offset, `nested deeper than the limit of ${MAX_DEPTH} levels`);
+      for (const token of parser.next(lexeme))
+        yield token.type === "error" ? invalid(token.offset, token.message) : token;
+      if (parser.stack.length > MAX_DEPTH + 2) refuse(parser.offset, TOO_DEEP);
+      if (++count > maxTokens) refuse(parser.offset, `more than the limit of ${maxTokens} YAML tokens`);
     }
     yield* parser.end();
   }
   // The library's own check for repeated keys is quadratic.
   const composer = new Composer({ version: "1.1", customTags: kubernetesTags, uniqueKeys: false, logLevel: "error" });
+  // Left alone, the composer builds an Error for every fault of a document, however many there are.
+  let first: [offset: number, message: string] | undefined;
+  Reflect.set(composer, "onError", (at: number | number[] | CST.Token, _: string, message: string, warning = false) => {
+    if (warning) return;
+    first ??= [typeof at === "number" ? at : Array.isArray(at) ? (at[0] ?? 0) : at.offset, message];
+    invalid(...first);
+  });
 
-  return Array.from(composer.compose(tokens()), (tree): YamlDocument => {
+  const budget = { maxBytes, left: maxBytes };
+  return Array.from(composer.compose(tokens()), (tree, index): YamlDocument => {
     const [error] = tree.errors;
-    if (error) refuse(error.pos[0], `not valid YAML: ${error.message.replace(/: .*/s, "").slice(0, 100)}`);
-    checkTree(tree, refuse);
+    if (error) invalid(error.pos[0], error.message);
+    if (index >= maxDocuments) refuse(tree.range[0], `more than the limit of ${maxDocuments} documents`);
     return {
-      value: plainData(tree, refuse),
+      value: plainData(tree.contents, { budget, refuse, literals: options.literals ?? false }),
       tree,
-      lineOf(path: readonly PropertyKey[]): number {
-        for (let length = path.length; length >= 0; length--) {
-          const node = tree.getIn(path.slice(0, length), true);
-          if (isNode(node) && node.range) return lines.linePos(node.range[0]).line;
-        }
-        return 1;
-      },
+      lineOf: (path) => lines.linePos(offsetOf(tree.contents, path)).line,
     };
   });
 }
 
-type Refuse = (offset: number, cause: string) => never;
+const pairsByKey = new WeakMap<YAMLMap, Map<string, Pair>>();
 
-function checkTree(tree: Document.Parsed, refuse: Refuse): void {
-  let aliases = 0;
-  const anchors = new Map<string, unknown>();
-  visit(tree, {
-    Alias(_, alias, parents): void {
-      const offset = alias.range?.[0] ?? 0;
-      const target = anchors.get(alias.source);
-      if (++aliases > MAX_ALIASES) refuse(offset, `more than the limit of ${MAX_ALIASES} aliases`);
-      if (!target) refuse(offset, "an alias has no anchor; quote a value that starts with *");
-      if (parents.some((parent) => parent === target)) refuse(offset, "an alias refers to the value that holds it");
-    },
-    Value(_, node): void {
-      if (node.anchor) anchors.set(node.anchor, node);
-      if (!("items" in node)) return;
-      const keys = new Set<string>();
-      for (const item of node.items) {
-        const key: unknown = typeof item === "object" && item !== null && "key" in item ? item.key : undefined;
-        if (!isScalar(key) || typeof key.value === "symbol") continue;
-        const name = String(key.value);
-        if (keys.has(name)) refuse(key.range?.[0] ?? 0, `the key "${name.slice(0, 64)}" appears twice`);
-        keys.add(name);
-      }
-    },
-  });
+function pairAt(map: YAMLMap, key: string): Pair | undefined {
+  const pairs =
+    pairsByKey.get(map) ?? new Map(map.items.map((pair) => [isScalar(pair.key) ? (pair.key.source ?? "") : "", pair]));
+  pairsByKey.set(map, pairs);
+  return pairs.get(key);
 }
 
-function plainData(tree: Document.Parsed, refuse: Refuse): unknown {
-  try {
-    return tree.toJS({ maxAliasCount: MAX_ALIASES });
-  } catch (error) {
-    const multiplied = error instanceof ReferenceError;
-    return refuse(
-      tree.range[0],
-      multiplied ? `aliases multiply past the limit of ${MAX_ALIASES} copies` : "a merge key (<<) needs a map",
-    );
+function offsetOf(root: unknown, path: readonly PropertyKey[]): number {
+  let node = root;
+  let found = root;
+  for (const key of path) {
+    const pair = isMap(node) ? pairAt(node, String(key)) : undefined;
+    node = isSeq(node) ? node.items[Number(key)] : pair?.value;
+    found = pair?.key ?? node ?? found;
   }
+  return isNode(found) ? (found.range?.[0] ?? 0) : 0;
 }
 
 /** The one document of a text; empty documents around it are ignored. */
@@ -161,13 +158,20 @@ export function parseYaml(text: string, source: string, options: YamlOptions = {
   return first;
 }
 
+/** What YAML 1.1 readers take for a line break, or refuse, unless it is escaped. */
+const UNPRINTABLE = /[\u007f-\u009f\u2028\u2029\ufeff\ufffe\uffff]/g;
+
 /** YAML that a 1.1 and a 1.2 reader both read back as `value`. */
 export function formatYaml(value: unknown): string {
-  return stringify(value, {
-    version: "1.1",
-    compat: "core",
-    lineWidth: 0,
-    indentSeq: false,
-    aliasDuplicateObjects: false,
+  const document = new Document(value, { version: "1.1", compat: "core", aliasDuplicateObjects: false });
+  visit(document, {
+    Scalar(_, node): void {
+      if (typeof node.value !== "string") return;
+      // Go's reader refuses a tab at the start of a block, and = and << are types of their own in 1.1.
+      if (node.value.search(UNPRINTABLE) >= 0 || /^\s*\t|^\s+$|^(=|<<)$/.test(node.value)) node.type = "QUOTE_DOUBLE";
+    },
   });
+  return document
+    .toString({ lineWidth: 0, indentSeq: false, doubleQuotedAsJSON: true })
+    .replace(UNPRINTABLE, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
