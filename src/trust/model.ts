@@ -21,13 +21,15 @@ export interface Authority extends Stored {
   readonly certificate: Certificate;
   /** The CAs above this one, as far as they are known. */
   readonly chain: readonly Certificate[];
+  /** This CA signed by its predecessors. Servers send these, for clients that know only an earlier CA. */
+  readonly crossSigned?: readonly Certificate[] | undefined;
   /** Absent for an external CA. */
   readonly key?: KeyObject | undefined;
   readonly keyLocation: Location;
 }
 
-/** Who gives a credential its next certificate. */
-export type Renewer = "kubetrust" | "kubelet" | "external";
+/** Who gives a credential its next certificate. Nobody renews a kubelet's self-signed serving certificate. */
+export type Renewer = "kubetrust" | "kubelet" | "external" | "nobody";
 
 /** A certificate with its key, and the chain that is sent after it. */
 export interface Credential extends Stored {
@@ -40,6 +42,8 @@ export interface Credential extends Stored {
   /** The name of the authority that should sign it, if that is one of the graph's. */
   readonly authority?: string | undefined;
   readonly renewer: Renewer;
+  /** The credential that this one follows, as a user's kubeconfig follows `admin.conf`. It is never issued itself. */
+  readonly copyOf?: string | undefined;
 }
 
 /** The CAs that a consumer trusts, in their stored order. */
@@ -87,7 +91,7 @@ export interface Damage {
   readonly name: string;
   readonly location: Location;
   /** `malformed-pem` is material that kubetrust has read whole and Go would not. */
-  readonly code: "missing" | "unreadable" | "malformed-pem";
+  readonly code: "missing" | "unreadable" | "key-mismatch" | "malformed-pem";
   readonly message: string;
   readonly fix?: string | undefined;
 }

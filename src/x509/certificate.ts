@@ -1,6 +1,7 @@
 import { type KeyObject, X509Certificate } from "node:crypto";
 import { InputError } from "../input/errors.ts";
 import { keyId } from "./key.ts";
+import { canonicalIp, type San } from "./names.ts";
 import { formatPem, parsePem } from "./pem.ts";
 
 /**
@@ -58,6 +59,16 @@ export class Certificate {
 
   get issuer(): string {
     return (this.#x509.issuer ?? "").replaceAll("\n", ", ");
+  }
+
+  /** The DNS names and IP addresses among the alternative names. */
+  get sans(): San[] {
+    // Node writes a name as a JSON string, with its commas escaped, wherever plain text would be ambiguous.
+    return (this.#x509.subjectAltName ?? "").split(", ").flatMap((name): San[] => {
+      const [, type, text = ""] = /^(DNS|IP Address):(.*)$/s.exec(name) ?? [];
+      if (type === "DNS") return [{ type: "dns", value: text.startsWith('"') ? JSON.parse(text) : text }];
+      return type ? [{ type: "ip", value: canonicalIp(text) ?? text }] : [];
+    });
   }
 
   get isCA(): boolean {

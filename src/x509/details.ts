@@ -40,7 +40,7 @@ const cache = new WeakMap<Certificate, Details>();
 
 export function detailsOf(certificate: Certificate): Details {
   try {
-    const details = cache.get(certificate) ?? readDetails(certificate.der);
+    const details = cache.get(certificate) ?? readDetails(certificate);
     cache.set(certificate, details);
     return details;
   } catch (cause) {
@@ -65,7 +65,7 @@ export function sanOf(name: asn.GeneralName): San | undefined {
     : { type: "ip", value: canonicalIp(name.iPAddress) ?? name.iPAddress };
 }
 
-function readDetails(der: Buffer): Details {
+function readDetails({ der, sans }: Certificate): Details {
   const fields = childrenOf(childrenOf(fromBER(der).result)[0]);
   const [version] = childrenOf(fields[0]);
   const [, signature, issuer, , subject, , ...optional] = fields.slice(version ? 1 : 0);
@@ -92,7 +92,7 @@ function readDetails(der: Buffer): Details {
     signatureAlgorithm: algorithm instanceof ObjectIdentifier ? algorithm.getValue() : "",
     extensions,
     alternativeNames,
-    sans: alternativeNames.flatMap((name) => sanOf(name) ?? []),
+    sans,
     usages: (["server", "client"] as const).filter((usage) => anyPurpose || purposes.includes(USAGE_OIDS[usage])),
     keyUsage: extension(asn.id_ce_keyUsage, asn.KeyUsage)?.toNumber() ?? 0,
     basicConstraints: extension(asn.id_ce_basicConstraints, asn.BasicConstraints),

@@ -1,0 +1,76 @@
+import { InputError } from "../input/errors.ts";
+import type { TrustGraph } from "../trust/model.ts";
+import { type Client, readAdminCopies, readControlPlaneClients, readKubelet } from "./clients.ts";
+import {
+  type ApiServer,
+  readAuthorities,
+  readControlPlane,
+  readSigningFlags,
+  type SigningFlag,
+} from "./control-plane.ts";
+import type { NodeFiles } from "./files.ts";
+import type { KubeletSettings } from "./kubelet.ts";
+import { COMPONENTS, type Component, KUBERNETES_DIR } from "./layout.ts";
+import { GraphReader } from "./reader.ts";
+import { Site } from "./site.ts";
+import type { StaticPod } from "./static-pod.ts";
+
+export interface DiscoveryOptions {
+  readonly certDir?: string | undefined;
+  /** Users' kubeconfigs that follow `admin.conf`. */
+  readonly alsoUpdate?: readonly string[] | undefined;
+}
+
+/** One machine's trust graph, with where it came from. */
+export interface NodeGraph extends TrustGraph {
+  readonly files: NodeFiles;
+  readonly options: DiscoveryOptions;
+  readonly certDir: string;
+  readonly pods: ReadonlyMap<Component, StaticPod>;
+  readonly kubelet: KubeletSettings;
+  /** Undefined on a worker. */
+  readonly apiServer: ApiServer | undefined;
+  readonly clients: readonly Client[];
+  readonly signingFlags: readonly SigningFlag[];
+}
+
+/** Reads a node from its files alone. The graph is empty if there is no node. */
+export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): NodeGraph {
+  const reader = new GraphReader(files);
+  const site = new Site(reader, options.certDir);
+  readAuthorities(site);
+  const apiServer = readControlPlane(site);
+  const clients = site.isDetached ? [] : [...readControlPlaneClients(site, apiServer), ...readKubelet(site, apiServer)];
+  for (const path of options.alsoUpdate ?? []) clients.push(...readAdminCopies(site, apiServer, path));
+  const { certDir, pods, kubelet } = site;
+  const signingFlags = apiServer && !site.isDetached ? readSigningFlags(site) : [];
+  return {
+    ...reader.graph([...COMPONENTS, "kubelet"]),
+    files,
+    options,
+    certDir,
+    pods,
+    kubelet,
+    apiServer,
+    clients,
+    signingFlags,
+  };
+}
+
+/** Like `readNode`, but a place without a node is an error: it is most likely a mistyped folder. */
+export function discoverNode(files: NodeFiles, options: DiscoveryOptions = {}): NodeGraph {
+  const node = readNode(files, options);
+  if (node.materials.size > 0 || node.damage.length > 0) return node;
+  const where = files.root === "/" ? "" : ` under ${files.root}`;
+  throw new InputError(
+    `no Kubernetes certificates in ${node.certDir} and no kubeconfigs in ${KUBERNETES_DIR}${where}`,
+    {
+      fix: "run this on a Kubernetes node, or check --root and --cert-dir",
+    },
+  );
+}
+
+/** The same node, as it is now. */
+export function rediscover(node: NodeGraph): NodeGraph {
+  return readNode(node.files, node.options);
+}

@@ -1,0 +1,86 @@
+import type { KeyObject } from "node:crypto";
+import { request } from "node:http";
+import { isIP } from "node:net";
+import { connect, type DetailedPeerCertificate, type TLSSocket } from "node:tls";
+import { formatDuration, SECOND } from "../input/duration.ts";
+import { KubetrustError } from "../input/errors.ts";
+import type { Endpoint } from "../kubeconfig/read.ts";
+import { Certificate, type Certificates, formatCertificates } from "../x509/certificate.ts";
+import { formatPrivateKey } from "../x509/key.ts";
+
+export interface Dial extends Endpoint {
+  /** The name to ask for (SNI); by default the host. As in Go, an IP address asks for none. */
+  readonly serverName?: string | undefined;
+  /** A client certificate to offer. It gives the server nothing that it could replay. */
+  readonly credential?:
+    | {
+        readonly certificate: Certificate;
+        readonly chain: readonly Certificate[];
+        readonly key?: KeyObject | undefined;
+      }
+    | undefined;
+  /** For the whole exchange; 5 seconds by default. */
+  readonly timeout?: number | undefined;
+}
+
+/** Runs `use` on a new TLS connection. Nothing is verified here: `verifyChain` judges what the server presents. */
+function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T>): Promise<T> {
+  const { host, port, serverName = host, credential, timeout = 5 * SECOND } = dial;
+  return new Promise<T>((resolve, reject) => {
+    const socket = connect({
+      host,
+      port,
+      ...(!isIP(serverName) && { servername: serverName.replace(/\.$/, "") }),
+      ...(credential?.key && {
+        cert: formatCertificates([credential.certificate, ...credential.chain]),
+        key: formatPrivateKey(credential.key),
+      }),
+      rejectUnauthorized: false,
+      // With no CAs of its own, Node adds nothing from the host's trust store to the chain that it reports.
+      ca: [],
+    });
+    const fail = (cause: string): void => {
+      reject(new KubetrustError(`no TLS connection to ${host.includes(":") ? `[${host}]` : host}:${port}: ${cause}`));
+      socket.destroy();
+    };
+    const timer = setTimeout(() => fail(`no answer within ${formatDuration(timeout)}`), timeout);
+    socket.on("error", (error: NodeJS.ErrnoException) => fail(error.code ?? error.message));
+    socket.on("close", () => {
+      clearTimeout(timer);
+      setImmediate(fail, "the server closed it");
+    });
+    socket.on("secureConnect", () => {
+      Promise.resolve(socket)
+        .then(use)
+        .then(resolve, reject)
+        .finally(() => socket.destroy());
+    });
+  });
+}
+
+/** What a server presents: its leaf, then those of its other certificates that chain up from it. */
+export function handshake(dial: Dial): Promise<Certificates> {
+  return withConnection(dial, (socket): Certificates => {
+    const seen = new Set<DetailedPeerCertificate>();
+    for (let each = socket.getPeerCertificate(true); each?.raw && !seen.has(each); each = each.issuerCertificate)
+      seen.add(each);
+    const [leaf, ...chain] = [...seen].map(({ raw }) => new Certificate(raw));
+    if (!leaf) throw new KubetrustError(`${dial.host}:${dial.port} presented no certificate`);
+    return [leaf, ...chain];
+  });
+}
+
+/** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
+export function statusOf(dial: Dial, path: string): Promise<number> {
+  return withConnection(
+    dial,
+    (socket) =>
+      new Promise<number>((resolve, reject) => {
+        request({ path, createConnection: () => socket }, (response) =>
+          resolve(response.on("error", reject).statusCode ?? 0),
+        )
+          .on("error", reject)
+          .end();
+      }),
+  );
+}
