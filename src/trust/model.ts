@@ -1,6 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import type { Certificate } from "../x509/certificate.ts";
 import type { Usage } from "../x509/details.ts";
+import { keyId } from "../x509/key.ts";
 
 export interface Location {
   /** A path as the node sees it, or a reference such as `secret:NS/NAME:KEY`. */
@@ -130,6 +131,22 @@ export function find<K extends Material["kind"]>(
 ): OfKind<K> | undefined {
   const material = name === undefined ? undefined : graph.materials.get(name);
   return material?.kind === kind ? (material as OfKind<K>) : undefined;
+}
+
+/** Where a material is stored, its key included. */
+export function locationsOf(material: Material): Location[] {
+  return "keyLocation" in material ? [material.location, material.keyLocation] : [material.location];
+}
+
+/** Whether two materials hold the same certificates, in the same order, and the same keys. */
+export function sameContent(a: Material, b: Material | undefined): boolean {
+  const digest = (material: Material): string => {
+    if (material.kind === "token-keys") return material.keys.map(keyId).join();
+    if (material.kind === "bundle") return material.certificates.map((each) => each.fingerprint).join();
+    const { certificate, chain, key } = material;
+    return [key && keyId(key), ...[certificate, ...chain].map((each) => each.fingerprint)].join();
+  };
+  return b !== undefined && digest(a) === digest(b);
 }
 
 export function describeLink({ presenter, credential, verifier, bundle, name }: Link): string {

@@ -1,18 +1,42 @@
 import { formatDuration, later } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
-import { describeLink, type Link, type Material, type TrustGraph, withMaterials } from "./model.ts";
+import { describeLink, type Link, locationsOf, type Material, type TrustGraph, withMaterials } from "./model.ts";
+
+/** A whole file's new content. */
+export interface FileWrite {
+  readonly path: string;
+  /** Undefined removes the file. */
+  readonly content: Buffer | string | undefined;
+  /** For a file that does not exist yet; 0600 by default. One that exists keeps its mode. */
+  readonly mode?: number | undefined;
+  /** Files of one group, such as a key and its certificate, are only ever kept or put back together. */
+  readonly group?: string | undefined;
+}
 
 export type Step = { readonly reason: string } & (
-  | { readonly action: "write"; readonly materials: readonly Material[] }
+  | {
+      readonly action: "write";
+      readonly materials: readonly Material[];
+      /** Files that are written as given: those that hold no material, or whose exact bytes matter. */
+      readonly files?: readonly FileWrite[];
+    }
   | { readonly action: "restart"; readonly consumer: string }
   | { readonly action: "wait"; readonly duration: number }
 );
+
+type Restart = Extract<Step, { action: "restart" }>;
 
 export interface Plan {
   readonly steps: readonly Step[];
   /** The breaks that are the plan's declared purpose, such as retiring a CA or removing a name. */
   readonly intends?: (link: Link, fault: LinkFault) => boolean;
+}
+
+/** Something that the user should know about a plan. */
+export interface Notice {
+  readonly message: string;
+  readonly fix?: string | undefined;
 }
 
 export interface Break {
@@ -23,7 +47,11 @@ export interface Break {
 
 /** One line for a step. It names materials and never shows their content. */
 export function describeStep(step: Step): string {
-  if (step.action === "write") return `write ${step.materials.map(({ name }) => name).join(", ")}: ${step.reason}`;
+  if (step.action === "write") {
+    const held = new Set(step.materials.flatMap((each) => locationsOf(each).map(({ path }) => path)));
+    const others = (step.files ?? []).map(({ path }) => path).filter((path) => !held.has(path));
+    return `write ${[...step.materials.map(({ name }) => name), ...others].join(", ")}: ${step.reason}`;
+  }
   return `${step.action} ${step.action === "wait" ? formatDuration(step.duration) : step.consumer}: ${step.reason}`;
 }
 
@@ -36,9 +64,9 @@ export function afterSteps<G extends TrustGraph>(graph: G, steps: readonly Step[
 }
 
 /** A restart for each consumer that can't reload one of `materials`, in the graph's order of consumers. */
-export function restartsFor(graph: TrustGraph, materials: readonly string[]): Step[] {
+export function restartsFor(graph: TrustGraph, materials: readonly string[]): Restart[] {
   const changed = new Set(materials);
-  return graph.consumers.flatMap(({ name, reloads }): Step[] => {
+  return graph.consumers.flatMap(({ name, reloads }): Restart[] => {
     const stuck = [...reloads].filter(([material, reload]) => reload === "restart" && changed.has(material));
     if (stuck.length === 0) return [];
     return [

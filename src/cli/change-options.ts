@@ -1,0 +1,75 @@
+// What the commands that change a node have in common.
+import type { Command } from "commander";
+import { formatDuration } from "../input/duration.ts";
+import { count } from "../input/text.ts";
+import type { ChangeOptions, Outcome } from "../node/apply.ts";
+import { RESTART_TIMEOUT } from "../node/restart.ts";
+import { describeStep, type Plan } from "../trust/plan.ts";
+import { durationOption } from "./options.ts";
+import { note, warn } from "./terminal.ts";
+
+export interface ChangeFlags {
+  readonly dryRun?: boolean;
+  readonly restart?: boolean;
+  readonly restartCommand?: string;
+  readonly restartTimeout?: number;
+}
+
+export function addRestartOptions(command: Command): Command {
+  return command
+    .option(
+      "--restart-command <command>",
+      "a shell command that restarts {component}, for other set-ups than kubeadm's",
+    )
+    .addOption(
+      durationOption(
+        "--restart-timeout <duration>",
+        "how long to wait for a restarted component",
+        formatDuration(RESTART_TIMEOUT),
+      ),
+    );
+}
+
+export function addChangeOptions(command: Command): Command {
+  return addRestartOptions(
+    command
+      .option("--dry-run", "print the plan and change nothing")
+      .option("--no-restart", "restart nothing, and list the restarts that are owed"),
+  );
+}
+
+export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOptions {
+  const { dryRun, restart, restartCommand, restartTimeout } = flags;
+  return { command, dryRun, restart, restartCommand, restartTimeout, progress: note };
+}
+
+/** The fields that every changing command has in its JSON. */
+export function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
+  return { dryRun, plan: plan.steps.map(describeStep), ...outcome };
+}
+
+/** The plan as a numbered list, for `--dry-run`. */
+export function formatPlan(plan: Plan): string[] {
+  if (plan.steps.length === 0) return ["Dry run: there is nothing to do."];
+  return [
+    "Dry run: nothing was changed. The plan:",
+    ...plan.steps.map((step, index) => `${index + 1}. ${describeStep(step)}`),
+  ];
+}
+
+/** Tells on standard error what was written, restarted, seen, and left owed. */
+export function reportOutcome({ changed, backup, restarted, served, owed }: Outcome): void {
+  if (backup) note(`wrote ${count(changed.length, "file")}; the old content is in backup ${backup}`);
+  for (const { component, confirmed } of restarted) {
+    note(
+      confirmed
+        ? `${component} has restarted, and its credential is accepted`
+        : `${component} was not running healthily here before, so its restart was not waited for`,
+    );
+  }
+  for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);
+  for (const [index, { component, reason, obstacle }] of owed.entries()) {
+    const fix = index === owed.length - 1 ? "run kubetrust restart, with --restart-command where needed" : undefined;
+    warn(`${component} is owed a restart (${obstacle}): ${reason}`, fix);
+  }
+}

@@ -1,0 +1,231 @@
+// Carries out a plan on this machine: writes through the transaction, restarts one at a time, then handshakes.
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, SECOND } from "../input/duration.ts";
+import { KubetrustError, messageOf } from "../input/errors.ts";
+import { reloadDelay } from "../trust/lifetime.ts";
+import { afterSteps, type Plan, requireSafe, type Step } from "../trust/plan.ts";
+import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
+import type { NodeFiles } from "./files.ts";
+import { handshake } from "./handshake.ts";
+import { ailment, isOwn } from "./health.ts";
+import type { Journal } from "./journal.ts";
+import { listenerOn } from "./listeners.ts";
+import { withLock } from "./lock.ts";
+import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
+import { awaitNewProcess, processOf, type RestartOptions, requestRestart, untilFine } from "./restart.ts";
+import { planRollback } from "./rollback.ts";
+import { endpointOf, type Server, serversOf } from "./servers.ts";
+import { fileWrites } from "./store.ts";
+import { commit, recover } from "./transaction.ts";
+
+export interface ChangeOptions extends RestartOptions {
+  /** For the journal. */
+  readonly command: string;
+  /** False leaves every restart owed. */
+  readonly restart?: boolean | undefined;
+  /** Plans and checks, without the lock and without a write. */
+  readonly dryRun?: boolean | undefined;
+  readonly progress?: ((message: string) => void) | undefined;
+  /** Wraps each restart and its wait, so that nodes can take turns. If it does not call `restart`, that stays owed. */
+  readonly inTurn?: ((consumer: string, restart: () => Promise<void>) => Promise<void>) | undefined;
+  /** False keeps the new files when a component fails: a rotation has its own way back. */
+  readonly rollBack?: boolean | undefined;
+  /** For a rollback: the change that it undoes. */
+  readonly undoes?: string | undefined;
+}
+
+export interface Outcome {
+  readonly changed: string[];
+  /** The id of the last backup that was made. */
+  backup?: string | undefined;
+  /** `confirmed`: a new process was seen, and its credential accepted. */
+  readonly restarted: { readonly component: string; readonly confirmed: boolean }[];
+  readonly owed: { readonly component: string; readonly reason: string; readonly obstacle: string }[];
+  /** The servers that a handshake showed to present their new certificate. */
+  readonly served: { readonly component: string; readonly certificate: string }[];
+}
+
+const noOutcome = (): Outcome => ({ changed: [], restarted: [], owed: [], served: [] });
+
+/** Runs `use` under the lock, once any interrupted change has been brought to an end. */
+export function withNode<T>(files: NodeFiles, options: ChangeOptions, use: () => Promise<T>): Promise<T> {
+  if (options.dryRun) return use();
+  const onWait = (): void => options.progress?.("waiting for another kubetrust run to end");
+  return withLock(files, onWait, () => {
+    const recovered = recover(files);
+    if (recovered) options.progress?.(recovered);
+    return use();
+  });
+}
+
+/** Locks the node, reads it, plans, and carries the plan out. */
+export async function changeNode<P extends Plan>(
+  files: NodeFiles,
+  discovery: DiscoveryOptions,
+  planner: (node: NodeGraph) => P | Promise<P>,
+  options: ChangeOptions,
+): Promise<{ node: NodeGraph; plan: P; outcome: Outcome }> {
+  // A mistyped root must not gain a state folder.
+  if (!files.exists("/etc/kubernetes")) discoverNode(files, discovery);
+  return withNode(files, options, async () => {
+    const node = discoverNode(files, discovery);
+    const plan = await planner(node);
+    return { node, plan, outcome: await applyPlan(node, plan, options) };
+  });
+}
+
+/** Checks a plan and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
+export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
+  requireSafe(node, plan, new Date());
+  if (options.dryRun) return noOutcome();
+  const run = new Run(node, options);
+  await run.perform(plan.steps);
+  return run.outcome;
+}
+
+class Run {
+  readonly outcome: Outcome = noOutcome();
+  readonly #options: ChangeOptions;
+  /** The consumers that worked before this run. Only those are waited for. */
+  readonly #healthy: Set<string>;
+  readonly #attempted = new Set<string>();
+  #node: NodeGraph;
+  #last: Journal | undefined;
+
+  constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string> = new Set()) {
+    this.#node = node;
+    this.#options = options;
+    this.#healthy = healthy;
+  }
+
+  async perform(steps: readonly Step[]): Promise<void> {
+    const earlier = owedRestarts(this.#node.files);
+    if (steps.length === 0 && earlier.length === 0) return;
+    await Promise.all(
+      this.#node.consumers.map(async ({ name }) => {
+        if ((await ailment(this.#node, name)) === undefined) this.#healthy.add(name);
+      }),
+    );
+    const running = await this.#runningServers();
+
+    for (const [index, step] of steps.entries()) {
+      if (step.action === "write") this.#write(step, steps.slice(index + 1));
+      else if (step.action === "restart") await this.#restart(step);
+      else if (this.#healthy.size > 0) {
+        this.#options.progress?.(`waiting ${formatDuration(step.duration)}: ${step.reason}`);
+        await sleep(step.duration);
+      }
+    }
+    const left = (): Debt[] => owedRestarts(this.#node.files).filter(({ consumer }) => !this.#attempted.has(consumer));
+    for (const { name } of this.#node.consumers) {
+      const debt = left().find(({ consumer }) => consumer === name);
+      if (debt) await this.#restart(debt);
+    }
+    for (const before of running) await this.#confirm(before);
+  }
+
+  #write(step: Extract<Step, { action: "write" }>, following: readonly Step[]): void {
+    const node = this.#node;
+    const { command, undoes } = this.#options;
+    const journal = commit(node.files, fileWrites(node, step.materials, step.files), {
+      command,
+      reason: step.reason,
+      keep: true,
+      undoes,
+      certDir: node.options.certDir && node.certDir,
+      alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
+      restarts: following.flatMap((each) => (each.action === "restart" ? [this.#debt(each)] : [])),
+    });
+    this.#node = afterSteps(node, [step]);
+    if (!journal) return;
+    this.#last = journal;
+    this.outcome.backup = journal.id;
+    this.outcome.changed.push(...journal.files.map(({ path }) => path));
+  }
+
+  #debt({ consumer, reason }: Debt): Debt {
+    return { consumer, reason, port: endpointOf(this.#node, consumer)?.port };
+  }
+
+  async #restart({ consumer, reason }: Debt): Promise<void> {
+    const node = this.#node;
+    const { restart = true, inTurn = (_, run) => run(), progress, restartTimeout } = this.#options;
+    this.#attempted.add(consumer);
+    if (!owedRestarts(node.files).some((each) => each.consumer === consumer)) {
+      owe(node.files, [this.#debt({ consumer, reason })]);
+    }
+    let obstacle: string | undefined = restart ? "it is held back" : "restarts are turned off";
+    const run = async (): Promise<void> => {
+      const [old, confirmed] = [processOf(node, consumer), this.#healthy.has(consumer)];
+      try {
+        obstacle = await requestRestart(node, consumer, this.#options);
+        if (obstacle) return;
+        progress?.(`restarting ${consumer}: ${reason}`);
+        if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);
+      } catch (error) {
+        await this.#fail(consumer, `${consumer} did not restart: ${messageOf(error)}`);
+      }
+      settle(node.files, consumer);
+      this.outcome.restarted.push({ component: consumer, confirmed });
+    };
+    if (restart) await inTurn(consumer, run);
+    if (obstacle) this.outcome.owed.push({ component: consumer, reason, obstacle });
+  }
+
+  async #runningServers(): Promise<Server[]> {
+    const listening = serversOf(this.#node).filter(({ dial }) => listenerOn(dial.port));
+    const shown = await Promise.all(listening.map(({ dial }) => handshake(dial).catch(() => undefined)));
+    return listening.filter((_, index) => shown[index] && isOwn(this.#node, shown[index]));
+  }
+
+  /** A server whose certificate changed must be seen to present it, if need be after a restart. */
+  async #confirm(before: Server): Promise<void> {
+    const { consumer, credential, dial } =
+      serversOf(this.#node).find((each) => each.credential.name === before.credential.name) ?? before;
+    const { name, certificate } = credential;
+    const isOwed = (): boolean => this.outcome.owed.some(({ component }) => component === consumer);
+    const isUnwatched = this.#attempted.has(consumer) && !this.#healthy.has(consumer);
+    if (certificate.equals(before.credential.certificate) || isOwed() || isUnwatched) return;
+    const check = (): Promise<string | undefined> =>
+      untilFine(
+        async () => ((await handshake(dial))[0].equals(certificate) ? undefined : `it still presents the old ${name}`),
+        reloadDelay(this.#node, name) + 8 * SECOND,
+      );
+    let complaint = await check();
+    if (complaint && !this.#attempted.has(consumer)) {
+      await this.#restart({ consumer, reason: complaint });
+      if (isOwed() || !this.#healthy.has(consumer)) return;
+      complaint = await check();
+    }
+    if (complaint) await this.#fail(consumer, `${consumer} does not serve its new certificate: ${complaint}`);
+    this.outcome.served.push({ component: consumer, certificate: name });
+  }
+
+  /** Rolls back where that can help, and ends the run. */
+  async #fail(consumer: string, message: string): Promise<never> {
+    const change = this.#last;
+    if (!change || !this.#healthy.has(consumer) || this.#options.rollBack === false) {
+      throw new KubetrustError(message, { fix: `look at the log of ${consumer}, then run: kubetrust restart` });
+    }
+    this.#options.progress?.(`${message}; rolling back`);
+    let result: string;
+    try {
+      const node = rediscover(this.#node);
+      const plan = planRollback(node, change, new Date(), [...this.#attempted]);
+      requireSafe(node, plan, new Date());
+      for (const name of plan.untouched) settle(node.files, name);
+      // This run has its turn already.
+      const options = { ...this.#options, command: "rollback", undoes: change.id, rollBack: false, inTurn: undefined };
+      const kept = plan.kept.map(({ path, reason }) => `, but kept ${path} (${reason})`).join("");
+      result = `rolled back${kept}`;
+      const run = new Run(node, options, this.#healthy);
+      await run.perform(plan.steps).catch((error: unknown) => {
+        if (!run.outcome.backup) throw error;
+        result += `; even so, ${messageOf(error)}`;
+      });
+    } catch (error) {
+      result = `the rollback failed too: ${messageOf(error)}`;
+    }
+    throw new KubetrustError(`${message}; ${result}`, { fix: `look at the log of ${consumer}` });
+  }
+}

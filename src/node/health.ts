@@ -1,0 +1,60 @@
+import { messageOf } from "../input/errors.ts";
+import { type Endpoint, parseServer } from "../kubeconfig/read.ts";
+import { issuersOf } from "../trust/bundle.ts";
+import { allOf, find } from "../trust/model.ts";
+import type { Certificates } from "../x509/certificate.ts";
+import type { NodeGraph } from "./discover.ts";
+import { handshake, statusOf } from "./handshake.ts";
+import { listenerOn } from "./listeners.ts";
+import { isAtLeast } from "./reload.ts";
+import { endpointOf, etcdClient } from "./servers.ts";
+
+/** Whether a presented chain comes from this node's files. Under `--root`, the port may be another cluster's. */
+export function isOwn(node: NodeGraph, [leaf, ...chain]: Certificates): boolean {
+  const known = allOf(node, "bundle").flatMap(({ certificates }) => certificates);
+  return (
+    allOf(node, "credential").some(({ certificate }) => certificate.equals(leaf)) ||
+    [leaf, ...issuersOf(leaf, chain)].some((each) => known.some((authority) => each.isSignedBy(authority)))
+  );
+}
+
+/** Why a consumer is not working, or undefined if it runs here and its credential is accepted. */
+export async function ailment(node: NodeGraph, consumer: string): Promise<string | undefined> {
+  const endpoint = endpointOf(node, consumer);
+  if (!endpoint) return "it has no port to check it on";
+  if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;
+  try {
+    if (consumer === "etcd") return unless(await statusOf({ ...endpoint, credential: etcdClient(node) }, "/health"));
+    return await (consumer === "kube-apiserver" ? apiAilment(node, endpoint) : clientAilment(node, consumer, endpoint));
+  } catch (error) {
+    return messageOf(error);
+  }
+}
+
+function unless(status: number): string | undefined {
+  return status === 200 ? undefined : `its health check answers ${status}`;
+}
+
+/** Its readiness includes etcd's acceptance of its client certificate. */
+async function apiAilment(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
+  if (!isOwn(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
+  const path = isAtLeast(node.pods.get("kube-apiserver")?.version, 1, 16) ? "/readyz" : "/healthz";
+  const anonymous = await statusOf(endpoint, path);
+  if (anonymous !== 401 && anonymous !== 403) return unless(anonymous);
+  const credential = find(node, "credential", node.apiServer?.kubeletClient);
+  return unless(await statusOf({ ...endpoint, credential }, path));
+}
+
+/** The `/healthz` of these answers 200 even while the API server refuses them. */
+async function clientAilment(node: NodeGraph, consumer: string, endpoint: Endpoint): Promise<string | undefined> {
+  const client = node.clients.find((each) => each.consumer === consumer);
+  const credential = find(node, "credential", client?.credential);
+  if (!client || !credential) return "it has no client certificate to check";
+  const { server, tlsServerName } = client.cluster;
+  const status = await statusOf({ ...parseServer(server), serverName: tlsServerName, credential }, "/api");
+  if (status !== 200) return `the API server answers ${status} to ${credential.name}`;
+  if (consumer === "kubelet") return undefined;
+  // To answer this, the process asks the API server for permission, with the credential that it has in memory.
+  const own = await statusOf({ ...endpoint, credential }, "/metrics");
+  return own < 500 ? undefined : `it can't use the API server: its /metrics answers ${own}`;
+}

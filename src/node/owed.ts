@@ -1,0 +1,66 @@
+// Restarts that a change has made necessary and that have not happened yet.
+import { rmSync } from "node:fs";
+import { formatTime } from "../input/duration.ts";
+import type { NodeFiles } from "./files.ts";
+import { listenerOn } from "./listeners.ts";
+import { readState, statePath, writeState } from "./state.ts";
+
+export interface Debt {
+  readonly consumer: string;
+  readonly reason: string;
+  /** Where the consumer listens, to tell one of its processes from the next. */
+  readonly port?: number | undefined;
+}
+
+export interface Owed extends Debt {
+  readonly since: string;
+  /** The process that holds the old content, if one was running. */
+  readonly process?: string | undefined;
+  /** The change that it has not loaded, if that is the only one. */
+  readonly change?: string | undefined;
+}
+
+interface OwedFile {
+  readonly version: 1;
+  readonly restarts: readonly Owed[];
+}
+
+const owedPath = (files: NodeFiles): string => statePath(files, "owed.json");
+
+/** A restart that someone else has made meanwhile, or a reboot, counts. */
+export function owedRestarts(files: NodeFiles): Owed[] {
+  return (readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? []).filter(({ port, process }) => {
+    const current = process === undefined ? undefined : listenerOn(port);
+    return current === undefined || current === process;
+  });
+}
+
+function save(files: NodeFiles, restarts: readonly Owed[]): void {
+  const state: OwedFile = { version: 1, restarts };
+  if (restarts.length > 0) writeState(files, owedPath(files), state);
+  else rmSync(files.hostPath(owedPath(files)), { force: true });
+}
+
+/** Call this after the files have changed: a process that started before then may hold the old content. */
+export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): void {
+  if (debts.length === 0) return;
+  const owed = new Map(owedRestarts(files).map((each) => [each.consumer, each]));
+  for (const debt of debts) {
+    const earlier = owed.get(debt.consumer);
+    owed.set(debt.consumer, {
+      ...debt,
+      since: earlier?.since ?? formatTime(new Date()),
+      process: listenerOn(debt.port),
+      change: earlier ? undefined : change,
+    });
+  }
+  save(files, [...owed.values()]);
+}
+
+export function settle(files: NodeFiles, consumer: string): void {
+  if (!files.exists(owedPath(files))) return;
+  save(
+    files,
+    owedRestarts(files).filter((each) => each.consumer !== consumer),
+  );
+}

@@ -1,0 +1,106 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, MINUTE, SECOND } from "../input/duration.ts";
+import { codeOf, KubetrustError, messageOf } from "../input/errors.ts";
+import type { NodeGraph } from "./discover.ts";
+import { ailment } from "./health.ts";
+import type { Component } from "./layout.ts";
+import { listenerOn } from "./listeners.ts";
+import { endpointOf } from "./servers.ts";
+import { withRestartMark } from "./static-pod.ts";
+import { commit } from "./transaction.ts";
+
+/** The kubelet may take 20 s to notice a manifest, and an API server over a minute to drain and start. */
+export const RESTART_TIMEOUT: number = 4 * MINUTE;
+
+export interface RestartOptions {
+  /** A shell command that restarts a component, in place of the manifest and systemd. */
+  readonly restartCommand?: string | undefined;
+  readonly restartTimeout?: number | undefined;
+}
+
+/** Asks for a restart. Returns why that can't be done from here, or undefined once it is asked for. */
+export async function requestRestart(
+  node: NodeGraph,
+  consumer: string,
+  { restartCommand, restartTimeout = RESTART_TIMEOUT }: RestartOptions,
+): Promise<string | undefined> {
+  if (restartCommand !== undefined) {
+    // The name is one of our own five, never text from a file.
+    const script = restartCommand.replaceAll("{component}", consumer);
+    await run("the restart command", ["/bin/sh", "-c", script, "sh", consumer], consumer, restartTimeout);
+    return undefined;
+  }
+  if (consumer === "kubelet") {
+    if (node.files.root !== "/") return "systemd is out of reach under --root";
+    try {
+      await run("systemctl restart kubelet", ["systemctl", "restart", "kubelet"], consumer, restartTimeout);
+      return undefined;
+    } catch (error) {
+      if (codeOf(error) === "ENOENT") return "there is no systemctl here";
+      throw error;
+    }
+  }
+  const path = node.pods.get(consumer as Component)?.path;
+  const manifest = path && node.files.readText(path);
+  if (!path || !manifest) return "it has no static-pod manifest";
+  const content = withRestartMark(manifest, path, new Date());
+  commit(node.files, [{ path, content }], { command: "restart", reason: consumer, keep: false, restarts: [] });
+  return undefined;
+}
+
+async function run(
+  what: string,
+  argv: readonly [string, ...string[]],
+  consumer: string,
+  timeout: number,
+): Promise<void> {
+  const [program, ...args] = argv;
+  const env = { ...process.env, KUBETRUST_COMPONENT: consumer };
+  // Its output is progress, so it goes to standard error.
+  const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
+  const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
+  const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
+  if (status === 0) return;
+  const outcome = child.killed ? `did not end within ${formatDuration(timeout)}` : `ended with ${status ?? signal}`;
+  throw new KubetrustError(`${what} ${outcome}`);
+}
+
+/** The process of a consumer that runs now, if any. */
+export function processOf(node: NodeGraph, consumer: string): string | undefined {
+  return listenerOn(endpointOf(node, consumer)?.port);
+}
+
+/** Calls `check` until it has no complaint, or the time is up. Returns its last complaint. */
+export async function untilFine(
+  check: () => Promise<string | undefined>,
+  timeout: number,
+): Promise<string | undefined> {
+  const start = performance.now();
+  for (;;) {
+    const complaint = await check().catch(messageOf);
+    const elapsed = performance.now() - start;
+    if (complaint === undefined || elapsed >= timeout) return complaint;
+    await sleep(Math.min(100 + elapsed / 20, SECOND));
+  }
+}
+
+/** Waits for a process other than `old` whose credential is accepted. */
+export async function awaitNewProcess(
+  node: NodeGraph,
+  consumer: string,
+  old: string | undefined,
+  timeout: number = RESTART_TIMEOUT,
+): Promise<void> {
+  const complaint = await untilFine(async () => {
+    const current = processOf(node, consumer);
+    if (current !== undefined && current === old) return "its old process still runs";
+    const trouble = await ailment(node, consumer);
+    if (trouble) return trouble;
+    // A process opens its port before it has read all its files, and may still die of one.
+    await sleep(SECOND / 2);
+    return processOf(node, consumer) === current ? undefined : "it keeps ending";
+  }, timeout);
+  if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
+}
