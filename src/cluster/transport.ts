@@ -158,12 +158,14 @@ export class Transport {
 
   #send(call: ApiRequest, credentials: Credentials, signal: AbortSignal): Promise<IncomingMessage> {
     const { host, port, prefix } = this.#target;
+    const body = call.body === undefined ? undefined : Buffer.from(JSON.stringify(call.body));
     const headers = {
       ...this.#connection.headers,
       accept: call.accept ?? "application/json, */*",
       "user-agent": "kubetrust",
       ...(credentials.token && { authorization: `Bearer ${credentials.token.trim()}` }),
-      ...(call.body !== undefined && { "content-type": call.contentType ?? "application/json" }),
+      // Node frames the body of a DELETE only when it is told the length.
+      ...(body && { "content-type": call.contentType ?? "application/json", "content-length": body.length }),
     };
     const options = { host, port, path: prefix + call.path, method: call.method, headers, signal };
     return new Promise((resolve, reject) => {
@@ -178,7 +180,7 @@ export class Transport {
         if (wasIdle && call.method === "GET") resolve(this.#send(call, credentials, signal));
         else reject(error);
       });
-      outgoing.end(call.body === undefined ? undefined : JSON.stringify(call.body));
+      outgoing.end(body);
     });
   }
 
