@@ -1,12 +1,29 @@
-import { InputError } from "../input/errors.ts";
+import { codeOf, InputError } from "../input/errors.ts";
+import { isMapping } from "../input/yaml.ts";
 import { readBytes } from "../node/read-file.ts";
 import type { ServerTrustInputs, ServingCertificate } from "../trust/server-trust.ts";
 import { type Certificates, parseCertificates } from "../x509/certificate.ts";
+import type { ApiClient } from "./client.ts";
+import { CONFIG_MAPS, SECRETS } from "./resources.ts";
 
 /** How to reach the cluster that holds a Secret or ConfigMap, as kubectl's flags say it. */
 export interface ClusterAccess {
   readonly kubeconfig?: string | undefined;
   readonly context?: string | undefined;
+  /** A client that is open already, in place of the two above. */
+  readonly client?: Pick<ApiClient, "get"> | undefined;
+}
+
+class Absent extends InputError {}
+
+/** Undefined where the file, the object or its key does not exist. Any other failure is still an error. */
+export async function ifPresent<T>(reading: Promise<T>): Promise<T | undefined> {
+  try {
+    return await reading;
+  } catch (error) {
+    if (error instanceof Absent || (error instanceof InputError && codeOf(error.cause) === "ENOENT")) return undefined;
+    throw error;
+  }
 }
 
 interface Reference {
@@ -17,7 +34,7 @@ interface Reference {
 }
 
 /** The object that a source names, or undefined for a file. */
-function parseReference(source: string): Reference | undefined {
+export function parseReference(source: string): Reference | undefined {
   const [, kind, rest = ""] = /^(secret|configmap):(.*)$/is.exec(source) ?? [];
   if (kind === undefined) return undefined;
   const [, namespace, name, key] = /^([a-z0-9-]+)\/([a-z0-9][a-z0-9.-]*)(?::([\w.-]+))?$/.exec(rest) ?? [];
@@ -29,8 +46,17 @@ function parseReference(source: string): Reference | undefined {
   return { kind: kind.toLowerCase() === "secret" ? "secret" : "configmap", namespace, name, key };
 }
 
-async function readObject(reference: Reference, _access: ClusterAccess): Promise<Map<string, Buffer>> {
-  throw new InputError(`cannot read a ${reference.kind} without an API client`);
+async function readObject(reference: Reference, access: ClusterAccess): Promise<Map<string, Buffer>> {
+  const { kind, namespace, name } = reference;
+  const client = access.client ?? (await import("./connect.ts")).connect(access).client;
+  const object = await client.get(kind === "secret" ? SECRETS : CONFIG_MAPS, { namespace, name });
+  if (!object) throw new Absent(`${kind}:${namespace}/${name} does not exist`);
+  const entries = (data: unknown, encoding: BufferEncoding): [string, Buffer][] =>
+    Object.entries(isMapping(data) ? data : {}).map(([key, text]) => [key, Buffer.from(String(text ?? ""), encoding)]);
+  return new Map([
+    ...entries(object.data, kind === "secret" ? "base64" : "utf8"),
+    ...entries(object.binaryData, "base64"),
+  ]);
 }
 
 export interface Content {
@@ -46,7 +72,7 @@ function pick(reference: Reference, data: ReadonlyMap<string, Buffer>, usualKeys
   const key = reference.key ?? usualKeys.find((each) => data.get(each)?.length) ?? (keys.length === 1 ? keys[0] : "");
   const bytes = data.get(key ?? "");
   if (bytes) return { source: `${object}:${key}`, bytes };
-  throw new InputError(`${object} has no key ${reference.key ?? usualKeys.join(" or ")}`, {
+  throw new Absent(`${object} has no key ${reference.key ?? usualKeys.join(" or ")}`, {
     fix: keys.length > 0 ? `name one of its keys (${keys.join(", ")}) as ${object}:KEY` : undefined,
   });
 }
