@@ -1,0 +1,266 @@
+import { earliest, later, SECOND } from "../input/duration.ts";
+import type { Finding } from "../trust/findings.ts";
+import type { Move } from "../trust/webhook-moves.ts";
+import type { Refusal } from "../trust/webhook-owners.ts";
+import { describeMove, immediate, planWebhook, type WebhookPlan } from "../trust/webhook-plan.ts";
+import { formatCaSecret, formatServingSecret, type KeyPair, type WebhookCa } from "../trust/webhook-secrets.ts";
+import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
+import { annotationsOf, serviceCaMarks, serviceCaSecret, type Target, targetsOf } from "../trust/webhook-targets.ts";
+import { type ApiClient, ApiError, isConflict, type PatchOperation, pointer } from "./client.ts";
+import {
+  API_SERVICES,
+  type ApiObject,
+  CRDS,
+  describeObject,
+  type Metadata,
+  MUTATING_WEBHOOKS,
+  type Resource,
+  SECRETS,
+  SERVICES,
+  type Secret,
+  VALIDATING_WEBHOOKS,
+} from "./resources.ts";
+
+/** The kinds that have a caBundle. */
+export const TARGET_RESOURCES: readonly Resource[] = [MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, CRDS, API_SERVICES];
+
+export interface PassOptions {
+  /**
+   * Those that point at the Service, perhaps from a cache that is behind. They must have been read before the pass
+   * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
+   */
+  readonly targets: readonly Target[];
+  /** Asked about each Secret that exists. A refusal stops the pass before any write. */
+  readonly refuseSecret?: ((secret: Secret) => Refusal | undefined) | undefined;
+  /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
+  readonly refuseTarget?: ((target: Target) => Refusal | undefined) | undefined;
+  /** Added to the Secrets that the pass creates. */
+  readonly metadata?: Pick<Metadata, "labels" | "annotations" | "ownerReferences"> | undefined;
+  /** Given the answer to each write, as for `Informer.remember`, and what the write was for. */
+  readonly onWrite?: ((resource: Resource, object: ApiObject, change: Change) => void) | undefined;
+  /** Stops the pass before its next write. */
+  readonly signal?: AbortSignal | undefined;
+  readonly clock?: (() => Date) | undefined;
+}
+
+export interface Change {
+  readonly action: "store-ca" | "issue" | "update-secret" | "inject" | "take-over";
+  /** It names the object, and holds no key. */
+  readonly message: string;
+}
+
+export interface Pass {
+  readonly changes: readonly Change[];
+  readonly problems: readonly Finding[];
+  /** As they are now stored. Both are undefined when a Secret is somebody else's. */
+  readonly ca: WebhookCa | undefined;
+  readonly leaf: KeyPair | undefined;
+  /** The targets that hold the stored CAs. */
+  readonly targets: readonly Target[];
+  /** What a CA rotation that is under way is waiting for. */
+  readonly waiting: "propagation" | "grace" | undefined;
+  /** When to run again if nothing changes. Undefined when only somebody else's change can help. */
+  readonly next: Date | undefined;
+}
+
+/** Lost races in one pass. Each means that somebody else got a step further. */
+const MAX_CONFLICTS = 12;
+const RETRY_TARGET = 10 * SECOND;
+
+/**
+ * Brings one webhook certificate as far as it can go now. At rest that is two reads; from nothing, two reads, two
+ * creates and a patch for each object. A Secret that can't be read or written rejects; a target becomes a problem.
+ */
+export function reconcileWebhook(client: ApiClient, settings: WebhookSettings, options: PassOptions): Promise<Pass> {
+  return new Reconciliation(client, settings, options).run();
+}
+
+/** Every target in the cluster that points at the Service. */
+export async function listTargets(client: ApiClient, settings: WebhookSettings): Promise<Target[]> {
+  const lists = TARGET_RESOURCES.map(async (resource) => {
+    const found: Target[] = [];
+    for await (const { items } of client.pages(resource, { pageSize: 100 })) found.push(...ownTargets(items, settings));
+    return found;
+  });
+  return (await Promise.all(lists)).flat();
+}
+
+export function ownTargets(objects: readonly unknown[], settings: WebhookSettings): Target[] {
+  return objects.flatMap(targetsOf).filter(({ service }) => service === serviceKey(settings));
+}
+
+export interface WebhookSecrets {
+  readonly secret: Secret | undefined;
+  readonly caSecret: Secret | undefined;
+}
+
+/** The CA's last, so that it is never older than the leaf. */
+export async function readWebhookSecrets(client: ApiClient, settings: WebhookSettings): Promise<WebhookSecrets> {
+  const { namespace } = settings;
+  const secret = await client.get<Secret>(SECRETS, { namespace, name: settings.secret });
+  return { secret, caSecret: await client.get<Secret>(SECRETS, { namespace, name: settings.caSecret }) };
+}
+
+const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
+
+function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
+  const groups = new Map<string, Target[]>();
+  for (const target of targets) {
+    const group = groups.get(objectOf(target)) ?? [];
+    groups.set(objectOf(target), group);
+    group.push(target);
+  }
+  return groups;
+}
+
+function removals(annotations: Readonly<Record<string, string>>): PatchOperation[] {
+  return serviceCaMarks(annotations).map((key) => ({ op: "remove", path: pointer("metadata", "annotations", key) }));
+}
+
+function unchangedSince(resourceVersion: string | undefined): PatchOperation {
+  return { op: "replace", path: "/metadata/resourceVersion", value: resourceVersion };
+}
+
+class Reconciliation {
+  readonly #client: ApiClient;
+  readonly #settings: WebhookSettings;
+  readonly #options: PassOptions;
+  readonly #targets: Map<string, readonly Target[]>;
+  /** The objects whose patch was refused. */
+  readonly #failed = new Map<string, Refusal>();
+  readonly #changes: Change[] = [];
+  #secrets: WebhookSecrets | undefined;
+
+  constructor(client: ApiClient, settings: WebhookSettings, options: PassOptions) {
+    this.#client = client;
+    this.#settings = settings;
+    this.#options = options;
+    this.#targets = byObject(options.targets);
+  }
+
+  async run(): Promise<Pass> {
+    const { refuseSecret, refuseTarget, clock = (): Date => new Date() } = this.#options;
+    for (let conflicts = 0; ; ) {
+      this.#secrets ??= await readWebhookSecrets(this.#client, this.#settings);
+      const objects = { ...this.#secrets, targets: [...this.#targets.values()].flat() };
+      const plan = await planWebhook(this.#settings, objects, clock(), {
+        refuseSecret: (secret) => refuseSecret?.(secret as Secret),
+        refuseTarget: (target) => this.#failed.get(objectOf(target)) ?? refuseTarget?.(target),
+      });
+      try {
+        if (this.#settings.takeOver && plan.ca) await this.#claimService();
+        if (await this.#carryOut(plan)) return this.#result(plan, clock());
+      } catch (error) {
+        const lostRace = isConflict(error) || (error instanceof ApiError && error.isAbsent);
+        if (!lostRace || ++conflicts > MAX_CONFLICTS) throw error;
+        this.#secrets = undefined;
+      }
+    }
+  }
+
+  #result({ moves, problems, ca, leaf, targets, next }: WebhookPlan, now: Date): Pass {
+    const phase = moves.some(({ action }) => action === "wait") ? ca?.progress?.phase : undefined;
+    const retry = later(now, RETRY_TARGET);
+    return {
+      changes: this.#changes,
+      problems,
+      ca,
+      leaf,
+      targets,
+      waiting: phase && (phase === "published" ? "propagation" : "grace"),
+      next: this.#failed.size > 0 ? earliest(retry, next ?? retry) : next,
+    };
+  }
+
+  /** False when the rest has to be planned again. */
+  async #carryOut({ moves }: WebhookPlan): Promise<boolean> {
+    for (const [index, move] of immediate(moves).entries()) {
+      if (move.action === "store-ca" && move.stamps && index > 0) return false;
+      if (move.action === "store-ca" || move.action === "store-leaf") await this.#store(move);
+      if (move.action !== "inject") continue;
+      const failures = this.#failed.size;
+      for (const key of byObject(move.targets).keys()) await this.#inject(key, move);
+      if (this.#failed.size > failures) return false;
+    }
+    return true;
+  }
+
+  async #store(move: Extract<Move, { action: "store-ca" | "store-leaf" }>): Promise<void> {
+    this.#options.signal?.throwIfAborted();
+    const slot = move.action === "store-ca" ? "caSecret" : "secret";
+    const stored = this.#secrets?.[slot];
+    const place = { namespace: this.#settings.namespace, name: this.#settings[slot] };
+    const wanted: Secret =
+      move.action === "store-ca"
+        ? formatCaSecret(stored, place, move.ca)
+        : formatServingSecret(stored, place, move.leaf, move.caBundle);
+    const extra = this.#options.metadata;
+    const metadata = { ...wanted.metadata, ...extra, labels: { ...wanted.metadata.labels, ...extra?.labels } };
+    const written = await (stored
+      ? this.#client.replace(SECRETS, wanted)
+      : this.#client.create(SECRETS, { ...wanted, metadata }));
+    this.#secrets = this.#secrets && { ...this.#secrets, [slot]: written };
+    const action = move.action === "store-ca" ? "store-ca" : move.issued ? "issue" : "update-secret";
+    this.#record(SECRETS, written, { action, message: describeMove(move, this.#settings).join() });
+  }
+
+  /** One patch for all of an object's webhooks, which touches nothing but their caBundles and service-ca's claim. */
+  async #inject(key: string, { targets, caBundle }: Extract<Move, { action: "inject" }>): Promise<void> {
+    this.#options.signal?.throwIfAborted();
+    const [first] = this.#targets.get(key) ?? [];
+    const resource = TARGET_RESOURCES.find(({ kind }) => kind === first?.kind);
+    if (!first || !resource) return;
+    const own = targets.filter((target) => objectOf(target) === key);
+    const ref = { name: first.name };
+    const takesOver = this.#settings.takeOver && first.injector === "service-ca";
+    const operations = [
+      unchangedSince(first.resourceVersion),
+      ...own.map(({ path }): PatchOperation => ({ op: "add", path: pointer(...path, "caBundle"), value: caBundle })),
+      ...(takesOver ? removals(first.annotations) : []),
+    ];
+    try {
+      const written = await this.#client.jsonPatch(resource, ref, operations);
+      this.#targets.set(key, this.#retarget(first, written));
+      const message = `${describeObject(resource, ref)}: set caBundle${takesOver ? ", in place of service-ca" : ""}`;
+      this.#record(resource, written, { action: "inject", message });
+    } catch (error) {
+      if (!(error instanceof ApiError) || error.status === undefined) throw error;
+      // A patch for an older shape of the object fails with 422 before its version is compared.
+      const current = await this.#client.get(resource, ref).catch(() => null);
+      if (current !== null && current?.metadata.resourceVersion !== first.resourceVersion) {
+        this.#targets.set(key, this.#retarget(first, current));
+        throw new ApiError(error.message, 409);
+      }
+      this.#failed.set(key, {
+        code: "target-unwritable",
+        message: error.message,
+        fix: error.fix ?? "it is tried again",
+      });
+    }
+  }
+
+  /** The targets in a newer version of an object, as the caller would have given them. */
+  #retarget(before: Target, object: ApiObject | undefined): Target[] {
+    // A caller that stands in for service-ca has passed that injector's targets as nobody's.
+    const standsIn = before.injector === undefined && serviceCaMarks(before.annotations).length > 0;
+    return ownTargets([object], this.#settings).map((target) =>
+      standsIn && target.injector === "service-ca" ? { ...target, injector: undefined } : target,
+    );
+  }
+
+  /** Before the Secret is touched, or service-ca would write it back. */
+  async #claimService(): Promise<void> {
+    const ref = { namespace: this.#settings.namespace, name: this.#settings.service };
+    const service = await this.#client.get(SERVICES, ref);
+    if (!service || serviceCaSecret(service) !== this.#settings.secret) return;
+    this.#options.signal?.throwIfAborted();
+    const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];
+    const message = `${describeObject(SERVICES, ref)}: remove service-ca's annotations`;
+    this.#record(SERVICES, await this.#client.jsonPatch(SERVICES, ref, operations), { action: "take-over", message });
+  }
+
+  #record(resource: Resource, object: ApiObject, change: Change): void {
+    this.#changes.push(change);
+    this.#options.onWrite?.(resource, object, change);
+  }
+}
