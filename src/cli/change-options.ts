@@ -1,12 +1,12 @@
 // What the commands that change a node have in common.
 import type { Command } from "commander";
 import { formatDuration } from "../input/duration.ts";
-import { count } from "../input/text.ts";
+import { count, printable } from "../input/text.ts";
 import type { ChangeOptions, Outcome } from "../node/apply.ts";
 import { RESTART_TIMEOUT } from "../node/restart.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { durationOption } from "./options.ts";
-import { note, warn } from "./terminal.ts";
+import { note, type OutputFormat, printResult, warn } from "./terminal.ts";
 
 export interface ChangeFlags {
   readonly dryRun?: boolean;
@@ -72,4 +72,19 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
     const fix = index === owed.length - 1 ? "run kubetrust restart, with --restart-command where needed" : undefined;
     warn(`${component} is owed a restart (${obstacle}): ${reason}`, fix);
   }
+}
+
+/** Prints a command's own `result` or `table`, with the plan of a dry run or the outcome of a real one. */
+export function printChange(
+  flags: ChangeFlags & { readonly output: OutputFormat },
+  plan: Plan,
+  outcome: Outcome,
+  result: object = {},
+  table = "",
+): void {
+  const lines = flags.dryRun ? formatPlan(plan).map((line) => `${printable(line)}\n`) : [];
+  printResult(flags.output, { ...result, ...changeResult(plan, outcome, flags) }, () =>
+    [table, lines.join("")].filter(Boolean).join("\n"),
+  );
+  reportOutcome(outcome);
 }

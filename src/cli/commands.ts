@@ -10,6 +10,17 @@ export interface CommandEntry {
 /** In the order of `--help`. */
 export const COMMANDS: readonly CommandEntry[] = [
   // A node's certificates
+  { name: "status", summary: "show every certificate and when it really ends", load: () => import("./status.ts") },
+  { name: "renew", summary: "renew certificates and restart what needs it", load: () => import("./renew.ts") },
+  {
+    name: "restart",
+    summary: "make the restarts that are owed, or the named ones",
+    load: () => import("./restart.ts"),
+  },
+  { name: "rollback", summary: "put back the files of the last change", load: () => import("./rollback.ts") },
+  { name: "init", summary: "write a PKI and kubeconfigs in kubeadm's layout", load: () => import("./init.ts") },
+  { name: "csr", summary: "write certificate requests for an external CA", load: () => import("./csr.ts") },
+  { name: "import", summary: "check and install certificates from an external CA", load: () => import("./import.ts") },
   // Trust and diagnosis
   // First boot
   // Webhooks

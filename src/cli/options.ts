@@ -1,6 +1,8 @@
 import { type Command, Option } from "commander";
-import { parseDuration } from "../input/duration.ts";
+import { parseDuration, parseValidity } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
+import { KEY_TYPES, parseKeyType } from "../x509/key.ts";
+import { parseSan, type San } from "../x509/names.ts";
 
 /** `-o`, whose default is the first of its formats. */
 export function outputOption(formats: readonly string[] = ["table", "json", "yaml"]): Option {
@@ -32,6 +34,24 @@ export function durationOption(flags: string, description: string, fallback?: st
 /** An option that may be repeated. Its value is a list, or undefined if it was not given. */
 export function listOption(flags: string, description: string): Option {
   return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [...previous, text]);
+}
+
+/** An option for a certificate's lifetime. */
+export function validityOption(flags: string, description: string, fallback?: string): Option {
+  const option = parsedOption(flags, description, parseValidity);
+  return fallback === undefined ? option : option.default(parseValidity(fallback), fallback);
+}
+
+/** An option for names, which may be repeated or hold a comma-separated list. */
+export function sanOption(flags: string, description: string): Option {
+  return parsedOption<San[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
+    ...previous,
+    ...text.split(",").map(parseSan),
+  ]);
+}
+
+export function keyTypeOption(description: string): Option {
+  return parsedOption("--key-type <type>", `${KEY_TYPES.join(", ")} (default: ${description})`, parseKeyType);
 }
 
 export interface NodeOptions {

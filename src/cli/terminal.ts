@@ -25,6 +25,11 @@ export function printError(error: unknown): void {
   printLabelled("error", "red", messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
 }
 
+/** An error that does not end the run. */
+export function printNotice({ message, fix }: { readonly message: string; readonly fix?: string | undefined }): void {
+  printLabelled("error", "red", message, fix);
+}
+
 function printLabelled(label: string, colour: Colour, message: string, fix: string | undefined): void {
   const next = fix === undefined ? "" : `  fix: ${printable(fix)}\n`;
   process.stderr.write(`${paint(colour, `${label}:`, process.stderr)} ${printable(message)}\n${next}`);

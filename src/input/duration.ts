@@ -36,6 +36,13 @@ export function parseDuration(text: string): number {
   return Math.round(total);
 }
 
+/** A certificate's lifetime: a duration of at least one minute. */
+export function parseValidity(text: string): number {
+  const validity = parseDuration(text);
+  if (validity < MINUTE) throw new InputError(`${text.trim()} is less than the shortest lifetime, 1m`);
+  return validity;
+}
+
 /** The two largest units of a duration, such as `1h30m` or `364d23h`, to the nearest second. */
 export function formatDuration(duration: number): string {
   let rest = Math.round(Math.abs(duration) / SECOND) * SECOND;

@@ -139,6 +139,10 @@ export function parseServer(server: string): Endpoint {
   return { host: url.hostname.replace(/^\[|\]$/g, ""), port: Number(url.port || 443) };
 }
 
+export function formatServer({ host, port }: Endpoint): string {
+  return `https://${host.includes(":") ? `[${host}]` : host}:${port}`;
+}
+
 /** The name that a client of this entry checks the serving certificate against. */
 export function verifiedName(cluster: ClusterEntry): string {
   return cluster.tlsServerName ?? parseServer(cluster.server).host;

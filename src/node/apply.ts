@@ -13,7 +13,7 @@ import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
 import { awaitNewProcess, processOf, type RestartOptions, requestRestart, untilFine } from "./restart.ts";
-import { planRollback } from "./rollback.ts";
+import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
 import { fileWrites } from "./store.ts";
 import { commit, recover } from "./transaction.ts";
@@ -30,8 +30,8 @@ export interface ChangeOptions extends RestartOptions {
   readonly inTurn?: ((consumer: string, restart: () => Promise<void>) => Promise<void>) | undefined;
   /** False keeps the new files when a component fails: a rotation has its own way back. */
   readonly rollBack?: boolean | undefined;
-  /** For a rollback: the change that it undoes. */
-  readonly undoes?: string | undefined;
+  /** For a rollback: its plan, which says what it undoes. */
+  readonly undoes?: RollbackPlan | undefined;
 }
 
 export interface Outcome {
@@ -131,11 +131,12 @@ class Run {
       command,
       reason: step.reason,
       keep: true,
-      undoes,
+      undoes: undoes?.change.id,
       certDir: node.options.certDir && node.certDir,
       alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
       restarts: following.flatMap((each) => (each.action === "restart" ? [this.#debt(each)] : [])),
     });
+    for (const consumer of undoes?.untouched ?? []) settle(node.files, consumer);
     this.#node = afterSteps(node, [step]);
     if (!journal) return;
     this.#last = journal;
@@ -149,7 +150,7 @@ class Run {
 
   async #restart({ consumer, reason }: Debt): Promise<void> {
     const node = this.#node;
-    const { restart = true, inTurn = (_, run) => run(), progress, restartTimeout } = this.#options;
+    const { restart = true, inTurn, progress, restartTimeout } = this.#options;
     this.#attempted.add(consumer);
     if (!owedRestarts(node.files).some((each) => each.consumer === consumer)) {
       owe(node.files, [this.#debt({ consumer, reason })]);
@@ -168,7 +169,7 @@ class Run {
       settle(node.files, consumer);
       this.outcome.restarted.push({ component: consumer, confirmed });
     };
-    if (restart) await inTurn(consumer, run);
+    if (restart) await (inTurn ? inTurn(consumer, run) : run());
     if (obstacle) this.outcome.owed.push({ component: consumer, reason, obstacle });
   }
 
@@ -213,9 +214,8 @@ class Run {
       const node = rediscover(this.#node);
       const plan = planRollback(node, change, new Date(), [...this.#attempted]);
       requireSafe(node, plan, new Date());
-      for (const name of plan.untouched) settle(node.files, name);
       // This run has its turn already.
-      const options = { ...this.#options, command: "rollback", undoes: change.id, rollBack: false, inTurn: undefined };
+      const options = { ...this.#options, command: "rollback", undoes: plan, rollBack: false, inTurn: undefined };
       const kept = plan.kept.map(({ path, reason }) => `, but kept ${path} (${reason})`).join("");
       result = `rolled back${kept}`;
       const run = new Run(node, options, this.#healthy);

@@ -17,6 +17,8 @@ import type { StaticPod } from "./static-pod.ts";
 
 export interface DiscoveryOptions {
   readonly certDir?: string | undefined;
+  /** The certificate folder is about to be filled. */
+  readonly mayBeEmpty?: boolean | undefined;
   /** Users' kubeconfigs that follow `admin.conf`. */
   readonly alsoUpdate?: readonly string[] | undefined;
 }
@@ -26,6 +28,8 @@ export interface NodeGraph extends TrustGraph {
   readonly files: NodeFiles;
   readonly options: DiscoveryOptions;
   readonly certDir: string;
+  /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
+  readonly isDetached: boolean;
   readonly pods: ReadonlyMap<Component, StaticPod>;
   readonly kubelet: KubeletSettings;
   /** Undefined on a worker. */
@@ -37,18 +41,19 @@ export interface NodeGraph extends TrustGraph {
 /** Reads a node from its files alone. The graph is empty if there is no node. */
 export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): NodeGraph {
   const reader = new GraphReader(files);
-  const site = new Site(reader, options.certDir);
+  const site = new Site(reader, options.certDir, options.mayBeEmpty ?? false);
   readAuthorities(site);
   const apiServer = readControlPlane(site);
   const clients = site.isDetached ? [] : [...readControlPlaneClients(site, apiServer), ...readKubelet(site, apiServer)];
   for (const path of options.alsoUpdate ?? []) clients.push(...readAdminCopies(site, apiServer, path));
-  const { certDir, pods, kubelet } = site;
+  const { certDir, isDetached, pods, kubelet } = site;
   const signingFlags = apiServer && !site.isDetached ? readSigningFlags(site) : [];
   return {
     ...reader.graph([...COMPONENTS, "kubelet"]),
     files,
     options,
     certDir,
+    isDetached,
     pods,
     kubelet,
     apiServer,

@@ -17,7 +17,7 @@ export class Site {
   readonly isDetached: boolean;
   readonly #ownCertDir: string;
 
-  constructor(reader: GraphReader, certDir: string | undefined) {
+  constructor(reader: GraphReader, certDir: string | undefined, mayBeEmpty: boolean) {
     const { files } = reader;
     this.reader = reader;
     this.kubelet = readKubeletSettings(reader);
@@ -26,7 +26,7 @@ export class Site {
     const clientCa = flagOf(apiServer, "client-ca-file");
     this.#ownCertDir = apiServer && clientCa ? dirname(pathOnNode(apiServer, clientCa)) : DEFAULT_CERT_DIR;
     this.certDir = certDir === undefined ? this.#ownCertDir : files.nodePath(certDir);
-    if (certDir !== undefined && files.list(this.certDir).length === 0) {
+    if (certDir !== undefined && !mayBeEmpty && files.list(this.certDir).length === 0) {
       throw new InputError(
         `--cert-dir ${certDir} is missing or empty${files.root === "/" ? "" : ` under ${files.root}`}`,
       );

@@ -26,10 +26,8 @@ export function selfSign(order: Order): Certificate {
   return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { key });
 }
 
-/** A certificate from `issuer`, which it never outlives. A CA that is not valid now never signs. */
-export function issue(order: Order, issuer: Issuer): Certificate {
-  const { now, validity } = order;
-  const { name, certificate, chain, key } = issuer;
+/** The key of a CA that may sign now. One that is not valid now never does. */
+export function signingKey({ name, certificate, chain, key }: Issuer, now: Date): KeyObject {
   if (!key) throw new KubetrustError(`cannot sign with ${name}: its key is not here`);
   for (const each of [certificate, ...chain]) {
     const fault = timeFault(each, now);
@@ -41,6 +39,13 @@ export function issue(order: Order, issuer: Issuer): Certificate {
           : `check this machine's clock, which says ${formatTime(now)}`,
     });
   }
+  return key;
+}
+
+/** A certificate from `issuer`, which it never outlives. */
+export function issue(order: Order, issuer: Issuer): Certificate {
+  const { now, validity } = order;
+  const signer = { certificate: issuer.certificate, key: signingKey(issuer, now) };
   const notAfter = earliest(later(now, validity), authorityEnd(issuer));
-  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter }, { certificate, key });
+  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter }, signer);
 }

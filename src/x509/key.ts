@@ -28,6 +28,13 @@ export function keyTypeOf(key: KeyObject): KeyType | undefined {
   return KEY_TYPES.find((type) => type === describeKey(key));
 }
 
+/** The type for a key that replaces this one: the same, or the nearest that is no weaker and that Kubernetes reads. */
+export function successorType(key: KeyObject): KeyType {
+  const bits = key.asymmetricKeyDetails?.modulusLength;
+  if (bits) return bits <= 2048 ? "RSA-2048" : bits <= 3072 ? "RSA-3072" : "RSA-4096";
+  return keyTypeOf(key) ?? "ECDSA-P384";
+}
+
 /** Runs on the thread pool, so several calls at once use several cores. */
 export async function generateKey(type: KeyType): Promise<KeyObject> {
   const generate = promisify(generateKeyPair);

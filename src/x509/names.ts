@@ -44,3 +44,19 @@ export function coversHost(sans: readonly San[], host: string): boolean {
   const wildcard = name.replace(/^[^.]+(?=\.)/, "*");
   return sans.some(({ type, value }) => type === "dns" && [name, wildcard].includes(value.toLowerCase()));
 }
+
+/** The address after a network's own, which Kubernetes gives to the API server's Service. Undefined for no CIDR. */
+export function firstAddress(cidr: string): string | undefined {
+  const [, address = "", prefix] = /^([\da-f.:]+)\/(\d+)$/i.exec(cidr.trim()) ?? [];
+  const ip = canonicalIp(address);
+  if (!ip) return undefined;
+  const [count, width, radix, separator] = ip.includes(":") ? [8, 16n, 16, ":"] : [4, 8n, 10, "."];
+  const [head = [], tail = []] = ip.split("::").map((half) => half.split(separator).filter(Boolean));
+  const parts = [...head, ...Array<string>(count - head.length - tail.length).fill("0"), ...tail];
+  const hostBits = BigInt(count) * width - BigInt(prefix ?? 0);
+  if (hostBits < 1n) return undefined;
+  const value = parts.reduce((sum, part) => (sum << width) | BigInt(Number.parseInt(part, radix)), 0n);
+  const first = ((value >> hostBits) << hostBits) + 1n;
+  const digits = parts.map((_, index) => BigInt.asUintN(Number(width), first >> (BigInt(count - 1 - index) * width)));
+  return canonicalIp(digits.map((part) => part.toString(radix)).join(separator));
+}

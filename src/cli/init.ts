@@ -1,0 +1,106 @@
+import { hostname } from "node:os";
+import type { Command } from "commander";
+import { InputError } from "../input/errors.ts";
+import { parseServer } from "../kubeconfig/read.ts";
+import { applyPlan, withNode } from "../node/apply.ts";
+import { readNode } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { planInit } from "../node/init.ts";
+import type { Version } from "../node/static-pod.ts";
+import type { KeyType } from "../x509/key.ts";
+import { canonicalIp, parseSan, type San } from "../x509/names.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  type NodeOptions,
+  outputOption,
+  parsedOption,
+  sanOption,
+  validityOption,
+} from "./options.ts";
+import { formatTable, type OutputFormat } from "./terminal.ts";
+
+interface Options extends NodeOptions, ChangeFlags {
+  readonly nodeName?: string;
+  readonly advertiseAddress: string;
+  readonly bindPort: number;
+  readonly controlPlaneEndpoint?: string;
+  readonly san?: San[];
+  readonly serviceCidr: string;
+  readonly dnsDomain: string;
+  readonly clusterName: string;
+  readonly kubernetesVersion?: Version;
+  readonly externalEtcd?: boolean;
+  readonly keyType?: KeyType;
+  readonly validity: number;
+  readonly caValidity: number;
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .option("--node-name <name>", "the node's name (default: the hostname)")
+    .addOption(parsedOption("--advertise-address <ip>", "the API server's address", parseAddress).makeOptionMandatory())
+    .addOption(parsedOption("--bind-port <port>", "the API server's port", parsePort).default(6443))
+    .option("--control-plane-endpoint <host[:port]>", "the address that all control-plane nodes share")
+    .addOption(sanOption("--san <name>", "a further name or address of the API server"))
+    .option("--service-cidr <cidr>", "the Services' addresses", "10.96.0.0/12")
+    .option("--dns-domain <domain>", "the Services' domain", "cluster.local")
+    .option("--cluster-name <name>", "the cluster's name in kubeconfigs", "kubernetes")
+    .addOption(
+      parsedOption("--kubernetes-version <version>", "before 1.29, administrators are in system:masters", parseVersion),
+    )
+    .option("--external-etcd", "write nothing for etcd")
+    .addOption(keyTypeOption("that of the cluster CA, or RSA-2048"))
+    .addOption(validityOption("--validity <duration>", "the lifetime of new certificates", "1y"))
+    .addOption(validityOption("--ca-validity <duration>", "the lifetime of new CAs", "10y"));
+  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust init --node-name cp1 --advertise-address 192.0.2.10 --san api.example.com");
+}
+
+function parseAddress(text: string): string {
+  const address = canonicalIp(text.trim());
+  if (!address || address === "0.0.0.0" || address === "::")
+    throw new InputError(`"${text}" is not the IP address of a node`);
+  return address;
+}
+
+function parsePort(text: string): number {
+  const port = Number(text);
+  if (!/^\d+$/.test(text.trim()) || port < 1 || port > 65535) throw new InputError(`"${text}" is not a port`);
+  return port;
+}
+
+function parseVersion(text: string): Version {
+  const [, major, minor] = /^v?(\d+)\.(\d+)(?:[.+-].*)?$/.exec(text.trim()) ?? [];
+  if (!major) throw new InputError(`"${text}" is not a version`, { fix: "write it like 1.34 or v1.34.3" });
+  return [Number(major), Number(minor)];
+}
+
+async function run(options: Options): Promise<void> {
+  const files = new NodeFiles(options.root);
+  const {
+    advertiseAddress: host,
+    bindPort: port,
+    controlPlaneEndpoint: endpoint,
+    keyType,
+    externalEtcd = false,
+  } = options;
+  const nodeName = parseSan(options.nodeName ?? hostname()).value;
+  const shared =
+    endpoint === undefined
+      ? undefined
+      : parseServer(/:\d+\/?$/.test(endpoint) ? endpoint : `${endpoint.replace(/\/$/, "")}:${port}`);
+  const changeOptions = changeOptionsOf("init", options);
+  await withNode(files, changeOptions, async () => {
+    const node = readNode(files, { certDir: options.certDir, mayBeEmpty: true });
+    const version = options.kubernetesVersion ?? node.pods.get("kube-apiserver")?.version;
+    const identity = { nodeName, local: { host, port }, shared, sans: options.san ?? [], version };
+    const plan = await planInit(node, { ...options, ...identity, keyType, externalEtcd, now: new Date() });
+    const outcome = await applyPlan(node, plan, changeOptions);
+    const rows = plan.items.map(({ name, action, reason }) => [name, reason ? `${action}: ${reason}` : action]);
+    printChange(options, plan, outcome, { items: plan.items }, formatTable(["NAME", "RESULT"], rows));
+  });
+}

@@ -1,0 +1,83 @@
+import { type Command, Option } from "commander";
+import { changeNode } from "../node/apply.ts";
+import { NodeFiles } from "../node/files.ts";
+import { planRenewal, type RenewalPlan } from "../trust/renewal.ts";
+import type { KeyType } from "../x509/key.ts";
+import type { San } from "../x509/names.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  listOption,
+  type NodeOptions,
+  outputOption,
+  sanOption,
+  validityOption,
+} from "./options.ts";
+import { formatRenewals, renewalResults } from "./renewals.ts";
+import { note, type OutputFormat, printNotice, warn } from "./terminal.ts";
+
+interface Options extends NodeOptions, ChangeFlags {
+  readonly validity: number;
+  readonly ifDue?: boolean;
+  readonly keepKey?: boolean;
+  readonly keyType?: KeyType;
+  readonly addSan?: San[];
+  readonly removeSan?: San[];
+  readonly alsoUpdate?: string[];
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[names...]", "certificates as status names them, or kubelet (default: all)")
+    .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
+    .option("--if-due", "renew only what is past two thirds of its lifetime, or broken")
+    .addOption(new Option("--keep-key", "keep each private key").conflicts("keyType"))
+    .addOption(keyTypeOption("that of the old key"))
+    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
+    .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
+  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addExamples(
+    command,
+    "kubetrust renew --validity 15m",
+    "kubetrust renew apiserver --add-san api.example.com",
+    "kubetrust renew --if-due --also-update ~/.kube/config",
+  );
+}
+
+async function run(names: readonly string[], options: Options): Promise<void> {
+  const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
+  let now = new Date();
+  const { plan, outcome } = await changeNode(
+    new NodeFiles(options.root),
+    options,
+    async (node) => {
+      now = new Date();
+      const request = { names, ifDue, keyType, addSans: addSan, removeSans: removeSan, now };
+      const plan = await planRenewal(node, { ...request, validity: () => validity, keepKey: () => keepKey });
+      announce(plan);
+      return plan;
+    },
+    changeOptionsOf("renew", options),
+  );
+  const { renewed, skipped, warnings, errors } = plan;
+  const repaired = plan.repaired.map(({ material, reason }) => ({
+    name: material.name,
+    path: material.location.path,
+    reason,
+  }));
+  const result = { renewed: renewalResults(renewed, now), repaired, skipped, warnings, errors };
+  printChange(options, plan, outcome, result, formatRenewals(renewed, now));
+  for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
+  for (const { message, fix } of warnings) warn(message, fix);
+  if (errors.length > 0) process.exitCode = 1;
+}
+
+/** What will not be renewed is said before the restarts, which may take minutes. */
+function announce({ errors, skipped }: RenewalPlan): void {
+  for (const error of errors) printNotice(error);
+  for (const { name, reason } of skipped) note(`skipped ${name}: ${reason}`);
+}

@@ -1,0 +1,61 @@
+import type { Command } from "commander";
+import { KubetrustError } from "../input/errors.ts";
+import { applyPlan, withNode } from "../node/apply.ts";
+import { discoverNode, readNode } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { listChanges } from "../node/journal.ts";
+import { changeToUndo, planRollback } from "../node/rollback.ts";
+import { statePath } from "../node/state.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
+import { formatTable, type OutputFormat, printResult, warn } from "./terminal.ts";
+
+interface Options extends NodeOptions, ChangeFlags {
+  readonly list?: boolean;
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[backup]", "a backup's id or number (default: the last change that is still in effect)")
+    .option("--list", "list the backups");
+  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust rollback", "kubetrust rollback --list", "kubetrust rollback 7 --dry-run");
+}
+
+async function run(id: string | undefined, options: Options): Promise<void> {
+  const files = new NodeFiles(options.root);
+  if (!files.exists(statePath(files))) discoverNode(files, options);
+  if (options.list) return list(files, options.output);
+  const changeOptions = changeOptionsOf("rollback", options);
+  await withNode(files, changeOptions, async () => {
+    const change = changeToUndo(files, id);
+    const node = readNode(files, { certDir: options.certDir ?? change.certDir });
+    const plan = planRollback(node, change, new Date());
+    const { restored, kept } = plan;
+    for (const { path, reason } of kept) warn(`${path} stays as it is: ${reason}`);
+    if (restored.length === 0) throw new KubetrustError(`nothing of change ${change.id} can be put back`);
+    const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
+    const rows = restored.map((path) => [path, change.id]);
+    printChange(
+      options,
+      plan,
+      outcome,
+      { undoes: change.id, restored, kept },
+      formatTable(["FILE", "FROM BACKUP"], rows),
+    );
+  });
+}
+
+function list(files: NodeFiles, output: OutputFormat): void {
+  const changes = listChanges(files);
+  const backups = changes.map(({ id, time, command, files }) => ({
+    id,
+    time,
+    command,
+    files: files.map(({ path }) => path),
+    undoneBy: changes.find(({ undoes }) => undoes === id)?.id ?? null,
+  }));
+  const rows = backups.map(({ id, command, files, undoneBy }) => [id, command, String(files.length), undoneBy ?? ""]);
+  printResult(output, { backups }, () => formatTable(["BACKUP", "COMMAND", "FILES", "UNDONE BY"], rows));
+}

@@ -1,0 +1,76 @@
+import type { Command } from "commander";
+import { discoverNode } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { type CertificateFacts, type NodeStatus, statusOfNode } from "../node/status.ts";
+import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
+import { type Cell, formatTable, type OutputFormat, printNotice, printResult, warn } from "./terminal.ts";
+import { formatDate, residualCell, roughly } from "./times.ts";
+
+interface Options extends NodeOptions {
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  addNodeOptions(command).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust status", "kubetrust status --root /mnt/node -o json");
+}
+
+function run(options: Options): void {
+  const now = new Date();
+  const status = statusOfNode(discoverNode(new NodeFiles(options.root), options), now);
+  printResult(options.output, status, () => formatStatus(status, now));
+  for (const { message, fix } of status.warnings) warn(message, fix);
+  for (const { component, reason } of status.owedRestarts) {
+    warn(`${component} is owed a restart: ${reason}`, "kubetrust restart");
+  }
+  for (const error of status.errors) printNotice(error);
+  if (status.errors.length > 0) process.exitCode = 1;
+}
+
+function formatStatus({ certificates, certificateAuthorities, kubeconfigs }: NodeStatus, now: Date): string {
+  const life = ({ notBefore, expirationDate }: CertificateFacts, isDue = false): Cell[] => [
+    formatDate(expirationDate),
+    residualCell(notBefore, expirationDate, now, isDue ? "yellow" : "green"),
+  ];
+  const effective = (each: { expirationDate: string; effectiveExpirationDate: string }): Cell =>
+    each.effectiveExpirationDate === each.expirationDate
+      ? { text: "same", colour: "dim" }
+      : { text: formatDate(each.effectiveExpirationDate), colour: "yellow" };
+  const external = (each: { externallyManaged: boolean }): string => (each.externallyManaged ? "yes" : "no");
+
+  const leaves = certificates.flatMap((each) => {
+    if (each.missing) return [];
+    const wait = Date.parse(each.renewalDue) - now.getTime();
+    const due: Cell = wait > 0 ? `in ${roughly(wait)}` : { text: "now", colour: "yellow" };
+    return [
+      [each.name, ...life(each, wait <= 0), each.caName || "-", external(each), effective(each), due, each.renewedBy],
+    ];
+  });
+  const authorities = certificateAuthorities.flatMap((each) =>
+    each.missing ? [] : [[each.name, ...life(each), external(each), effective(each)]],
+  );
+  const trusted = kubeconfigs.flatMap(({ name, certificateAuthorities }) =>
+    certificateAuthorities.map((each) => [name, each.caName ?? `${each.subject} (not this node's)`, ...life(each)]),
+  );
+  const times = ["EXPIRES", "RESIDUAL TIME"];
+  const tables: [string[], Cell[][]][] = [
+    [
+      [
+        "CERTIFICATE",
+        ...times,
+        "CERTIFICATE AUTHORITY",
+        "EXTERNALLY MANAGED",
+        "EFFECTIVE END",
+        "RENEWAL DUE",
+        "RENEWED BY",
+      ],
+      leaves,
+    ],
+    [["CERTIFICATE AUTHORITY", ...times, "EXTERNALLY MANAGED", "EFFECTIVE END"], authorities],
+    [["KUBECONFIG", "TRUSTS THE CA", "CA EXPIRES", "RESIDUAL TIME"], trusted],
+  ];
+  return tables
+    .filter(([, rows]) => rows.length > 0)
+    .map(([header, rows]) => formatTable(header, rows))
+    .join("\n");
+}

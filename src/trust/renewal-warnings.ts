@@ -1,0 +1,98 @@
+// What a user should know about a renewal that is about to be made.
+import { DAY, earliest, formatDuration, formatTime, later, SECOND, YEAR } from "../input/duration.ts";
+import { describeKey } from "../x509/key.ts";
+import { coversHost } from "../x509/names.ts";
+import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "./lifetime.ts";
+import { allOf, type Credential, type TrustGraph } from "./model.ts";
+import type { Notice } from "./plan.ts";
+import { keySharer, usableKey } from "./reissue.ts";
+import type { Renewal, RenewalRequest } from "./renewal.ts";
+
+/** A lifetime under this one is easy to forget about in time. */
+const SHORT = 30 * DAY;
+
+export function renewalWarnings(
+  graph: TrustGraph,
+  renewed: readonly Renewal[],
+  selected: readonly Credential[],
+  request: RenewalRequest,
+): Notice[] {
+  const { now } = request;
+  const stranded = selected.filter(
+    ({ name, certificate }) => certificate.notAfter < now && !renewed.some(({ after }) => after.name === name),
+  );
+  return [
+    ...capped(graph, renewed, request),
+    ...renewed.flatMap((renewal) => [...keyNotices(graph, renewal, request), ...lostNames(graph, renewal)]),
+    ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
+    ...stranded
+      .filter(({ renewer }) => renewer !== "kubetrust")
+      .map(({ name }) => ({ message: `${name} has expired, and was not renewed`, fix: `kubetrust csr ${name}` })),
+    ...shortLifetime(graph, renewed, now),
+  ];
+}
+
+function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
+  return allOf(graph, "authority").flatMap((authority) => {
+    const end = authorityEnd(authority);
+    const names = renewed
+      .filter(({ before }) => before.authority === authority.name && later(now, validity?.(before) ?? YEAR) > end)
+      .map(({ before }) => before.name);
+    if (names.length === 0) return [];
+    const when = `${formatTime(end)}, in ${formatDuration(end.getTime() - now.getTime())}`;
+    return {
+      message: `${authority.name} ends at ${when}, which caps the lifetime of ${names.join(", ")}`,
+      fix: `give the CA a later end with: kubetrust rotate-ca ${authority.name} --extend`,
+    };
+  });
+}
+
+function keyNotices(graph: TrustGraph, { before, after }: Renewal, { keepKey, keyType }: RenewalRequest): Notice[] {
+  const { name } = before;
+  const [was, is] = [describeKey(before.certificate.publicKey), describeKey(after.certificate.publicKey)];
+  if (!usableKey(before)) return keepKey?.(before) ? [{ message: `${name} gets a new key: it had no usable one` }] : [];
+  const sharer = keySharer(graph, before);
+  if (sharer && !keepKey?.(before)) return [{ message: `${name} keeps its key, because ${sharer} uses that file too` }];
+  return keyType === undefined && was !== is ? [{ message: `${name} had a ${was} key, and gets a ${is} one` }] : [];
+}
+
+function lostNames(graph: TrustGraph, { before, after }: Renewal): Notice[] {
+  const losers = graph.links.filter(
+    ({ credential, name }) =>
+      credential === before.name &&
+      name !== undefined &&
+      coversHost(before.certificate.sans, name) &&
+      !coversHost(after.certificate.sans, name),
+  );
+  if (losers.length === 0) return [];
+  const who = losers.map(({ verifier, name }) => `${verifier} dials ${name}`).join(", ");
+  return [
+    {
+      message: `${before.name} loses a name that is in use, and those connections will fail: ${who}`,
+      fix: "point them at another name, or go back with: kubetrust rollback",
+    },
+  ];
+}
+
+function slowReload(graph: TrustGraph, { name, certificate }: Credential, now: Date): Notice[] {
+  const delay = reloadDelay(graph, name);
+  if (delay < RELOAD_MARGIN || certificate.notAfter > later(now, delay + RELOAD_MARGIN)) return [];
+  return [{ message: `${name} is reread only every ${formatDuration(delay)}, so it may expire before it is loaded` }];
+}
+
+function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date): Notice[] {
+  const short = renewed.map(({ after }) => after).filter(({ certificate }) => certificate.notAfter < later(now, SHORT));
+  const vital = short.filter(({ name }) => graph.consumers.some(({ reloads }) => reloads.has(name)));
+  const [first, ...others] = (vital.length > 0 ? vital : short).map(({ certificate }) => certificate.notAfter);
+  if (!first) return [];
+  const end = earliest(first, ...others);
+  const what = vital.length > 0 ? "the cluster" : short.map(({ name }) => name).join(", ");
+  // A certificate's end is cut to whole seconds.
+  const left = formatDuration(Math.ceil((end.getTime() - now.getTime()) / SECOND) * SECOND);
+  return [
+    {
+      message: `${what} will stop working at ${formatTime(end)}, in ${left}, unless renewal runs again before then`,
+      fix: "renew unattended: see kubetrust schedule --help",
+    },
+  ];
+}
