@@ -71,6 +71,11 @@ function pairIn(config: Config | undefined, name: string): KeyPair | undefined {
 }
 
 function checkConfig({ inputs, format, config, now }: Checked): string[] {
+  if (config?.["datastore-type"] === "external" && !config["datastore-servers"]) {
+    throw new InputError("the datastore is external, and the config has no datastore-servers", {
+      fix: "set datastore-servers in the config, or read them with --from-cluster",
+    });
+  }
   const authorities = [
     { name: "ca", field: "cas.root", given: inputs.rootCa, signs: "apiserver" },
     { name: "client-ca", field: "cas.client", given: inputs.clientCa, signs: "admin-client" },

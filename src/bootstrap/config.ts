@@ -71,13 +71,18 @@ export function parseTemplated({ text, source, linesBefore = 0 }: ConfigText): T
 
 /** Reads a config as the snap would. An empty text is an empty config. */
 export function readConfig(input: ConfigText): Layer {
-  return layerOfDocuments(parseTemplated(input), input.source);
+  const templated = parseTemplated(input);
+  const document = onlyDocument(templated, input.source);
+  return layerOf(
+    document?.value ?? {},
+    (path) => `${input.source}, line ${document?.lineOf(path) ?? 1}`,
+    templated.masks,
+  );
 }
 
-function layerOfDocuments({ documents: [document, second], masks }: Templated, source: string): Layer {
-  if (second)
-    throw new InputError(`${source}, line ${second.lineOf([])}: a second YAML document, where one is expected`);
-  return layerOf(document?.value ?? {}, (path) => `${source}, line ${document?.lineOf(path) ?? 1}`, masks);
+export function onlyDocument({ documents: [document, second] }: Templated, source: string): YamlDocument | undefined {
+  if (!second) return document;
+  throw new InputError(`${source}, line ${second.lineOf([])}: a second YAML document, where one is expected`);
 }
 
 type Path = readonly (string | number)[];

@@ -23,6 +23,11 @@ export const COMMANDS: readonly CommandEntry[] = [
   { name: "import", summary: "check and install certificates from an external CA", load: () => import("./import.ts") },
   // Trust and diagnosis
   // First boot
+  {
+    name: "bootstrap",
+    summary: "merge, render and compare a node's first-boot config",
+    load: () => import("./bootstrap.ts"),
+  },
   // Webhooks
   // The controller
   // Unattended renewal
