@@ -190,7 +190,7 @@ export function formatConfig(config: Config): string {
     if (Array.isArray(value)) return value.map(prepare);
     if (!isConfig(value)) return value;
     const entries = Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1));
-    return new Map(entries.map(([key, item]) => [key, prepare(item)]));
+    return Object.fromEntries(entries.map(([key, item]) => [key, prepare(item)]));
   };
   return masks.unmask(formatYaml(prepare(config)));
 }

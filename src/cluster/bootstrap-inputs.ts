@@ -53,7 +53,7 @@ export interface Resolved {
   readonly warnings: readonly string[];
 }
 
-/** The inputs of `render` for a document. A worker's render never reads a CA key. */
+/** The inputs of `render` for a document. Those of a worker hold no CA key. */
 export async function resolveInputs(
   document: ClusterDocument,
   target: Target,
