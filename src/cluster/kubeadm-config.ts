@@ -1,0 +1,92 @@
+// kubeadm writes each manifest afresh from this ConfigMap at an upgrade or a join, and drops any flag that it lacks.
+import { InputError } from "../input/errors.ts";
+import { isMapping, type Mapping, stringAt, valueAt } from "../input/yaml.ts";
+import { editYaml } from "../input/yaml-edit.ts";
+import type { Component } from "../node/layout.ts";
+import { type ApiClient, isConflict } from "./client.ts";
+import { CONFIG_MAPS, type ConfigMap, describeObject } from "./resources.ts";
+
+/** By flag name, without the dashes. Undefined removes the flag. */
+export type ArgChanges = Readonly<Record<string, string | undefined>>;
+
+/** `absent`: the cluster has no kubeadm-config, so kubeadm does not manage it. */
+export type ConfigResult = "changed" | "unchanged" | "absent";
+
+const REF = { namespace: "kube-system", name: "kubeadm-config" };
+const SOURCE = `ClusterConfiguration in ${describeObject(CONFIG_MAPS, REF)}`;
+const MAX_ATTEMPTS = 5;
+
+const SECTIONS: Readonly<Record<Component, readonly string[]>> = {
+  etcd: ["etcd", "local"],
+  "kube-apiserver": ["apiServer"],
+  "kube-controller-manager": ["controllerManager"],
+  "kube-scheduler": ["scheduler"],
+};
+
+/** Sets or removes a component's `extraArgs` in the cluster's kubeadm-config, and changes nothing else in it. */
+export async function setExtraArgs(
+  client: ApiClient,
+  component: Component,
+  changes: ArgChanges,
+  { dryRun }: { readonly dryRun?: boolean | undefined } = {},
+): Promise<ConfigResult> {
+  for (let attempt = 1; ; attempt++) {
+    const stored = await client.get<ConfigMap>(CONFIG_MAPS, REF);
+    const before = stored?.data?.ClusterConfiguration;
+    if (!stored || before === undefined) return "absent";
+    const after = withExtraArgs(before, component, changes);
+    if (after === before) return "unchanged";
+    const { resourceVersion } = stored.metadata;
+    const patch = { metadata: { resourceVersion }, data: { ClusterConfiguration: after } };
+    try {
+      await client.mergePatch(CONFIG_MAPS, REF, patch, { dryRun });
+      return "changed";
+    } catch (error) {
+      if (!isConflict(error) || attempt === MAX_ATTEMPTS) throw error;
+    }
+  }
+}
+
+/** A ClusterConfiguration with these changes. Its `extraArgs` are a map up to v1beta3, and a list from v1beta4. */
+export function withExtraArgs(text: string, component: Component, changes: ArgChanges): string {
+  return editYaml(text, SOURCE, (config) => {
+    if (config.kind !== "ClusterConfiguration") return;
+    if (component === "etcd" && valueAt(config, "etcd", "external")) return;
+    const path = SECTIONS[component];
+    const takesMap = /\/v1beta[123]$/.test(stringAt(config, "apiVersion") ?? "");
+    const before = valueAt(config, ...path, "extraArgs") ?? (takesMap ? {} : []);
+    if (!Array.isArray(before) && !isMapping(before)) {
+      throw new InputError(`${SOURCE}: ${path.join(".")}.extraArgs is neither a map nor a list`);
+    }
+    const after = Array.isArray(before) ? changedList(before, changes) : changedMap(before, changes);
+    const [had, has] = [before, after].map((args) => Object.keys(args).length > 0);
+    if (!had && !has) return;
+    const section = path.reduce(sectionOf, config);
+    if (has) section.extraArgs = after;
+    else delete section.extraArgs;
+  });
+}
+
+function sectionOf(parent: Mapping, key: string): Mapping {
+  const section = isMapping(parent[key]) ? parent[key] : {};
+  parent[key] = section;
+  return section;
+}
+
+function changedMap(args: Mapping, changes: ArgChanges): Mapping {
+  return Object.fromEntries(Object.entries({ ...args, ...changes }).filter(([, value]) => value !== undefined));
+}
+
+/** A list may repeat a flag. The new value takes the place of the last, which is the one that counted. */
+function changedList(args: readonly unknown[], changes: ArgChanges): unknown[] {
+  let list = [...args];
+  for (const [name, value] of Object.entries(changes)) {
+    const isIt = (arg: unknown): boolean => valueAt(arg, "name") === name;
+    if (!list.some(isIt)) list.push({ name });
+    const last = list.findLastIndex(isIt);
+    list = list.flatMap((arg, index) =>
+      !isIt(arg) ? [arg] : index === last && value !== undefined ? [{ name, value }] : [],
+    );
+  }
+  return list;
+}
