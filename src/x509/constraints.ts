@@ -1,6 +1,7 @@
 import { BlockList } from "node:net";
 import type { GeneralName, GeneralSubtree } from "@peculiar/asn1-x509";
 import type { Details } from "./details.ts";
+import { coversHost } from "./names.ts";
 
 type Matcher = (name: string, constraint: string) => boolean;
 
@@ -45,7 +46,10 @@ export function forbiddenName(authority: Details, names: readonly GeneralName[])
     const denied = excluded.flatMap(({ base }) => base[type] ?? []);
     for (const name of names.flatMap((each) => each[type] ?? [])) {
       const matches = (constraint: string): boolean => MATCHERS[type](name, constraint);
-      if (denied.some(matches) || (allowed.length > 0 && !allowed.some(matches))) return name;
+      // A wildcard stands for each name that it covers, an excluded one too.
+      const covers = (constraint: string): boolean =>
+        type === "dNSName" && coversHost([{ type: "dns", value: name }], constraint);
+      if (denied.some(matches) || denied.some(covers) || (allowed.length > 0 && !allowed.some(matches))) return name;
     }
   }
   return undefined;

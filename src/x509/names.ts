@@ -42,7 +42,8 @@ export function coversHost(sans: readonly San[], host: string): boolean {
   if (ip) return sans.some((san) => san.type === "ip" && san.value === ip);
   const name = host.toLowerCase().replace(/\.$/, "");
   const wildcard = name.replace(/^[^.]+(?=\.)/, "*");
-  return sans.some(({ type, value }) => type === "dns" && [name, wildcard].includes(value.toLowerCase()));
+  const matching = [name, wildcard, host.toLowerCase()];
+  return sans.some(({ type, value }) => type === "dns" && matching.includes(value.toLowerCase()));
 }
 
 /** The address after a network's own, which Kubernetes gives to the API server's Service. Undefined for no CIDR. */

@@ -4,6 +4,7 @@ import type { Certificate } from "./certificate.ts";
 import { forbiddenName, hasUnknownConstraint } from "./constraints.ts";
 import { detailsOf, type Usage } from "./details.ts";
 import { coversHost } from "./names.ts";
+import { lacksRequiredPolicy } from "./policies.ts";
 
 export type FaultCode =
   "unknown-authority" | "name-mismatch" | "expired" | "not-yet-valid" | "wrong-usage" | "invalid-chain";
@@ -39,7 +40,11 @@ const MAX_CANDIDATES = 100;
 /** The verdict of Go's crypto/x509 on a presented certificate. */
 export function verifyChain(leaf: Certificate, verification: Verification): Verdict {
   const { trusted, longest } = buildChains(leaf, verification);
-  const verdicts = trusted.map((chain) => ({ chain, faults: chainFaults(chain, verification) }));
+  const faultsOf = (chain: Chain): Fault[] => [
+    ...chainFaults(chain, verification),
+    ...unreadExtras(chain, verification.intermediates),
+  ];
+  const verdicts = trusted.map((chain) => ({ chain, faults: [...faultsOf(chain), ...policyFaults(leaf, chain)] }));
   const [best] = verdicts.sort((a, b) => a.faults.length - b.faults.length);
   if (best) return best;
   const top = longest.at(-1) ?? leaf;
@@ -49,7 +54,7 @@ export function verifyChain(leaf: Certificate, verification: Verification): Verd
     : `"${top.subject}" is signed by "${top.issuer}", which is not trusted`;
   return {
     chain: longest,
-    faults: [{ code: "unknown-authority", certificate: top, message }, ...chainFaults(longest, verification)],
+    faults: [{ code: "unknown-authority", certificate: top, message }, ...faultsOf(longest)],
   };
 }
 
@@ -123,6 +128,34 @@ function chainFaults(chain: Chain, { usage, name, now }: Verification): Fault[] 
   });
 }
 
+/** Go parses all that the peer sends, so one certificate that it can't read ends the handshake, needed or not. */
+function unreadExtras(chain: Chain, sent: readonly Certificate[]): Fault[] {
+  return sent
+    .filter((certificate) => !chain.some((member) => member.equals(certificate)))
+    .flatMap((certificate) =>
+      encodingFlaws(certificate).map((flaw): Fault => {
+        return { code: "invalid-chain", certificate, message: `"${certificate.subject}" ${flaw}` };
+      }),
+    );
+}
+
+function policyFaults(leaf: Certificate, chain: Chain): Fault[] {
+  if (!lacksRequiredPolicy(chain.map(detailsOf))) return [];
+  const message = `"${leaf.subject}" has none of the certificate policies that its chain requires`;
+  return [{ code: "invalid-chain", certificate: leaf, message }];
+}
+
+/** What keeps Go from parsing a certificate. */
+function encodingFlaws(certificate: Certificate): string[] {
+  const { extensions } = detailsOf(certificate);
+  const flaws: string[] = [];
+  if (certificate.serialNumber.startsWith("-")) flaws.push("has a negative serial number, which Go refuses");
+  if (new Set(extensions.map(({ extnID }) => extnID)).size < extensions.length) {
+    flaws.push("has the same extension twice, which Go refuses");
+  }
+  return flaws;
+}
+
 const KNOWN_EXTENSIONS: ReadonlySet<string> = new Set([
   asn.id_ce_keyUsage,
   asn.id_ce_basicConstraints,
@@ -149,8 +182,7 @@ function formFlaws(certificate: Certificate, signatureCounts: boolean): string[]
     .map(({ extnID }) => `has the critical extension ${extnID}, which Go does not handle`);
   const weak = WEAK_SIGNATURES[details.signatureAlgorithm];
   if (weak && signatureCounts) flaws.push(`is signed with ${weak}, which Go refuses`);
-  if (certificate.serialNumber.startsWith("-")) flaws.push("has a negative serial number, which Go refuses");
-  return flaws;
+  return [...flaws, ...encodingFlaws(certificate)];
 }
 
 function issuerFlaws(chain: Chain, depth: number): string[] {

@@ -1,0 +1,55 @@
+import { AsnConvert } from "@peculiar/asn1-schema";
+import * as asn from "@peculiar/asn1-x509";
+import type { Details } from "./details.ts";
+
+const ANY_POLICY = "2.5.29.32.0";
+
+function extension<T>({ extensions }: Details, oid: string, type: new () => T): T | undefined {
+  const found = extensions.find(({ extnID }) => extnID === oid);
+  return found && AsnConvert.parse(found.extnValue.buffer, type);
+}
+
+/** A number of certificates that may follow before a rule applies. */
+function skipped(integer: ArrayBuffer | undefined): number {
+  return integer ? new Uint8Array(integer).reduce((value, byte) => value * 256 + byte, 0) : Infinity;
+}
+
+/**
+ * Whether a CA of the chain demands a certificate policy and none holds all the way down (RFC 5280, section 6.1),
+ * which Go refuses since 1.24. The chain runs from the leaf to its anchor, whose own policies do not count.
+ */
+export function lacksRequiredPolicy(chain: readonly Details[]): boolean {
+  const path = chain.slice(0, -1).reverse();
+  if (!path.some(({ extensions }) => extensions.some(({ extnID }) => extnID === asn.id_ce_policyConstraints))) {
+    return false;
+  }
+  let valid = new Set([ANY_POLICY]);
+  let [untilRequired, untilNoMapping, untilNoAny] = [Infinity, Infinity, Infinity];
+
+  for (const [index, details] of path.entries()) {
+    const isLeaf = index === path.length - 1;
+    const selfIssued = !isLeaf && details.rawIssuer.equals(details.rawSubject);
+    const own = [...(extension(details, asn.id_ce_certificatePolicies, asn.CertificatePolicies) ?? [])].map(
+      ({ policyIdentifier }) => policyIdentifier,
+    );
+    const inherited = own.includes(ANY_POLICY) && (untilNoAny > 0 || selfIssued) ? valid : [];
+    const asserted = own.filter((policy) => policy !== ANY_POLICY && (valid.has(policy) || valid.has(ANY_POLICY)));
+    const held = new Set([...inherited, ...asserted]);
+
+    const mappings = isLeaf ? [] : [...(extension(details, asn.id_ce_policyMappings, asn.PolicyMappings) ?? [])];
+    valid = new Set([
+      ...[...held].filter((policy) => !mappings.some(({ issuerDomainPolicy }) => issuerDomainPolicy === policy)),
+      ...mappings
+        .filter(({ issuerDomainPolicy }) => untilNoMapping > 0 && held.has(issuerDomainPolicy))
+        .map(({ subjectDomainPolicy }) => subjectDomainPolicy),
+    ]);
+
+    const step = selfIssued ? 0 : 1;
+    const constraints = extension(details, asn.id_ce_policyConstraints, asn.PolicyConstraints);
+    const inhibitAny = extension(details, asn.id_ce_inhibitAnyPolicy, asn.InhibitAnyPolicy);
+    untilRequired = Math.min(untilRequired - step, skipped(constraints?.requireExplicitPolicy));
+    untilNoMapping = Math.min(untilNoMapping - step, skipped(constraints?.inhibitPolicyMapping));
+    untilNoAny = Math.min(untilNoAny - step, skipped(inhibitAny?.value));
+  }
+  return untilRequired <= 0 && valid.size === 0;
+}
