@@ -22,6 +22,12 @@ export const COMMANDS: readonly CommandEntry[] = [
   { name: "csr", summary: "write certificate requests for an external CA", load: () => import("./csr.ts") },
   { name: "import", summary: "check and install certificates from an external CA", load: () => import("./import.ts") },
   // Trust and diagnosis
+  {
+    name: "doctor",
+    summary: "Check every trust link, and print each fault with its fix",
+    load: () => import("./doctor.ts"),
+  },
+  { name: "explain", summary: "Explain a TLS error, or all those of a log", load: () => import("./explain.ts") },
   // First boot
   {
     name: "bootstrap",

@@ -19,6 +19,7 @@ export interface Client {
   readonly cluster: ClusterEntry;
   readonly bundle: string | undefined;
   readonly credential: string | undefined;
+  readonly token?: string | undefined;
 }
 
 interface Context {
@@ -83,6 +84,22 @@ export function readControlPlaneClients(site: Site, apiServer: ApiServer | undef
     const context = named || site.reader.files.exists(path) ? readContext(site, name, path, component) : undefined;
     return context ? [linkClient(site, apiServer, context, name)] : [];
   });
+}
+
+/** One context of any kubeconfig, with its token. */
+export function readLoneClient(site: Site, path: string, contextName: string | undefined): Client {
+  const text = site.reader.files.readText(path);
+  if (text === undefined) throw new InputError(`${path} does not exist`);
+  const selected = selectContext(parseKubeconfig(text, path), contextName);
+  const client = linkClient(site, undefined, { name: path, path, ...selected }, path, { renewer: "external" });
+  return { ...client, token: selected.user?.token };
+}
+
+/** The kubeconfig with which the kubelet asks for its certificate. Its credential is not the node's to renew. */
+export function readBootstrapClient(site: Site, apiServer: ApiServer | undefined): Client[] {
+  const [name, path] = ["bootstrap-kubelet.conf", site.kubelet.bootstrapKubeconfig];
+  const context = site.reader.files.exists(path) ? readContext(site, name, path, "kubelet") : undefined;
+  return context ? [linkClient(site, apiServer, { ...context, user: undefined }, name)] : [];
 }
 
 /**

@@ -170,7 +170,10 @@ export function readControlPlane(site: Site): ApiServer | undefined {
   return {
     serving,
     named: readNamed(site),
-    clientCa: site.bundleOf(API, "client-ca-file", "client-ca", "ca.crt"),
+    // Canonical Kubernetes has no manifests, and a CA of its own for clients.
+    clientCa:
+      site.bundleOf(API, "client-ca-file", "client-ca", "client-ca.crt") ??
+      site.bundleOf(API, "client-ca-file", "client-ca", "ca.crt"),
     kubeletClient: leaves.get("apiserver-kubelet-client"),
   };
 }

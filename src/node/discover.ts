@@ -1,6 +1,6 @@
 import { InputError } from "../input/errors.ts";
 import type { TrustGraph } from "../trust/model.ts";
-import { type Client, readAdminCopies, readControlPlaneClients, readKubelet } from "./clients.ts";
+import { type Client, readAdminCopies, readBootstrapClient, readControlPlaneClients, readKubelet } from "./clients.ts";
 import {
   type ApiServer,
   readAuthorities,
@@ -44,7 +44,9 @@ export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): Node
   const site = new Site(reader, options.certDir, options.mayBeEmpty ?? false);
   readAuthorities(site);
   const apiServer = readControlPlane(site);
-  const clients = site.isDetached ? [] : [...readControlPlaneClients(site, apiServer), ...readKubelet(site, apiServer)];
+  const clients = site.isDetached
+    ? []
+    : [readControlPlaneClients, readKubelet, readBootstrapClient].flatMap((read) => read(site, apiServer));
   for (const path of options.alsoUpdate ?? []) clients.push(...readAdminCopies(site, apiServer, path));
   const { certDir, isDetached, pods, kubelet } = site;
   const signingFlags = apiServer && !site.isDetached ? readSigningFlags(site) : [];

@@ -1,7 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import { request } from "node:http";
 import { isIP } from "node:net";
-import { connect, type DetailedPeerCertificate, type TLSSocket } from "node:tls";
+import { connect, type TLSSocket } from "node:tls";
 import { formatDuration, SECOND } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import type { Endpoint } from "../kubeconfig/read.ts";
@@ -58,29 +58,45 @@ function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T
   });
 }
 
-/** What a server presents: its leaf, then those of its other certificates that chain up from it. */
+function presented(socket: TLSSocket, dial: Dial): Certificates {
+  // Unlike getPeerCertificate, this lists all that was sent, whether or not OpenSSL can chain it.
+  const sent: Certificate[] = [];
+  for (let each = socket.getPeerX509Certificate(); each; each = each.issuerCertificate) {
+    sent.push(new Certificate(each.raw));
+  }
+  const [leaf, ...chain] = sent;
+  if (!leaf) throw new KubetrustError(`${dial.host}:${dial.port} presented no certificate`);
+  return [leaf, ...chain];
+}
+
+/** What a server presents, in its order: the leaf, then its other certificates. */
 export function handshake(dial: Dial): Promise<Certificates> {
-  return withConnection(dial, (socket): Certificates => {
-    const seen = new Set<DetailedPeerCertificate>();
-    for (let each = socket.getPeerCertificate(true); each?.raw && !seen.has(each); each = each.issuerCertificate)
-      seen.add(each);
-    const [leaf, ...chain] = [...seen].map(({ raw }) => new Certificate(raw));
-    if (!leaf) throw new KubetrustError(`${dial.host}:${dial.port} presented no certificate`);
-    return [leaf, ...chain];
+  return withConnection(dial, (socket) => presented(socket, dial));
+}
+
+function get(socket: TLSSocket, path: string, headers: Record<string, string> = {}): Promise<number> {
+  return new Promise<number>((resolve, reject) => {
+    request({ path, headers, createConnection: () => socket }, (response) =>
+      resolve(response.on("error", reject).statusCode ?? 0),
+    )
+      .on("error", reject)
+      .end();
   });
 }
 
 /** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
 export function statusOf(dial: Dial, path: string): Promise<number> {
-  return withConnection(
-    dial,
-    (socket) =>
-      new Promise<number>((resolve, reject) => {
-        request({ path, createConnection: () => socket }, (response) =>
-          resolve(response.on("error", reject).statusCode ?? 0),
-        )
-          .on("error", reject)
-          .end();
-      }),
+  return withConnection(dial, (socket) => get(socket, path));
+}
+
+/** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */
+export function verifiedStatusOf(
+  dial: Dial,
+  path: string,
+  token: string | undefined,
+  accepts: (certificates: Certificates) => boolean,
+): Promise<number | undefined> {
+  return withConnection(dial, (socket) =>
+    accepts(presented(socket, dial)) ? get(socket, path, token ? { authorization: `Bearer ${token}` } : {}) : undefined,
   );
 }

@@ -9,7 +9,9 @@ import { flagOf, parseFlags } from "./static-pod.ts";
 export interface KubeletSettings {
   /** Undefined if the node has no kubelet configuration, and these are kubeadm's defaults. */
   readonly configPath: string | undefined;
+  readonly openShift: boolean;
   readonly kubeconfig: string;
+  readonly bootstrapKubeconfig: string;
   readonly manifestsDir: string;
   readonly clientCaFile: string | undefined;
   readonly rotatesClient: boolean;
@@ -34,7 +36,9 @@ export function readKubeletSettings(reader: GraphReader): KubeletSettings {
   };
 
   // OpenShift keeps the kubelet's configuration where kubeadm keeps its kubeconfig.
-  const openShift = files.exists("/var/lib/kubelet/kubeconfig") && text(KUBELET_CONF).includes("KubeletConfiguration");
+  const openShift = files.exists(KUBELET_CONF)
+    ? /\bkind"?: *"?KubeletConfiguration/.test(text(KUBELET_CONF))
+    : files.exists("/var/lib/kubelet/kubeconfig");
   const path = flagOf(process, "config") ?? (openShift ? KUBELET_CONF : "/var/lib/kubelet/config.yaml");
   const config = files.exists(path)
     ? reader.parse(path, { path }, (bytes) => parseYaml(decodeText(bytes), path).value)
@@ -51,7 +55,11 @@ export function readKubeletSettings(reader: GraphReader): KubeletSettings {
   const rotated = rotatesServing ? join(certDir, "kubelet-server-current.pem") : undefined;
   return {
     configPath: config === undefined ? undefined : path,
+    openShift,
     kubeconfig: flagOf(process, "kubeconfig") ?? (openShift ? "/var/lib/kubelet/kubeconfig" : KUBELET_CONF),
+    bootstrapKubeconfig:
+      flagOf(process, "bootstrap-kubeconfig") ??
+      join(KUBERNETES_DIR, openShift ? "kubeconfig" : "bootstrap-kubelet.conf"),
     manifestsDir: pathFrom("pod-manifest-path", "staticPodPath") ?? join(KUBERNETES_DIR, "manifests"),
     clientCaFile: pathFrom("client-ca-file", "authentication", "x509", "clientCAFile"),
     rotatesClient: config === undefined || isOn("rotate-certificates", "rotateCertificates"),

@@ -1,0 +1,74 @@
+import type { Command } from "commander";
+import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
+import { InputError } from "../input/errors.ts";
+import { count, printable } from "../input/text.ts";
+import { discoverNode, readNode } from "../node/discover.ts";
+import { examine } from "../node/doctor/examine.ts";
+import { NodeFiles } from "../node/files.ts";
+import type { Distribution } from "../trust/distribution.ts";
+import { type Finding, orderFindings } from "../trust/findings.ts";
+import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "./options.ts";
+import { note, type OutputFormat, paint, printResult } from "./terminal.ts";
+import { addTrustOptions, distributionOption, trustFlagsOf } from "./trust-options.ts";
+
+interface Flags extends NodeOptions, TrustSources {
+  readonly kubeconfig?: string;
+  readonly context?: string;
+  readonly live?: boolean;
+  readonly horizon?: number;
+  readonly timeout: number;
+  readonly distribution?: Distribution;
+  readonly output: OutputFormat | "html";
+}
+
+export function define(command: Command): void {
+  addNodeOptions(command)
+    .option("--live", "also dial each server, and compare what it presents with the files")
+    .option("--kubeconfig <file>", "check only this file, against its server")
+    .option("--context <name>", "the context of --kubeconfig (default: the current one)")
+    .addOption(
+      durationOption("--horizon <duration>", "warn of what ends this soon (default: a tenth of each lifetime)"),
+    )
+    .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"));
+  addTrustOptions(command)
+    .addOption(distributionOption())
+    .addOption(outputOption(["table", "json", "yaml", "html"]))
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust doctor",
+    "kubetrust doctor --live --horizon 30d",
+    "kubetrust doctor --kubeconfig ~/.kube/config",
+    "kubetrust doctor --live -o html >report.html",
+  );
+}
+
+async function run(flags: Flags): Promise<void> {
+  if (flags.context !== undefined && flags.kubeconfig === undefined)
+    throw new InputError("--context needs --kubeconfig");
+  const files = new NodeFiles(flags.root);
+  const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, { certDir: flags.certDir });
+  const given = await readTrustSources(flags);
+  const now = new Date();
+  const report = await examine(node, { ...flags, now, given, trustFlags: trustFlagsOf(flags) });
+  const findings = orderFindings(report.diagnoses);
+  for (const text of report.notes) note(`note: ${text}`);
+  if (flags.output === "html") {
+    const { formatReport } = await import("./report/page.ts");
+    process.stdout.write(formatReport(report, flags.kubeconfig, now));
+  } else {
+    printResult(flags.output, { findings }, () => formatFindings(findings, report.graph.links.length));
+  }
+  if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
+}
+
+function formatFindings(findings: readonly Finding[], links: number): string {
+  const blocks = findings.map(({ severity, code, subject, message, fix }) => {
+    const label = paint(severity === "error" ? "red" : "yellow", `${severity} ${code}`);
+    return `${label} ${paint("bold", subject)}\n  ${printable(message)}\n  fix: ${printable(fix)}\n\n`;
+  });
+  const errors = findings.filter(({ severity }) => severity === "error").length;
+  const total =
+    findings.length > 0 ? `${count(errors, "error")}, ${count(findings.length - errors, "warning")}` : "no findings";
+  return `${blocks.join("")}Checked ${count(links, "link")}: ${total}.\n`;
+}

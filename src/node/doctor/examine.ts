@@ -1,0 +1,152 @@
+// `doctor`: builds the graph to examine, and runs the checks over it.
+import { SECOND } from "../../input/duration.ts";
+import { InputError } from "../../input/errors.ts";
+import { verifiedName } from "../../kubeconfig/read.ts";
+import { type Distribution, distributionByIssuer } from "../../trust/distribution.ts";
+import { allOf, type Link } from "../../trust/model.ts";
+import { type ServerTrustInputs, serverTrust } from "../../trust/server-trust.ts";
+import type { Certificate } from "../../x509/certificate.ts";
+import { readLoneClient } from "../clients.ts";
+import { clusterTrust, distributionOf, withServerLink } from "../cluster-trust.ts";
+import type { NodeGraph } from "../discover.ts";
+import { readHostStore, type StoreFile } from "../host-store.ts";
+import { GraphReader } from "../reader.ts";
+import { Site } from "../site.ts";
+import type { Check, Diagnosis, Examination } from "./examination.ts";
+import { checkDamage, checkModes, checkProxyName, checkSigningFlags } from "./files.ts";
+import { checkHorizon, checkOutlives } from "./lifetimes.ts";
+import { checkCredentials, checkLinks } from "./links.ts";
+import { checkClientTrust, checkDrift, checkInsecure } from "./trust.ts";
+
+/** In the order of their findings, within one severity. */
+const CHECKS: readonly Check[] = [
+  checkDamage,
+  checkLinks,
+  checkCredentials,
+  checkProxyName,
+  checkSigningFlags,
+  checkClientTrust,
+  checkInsecure,
+  checkHorizon,
+  checkOutlives,
+  checkDrift,
+  checkModes,
+];
+
+export interface ExamineOptions {
+  readonly now: Date;
+  readonly given?: ServerTrustInputs | undefined;
+  readonly trustFlags?: readonly string[] | undefined;
+  readonly horizon?: number | undefined;
+  readonly distribution?: Distribution | undefined;
+  readonly live?: boolean | undefined;
+  /** For each handshake. */
+  readonly timeout?: number | undefined;
+  /** Examine this file and its server alone. The node then only helps to find the right CA. */
+  readonly kubeconfig?: string | undefined;
+  readonly context?: string | undefined;
+}
+
+export interface Report {
+  readonly graph: NodeGraph;
+  readonly diagnoses: readonly Diagnosis[];
+  /** What could not be checked. */
+  readonly notes: readonly string[];
+}
+
+export async function examine(machine: NodeGraph, options: ExamineOptions): Promise<Report> {
+  const {
+    now,
+    horizon,
+    given = { clusterCa: [], named: [] },
+    trustFlags = [],
+    kubeconfig,
+    timeout = 5 * SECOND,
+  } = options;
+  const lone = kubeconfig !== undefined;
+  const trust = clusterTrust(machine, given);
+  let store: StoreFile[] | undefined;
+  let exam: Examination = {
+    node: lone ? loneGraph(machine, kubeconfig, options.context) : withNamedLinks(machine, given),
+    lone,
+    now,
+    horizon,
+    distribution: options.distribution ?? distributionOf(machine),
+    trust,
+    wanted: knownTrust(trust),
+    trustFlags,
+    hostStore: () => (store ??= readHostStore(machine.files, true)),
+  };
+  if (!lone && !options.live) {
+    return {
+      graph: exam.node,
+      diagnoses: merge(CHECKS.flatMap((check) => check(exam))),
+      notes: unseenServers(exam.node),
+    };
+  }
+  const { observe } = await import("./live.ts");
+  const { node, diagnoses, notes } = await observe(exam, timeout);
+  const seen = allOf(node, "credential").map(({ certificate }) => distributionByIssuer(certificate.issuer));
+  exam = { ...exam, node, distribution: exam.distribution ?? seen.find(Boolean) };
+  return { graph: node, diagnoses: merge([...CHECKS.flatMap((check) => check(exam)), ...diagnoses]), notes };
+}
+
+function loneGraph(machine: NodeGraph, typed: string, context: string | undefined): NodeGraph {
+  const { files } = machine;
+  const reader = new GraphReader(files);
+  const client = readLoneClient(new Site(reader, undefined), files.nodePath(typed), context);
+  const graph = reader.graph([]);
+  const damage = graph.damage.filter(({ name }) => [client.name, client.bundle, client.credential].includes(name));
+  return { ...machine, ...graph, damage, clients: [client], pods: new Map(), apiServer: undefined, signingFlags: [] };
+}
+
+/** On a worker, `--named-cert` is all that tells what its clients will be shown. */
+function withNamedLinks(node: NodeGraph, { named }: ServerTrustInputs): NodeGraph {
+  if (named.length === 0) return node;
+  return node.clients.reduce((graph, { name, consumer, cluster, bundle }) => {
+    if (!bundle || node.damage.some((each) => each.name === name)) return graph;
+    return withServerLink(graph, { verifier: consumer ?? name, bundle, name: verifiedName(cluster) }, named);
+  }, node);
+}
+
+/** A named certificate that comes without its CA adds nothing, and does not hide what the others add. */
+function knownTrust(trust: ServerTrustInputs): Certificate[] {
+  const named = trust.named.filter((each) => {
+    try {
+      return serverTrust({ ...trust, named: [each] }).length > 0;
+    } catch (error) {
+      if (error instanceof InputError) return false;
+      throw error;
+    }
+  });
+  return serverTrust({ ...trust, named });
+}
+
+function unseenServers({ clients, links }: NodeGraph): string[] {
+  return clients
+    .filter(({ bundle }) => !links.some((link) => link.usage === "server" && link.bundle === bundle))
+    .map(({ path }) => `${path} was not checked against its server's certificate; add --live or --named-cert`);
+}
+
+/** One diagnosis for each cause, which begins with the clients that it stops. */
+function merge(diagnoses: readonly Diagnosis[]): Diagnosis[] {
+  const merged = new Map<string, Diagnosis>();
+  for (const each of diagnoses) {
+    const key = JSON.stringify({ ...each, links: undefined });
+    merged.set(key, { ...each, links: [...(merged.get(key)?.links ?? []), ...(each.links ?? [])] });
+  }
+  return [...merged.values()].map((each) => {
+    const who = describeParties(each.links ?? []);
+    return who ? { ...each, message: `${who}: ${each.message}` } : each;
+  });
+}
+
+/** Such as `kubelet, admin.conf -> kube-apiserver`: the clients, then the server that they dial. */
+function describeParties(links: readonly Link[]): string {
+  const clientsOf = new Map<string, Set<string>>();
+  for (const { usage, presenter, verifier } of links) {
+    const [client, server] = usage === "server" ? [verifier, presenter] : [presenter, verifier];
+    clientsOf.set(server, (clientsOf.get(server) ?? new Set()).add(client === server ? `${client} peers` : client));
+  }
+  return [...clientsOf].map(([server, clients]) => `${[...clients].join(", ")} -> ${server}`).join("; ");
+}

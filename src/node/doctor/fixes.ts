@@ -1,0 +1,101 @@
+// The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
+import { shellQuote } from "../../input/text.ts";
+import { addNameAdvice, adviceFor, RENEW_ADVICE } from "../../trust/distribution.ts";
+import { type Authority, type Credential, find, type Location } from "../../trust/model.ts";
+import type { Examination } from "./examination.ts";
+
+/** A kubetrust command for the node that is being examined. */
+export function command({ node }: Examination, ...words: readonly string[]): string {
+  const { files, options, certDir } = node;
+  const where = [
+    ...(files.root === "/" ? [] : ["--root", files.root]),
+    ...(options.certDir === undefined ? [] : ["--cert-dir", certDir]),
+  ];
+  return ["kubetrust", ...words, ...where].map(shellQuote).join(" ");
+}
+
+/** A node path as a word for another program than kubetrust. */
+export function fileWord({ node }: Examination, path: string): string {
+  return shellQuote(node.files.root === "/" ? path : node.files.hostPath(path));
+}
+
+/** Gives the kubeconfig that reads `bundle` the cluster's CAs. Undefined if none reads it. */
+export function syncFix(exam: Examination, bundle: string, ...flags: readonly string[]): string | undefined {
+  const client = exam.node.clients.find((each) => each.bundle === bundle);
+  const target = client && exam.lone ? [client.path, `--entry=${client.cluster.name}`] : [];
+  return client && command(exam, "kubeconfig", "sync", ...target, ...exam.trustFlags, ...flags);
+}
+
+/** Whether kubetrust can sign this credential's successor on this node. */
+export function isRenewable(exam: Examination, { renewer, authority }: Credential): boolean {
+  const hasKey = find(exam.node, "authority", authority)?.key !== undefined;
+  return exam.distribution === "kubeadm" && hasKey && (renewer === "kubetrust" || renewer === "kubelet");
+}
+
+/** Whether a credential was seen in a handshake or named by a flag, and is not one of the node's files. */
+export function isRemote({ node }: Examination, { location }: Pick<Credential, "location">): boolean {
+  return !location.path.startsWith("/") || !node.files.exists(location.path);
+}
+
+/** A server's certificate from a CA that is not the cluster's. */
+function isOutside(exam: Examination, { name, certificate }: Credential): boolean {
+  const { clusterCa } = exam.trust;
+  if (name.startsWith("sni:")) return true;
+  return clusterCa.length > 0 ? !clusterCa.some((ca) => certificate.isSignedBy(ca)) : exam.distribution === undefined;
+}
+
+/** How a credential gets its next certificate. */
+export function renewFix(exam: Examination, credential: Credential): string {
+  const { name, renewer, location, keyLocation, certificate } = credential;
+  const advice = adviceFor(RENEW_ADVICE, exam.distribution).join("; ");
+  if (isRenewable(exam, credential)) return command(exam, "renew", name);
+  if (isRemote(exam, credential) || name.startsWith("sni:")) {
+    return isOutside(exam, credential)
+      ? `have "${certificate.issuer}" issue a new certificate, and put it with its key and chain in ${location.path}`
+      : advice;
+  }
+  if (exam.lone) return newKubeconfigFix(exam);
+  if (exam.distribution !== "kubeadm") return advice;
+  if (renewer === "nobody") {
+    const pair = [location, keyLocation].map(({ path }) => fileWord(exam, path)).join(" ");
+    return `rm ${pair} && systemctl restart kubelet # it makes a new pair when it starts`;
+  }
+  if (renewer === "kubelet" && name === "kubelet-serving") return "approve the kubelet's request: kubectl get csr";
+  if (renewer === "kubelet") {
+    return (
+      "on a control-plane node, run kubetrust kubeconfig create bootstrap --token $(kubeadm token create); " +
+      `save its output here as ${exam.node.kubelet.bootstrapKubeconfig}, and restart the kubelet`
+    );
+  }
+  return `${command(exam, "csr", name)} # have your CA sign it, then install it with: kubetrust import`;
+}
+
+export function newKubeconfigFix({ distribution }: Examination): string {
+  return distribution === "kubeadm"
+    ? "get a new kubeconfig: on a control-plane node, run kubetrust kubeconfig create admin, user or bootstrap"
+    : "get a new kubeconfig from the cluster's administrator";
+}
+
+/** How a certificate that is not fit for its job is replaced. A renewal would copy the flaw. */
+export function reissueFix(exam: Examination, credential: Credential): string {
+  const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(exam, credential);
+  return isOurs && find(exam.node, "authority", credential.authority)?.key
+    ? command(exam, "repair", "certificate", credential.name)
+    : renewFix(exam, credential);
+}
+
+export function addNameFix(exam: Examination, credential: Credential, name: string): string {
+  if (isRenewable(exam, credential)) return command(exam, "renew", credential.name, `--add-san=${name}`);
+  const isApiServer =
+    credential.name === "apiserver" || (isRemote(exam, credential) && !credential.name.startsWith("etcd"));
+  return isApiServer &&
+    (credential.renewer !== "external" || exam.distribution !== "kubeadm" || isRemote(exam, credential))
+    ? adviceFor(addNameAdvice(shellQuote(name)), exam.distribution).join("; ")
+    : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
+}
+
+export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {
+  return authority?.key && exam.distribution === "kubeadm"
+    ? command(exam, "rotate-ca", authority.name, "--extend")
+    : `get that CA's next certificate from its owner, and put it in ${where.path}`;
+}

@@ -1,0 +1,79 @@
+// What still works, and when it will stop.
+import { formatDuration, formatTime, later, MINUTE } from "../../input/duration.ts";
+import { issuersOf } from "../../trust/bundle.ts";
+import { issuedAt } from "../../trust/lifetime.ts";
+import { linkFaults } from "../../trust/links.ts";
+import { allOf, type Credential, find } from "../../trust/model.ts";
+import type { Certificate } from "../../x509/certificate.ts";
+import type { Diagnosis, Examination } from "./examination.ts";
+import { command, extendFix, isRenewable, renewFix, syncFix } from "./fixes.ts";
+
+/** A kubelet rotates between 70 and 90 per cent of a lifetime, so the last tenth is late for every renewer. */
+const DEFAULT_SHARE = 0.1;
+
+function endsSoon({ now, horizon }: Examination, certificate: Certificate, issuer?: Certificate): boolean {
+  const end = certificate.notAfter.getTime();
+  const left = end - now.getTime();
+  return left >= 0 && left < (horizon ?? (end - issuedAt(certificate, issuer).getTime()) * DEFAULT_SHARE);
+}
+
+function expiresSoon({ now }: Examination, certificate: Certificate, subject: string, fix: string): Diagnosis {
+  const left = formatDuration(certificate.notAfter.getTime() - now.getTime());
+  const message = `"${certificate.subject}" expires in ${left}, at ${formatTime(certificate.notAfter)}`;
+  return { code: "expires-soon", severity: "warning", subject, message, fix };
+}
+
+export function checkHorizon(exam: Examination): Diagnosis[] {
+  const { node } = exam;
+  const leaves = allOf(node, "credential").flatMap((credential): Diagnosis[] => {
+    const { name, certificate, location, renewer, authority } = credential;
+    const links = node.links.filter((link) => link.credential === name);
+    const issuer = find(node, "authority", authority)?.certificate;
+    if ((renewer === "nobody" && links.length === 0) || !endsSoon(exam, certificate, issuer)) return [];
+    return [{ ...expiresSoon(exam, certificate, location.path, renewFix(exam, credential)), links }];
+  });
+
+  // A CA counts only where a link has no other way to a trusted certificate.
+  const authorities = node.links.flatMap((link) => {
+    const [shown, trusted] = [find(node, "credential", link.credential), find(node, "bundle", link.bundle)];
+    if (!shown || !trusted) return [];
+    return [...shown.chain, ...trusted.certificates].flatMap((ca): Diagnosis[] => {
+      if (!ca.isCA || !endsSoon(exam, ca)) return [];
+      const then = linkFaults(node, link, later(ca.notAfter, 1));
+      if (!then.some(({ code, certificate }) => code === "expired" && certificate?.equals(ca))) return [];
+      const authority = allOf(node, "authority").find(({ certificate }) => certificate.equals(ca));
+      const where = authority?.location ?? (shown.chain.includes(ca) ? shown : trusted).location;
+      const hasSuccessor = exam.wanted.some((each) => each.keyId === ca.keyId && each.notAfter > ca.notAfter);
+      const fix = (hasSuccessor && syncFix(exam, trusted.name)) || extendFix(exam, authority, where);
+      return [{ ...expiresSoon(exam, ca, where.path, fix), links: [link] }];
+    });
+  });
+  return [...leaves, ...authorities];
+}
+
+/** Such a certificate stops working before the date that it shows, and that monitoring reads. */
+export function checkOutlives(exam: Examination): Diagnosis[] {
+  const { node, now } = exam;
+  return allOf(node, "authority").flatMap((authority): Diagnosis[] => {
+    const [first] = [authority.certificate, ...issuersOf(authority.certificate, authority.chain)].sort(
+      (a, b) => a.notAfter.getTime() - b.notAfter.getTime(),
+    );
+    if (!first || first.notAfter < now) return [];
+    const outlives = ({ certificate }: Credential): boolean =>
+      certificate.notAfter > later(first.notAfter, MINUTE) && certificate.isSignedBy(authority.certificate);
+    const [leaf, ...others] = allOf(node, "credential").filter(outlives);
+    if (!leaf) return [];
+    const names = [leaf, ...others].map(({ name }) => name);
+    return [
+      {
+        code: "outlives-issuer",
+        severity: "warning",
+        subject: authority.location.path,
+        message: `${names.join(", ")} will stop working early, at ${formatTime(first.notAfter)}, when "${first.subject}" ends`,
+        fix: isRenewable(exam, leaf)
+          ? `${command(exam, "renew", ...names)} # to go on past that date, first extend the CA: kubetrust rotate-ca --extend`
+          : extendFix(exam, authority, authority.location),
+      },
+    ];
+  });
+}

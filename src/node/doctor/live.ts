@@ -1,0 +1,198 @@
+// Handshakes: what each server really presents, added to the graph for the same checks to judge.
+import { formatTime } from "../../input/duration.ts";
+import { InputError, messageOf } from "../../input/errors.ts";
+import { parseServer, verifiedName } from "../../kubeconfig/read.ts";
+import { faultsBetween, linkFaults } from "../../trust/links.ts";
+import { allOf, type Bundle, find, type Link, withMaterials } from "../../trust/model.ts";
+import type { Certificates } from "../../x509/certificate.ts";
+import { verifyChain } from "../../x509/verify.ts";
+import type { Client } from "../clients.ts";
+import { remoteCredential, withLink } from "../cluster-trust.ts";
+import { httpsUrls } from "../control-plane.ts";
+import type { NodeGraph } from "../discover.ts";
+import { type Dial, handshake, verifiedStatusOf } from "../handshake.ts";
+import { isOwn } from "../health.ts";
+import { readHostStore } from "../host-store.ts";
+import { type Server, serversOf } from "../servers.ts";
+import { flagOf, pathOnNode } from "../static-pod.ts";
+import type { Diagnosis, Examination } from "./examination.ts";
+import { command, isRenewable, newKubeconfigFix, renewFix } from "./fixes.ts";
+
+const HOST_STORE = "the host's trust store";
+
+/** A connection that a client of this node makes. */
+interface Route {
+  readonly link: Omit<Link, "credential">;
+  readonly dial: Dial;
+  /** The file that names the server. */
+  readonly subject: string;
+  readonly client?: Client;
+}
+
+type Answer = Certificates | string;
+
+export interface Observation {
+  /** The graph, with the links as the handshakes showed them. */
+  readonly node: NodeGraph;
+  readonly diagnoses: readonly Diagnosis[];
+  /** What could not be checked. */
+  readonly notes: readonly string[];
+}
+
+export async function observe(exam: Examination, timeout: number): Promise<Observation> {
+  const notes: string[] = [];
+  const diagnoses: Diagnosis[] = [];
+  const [servers, routes] = [serversOf(exam.node), [...clientRoutes(exam, notes), ...etcdRoutes(exam.node)]];
+  const ask = ({ dial }: Route | Server): Promise<Answer> => handshake({ ...dial, timeout }).catch(messageOf);
+  const [own, answers] = await Promise.all([Promise.all(servers.map(ask)), Promise.all(routes.map(ask))]);
+
+  const stale = new Set<string>();
+  for (const [index, server] of servers.entries()) {
+    const answer = own[index] ?? "";
+    if (typeof answer === "string") diagnoses.push(silentServer(exam, server, answer));
+    else if (answer[0].equals(server.credential.certificate)) continue;
+    else if (exam.node.files.root !== "/" && !isOwn(exam.node, answer)) {
+      notes.push(`port ${server.dial.port} is served by another cluster than the one under --root`);
+    } else {
+      stale.add(answer[0].fingerprint);
+      diagnoses.push(staleServer(exam, server, answer));
+    }
+  }
+
+  let { node } = exam;
+  if (routes.some(({ link }) => link.bundle === HOST_STORE)) {
+    const certificates = readHostStore(node.files).flatMap((file) => file.certificates);
+    node = withMaterials(node, [{ kind: "bundle", name: HOST_STORE, location: { path: HOST_STORE }, certificates }]);
+  }
+  const asked: Promise<Diagnosis[]>[] = [];
+  for (const [index, route] of routes.entries()) {
+    const answer = answers[index] ?? "";
+    if (typeof answer === "string") {
+      diagnoses.push(silentRoute(route, answer));
+      continue;
+    }
+    if (stale.has(answer[0].fingerprint) || route.client?.cluster.insecureSkipTlsVerify) continue;
+    const { host, port, serverName = host } = route.dial;
+    const source = `${route.link.presenter} at ${host}:${port}${serverName === host ? "" : ` as ${serverName}`}`;
+    const sent = remoteCredential({ source, certificates: answer });
+    const known = allOf(exam.node, "credential").find(({ certificate }) => certificate.equals(answer[0]));
+    const credential = known?.chain.length === sent.chain.length ? known : sent;
+    node = withLink(node, route.link, credential);
+    if (linkFaults(node, { ...route.link, credential: credential.name }, exam.now).length === 0) {
+      asked.push(checkAccepted({ ...exam, node }, route, timeout));
+    }
+  }
+  return { node, diagnoses: [...diagnoses, ...(await Promise.all(asked)).flat()], notes };
+}
+
+function clientRoutes({ node, lone }: Examination, notes: string[]): Route[] {
+  return node.clients.flatMap((client): Route[] => {
+    const { cluster, path } = client;
+    try {
+      if (cluster.proxyUrl) {
+        throw new InputError(`${path} reaches its server through a proxy-url, which kubetrust does not use`, {
+          fix: "run this where the server can be dialled directly, on a copy without proxy-url",
+        });
+      }
+      const name = verifiedName(cluster);
+      const bundle = client.bundle ?? HOST_STORE;
+      const link = { presenter: "kube-apiserver", verifier: client.consumer ?? client.name, bundle, name };
+      const dial = { ...parseServer(cluster.server), serverName: name };
+      return [{ link: { ...link, usage: "server" }, dial, subject: path, client }];
+    } catch (error) {
+      if (lone || !(error instanceof InputError)) throw error;
+      notes.push(`not dialled: ${error.message}`);
+      return [];
+    }
+  });
+}
+
+/** The API server to each of its etcd servers, and etcd to each peer. etcd shows nothing without a client certificate. */
+function etcdRoutes(node: NodeGraph): Route[] {
+  const kinds = [
+    ["kube-apiserver", "etcd-servers", "etcd-cafile", "apiserver-etcd-client"],
+    ["etcd", "initial-cluster", "peer-trusted-ca-file", "etcd-peer"],
+  ] as const;
+  return kinds.flatMap(([verifier, urls, caFlag, credential]) => {
+    const pod = node.pods.get(verifier);
+    const caFile = pod && pathOnNode(pod, flagOf(pod, caFlag) ?? "");
+    const bundle = allOf(node, "bundle").find(({ location }) => location.path === caFile);
+    if (!pod || !bundle) return [];
+    return httpsUrls(flagOf(pod, urls)?.replace(/(^|,)[^,=]*=/g, "$1")).map((url): Route => {
+      const endpoint = parseServer(url.href);
+      return {
+        link: { presenter: "etcd", verifier, bundle: bundle.name, usage: "server", name: endpoint.host },
+        dial: { ...endpoint, credential: find(node, "credential", credential) },
+        subject: pod.path,
+      };
+    });
+  });
+}
+
+function silentServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
+  const subject = [...exam.node.pods.values()].find(({ component }) => component === consumer)?.path ?? consumer;
+  const fix = `${command(exam, "restart", consumer)} # if it stays down, its log says why`;
+  return { code: "unreachable", severity: "error", subject, message: `${consumer} does not answer: ${cause}`, fix };
+}
+
+function silentRoute({ link, subject }: Route, cause: string): Diagnosis {
+  // --initial-cluster goes on listing a member that has since been removed.
+  const severity = link.verifier === "etcd" ? "warning" : "error";
+  const message = `${link.verifier} cannot reach ${link.presenter}: ${cause}`;
+  const fix = `check the address in ${subject}, and that the server and any load balancer before it are running`;
+  return { code: "unreachable", severity, subject, message, fix };
+}
+
+function staleServer(
+  exam: Examination,
+  { consumer, credential }: Server,
+  [certificate, ...chain]: Certificates,
+): Diagnosis {
+  const { node, now } = exam;
+  const served = { ...credential, certificate, chain, key: undefined };
+  const [fault] = node.links
+    .filter((link) => link.credential === credential.name)
+    .flatMap((link) => faultsBetween(link, served, node.materials.get(link.bundle), now));
+  const age = certificate.notBefore <= credential.certificate.notBefore ? "an older" : "another";
+  const state = fault ? `which is refused: ${fault.message}` : `which ends at ${formatTime(certificate.notAfter)}`;
+  return {
+    code: "stale-in-memory",
+    severity: fault ? "error" : "warning",
+    subject: credential.location.path,
+    message: `${consumer} serves ${age} certificate than the one in ${credential.location.path}, ${state}`,
+    fix: command(exam, "restart", consumer),
+  };
+}
+
+/** Only a server that has been verified is shown the credential. */
+async function checkAccepted(exam: Examination, { link, dial, client }: Route, timeout: number): Promise<Diagnosis[]> {
+  const { node, now } = exam;
+  const credential = find(node, "credential", client?.credential);
+  const usable = credential?.key && credential.certificate.matchesKey(credential.key) ? credential : undefined;
+  if (!client || !(usable || client.token)) return [];
+  // A fault that the files show is reported with its cause.
+  const own = node.links.filter((each) => each.credential === credential?.name);
+  if (own.some((each) => linkFaults(node, each, now).length > 0) || (usable && usable.certificate.notAfter < now))
+    return [];
+
+  const roots: Bundle["certificates"] = find(node, "bundle", link.bundle)?.certificates ?? [];
+  const accepts = ([leaf, ...intermediates]: Certificates): boolean =>
+    verifyChain(leaf, { intermediates, roots, usage: "server", name: link.name, now }).faults.length === 0;
+  const route = { link, dial, subject: client.path };
+  try {
+    if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, "/api", client.token, accepts)) !== 401)
+      return [];
+  } catch (error) {
+    return [silentRoute(route, messageOf(error))];
+  }
+  const what = usable ? `certificate "${usable.certificate.subject}" from "${usable.certificate.issuer}"` : "token";
+  return [
+    {
+      code: "unauthorized",
+      severity: "error",
+      subject: client.path,
+      message: `the API server is trusted, but refuses the ${what} of ${client.path}`,
+      fix: usable && isRenewable(exam, usable) ? renewFix(exam, usable) : newKubeconfigFix(exam),
+    },
+  ];
+}
