@@ -35,6 +35,7 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import("./bootstrap.ts"),
   },
   // Webhooks
+  { name: "webhook", summary: "give a webhook its own CA and serving certificate", load: () => import("./webhook.ts") },
   // The controller
   // Unattended renewal
   // Rotation

@@ -28,6 +28,9 @@ export interface Cluster {
   readonly connection: Connection;
 }
 
+/** There is neither a kubeconfig nor a ServiceAccount. */
+export class NoClusterError extends InputError {}
+
 const SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /** Finds the cluster as kubectl does: `--kubeconfig`, `KUBECONFIG`, `~/.kube/config`, the pod's ServiceAccount. Dials nothing. */
@@ -41,7 +44,7 @@ export function connect(options: ClusterOptions = {}, env = process.env, service
       });
   const found = files.length > 0 ? fromKubeconfigs(files, options.context) : inCluster(env, serviceAccount);
   if (!found || (files.length === 0 && options.context)) {
-    throw new InputError(`no cluster to talk to: there is no kubeconfig at ${listed.join(" or ")}`, {
+    throw new NoClusterError(`no cluster to talk to: there is no kubeconfig at ${listed.join(" or ")}`, {
       fix: "give --kubeconfig, set KUBECONFIG, or run in a pod that has a ServiceAccount token",
     });
   }

@@ -1,11 +1,12 @@
 import { earliest, later, SECOND } from "../input/duration.ts";
+import { InputError } from "../input/errors.ts";
 import type { Finding } from "../trust/findings.ts";
 import type { Move } from "../trust/webhook-moves.ts";
 import type { Refusal } from "../trust/webhook-owners.ts";
 import { describeMove, immediate, planWebhook, type WebhookPlan } from "../trust/webhook-plan.ts";
 import { formatCaSecret, formatServingSecret, type KeyPair, type WebhookCa } from "../trust/webhook-secrets.ts";
-import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
-import { annotationsOf, serviceCaMarks, serviceCaSecret, type Target, targetsOf } from "../trust/webhook-targets.ts";
+import { ownTargets, type WebhookSettings } from "../trust/webhook-settings.ts";
+import { annotationsOf, serviceCaMarks, serviceCaSecret, type Target } from "../trust/webhook-targets.ts";
 import { type ApiClient, ApiError, isConflict, type PatchOperation, pointer } from "./client.ts";
 import {
   API_SERVICES,
@@ -83,10 +84,6 @@ export async function listTargets(client: ApiClient, settings: WebhookSettings):
     return found;
   });
   return (await Promise.all(lists)).flat();
-}
-
-export function ownTargets(objects: readonly unknown[], settings: WebhookSettings): Target[] {
-  return objects.flatMap(targetsOf).filter(({ service }) => service === serviceKey(settings));
 }
 
 export interface WebhookSecrets {
@@ -252,7 +249,18 @@ class Reconciliation {
   async #claimService(): Promise<void> {
     const ref = { namespace: this.#settings.namespace, name: this.#settings.service };
     const service = await this.#client.get(SERVICES, ref);
-    if (!service || serviceCaSecret(service) !== this.#settings.secret) return;
+    const secret = serviceCaSecret(service);
+    if (!service || secret === undefined) return;
+    if (secret !== this.#settings.secret) {
+      // The pods serve that other Secret's certificate, whose CA the take-over would end by dropping.
+      if (!this.#options.targets.some(({ injector }) => injector === "service-ca")) return;
+      throw new InputError(
+        `service-ca keeps this Service's certificate in the Secret ${secret}, not ${this.#settings.secret}`,
+        {
+          fix: `take that one over: --secret ${secret}`,
+        },
+      );
+    }
     this.#options.signal?.throwIfAborted();
     const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];
     const message = `${describeObject(SERVICES, ref)}: remove service-ca's annotations`;

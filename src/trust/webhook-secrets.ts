@@ -148,7 +148,7 @@ function secretWith(
     return isMapping(found) ? found : {};
   };
   const metadata = { name, namespace, labels: { "app.kubernetes.io/managed-by": "kubetrust" } };
-  const kept: Mapping = { ...mappingAt("metadata") };
+  const kept = { ...(isMapping(valueAt(stored, "metadata")) ? mappingAt("metadata") : metadata) } as Mapping;
   const annotations = annotationsOf(stored);
   const marks = serviceCaMarks(annotations);
   if (marks.length > 0) {
@@ -159,24 +159,29 @@ function secretWith(
   return {
     apiVersion: "v1",
     kind: "Secret",
-    metadata: stored === undefined ? metadata : { ...kept, name, namespace },
+    metadata: { ...kept, name, namespace },
     type: stored === undefined ? type : (stringAt(stored, "type") ?? "Opaque"),
     data: Object.fromEntries(entries.sort(([a], [b]) => (a < b ? -1 : 1))) as Record<string, string>,
   };
 }
 
+export function formatKeyPair({ certificate, chain, key }: KeyPair): { cert: string; key: string } {
+  return { cert: formatCertificates([certificate, ...chain]), key: formatPrivateKey(key) };
+}
+
 export function formatCaSecret(stored: unknown, place: Place, ca: WebhookCa): SecretObject {
+  const { cert, key } = formatKeyPair(ca);
   return secretWith(stored, place, "Opaque", {
-    "ca.crt": encode(formatCertificates([ca.certificate, ...ca.chain])),
-    "ca.key": encode(formatPrivateKey(ca.key)),
+    "ca.crt": encode(cert),
+    "ca.key": encode(key),
     "retiring.crt": ca.retiring.length > 0 ? encode(formatCertificates(ca.retiring)) : undefined,
     "state.json": encode(JSON.stringify({ version: STATE_VERSION, ...ca.progress })),
   });
 }
 
 export function formatServingSecret(stored: unknown, place: Place, leaf: KeyPair, caBundle: string): SecretObject {
-  const cert = encode(formatCertificates([leaf.certificate, ...leaf.chain]));
-  const key = encode(formatPrivateKey(leaf.key));
+  const pem = formatKeyPair(leaf);
+  const [cert, key] = [encode(pem.cert), encode(pem.key)];
   return secretWith(stored, place, "kubernetes.io/tls", {
     "tls.crt": cert,
     "tls.key": key,

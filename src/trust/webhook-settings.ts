@@ -2,6 +2,7 @@ import { formatDuration, MINUTE, SECOND, YEAR } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import type { KeyType } from "../x509/key.ts";
 import { parseSan, type San } from "../x509/names.ts";
+import { type Target, targetsOf } from "./webhook-targets.ts";
 
 export const DEFAULT_SECRET = "manager-serving-cert";
 export const DEFAULT_CA_SECRET = "webhook-serving-ca";
@@ -87,4 +88,9 @@ export function webhookSettings(request: WebhookRequest): WebhookSettings {
 /** As in a target's `service`. */
 export function serviceKey({ namespace, service }: Pick<WebhookRequest, "namespace" | "service">): string {
   return `${namespace}/${service}`;
+}
+
+/** The targets in these objects that point at the Service. */
+export function ownTargets(objects: readonly unknown[], settings: WebhookSettings): Target[] {
+  return objects.flatMap(targetsOf).filter(({ service }) => service === serviceKey(settings));
 }

@@ -63,19 +63,24 @@ function injectorOf(annotations: Readonly<Record<string, string>>): Injector | u
   return has(SERVICE_CA_INJECTS) ? "service-ca" : undefined;
 }
 
+const eachWebhook = (object: unknown): Path[] =>
+  listAt(object, "webhooks").map((_, index) => ["webhooks", index, "clientConfig"]);
+
+/** The kinds that have a caBundle, and where. */
+export const TARGET_KINDS: readonly { kind: string; group: string; paths: (object: unknown) => Path[] }[] = [
+  { kind: "MutatingWebhookConfiguration", group: "admissionregistration.k8s.io", paths: eachWebhook },
+  { kind: "ValidatingWebhookConfiguration", group: "admissionregistration.k8s.io", paths: eachWebhook },
+  {
+    kind: "CustomResourceDefinition",
+    group: "apiextensions.k8s.io",
+    paths: () => [["spec", "conversion", "webhook", "clientConfig"]],
+  },
+  { kind: "APIService", group: "apiregistration.k8s.io", paths: () => [["spec"]] },
+];
+
 function clientPaths(object: unknown): Path[] {
-  const group = stringAt(object, "apiVersion")?.split("/")[0];
-  switch (`${stringAt(object, "kind")}.${group}`) {
-    case "MutatingWebhookConfiguration.admissionregistration.k8s.io":
-    case "ValidatingWebhookConfiguration.admissionregistration.k8s.io":
-      return listAt(object, "webhooks").map((_, index) => ["webhooks", index, "clientConfig"]);
-    case "CustomResourceDefinition.apiextensions.k8s.io":
-      return [["spec", "conversion", "webhook", "clientConfig"]];
-    case "APIService.apiregistration.k8s.io":
-      return [["spec"]];
-    default:
-      return [];
-  }
+  const known = TARGET_KINDS.find(({ kind }) => kind === valueAt(object, "kind"));
+  return known && stringAt(object, "apiVersion")?.startsWith(`${known.group}/`) ? known.paths(object) : [];
 }
 
 function hostOf(url: string | undefined): string | undefined {

@@ -1,0 +1,144 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { type Command, Option } from "commander";
+import { type ApiClient, ApiError } from "../cluster/client.ts";
+import { type Change, listTargets, type Pass, readWebhookSecrets, reconcileWebhook } from "../cluster/webhook.ts";
+import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
+import { DAY, formatTime, SECOND } from "../input/duration.ts";
+import { InputError, KubetrustError } from "../input/errors.ts";
+import { count, printable } from "../input/text.ts";
+import { writeKeyPair } from "../node/key-pair-files.ts";
+import type { Finding } from "../trust/findings.ts";
+import { describeMove, planWebhook } from "../trust/webhook-plan.ts";
+import { formatKeyPair } from "../trust/webhook-secrets.ts";
+import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
+import { describeTarget, OPT_IN } from "../trust/webhook-targets.ts";
+import { addClusterOptions, openCluster } from "./cluster-options.ts";
+import { addExamples, durationOption, outputOption, parsedOption } from "./options.ts";
+import { note, type OutputFormat, printError, printResult, warn } from "./terminal.ts";
+import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./webhook-options.ts";
+
+interface Options extends WebhookOptions {
+  readonly watch?: boolean;
+  readonly dryRun?: boolean;
+  readonly certDir?: string;
+  readonly listen?: ListenAddress;
+  readonly resync?: number;
+  readonly timeout: number;
+  readonly output: OutputFormat;
+}
+
+export function defineEnsure(command: Command): void {
+  command
+    .summary("create, repair and renew a webhook's certificates in a cluster")
+    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or for ever.");
+  addClusterOptions(addWebhookOptions(command), "the Service's namespace (default: the context's, or the pod's own)")
+    .option("--take-over", "replace OpenShift's service-ca or kube-webhook-certgen")
+    .option("--cert-dir <dir>", "also write tls.crt and tls.key to this folder")
+    .addOption(new Option("--watch", "keep running, and log in JSON").conflicts(["dryRun", "timeout", "output"]))
+    .addOption(
+      parsedOption("--listen <address>", "with --watch: serve /healthz, /readyz and /metrics", parseListenAddress),
+    )
+    .addOption(durationOption("--resync <duration>", "with --watch: how often all is read afresh (default: 10m)"))
+    .addOption(durationOption("--timeout <duration>", "how long a failing request is tried again", "30s"))
+    .option("--dry-run", "print the plan, and change nothing")
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust webhook ensure -n widgets --service widget-webhook",
+    "kubetrust webhook ensure -n widgets --service widget-webhook --watch --listen :8080",
+    "kubetrust webhook ensure -n widgets --service widget-webhook --secret widget-tls --take-over --dry-run",
+  );
+}
+
+async function run(options: Options): Promise<void> {
+  const { watch, listen, resync, certDir } = options;
+  if (!watch && (listen || resync !== undefined)) throw new InputError("--listen and --resync need --watch");
+  if (resync !== undefined && (resync < SECOND || resync > DAY)) throw new InputError("--resync must be from 1s to 1d");
+  const { client, namespace } = await openCluster(options);
+  const settings = settingsFrom(options, namespace);
+  if (watch) {
+    const { runRenewer } = await import("../daemon/webhook-renewer.ts");
+    const stop = new AbortController();
+    for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
+    return await runRenewer(client, settings, { listen, resync, certDir }, stop.signal);
+  }
+  await (options.dryRun ? printPlan : ensureOnce)(client, settings, options);
+}
+
+function reportProblems(problems: readonly Finding[], targets: number, settings: WebhookSettings): void {
+  for (const { severity, message, fix } of problems) {
+    if (severity === "warning") warn(message, fix);
+    else printError(new KubetrustError(message, { fix }));
+  }
+  if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
+  if (targets > 0 || problems.length > 0) return;
+  warn(
+    `nothing in the cluster points at the Service ${serviceKey(settings)}`,
+    `check --namespace and --service; annotate a URL webhook with ${OPT_IN}=${serviceKey(settings)}`,
+  );
+}
+
+async function printPlan(client: ApiClient, settings: WebhookSettings, { output }: Options): Promise<void> {
+  const targets = await listTargets(client, settings);
+  const { moves, problems } = await planWebhook(
+    settings,
+    { ...(await readWebhookSecrets(client, settings)), targets },
+    new Date(),
+  );
+  const steps = moves.flatMap((move) => describeMove(move, settings));
+  reportProblems(problems, targets.length, settings);
+  printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
+}
+
+/** It waits for a new CA to spread, which takes seconds, but leaves the grace period to a later run. */
+async function converge(
+  client: ApiClient,
+  settings: WebhookSettings,
+  timeout: number,
+  onChange: (change: Change) => void,
+): Promise<Pass> {
+  const deadline = Date.now() + timeout;
+  for (let failures = 0; ; ) {
+    try {
+      const targets = await listTargets(client, settings);
+      const pass = await reconcileWebhook(client, settings, { targets, onWrite: (_, __, change) => onChange(change) });
+      if (pass.waiting !== "propagation" || !pass.next) return pass;
+      const pause = Math.max(pass.next.getTime() - Date.now(), 0);
+      if (Date.now() > deadline + settings.propagation) {
+        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them");
+      }
+      note("waiting until every API server has seen the new CA");
+      await sleep(pause + 1);
+    } catch (error) {
+      const pause = Math.min(250 * 2 ** failures++, 5 * SECOND);
+      if (!(error instanceof ApiError) || Date.now() + pause > deadline) throw error;
+      warn(`${error.message}; trying again`);
+      await sleep(pause);
+    }
+  }
+}
+
+async function ensureOnce(client: ApiClient, settings: WebhookSettings, options: Options): Promise<void> {
+  const changes: Change[] = [];
+  const { problems, targets, ca, leaf, waiting, next } = await converge(client, settings, options.timeout, (change) => {
+    changes.push(change);
+    note(change.message);
+  });
+  if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
+  reportProblems(problems, targets.length, settings);
+  const result = {
+    changes,
+    problems,
+    targets: targets.map(describeTarget),
+    notAfter: leaf ? formatTime(leaf.certificate.notAfter) : null,
+    caNotAfter: ca ? formatTime(ca.certificate.notAfter) : null,
+    nextRun: next ? formatTime(next) : null,
+  };
+  printResult(options.output, result, () => {
+    if (!leaf) return "";
+    const then = waiting ? "drop the old CA" : "renew";
+    const outlook = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
+    return `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}\n`;
+  });
+}

@@ -1,0 +1,68 @@
+import { InputError } from "./errors.ts";
+import { formatYaml, isMapping, listAt, type Mapping, parseYamlDocuments, stringAt } from "./yaml.ts";
+import { editYaml } from "./yaml-edit.ts";
+
+/** For all the files of one run together. */
+export const MAX_MANIFEST_BYTES: number = 32 * 1024 * 1024;
+const LIMITS = { maxBytes: MAX_MANIFEST_BYTES };
+
+/** The text of a file of Kubernetes manifests, with what it holds. */
+export interface ManifestFile {
+  readonly source: string;
+  readonly text: string;
+  /** Each object, those inside a List too, with where its YAML document ends in `text`. */
+  readonly objects: readonly { readonly value: Mapping; readonly end: number }[];
+}
+
+function objectsIn(value: unknown): Mapping[] {
+  if (!isMapping(value)) return [];
+  const isList = stringAt(value, "kind")?.endsWith("List") && Array.isArray(value.items);
+  return isList ? listAt(value, "items").flatMap(objectsIn) : [value];
+}
+
+export function parseManifests(text: string, source: string): ManifestFile {
+  const objects = parseYamlDocuments(text, source, LIMITS).flatMap(({ value, tree, lineOf }) => {
+    if (value !== null && stringAt(value, "kind") === undefined) {
+      throw new InputError(`${source}, line ${lineOf([])}: not a Kubernetes object, since it has no kind`, {
+        fix: "give rendered manifests, such as the output of helm template or kubectl kustomize",
+      });
+    }
+    const separator = /^---(?=\s|$)/gm;
+    separator.lastIndex = tree.contents?.range[1] ?? tree.range[1];
+    const end = separator.exec(text)?.index ?? text.length;
+    return objectsIn(value).map((each) => ({ value: each, end }));
+  });
+  return { source, text, objects };
+}
+
+export interface ManifestEdit {
+  /** The objects that `change` may alter. A file without one is not touched. */
+  readonly concerns: (object: Mapping) => boolean;
+  readonly change: (object: Mapping) => void;
+  /** They come first, or straight after the last object that `follows` chooses. */
+  readonly added: readonly Mapping[];
+  readonly follows: (object: Mapping) => boolean;
+}
+
+/** The files as one YAML stream, in which all that the edit leaves alone stands as it was written. */
+export function editManifests(files: readonly ManifestFile[], edit: ManifestEdit): string {
+  const added = edit.added.map(formatYaml);
+  const host = files.findLast(({ objects }) => objects.some(({ value }) => edit.follows(value)));
+  const parts = files.flatMap((file) => {
+    const { source, text, objects } = file;
+    const change = (value: Mapping): void => objectsIn(value).filter(edit.concerns).forEach(edit.change);
+    const isConcerned = objects.some(({ value }) => edit.concerns(value));
+    const edited = (part: string): string => (isConcerned ? editYaml(part, source, change, LIMITS) : part);
+    if (file !== host) return [edited(text)];
+    const at = objects.findLast(({ value }) => edit.follows(value))?.end;
+    return [edited(text.slice(0, at)), ...added, edited(text.slice(at))];
+  });
+  const all = [...(host ? [] : added), ...parts].filter((part) => part.trim() !== "");
+  return all
+    .map((part, index) => {
+      // kubectl reads a stream that starts with a brace as JSON throughout.
+      const needsMarker = index > 0 ? !/^---\s/.test(part) : all.length > 1 && part.trimStart().startsWith("{");
+      return `${needsMarker ? "---\n" : ""}${part}${part.endsWith("\n") ? "" : "\n"}`;
+    })
+    .join("");
+}

@@ -1,0 +1,187 @@
+import { KubetrustError } from "../input/errors.ts";
+import { editManifests, type ManifestFile } from "../input/manifests.ts";
+import { isMapping, type Mapping, stringAt, valueAt } from "../input/yaml.ts";
+import type { Finding } from "./findings.ts";
+import type { WebhookObjects } from "./webhook-owners.ts";
+import { planWebhook, type WebhookPlan } from "./webhook-plan.ts";
+import { renewerObjects } from "./webhook-renewer.ts";
+import { caBundleOf, formatCaSecret, formatServingSecret, type SecretObject } from "./webhook-secrets.ts";
+import { ownTargets, serviceKey, type WebhookSettings } from "./webhook-settings.ts";
+import {
+  annotationsOf,
+  describeTarget,
+  serviceCaMarks,
+  serviceCaSecret,
+  type Target,
+  targetsOf,
+} from "./webhook-targets.ts";
+
+export interface InstallRequest {
+  readonly settings: WebhookSettings;
+  readonly files: readonly ManifestFile[];
+  /** What is installed now, from the cluster or an earlier output. */
+  readonly installed: WebhookObjects;
+  /** Adds the renewer. */
+  readonly image?: string | undefined;
+}
+
+export interface Installation {
+  readonly text: string;
+  readonly warnings: readonly Pick<Finding, "message" | "fix">[];
+  /** Undefined when the manifests have no target. */
+  readonly plan: WebhookPlan | undefined;
+}
+
+const valuesOf = (files: readonly ManifestFile[]): Mapping[] =>
+  files.flatMap(({ objects }) => objects.map(({ value }) => value));
+
+/** A manifest without a namespace goes into the one that it is applied to. */
+function isObject(object: unknown, kind: unknown, name: string | undefined, namespace: string): boolean {
+  const here = (stringAt(object, "metadata", "namespace") ?? namespace) === namespace;
+  return valueAt(object, "kind") === kind && stringAt(object, "metadata", "name") === name && here;
+}
+
+const isService = (object: Mapping, { service, namespace }: WebhookSettings): boolean =>
+  object.apiVersion === "v1" && isObject(object, "Service", service, namespace);
+
+/** The Secrets and targets that manifests, such as an earlier output, hold. Of two Secrets, the later counts. */
+export function webhookObjectsIn(files: readonly ManifestFile[], settings: WebhookSettings): WebhookObjects {
+  const objects = valuesOf(files);
+  const secret = (name: string): unknown =>
+    objects.findLast((each) => isObject(each, "Secret", name, settings.namespace));
+  return {
+    caSecret: secret(settings.caSecret),
+    secret: secret(settings.secret),
+    targets: ownTargets(objects, settings),
+  };
+}
+
+/** Whether what is installed makes any difference to the output. */
+export function concernsWebhook(files: readonly ManifestFile[], settings: WebhookSettings): boolean {
+  const objects = valuesOf(files);
+  return ownTargets(objects, settings).length > 0 || objects.some((each) => isService(each, settings));
+}
+
+/** The manifests with the next state of the plan written into them, as if each move before its first wait were made. */
+export async function installWebhook(request: InstallRequest, now: Date): Promise<Installation> {
+  const { files, installed, image } = request;
+  const settings = { ...request.settings, takeOver: true };
+  const objects = valuesOf(files);
+  const given = ownTargets(objects, settings);
+  const warnings = given.length > 0 ? mismatches(objects, settings) : [noTarget(objects, settings)];
+
+  // A target trusts what the installed one does, whatever placeholder its manifest has.
+  const current = new Map(installed.targets.map((target) => [describeTarget(target), target]));
+  const inManifests = new Set(given.map(describeTarget));
+  const targets = [
+    ...given.map((target) => ({
+      ...target,
+      caBundle: current.get(describeTarget(target))?.caBundle ?? "",
+      injector: target.injector === "service-ca" ? undefined : target.injector,
+    })),
+    ...[...current.values()].filter((target) => !inManifests.has(describeTarget(target))),
+  ];
+  const plan = given.length > 0 ? await planWebhook(settings, { ...installed, targets }, now) : undefined;
+  const [problem] = plan?.problems ?? [];
+  if (problem && !(plan?.ca && plan.leaf)) throw new KubetrustError(problem.message, problem);
+  warnings.push(...(plan?.problems ?? []));
+
+  const written = new Set(plan?.targets.map(describeTarget).filter((name) => inManifests.has(name)));
+  const caBundle = plan?.ca && written.size > 0 ? caBundleOf(plan.ca) : undefined;
+  for (const target of caBundle ? (plan?.targets ?? []) : []) {
+    if (written.has(describeTarget(target)) || target.caBundle === caBundle) continue;
+    const message = `${describeTarget(target)} is not in these manifests, and needs the new caBundle too`;
+    warnings.push({ message, fix: "install its manifests as well, or run: kubetrust webhook ensure" });
+  }
+
+  // A part that has only the Service belongs to an install whose other part has made the Secrets.
+  const isManaged = caBundle !== undefined || (given.length === 0 && installed.caSecret !== undefined);
+  const wanted = [
+    ...(plan && caBundle ? secretsOf(plan, caBundle, installed, settings) : []),
+    ...(image !== undefined && isManaged ? renewerObjects(settings, plan?.targets ?? targets, image) : []),
+  ];
+  const counterpart = (object: Mapping): Mapping | undefined =>
+    wanted.find((each) => isObject(object, each.kind, stringAt(each, "metadata", "name"), settings.namespace));
+  const present = new Set(objects.map(counterpart));
+  const writtenIn = (object: Mapping): Target[] =>
+    ownTargets([object], settings).filter((each) => written.has(describeTarget(each)));
+  const text = editManifests(files, {
+    concerns: (object) =>
+      isManaged && (isService(object, settings) || writtenIn(object).length > 0 || counterpart(object) !== undefined),
+    change(object): void {
+      for (const { path } of writtenIn(object)) Object.assign(valueAt(object, ...path) as Mapping, { caBundle });
+      overwrite(object, counterpart(object));
+      removeServiceCa(object);
+    },
+    added: wanted.filter((each) => !present.has(each)),
+    // Before every webhook, which might otherwise be asked to admit its own Secret.
+    follows: (object) => isObject(object, "Namespace", settings.namespace, settings.namespace),
+  });
+  return { text, warnings, plan: caBundle ? plan : undefined };
+}
+
+/** Without the metadata of a live object, so that the output is the same wherever the Secrets were found. */
+function secretsOf(
+  { ca, leaf }: WebhookPlan,
+  caBundle: string,
+  installed: WebhookObjects,
+  settings: WebhookSettings,
+): SecretObject[] {
+  if (!ca || !leaf) return [];
+  const bare = (stored: unknown): unknown => stored && { type: valueAt(stored, "type"), data: valueAt(stored, "data") };
+  const { namespace } = settings;
+  return [
+    formatCaSecret(bare(installed.caSecret), { namespace, name: settings.caSecret }, ca),
+    formatServingSecret(bare(installed.secret), { namespace, name: settings.secret }, leaf, caBundle),
+  ];
+}
+
+/** An object that the manifests already have keeps its place and its metadata. */
+function overwrite(object: Mapping, wanted: Mapping | undefined): void {
+  if (!wanted) return;
+  Object.assign(object, wanted, { metadata: object.metadata });
+  // stringData would win over data.
+  const { stringData } = object;
+  if (!isMapping(stringData) || !isMapping(wanted.data)) return;
+  for (const key of Object.keys(wanted.data)) delete stringData[key];
+  if (Object.keys(stringData).length === 0) delete object.stringData;
+}
+
+function removeServiceCa(object: Mapping): void {
+  const { metadata } = object;
+  const marks = serviceCaMarks(annotationsOf(object));
+  if (marks.length === 0 || !isMapping(metadata) || !isMapping(metadata.annotations)) return;
+  for (const key of marks) delete metadata.annotations[key];
+  if (Object.keys(metadata.annotations).length === 0) delete metadata.annotations;
+}
+
+type Warning = Installation["warnings"][number];
+
+function noTarget(objects: readonly Mapping[], settings: WebhookSettings): Warning {
+  const others = [...new Set(objects.flatMap(targetsOf).flatMap(({ service }) => service ?? []))];
+  return {
+    message: `nothing in the manifests points at the Service ${serviceKey(settings)}, so no Secret is added`,
+    fix:
+      others.length > 0
+        ? `check --namespace and --service: they point at ${others.slice(0, 5).join(", ")}`
+        : "none is needed if this part has no webhook",
+  };
+}
+
+/** What relied on service-ca, and is not served by the certificate that replaces it. */
+function mismatches(objects: readonly Mapping[], settings: WebhookSettings): Warning[] {
+  return objects.flatMap((object): Warning[] => {
+    const secret = isService(object, settings) ? serviceCaSecret(object) : undefined;
+    if (secret !== undefined && secret !== settings.secret) {
+      const message = `the Service asked service-ca for the Secret ${secret}, but the certificate is now in ${settings.secret}`;
+      return [{ message, fix: `if the pods mount ${secret}, add: --secret ${secret}` }];
+    }
+    if (ownTargets([object], settings)[0]?.injector !== "service-ca") return [];
+    return targetsOf(object)
+      .filter(({ service }) => service !== serviceKey(settings))
+      .map((target) => ({
+        message: `${describeTarget(target)} points elsewhere, and no longer gets its caBundle from service-ca`,
+        fix: "run the output through webhook install for its Service too",
+      }));
+  });
+}
