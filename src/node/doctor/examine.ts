@@ -94,7 +94,7 @@ export async function examine(machine: NodeGraph, options: ExamineOptions): Prom
 function loneGraph(machine: NodeGraph, typed: string, context: string | undefined): NodeGraph {
   const { files } = machine;
   const reader = new GraphReader(files);
-  const client = readLoneClient(new Site(reader, undefined), files.nodePath(typed), context);
+  const client = readLoneClient(new Site(reader, undefined, false), files.nodePath(typed), context);
   const graph = reader.graph([]);
   const damage = graph.damage.filter(({ name }) => [client.name, client.bundle, client.credential].includes(name));
   return { ...machine, ...graph, damage, clients: [client], pods: new Map(), apiServer: undefined, signingFlags: [] };
