@@ -5,7 +5,7 @@ import { InputError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
 import { isMapping, valueAt } from "../input/yaml.ts";
 import { Literal } from "../input/yaml-data.ts";
-import { type Endpoint, parseServer } from "../kubeconfig/read.ts";
+import type { Endpoint } from "../kubeconfig/read.ts";
 import { canonicalIp, parseSan } from "../x509/names.ts";
 import { type ConfigText, isConfig, type Layer, layerOf, onlyDocument, parseTemplated } from "./config.ts";
 import type { Masks } from "./jinja.ts";
@@ -38,14 +38,13 @@ function isCidr(value: string): boolean {
 export function parseEndpoint(written: string): Endpoint {
   const ip = canonicalIp(written.trim());
   if (ip) return { host: ip, port: 6443 };
-  const [, scheme, address] = /^(https:\/\/)?([^/@?#]+)\/?$/.exec(written.trim()) ?? [];
-  if (address === undefined || address.includes("*"))
-    throw new InputError("an endpoint is a host and a port, and no more");
-  const { host, port } = parseServer(address);
-  return { host: parseSan(host).value, port: scheme || /:\d+$/.test(address) ? port : 6443 };
+  const [, scheme, host = "", digits] = /^(https:\/\/)?(\[.*\]|[^/:*]+)(?::(\d+))?\/?$/.exec(written.trim()) ?? [];
+  const port = Number(digits ?? (scheme ? 443 : 6443));
+  if (host === "" || port < 1 || port > 65535) throw new InputError("an endpoint is a host and a port, and no more");
+  return { host: parseSan(host).value, port };
 }
 
-const source = z.string().check(z.minLength(1, "a file, secret:NS/NAME[:KEY] or configmap:NS/NAME[:KEY]"));
+const source = z.string().check(z.regex(/^[^\n]{1,1024}$/, "a file, secret:NS/NAME[:KEY] or configmap:NS/NAME[:KEY]"));
 const sources = z.array(source);
 const names = z.array(text(parseSan, "an IP address or a DNS name, without scheme or port"));
 const cidrs = z.array(text(isCidr, "a network such as 10.1.0.0/16"));
@@ -147,7 +146,7 @@ export function readDocument(input: ConfigText): ClusterDocument {
       fix: `start it with "apiVersion: ${API_VERSION}" and "kind: ${KIND}"`,
     });
   }
-  const result = SCHEMA.safeParse(data);
+  const result = SCHEMA.safeParse(data, { reportInput: true });
   if (!result.success) {
     const { path, cause, fix } = explain(result.error.issues, []);
     throw new InputError(`${where(path)}: ${path.join(".").slice(0, 200)} ${cause}`, { fix });
@@ -174,7 +173,7 @@ function plain(value: unknown, masks: Masks): unknown {
 interface Complaint {
   readonly path: readonly PropertyKey[];
   readonly cause: string;
-  readonly fix?: string;
+  readonly fix?: string | undefined;
 }
 
 const TYPES: Readonly<Record<string, string>> = {
@@ -206,7 +205,14 @@ function explain(issues: readonly z.core.$ZodIssue[], parent: readonly PropertyK
       };
     }
     case "invalid_type":
-      return { path, cause: `must be ${TYPES[issue.expected] ?? issue.expected}` };
+      return {
+        path,
+        cause: `must be ${TYPES[issue.expected] ?? issue.expected}`,
+        fix:
+          issue.expected === "string" && ["number", "boolean"].includes(typeof issue.input)
+            ? "put it in quotes"
+            : undefined,
+      };
     case "invalid_value":
       return { path, cause: `must be ${issue.values.join(" or ")}` };
     default:

@@ -17,7 +17,7 @@ umask 077
 export LC_ALL=C
 bundle=$1
 shift
-field='^([^#]*certificate-authority-data"?[[:blank:]]*:[[:blank:]]*["'\'']?)'
+field='certificate-authority-data"?[[:blank:]]*:[[:blank:]]*["'\'']?[A-Za-z0-9+/=]+'
 
 # Prints the certificates of the bundle that standard input lacks, however its lines are wrapped.
 missing() {
@@ -28,7 +28,7 @@ missing() {
 }
 
 update() {
-  values=$(sed -nE "s,$field([A-Za-z0-9+/=]+)([\"'].*|[[:space:]]*(#.*)?)\$,\\2,p" "$1" | sort -u)
+  values=$(grep -v '^[[:blank:]]*#' "$1" | grep -oE "$field" | sed 's,.*[^A-Za-z0-9+/=],,' | sort -u)
   if [ -z "$values" ]; then
     echo "$1: no certificate-authority-data to add to" >&2
     return 1
@@ -45,12 +45,17 @@ update() {
     added=$(printf %s "$held" | missing)
     [ -n "$added" ] || continue
     new=$(printf '%s\n%s\n' "$held" "$added" | base64 | tr -d '\n')
-    text=$(awk -v old="$old" -v new="$new" '
-      /^[^#]*certificate-authority-data/ && (at = index($0, old)) {
-        rest = substr($0, at + length(old))
-        if (rest !~ /^[A-Za-z0-9+\/=]/) $0 = substr($0, 1, at - 1) new rest
+    text=$(awk -v field="$field" -v old="$old" -v new="$new" '
+      {
+        rest = $0
+        while (match(rest, field)) {
+          value = substr(rest, RSTART, RLENGTH)
+          sub(/.*[^A-Za-z0-9+\/=]/, "", value)
+          printf "%s%s", substr(rest, 1, RSTART + RLENGTH - length(value) - 1), (value == old ? new : value)
+          rest = substr(rest, RSTART + RLENGTH)
+        }
+        print rest
       }
-      { print }
     ' "$staged")
     printf '%s\n' "$text" >"$staged"
   done

@@ -21,7 +21,7 @@ import { type ClusterInputs, isSnapFormat, required, roleOf, type Target } from 
 import { nodePoolContent } from "./nodepool.ts";
 import { SNAP_CONFIG_PATH, snapConfig, withSortedNames } from "./snap.ts";
 
-export const CA_PATH = "/etc/kubernetes/ca.crt";
+const CA_PATH = "/etc/kubernetes/ca.crt";
 const KUBECONFIG_PATH = "/etc/kubernetes/kubeconfig";
 
 export interface Rendered {

@@ -163,7 +163,9 @@ const UNPRINTABLE = /[\u007f-\u009f\u2028\u2029\ufeff\ufffe\uffff]/g;
 
 /** YAML that a 1.1 and a 1.2 reader both read back as `value`. */
 export function formatYaml(value: unknown): string {
-  const document = new Document(value, { version: "1.1", compat: "core", aliasDuplicateObjects: false });
+  // The merge tag would write the text "<<" without its quotes.
+  const customTags = (tags: Tags): Tags => tags.filter((tag) => typeof tag === "string" || !tag.tag.endsWith(":merge"));
+  const document = new Document(value, { version: "1.1", compat: "core", customTags, aliasDuplicateObjects: false });
   visit(document, {
     Scalar(_, node): void {
       if (typeof node.value !== "string") return;
