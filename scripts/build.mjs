@@ -1,18 +1,20 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
-import { chmodSync, rmSync } from "node:fs";
+import { chmodSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
+import { bundleNotices } from "./notices.mjs";
 
 process.chdir(new URL("..", import.meta.url).pathname);
 rmSync("dist", { recursive: true, force: true });
 
 const shared = {
   bundle: true,
+  metafile: true,
   platform: "node",
   target: "node20.19",
   logLevel: "warning",
   mainFields: ["module", "main"],
 };
-await Promise.all([
+const results = await Promise.all([
   build({
     ...shared,
     entryPoints: ["src/cli/main.ts"],
@@ -33,4 +35,5 @@ await Promise.all([
     },
   }),
 ]);
+writeFileSync("dist/THIRD-PARTY-NOTICES.txt", bundleNotices(results));
 chmodSync("dist/kubetrust.cjs", 0o755);

@@ -1,4 +1,4 @@
-// Makes a fresh clone ready for `npm test` and `npm run bench`: dependencies, then the build.
+// Makes a fresh clone ready for the scripts of package.json: dependencies, then the build.
 import { spawnSync } from "node:child_process";
 import { existsSync } from "node:fs";
 import { fileURLToPath } from "node:url";

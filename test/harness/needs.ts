@@ -15,6 +15,8 @@ interface Pinned {
   programs: Record<string, [args: string, version: string]>;
   /** Added to the programs' names, to tell them from the default version's. */
   suffix?: string;
+  /** Take builds that run on this glibc, whatever the machine has. */
+  glibc?: string;
 }
 
 function servers(version: string): Pinned["programs"] {
@@ -57,6 +59,14 @@ const PINNED: Record<string, Pinned> = {
     folder: "actionlint-1.7.12",
     packages: ["actionlint=1.7.12"],
     programs: { actionlint: ["-version", "1.7.12"] },
+  },
+  // Enough of an old Linux to chroot into. Its root is two folders above the program.
+  "glibc-2.17": {
+    folder: "glibc-2.17",
+    packages: ["sysroot_linux-64=2.17", "bash=5.2.37", "coreutils=9.11", "tar=1.35", "gzip=1.14", "util-linux=2.40.4"],
+    programs: { flock: ["--version", "2.40.4"] },
+    suffix: "-glibc-2.17",
+    glibc: "2.17",
   },
   "node-24": {
     folder: "node-24.16.0",
@@ -120,7 +130,8 @@ function installed(pinned: Pinned): string {
   console.log(`installing ${packages} from conda-forge into ${folder}`);
   mkdirSync(cache, { recursive: true });
   const args = [`${folder}.lock`, "sh", "-ec", INSTALL, "install", folder, names.join(" "), ...pinned.packages];
-  const { status } = spawnSync("flock", args, { stdio: ["ignore", "inherit", "inherit"] });
+  const env = { ...process.env, CONDA_OVERRIDE_GLIBC: pinned.glibc };
+  const { status } = spawnSync("flock", args, { env, stdio: ["ignore", "inherit", "inherit"] });
   if (status !== 0) throw new Missing(`micromamba could not install ${packages}; see its output above`);
   return folder;
 }
@@ -132,7 +143,7 @@ function providePinned(pinned: Pinned): Programs {
     const printed = path && spawnSync(path, args.split(" "), { encoding: "utf8" }).stdout;
     return printed?.split(/[^\w.]/).includes(version);
   });
-  const folder = pathMatches ? undefined : installed(pinned);
+  const folder = pathMatches && !pinned.glibc ? undefined : installed(pinned);
   return Object.fromEntries(
     programs.map(([name]) => [name + (pinned.suffix ?? ""), folder ? join(folder, "bin", name) : onPath(name)!]),
   );
