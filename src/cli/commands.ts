@@ -28,6 +28,13 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import("./doctor.ts"),
   },
   { name: "explain", summary: "Explain a TLS error, or all those of a log", load: () => import("./explain.ts") },
+  { name: "repair", summary: "Make a repair that doctor asks for", load: () => import("./repair.ts") },
+  { name: "bundle", summary: "Make one clean CA bundle, or add CAs to one", load: () => import("./bundle.ts") },
+  {
+    name: "kubeconfig",
+    summary: "Create kubeconfigs, and keep their CAs complete",
+    load: () => import("./kubeconfig.ts"),
+  },
   // First boot
   {
     name: "bootstrap",

@@ -4,9 +4,9 @@ import type { TrustSources } from "../cluster/sources.ts";
 import { DISTRIBUTIONS } from "../trust/distribution.ts";
 import { listOption } from "./options.ts";
 
-export function addTrustOptions(command: Command): Command {
+export function addTrustOptions(command: Command, clusterCa = "the cluster's CA (default: the node's)"): Command {
   return command
-    .option("--cluster-ca <source>", "the cluster's CA (default: the node's)")
+    .option("--cluster-ca <source>", clusterCa)
     .addOption(listOption("--ca <source>", "one more CA that signs for the API server"))
     .addOption(listOption("--named-cert <source>", "a named (SNI) serving certificate, with its chain"))
     .option("--pin-leaf", "trust a named certificate itself where its CA is not known")

@@ -55,3 +55,8 @@ export const KUBECONFIGS: Readonly<Record<string, Component | undefined>> = {
 export function crossSignedPath(certificatePath: string): string {
   return `${certificatePath.replace(/\.(crt|pem)$/, "")}-cross-signed.crt`;
 }
+
+/** The CA that signs a credential of this name. */
+export function expectedAuthority(credential: string): AuthorityName {
+  return LEAVES[credential as LeafName]?.authority ?? "ca";
+}

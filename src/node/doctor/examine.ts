@@ -64,7 +64,8 @@ export async function examine(machine: NodeGraph, options: ExamineOptions): Prom
     timeout = 5 * SECOND,
   } = options;
   const lone = kubeconfig !== undefined;
-  const trust = clusterTrust(machine, given);
+  // Such a file may be another cluster's, so the node only stands in for flags that were not given.
+  const trust = lone && trustFlags.length > 0 ? given : clusterTrust(machine, given);
   let store: StoreFile[] | undefined;
   let exam: Examination = {
     node: lone ? loneGraph(machine, kubeconfig, options.context) : withNamedLinks(machine, given),
@@ -87,7 +88,11 @@ export async function examine(machine: NodeGraph, options: ExamineOptions): Prom
   const { observe } = await import("./live.ts");
   const { node, diagnoses, notes } = await observe(exam, timeout);
   const seen = allOf(node, "credential").map(({ certificate }) => distributionByIssuer(certificate.issuer));
-  exam = { ...exam, node, distribution: exam.distribution ?? seen.find(Boolean) };
+  exam = {
+    ...exam,
+    node,
+    distribution: options.distribution ?? (lone ? seen.find(Boolean) : undefined) ?? exam.distribution,
+  };
   return { graph: node, diagnoses: merge([...CHECKS.flatMap((check) => check(exam)), ...diagnoses]), notes };
 }
 

@@ -4,10 +4,11 @@ import { shellQuote } from "../../input/text.ts";
 import { type Damage, find, locationsOf, type Material } from "../../trust/model.ts";
 import { parseCertificates } from "../../x509/certificate.ts";
 import { detailsOf } from "../../x509/details.ts";
+import { expectedAuthority, KUBECONFIGS, LEAVES } from "../layout.ts";
 import { GraphReader } from "../reader.ts";
 import { flagOf } from "../static-pod.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
-import { command, fileWord, isRemote, isRenewable, renewFix, syncFix } from "./fixes.ts";
+import { command, fileWord, initFix, isRemote, isRenewable, renewFix, syncFix } from "./fixes.ts";
 
 export function checkDamage(exam: Examination): Diagnosis[] {
   return exam.node.damage.map((damage) => ({
@@ -26,8 +27,14 @@ function damageFix(exam: Examination, { code, name, location, message, fix }: Da
   const credential = find(exam.node, "credential", name);
   // Its certificate was read, so the key is lost, and a renewal makes a new one.
   if (credential && isRenewable(exam, credential)) return renewFix(exam, credential);
+  const isKubeadms = exam.distribution === "kubeadm" && !exam.lone && (name in LEAVES || name in KUBECONFIGS);
+  const init =
+    isKubeadms && find(exam.node, "authority", expectedAuthority(name))?.key ? initFix(exam, name) : undefined;
+  if (init) return init;
   const sync = location.entry !== undefined && exam.wanted.length > 0 ? syncFix(exam, name) : undefined;
-  return sync ?? fix ?? `restore ${location.path} from a backup, or from /var/lib/kubetrust/backups`;
+  return (
+    sync ?? fix ?? `restore ${location.path} from another node or a backup; kubetrust rollback --list shows its own`
+  );
 }
 
 function secretPathOf(material: Material): string | undefined {

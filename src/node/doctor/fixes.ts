@@ -2,6 +2,7 @@
 import { shellQuote } from "../../input/text.ts";
 import { addNameAdvice, adviceFor, RENEW_ADVICE } from "../../trust/distribution.ts";
 import { type Authority, type Credential, find, type Location } from "../../trust/model.ts";
+import { flagOf } from "../static-pod.ts";
 import type { Examination } from "./examination.ts";
 
 /** A kubetrust command for the node that is being examined. */
@@ -92,6 +93,25 @@ export function addNameFix(exam: Examination, credential: Credential, name: stri
     (credential.renewer !== "external" || exam.distribution !== "kubeadm" || isRemote(exam, credential))
     ? adviceFor(addNameAdvice(shellQuote(name)), exam.distribution).join("; ")
     : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
+}
+
+/** Writes one of kubeadm's own files anew, for the node that the manifests describe. */
+export function initFix(exam: Examination, lost: string): string | undefined {
+  const { pods, clients } = exam.node;
+  const pod = pods.get("kube-apiserver");
+  const shared = clients.find(({ name }) => name === "admin.conf" || name === "kubelet.conf")?.cluster.server;
+  const flags = {
+    "advertise-address": flagOf(pod, "advertise-address"),
+    "node-name": flagOf(pods.get("etcd"), "name"),
+    "bind-port": flagOf(pod, "secure-port"),
+    "service-cidr": flagOf(pod, "service-cluster-ip-range"),
+    "control-plane-endpoint": URL.parse(shared ?? "")?.host,
+    "kubernetes-version": pod?.version?.join("."),
+  };
+  if (!flags["advertise-address"]) return undefined;
+  const words = Object.entries(flags).flatMap(([flag, value]) => (value ? [`--${flag}=${value}`] : []));
+  const init = command(exam, "init", ...words);
+  return lost === "apiserver" ? `${init} # give any further name that it had with --san` : init;
 }
 
 export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {

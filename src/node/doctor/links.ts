@@ -4,7 +4,7 @@ import { type LinkFault, linkFaults } from "../../trust/links.ts";
 import { allOf, type Bundle, type Credential, find, type Link } from "../../trust/model.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { timeFault, verifyChain } from "../../x509/verify.ts";
-import { LEAVES, type LeafName } from "../layout.ts";
+import { expectedAuthority } from "../layout.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import {
   addNameFix,
@@ -145,7 +145,7 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
     return { subject, detail, fix: `${sync("--ca", "CA_FILE")} # get that CA from the server's operator` };
   }
 
-  const expected = find(node, "authority", LEAVES[shown.name as LeafName]?.authority ?? "ca");
+  const expected = find(node, "authority", expectedAuthority(shown.name));
   if (expected && shown.certificate.isSignedBy(expected.certificate)) {
     const source = node.files.hostPath(expected.location.path);
     return { subject, fix: command(exam, "bundle", source, "--into", subject, "--allow-client-ca") };

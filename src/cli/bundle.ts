@@ -1,0 +1,93 @@
+import type { Command } from "commander";
+import { CA_KEYS, readSource, readTrustSources, type TrustSources } from "../cluster/sources.ts";
+import { formatTime } from "../input/duration.ts";
+import { InputError } from "../input/errors.ts";
+import { count } from "../input/text.ts";
+import { planAppend, unexpired } from "../node/bundle-file.ts";
+import { canonicalBundle, distinct } from "../trust/bundle.ts";
+import { serverTrust } from "../trust/server-trust.ts";
+import { type Certificate, formatCertificates, parseCertificates } from "../x509/certificate.ts";
+import { parsePem } from "../x509/pem.ts";
+import { changeFiles } from "./change-files.ts";
+import { addChangeOptions, type ChangeFlags, printChange } from "./change-options.ts";
+import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
+import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
+import { note, type OutputFormat, printResult, warn } from "./terminal.ts";
+import { addTrustOptions } from "./trust-options.ts";
+
+interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
+  readonly into?: string;
+  readonly dropExpired?: boolean;
+  readonly allowClientCa?: boolean;
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[sources...]", "files of CAs, Secrets, ConfigMaps, or - for standard input")
+    .option("--into <file>", "add them to this file, in place of printing them")
+    .option("--drop-expired", "leave out the CAs that have expired")
+    .option("--allow-client-ca", "let --into add to a file that decides which clients are accepted");
+  addTrustOptions(command, "the cluster's CA, which comes first");
+  addNodeOptions(addChangeOptions(addClusterOptions(command, false)))
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust bundle ca.crt corporate-root.pem >bundle.pem",
+    "kubetrust bundle --cluster-ca ca.crt --named-cert secret:clusters/api-tls",
+    "kubetrust bundle corporate-root.pem --into /etc/haproxy/ca.pem",
+  );
+}
+
+async function readInputs(sources: readonly string[], flags: Flags): Promise<Certificate[]> {
+  const trust = await readTrustSources(flags, flags);
+  const listed: Certificate[] = [];
+  for (const each of sources) {
+    const { bytes, source } = await readSource(each, CA_KEYS, flags);
+    listed.push(...parseCertificates(bytes, source));
+    const others = parsePem(bytes, source).filter(({ label }) => label !== "CERTIFICATE");
+    if (others.length > 0)
+      warn(`left out what is no certificate in ${source}: ${count(others.length, "key or other block")}`);
+  }
+  for (const { subject } of distinct(listed).filter(({ isCA }) => !isCA)) {
+    warn(
+      `"${subject}" is not a CA, so trusting it ends when it is reissued`,
+      "give a serving certificate with --named-cert",
+    );
+  }
+  const first = [...trust.clusterCa, ...listed];
+  return serverTrust({ ...trust, clusterCa: first });
+}
+
+function describe({ subject, fingerprint, notAfter }: Certificate): object {
+  return { subject, fingerprint, notAfter: formatTime(notAfter) };
+}
+
+async function run(sources: readonly string[], flags: Flags): Promise<void> {
+  const { into, dropExpired, allowClientCa } = flags;
+  const now = new Date();
+  const dropBefore = dropExpired ? now : undefined;
+  const inputs = await readInputs(sources, flags);
+  if (inputs.length === 0 && !(into && dropExpired)) {
+    throw new InputError("there is nothing to bundle", { fix: "name a file, or - for standard input" });
+  }
+  for (const { subject, notAfter } of inputs.filter((each) => each.notAfter < now)) {
+    if (dropExpired) note(`left out "${subject}", which expired at ${formatTime(notAfter)}`);
+    else warn(`"${subject}" expired at ${formatTime(notAfter)}`, "leave it out with --drop-expired");
+  }
+  if (into === undefined) {
+    const certificates = canonicalBundle(unexpired(inputs, dropBefore));
+    const pem = formatCertificates(certificates);
+    return printResult(flags.output, { certificates: certificates.map(describe), pem }, () => pem);
+  }
+
+  const request = { into, certificates: inputs, dropBefore, allowClientCa };
+  const { plan, outcome } = await changeFiles("bundle", flags, (node) => planAppend(node, request));
+  const { path, added, dropped, warnings } = plan;
+  printChange(flags, plan, outcome, { path, added: added.map(describe), dropped: dropped.map(describe), warnings });
+  for (const { subject } of added) note(`${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}`);
+  for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
+  if (plan.steps.length === 0) note(`${path} holds all of these already`);
+  for (const { message, fix } of warnings) warn(message, fix);
+}

@@ -1,0 +1,48 @@
+import type { Command } from "commander";
+import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
+import { planSync, type SyncedEntry } from "../node/kubeconfig-sync.ts";
+import { changeFiles } from "./change-files.ts";
+import { addChangeOptions, type ChangeFlags, printChange } from "./change-options.ts";
+import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
+import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "./options.ts";
+import { formatTable, type OutputFormat, warn } from "./terminal.ts";
+import { addTrustOptions } from "./trust-options.ts";
+
+interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
+  readonly entry?: string[];
+  readonly prune?: boolean;
+  readonly output: OutputFormat;
+}
+
+export function defineSync(command: Command): void {
+  command
+    .argument("[files...]", "kubeconfigs (default: the node's)")
+    .addOption(listOption("--entry <name>", "a cluster entry to sync, in place of those that hold the cluster's CA"))
+    .option("--prune", "also remove every other CA");
+  addTrustOptions(command);
+  addNodeOptions(addChangeOptions(addClusterOptions(command, false)))
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust kubeconfig sync",
+    "kubetrust kubeconfig sync --named-cert api-chain.pem",
+    "kubetrust kubeconfig sync ~/.kube/config --cluster-ca ca.crt --ca corporate-root.pem",
+  );
+}
+
+function describeChange({ changed, added, removed }: SyncedEntry): string {
+  const changes = [...added.map((subject) => `+ ${subject}`), ...removed.map((subject) => `- ${subject}`)];
+  return changes.join("; ") || (changed ? "rewritten" : "none");
+}
+
+async function run(paths: readonly string[], flags: Flags): Promise<void> {
+  const request = { paths, entries: flags.entry, prune: flags.prune, given: await readTrustSources(flags, flags) };
+  const { plan, outcome } = await changeFiles("kubeconfig sync", flags, (node) => planSync(node, request));
+  const { entries } = plan;
+  const warnings = plan.warnings.map(({ message, fix }) => ({ message, fix }));
+  const rows = entries.map((each) => [each.path, each.entry, describeChange(each)]);
+  printChange(flags, plan, outcome, { entries, warnings }, formatTable(["FILE", "CLUSTER", "CHANGE"], rows));
+  for (const { message, fix } of warnings) warn(message, fix);
+  if (entries.length === 0) process.exitCode = 1;
+}

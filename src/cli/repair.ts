@@ -1,0 +1,63 @@
+import type { Command } from "commander";
+import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
+import { changeNode, type Outcome } from "../node/apply.ts";
+import type { NodeGraph } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { planCertificate, planCleanPem, planClientTrust, planSigner, type RepairPlan } from "../node/repairs.ts";
+import { describeStep } from "../trust/plan.ts";
+import { changeFiles } from "./change-files.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
+import { note, type OutputFormat, warn } from "./terminal.ts";
+import { addTrustOptions } from "./trust-options.ts";
+
+interface Flags extends NodeOptions, ChangeFlags, TrustSources {
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  const add = (usage: string, description: string, example: string): Command =>
+    addExamples(
+      addNodeOptions(addChangeOptions(command.command(usage).description(description))).addOption(outputOption()),
+      `kubetrust repair ${example}`,
+    );
+  add(
+    "certificate <name>",
+    "Issue a certificate from the right CA, with the usages that it needs",
+    "certificate etcd-peer",
+  ).action((name: string, flags: Flags) => repair(flags, (node) => planCertificate(node, name, new Date())));
+  add("signer", "Give the controller-manager's signing flags a file with one certificate", "signer").action(
+    (flags: Flags) => repair(flags, planSigner),
+  );
+  addTrustOptions(
+    add("client-trust <file>", "Take outside CAs out of a client-CA file", "client-trust /etc/kubernetes/pki/ca.crt"),
+  ).action(async (file: string, flags: Flags) => {
+    const given = await readTrustSources(flags);
+    await repair(flags, (node) => planClientTrust(node, file, given));
+  });
+  add(
+    "pem <file>",
+    "Lay out a PEM file so that Kubernetes reads all of it",
+    "pem /etc/kubernetes/pki/etcd/ca.crt",
+  ).action(async (file: string, flags: Flags) =>
+    report(flags, await changeFiles("repair", flags, (node) => planCleanPem(node, file))),
+  );
+  addExamples(command, "kubetrust repair signer --dry-run");
+}
+
+async function repair(flags: Flags, planner: (node: NodeGraph) => RepairPlan | Promise<RepairPlan>): Promise<void> {
+  report(flags, await changeNode(new NodeFiles(flags.root), flags, planner, changeOptionsOf("repair", flags)));
+}
+
+function report(flags: Flags, { plan, outcome }: { plan: RepairPlan; outcome: Outcome }): void {
+  const [write] = plan.steps;
+  if (!flags.dryRun) note(write ? describeStep(write) : "there is nothing to repair");
+  printChange(flags, plan, outcome);
+  if (!plan.flags) return;
+  // The ConfigMap is for every node, and one that lacks the new file would lose its controller-manager.
+  const changed = Object.entries(plan.flags).map(([name, value]) => `${name}=${value}`);
+  warn(
+    "kubeadm upgrade drops a flag that its configuration does not hold",
+    `run this on every control-plane node, then add ${changed.join(", ")} to controllerManager.extraArgs in kube-system/kubeadm-config`,
+  );
+}
