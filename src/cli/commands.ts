@@ -44,6 +44,11 @@ export const COMMANDS: readonly CommandEntry[] = [
   // Webhooks
   { name: "webhook", summary: "give a webhook its own CA and serving certificate", load: () => import("./webhook.ts") },
   // The controller
+  {
+    name: "controller",
+    summary: "Keep WebhookCertificate and TrustBundle resources reconciled",
+    load: () => import("./controller.ts"),
+  },
   // Unattended renewal
   // Rotation
 ];

@@ -27,7 +27,7 @@ type Check = () => string | undefined;
 
 export interface ServerOptions {
   readonly listen: ListenAddress;
-  readonly registry: Registry;
+  readonly registry: Pick<Registry, "metrics" | "contentType">;
   /** For /healthz. It should fail only for what a restart would cure. */
   readonly unhealthy?: Check;
   /** For /readyz. */

@@ -1,0 +1,17 @@
+# From the top of a checkout: docker build -f deploy/Dockerfile -t kubetrust .
+FROM --platform=$BUILDPLATFORM node:24-slim AS build
+WORKDIR /src
+COPY package.json package-lock.json ./
+RUN npm ci --ignore-scripts
+COPY tsconfig*.json ./
+COPY scripts scripts
+COPY src src
+RUN npm run build
+
+# The command is one file without native code, so the image needs only Node: no shell, no package manager.
+FROM gcr.io/distroless/nodejs24-debian12:nonroot
+COPY --from=build /src/dist/kubetrust.cjs /app/kubetrust.cjs
+COPY LICENSE /app/LICENSE
+USER 65532:65532
+ENTRYPOINT ["/nodejs/bin/node", "/app/kubetrust.cjs"]
+CMD ["controller"]

@@ -1,0 +1,112 @@
+{{- if .Values.controller.enabled }}
+{{- $name := printf "%s-controller" (include "kubetrust.name" .) }}
+{{- $selector := printf "%s\napp.kubernetes.io/component: controller" (include "kubetrust.selector" .) }}
+{{- $labels := printf "%s\napp.kubernetes.io/component: controller" (include "kubetrust.labels" .) }}
+{{- $values := .Values.controller }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- $labels | nindent 4 }}
+spec:
+  replicas: {{ $values.replicas }}
+  selector:
+    matchLabels:
+      {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge (fromYaml $labels) $values.podLabels | toYaml | nindent 8 }}
+      {{- with $values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      # The image's user is numeric and not root. None is set here, so that OpenShift can choose one.
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: controller
+          image: {{ include "kubetrust.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - controller
+            - --namespace={{ .Release.Namespace }}
+            - --lease-name={{ $name }}
+            - --log-level={{ $values.logLevel }}
+            {{- with $values.watchNamespace }}
+            - --watch-namespace={{ . }}
+            {{- end }}
+            {{- if $values.serviceCA }}
+            - --service-ca
+            {{- end }}
+            {{- range $values.extraArgs }}
+            - {{ . | quote }}
+            {{- end }}
+          ports:
+            - { name: http, containerPort: 8080 }
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml $values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- $selector | nindent 14 }}
+      {{- range $field, $value := merge (pick $values "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick .Values "imagePullSecrets") }}
+      {{- if $value }}
+      {{ $field }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- $labels | nindent 4 }}
+spec:
+  clusterIP: None
+  # A replica that is not ready has the metrics that say why.
+  publishNotReadyAddresses: true
+  selector:
+    {{- $selector | nindent 4 }}
+  ports:
+    - { name: metrics, port: 8080, targetPort: http }
+{{- if $values.serviceMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- $selector | nindent 6 }}
+  endpoints:
+    # The label "namespace" is that of a resource, not of this pod.
+    - { port: metrics, honorLabels: true }
+{{- end }}
+{{- end }}

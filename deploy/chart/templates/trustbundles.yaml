@@ -1,0 +1,136 @@
+{{- if .Values.crds.install }}
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trustbundles.kubetrust.dev
+  {{- include "kubetrust.crdMetadata" . | nindent 2 }}
+spec:
+  group: kubetrust.dev
+  scope: Namespaced
+  names: { kind: TrustBundle, plural: trustbundles, singular: trustbundle, categories: [kubetrust] }
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: { status: {} }
+      additionalPrinterColumns:
+        {{- include "kubetrust.readyColumns" . | nindent 8 }}
+        - { name: CAs, type: integer, jsonPath: .status.count }
+        - { name: Expires, type: string, jsonPath: .status.notAfter }
+        {{- include "kubetrust.lastColumns" . | nindent 8 }}
+      schema:
+        openAPIV3Schema:
+          description: Keeps the CAs of some sources in some targets. All of them are in the resource's own namespace.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [sources, targets]
+              properties:
+                sources:
+                  description: Where the CAs come from. Give the cluster's own CA first. While one cannot be read, no target is written.
+                  type: array
+                  minItems: 1
+                  maxItems: 64
+                  items:
+                    type: object
+                    x-kubernetes-validations:
+                      - rule: "[has(self.configMap), has(self.secret), has(self.namedCertificate), has(self.inline)].exists_one(is, is)"
+                        message: a source is exactly one of configMap, secret, namedCertificate and inline
+                    properties:
+                      {{- range list "configMap" "secret" }}
+                      {{ . }}:
+                        description: Every certificate under one key.
+                        type: object
+                        required: [name]
+                        properties:
+                          name:
+                            {{- include "kubetrust.objectName" $ | nindent 28 }}
+                          key:
+                            description: By default the first of ca.crt, ca-bundle.crt and tls.crt that is there.
+                            {{- include "kubetrust.dataKey" $ | nindent 28 }}
+                      {{- end }}
+                      namedCertificate:
+                        description: A TLS Secret that a server presents. The bundle takes the highest CA of its tls.crt and ca.crt.
+                        type: object
+                        required: [name]
+                        properties:
+                          name:
+                            {{- include "kubetrust.objectName" . | nindent 28 }}
+                      inline:
+                        description: Certificates as PEM.
+                        type: string
+                        maxLength: 262144
+                        x-kubernetes-validations:
+                          - rule: "!self.contains('PRIVATE KEY')"
+                            message: holds a private key, which all who can read this resource would see
+                pinLeaf:
+                  description: Trust a named certificate itself where no CA is known for it.
+                  type: boolean
+                overlap:
+                  description: How long a CA stays in the targets after it has left the sources, such as 90m or 7d.
+                  default: 7d
+                  {{- include "kubetrust.duration" . | nindent 18 }}
+                targets:
+                  description: >-
+                    Where the CAs go. An object that exists already is written only if it has the annotation
+                    kubetrust.dev/managed-by=TrustBundle/NAME.
+                  type: array
+                  minItems: 1
+                  maxItems: 64
+                  items:
+                    type: object
+                    x-kubernetes-validations:
+                      - rule: "[has(self.configMap), has(self.secret), has(self.kubeconfig)].exists_one(is, is)"
+                        message: a target is exactly one of configMap, secret and kubeconfig
+                    properties:
+                      {{- range list "configMap" "secret" }}
+                      {{ . }}:
+                        description: One key, which gets the bundle as PEM. The object is created if it is absent.
+                        type: object
+                        required: [name]
+                        properties:
+                          name:
+                            {{- include "kubetrust.objectName" $ | nindent 28 }}
+                          key:
+                            description: By default ca.crt.
+                            {{- include "kubetrust.dataKey" $ | nindent 28 }}
+                      {{- end }}
+                      kubeconfig:
+                        description: A Secret with a kubeconfig, whose CA data gets the bundle. All else in it stays, and so do CAs that the bundle never held.
+                        type: object
+                        required: [name]
+                        properties:
+                          name:
+                            {{- include "kubetrust.objectName" . | nindent 28 }}
+                          key:
+                            description: By default kubeconfig, or else value.
+                            {{- include "kubetrust.dataKey" . | nindent 28 }}
+                          cluster:
+                            description: The cluster entry. By default the only one, or the current context's.
+                            type: string
+                            maxLength: 253
+            status:
+              type: object
+              properties:
+                {{- include "kubetrust.conditions" . | nindent 16 }}
+                count:
+                  description: How many CAs the targets get, former ones included.
+                  type: integer
+                notAfter:
+                  description: When the first of the sources' CAs ends.
+                  type: string
+                  format: date-time
+                authorities:
+                  type: array
+                  items:
+                    type: object
+                    required: [certificate]
+                    properties:
+                      subject: { type: string }
+                      notAfter: { type: string, format: date-time }
+                      leftAt: { type: string, format: date-time, description: When it was first missed in the sources. }
+                      dropAt: { type: string, format: date-time, description: When it leaves the targets. }
+                      certificate: { type: string, format: byte, description: DER. }
+{{- end }}

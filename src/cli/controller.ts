@@ -1,0 +1,79 @@
+import { type Command, Option } from "commander";
+import { runController } from "../daemon/controller/run.ts";
+import { trustBundles } from "../daemon/controller/trust-bundle.ts";
+import { createLog, LOG_LEVELS, type LogLevel } from "../daemon/log.ts";
+import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
+import { DAY, formatDuration, HOUR, SECOND } from "../input/duration.ts";
+import { InputError } from "../input/errors.ts";
+import { addClusterOptions, type ClusterOptions, openCluster } from "./cluster-options.ts";
+import { addExamples, durationOption, parsedOption } from "./options.ts";
+
+interface Options extends ClusterOptions {
+  readonly watchNamespace?: string;
+  readonly serviceCa?: boolean;
+  readonly listen: ListenAddress;
+  readonly leaseName: string;
+  readonly leaseDuration: number;
+  readonly resync: number;
+  readonly workers: number;
+  readonly logLevel: LogLevel;
+}
+
+export function define(command: Command): void {
+  command.description(
+    "Reconciles WebhookCertificate and TrustBundle resources until it is stopped. The Helm chart installs it.",
+  );
+  addClusterOptions(command, "the namespace of the Lease (default: the context's, or the pod's own)")
+    .addOption(parsedOption("--watch-namespace <name>", "serve only this namespace (default: all)", parseNamespace))
+    .option("--service-ca", "also honour the two annotations of OpenShift's service-ca")
+    .addOption(
+      parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
+        parseListenAddress(":8080"),
+        ":8080",
+      ),
+    )
+    .option("--lease-name <name>", "the Lease through which replicas choose their leader", "kubetrust-controller")
+    .addOption(durationOption("--lease-duration <duration>", "how long replicas wait for a leader that is gone", "15s"))
+    .addOption(durationOption("--resync <duration>", "how often all is reconciled, whatever the watches say", "10m"))
+    .addOption(
+      parsedOption("--workers <count>", "how many resources of a kind to work on at once", parseWorkers).default(16),
+    )
+    .addOption(new Option("--log-level <level>", "the least that is logged").choices(LOG_LEVELS).default("info"))
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust controller -n kubetrust",
+    "kubetrust controller -n kubetrust --service-ca",
+    "kubetrust controller -n team-a --watch-namespace team-a --listen 127.0.0.1:8080",
+  );
+}
+
+function parseNamespace(text: string): string {
+  if (/^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$/.test(text)) return text;
+  throw new InputError(`"${text.slice(0, 64)}" is not the name of one namespace`);
+}
+
+function parseWorkers(text: string): number {
+  if (/^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= 256) return Number(text);
+  throw new InputError(`"${text.slice(0, 64)}" is not a whole number from 1 to 256`);
+}
+
+function requireWithin(flag: string, value: number, least: number, most: number): void {
+  if (value >= least && value <= most) return;
+  throw new InputError(`${flag} must be from ${formatDuration(least)} to ${formatDuration(most)}`);
+}
+
+async function run(options: Options): Promise<void> {
+  const { watchNamespace, listen, resync, workers } = options;
+  requireWithin("--lease-duration", options.leaseDuration, 2 * SECOND, HOUR);
+  requireWithin("--resync", resync, SECOND, DAY);
+  const { connection, namespace } = await openCluster(options);
+  const stop = new AbortController();
+  // Only once: a second signal ends the process there and then.
+  for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
+
+  const reconcilers = [trustBundles];
+  const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
+  const log = createLog(options.logLevel);
+  await runController({ connection, reconcilers, watchNamespace, listen, resync, workers, lease, log }, stop.signal);
+}
