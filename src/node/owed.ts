@@ -1,8 +1,10 @@
 // Restarts that a change has made necessary and that have not happened yet.
 import { rmSync } from "node:fs";
 import { formatTime } from "../input/duration.ts";
+import { KubetrustError } from "../input/errors.ts";
 import type { NodeFiles } from "./files.ts";
 import { listenerOn } from "./listeners.ts";
+import { causeOf } from "./read-file.ts";
 import { readState, statePath, writeState } from "./state.ts";
 
 export interface Debt {
@@ -37,8 +39,12 @@ export function owedRestarts(files: NodeFiles): Owed[] {
 
 function save(files: NodeFiles, restarts: readonly Owed[]): void {
   const state: OwedFile = { version: 1, restarts };
-  if (restarts.length > 0) writeState(files, owedPath(files), state);
-  else rmSync(files.hostPath(owedPath(files)), { force: true });
+  try {
+    if (restarts.length > 0) writeState(files, owedPath(files), state);
+    else rmSync(files.hostPath(owedPath(files)), { force: true });
+  } catch (cause) {
+    throw new KubetrustError(`cannot write ${owedPath(files)}: ${causeOf(cause)}`, { cause });
+  }
 }
 
 /** Call this after the files have changed: a process that started before then may hold the old content. */

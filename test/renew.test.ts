@@ -1,0 +1,165 @@
+// needs: control-plane
+// takes: 70s
+import assert from "node:assert/strict";
+import { after, before, describe, test } from "node:test";
+import {
+  createNode,
+  LabNode,
+  ok,
+  servedCertificate,
+  startControlPlane,
+  startRequestLoop,
+  until,
+} from "./harness/lab.ts";
+import {
+  assertWhole,
+  CONFS,
+  CURRENT,
+  certificateOf,
+  json,
+  LEAF_FILES,
+  redate,
+  timeLeft,
+  withFault,
+} from "./node/tree.ts";
+
+const CLIENTS = ["kube-controller-manager", "kube-scheduler"];
+
+/** Only a working controller-manager gives a new namespace its ServiceAccount. */
+async function assertControllersWork(node, namespace) {
+  await until(() => ok(node.kubectl(["create", "namespace", namespace])), "the API server");
+  await until(() => ok(node.kubectl(["get", "serviceaccount", "default", "-n", namespace])), "the controllers", 90_000);
+}
+
+describe("under a running control plane", () => {
+  let node;
+  let plane;
+  before(async () => {
+    node = await createNode({ kubelet: true, config: { encryptionAlgorithm: "RSA-2048" } });
+    for (const component of CLIENTS) node.setFlags(component, { "leader-elect": "false" });
+    plane = await startControlPlane(node, { fill: true });
+  });
+  after(() => plane.stop());
+
+  test("renewal to 15 minutes fails no request and restarts only the two that can't reload", async () => {
+    const loop = await startRequestLoop(node);
+    plane.restartDelay = 1500;
+    const result = await json(node, "renew", "--validity", "15m");
+    plane.restartDelay = 300;
+    assert.deepEqual((await loop.stop()).failures, []);
+    assert.deepEqual(plane.restarts, CLIENTS);
+    assert.deepEqual(
+      result.restarted,
+      CLIENTS.map((component) => ({ component, confirmed: true })),
+    );
+    assert.deepEqual(
+      result.served.map(({ certificate }) => certificate),
+      ["etcd-server", "etcd-peer", "apiserver"],
+    );
+    const order = plane.events.map(({ kind, component }) => `${kind} ${component}`);
+    assert.deepEqual(
+      order,
+      CLIENTS.flatMap((component) => [`restart ${component}`, `start ${component}`]),
+    );
+
+    const listed = JSON.parse(await ok(node.kubeadm(["certs", "check-expiration", "-o", "json"]))).certificates;
+    assert.equal(listed.length, 11);
+    for (const { name, residualTime } of listed) assert.ok(residualTime > 700 && residualTime <= 900, name);
+    assert.equal(
+      (await servedCertificate(node.address, 6443)).serialNumber,
+      certificateOf(node, "apiserver").serialNumber,
+    );
+    await assertControllersWork(node, "renewed");
+    assertWhole(node);
+  });
+
+  test("an owed restart survives a kill of kubetrust", async () => {
+    plane.clearEvents();
+    const killed = await node.kubetrust(["renew", "scheduler.conf", "--restart-command", "kill -9 $PPID"]);
+    assert.notEqual(killed.status, 0);
+    assert.deepEqual(
+      (await json(node, "status")).owedRestarts.map(({ component }) => component),
+      ["kube-scheduler"],
+    );
+    const next = await json(node, "renew", "--if-due");
+    assert.deepEqual([next.renewed, plane.restarts], [[], ["kube-scheduler"]]);
+    assert.deepEqual((await json(node, "status")).owedRestarts, []);
+  });
+
+  test("a restart that someone else makes settles the debt", async () => {
+    const { owed } = await json(node, "renew", "scheduler.conf", "--no-restart");
+    assert.deepEqual(
+      owed.map(({ component }) => component),
+      ["kube-scheduler"],
+    );
+    await plane.restart("kube-scheduler");
+    assert.deepEqual((await json(node, "status")).owedRestarts, []);
+  });
+
+  test("a command that restarts nothing is found out, and the renewal is rolled back", async () => {
+    const files = node.snapshot("/etc/kubernetes");
+    const result = await node.kubetrust([
+      "renew",
+      "--keep-key",
+      "--restart-command",
+      "true",
+      "--restart-timeout",
+      "1s",
+    ]);
+    assert.equal(result.status, 1);
+    assert.match(result.stderr, /kube-controller-manager did not restart.*its old process still runs; rolled back/);
+    assert.deepEqual(node.snapshot("/etc/kubernetes"), files);
+    await ok(node.kubetrust(["restart"]));
+  });
+
+  test("a new process whose credential is refused is rolled back, though its /healthz answers", async () => {
+    plane.clearEvents();
+    const path = "/etc/kubernetes/scheduler.conf";
+    const good = node.read(path);
+    // The API server refuses what it takes for not yet valid, so a clock that is ahead spoils the new certificate.
+    const result = await node.kubetrust(
+      ["renew", "scheduler.conf", "--restart-timeout", "20s"],
+      withFault({ LAB_CLOCK: "400000" }),
+    );
+    assert.equal(result.status, 1);
+    assert.match(result.stderr, /error: kube-scheduler did not restart.*; rolled back\n/);
+    assert.equal(node.read(path), good);
+    assert.deepEqual(plane.restarts, ["kube-scheduler", "kube-scheduler"]);
+  });
+});
+
+test("a control plane starts on a tree from init, which kubeadm takes for its own", async () => {
+  const empty = new LabNode();
+  const init = ["init", "--node-name", "cp1", "--advertise-address", empty.address, "--key-type", "ECDSA-P384"];
+  await ok(empty.kubetrust(init));
+  const written = empty.snapshot();
+  await ok(empty.kubetrust(init));
+  assert.deepEqual(empty.snapshot(), written);
+
+  const node = await createNode({ root: empty.root });
+  const now = node.snapshot();
+  for (const [path, content] of Object.entries(written)) assert.equal(now[path], content, `kubeadm kept ${path}`);
+  assert.deepEqual(
+    Object.keys(now).filter((path) => !(path in written) && !path.endsWith(".yaml")),
+    [],
+  );
+  const plane = await startControlPlane(node, { fill: true });
+  await assertControllersWork(node, "fresh");
+  await ok(node.kubectl(["get", "secrets", "-A", "--kubeconfig", "/etc/kubernetes/admin.conf"]));
+  await plane.stop();
+});
+
+test("a control plane whose leaves have all expired comes back with one offline renew", async () => {
+  const node = await createNode({ kubelet: true });
+  const leaves = [...Object.keys(LEAF_FILES), ...CONFS, CURRENT];
+  for (const name of leaves) redate(node, name, -730, -365);
+  const plane = await startControlPlane(node, { wait: false });
+  await until(() => plane.log("kube-apiserver").includes("certificate has expired"), "the API server to fail");
+
+  await ok(node.kubetrust(["renew"]));
+  for (const name of leaves) assert.ok(timeLeft(node, name) > 0, name);
+  assert.deepEqual(node.systemctlCalls, ["restart kubelet"]);
+  await plane.ready();
+  await assertControllersWork(node, "revived");
+  await plane.stop();
+});
