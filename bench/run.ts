@@ -51,7 +51,9 @@ if (unknown) {
 const node = flags["node-24"] ? provide(["node-24"], workspace)["node-24"]! : process.execPath;
 const rows: Row[] = [];
 const broken: string[] = [];
-for (const file of all.filter((file) => names.length === 0 || names.includes(nameOf(file)))) {
+// The soak takes an hour, so it runs only when it is named.
+const isChosen = (name: string) => (names.length === 0 ? name !== "soak" : names.includes(name));
+for (const file of all.filter((file) => isChosen(nameOf(file)))) {
   console.error(`running ${file}`);
   try {
     const { fault, output, report, logs } = await launch(readSuite(file), { node, storage: "disk" });

@@ -24,7 +24,7 @@ datastore-type: k8s-dqlite
 extra-node-kubelet-args:
   --provider-id: openstack:///{{ instance_id }}
 extra-sans:
-- 172.16.2.235
+  - 172.16.2.235
 k8s-dqlite-port: 2379
 pod-cidr: 10.1.0.0/16
 service-cidr: 10.152.183.0/24

@@ -7,4 +7,4 @@ name: demo
 namespace: clusters
 endpoint: api.demo.example.com:6443
 namedCertificates:
-- secret:clusters/demo-api-certificate
+  - secret:clusters/demo-api-certificate

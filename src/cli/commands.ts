@@ -50,5 +50,6 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import("./controller.ts"),
   },
   // Unattended renewal
+  { name: "agent", summary: "keep this node's certificates renewed, unattended", load: () => import("./agent.ts") },
   // Rotation
 ];

@@ -26,6 +26,10 @@ const KUBECONFIGS: Readonly<Record<NodeRole, readonly [string, ...string[]]>> = 
  * that is valid now. It keeps the credential that `node` holds: after a renewal, open another from the new graph.
  */
 export function nodeClient(node: NodeGraph, role: NodeRole, overrides: Partial<Connection> = {}): ApiClient {
+  return new ApiClient({ ...nodeConnection(node, role), ...overrides });
+}
+
+export function nodeConnection(node: NodeGraph, role: NodeRole): Connection {
   const now = new Date();
   const candidates = KUBECONFIGS[role].flatMap((name) => {
     const client = node.clients.find((each) => each.name === name);
@@ -41,12 +45,11 @@ export function nodeClient(node: NodeGraph, role: NodeRole, overrides: Partial<C
   const { client, credential } = chosen;
   const fault = faultOf(credential);
   if (fault || !credential.key) throw new KubetrustError(`cannot use ${credential.name}: ${fault}`);
-  return new ApiClient({
+  return {
     ...serverOf(node, client),
     certificate: formatCertificates([credential.certificate, ...credential.chain]),
     key: formatPrivateKey(credential.key),
-    ...overrides,
-  });
+  };
 }
 
 /** A kubeconfig's server and the CAs that it trusts, without a credential. */

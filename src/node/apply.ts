@@ -1,8 +1,8 @@
 // Carries out a plan on this machine: writes through the transaction, restarts one at a time, then handshakes.
 import { setTimeout as sleep } from "node:timers/promises";
-import { formatDuration, SECOND } from "../input/duration.ts";
+import { formatDuration, formatTime, SECOND } from "../input/duration.ts";
 import { KubetrustError, messageOf } from "../input/errors.ts";
-import { reloadDelay } from "../trust/lifetime.ts";
+import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
 import { afterSteps, type Plan, requireSafe, type Step } from "../trust/plan.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
 import type { NodeFiles } from "./files.ts";
@@ -145,7 +145,8 @@ class Run {
   }
 
   #debt({ consumer, reason }: Debt): Debt {
-    return { consumer, reason, port: endpointOf(this.#node, consumer)?.port };
+    const end = heldUntil(this.#node, consumer);
+    return { consumer, reason, port: endpointOf(this.#node, consumer)?.port, until: end && formatTime(end) };
   }
 
   async #restart({ consumer, reason }: Debt): Promise<void> {

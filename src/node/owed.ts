@@ -12,6 +12,8 @@ export interface Debt {
   readonly reason: string;
   /** Where the consumer listens, to tell one of its processes from the next. */
   readonly port?: number | undefined;
+  /** When the first certificate ends that the consumer holds and does not reload. */
+  readonly until?: string | undefined;
 }
 
 export interface Owed extends Debt {
@@ -56,6 +58,7 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
     owed.set(debt.consumer, {
       ...debt,
       since: earlier?.since ?? formatTime(new Date()),
+      until: [earlier?.until, debt.until].sort()[0],
       process: listenerOn(debt.port),
       change: earlier ? undefined : change,
     });

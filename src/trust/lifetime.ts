@@ -44,8 +44,25 @@ export function issuedAt({ notBefore, notAfter }: Certificate, issuer?: Certific
  */
 export function dueAt(certificate: Certificate, reloadDelay = 0, issuer?: Certificate): Date {
   const lifetime = certificate.notAfter.getTime() - issuedAt(certificate, issuer).getTime();
-  const needed = reloadDelay > RELOAD_MARGIN / 2 ? reloadDelay + RELOAD_MARGIN : 0;
-  return later(certificate.notAfter, -Math.min(Math.max(lifetime / 3, needed), (2 * lifetime) / 3));
+  return later(certificate.notAfter, -Math.min(Math.max(lifetime / 3, leadFor(reloadDelay)), (2 * lifetime) / 3));
+}
+
+function leadFor(reloadDelay: number): number {
+  return reloadDelay > RELOAD_MARGIN / 2 ? reloadDelay + RELOAD_MARGIN : 0;
+}
+
+/** The shortest lifetime at which `dueAt` leaves a consumer with this delay all the time that it needs. */
+export function shortestSafeLifetime(reloadDelay: number): number {
+  return (3 * leadFor(reloadDelay)) / 2;
+}
+
+/** When a consumer that has loaded the graph's content stops working, unless it is restarted. */
+export function heldUntil(graph: TrustGraph, consumer: string): Date | undefined {
+  const reloads = graph.consumers.find(({ name }) => name === consumer)?.reloads ?? [];
+  const [first, ...others] = [...reloads].flatMap(([name, reload]) =>
+    reload === "restart" ? (find(graph, "credential", name)?.certificate.notAfter ?? []) : [],
+  );
+  return first && earliest(first, ...others);
 }
 
 /** The longest that any consumer which reloads by itself may go on using the old content of a material. */

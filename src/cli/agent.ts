@@ -1,0 +1,58 @@
+import { setFlagsFromString } from "node:v8";
+import type { Command } from "commander";
+import { runAgent } from "../daemon/agent/agent.ts";
+import { createLog } from "../daemon/log.ts";
+import { SECOND } from "../input/duration.ts";
+import { printable } from "../input/text.ts";
+import { discoverNode } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { policyNotices, requestFor } from "../trust/policy.ts";
+import { planRenewal } from "../trust/renewal.ts";
+import { type AgentFlags, addAgentOptions, agentFlagsOf } from "./agent-options.ts";
+import { formatPlan } from "./change-options.ts";
+import { addExamples } from "./options.ts";
+import { printNotice, warn } from "./terminal.ts";
+
+interface Options extends AgentFlags {
+  readonly dryRun?: boolean;
+}
+
+export function define(command: Command): void {
+  const settings = addAgentOptions(command);
+  command
+    .option("--once", "do what is due now, and end")
+    .option("--dry-run", "check the settings, print the renewal that is due now, and change nothing")
+    .action(() => run(agentFlagsOf<Options>(command, settings)));
+  addExamples(
+    command,
+    "kubetrust agent --validity 15m",
+    "kubetrust agent --every 2h --validity 6h --lifetime admin.conf=3h --listen 127.0.0.1:9793",
+    "kubetrust agent --config /etc/kubetrust/agent.yaml --dry-run",
+  );
+}
+
+async function run(options: Options): Promise<void> {
+  const files = new NodeFiles(options.root);
+  if (options.dryRun) return await preview(files, options);
+  // By default V8 trades memory for speed, which a process that mostly sleeps has no use for.
+  for (const flag of ["--optimize-for-size", "--semi-space-growth-factor=1"]) setFlagsFromString(flag);
+  const stop = new AbortController();
+  for (const signal of ["SIGTERM", "SIGINT"]) {
+    process.once(signal, () => {
+      stop.abort();
+      // A restart that is still being waited for stays owed, and its Lease runs out.
+      setTimeout(() => process.exit(), 10 * SECOND).unref();
+    });
+  }
+  const isWell = await runAgent(files, options, createLog(options.logLevel), stop.signal);
+  if (!isWell && options.once) process.exitCode = 1;
+}
+
+async function preview(files: NodeFiles, options: Options): Promise<void> {
+  const node = discoverNode(files, options);
+  const plan = await planRenewal(node, requestFor(node, options, new Date(), true));
+  for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
+  for (const { message, fix } of policyNotices(node, options)) warn(message, fix);
+  for (const error of plan.errors) printNotice(error);
+  if (plan.errors.length > 0) process.exitCode = 1;
+}

@@ -1,0 +1,31 @@
+import { fillReserve } from "../../node/reserve.ts";
+import { isInterrupted } from "../../node/transaction.ts";
+import type { Context, Duty, Progress } from "./duty.ts";
+import { loopbackDuty } from "./loopback.ts";
+import { renewalDuty } from "./renewal.ts";
+import { restartDuty } from "./restarts.ts";
+
+/** In the order of a round: whatever writes comes before the restarts, so that one restart serves all of them. */
+export function dutiesOf(context: Context): Duty[] {
+  return [
+    recoveryDuty(context),
+    renewalDuty(context),
+    loopbackDuty(context),
+    restartDuty(context),
+    reserveDuty(context),
+  ];
+}
+
+function recoveryDuty({ node }: Context): Duty {
+  // Taking the lock is what brings an interrupted change to an end.
+  const run = async (): Promise<Progress> => (isInterrupted(node.files) ? await node.locked(async () => ({})) : {});
+  return { name: "recovery", run };
+}
+
+function reserveDuty({ node }: Context): Duty {
+  async function run(): Promise<Progress> {
+    fillReserve(node.files);
+    return {};
+  }
+  return { name: "reserve", run };
+}

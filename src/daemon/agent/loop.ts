@@ -1,0 +1,87 @@
+// When the agent's duties run.
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, MINUTE, SECOND } from "../../input/duration.ts";
+import type { Log } from "../log.ts";
+import type { Duty, Progress } from "./duty.ts";
+
+/** No timer is set for longer: timers stand still while a machine is suspended, and know nothing of its clock. */
+const TICK = SECOND;
+const ROUTINE = MINUTE;
+const JUMP = 5 * SECOND;
+
+export interface LoopOptions {
+  readonly duties: readonly Duty[];
+  readonly log: Log;
+  /** Differs whenever the node's files have changed. */
+  readonly stamp: () => string;
+  readonly longestBackOff: number;
+  /** Ends after the first round that leaves nothing unfinished. */
+  readonly once: boolean;
+  readonly signal: AbortSignal;
+  readonly onFailure: (duty: string) => void;
+  /** `failing` names the duties whose last run failed. */
+  readonly afterRound: (failing: readonly string[]) => Promise<void>;
+}
+
+interface State {
+  readonly duty: Duty;
+  progress: Progress;
+  failures: number;
+  /** On the monotonic clock. */
+  retryAt: number;
+}
+
+/** Runs until `signal` aborts. Returns whether every duty's last run succeeded. */
+export async function runDuties(options: LoopOptions): Promise<boolean> {
+  const { duties, once, signal, stamp, afterRound } = options;
+  const states = duties.map((duty): State => ({ duty, progress: {}, failures: 0, retryAt: 0 }));
+  const failing = (): string[] => states.filter(({ failures }) => failures > 0).map(({ duty }) => duty.name);
+  while (!signal.aborted) {
+    const seen = stamp();
+    for (const state of states) {
+      if (!signal.aborted && performance.now() >= state.retryAt) await attempt(state, options);
+    }
+    await afterRound(failing());
+    if (once && !states.some(({ progress }) => progress.unfinished)) break;
+    await rest(states, seen, options);
+  }
+  for (const duty of duties) await duty.close?.();
+  return failing().length === 0;
+}
+
+async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOptions): Promise<void> {
+  const duty = state.duty.name;
+  try {
+    state.progress = await state.duty.run();
+    if (state.failures > 0) log.info({ duty }, "recovered");
+    state.failures = 0;
+  } catch (error) {
+    const delay = Math.min(SECOND * 2 ** state.failures++, longestBackOff);
+    state.progress = {};
+    state.retryAt = performance.now() + delay;
+    log.error({ duty, error, retryIn: formatDuration(delay) }, "failed");
+    onFailure(duty);
+  }
+}
+
+/** Returns when there is a reason for another round. */
+async function rest(states: readonly State[], seen: string, { log, stamp, signal }: LoopOptions): Promise<void> {
+  const [start, offset] = [performance.now(), Date.now() - performance.now()];
+  const isDue = ({ failures, retryAt, progress: { next } }: State): boolean =>
+    failures > 0 ? performance.now() >= retryAt : next !== undefined && Date.now() >= next.getTime();
+  let previous = stamp();
+  let unsettled = 0;
+  while (await sleep(TICK, true, { signal }).catch(() => false)) {
+    const jump = Date.now() - performance.now() - offset;
+    if (Math.abs(jump) > JUMP) {
+      log.warn({ by: `${jump < 0 ? "-" : ""}${formatDuration(jump)}` }, "the clock jumped, or the machine slept");
+      for (const state of states) state.retryAt = 0;
+      return;
+    }
+    // Another program may be between a key and its certificate, so files that are still changing get a moment.
+    const current = stamp();
+    const isChanging = current !== previous && ++unsettled < 5;
+    previous = current;
+    if (!isChanging && (current !== seen || states.some(isDue) || performance.now() - start >= ROUTINE)) return;
+  }
+}

@@ -1,0 +1,63 @@
+import { earliest, formatTime, later, SECOND } from "../../input/duration.ts";
+import { KubetrustError } from "../../input/errors.ts";
+import type { NodeGraph } from "../../node/discover.ts";
+import { upgradeSign } from "../../node/upgrade.ts";
+import { allOf } from "../../trust/model.ts";
+import type { Notice } from "../../trust/plan.ts";
+import { governed, OVERLONG, policyNotices, renewalTime, requestFor } from "../../trust/policy.ts";
+import { planRenewal, type RenewalPlan } from "../../trust/renewal.ts";
+import type { Context, Duty, Progress } from "./duty.ts";
+import { Repairs } from "./repairs.ts";
+
+/** Renews what is due, broken, or longer-lived than the settings allow. */
+export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
+  const repairs = new Repairs();
+  let told = new Set<string>();
+
+  function overlong(graph: NodeGraph, now: Date): string[] {
+    const { alsoDue } = requestFor(graph, settings, now, true);
+    return governed(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
+  }
+
+  function planner(graph: NodeGraph): Promise<RenewalPlan> {
+    const now = new Date();
+    // An upgrade writes certificates of its own. They work, so they are left until it has ended.
+    const shorten = overlong(graph, now).length > 0 && repairs.allowed && !upgradeSign(graph.files, now);
+    return planRenewal(graph, requestFor(graph, settings, now, shorten));
+  }
+
+  /** Each once, for as long as it holds. */
+  function tell(notices: readonly Notice[]): void {
+    for (const { message, fix } of notices) if (!told.has(message)) log.warn({ fix }, message);
+    told = new Set(notices.map(({ message }) => message));
+  }
+
+  async function run(): Promise<Progress> {
+    const { plan } = await node.change(planner);
+    for (const { after, reason } of plan.renewed) {
+      log.info({ certificate: after.name, reason, expires: formatTime(after.certificate.notAfter) }, "renewed");
+      metrics.renewals.inc({ certificate: after.name });
+    }
+    for (const { material, reason } of plan.repaired) log.info({ path: material.location.path, reason }, "updated");
+    if (plan.renewed.some(({ reason }) => reason === OVERLONG)) repairs.record();
+
+    const [{ graph }, now] = [node, new Date()];
+    // That the cluster will stop unless renewal runs again is no news here.
+    tell([...policyNotices(graph, settings), ...plan.warnings.filter(({ fix }) => !fix?.includes("schedule"))]);
+    const [error, ...others] = [...plan.errors, ...node.lostCopies];
+    if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
+    const left = overlong(graph, now);
+    if (left.length > 0 && !repairs.allowed) throw repairs.conflict(left.join(", "));
+
+    // What someone else should renew is taken over, if the CA's key is here, once it has expired.
+    const ends = allOf(graph, "credential").map(({ certificate }) => later(certificate.notAfter, SECOND));
+    const [first, ...rest] = [
+      ...governed(graph).flatMap((each) => renewalTime(graph, settings, each) ?? []),
+      ...ends.filter((end) => end > now),
+      ...(left.length > 0 ? [later(now, 5 * SECOND)] : []),
+    ];
+    return { next: first && earliest(first, ...rest) };
+  }
+
+  return { name: "renewal", run };
+}

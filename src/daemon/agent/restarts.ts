@@ -1,0 +1,107 @@
+import { later, SECOND } from "../../input/duration.ts";
+import { KubetrustError } from "../../input/errors.ts";
+import { applyPlan } from "../../node/apply.ts";
+import { ailment } from "../../node/health.ts";
+import { type Owed, owedRestarts } from "../../node/owed.ts";
+import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
+import { upgradeSign } from "../../node/upgrade.ts";
+import { governed } from "../../trust/policy.ts";
+import type { Context, Duty, Progress } from "./duty.ts";
+import { Turns } from "./turns.ts";
+
+/** Half of the time that a process had left is spent on waiting, at most. The rest is for the restart. */
+function isUrgent({ since, until }: Owed, now: Date): boolean {
+  return until !== undefined && 2 * now.getTime() >= Math.min(Date.parse(since), now.getTime()) + Date.parse(until);
+}
+
+/** Makes the restarts that any duty or command has left owed. */
+export function restartDuty(context: Context): Duty {
+  const { node, settings, log, metrics } = context;
+  const turns = new Turns(context);
+  /** Components that did not come back from a restart. */
+  const sick = new Set<string>();
+  let lastWait: string | undefined;
+
+  /** In the order in which they are to be made. */
+  function debts(): Owed[] {
+    const owed = owedRestarts(node.files);
+    return node.graph.consumers.flatMap(({ name }) => owed.filter(({ consumer }) => consumer === name));
+  }
+
+  /** One component that does not come back must not use up the time of the others, or of the next renewal. */
+  function timeoutFor(consumer: string): number {
+    const ends = [
+      ...debts().flatMap((debt) => (debt.consumer !== consumer && debt.until ? Date.parse(debt.until) : [])),
+      ...governed(node.graph).map(({ certificate }) => certificate.notAfter.getTime()),
+    ];
+    const left = Math.min(...ends.map((end) => end - Date.now()).filter((time) => time > 0));
+    return Math.min(settings.restartTimeout ?? RESTART_TIMEOUT, Math.max(left / 2, 10 * SECOND));
+  }
+
+  /** Returns why this can't be done from here, if it can't. */
+  function restart(name: string): Promise<string | undefined> {
+    return node.locked(async (options) => {
+      const { restarted, owed } = await applyPlan(
+        node.graph,
+        { steps: [] },
+        {
+          ...options,
+          restartCommand: settings.restartCommand,
+          restartTimeout: timeoutFor(name),
+          inTurn: async (consumer, perform) => (consumer === name ? await perform() : undefined),
+        },
+      );
+      for (const { component, confirmed } of restarted) {
+        log.info({ component, confirmed }, "restarted");
+        metrics.restarts.inc({ component });
+      }
+      return owed.find(({ component }) => component === name)?.obstacle;
+    });
+  }
+
+  async function requireRecovered(): Promise<void> {
+    for (const consumer of sick) {
+      const trouble = await ailment(node.graph, consumer);
+      if (trouble)
+        throw new KubetrustError(`${consumer} has not recovered from its restart: ${trouble}`, {
+          fix: `look at the log of ${consumer}`,
+        });
+      sick.delete(consumer);
+    }
+  }
+
+  async function run(): Promise<Progress> {
+    const failures: unknown[] = [];
+    const impossible: string[] = [];
+    let wait: string | undefined;
+    let upgrade: string | undefined;
+    for (const debt of settings.restart ? debts() : []) {
+      const { consumer } = debt;
+      upgrade = upgradeSign(node.files, new Date());
+      // What is not running can't be missed, so it needs no turn.
+      const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
+      const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turns.obstacle()));
+      if (obstacle && !isUrgent(debt, new Date())) {
+        wait = obstacle;
+        continue;
+      }
+      if (obstacle) log.warn({ component: consumer, obstacle }, "expiry is near, so the restart goes ahead");
+      const why = await restart(consumer).catch((error: unknown) => {
+        failures.push(error);
+        if (needsTurn) sick.add(consumer);
+      });
+      if (why) impossible.push(`${consumer} is owed a restart, but ${why}`);
+    }
+    // The turn is kept after a failure, so that the other nodes leave theirs running for as long as they can.
+    if (failures.length > 0) throw failures[0];
+    await requireRecovered();
+    if (wait !== lastWait && wait) log.info({ reason: wait }, "holding restarts");
+    lastWait = wait;
+    if (!wait || upgrade) await turns.end();
+    if (wait) return { next: later(new Date(), 2 * SECOND), unfinished: !upgrade };
+    if (impossible.length === 0) return {};
+    throw new KubetrustError(impossible.join("; "), { fix: "restart it yourself, or give --restart-command" });
+  }
+
+  return { name: "restarts", run, close: () => turns.end() };
+}

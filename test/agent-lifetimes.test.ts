@@ -1,0 +1,48 @@
+// needs: control-plane
+// takes: 295s
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { leaf, logged, secondsLeft, startAgent } from "./agent/running.ts";
+import { requireWorkingControllers, startKubeletRequests } from "./agent/workload.ts";
+import { createNode, ok, startControlPlane, startRequestLoop } from "./harness/lab.ts";
+
+const LEAVES = ["apiserver", "apiserver-etcd-client", "etcd/server", "etcd/peer", "front-proxy-client"];
+const KUBECONFIGS = ["admin.conf", "super-admin.conf", "controller-manager.conf", "scheduler.conf"];
+
+test("a control plane lives through three lifetimes of 90-second certificates", async () => {
+  const node = await createNode({ kubelet: true });
+  const plane = await startControlPlane(node, { fill: true });
+  const pids = ["etcd", "kube-apiserver"].map((name) => plane.pid(name));
+  const loop = await startRequestLoop(node, { kubeconfig: "/etc/kubernetes/admin.conf", writes: true, interval: 200 });
+  const kubelet = await startKubeletRequests(node);
+
+  const agent = startAgent(node, ["--validity", "90s"]);
+  await agent.printed(/"renewed"/);
+  const seen = new Map([...LEAVES, ...KUBECONFIGS].map((name) => [name, new Set<string>()]));
+  for (const end = Date.now() + 270_000; Date.now() < end; await sleep(2000)) {
+    for (const [name, serials] of seen) {
+      const certificate = leaf(node, name);
+      const left = secondsLeft(certificate);
+      assert.ok(left > 0 && left <= 90, `${name} has ${left} s left`);
+      serials.add(certificate.serialNumber);
+    }
+  }
+  await requireWorkingControllers(node, "last");
+
+  assert.deepEqual((await loop.stop()).failures, []);
+  await kubelet.loop.stop();
+  assert.deepEqual(kubelet.otherFailures(), []);
+  assert.ok(kubelet.cut().length < kubelet.serials.size, kubelet.cut().join("\n"));
+  assert.deepEqual(await loop.lostWrites(), []);
+  assert.ok(loop.requests > 300, `only ${loop.requests} requests`);
+  for (const [name, serials] of seen) assert.ok(serials.size >= 5, `${name} had only ${serials.size} certificates`);
+  assert.deepEqual([plane.pid("etcd"), plane.pid("kube-apiserver")], pids);
+  assert.deepEqual([...new Set(plane.restarts)], ["kube-controller-manager", "kube-scheduler"]);
+  assert.deepEqual(plane.crashes, []);
+  assert.deepEqual(logged(agent, "failed"), []);
+  assert.match(agent.stderr, /apiserver-kubelet-client is reread only every 5m, so it gets 9m instead of 1m30s/);
+  await ok(node.etcdctl(["endpoint", "health"]));
+  assert.equal((await agent.stop(15_000)).status, 0);
+  await plane.stop();
+});
