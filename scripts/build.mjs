@@ -1,5 +1,5 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
-import { chmodSync, rmSync, writeFileSync } from "node:fs";
+import { chmodSync, copyFileSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 import { bundleNotices } from "./notices.mjs";
 
@@ -37,3 +37,5 @@ const results = await Promise.all([
 ]);
 writeFileSync("dist/THIRD-PARTY-NOTICES.txt", bundleNotices(results));
 chmodSync("dist/kubetrust.cjs", 0o755);
+// `npm run api` writes this file, and a test keeps it true.
+copyFileSync("api/index.d.ts", "dist/index.d.ts");

@@ -3,7 +3,7 @@ import { earliest, later } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import { authorityIdentity, leafIdentity } from "../x509/identity.ts";
-import { describeKey, type KeyType } from "../x509/key.ts";
+import { describeKey } from "../x509/key.ts";
 import { coversHost, type San, sameSan } from "../x509/names.ts";
 import { timeFault, verifyChain } from "../x509/verify.ts";
 import { distinct, missingFrom } from "./bundle.ts";
@@ -44,7 +44,7 @@ export interface Context {
   readonly names: readonly San[];
   /** The CAs that the targets and Secrets held at the start, among which is the issuer of whatever is being served. */
   readonly knownAuthorities: () => readonly Certificate[];
-  readonly newKey: (type: KeyType) => Promise<KeyObject>;
+  readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
   /** Neither start a CA rotation nor move one on. */
   readonly hold: boolean;
 }
@@ -179,11 +179,9 @@ async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Da
   return keyType && describeKey(leaf.key) !== keyType ? await renew(`its key is not ${keyType}`) : undefined;
 }
 
-const DEFAULT_KEY_TYPE: KeyType = "ECDSA-P256";
-
 async function newCa(context: Context, former: readonly Certificate[], why: string, now: Date): Promise<Move> {
-  const { service, keyType = DEFAULT_KEY_TYPE, caValidity = DEFAULT_CA_VALIDITY } = context.settings;
-  const key = await context.newKey(keyType);
+  const { service, caValidity = DEFAULT_CA_VALIDITY } = context.settings;
+  const key = await context.newKey("ca");
   // A common name has at most 64 characters.
   const identity = authorityIdentity(`${service.slice(0, 40)}-ca@${Math.floor(now.getTime() / 1000)}`, 0);
   const certificate = selfSign({ identity, key, validity: caValidity, now });
@@ -193,8 +191,8 @@ async function newCa(context: Context, former: readonly Certificate[], why: stri
 }
 
 async function newLeaf(context: Context, ca: WebhookCa, kept: readonly San[], why: string, now: Date): Promise<Move> {
-  const { service, caSecret, keyType = DEFAULT_KEY_TYPE, validity = DEFAULT_VALIDITY } = context.settings;
-  const key = await context.newKey(keyType);
+  const { service, caSecret, validity = DEFAULT_VALIDITY } = context.settings;
+  const key = await context.newKey("leaf");
   const sans = [...context.names, ...kept.filter((san) => !context.names.some((name) => sameSan(name, san)))];
   const identity = leafIdentity({ commonName: service, sans, usages: ["server"] });
   const certificate = issue({ identity, key, validity, now }, { ...ca, name: caSecret });

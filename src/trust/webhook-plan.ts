@@ -4,12 +4,12 @@ import { earliest, formatDuration, later } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import { stringAt, valueAt } from "../input/yaml.ts";
 import type { Certificate } from "../x509/certificate.ts";
-import { generateKey, type KeyType } from "../x509/key.ts";
-import { canonicalIp, type San } from "../x509/names.ts";
+import { generateKey, keyTypeOf } from "../x509/key.ts";
+import { canonicalIp, coversHost, type San } from "../x509/names.ts";
 import { distinct } from "./bundle.ts";
 import type { Finding } from "./findings.ts";
 import { type Bundle, type Credential, graphOf, type Link, type TrustGraph } from "./model.ts";
-import { brokenLinks, type Plan, requireSafe, type Step } from "./plan.ts";
+import { afterSteps, brokenLinks, type Plan, requireSafe, type Step } from "./plan.ts";
 import { afterMove, type Context, type Move, nextDue, nextMove, type WebhookState } from "./webhook-moves.ts";
 import { claims, type Restrictions, type WebhookObjects } from "./webhook-owners.ts";
 import {
@@ -22,7 +22,7 @@ import {
   secretOwner,
   type WebhookCa,
 } from "./webhook-secrets.ts";
-import type { WebhookSettings } from "./webhook-settings.ts";
+import { DEFAULT_KEY_TYPE, type WebhookSettings } from "./webhook-settings.ts";
 import { describeTarget, type Target } from "./webhook-targets.ts";
 
 export interface WebhookPlan {
@@ -38,10 +38,6 @@ export interface WebhookPlan {
   readonly next: Date | undefined;
 }
 
-export interface PlanOptions extends Restrictions {
-  readonly newKey?: (type: KeyType) => Promise<KeyObject>;
-}
-
 /** Two whole rotations are about 25. */
 const MAX_MOVES = 60;
 
@@ -50,9 +46,9 @@ export async function planWebhook(
   settings: WebhookSettings,
   objects: WebhookObjects,
   now: Date,
-  options: PlanOptions = {},
+  restrictions: Restrictions = {},
 ): Promise<WebhookPlan> {
-  const { writable, blocked, problems } = claims(settings, objects, options);
+  const { writable, blocked, problems } = claims(settings, objects, restrictions);
   if (blocked) return { moves: [], problems, ca: undefined, leaf: undefined, targets: [], next: undefined };
   const start = stateOf(settings, objects, writable);
 
@@ -61,25 +57,34 @@ export async function planWebhook(
     if (!parsed.has(caBundle)) parsed.set(caBundle, certificatesIn(caBundle));
     return parsed.get(caBundle) ?? [];
   };
+  // A target that may not be written adds no name to the certificate, and does not lose the one that it has.
+  const served = objects.targets.filter(({ host }) => coversHost(start.leaf.value?.certificate.sans ?? [], host));
+  const hosts = new Set([...writable, ...served].map(({ host }) => host));
+  const keyLike = (pair: KeyPair | undefined): Promise<KeyObject> =>
+    generateKey(settings.keyType ?? (pair && keyTypeOf(pair.key)) ?? DEFAULT_KEY_TYPE);
   const context: Context = {
     settings,
-    names: [...settings.names, ...[...new Set(writable.map(({ host }) => host))].map(sanFor)],
+    names: [...settings.names, ...[...hosts].map(sanFor)],
     knownAuthorities: (): Certificate[] =>
       distinct([
         ...writable.flatMap(({ caBundle }) => read(caBundle)),
         ...[objects.caSecret, objects.secret].flatMap(authoritiesIn),
       ]),
-    newKey: options.newKey ?? generateKey,
+    newKey: (owner) => keyLike(start[owner].value ?? start.ca.value),
     hold: false,
   };
-  let moves = await movesToRest(start, context, now);
-  // Without a leaf no link works, so none can break.
-  if (moves.length > 0 && start.leaf.value) {
+  const repairs = await movesToRest(start, { ...context, hold: true }, now);
+  const rotation = await movesToRest(repairs.reduce(afterMove, start), context, now);
+  let moves = [...repairs, ...rotation];
+  // Without a leaf or a CA no link works, so none can break.
+  if (moves.length > 0 && (start.leaf.value || start.ca.value)) {
     const graph = graphFor(settings, start.leaf.value, objects.targets, read);
-    const [broken] = brokenLinks(graph, asPlan(settings, moves, read), now);
+    const steps = (some: readonly Move[]): Plan => asPlan(settings, some, read);
+    requireSafe(graph, steps(repairs), now);
+    // What the repairs make work counts too, so the rotation is checked from where they end.
+    const [broken] = brokenLinks(afterSteps(graph, steps(repairs).steps), steps(rotation), now);
     if (broken) {
-      moves = await movesToRest(start, { ...context, hold: true }, now);
-      requireSafe(graph, asPlan(settings, moves, read), now);
+      moves = repairs;
       problems.push({
         code: "rotation-held",
         severity: "error",
@@ -167,13 +172,18 @@ function bundleOf(target: Target, certificates: readonly Certificate[]): Bundle 
 }
 
 /** The server may present a replaced leaf for the grace period, and an API server use a replaced bundle briefly. */
-function graphFor(settings: WebhookSettings, leaf: KeyPair, all: readonly Target[], read: Read): TrustGraph {
+function graphFor(
+  settings: WebhookSettings,
+  leaf: KeyPair | undefined,
+  all: readonly Target[],
+  read: Read,
+): TrustGraph {
   const targets = all.filter(({ unverified }) => !unverified);
   const bundles = targets.map((target) => bundleOf(target, read(target.caBundle)));
   const presenter = `Service ${settings.service}`;
   const verifier = (target: Target): string => `the API server, for ${describeTarget(target)}`;
   return graphOf(
-    [credentialOf(settings, leaf), ...bundles],
+    leaf ? [credentialOf(settings, leaf), ...bundles] : bundles,
     [
       { name: presenter, reloads: new Map([[settings.secret, settings.grace]]) },
       ...targets.map((target) => ({

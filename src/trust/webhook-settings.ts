@@ -8,6 +8,7 @@ export const DEFAULT_SECRET = "manager-serving-cert";
 export const DEFAULT_CA_SECRET = "webhook-serving-ca";
 export const DEFAULT_VALIDITY: number = YEAR;
 export const DEFAULT_CA_VALIDITY: number = 10 * YEAR;
+export const DEFAULT_KEY_TYPE: KeyType = "ECDSA-P256";
 /** Three times the longest that a kubelet takes, by default, to update a mounted Secret. */
 const DEFAULT_GRACE = 5 * MINUTE;
 /** For every API server's watch to deliver a changed caBundle. */
