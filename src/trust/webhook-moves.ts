@@ -154,18 +154,21 @@ function outlasts({ notAfter }: Certificate, validity: number | undefined, now: 
   return validity !== undefined && notAfter > later(now, validity + BACKDATING);
 }
 
-/** A leaf that ends with its CA gains nothing from renewal: the CA's rotation replaces it. */
-function leafDueAt({ certificate }: KeyPair, ca: WebhookCa, grace: number): Date {
-  return certificate.notAfter < authorityEnd(ca) ? dueAt(certificate, grace) : later(authorityEnd(ca), 1);
+function leafDueAt({ certificate }: KeyPair, ca: WebhookCa, { grace, propagation }: WebhookSettings): Date {
+  // A leaf that ends with its CA gains nothing from renewal: the CA's rotation replaces it.
+  if (certificate.notAfter >= authorityEnd(ca)) return later(authorityEnd(ca), 1);
+  const [due, caDue] = [dueAt(certificate, grace), dueAt(ca.certificate)];
+  // Nothing is issued while a new CA spreads, so a renewal that would fall in that time comes before it.
+  return due > caDue && due <= later(caDue, propagation) ? caDue : due;
 }
 
 /** When a state that is at rest next needs a move. */
-export function nextDue({ ca, leaf }: WebhookState, { grace }: WebhookSettings): Date | undefined {
-  return ca.value && leaf.value && earliest(dueAt(ca.value.certificate), leafDueAt(leaf.value, ca.value, grace));
+export function nextDue({ ca, leaf }: WebhookState, settings: WebhookSettings): Date | undefined {
+  return ca.value && leaf.value && earliest(dueAt(ca.value.certificate), leafDueAt(leaf.value, ca.value, settings));
 }
 
 async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Date): Promise<Move | undefined> {
-  const { validity, keyType, grace } = context.settings;
+  const { validity, keyType } = context.settings;
   const { certificate } = leaf;
   const renew = (reason: string, kept: readonly San[] = []): Promise<Move> => newLeaf(context, ca, kept, reason, now);
   const [fault] = verifyChain(certificate, { intermediates: [], roots: [ca.certificate], usage: "server", now }).faults;
@@ -174,7 +177,7 @@ async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Da
   const lacking = context.names.find(({ value }) => !coversHost(sans, value));
   // The old names stay until the next renewal: a renamed Service is still being called by its old one.
   if (lacking) return await renew(`the certificate is not valid for ${lacking.value}`, sans);
-  if (now >= leafDueAt(leaf, ca, grace)) return await renew("the certificate is due for renewal");
+  if (now >= leafDueAt(leaf, ca, context.settings)) return await renew("the certificate is due for renewal");
   if (outlasts(certificate, validity, now)) return await renew("the certificate lasts longer than was asked for");
   return keyType && describeKey(leaf.key) !== keyType ? await renew(`its key is not ${keyType}`) : undefined;
 }
