@@ -6,12 +6,8 @@ import { medians, report } from "./measure.ts";
 const folder = writeFiles(scratch(), {
   ...FILES,
   "user.yaml": example("user.yaml"),
-  "cluster.yaml": clusterYaml({
-    namedCertificates: ["named.crt"],
-    kubelet: { token: "token" },
-    config: "user.yaml",
-    endpoint: "172.16.2.235",
-  }),
+  "canonical.yaml": clusterYaml({ config: "user.yaml" }),
+  "named.yaml": clusterYaml({ namedCertificates: ["named.crt"], kubelet: { token: "token" } }),
   "large.yaml": "#".repeat(2 ** 20 + 1),
   "deep.yaml": "[".repeat(2 ** 20),
   "aliases.yaml": `a0: &a0 x\n${Array.from({ length: 40 }, (_, at) => `a${at + 1}: &a${at + 1} [*a${at}, *a${at}]\n`).join("")}`,
@@ -35,8 +31,8 @@ const refusal = (file: string) => async () => {
 const time = await medians(
   {
     node: [process.execPath, "-e", ""],
-    "k8s-snap": render("cluster.yaml", "k8s-snap"),
-    machineconfig: render("cluster.yaml", "machineconfig"),
+    "k8s-snap": render("canonical.yaml", "k8s-snap"),
+    machineconfig: render("named.yaml", "machineconfig"),
     oversized: refusal("large.yaml"),
     "deeply nested": refusal("deep.yaml"),
     "alias-multiplying": refusal("aliases.yaml"),

@@ -6,6 +6,7 @@ import { type LinkFault, linkFaults } from "../trust/links.ts";
 import { graphOf, type Link } from "../trust/model.ts";
 import { selectNamed } from "../trust/sni.ts";
 import { type Certificate, parseCertificates } from "../x509/certificate.ts";
+import { detailsOf } from "../x509/details.ts";
 import { leafIdentity } from "../x509/identity.ts";
 import { describeKey, parsePrivateKey } from "../x509/key.ts";
 import { parseSan } from "../x509/names.ts";
@@ -70,7 +71,17 @@ function pairIn(config: Config | undefined, name: string): KeyPair | undefined {
   return { source, certificates, key: key ? parsePrivateKey(key, `${name}-key of the config`) : undefined };
 }
 
-function checkConfig({ inputs, format, config, now }: Checked): string[] {
+/** The CA that the merged config ends up with: the document's, unless the user's config has a say in it. */
+function mergedCa({ inputs, config }: Checked, name: "ca" | "client-ca"): KeyPair | undefined {
+  if (!config) return undefined;
+  const user = inputs.snap?.user.config ?? {};
+  const given = name === "ca" ? inputs.rootCa : inputs.clientCa;
+  if (!given || `${name}-crt` in user || `${name}-key` in user) return pairIn(config, name);
+  return { ...given, certificates: [given.certificates[0]] };
+}
+
+function checkConfig(checked: Checked): string[] {
+  const { inputs, format, config, now } = checked;
   if (config?.["datastore-type"] === "external" && !config["datastore-servers"]) {
     throw new InputError("the datastore is external, and the config has no datastore-servers", {
       fix: "set datastore-servers in the config, or read them with --from-cluster",
@@ -79,13 +90,13 @@ function checkConfig({ inputs, format, config, now }: Checked): string[] {
   const authorities = [
     { name: "ca", field: "cas.root", given: inputs.rootCa, signs: "apiserver" },
     { name: "client-ca", field: "cas.client", given: inputs.clientCa, signs: "admin-client" },
-  ];
+  ] as const;
   return authorities.flatMap(({ name, field, given, signs }) => {
     if (!config || !given) return [];
     const fix = `give the CA and its key as ${field}, and leave ${name}-crt and ${name}-key out of the config`;
     if (!config[`${name}-crt`])
       throw new InputError(`the config empties ${name}-crt, so the node would make a CA that nobody trusts`, { fix });
-    const pair = pairIn(config, name);
+    const pair = mergedCa(checked, name);
     if (!pair) return [`${name}-crt or ${name}-key is a template, so it was not checked`];
     requireSigner(pair, now);
     if (!pair.key && !config[`${signs}-crt`]) {
@@ -100,7 +111,8 @@ function checkConfig({ inputs, format, config, now }: Checked): string[] {
       );
     }
     const warnings: string[] = [];
-    if (pair.certificates[0].keyId !== given.certificates[0].keyId) {
+    const [[used], [described]] = [pair.certificates, given.certificates];
+    if (used !== described && used.keyId !== described.keyId) {
       const message = `the config's ${name}-crt is not the CA in ${given.source}, so no kubeconfig made from that CA will work`;
       if (format !== "k8s-snap") throw new InputError(message, { fix });
       warnings.push(message);
@@ -113,21 +125,26 @@ function checkConfig({ inputs, format, config, now }: Checked): string[] {
 }
 
 /** A certificate such as the snap will issue for the API server, from the merged CA and SANs. */
-function expectedServing(config: Config | undefined, now: Date): KeyPair | undefined {
-  const ca = pairIn(config, "ca");
-  if (!config || !ca?.key) return undefined;
+function expectedServing(
+  config: Config,
+  { certificates: [certificate], key }: KeyPair,
+  now: Date,
+): KeyPair | undefined {
+  // The endpoint is always among the SANs, so only a CA's name constraints can rule it out.
+  if (!key || !detailsOf(certificate).nameConstraints) return undefined;
   const sans = namesOf(config).filter((name) => !hasJinja(name));
   const identity = leafIdentity({ commonName: "kube-apiserver", sans: sans.map(parseSan), usages: ["server"] });
-  const issuer = { name: "ca", certificate: ca.certificates[0], chain: [], key: ca.key };
   // It is never stored or sent, so the CA's own key saves making one.
-  const certificate = issue({ identity, key: ca.key, validity: YEAR, now }, issuer);
-  return { source: "the certificate that the node will issue", certificates: [certificate] };
+  const leaf = issue({ identity, key, validity: YEAR, now }, { name: "ca", certificate, chain: [], key });
+  return { source: "the certificate that the node will issue", certificates: [leaf] };
 }
 
-function checkServer({ inputs, format, config, trusted, now }: Checked): string[] {
+function checkServer(checked: Checked): string[] {
+  const { inputs, format, config, trusted, now } = checked;
   const { endpoint, named = [], serving, snap } = inputs;
+  const ca = mergedCa(checked, "ca");
   // The snap's config alone is not tied to the document's CA: checkConfig has said so.
-  const roots = format === "k8s-snap" ? [...trusted, ...(pairIn(config, "ca")?.certificates ?? [])] : trusted;
+  const roots = format === "k8s-snap" ? [...trusted, ...(ca?.certificates ?? [])] : trusted;
   const requireTrusted = (shown: KeyPair, name?: string): void => {
     const [fault] = faultsOf(shown, roots, { usage: "server", name }, now);
     if (!fault) return;
@@ -140,7 +157,7 @@ function checkServer({ inputs, format, config, trusted, now }: Checked): string[
         ? "reissue that certificate with the endpoint among its SANs, or correct the endpoint"
         : fault.code === "unknown-authority"
           ? "list the CA that signed it under cas.server, or under cas.kube if it is the cluster's own"
-          : "replace that certificate",
+          : "replace that certificate or its CA",
     });
   };
   if (!endpoint) {
@@ -151,7 +168,9 @@ function checkServer({ inputs, format, config, trusted, now }: Checked): string[
   const serves = named.filter(({ certificates, names = [] }) =>
     selectNamed([{ certificate: certificates[0], names }], host),
   );
-  const usual = serving ?? pairIn(config ?? snap?.user.config, "apiserver") ?? expectedServing(config, now);
+  const usual =
+    serving ?? pairIn(config ?? snap?.user.config, "apiserver") ?? (config && ca && expectedServing(config, ca, now));
+  if (ca && !usual && serves.length === 0) requireTrusted(ca);
   for (const each of serves.length > 0 || !usual ? serves : [usual]) requireTrusted(each, host);
   // The snap's own certificate always has the endpoint, since a control-plane render puts it in extra-sans.
   if (serves.length > 0 || usual || snap) return [];

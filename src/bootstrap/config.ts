@@ -10,7 +10,7 @@ import { hasJinja, Masks, withoutEscapes } from "./jinja.ts";
 export const LIMITS = { maxBytes: 1024 * 1024, literals: true } as const satisfies YamlOptions;
 
 /** Text that is written without quotes: Jinja that stands for a number, or a number whose type is not known. */
-export class Bare {
+class Bare {
   readonly text: string;
 
   constructor(text: string) {

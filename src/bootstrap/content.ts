@@ -7,7 +7,7 @@ export interface NodeFile {
 }
 
 /** An enabled systemd unit. */
-export interface Unit {
+interface Unit {
   readonly name: string;
   readonly text: string;
 }

@@ -36,7 +36,7 @@ function isCidr(value: string): boolean {
 
 /** A host with or without `https://` and a port. Without either, the port is the API server's usual one. */
 export function parseEndpoint(written: string): Endpoint {
-  const ip = canonicalIp(written.trim());
+  const ip = /:.*:/.test(written) && canonicalIp(written.trim());
   if (ip) return { host: ip, port: 6443 };
   const [, scheme, host = "", digits] = /^(https:\/\/)?(\[.*\]|[^/:*]+)(?::(\d+))?\/?$/.exec(written.trim()) ?? [];
   const port = Number(digits ?? (scheme ? 443 : 6443));

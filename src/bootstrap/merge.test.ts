@@ -59,6 +59,11 @@ test("extra-sans is a union of names however they are spelled, and other lists a
   assert.deepEqual(merged(base, { "extra-sans": [] }), base);
 });
 
+test("a user's config that sets nothing is merged, with a warning", () => {
+  assert.deepEqual(merged(generated, ""), read(generated));
+  assert.deepEqual(merge(generated, "").warnings, ["user.yaml sets nothing"]);
+});
+
 test("null in an argument map survives, from either side", () => {
   const result = merged(
     { "extra-node-kubelet-args": { "--a": "1", "--b": null } },

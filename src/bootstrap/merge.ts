@@ -66,9 +66,10 @@ export function mergeBootstrapConfig({ generated, user, names = {} }: MergeInput
     );
   }
   const config = mergeLayers(base, layer);
+  const unchanged = Object.keys(layer.config).length > 0 ? [] : [`${names.user ?? "the user's config"} sets nothing`];
   return {
     yaml: formatConfig(config),
-    warnings: [...base.warnings, ...layer.warnings],
+    warnings: [...base.warnings, ...layer.warnings, ...unchanged],
     origins: originsOf(config, base, layer),
   };
 }

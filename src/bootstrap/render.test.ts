@@ -1,6 +1,7 @@
 // takes: 5s
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import * as asn from "@peculiar/asn1-x509";
 import fc from "fast-check";
 import { parse, parseAllDocuments, stringify } from "yaml";
 import {
@@ -19,6 +20,7 @@ import {
 import { makeAuthority, makeCredential } from "../../test/harness/pki.ts";
 import { DAY, later, YEAR } from "../input/duration.ts";
 import { parseCertificates } from "../x509/certificate.ts";
+import { encodeExtension } from "../x509/identity.ts";
 import { readConfig } from "./config.ts";
 import { FORMATS } from "./inputs.ts";
 import { providerSettings } from "./provider.ts";
@@ -191,7 +193,24 @@ const inConfig = (name, holder) => ({ [`${name}-crt`]: pem(holder), [`${name}-ke
 const past = { notBefore: later(now, -YEAR), notAfter: later(now, -DAY) };
 const unnamed = { ...canonical, named: [] };
 
+const subtree = new asn.GeneralSubtree({ base: new asn.GeneralName({ dNSName: "example.org" }) });
+const constraints = new asn.NameConstraints({ permittedSubtrees: new asn.GeneralSubtrees([subtree]) });
+const rootWith = (oid, value) => ({
+  ...unnamed,
+  rootCa: pair(makeAuthority("limited", { extensions: [encodeExtension(oid, value)] })),
+});
+
 const refusals = [
+  [
+    "the root CA may not sign for the endpoint",
+    rootWith(asn.id_ce_nameConstraints, constraints),
+    /name constraints that forbid .*api.demo/,
+  ],
+  [
+    "the root CA is for clients alone",
+    rootWith(asn.id_ce_extKeyUsage, new asn.ExtendedKeyUsage([asn.id_kp_clientAuth])),
+    /does not allow server/,
+  ],
   [
     "no named certificate has the endpoint",
     { ...plain, endpoint: { host: "other", port: 1 } },

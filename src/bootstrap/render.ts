@@ -1,4 +1,3 @@
-import { isIPv6 } from "node:net";
 import { InputError } from "../input/errors.ts";
 import { formatYaml, type Mapping } from "../input/yaml.ts";
 import { formatKubeconfig } from "../kubeconfig/write.ts";
@@ -108,7 +107,7 @@ function bootstrapKubeconfig(
   const { host, port } = required(endpoint, "the API server's endpoint", "endpoint");
   return formatKubeconfig({
     clusterName: name,
-    server: `https://${isIPv6(host) ? `[${host}]` : host}:${port}`,
+    server: `https://${host.includes(":") ? `[${host}]` : host}:${port}`,
     authorities: formatCertificates(trusted),
     userName: "kubelet-bootstrap",
     credential:

@@ -36,7 +36,7 @@ import {
 } from "./sources.ts";
 
 /** Where the CAs are, under the document's folder, when nothing names them. */
-export const DEFAULT_PATHS = { root: "tls/root-ca.crt", client: "tls/client-ca.crt", kube: "tls/kube-ca.crt" } as const;
+const DEFAULT_PATHS = { root: "tls/root-ca.crt", client: "tls/client-ca.crt", kube: "tls/kube-ca.crt" } as const;
 
 export interface Resolution {
   readonly access: ClusterAccess;

@@ -21,7 +21,7 @@ export async function ifPresent<T>(reading: Promise<T>): Promise<T | undefined> 
   try {
     return await reading;
   } catch (error) {
-    if (error instanceof Absent || (error instanceof InputError && codeOf(error.cause) === "ENOENT")) return undefined;
+    if (error instanceof Absent) return undefined;
     throw error;
   }
 }
@@ -85,7 +85,11 @@ export async function readSource(
 ): Promise<Content> {
   const reference = parseReference(source);
   if (reference) return pick(reference, await readObject(reference, access), usualKeys);
-  return { source: source === "-" ? "standard input" : source, bytes: readBytes(source) };
+  try {
+    return { source: source === "-" ? "standard input" : source, bytes: readBytes(source) };
+  } catch (error) {
+    throw error instanceof InputError && codeOf(error.cause) === "ENOENT" ? new Absent(error.message, error) : error;
+  }
 }
 
 /** Where Kubernetes and cert-manager, OpenShift, and Cluster API keep a CA. */

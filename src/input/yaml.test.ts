@@ -28,6 +28,10 @@ test("a byte order mark, CRLF and empty documents change nothing", () => {
   assert.deepEqual(read("\ufeff---\r\n---\r\na: |\r\n  one\r\n  two\r\n---\r\n"), { a: "one\ntwo\n" });
 });
 
+test("a carriage return alone ends a line", () => {
+  assert.deepEqual(read("# comment\ra: 1\rb: 2\r"), { a: 1, b: 2 });
+});
+
 test("__proto__ is a key like any other, and inherited names lead nowhere", () => {
   const value = read("__proto__: {polluted: x}");
   assert.equal(stringAt(value, "__proto__", "polluted"), "x");

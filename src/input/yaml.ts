@@ -98,7 +98,8 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
   const parser = new Parser(lines.addNewLine);
   function* tokens(): Generator<CST.Token> {
     let count = 0;
-    for (const lexeme of new Lexer().lex(text)) {
+    // To Go, a carriage return alone ends a line too. The library would read on, to the end of a comment.
+    for (const lexeme of new Lexer().lex(text.replace(/\r(?!\n)/g, "\n"))) {
       for (const token of parser.next(lexeme))
         yield token.type === "error" ? invalid(token.offset, token.message) : token;
       if (parser.stack.length > MAX_DEPTH + 2) refuse(parser.offset, TOO_DEEP);

@@ -1,4 +1,4 @@
-import { isIP, SocketAddress } from "node:net";
+import { isIPv4, isIPv6, SocketAddress } from "node:net";
 import { domainToASCII } from "node:url";
 import { InputError } from "../input/errors.ts";
 
@@ -11,9 +11,9 @@ export interface San {
 /** The shortest form of an IP address, or undefined for anything else. Like Go, reads ::ffff:a.b.c.d as IPv4. */
 export function canonicalIp(text: string): string | undefined {
   const address = text.replace(/^\[(.*)\]$/, "$1");
-  const version = isIP(address);
-  if (version === 0) return undefined;
-  if (version === 4) return address;
+  if (isIPv4(address)) return address;
+  // Node takes milliseconds to compile its IPv6 pattern.
+  if (!address.includes(":") || !isIPv6(address)) return undefined;
   return new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
 }
 

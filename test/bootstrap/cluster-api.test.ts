@@ -156,6 +156,16 @@ test("a cluster's CA is not replaced by another that is given, nor by a new one 
   assert.match((await node.kubectl(["get", "secret", "booted-ca"])).stderr, /NotFound/);
 });
 
+test("a Secret that can't be read is not taken for an absent one", async () => {
+  const document = { stdin: clusterYaml({ cas: { root: "secret:default/same-ca" } }), env };
+  const read = (...flags) => node.kubetrust(renderArgs("k8s-snap", "-f", "-", "--create-cas", ...flags), document);
+  assert.match((await read("--kubeconfig", "absent")).stderr, /^error: cannot read absent/);
+  assert.match(
+    (await read("--kubeconfig", "/etc/kubernetes/kubelet.conf")).stderr,
+    /^error: cannot read Secret .*HTTP 403/,
+  );
+});
+
 test("two renders that wait for the endpoint and make the CAs at once agree", async () => {
   await create(...cluster("late", {}));
   assert.match(

@@ -92,6 +92,7 @@ test("the reported case: kubectl reaches the endpoint with the merged config, an
   const { status, stderr } = await kubectlTrusting(pem(root));
   assert.equal(status, 1);
   assert.match(stderr, /x509: certificate is valid for 10.0.0.120, 127.0.0.1, not 172.16.2.235/);
+  assert.match(await ok(kubetrust(["explain"], { stdin: stderr })), /add 172.16.2.235 to extra-sans/);
 });
 
 test("kubectl with the rendered ca.crt reaches a server signed by either CA, and with the root CA alone only one", async () => {
