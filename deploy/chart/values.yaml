@@ -24,6 +24,8 @@ controller:
   watchNamespace: ""
   # Honour the two annotations of OpenShift's service-ca. Never on OpenShift itself.
   serviceCA: false
+  # The right to patch Services, which a WebhookCertificate with takeOver needs.
+  takeOver: false
   logLevel: info
   extraArgs: []
   resources:

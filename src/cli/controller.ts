@@ -1,6 +1,8 @@
 import { type Command, Option } from "commander";
 import { runController } from "../daemon/controller/run.ts";
+import { serviceCa } from "../daemon/controller/service-ca.ts";
 import { trustBundles } from "../daemon/controller/trust-bundle.ts";
+import { webhookCertificates } from "../daemon/controller/webhook-certificate.ts";
 import { createLog, LOG_LEVELS, type LogLevel } from "../daemon/log.ts";
 import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
 import { DAY, formatDuration, HOUR, SECOND } from "../input/duration.ts";
@@ -72,7 +74,7 @@ async function run(options: Options): Promise<void> {
   // Only once: a second signal ends the process there and then.
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
 
-  const reconcilers = [trustBundles];
+  const reconcilers = [webhookCertificates, trustBundles, ...(options.serviceCa ? [serviceCa] : [])];
   const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
   const log = createLog(options.logLevel);
   await runController({ connection, reconcilers, watchNamespace, listen, resync, workers, lease, log }, stop.signal);

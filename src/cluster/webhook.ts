@@ -64,6 +64,8 @@ export interface Pass {
   readonly next: Date | undefined;
 }
 
+export type PassClient = Pick<ApiClient, "get" | "create" | "replace" | "jsonPatch">;
+
 /** Lost races in one pass. Each means that somebody else got a step further. */
 const MAX_CONFLICTS = 12;
 const RETRY_TARGET = 10 * SECOND;
@@ -72,7 +74,7 @@ const RETRY_TARGET = 10 * SECOND;
  * Brings one webhook certificate as far as it can go now. At rest that is two reads; from nothing, two reads, two
  * creates and a patch for each object. A Secret that can't be read or written rejects; a target becomes a problem.
  */
-export function reconcileWebhook(client: ApiClient, settings: WebhookSettings, options: PassOptions): Promise<Pass> {
+export function reconcileWebhook(client: PassClient, settings: WebhookSettings, options: PassOptions): Promise<Pass> {
   return new Reconciliation(client, settings, options).run();
 }
 
@@ -92,7 +94,7 @@ export interface WebhookSecrets {
 }
 
 /** The CA's last, so that it is never older than the leaf. */
-export async function readWebhookSecrets(client: ApiClient, settings: WebhookSettings): Promise<WebhookSecrets> {
+export async function readWebhookSecrets(client: PassClient, settings: WebhookSettings): Promise<WebhookSecrets> {
   const { namespace } = settings;
   const secret = await client.get<Secret>(SECRETS, { namespace, name: settings.secret });
   return { secret, caSecret: await client.get<Secret>(SECRETS, { namespace, name: settings.caSecret }) };
@@ -119,7 +121,7 @@ function unchangedSince(resourceVersion: string | undefined): PatchOperation {
 }
 
 class Reconciliation {
-  readonly #client: ApiClient;
+  readonly #client: PassClient;
   readonly #settings: WebhookSettings;
   readonly #options: PassOptions;
   readonly #targets: Map<string, readonly Target[]>;
@@ -128,7 +130,7 @@ class Reconciliation {
   readonly #changes: Change[] = [];
   #secrets: WebhookSecrets | undefined;
 
-  constructor(client: ApiClient, settings: WebhookSettings, options: PassOptions) {
+  constructor(client: PassClient, settings: WebhookSettings, options: PassOptions) {
     this.#client = client;
     this.#settings = settings;
     this.#options = options;

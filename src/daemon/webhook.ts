@@ -131,7 +131,7 @@ function canServe({ certificate }: KeyPair, { service, namespace }: WebhookSetti
 }
 
 /** Notices an object that somebody else keeps writing back, so that the two don't fight at full speed. */
-class Rivalry {
+export class Rivalry {
   /** The last that was stored. */
   caBundle: string | undefined;
   readonly #writes = new Map<string, number[]>();

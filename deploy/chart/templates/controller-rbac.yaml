@@ -64,6 +64,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if .Values.controller.takeOver }}
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, patch]
+  {{- end }}
   {{- if .Values.controller.serviceCA }}
   - apiGroups: [""]
     resources: [services]

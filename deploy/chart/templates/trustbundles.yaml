@@ -84,7 +84,27 @@ spec:
                     x-kubernetes-validations:
                       - rule: "[has(self.configMap), has(self.secret), has(self.kubeconfig)].exists_one(is, is)"
                         message: a target is exactly one of configMap, secret and kubeconfig
+                      - rule: "!has(self.render) || !has(self.kubeconfig)"
+                        message: a render goes to a configMap or a secret
                     properties:
+                      render:
+                        description: Write a node config, as `kubetrust bootstrap render` does, with the bundle added to the document's cas.server.
+                        type: object
+                        required: [format, document]
+                        properties:
+                          format: { type: string, enum: [nodepool, machineconfig, ignition, cloud-init, k8s-snap] }
+                          role: { type: string, enum: [control-plane, worker] }
+                          ignitionVersion: { type: string, enum: [3.0.0, 3.1.0, 3.2.0, 3.3.0, 3.4.0, 3.5.0] }
+                          document:
+                            description: The ConfigMap that holds the cluster document.
+                            type: object
+                            required: [name]
+                            properties:
+                              name:
+                                {{- include "kubetrust.objectName" . | nindent 32 }}
+                              key:
+                                default: cluster.yaml
+                                {{- include "kubetrust.dataKey" . | nindent 32 }}
                       {{- range list "configMap" "secret" }}
                       {{ . }}:
                         description: One key, which gets the bundle as PEM. The object is created if it is absent.
@@ -94,7 +114,7 @@ spec:
                           name:
                             {{- include "kubetrust.objectName" $ | nindent 28 }}
                           key:
-                            description: By default ca.crt.
+                            description: By default ca.crt. For a render, config with the formats nodepool and machineconfig, and otherwise value.
                             {{- include "kubetrust.dataKey" $ | nindent 28 }}
                       {{- end }}
                       kubeconfig:

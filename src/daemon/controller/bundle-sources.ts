@@ -1,7 +1,7 @@
 import { type ApiObject, CONFIG_MAPS, describeObject, type Resource, SECRETS } from "../../cluster/resources.ts";
 import { CA_KEYS } from "../../cluster/sources.ts";
 import { InputError } from "../../input/errors.ts";
-import { type ServerTrustInputs, type ServingCertificate, serverTrust } from "../../trust/server-trust.ts";
+import { type ServingCertificate, serverTrust } from "../../trust/server-trust.ts";
 import { type Certificate, type Certificates, parseCertificates } from "../../x509/certificate.ts";
 import { bytesAt, type Source, type TrustBundle } from "./bundle-spec.ts";
 import { Refusal } from "./declared.ts";
@@ -11,7 +11,6 @@ import type { Objects } from "./dependencies.ts";
 const MAX_BYTES = 256 * 1024;
 
 export interface Supplied {
-  readonly inputs: ServerTrustInputs;
   readonly certificates: readonly Certificate[];
   /** Each key that was read, as `describeKey` gives it. */
   readonly keys: ReadonlySet<string>;
@@ -76,7 +75,7 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
     if (certificates.reduce((sum, { der }) => sum + der.length, 0) > MAX_BYTES) {
       throw new InputError("the sources hold more than the limit of 256 KiB of certificates, as DER");
     }
-    return { inputs, certificates, keys };
+    return { certificates, keys };
   } catch (error) {
     if (!(error instanceof InputError)) throw error;
     const fix = error.fix?.replace("with --ca", "as another source").replace("--pin-leaf", "spec.pinLeaf");

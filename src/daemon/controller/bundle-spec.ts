@@ -1,4 +1,5 @@
 // The TrustBundle resource. Its schema, with the descriptions, is deploy/chart/templates/trustbundles.yaml.
+import type { Target as RenderTarget } from "../../bootstrap/inputs.ts";
 import type { ApiObject } from "../../cluster/resources.ts";
 import { stringAt } from "../../input/yaml.ts";
 import type { Declared } from "./declared.ts";
@@ -21,6 +22,8 @@ export interface Target {
   readonly configMap?: KeyRef;
   readonly secret?: KeyRef;
   readonly kubeconfig?: KeyRef & { readonly cluster?: string };
+  /** A node config goes there, in place of the bundle's PEM. */
+  readonly render?: RenderTarget & { readonly document: Required<KeyRef> };
 }
 
 interface Spec {

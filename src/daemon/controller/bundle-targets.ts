@@ -27,6 +27,7 @@ export interface Destination {
   /** The text that belongs at the key, given what is there. `source` names the key in messages. */
   text(present: string | undefined, source: string): string;
   readonly annotations?: Readonly<Record<string, string>>;
+  readonly warnings?: readonly string[];
 }
 
 /** Where kubeadm-like tools and HyperShift, and Cluster API, keep a kubeconfig. */

@@ -31,12 +31,20 @@ export function names(object: ApiObject, annotation: string, owner: ApiObject): 
 
 /** Refuses unless `annotation` of `object` names `owner`. The fix needs the right to change that object. */
 export function requireNamed(resource: Resource, object: ApiObject, annotation: string, owner: ApiObject): void {
-  if (names(object, annotation, owner)) return;
+  if (!names(object, annotation, owner)) throw unnamed(resource, object, annotation, owner);
+}
+
+export function unnamed(
+  resource: Pick<Resource, "kind">,
+  object: ApiObject,
+  annotation: string,
+  owner: ApiObject,
+): Refusal {
   const { name, namespace, annotations } = object.metadata;
   const others = annotations?.[annotation];
   const value = `${annotation}=${others ? `${others},` : ""}${nameIn(object.metadata, owner)}`;
   const words = [...(namespace ? ["-n", namespace] : []), resource.kind.toLowerCase(), name, value];
-  throw new Refusal(
+  return new Refusal(
     "NotPermitted",
     `${describeObject(resource, object.metadata)} has no ${annotation} annotation that names this ${owner.kind}`,
     `kubectl annotate ${others ? "--overwrite " : ""}${words.map(shellQuote).join(" ")}`,

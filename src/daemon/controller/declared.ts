@@ -2,8 +2,9 @@ import { isDeepStrictEqual } from "node:util";
 import { ApiError, isConflict } from "../../cluster/client.ts";
 import { type Informer, keyOf } from "../../cluster/informer.ts";
 import { type ApiObject, type Resource, resource } from "../../cluster/resources.ts";
-import { formatTime } from "../../input/duration.ts";
+import { formatTime, SECOND } from "../../input/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../input/errors.ts";
+import { stringAt } from "../../input/yaml.ts";
 import { addGauge } from "./metrics.ts";
 import type { Context } from "./reconciler.ts";
 
@@ -44,7 +45,7 @@ export interface Verdict {
   readonly conflicts: readonly string[];
 }
 
-export function reasonOf(fault: unknown): string {
+function reasonOf(fault: unknown): string {
   if (fault instanceof Refusal) return fault.reason;
   if (fault instanceof ApiError) return "RequestFailed";
   return fault instanceof InputError ? "InvalidInput" : "Failed";
@@ -85,6 +86,17 @@ export class Declarations<T extends Declared> {
             (each) => [{ namespace, name, condition: each.type }, Number(each.status === "True")] as const,
           ),
         ),
+    );
+  }
+
+  /** Adds a gauge of each `status.notAfter`. */
+  exportExpiry(help: string): void {
+    const name = `kubetrust_${this.informer.resource.kind.toLowerCase()}_not_after_seconds`;
+    addGauge(this.#context.registry, { name, help, labelNames: ["namespace", "name"] }, () =>
+      this.informer.values().flatMap(({ metadata: { namespace = "", name }, status }) => {
+        const end = stringAt(status, "notAfter");
+        return end ? [[{ namespace, name }, Date.parse(end) / SECOND] as const] : [];
+      }),
     );
   }
 

@@ -6,13 +6,13 @@ import { isMapping } from "../../input/yaml.ts";
 import { canonicalBundle, missingFrom } from "../../trust/bundle.ts";
 import { dropAt, type Member, withOverlap } from "../../trust/overlap.ts";
 import { Certificate } from "../../x509/certificate.ts";
+import { renderedDestination } from "./bundle-render.ts";
 import { describeKey, readSources, type Supplied } from "./bundle-sources.ts";
 import { type AuthorityStatus, bytesAt, type TrustBundle } from "./bundle-spec.ts";
 import { type Destination, destinationOf } from "./bundle-targets.ts";
 import { MANAGED_BY, nameIn, requireWritable } from "./consent.ts";
 import { customResource, Declarations, Refusal, throwIfTransient } from "./declared.ts";
 import type { Objects } from "./dependencies.ts";
-import { addGauge } from "./metrics.ts";
 import type { Context, Reconciler, Work } from "./reconciler.ts";
 import { Rewrites } from "./rewrites.ts";
 
@@ -21,18 +21,7 @@ export const trustBundles: Reconciler = { name: "TrustBundle", start };
 function start(context: Context): Work {
   const bundles = new Declarations<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
   const rewrites = new Map<string, { readonly spec: string; readonly history: Rewrites }>();
-  const expiry = {
-    name: "kubetrust_trustbundle_not_after_seconds",
-    help: "When the first of a TrustBundle's current CAs ends, in Unix time.",
-    labelNames: ["namespace", "name"],
-  };
-  addGauge(context.registry, expiry, () =>
-    bundles.informer
-      .values()
-      .flatMap(({ metadata: { namespace = "", name }, status }) =>
-        status?.notAfter ? [[{ namespace, name }, Date.parse(status.notAfter) / 1000] as const] : [],
-      ),
-  );
+  bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
   return {
     keys: (): string[] => bundles.keys(),
     async reconcile(key, objects): Promise<number | undefined> {
@@ -103,7 +92,10 @@ class Pass {
     const content = { certificates, dropped: overdue.map(({ certificate }) => certificate) };
     for (const target of this.#bundle.spec.targets) {
       try {
-        await this.#write(destinationOf(target, content), supplied);
+        const destination = target.render
+          ? await renderedDestination(this.#bundle, target, target.render, certificates, this.#objects)
+          : destinationOf(target, content);
+        await this.#write(destination, supplied);
       } catch (error) {
         this.#faults.push(error);
       }
@@ -141,6 +133,9 @@ class Pass {
       await (existing ? this.#objects.replace(resource, object) : this.#objects.create(resource, object));
       this.#rewrites.wrote(place, wanted, existing, now);
       await this.#context.events.record(this.#bundle, "Normal", existing ? "Updated" : "Created", `wrote ${place}`);
+      for (const warning of destination.warnings ?? []) {
+        await this.#context.events.record(this.#bundle, "Warning", "RenderWarning", warning);
+      }
     }
 
     const rival = this.#rewrites.rival(place);

@@ -1,0 +1,144 @@
+import type { Informer } from "../../cluster/informer.ts";
+import { type ApiObject, describeObject, SECRETS, SERVICES, type Secret } from "../../cluster/resources.ts";
+import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../../cluster/webhook.ts";
+import { MINUTE } from "../../input/duration.ts";
+import type { Refusal as Objection } from "../../trust/webhook-owners.ts";
+import { caBundleOf } from "../../trust/webhook-secrets.ts";
+import { ownTargets, serviceKey, type WebhookSettings } from "../../trust/webhook-settings.ts";
+import { type Target, targetsOf, trimToTargets } from "../../trust/webhook-targets.ts";
+import { Rivalry } from "../webhook.ts";
+import { MANAGED_BY, nameIn, requireNamed, requireWritable } from "./consent.ts";
+import { Refusal } from "./declared.ts";
+import type { Objects } from "./dependencies.ts";
+import type { Context } from "./reconciler.ts";
+
+/** One certificate to keep, and on whose behalf. */
+export interface Order {
+  /** A WebhookCertificate, or an annotated Service. */
+  readonly owner: ApiObject;
+  readonly settings: WebhookSettings;
+  readonly targets: readonly Target[];
+  /** Why the owner may not write a target. `secrets` are its own, as far as they exist. */
+  readonly refuseTarget?: (target: Target, secrets: readonly Secret[]) => Refusal | undefined;
+}
+
+const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
+  issue: "Issued",
+  "take-over": "TookOver",
+  "store-ca": "StoredCA",
+  inject: "Injected",
+  "update-secret": "Updated",
+};
+
+const servicesOf = (object: ApiObject | undefined): string[] =>
+  targetsOf(object).flatMap(({ service }) => service ?? []);
+
+/** What WebhookCertificates and service-ca's annotations share: the watch of all targets, and one guarded pass. */
+export class WebhookUpkeep {
+  readonly #context: Context;
+  readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
+  readonly #rivalries = new Map<string, Rivalry>();
+  /** By Service, while a pass runs: the versions that it wrote, and those that the watches reported. */
+  readonly #running = new Map<string, { written: Set<string | undefined>; heard: (string | undefined)[] }>();
+  readonly #onChange: (service: string) => void;
+
+  /** `onChange` gets the `namespace/name` of a Service when someone else changes one of its targets. */
+  constructor(context: Context, onChange: (service: string) => void) {
+    this.#context = context;
+    this.#onChange = onChange;
+    this.#kinds = TARGET_RESOURCES.map((resource) => {
+      const informer = context.inform<ApiObject>(resource, { keep: trimToTargets });
+      const pointingAt = informer.index(servicesOf);
+      informer.subscribe((current, previous) => {
+        for (const service of new Set([current, previous].flatMap(servicesOf))) {
+          const running = this.#running.get(service);
+          if (running) running.heard.push(current?.metadata.resourceVersion);
+          else onChange(service);
+        }
+      });
+      return { informer, pointingAt };
+    });
+  }
+
+  targetsOf(settings: WebhookSettings): Target[] {
+    return this.#kinds.flatMap(({ pointingAt }) => ownTargets(pointingAt(serviceKey(settings)), settings));
+  }
+
+  forget(key: string): void {
+    this.#rivalries.delete(key);
+  }
+
+  /** Call it in the same tick as `targetsOf`. `again` is the time until the next pass. */
+  async run(key: string, order: Order, objects: Objects): Promise<Pass & { readonly again: number | undefined }> {
+    const { owner, settings, targets } = order;
+    const service = serviceKey(settings);
+    const rivalry = this.#rivalries.get(key) ?? new Rivalry(settings);
+    this.#rivalries.set(key, rivalry);
+    const secrets = new Map<string, Secret>();
+    const changes: Change[] = [];
+    const running = { written: new Set<string | undefined>(), heard: [] };
+    this.#running.set(service, running);
+    try {
+      const pass = await reconcileWebhook(this.#clientFor(owner, objects), settings, {
+        targets,
+        metadata: { annotations: { [MANAGED_BY]: nameIn({ ...settings, name: settings.secret }, owner) } },
+        refuseSecret(secret): Objection | undefined {
+          requireOwn(secret, owner);
+          secrets.set(secret.metadata.name, secret);
+          return rivalry.overSecret(secret);
+        },
+        refuseTarget(target): Objection | undefined {
+          const refusal = order.refuseTarget?.(target, [...secrets.values()]);
+          if (!refusal) return rivalry.overTarget(target);
+          return { code: "not-permitted", message: refusal.message, fix: refusal.fix ?? "" };
+        },
+        onWrite: (resource, object, change): void => {
+          running.written.add(object.metadata.resourceVersion);
+          if (resource === SECRETS) secrets.set(object.metadata.name, object);
+          this.#kinds.find(({ informer }) => informer.resource === resource)?.informer.remember(object);
+          rivalry.wrote(describeObject(resource, object.metadata));
+          changes.push(change);
+        },
+      });
+      if (pass.ca) rivalry.caBundle = caBundleOf(pass.ca);
+      const due = pass.next && pass.next.getTime() - Date.now();
+      const isContested = pass.problems.some(({ code }) => code === "contested");
+      return { ...pass, again: isContested ? Math.min(due ?? MINUTE, MINUTE) : due };
+    } finally {
+      if (this.#running.get(service) === running) this.#running.delete(service);
+      if (running.heard.some((version) => !running.written.has(version))) this.#onChange(service);
+      // One Event for the pass, under the name of its weightiest change.
+      const [, reason] =
+        Object.entries(EVENT_REASONS).find(([is]) => changes.some(({ action }) => action === is)) ?? [];
+      const message = changes.map((change) => change.message).join("; ");
+      if (reason) await this.#context.events.record(owner, "Normal", reason, message);
+    }
+  }
+
+  #clientFor(owner: ApiObject, objects: Objects): PassClient {
+    const { client } = this.#context;
+    return {
+      ...objects,
+      async jsonPatch<T extends ApiObject>(
+        ...[resource, ref, operations]: Parameters<PassClient["jsonPatch"]>
+      ): Promise<T> {
+        // A take-over removes service-ca's annotations from the Service.
+        const service = resource === SERVICES ? await client.get(resource, ref) : undefined;
+        if (service) requireNamed(resource, service, MANAGED_BY, owner);
+        return await client.jsonPatch<T>(resource, ref, operations);
+      },
+    };
+  }
+}
+
+/** Two owners of one Secret would each reissue it for their own Service, or rotate its CA under the other. */
+function requireOwn(secret: Secret, owner: ApiObject): void {
+  const listed = (secret.metadata.annotations?.[MANAGED_BY] ?? "").split(",").map((each) => each.trim());
+  const own = nameIn(secret.metadata, owner).toLowerCase();
+  const other = listed.find((each) => /^(WebhookCertificate|Service)\//i.test(each) && each.toLowerCase() !== own);
+  if (other) {
+    const message = `${describeObject(SECRETS, secret.metadata)} belongs to ${other}`;
+    throw new Refusal("NotPermitted", message, `name a Secret of this ${owner.kind}'s own`);
+  }
+  requireWritable(SECRETS, secret.metadata, secret, owner);
+}
