@@ -36,7 +36,7 @@ const CERTIFICATES = [
 ];
 
 /** The settings whose values are paths. */
-export const PATH_SETTINGS: readonly string[] = ["config", "alsoUpdate", "textfile", "root", "certDir"];
+export const PATH_SETTINGS: readonly string[] = ["config", "alsoUpdate", "ca", "textfile", "root", "certDir"];
 
 class LifetimeOption extends Option {
   override attributeName(): string {
@@ -76,6 +76,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     )
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
     .option("--no-restart", "restart nothing, and leave the restarts owed")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");
   addRestartOptions(command)
@@ -128,7 +129,7 @@ function readSetting(option: Option, value: unknown): unknown {
     if (typeof value === "boolean") return value;
     throw new InputError("it must be true or false");
   }
-  let words: unknown[] = name === "alsoUpdate" ? [value].flat() : [value];
+  let words: unknown[] = name === "alsoUpdate" || name === "ca" ? [value].flat() : [value];
   if (name === "lifetimes") {
     if (!isMapping(value)) throw new InputError('it must be a map, such as "admin.conf: 1h"');
     words = Object.entries(value).map((entry) => entry.join("="));

@@ -1,4 +1,3 @@
-import { setFlagsFromString } from "node:v8";
 import type { Command } from "commander";
 import { runAgent } from "../daemon/agent/agent.ts";
 import { createLog } from "../daemon/log.ts";
@@ -34,8 +33,6 @@ export function define(command: Command): void {
 async function run(options: Options): Promise<void> {
   const files = new NodeFiles(options.root);
   if (options.dryRun) return await preview(files, options);
-  // By default V8 trades memory for speed, which a process that mostly sleeps has no use for.
-  for (const flag of ["--optimize-for-size", "--semi-space-growth-factor=1"]) setFlagsFromString(flag);
   const stop = new AbortController();
   for (const signal of ["SIGTERM", "SIGINT"]) {
     process.once(signal, () => {

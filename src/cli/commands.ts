@@ -51,5 +51,6 @@ export const COMMANDS: readonly CommandEntry[] = [
   },
   // Unattended renewal
   { name: "agent", summary: "keep this node's certificates renewed, unattended", load: () => import("./agent.ts") },
+  { name: "schedule", summary: "print or install systemd units for the agent", load: () => import("./schedule.ts") },
   // Rotation
 ];

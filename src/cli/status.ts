@@ -1,6 +1,7 @@
 import type { Command } from "commander";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
+import { readLoopback } from "../node/loopback.ts";
 import { type CertificateFacts, type NodeStatus, statusOfNode } from "../node/status.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
 import { type Cell, formatTable, type OutputFormat, printNotice, printResult, warn } from "./terminal.ts";
@@ -15,9 +16,11 @@ export function define(command: Command): void {
   addExamples(command, "kubetrust status", "kubetrust status --root /mnt/node -o json");
 }
 
-function run(options: Options): void {
+async function run(options: Options): Promise<void> {
+  const node = discoverNode(new NodeFiles(options.root), options);
+  const loopback = await readLoopback(node);
   const now = new Date();
-  const status = statusOfNode(discoverNode(new NodeFiles(options.root), options), now);
+  const status = statusOfNode(node, now, loopback);
   printResult(options.output, status, () => formatStatus(status, now));
   for (const { message, fix } of status.warnings) warn(message, fix);
   for (const { component, reason } of status.owedRestarts) {
@@ -27,7 +30,8 @@ function run(options: Options): void {
   if (status.errors.length > 0) process.exitCode = 1;
 }
 
-function formatStatus({ certificates, certificateAuthorities, kubeconfigs }: NodeStatus, now: Date): string {
+function formatStatus(status: NodeStatus, now: Date): string {
+  const { certificates, certificateAuthorities, kubeconfigs, loopbackCertificate } = status;
   const life = ({ notBefore, expirationDate }: CertificateFacts, isDue = false): Cell[] => [
     formatDate(expirationDate),
     residualCell(notBefore, expirationDate, now, isDue ? "yellow" : "green"),
@@ -38,14 +42,30 @@ function formatStatus({ certificates, certificateAuthorities, kubeconfigs }: Nod
       : { text: formatDate(each.effectiveExpirationDate), colour: "yellow" };
   const external = (each: { externallyManaged: boolean }): string => (each.externallyManaged ? "yes" : "no");
 
+  const waitOf = (each: { renewalDue: string }): number => Date.parse(each.renewalDue) - now.getTime();
+  const due = (wait: number): Cell => (wait > 0 ? `in ${roughly(wait)}` : { text: "now", colour: "yellow" });
+
   const leaves = certificates.flatMap((each) => {
     if (each.missing) return [];
-    const wait = Date.parse(each.renewalDue) - now.getTime();
-    const due: Cell = wait > 0 ? `in ${roughly(wait)}` : { text: "now", colour: "yellow" };
+    const wait = waitOf(each);
     return [
-      [each.name, ...life(each, wait <= 0), each.caName || "-", external(each), effective(each), due, each.renewedBy],
+      [
+        each.name,
+        ...life(each, wait <= 0),
+        each.caName || "-",
+        external(each),
+        effective(each),
+        due(wait),
+        each.renewedBy,
+      ],
     ];
   });
+  const inMemory = (loopbackCertificate ? [loopbackCertificate] : []).map((each) => [
+    each.name,
+    ...life(each, waitOf(each) <= 0),
+    due(waitOf(each)),
+    "restarting kube-apiserver",
+  ]);
   const authorities = certificateAuthorities.flatMap((each) =>
     each.missing ? [] : [[each.name, ...life(each), external(each), effective(each)]],
   );
@@ -68,6 +88,7 @@ function formatStatus({ certificates, certificateAuthorities, kubeconfigs }: Nod
     ],
     [["CERTIFICATE AUTHORITY", ...times, "EXTERNALLY MANAGED", "EFFECTIVE END"], authorities],
     [["KUBECONFIG", "TRUSTS THE CA", "CA EXPIRES", "RESIDUAL TIME"], trusted],
+    [["IN MEMORY ONLY", ...times, "RENEWAL DUE", "RENEWED BY"], inMemory],
   ];
   return tables
     .filter(([, rows]) => rows.length > 0)

@@ -9,10 +9,7 @@ export type LogLevel = (typeof LOG_LEVELS)[number];
  * One JSON object a line, on standard error. Log a failure as `{ error }`: only its message and fix are written,
  * since its cause may hold a request, and so a key or a token.
  */
-export function createLog(
-  level: LogLevel = "info",
-  destination: DestinationStream = pino.destination({ fd: 2, sync: true }),
-): Log {
+export function createLog(level: LogLevel = "info", destination: DestinationStream = standardError()): Log {
   const describe = (error: unknown): object => ({
     message: messageOf(error),
     fix: error instanceof KubetrustError ? error.fix : undefined,
@@ -27,4 +24,9 @@ export function createLog(
     },
     destination,
   );
+}
+
+/** A log on a full disk must not end the process. Up to a limit, what could not be written is kept for later. */
+function standardError(): DestinationStream {
+  return pino.destination({ fd: 2, sync: true, maxLength: 1024 * 1024 }).on("error", () => undefined);
 }

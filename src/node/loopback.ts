@@ -2,8 +2,6 @@
 import { later, SECOND } from "../input/duration.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import type { NodeGraph } from "./discover.ts";
-import { handshake } from "./handshake.ts";
-import { isOwn } from "./health.ts";
 import { listenerOn } from "./listeners.ts";
 import { endpointOf } from "./servers.ts";
 
@@ -13,6 +11,8 @@ export const LOOPBACK = "apiserver-loopback-client";
 export async function readLoopback(node: NodeGraph, timeout: number = 2 * SECOND): Promise<Certificate | undefined> {
   const endpoint = node.apiServer && !node.isDetached ? endpointOf(node, "kube-apiserver") : undefined;
   if (!endpoint || !listenerOn(endpoint.port)) return undefined;
+  // `status` on a node that is down should not pay for loading TLS.
+  const [{ handshake }, { isOwn }] = await Promise.all([import("./handshake.ts"), import("./health.ts")]);
   const [usual, loopback] = await Promise.all(
     [undefined, LOOPBACK].map((serverName) => handshake({ ...endpoint, serverName, timeout }).catch(() => undefined)),
   );

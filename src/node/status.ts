@@ -7,6 +7,7 @@ import type { Certificate } from "../x509/certificate.ts";
 import { describeKey } from "../x509/key.ts";
 import type { NodeGraph } from "./discover.ts";
 import { AUTHORITY_FILES, KUBECONFIGS, LEAVES, type LeafName } from "./layout.ts";
+import { LOOPBACK, loopbackDueAt } from "./loopback.ts";
 import { owedRestarts } from "./owed.ts";
 import { isInterrupted } from "./transaction.ts";
 
@@ -61,6 +62,8 @@ export interface NodeStatus {
     /** `caName` is the node's CA of that key, if there is one. */
     readonly certificateAuthorities: readonly (CertificateFacts & { readonly caName: string | null })[];
   }[];
+  /** The certificate in the running API server's memory, which only a restart renews. */
+  readonly loopbackCertificate: (CertificateFacts & { readonly name: string; readonly renewalDue: string }) | null;
   /** Files that could not be read as they should. */
   readonly errors: readonly (Notice & { readonly name: string; readonly path: string })[];
   readonly warnings: readonly Notice[];
@@ -82,7 +85,7 @@ export function factsOf(certificate: Certificate, now: Date): CertificateFacts {
   };
 }
 
-export function statusOfNode(node: NodeGraph, now: Date): NodeStatus {
+export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate): NodeStatus {
   const authorities = allOf(node, "authority");
   const credentials = allOf(node, "credential").map((credential) => credentialStatus(node, credential, now));
   const withMissing = <T extends Stored>(found: readonly T[], usual: readonly string[]): (T | Missing)[] => [
@@ -112,6 +115,9 @@ export function statusOfNode(node: NodeGraph, now: Date): NodeStatus {
         ...factsOf(certificate, now),
       })),
     })),
+    loopbackCertificate: loopback
+      ? { name: LOOPBACK, ...factsOf(loopback, now), renewalDue: formatTime(loopbackDueAt(loopback)) }
+      : null,
     errors: node.damage.map(({ name, location, message, fix }) => ({ name, path: location.path, message, fix })),
     warnings: [...warningsOf(node, now), ...(canSeeState && isInterrupted(node.files) ? [INTERRUPTED] : [])],
     owedRestarts: (canSeeState ? owedRestarts(node.files) : []).map(({ consumer, reason, since }) => ({

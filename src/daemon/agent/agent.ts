@@ -9,6 +9,7 @@ import { type ListenAddress, startServer } from "../server.ts";
 import { dutiesOf } from "./duties.ts";
 import type { AgentSettings } from "./duty.ts";
 import { runDuties } from "./loop.ts";
+import { economize } from "./memory.ts";
 import { AgentMetrics } from "./metrics.ts";
 import { WatchedNode } from "./watched-node.ts";
 
@@ -26,6 +27,7 @@ export async function runAgent(
   signal: AbortSignal,
 ): Promise<boolean> {
   const { once = false, listen, textfile, validity, every, restartTimeout = RESTART_TIMEOUT } = options;
+  const collectGarbage = economize();
   const node = new WatchedNode(files, options, log);
   const metrics = new AgentMetrics();
   metrics.observe(node.graph, new Date());
@@ -33,6 +35,7 @@ export async function runAgent(
   for (const { name } of duties) metrics.failures.inc({ duty: name }, 0);
 
   let fault: string | undefined = "the first round has not ended";
+  let lastStamp = "";
   let lastRound = performance.now();
   // A round may wait for each of five components.
   const isStuck = (): boolean => performance.now() - lastRound > 5 * restartTimeout + 10 * MINUTE;
@@ -58,6 +61,8 @@ export async function runAgent(
     } catch (error) {
       log.error({ error }, "the metrics are out of date");
     }
+    if (node.stamp() !== lastStamp) collectGarbage();
+    lastStamp = node.stamp();
   }
 
   const isWell = await runDuties({

@@ -4,12 +4,14 @@ import type { Context, Duty, Progress } from "./duty.ts";
 import { loopbackDuty } from "./loopback.ts";
 import { renewalDuty } from "./renewal.ts";
 import { restartDuty } from "./restarts.ts";
+import { trustDuty } from "./trust.ts";
 
 /** In the order of a round: whatever writes comes before the restarts, so that one restart serves all of them. */
 export function dutiesOf(context: Context): Duty[] {
   return [
     recoveryDuty(context),
     renewalDuty(context),
+    trustDuty(context),
     loopbackDuty(context),
     restartDuty(context),
     reserveDuty(context),

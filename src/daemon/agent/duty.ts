@@ -6,6 +6,8 @@ import type { AgentMetrics } from "./metrics.ts";
 import type { WatchedNode } from "./watched-node.ts";
 
 export interface AgentSettings extends Policy, RestartOptions {
+  /** Files of further CAs that every kubeconfig should hold. */
+  readonly ca?: readonly string[] | undefined;
   /** False leaves every restart owed. */
   readonly restart: boolean;
   /** False restarts without regard to other nodes. */

@@ -3,16 +3,16 @@ import { KubetrustError } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { allOf } from "../../trust/model.ts";
-import type { Notice } from "../../trust/plan.ts";
 import { governed, OVERLONG, policyNotices, renewalTime, requestFor } from "../../trust/policy.ts";
 import { planRenewal, type RenewalPlan } from "../../trust/renewal.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
+import { createTeller } from "./notices.ts";
 import { Repairs } from "./repairs.ts";
 
 /** Renews what is due, broken, or longer-lived than the settings allow. */
 export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
   const repairs = new Repairs();
-  let told = new Set<string>();
+  const tell = createTeller(log);
 
   function overlong(graph: NodeGraph, now: Date): string[] {
     const { alsoDue } = requestFor(graph, settings, now, true);
@@ -26,14 +26,8 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
     return planRenewal(graph, requestFor(graph, settings, now, shorten));
   }
 
-  /** Each once, for as long as it holds. */
-  function tell(notices: readonly Notice[]): void {
-    for (const { message, fix } of notices) if (!told.has(message)) log.warn({ fix }, message);
-    told = new Set(notices.map(({ message }) => message));
-  }
-
   async function run(): Promise<Progress> {
-    const { plan } = await node.change(planner);
+    const plan = await node.change(planner);
     for (const { after, reason } of plan.renewed) {
       log.info({ certificate: after.name, reason, expires: formatTime(after.certificate.notAfter) }, "renewed");
       metrics.renewals.inc({ certificate: after.name });

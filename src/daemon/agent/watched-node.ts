@@ -1,7 +1,7 @@
 import { statSync } from "node:fs";
 import { dirname } from "node:path";
 import { InputError } from "../../input/errors.ts";
-import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../node/apply.ts";
+import { applyPlan, type ChangeOptions, withNode } from "../../node/apply.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
 import { KUBERNETES_DIR } from "../../node/layout.ts";
@@ -93,14 +93,15 @@ export class WatchedNode {
   }
 
   /** Makes a plan's writes, and leaves its restarts owed. The lock is taken only if there is something to write. */
-  async change<P extends Plan>(planner: (graph: NodeGraph) => P | Promise<P>): Promise<{ plan: P; outcome?: Outcome }> {
+  async change<P extends Plan>(planner: (graph: NodeGraph) => P | Promise<P>): Promise<P> {
     const seen = this.graph;
     const first = await planner(seen);
-    if (first.steps.length === 0) return { plan: first };
+    if (first.steps.length === 0) return first;
     return await this.locked(async (options) => {
       const { graph } = this;
       const plan = graph === seen ? first : await planner(graph);
-      return { plan, outcome: await applyPlan(graph, plan, { ...options, restart: false }) };
+      await applyPlan(graph, plan, { ...options, restart: false });
+      return plan;
     });
   }
 }

@@ -5,6 +5,7 @@ import { issuedAt } from "../../trust/lifetime.ts";
 import { linkFaults } from "../../trust/links.ts";
 import { allOf, type Credential, find } from "../../trust/model.ts";
 import type { Certificate } from "../../x509/certificate.ts";
+import { timeFault } from "../../x509/verify.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, extendFix, isRenewable, renewFix, syncFix } from "./fixes.ts";
 
@@ -49,6 +50,16 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
     });
   });
   return [...leaves, ...authorities];
+}
+
+/** With this certificate the API server calls itself. No file holds it. */
+export function checkLoopback(exam: Examination, certificate: Certificate): Diagnosis[] {
+  const subject = exam.node.pods.get("kube-apiserver")?.path ?? "kube-apiserver";
+  const fix = command(exam, "restart", "kube-apiserver");
+  const fault = timeFault(certificate, exam.now);
+  if (!fault) return endsSoon(exam, certificate) ? [expiresSoon(exam, certificate, subject, fix)] : [];
+  const message = `kube-apiserver cannot call itself: ${fault.message}`;
+  return [{ code: fault.code, severity: "error", subject, message, fix }];
 }
 
 /** Such a certificate stops working before the date that it shows, and that monitoring reads. */

@@ -13,10 +13,12 @@ import type { NodeGraph } from "../discover.ts";
 import { type Dial, handshake, verifiedStatusOf } from "../handshake.ts";
 import { isOwn } from "../health.ts";
 import { readHostStore } from "../host-store.ts";
+import { LOOPBACK, readLoopback } from "../loopback.ts";
 import { type Server, serversOf } from "../servers.ts";
 import { flagOf, pathOnNode } from "../static-pod.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, isRenewable, newKubeconfigFix, renewFix } from "./fixes.ts";
+import { checkLoopback } from "./lifetimes.ts";
 
 const HOST_STORE = "the host's trust store";
 
@@ -57,6 +59,14 @@ export async function observe(exam: Examination, timeout: number): Promise<Obser
       stale.add(answer[0].fingerprint);
       diagnoses.push(staleServer(exam, server, answer));
     }
+  }
+
+  const loopback = await readLoopback(exam.node, timeout);
+  if (loopback) {
+    notes.push(
+      `${LOOPBACK}, in the API server's memory, ends at ${formatTime(loopback.notAfter)}; a restart renews it`,
+    );
+    diagnoses.push(...checkLoopback(exam, loopback));
   }
 
   let { node } = exam;

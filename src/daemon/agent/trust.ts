@@ -1,0 +1,58 @@
+import { InputError } from "../../input/errors.ts";
+import type { NodeGraph } from "../../node/discover.ts";
+import { planSync } from "../../node/kubeconfig-sync.ts";
+import { readBytes } from "../../node/read-file.ts";
+import { upgradeSign } from "../../node/upgrade.ts";
+import { find } from "../../trust/model.ts";
+import type { Notice, Plan } from "../../trust/plan.ts";
+import { parseCertificates } from "../../x509/certificate.ts";
+import type { Context, Duty, Progress } from "./duty.ts";
+import { createTeller } from "./notices.ts";
+import { Repairs } from "./repairs.ts";
+
+interface TrustPlan extends Plan {
+  readonly paths: readonly string[];
+  readonly warnings: readonly Notice[];
+}
+
+/** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
+export function trustDuty({ node, settings, log }: Context): Duty {
+  const repairs = new Repairs();
+  const tell = createTeller(log);
+  let checked: NodeGraph | undefined;
+
+  function planner(graph: NodeGraph): TrustPlan {
+    const extra = (settings.ca ?? []).flatMap((path) => {
+      const { files } = graph;
+      return parseCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path);
+    });
+    try {
+      const { steps, entries, warnings } = planSync(graph, { paths: [], given: { clusterCa: [], named: [], extra } });
+      const paths = entries.filter(({ changed }) => changed).map(({ path }) => path);
+      if (paths.length > 0 && !repairs.allowed) throw repairs.conflict(paths.join(", "));
+      return { steps, paths, warnings };
+    } catch (error) {
+      // Such as a named certificate whose CA is not known: the clients may be fine, and trying again would not help.
+      if (!(error instanceof InputError)) throw error;
+      return {
+        steps: [],
+        paths: [],
+        warnings: [{ message: `CA data is not repaired: ${error.message}`, fix: error.fix }],
+      };
+    }
+  }
+
+  async function run(): Promise<Progress> {
+    const { graph } = node;
+    if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", "ca")) return {};
+    if (upgradeSign(node.files, new Date())) return {};
+    const { paths, warnings } = await node.change(planner);
+    tell(warnings);
+    for (const path of paths) log.info({ path, reason: "it lacked a CA that the other clients trust" }, "updated");
+    if (paths.length > 0) repairs.record();
+    checked = graph;
+    return {};
+  }
+
+  return { name: "trust", run };
+}
