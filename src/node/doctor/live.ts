@@ -17,7 +17,7 @@ import { LOOPBACK, readLoopback } from "../loopback.ts";
 import { type Server, serversOf } from "../servers.ts";
 import { flagOf, pathOnNode } from "../static-pod.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
-import { command, isRenewable, newKubeconfigFix, renewFix } from "./fixes.ts";
+import { command, newKubeconfigFix, renewFix } from "./fixes.ts";
 import { checkLoopback } from "./lifetimes.ts";
 
 const HOST_STORE = "the host's trust store";
@@ -202,7 +202,13 @@ async function checkAccepted(exam: Examination, { link, dial, client }: Route, t
       severity: "error",
       subject: client.path,
       message: `the API server is trusted, but refuses the ${what} of ${client.path}`,
-      fix: usable && isRenewable(exam, usable) ? renewFix(exam, usable) : newKubeconfigFix(exam),
+      // With a link, the files say that it is accepted, so the API server is not going by them.
+      fix:
+        own.length > 0
+          ? `${command(exam, "restart", "kube-apiserver")} # behind a load balancer, also run doctor on the other nodes`
+          : usable && !exam.lone
+            ? renewFix(exam, usable)
+            : newKubeconfigFix(exam),
     },
   ];
 }
