@@ -9,7 +9,7 @@ import { type ClusterInputs, type KeyPair, type Role, required } from "./inputs.
 import { hasJinja } from "./jinja.ts";
 import { CONFIG_KEY, USER_CONFIG_KEY } from "./provider.ts";
 
-const HASH_ANNOTATION = "kubetrust.dev/content-hash";
+export const HASH_ANNOTATION = "kubetrust.dev/content-hash";
 export const CLUSTER_LABEL = "cluster.x-k8s.io/cluster-name";
 export const CLUSTER_SECRET_TYPE = "cluster.x-k8s.io/secret";
 
