@@ -38,8 +38,9 @@ export async function runRender(options: RenderOptions): Promise<void> {
   const role = roleOf({ format, role: options.role === "master" ? "control-plane" : options.role });
   const target = { format, role, ignitionVersion };
   const { inputs, warnings, managed } = await readInputs(documentOf(options), target, options);
+  for (const warning of warnings) warn(warning);
   const rendered = render(inputs, target, new Date());
-  for (const warning of [...warnings, ...rendered.warnings]) warn(warning);
+  for (const warning of rendered.warnings) warn(warning);
   process.stdout.write(options.hash ? `${rendered.hash}\n` : rendered.text);
 
   if (format !== "cluster-api" || options.hash || managed?.user.secret?.name === configSecretName(inputs.name)) return;

@@ -7,7 +7,21 @@ import { test } from "node:test";
 import { parse } from "yaml";
 import { assertIsolated } from "../harness/context.ts";
 import { kubetrust, ok, program, run, scratch } from "../harness/lab.ts";
-import { client, clusterYaml, example, FILES, ignitionFiles, keyPem, kube, pem, root, writeFiles } from "./fixture.ts";
+import { makeCredential } from "../harness/pki.ts";
+import {
+  client,
+  clusterYaml,
+  example,
+  FILES,
+  HOST,
+  ignitionFiles,
+  keyPem,
+  kube,
+  pem,
+  root,
+  TOKEN,
+  writeFiles,
+} from "./fixture.ts";
 
 assertIsolated();
 
@@ -135,6 +149,20 @@ test("the example's CAs are made only on request, stored, and never replaced", a
   fs.rmSync(join(cwd, "tls/root-ca.crt"));
   assert.match((await render(cwd, "k8s-snap", "--create-cas")).stderr, /root-ca.key exists without .* never replaced/);
   assert.equal(fs.readFileSync(join(cwd, "tls/root-ca.key"), "utf8"), key);
+});
+
+test("the OpenShift example passes the checks with a server that the kube-ca signed, and only with that CA", async () => {
+  const served = pem(makeCredential("apiserver", kube, { sans: [HOST] }));
+  const files = {
+    "cluster.yaml": example("openshift.yaml"),
+    "tls/apiserver.crt": served,
+    "tls/bootstrap-token": TOKEN,
+  };
+  const whole = await render(folderWith({}, files), "machineconfig", "--role", "worker");
+  assert.deepEqual([whole.status, whole.stderr], [0, ""]);
+  const without = await render(folderWith({}, { ...files, "tls/kube-ca.crt": undefined }), "machineconfig");
+  assert.deepEqual([without.status, without.stdout], [2, ""]);
+  assert.match(without.stderr, /no kube-ca at .*\nerror: a kubeconfig will not trust its server/);
 });
 
 test("a worker is rendered without the CAs' keys at hand", async () => {
