@@ -32,7 +32,7 @@ spec:
                   description: Where the CAs come from. Give the cluster's own CA first. While one cannot be read, no target is written.
                   type: array
                   minItems: 1
-                  maxItems: 64
+                  maxItems: 32
                   items:
                     type: object
                     x-kubernetes-validations:
