@@ -1,10 +1,11 @@
 import { type Command, Option } from "commander";
 import { changeNode } from "../node/apply.ts";
 import { NodeFiles } from "../node/files.ts";
-import { planRenewal, type RenewalPlan } from "../trust/renewal.ts";
+import type { RenewalPlan } from "../trust/renewal.ts";
 import type { KeyType } from "../x509/key.ts";
 import type { San } from "../x509/names.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import {
   addExamples,
   addNodeOptions,
@@ -18,7 +19,7 @@ import {
 import { formatRenewals, renewalResults } from "./renewals.ts";
 import { note, type OutputFormat, printNotice, warn } from "./terminal.ts";
 
-interface Options extends NodeOptions, ChangeFlags {
+interface Options extends NodeOptions, ChangeFlags, KubeletFlags {
   readonly validity: number;
   readonly ifDue?: boolean;
   readonly keepKey?: boolean;
@@ -39,25 +40,31 @@ export function define(command: Command): void {
     .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
     .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
-  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addNodeOptions(addChangeOptions(addKubeletOptions(command)))
+    .addOption(outputOption())
+    .action(run);
   addExamples(
     command,
     "kubetrust renew --validity 15m",
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",
+    "kubetrust renew --if-due --kubelet-validity 15m",
+    "kubetrust renew kubelet --token abcdef.0123456789abcdef",
   );
 }
 
-async function run(names: readonly string[], options: Options): Promise<void> {
+async function run(names: readonly string[], options: Options, command: Command): Promise<void> {
   const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
+  const given = command.getOptionValueSource("validity") === "default" ? undefined : validity;
   let now = new Date();
-  const { plan, outcome } = await changeNode(
+  const { node, plan, outcome } = await changeNode(
     new NodeFiles(options.root),
     options,
     async (node) => {
       now = new Date();
       const request = { names, ifDue, keyType, addSans: addSan, removeSans: removeSan, now };
-      const plan = await planRenewal(node, { ...request, validity: () => validity, keepKey: () => keepKey });
+      const choices = { validity: (): number => validity, keepKey: (): boolean => keepKey };
+      const plan = await planForFlags(node, { ...request, ...choices }, options, given);
       announce(plan);
       return plan;
     },
@@ -69,7 +76,8 @@ async function run(names: readonly string[], options: Options): Promise<void> {
     path: material.location.path,
     reason,
   }));
-  const result = { renewed: renewalResults(renewed, now), repaired, skipped, warnings, errors };
+  const recorded = await recordForFlags(node, options);
+  const result = { renewed: renewalResults(renewed, now), repaired, skipped, warnings, errors, ...recorded };
   printChange(options, plan, outcome, result, formatRenewals(renewed, now));
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
   for (const { message, fix } of warnings) warn(message, fix);

@@ -6,8 +6,8 @@ import type { Component } from "../node/layout.ts";
 import { type ApiClient, isConflict } from "./client.ts";
 import { CONFIG_MAPS, type ConfigMap, describeObject } from "./resources.ts";
 
-/** By flag name, without the dashes. Undefined removes the flag. */
-export type ArgChanges = Readonly<Record<string, string | undefined>>;
+/** By flag name, without the dashes. Undefined or null removes the flag. */
+export type ArgChanges = Readonly<Record<string, string | null | undefined>>;
 
 /** `absent`: the cluster has no kubeadm-config, so kubeadm does not manage it. */
 export type ConfigResult = "changed" | "unchanged" | "absent";
@@ -74,7 +74,8 @@ function sectionOf(parent: Mapping, key: string): Mapping {
 }
 
 function changedMap(args: Mapping, changes: ArgChanges): Mapping {
-  return Object.fromEntries(Object.entries({ ...args, ...changes }).filter(([, value]) => value !== undefined));
+  const isRemoved = (name: string): boolean => Object.hasOwn(changes, name) && typeof changes[name] !== "string";
+  return Object.fromEntries(Object.entries({ ...args, ...changes }).filter(([name]) => !isRemoved(name)));
 }
 
 /** A list may repeat a flag. The new value takes the place of the last, which is the one that counted. */
@@ -85,7 +86,7 @@ function changedList(args: readonly unknown[], changes: ArgChanges): unknown[] {
     if (!list.some(isIt)) list.push({ name });
     const last = list.findLastIndex(isIt);
     list = list.flatMap((arg, index) =>
-      !isIt(arg) ? [arg] : index === last && value !== undefined ? [{ name, value }] : [],
+      !isIt(arg) ? [arg] : index === last && typeof value === "string" ? [{ name, value }] : [],
     );
   }
   return list;

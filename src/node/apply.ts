@@ -1,5 +1,6 @@
 // Carries out a plan on this machine: writes through the transaction, restarts one at a time, then handshakes.
 import { setTimeout as sleep } from "node:timers/promises";
+import { isDeepStrictEqual } from "node:util";
 import { formatDuration, formatTime, SECOND } from "../input/duration.ts";
 import { KubetrustError, messageOf } from "../input/errors.ts";
 import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
@@ -12,7 +13,7 @@ import type { Journal } from "./journal.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
-import { awaitNewProcess, processOf, type RestartOptions, requestRestart, untilFine } from "./restart.ts";
+import { awaitNewProcess, processOf, type RestartOptions, requestRestart, setFlags, untilFine } from "./restart.ts";
 import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
 import { fileWrites } from "./store.ts";
@@ -144,18 +145,21 @@ class Run {
     this.outcome.changed.push(...journal.files.map(({ path }) => path));
   }
 
-  #debt({ consumer, reason }: Debt): Debt {
+  #debt({ consumer, reason, flags }: Debt): Debt {
     const end = heldUntil(this.#node, consumer);
-    return { consumer, reason, port: endpointOf(this.#node, consumer)?.port, until: end && formatTime(end) };
+    return { consumer, reason, flags, port: endpointOf(this.#node, consumer)?.port, until: end && formatTime(end) };
   }
 
-  async #restart({ consumer, reason }: Debt): Promise<void> {
+  async #restart({ consumer, reason, flags }: Debt): Promise<void> {
     const node = this.#node;
     const { restart = true, inTurn, progress, restartTimeout } = this.#options;
     this.#attempted.add(consumer);
-    if (!owedRestarts(node.files).some((each) => each.consumer === consumer)) {
-      owe(node.files, [this.#debt({ consumer, reason })]);
+    const debt = owedRestarts(node.files).find((each) => each.consumer === consumer);
+    if (!debt || (flags && !isDeepStrictEqual(flags, debt.flags))) {
+      owe(node.files, [this.#debt({ consumer, reason, flags })]);
     }
+    // Where nothing runs, new flags restart nothing.
+    if (flags && !restart && processOf(node, consumer) === undefined) setFlags(node, consumer, flags);
     let obstacle: string | undefined = restart ? "it is held back" : "restarts are turned off";
     const run = async (): Promise<void> => {
       const [old, confirmed] = [processOf(node, consumer), this.#healthy.has(consumer)];

@@ -22,6 +22,8 @@ export interface KubeletSettings {
   readonly servingKey: string;
   readonly address: string | undefined;
   readonly port: number;
+  /** From `--node-ip`. */
+  readonly nodeIps: readonly string[];
 }
 
 const FLAG_FILES = ["/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet"];
@@ -68,6 +70,7 @@ export function readKubeletSettings(reader: GraphReader): KubeletSettings {
     servingCertificate: rotated ?? pathFrom("tls-cert-file", "tlsCertFile") ?? join(certDir, "kubelet.crt"),
     servingKey: rotated ?? pathFrom("tls-private-key-file", "tlsPrivateKeyFile") ?? join(certDir, "kubelet.key"),
     address: flagOf(process, "address") ?? stringAt(config, "address"),
+    nodeIps: flagOf(process, "node-ip")?.split(",") ?? [],
     port: Number(flagOf(process, "port") ?? valueAt(config, "port") ?? 10250),
   };
 }

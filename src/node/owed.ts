@@ -2,6 +2,7 @@
 import { rmSync } from "node:fs";
 import { formatTime } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
+import type { FlagChanges } from "../trust/plan.ts";
 import type { NodeFiles } from "./files.ts";
 import { listenerOn } from "./listeners.ts";
 import { causeOf } from "./read-file.ts";
@@ -10,6 +11,8 @@ import { readState, statePath, writeState } from "./state.ts";
 export interface Debt {
   readonly consumer: string;
   readonly reason: string;
+  /** What the restart is to write to its manifest. */
+  readonly flags?: FlagChanges | undefined;
   /** Where the consumer listens, to tell one of its processes from the next. */
   readonly port?: number | undefined;
   /** When the first certificate ends that the consumer holds and does not reload. */
@@ -31,11 +34,11 @@ interface OwedFile {
 
 const owedPath = (files: NodeFiles): string => statePath(files, "owed.json");
 
-/** A restart that someone else has made meanwhile, or a reboot, counts. */
+/** A restart that someone else has made meanwhile, or a reboot, counts, unless it had flags to bring. */
 export function owedRestarts(files: NodeFiles): Owed[] {
-  return (readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? []).filter(({ port, process }) => {
+  return (readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? []).filter(({ port, process, flags }) => {
     const current = process === undefined ? undefined : listenerOn(port);
-    return current === undefined || current === process;
+    return flags !== undefined || current === undefined || current === process;
   });
 }
 
@@ -57,6 +60,7 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
     const earlier = owed.get(debt.consumer);
     owed.set(debt.consumer, {
       ...debt,
+      flags: debt.flags ?? earlier?.flags,
       since: earlier?.since ?? formatTime(new Date()),
       until: [earlier?.until, debt.until].sort()[0],
       process: listenerOn(debt.port),

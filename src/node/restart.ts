@@ -3,12 +3,14 @@ import { once } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, MINUTE, SECOND } from "../input/duration.ts";
 import { codeOf, KubetrustError, messageOf } from "../input/errors.ts";
+import type { FlagChanges } from "../trust/plan.ts";
 import type { NodeGraph } from "./discover.ts";
 import { ailment } from "./health.ts";
 import type { Component } from "./layout.ts";
 import { listenerOn } from "./listeners.ts";
+import { owedRestarts } from "./owed.ts";
 import { endpointOf } from "./servers.ts";
-import { withRestartMark } from "./static-pod.ts";
+import { withFlags, withRestartMark } from "./static-pod.ts";
 import { commit } from "./transaction.ts";
 
 /** The kubelet may take 20 s to notice a manifest, and an API server over a minute to drain and start. */
@@ -26,7 +28,9 @@ export async function requestRestart(
   consumer: string,
   { restartCommand, restartTimeout = RESTART_TIMEOUT }: RestartOptions,
 ): Promise<string | undefined> {
+  const flags = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
   if (restartCommand !== undefined) {
+    if (flags) setFlags(node, consumer, flags);
     // The name is one of our own five, never text from a file.
     const script = restartCommand.replaceAll("{component}", consumer);
     await run("the restart command", ["/bin/sh", "-c", script, "sh", consumer], consumer, restartTimeout);
@@ -42,12 +46,24 @@ export async function requestRestart(
       throw error;
     }
   }
+  const marked = editManifest(node, consumer, (text, path) =>
+    withRestartMark(flags ? withFlags(text, path, flags) : text, path, new Date()),
+  );
+  return marked ? undefined : "it has no static-pod manifest";
+}
+
+/** The kubelet recreates a running pod whose flags change. */
+export function setFlags(node: NodeGraph, consumer: string, flags: FlagChanges): void {
+  editManifest(node, consumer, (text, path) => withFlags(text, path, flags));
+}
+
+function editManifest(node: NodeGraph, consumer: string, edit: (text: string, path: string) => string): boolean {
   const path = node.pods.get(consumer as Component)?.path;
   const manifest = path && node.files.readText(path);
-  if (!path || !manifest) return "it has no static-pod manifest";
-  const content = withRestartMark(manifest, path, new Date());
+  if (!path || !manifest) return false;
+  const content = edit(manifest, path);
   commit(node.files, [{ path, content }], { command: "restart", reason: consumer, keep: false, restarts: [] });
-  return undefined;
+  return true;
 }
 
 async function run(

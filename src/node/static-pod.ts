@@ -88,15 +88,19 @@ export function withRestartMark(text: string, path: string, now: Date): string {
   });
 }
 
-/** The manifest with these flags set, or removed where the value is undefined. */
-export function withFlags(text: string, path: string, changes: Readonly<Record<string, string | undefined>>): string {
+/** The manifest with these flags set, or removed where the value is undefined or null. */
+export function withFlags(
+  text: string,
+  path: string,
+  changes: Readonly<Record<string, string | null | undefined>>,
+): string {
   return editYaml(text, path, (pod) => {
     const container = mainContainer(pod);
     const lists = [listAt(container, "command"), listAt(container, "args")].filter((words) => words.length > 0);
     const last = lists.at(-1);
     if (!last) throw new InputError(`${path} has no command line`);
     for (const [name, value] of Object.entries(changes)) {
-      let replacement = value === undefined ? [] : [`--${name}=${value}`];
+      let replacement = typeof value === "string" ? [`--${name}=${value}`] : [];
       for (const words of lists) {
         for (let index = words.length - 1; index >= 0; index--) {
           const word = String(words[index]);

@@ -133,6 +133,11 @@ const INTERRUPTED: Notice = {
   fix: "bring it to an end with: kubetrust restart",
 };
 
+const SELF_SIGNED: Notice = {
+  message: "kubelet-serving is self-signed, so no client can verify this kubelet, and nothing renews it",
+  fix: "get one from the cluster CA with: kubetrust renew kubelet-serving",
+};
+
 function missing(name: string): Missing {
   return { name, expirationDate: null, residualTime: 0, externallyManaged: false, missing: true };
 }
@@ -188,5 +193,6 @@ function warningsOf(node: NodeGraph, now: Date): Notice[] {
       message: `${path} embeds an earlier CA: it has the name of ca, and another key`,
       fix: "kubetrust kubeconfig sync",
     })),
+    ...(find(node, "credential", "kubelet-serving")?.renewer === "nobody" ? [SELF_SIGNED] : []),
   ];
 }

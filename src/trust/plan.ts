@@ -14,6 +14,9 @@ export interface FileWrite {
   readonly group?: string | undefined;
 }
 
+/** A program's flags by name, without the dashes. Null removes one. */
+export type FlagChanges = Readonly<Record<string, string | null>>;
+
 export type Step = { readonly reason: string } & (
   | {
       readonly action: "write";
@@ -21,7 +24,12 @@ export type Step = { readonly reason: string } & (
       /** Files that are written as given: those that hold no material, or whose exact bytes matter. */
       readonly files?: readonly FileWrite[];
     }
-  | { readonly action: "restart"; readonly consumer: string }
+  | {
+      readonly action: "restart";
+      readonly consumer: string;
+      /** For its manifest. A change there is a restart, so they are written by the restart and not before it. */
+      readonly flags?: FlagChanges | undefined;
+    }
   | { readonly action: "wait"; readonly duration: number }
 );
 

@@ -11,6 +11,11 @@ import type { Renewal, RenewalRequest } from "./renewal.ts";
 /** A lifetime under this one is easy to forget about in time. */
 const SHORT = 30 * DAY;
 
+/** The way back for a worker whose kubelet the API no longer accepts. */
+export const REJOIN_FIX =
+  "get a new token on a control-plane node with: kubeadm token create --ttl 10m; " +
+  "then run here: kubetrust renew kubelet --token TOKEN";
+
 export function renewalWarnings(
   graph: TrustGraph,
   renewed: readonly Renewal[],
@@ -26,10 +31,16 @@ export function renewalWarnings(
     ...renewed.flatMap((renewal) => [...keyNotices(graph, renewal, request), ...lostNames(graph, renewal)]),
     ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
     ...stranded
-      .filter(({ renewer }) => renewer !== "kubetrust")
-      .map(({ name }) => ({ message: `${name} has expired, and was not renewed`, fix: `kubetrust csr ${name}` })),
+      .filter(({ name, renewer }) => renewer !== "kubetrust" && !request.decided?.has(name))
+      .map((each) => ({ message: `${each.name} has expired, and was not renewed`, fix: strandedFix(graph, each) })),
     ...shortLifetime(graph, renewed, now),
   ];
+}
+
+function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
+  const isWorker = !graph.materials.has("apiserver");
+  if (!isWorker || renewer === "external") return `kubetrust csr ${name}`;
+  return name === "kubelet-serving" ? `kubetrust renew ${name}` : REJOIN_FIX;
 }
 
 function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
@@ -81,8 +92,12 @@ function slowReload(graph: TrustGraph, { name, certificate }: Credential, now: D
 }
 
 function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date): Notice[] {
-  const short = renewed.map(({ after }) => after).filter(({ certificate }) => certificate.notAfter < later(now, SHORT));
-  const vital = short.filter(({ name }) => graph.consumers.some(({ reloads }) => reloads.has(name)));
+  const short = renewed
+    .map(({ after }) => after)
+    .filter(({ certificate, renewer }) => renewer !== "kubelet" && certificate.notAfter < later(now, SHORT));
+  const vital = short.filter(
+    ({ name }) => name !== "kubelet-serving" && graph.consumers.some(({ reloads }) => reloads.has(name)),
+  );
   const [first, ...others] = (vital.length > 0 ? vital : short).map(({ certificate }) => certificate.notAfter);
   if (!first) return [];
   const end = earliest(first, ...others);

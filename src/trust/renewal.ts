@@ -23,8 +23,12 @@ export interface RenewalRequest extends SanChanges {
   readonly ifDue?: boolean | undefined;
   /** With `ifDue`: a further reason to renew a credential now. */
   readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
+  /** By name: what has been decided elsewhere, and is only folded into the plan. */
+  readonly decided?: ReadonlyMap<string, Decided> | undefined;
   readonly now: Date;
 }
+
+export type Decided = Renewal | { readonly skip: string } | Notice;
 
 export interface Renewal {
   readonly before: Credential;
@@ -134,9 +138,10 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
     const sans = targets.includes(before) ? { addSans, removeSans } : undefined;
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
     const wish = { named: names !== undefined, sans: sans && differs ? "its names change" : undefined };
-    const decision = decide(graph, before, request, wish);
+    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, wish);
     if ("skip" in decision) skipped.push({ name: before.name, reason: decision.skip });
     if ("message" in decision) errors.push(decision);
+    if ("after" in decision) return [Promise.resolve(decision)];
     if (!("renew" in decision)) return [];
     const validity = request.validity?.(before) ?? YEAR;
     return [
