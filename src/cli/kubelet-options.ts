@@ -8,7 +8,7 @@ import { InputError, KubetrustError } from "../input/errors.ts";
 import { decodeText } from "../input/text.ts";
 import { type NodeGraph, rediscover } from "../node/discover.ts";
 import { readBytes } from "../node/read-file.ts";
-import { parseKubeletValidity, SIGNER, signingDurationOf } from "../node/signing-duration.ts";
+import { parseKubeletValidity, signingDurationOf, signingFlagName } from "../node/signing-duration.ts";
 import type { RenewalPlan, RenewalRequest } from "../trust/renewal.ts";
 import { durationOption, parsedOption } from "./options.ts";
 import { note, warn } from "./terminal.ts";
@@ -61,7 +61,7 @@ export async function planForFlags(
 
 /** After the renewal, which may be what lets the API server answer. Returns the fields for the command's JSON. */
 export async function recordForFlags(before: NodeGraph, { kubeletValidity, dryRun }: KubeletFlags): Promise<object> {
-  if (kubeletValidity === undefined || !before.pods.has(SIGNER)) return {};
+  if (kubeletValidity === undefined || !signingFlagName(before)) return {};
   if (dryRun) {
     note("would record the kubelets' lifetime in kubeadm-config");
     return {};

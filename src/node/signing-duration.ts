@@ -45,16 +45,21 @@ export function signingDurationOf({ pods }: NodeGraph): number | undefined {
   return durationIn(pods.get(SIGNER), FLAG) ?? durationIn(pods.get(SIGNER), OLD_FLAG);
 }
 
-/** The flag in this version's spelling, and the other spelling removed. Throws where that can't be known. */
-export function signingFlags({ pods }: NodeGraph, validity: number): FlagChanges {
+/** Undefined without a manifest, or if neither its image nor its flags tell the spelling. */
+export function signingFlagName({ pods }: NodeGraph): string | undefined {
   const pod = pods.get(SIGNER);
+  if (pod?.version) return isAtLeast(pod.version, 1, 19) ? FLAG : OLD_FLAG;
+  return [FLAG, OLD_FLAG].find((flag) => pod?.flags.has(flag));
+}
+
+/** The flag in this version's spelling, and the other spelling removed. Throws where that can't be known. */
+export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
+  const [pod, name] = [node.pods.get(SIGNER), signingFlagName(node)];
   if (!pod) {
     throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${SIGNER}`, {
       fix: `give --${FLAG}=${goDuration(validity)} to it where it runs`,
     });
   }
-  const present = [FLAG, OLD_FLAG].find((flag) => pod.flags.has(flag));
-  const name = pod.version ? (isAtLeast(pod.version, 1, 19) ? FLAG : OLD_FLAG) : present;
   if (!name) {
     throw new KubetrustError(`cannot set --${FLAG}: the image in ${pod.path} does not tell its version`, {
       fix: `add the flag there once, as --${OLD_FLAG} before 1.19`,

@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { parse, stringify } from "yaml";
 import { program, scratch } from "./context.ts";
 import type { LabNode } from "./node.ts";
-import { ok, run } from "./process.ts";
+import { ok, type Process, run } from "./process.ts";
 import { until } from "./until.ts";
 
 const KUBECONFIG = "/etc/kubernetes/kubelet.conf";
@@ -73,6 +73,27 @@ export function confined(argv: string[]): string[] {
   return ["unshare", "--mount", "sh", "-ec", CONFINE, "confine", ...argv];
 }
 
+function spawnKubelet(node: LabNode, flag: string): Process {
+  const flags = [
+    flag,
+    `--kubeconfig=${KUBECONFIG}`,
+    `--cert-dir=${PKI}`,
+    `--root-dir=${scratch("kubelet")}`,
+    "--container-runtime-endpoint=unix:///run/no-runtime.sock",
+    "--v=2",
+  ];
+  return node.spawn(confined([program("kubelet"), ...flags]), { log: `${node.name}-kubelet` });
+}
+
+/** Starts the real kubelet on the node's files, and gives the end of the client certificate that it says it loaded. */
+export async function kubeletsView(node: LabNode): Promise<Date> {
+  const kubelet = spawnKubelet(node, "--rotate-certificates");
+  const said = () =>
+    /Certificate (?:expiration is |rotation deadline determined.* expiration=")(\S+) (\S+) \+0000/.exec(kubelet.stderr);
+  const [, day, time] = await until(said, "the kubelet to load its certificate").finally(() => kubelet.stop(0));
+  return new Date(`${day}T${time}Z`);
+}
+
 export interface Bootstrap {
   certificate?: X509Certificate;
   /** The kubelet's own words, when it got no certificate. */
@@ -88,15 +109,7 @@ export async function bootstrapKubelet(node: LabNode, text: string, timeout = 90
   for (const path of [KUBECONFIG, CURRENT]) fs.rmSync(node.path(path), { force: true });
   const bootstrap = "/etc/kubernetes/bootstrap-kubelet.conf";
   node.write(bootstrap, text);
-  const flags = [
-    `--bootstrap-kubeconfig=${bootstrap}`,
-    `--kubeconfig=${KUBECONFIG}`,
-    `--cert-dir=${PKI}`,
-    `--root-dir=${scratch("kubelet")}`,
-    "--container-runtime-endpoint=unix:///run/no-runtime.sock",
-    "--v=2",
-  ];
-  const kubelet = node.spawn(confined([program("kubelet"), ...flags]), { log: `${node.name}-kubelet` });
+  const kubelet = spawnKubelet(node, `--bootstrap-kubeconfig=${bootstrap}`);
   const complaint = () => /^.*(Failed to connect to apiserver.*(x509|tls):|command failed).*\n/m.exec(kubelet.stderr);
   const joined = () => node.exists(KUBECONFIG) && node.read(KUBECONFIG).includes("client-key");
   try {
