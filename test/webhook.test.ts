@@ -18,6 +18,7 @@ import {
 } from "../src/cluster/resources.ts";
 import { listTargets, reconcileWebhook } from "../src/cluster/webhook.ts";
 import { keepWebhook } from "../src/daemon/webhook.ts";
+import { certificatesIn } from "../src/trust/webhook-secrets.ts";
 import { webhookSettings } from "../src/trust/webhook-settings.ts";
 import { formatPrivateKey } from "../src/x509/key.ts";
 import {
@@ -202,6 +203,14 @@ describe("under a loop of calls", { concurrency: true }, () => {
     assert.deepEqual([wrong.status, await lab.secret(CA)], [2, undefined]);
     assert.match(wrong.stderr, /--secret manager-serving-cert/);
 
+    assert.match(await ok(lab.ensure("--take-over", "--dry-run")), /^Service openshift\/hook: remove service-ca/);
+    // An install, too, would trust both CAs and go on serving the old certificate.
+    const output = await ok(
+      lab.install([configuration("Validating", "openshift", "openshift", [{ service: lab.service }])]),
+    );
+    assert.ok(output.includes(base64(stringData["tls.crt"])));
+    assert.equal(certificatesIn(/"caBundle": ?"(.*?)"/.exec(output)[1]).length, 2);
+
     await takeOver(t, lab, "service-ca", await lab.pod(t, { lag: 2000 }));
     assert.deepEqual((await client.get(SERVICES, lab.service)).metadata.annotations, { team: "a" });
     assert.deepEqual((await lab.targets())[0].annotations, { team: "a" });
@@ -232,6 +241,9 @@ describe("under a loop of calls", { concurrency: true }, () => {
       (await lab.ensure("--secret", "another", "--dry-run")).stderr,
       /certgen \(hook0.*belongs to kube-webhook-certgen/,
     );
+    const misnamed = await lab.ensure("--secret", "another", "--take-over", "--dry-run");
+    assert.match(misnamed.stderr, /not in the Secret another/);
+    assert.doesNotMatch(misnamed.stdout, /set caBundle/);
     await takeOver(t, lab, "kube-webhook-certgen", await lab.pod(t, { lag: 2000, keys: ["cert", "key"] }));
   });
 });

@@ -1,7 +1,15 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { type Command, Option } from "commander";
 import { type ApiClient, ApiError } from "../cluster/client.ts";
-import { type Change, listTargets, type Pass, readWebhookSecrets, reconcileWebhook } from "../cluster/webhook.ts";
+import {
+  type Change,
+  describeClaim,
+  listTargets,
+  type Pass,
+  readWebhookSecrets,
+  reconcileWebhook,
+  serviceToClaim,
+} from "../cluster/webhook.ts";
 import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
 import { DAY, formatTime, SECOND } from "../input/duration.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";
@@ -81,12 +89,16 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
 
 async function printPlan(client: ApiClient, settings: WebhookSettings, { output }: Options): Promise<void> {
   const targets = await listTargets(client, settings);
-  const { moves, problems } = await planWebhook(
+  const { moves, problems, ca } = await planWebhook(
     settings,
     { ...(await readWebhookSecrets(client, settings)), targets },
     new Date(),
   );
-  const steps = moves.flatMap((move) => describeMove(move, settings));
+  const service = settings.takeOver && ca ? await serviceToClaim(client, settings, targets) : undefined;
+  const steps = [
+    ...(service ? [describeClaim(service)] : []),
+    ...moves.flatMap((move) => describeMove(move, settings)),
+  ];
   reportProblems(problems, targets.length, settings);
   printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
 }

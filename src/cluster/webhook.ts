@@ -100,6 +100,26 @@ export async function readWebhookSecrets(client: PassClient, settings: WebhookSe
   return { secret, caSecret: await client.get<Secret>(SECRETS, { namespace, name: settings.caSecret }) };
 }
 
+/** The Service, if a take-over has to remove service-ca's annotations from it. */
+export async function serviceToClaim(
+  client: PassClient,
+  settings: WebhookSettings,
+  targets: readonly Target[],
+): Promise<ApiObject | undefined> {
+  const service = await client.get(SERVICES, { namespace: settings.namespace, name: settings.service });
+  const secret = serviceCaSecret(service);
+  if (secret === settings.secret) return service;
+  if (secret === undefined || !targets.some(({ injector }) => injector === "service-ca")) return undefined;
+  // The pods serve that other Secret's certificate, whose CA the take-over would end by dropping.
+  throw new InputError(`service-ca keeps this Service's certificate in the Secret ${secret}, not ${settings.secret}`, {
+    fix: `take that one over: --secret ${secret}`,
+  });
+}
+
+export function describeClaim({ metadata }: ApiObject): string {
+  return `${describeObject(SERVICES, metadata)}: remove service-ca's annotations`;
+}
+
 const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
 
 function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
@@ -249,23 +269,12 @@ class Reconciliation {
 
   /** Before the Secret is touched, or service-ca would write it back. */
   async #claimService(): Promise<void> {
-    const ref = { namespace: this.#settings.namespace, name: this.#settings.service };
-    const service = await this.#client.get(SERVICES, ref);
-    const secret = serviceCaSecret(service);
-    if (!service || secret === undefined) return;
-    if (secret !== this.#settings.secret) {
-      // The pods serve that other Secret's certificate, whose CA the take-over would end by dropping.
-      if (!this.#options.targets.some(({ injector }) => injector === "service-ca")) return;
-      throw new InputError(
-        `service-ca keeps this Service's certificate in the Secret ${secret}, not ${this.#settings.secret}`,
-        {
-          fix: `take that one over: --secret ${secret}`,
-        },
-      );
-    }
+    const service = await serviceToClaim(this.#client, this.#settings, this.#options.targets);
+    if (!service) return;
+    const ref = service.metadata;
     this.#options.signal?.throwIfAborted();
     const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];
-    const message = `${describeObject(SERVICES, ref)}: remove service-ca's annotations`;
+    const message = describeClaim(service);
     this.#record(SERVICES, await this.#client.jsonPatch(SERVICES, ref, operations), { action: "take-over", message });
   }
 

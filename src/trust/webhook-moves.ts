@@ -5,7 +5,7 @@ import type { Certificate } from "../x509/certificate.ts";
 import { authorityIdentity, leafIdentity } from "../x509/identity.ts";
 import { describeKey } from "../x509/key.ts";
 import { coversHost, type San, sameSan } from "../x509/names.ts";
-import { timeFault, verifyChain } from "../x509/verify.ts";
+import { type Fault, timeFault, verifyChain } from "../x509/verify.ts";
 import { distinct, missingFrom } from "./bundle.ts";
 import { issue, selfSign } from "./issuing.ts";
 import { authorityEnd, BACKDATING, dueAt } from "./lifetime.ts";
@@ -150,6 +150,14 @@ function anchorOf(leaf: KeyPair, roots: readonly Certificate[], now: Date): Cert
   return faults.length === 0 ? chain.at(-1) : undefined;
 }
 
+/** The CAs that a plan has made, and their leaves. Only a stored CA can have constraints that a new leaf breaks. */
+const madeHere = new WeakSet<Certificate>();
+
+function faultOf(certificate: Certificate, ca: WebhookCa, now: Date): Fault | undefined {
+  if (madeHere.has(certificate) && certificate.isSignedBy(ca.certificate)) return timeFault(certificate, now);
+  return verifyChain(certificate, { intermediates: [], roots: [ca.certificate], usage: "server", now }).faults[0];
+}
+
 function outlasts({ notAfter }: Certificate, validity: number | undefined, now: Date): boolean {
   return validity !== undefined && notAfter > later(now, validity + BACKDATING);
 }
@@ -171,7 +179,7 @@ async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Da
   const { validity, keyType } = context.settings;
   const { certificate } = leaf;
   const renew = (reason: string, kept: readonly San[] = []): Promise<Move> => newLeaf(context, ca, kept, reason, now);
-  const [fault] = verifyChain(certificate, { intermediates: [], roots: [ca.certificate], usage: "server", now }).faults;
+  const fault = faultOf(certificate, ca, now);
   if (fault) return await renew(fault.message);
   const { sans } = certificate;
   const lacking = context.names.find(({ value }) => !coversHost(sans, value));
@@ -188,6 +196,7 @@ async function newCa(context: Context, former: readonly Certificate[], why: stri
   // A common name has at most 64 characters.
   const identity = authorityIdentity(`${service.slice(0, 40)}-ca@${Math.floor(now.getTime() / 1000)}`, 0);
   const certificate = selfSign({ identity, key, validity: caValidity, now });
+  madeHere.add(certificate);
   const retiring = distinct(former).filter(({ notAfter }) => notAfter >= now);
   const ca = { certificate, chain: [], key, retiring, progress: undefined };
   return { action: "store-ca", ca, reason: `make a new CA, since ${why}` };
@@ -199,7 +208,8 @@ async function newLeaf(context: Context, ca: WebhookCa, kept: readonly San[], wh
   const sans = [...context.names, ...kept.filter((san) => !context.names.some((name) => sameSan(name, san)))];
   const identity = leafIdentity({ commonName: service, sans, usages: ["server"] });
   const certificate = issue({ identity, key, validity, now }, { ...ca, name: caSecret });
-  const [fault] = verifyChain(certificate, { intermediates: [], roots: [ca.certificate], usage: "server", now }).faults;
+  if (madeHere.has(ca.certificate)) madeHere.add(certificate);
+  const fault = faultOf(certificate, ca, now);
   if (fault) {
     throw new KubetrustError(`the CA in Secret ${caSecret} cannot vouch for this webhook: ${fault.message}`, {
       fix: "delete that Secret to have a new CA made",

@@ -1,6 +1,6 @@
 import { valueAt } from "../input/yaml.ts";
 import type { Finding } from "./findings.ts";
-import { certificatesIn, secretOwner } from "./webhook-secrets.ts";
+import { certificatesIn, readServingSecret, secretOwner } from "./webhook-secrets.ts";
 import type { WebhookSettings } from "./webhook-settings.ts";
 import { describeTarget, type Injector, type Target } from "./webhook-targets.ts";
 
@@ -42,10 +42,19 @@ function ownedBy(owner: Injector | undefined, subject: string, { takeOver }: Web
 }
 
 /** kube-webhook-certgen leaves no mark on a target but its CA, whose whole subject is `O=nil1`. */
-function injectorOf({ injector, caBundle }: Target, stored: unknown): Injector | undefined {
-  if (injector || caBundle === stored) return injector;
-  const authorities = certificatesIn(caBundle);
-  return authorities.length === 1 && authorities[0]?.subject === "O=nil1" ? "kube-webhook-certgen" : undefined;
+function certgenClaim(target: Target, secret: unknown, settings: WebhookSettings): Refusal | undefined {
+  if (target.caBundle === valueAt(secret, "data", "ca.crt")) return undefined;
+  const [ca, another] = certificatesIn(target.caBundle);
+  if (another || ca?.subject !== "O=nil1") return undefined;
+  const subject = describeTarget(target);
+  if (!settings.takeOver) return ownedBy("kube-webhook-certgen", subject, settings);
+  // Otherwise the pods serve another Secret's certificate, which would stop being trusted.
+  if (readServingSecret(secret).value?.certificate.isSignedBy(ca)) return undefined;
+  return {
+    code: "other-injector",
+    message: `${subject} belongs to kube-webhook-certgen, whose certificate is not in the Secret ${settings.secret}`,
+    fix: `name its Secret with --secret; or, if the pods now mount ${settings.secret}, remove that caBundle`,
+  };
 }
 
 /** Sorts out what is kubetrust's to write, and what is another's. */
@@ -66,7 +75,6 @@ export function claims(settings: WebhookSettings, objects: WebhookObjects, restr
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
   }
   const blocked = problems.length > 0;
-  const stored = valueAt(objects.secret, "data", "ca.crt");
   const writable = objects.targets.filter((target) => {
     const subject = describeTarget(target);
     if (target.unverified) {
@@ -74,7 +82,10 @@ export function claims(settings: WebhookSettings, objects: WebhookObjects, restr
       problems.push({ code: "unverified-target", severity: "warning", subject, message, fix: "remove that field" });
       return false;
     }
-    const refusal = restrictions.refuseTarget?.(target) ?? ownedBy(injectorOf(target, stored), subject, settings);
+    const refusal =
+      restrictions.refuseTarget?.(target) ??
+      ownedBy(target.injector, subject, settings) ??
+      certgenClaim(target, objects.secret, settings);
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
     return !refusal;
   });

@@ -1,10 +1,12 @@
 // takes: 6s
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
+import { ExtendedKeyUsage, id_ce_extKeyUsage, id_kp_clientAuth } from "@peculiar/asn1-x509";
 import fc from "fast-check";
 import { makeAuthority, makeCredential } from "../../test/harness/pki.ts";
 import { apiService, base64, configuration, INJECT } from "../../test/harness/webhook-objects.ts";
 import { DAY, HOUR, later, MINUTE, SECOND, YEAR } from "../input/duration.ts";
+import { encodeExtension } from "../x509/identity.ts";
 import { describeKey, formatPrivateKey } from "../x509/key.ts";
 import { verifyChain } from "../x509/verify.ts";
 import { describeMove, immediate, planWebhook } from "./webhook-plan.ts";
@@ -214,6 +216,14 @@ test("a target that may not be written holds the rotation back, but not renewals
   world.now = later(world.now, 2 * YEAR);
   await world.settle();
   assert.deepEqual([world.ca, world.faults()], [ca, []]);
+});
+
+test("a stored CA that cannot vouch for a server is reported, not used", async () => {
+  const world = new World();
+  const extensions = [encodeExtension(id_ce_extKeyUsage, new ExtendedKeyUsage([id_kp_clientAuth]))];
+  const ca = { ...makeAuthority("own", { extensions }), retiring: [] };
+  world.caSecret = formatCaSecret(undefined, { namespace: "ns", name: "ca" }, ca);
+  await assert.rejects(world.pass(), /cannot vouch for this webhook/);
 });
 
 test("a clock that is far behind replaces nothing", async () => {

@@ -5,7 +5,7 @@ import { BitString, Integer, Null, ObjectIdentifier, Primitive } from "asn1js";
 
 import { KubetrustError } from "../input/errors.ts";
 import { Certificate } from "./certificate.ts";
-import { detailsOf } from "./details.ts";
+import { type Details, detailsOf } from "./details.ts";
 import { encodeExtension, type Identity } from "./identity.ts";
 import { describeKey, publicKeyInfo } from "./key.ts";
 import { formatPem } from "./pem.ts";
@@ -26,6 +26,9 @@ export interface Signer {
   readonly key: KeyObject;
 }
 
+/** What a CA that was just made gives to its leaves. Decoding it again would cost more than making it did. */
+const signedHere = new WeakMap<Certificate, Pick<Details, "rawSubject" | "subjectKeyId">>();
+
 /** Encodes and signs a certificate, and reads it back. Lifetimes are the caller's business: see `trust/issuing.ts`. */
 export function signCertificate(
   request: CertificateRequest,
@@ -33,7 +36,7 @@ export function signCertificate(
   random: Buffer = randomBytes(20),
 ): Certificate {
   const { identity, key } = request;
-  const issuer = signer.certificate && detailsOf(signer.certificate);
+  const issuer = signer.certificate && (signedHere.get(signer.certificate) ?? detailsOf(signer.certificate));
   const subjectKeyId = request.subjectKeyId ?? keyIdentifier(key);
   const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.key)) : subjectKeyId;
   const extensions = [
@@ -58,10 +61,10 @@ export function signCertificate(
       tagged(3, AsnConvert.serialize(new asn.Extensions(extensions))),
     ]),
   );
-  const intact = detailsOf(certificate).rawSubject.equals(identity.rawSubject);
-  if (!intact || !certificate.isSignedBy(signer.certificate ?? certificate)) {
+  if (!certificate.isSignedBy(signer.certificate ?? certificate)) {
     throw new KubetrustError(`the new certificate for "${certificate.subject}" does not verify under its issuer`);
   }
+  signedHere.set(certificate, { rawSubject: identity.rawSubject, subjectKeyId });
   return certificate;
 }
 

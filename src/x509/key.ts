@@ -74,9 +74,16 @@ export function formatPrivateKey(key: KeyObject): string {
   return key.export({ type, format: "pem" }).toString();
 }
 
+/** OpenSSL takes longer to export a key than to sign with it. */
+const publicKeyInfos = new WeakMap<KeyObject, Buffer>();
+
 /** The DER SubjectPublicKeyInfo of a public or private key. */
 export function publicKeyInfo(key: KeyObject): Buffer {
-  return (key.type === "private" ? createPublicKey(key) : key).export({ type: "spki", format: "der" });
+  const info =
+    publicKeyInfos.get(key) ??
+    (key.type === "private" ? createPublicKey(key) : key).export({ type: "spki", format: "der" });
+  publicKeyInfos.set(key, info);
+  return info;
 }
 
 /** The SHA-256 of the public key, in hex: the identity of a CA, and the hash in a `kubeadm join` pin. */
