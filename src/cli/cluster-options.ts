@@ -1,4 +1,4 @@
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import type { Cluster, ClusterOptions } from "../cluster/connect.ts";
 
 export type { ClusterOptions };
@@ -19,3 +19,11 @@ export async function openCluster(options: ClusterOptions): Promise<Cluster> {
   const { connect } = await import("../cluster/connect.ts");
   return connect(options);
 }
+
+/** `--cluster`, for a command that otherwise looks at a node. `nodeOnly` names the options that it then cannot take. */
+export function clusterModeOption(...nodeOnly: readonly string[]): Option {
+  const help = "look at the cluster's TLS Secrets and caBundles, in place of this node";
+  return new Option("--cluster", help).conflicts(["root", "certDir", ...nodeOnly]);
+}
+
+export const CLUSTER_MODE_NAMESPACE = "with --cluster, only this namespace (default: all)";

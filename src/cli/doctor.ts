@@ -7,6 +7,7 @@ import { examine } from "../node/doctor/examine.ts";
 import { NodeFiles } from "../node/files.ts";
 import type { Distribution } from "../trust/distribution.ts";
 import { type Finding, orderFindings } from "../trust/findings.ts";
+import { CLUSTER_MODE_NAMESPACE, clusterModeOption, openCluster } from "./cluster-options.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "./options.ts";
 import { note, type OutputFormat, paint, printResult } from "./terminal.ts";
 import { addTrustOptions, distributionOption, trustFlagsOf } from "./trust-options.ts";
@@ -14,6 +15,8 @@ import { addTrustOptions, distributionOption, trustFlagsOf } from "./trust-optio
 interface Flags extends NodeOptions, TrustSources {
   readonly kubeconfig?: string;
   readonly context?: string;
+  readonly cluster?: boolean;
+  readonly namespace?: string;
   readonly live?: boolean;
   readonly horizon?: number;
   readonly timeout: number;
@@ -24,7 +27,9 @@ interface Flags extends NodeOptions, TrustSources {
 export function define(command: Command): void {
   addNodeOptions(command)
     .option("--live", "also dial each server, and compare what it presents with the files")
-    .option("--kubeconfig <file>", "check only this file, against its server")
+    .addOption(clusterModeOption("live", "distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
+    .option("-n, --namespace <name>", CLUSTER_MODE_NAMESPACE)
+    .option("--kubeconfig <file>", "check only this file, against its server; with --cluster, the way to the cluster")
     .option("--context <name>", "the context of --kubeconfig (default: the current one)")
     .addOption(
       durationOption("--horizon <duration>", "warn of what ends this soon (default: a tenth of each lifetime)"),
@@ -39,11 +44,25 @@ export function define(command: Command): void {
     "kubetrust doctor",
     "kubetrust doctor --live --horizon 30d",
     "kubetrust doctor --kubeconfig ~/.kube/config",
+    "kubetrust doctor --cluster",
     "kubetrust doctor --live -o html >report.html",
   );
 }
 
+async function runOnCluster(flags: Flags): Promise<void> {
+  if (flags.output === "html") throw new InputError("-o html is for a node or a kubeconfig, not for --cluster");
+  const { readInventory } = await import("../cluster/inventory.ts");
+  const { examineInventory } = await import("../cluster/inventory-findings.ts");
+  const inventory = await readInventory((await openCluster(flags)).client, flags.namespace);
+  const findings = orderFindings(examineInventory(inventory, { now: new Date(), horizon: flags.horizon }));
+  const checked = `${count(inventory.secrets.length, "TLS Secret")} and ${count(inventory.caBundles.length, "caBundle")}`;
+  printResult(flags.output, { findings }, () => formatFindings(findings, checked));
+  if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
+}
+
 async function run(flags: Flags): Promise<void> {
+  if (flags.cluster) return await runOnCluster(flags);
+  if (flags.namespace !== undefined) throw new InputError("--namespace goes with --cluster");
   if (flags.context !== undefined && flags.kubeconfig === undefined)
     throw new InputError("--context needs --kubeconfig");
   const files = new NodeFiles(flags.root);
@@ -57,12 +76,12 @@ async function run(flags: Flags): Promise<void> {
     const { formatReport } = await import("./report/page.ts");
     process.stdout.write(formatReport(report, flags.kubeconfig, now));
   } else {
-    printResult(flags.output, { findings }, () => formatFindings(findings, report.graph.links.length));
+    printResult(flags.output, { findings }, () => formatFindings(findings, count(report.graph.links.length, "link")));
   }
   if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
 }
 
-function formatFindings(findings: readonly Finding[], links: number): string {
+function formatFindings(findings: readonly Finding[], checked: string): string {
   const blocks = findings.map(({ severity, code, subject, message, fix }) => {
     const label = paint(severity === "error" ? "red" : "yellow", `${severity} ${code}`);
     return `${label} ${paint("bold", subject)}\n  ${printable(message)}\n  fix: ${printable(fix)}\n\n`;
@@ -70,5 +89,5 @@ function formatFindings(findings: readonly Finding[], links: number): string {
   const errors = findings.filter(({ severity }) => severity === "error").length;
   const total =
     findings.length > 0 ? `${count(errors, "error")}, ${count(findings.length - errors, "warning")}` : "no findings";
-  return `${blocks.join("")}Checked ${count(links, "link")}: ${total}.\n`;
+  return `${blocks.join("")}Checked ${checked}: ${total}.\n`;
 }

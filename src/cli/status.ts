@@ -1,22 +1,35 @@
 import type { Command } from "commander";
+import { InputError } from "../input/errors.ts";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { readLoopback } from "../node/loopback.ts";
 import { type CertificateFacts, type NodeStatus, statusOfNode } from "../node/status.ts";
+import {
+  addClusterOptions,
+  CLUSTER_MODE_NAMESPACE,
+  type ClusterOptions,
+  clusterModeOption,
+} from "./cluster-options.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
 import { type Cell, formatTable, type OutputFormat, printNotice, printResult, warn } from "./terminal.ts";
 import { formatDate, residualCell, roughly } from "./times.ts";
 
-interface Options extends NodeOptions {
+interface Options extends NodeOptions, ClusterOptions {
+  readonly cluster?: boolean;
   readonly output: OutputFormat;
 }
 
 export function define(command: Command): void {
-  addNodeOptions(command).addOption(outputOption()).action(run);
-  addExamples(command, "kubetrust status", "kubetrust status --root /mnt/node -o json");
+  addNodeOptions(command).addOption(clusterModeOption());
+  addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust status", "kubetrust status --root /mnt/node -o json", "kubetrust status --cluster");
 }
 
 async function run(options: Options): Promise<void> {
+  if (options.cluster) return await (await import("./status-cluster.ts")).runClusterStatus(options);
+  if (options.kubeconfig ?? options.context ?? options.namespace) {
+    throw new InputError("--kubeconfig, --context and --namespace go with --cluster");
+  }
   const node = discoverNode(new NodeFiles(options.root), options);
   const loopback = await readLoopback(node);
   const now = new Date();

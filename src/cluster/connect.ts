@@ -145,7 +145,10 @@ function cached(load: Refresh): Refresh {
   };
 }
 
-/** A user's exec plugin, as used by the cloud providers and by kubelogin. */
+/**
+ * A user's exec plugin, as used by the cloud providers and by kubelogin. This is the only use of the official client,
+ * whose whole takes half a second to load.
+ */
 function pluginOf(user: Mapping, source: string, server: string): Refresh | undefined {
   const command = stringAt(user, "exec", "command");
   if (command === undefined) {

@@ -78,3 +78,13 @@ export function credentialDueAt(graph: TrustGraph, credential: Credential): Date
   const issuer = find(graph, "authority", credential.authority)?.certificate;
   return dueAt(credential.certificate, reloadDelay(graph, credential.name), issuer);
 }
+
+/** A kubelet rotates between 70 and 90 per cent of a lifetime, so the last tenth is late for every renewer. */
+const LATE_SHARE = 0.1;
+
+/** Whether a certificate that has not ended yet does so within `horizon`, by default a share of its lifetime. */
+export function endsSoon(certificate: Certificate, now: Date, horizon?: number, issuer?: Certificate): boolean {
+  const end = certificate.notAfter.getTime();
+  const left = end - now.getTime();
+  return left >= 0 && left < (horizon ?? (end - issuedAt(certificate, issuer).getTime()) * LATE_SHARE);
+}

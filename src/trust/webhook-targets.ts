@@ -134,6 +134,6 @@ export function trimToTargets<T extends Mapping & { readonly metadata: object }>
 }
 
 /** Such as `ValidatingWebhookConfiguration policy (pods.example.com)`. */
-export function describeTarget({ kind, name, entry }: Target): string {
+export function describeTarget({ kind, name, entry }: Pick<Target, "kind" | "name" | "entry">): string {
   return `${kind} ${name}${entry === undefined ? "" : ` (${entry})`}`;
 }

@@ -1,22 +1,13 @@
 // What still works, and when it will stop.
 import { formatDuration, formatTime, later, MINUTE } from "../../input/duration.ts";
 import { issuersOf } from "../../trust/bundle.ts";
-import { issuedAt } from "../../trust/lifetime.ts";
+import { endsSoon } from "../../trust/lifetime.ts";
 import { linkFaults } from "../../trust/links.ts";
 import { allOf, type Credential, find } from "../../trust/model.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { timeFault } from "../../x509/verify.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, extendFix, isRenewable, renewFix, syncFix } from "./fixes.ts";
-
-/** A kubelet rotates between 70 and 90 per cent of a lifetime, so the last tenth is late for every renewer. */
-const DEFAULT_SHARE = 0.1;
-
-function endsSoon({ now, horizon }: Examination, certificate: Certificate, issuer?: Certificate): boolean {
-  const end = certificate.notAfter.getTime();
-  const left = end - now.getTime();
-  return left >= 0 && left < (horizon ?? (end - issuedAt(certificate, issuer).getTime()) * DEFAULT_SHARE);
-}
 
 function expiresSoon({ now }: Examination, certificate: Certificate, subject: string, fix: string): Diagnosis {
   const left = formatDuration(certificate.notAfter.getTime() - now.getTime());
@@ -30,7 +21,8 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
     const { name, certificate, location, renewer, authority } = credential;
     const links = node.links.filter((link) => link.credential === name);
     const issuer = find(node, "authority", authority)?.certificate;
-    if ((renewer === "nobody" && links.length === 0) || !endsSoon(exam, certificate, issuer)) return [];
+    if ((renewer === "nobody" && links.length === 0) || !endsSoon(certificate, exam.now, exam.horizon, issuer))
+      return [];
     return [{ ...expiresSoon(exam, certificate, location.path, renewFix(exam, credential)), links }];
   });
 
@@ -39,7 +31,7 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
     const [shown, trusted] = [find(node, "credential", link.credential), find(node, "bundle", link.bundle)];
     if (!shown || !trusted) return [];
     return [...shown.chain, ...trusted.certificates].flatMap((ca): Diagnosis[] => {
-      if (!ca.isCA || !endsSoon(exam, ca)) return [];
+      if (!ca.isCA || !endsSoon(ca, exam.now, exam.horizon)) return [];
       const then = linkFaults(node, link, later(ca.notAfter, 1));
       if (!then.some(({ code, certificate }) => code === "expired" && certificate?.equals(ca))) return [];
       const authority = allOf(node, "authority").find(({ certificate }) => certificate.equals(ca));
@@ -57,7 +49,8 @@ export function checkLoopback(exam: Examination, certificate: Certificate): Diag
   const subject = exam.node.pods.get("kube-apiserver")?.path ?? "kube-apiserver";
   const fix = command(exam, "restart", "kube-apiserver");
   const fault = timeFault(certificate, exam.now);
-  if (!fault) return endsSoon(exam, certificate) ? [expiresSoon(exam, certificate, subject, fix)] : [];
+  if (!fault)
+    return endsSoon(certificate, exam.now, exam.horizon) ? [expiresSoon(exam, certificate, subject, fix)] : [];
   const message = `kube-apiserver cannot call itself: ${fault.message}`;
   return [{ code: fault.code, severity: "error", subject, message, fix }];
 }
