@@ -61,10 +61,10 @@ export function afterMove(state: WebhookState, move: Move): WebhookState {
  */
 export async function nextMove(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
   const ca = state.ca.value;
-  const leaf = state.leaf.value;
+  const { value: leaf, fault } = state.leaf;
   if (!ca || now > authorityEnd(ca)) {
     if (context.hold) return undefined;
-    const why = ca ? "the CA has expired" : `the CA Secret cannot be used: ${state.ca.fault}`;
+    const why = state.ca.fault ?? "the CA has expired";
     return await newCa(context, context.knownAuthorities(), why, now);
   }
   const early = timeFault(ca.certificate, now);
@@ -91,7 +91,7 @@ export async function nextMove(state: WebhookState, context: Context, now: Date)
   }
   if (stale.length > 0) return { action: "inject", targets: stale, caBundle, reason: "it differs from the stored CAs" };
 
-  if (!leaf) return await newLeaf(context, ca, [], `the serving Secret cannot be used: ${state.leaf.fault}`, now);
+  if (leaf === undefined) return await newLeaf(context, ca, [], fault, now);
   if (!anchor) {
     const renewal = await renewLeaf(context, ca, leaf, now);
     if (renewal) return renewal;

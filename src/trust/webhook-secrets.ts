@@ -28,7 +28,7 @@ export interface WebhookCa extends KeyPair {
   readonly progress: Progress | undefined;
 }
 
-/** What a Secret holds, or why that can't be used. */
+/** What a Secret holds, or why that can't be used, as a clause that follows "since". */
 export type Reading<T> =
   { readonly value: T; readonly fault?: undefined } | { readonly value?: undefined; readonly fault: string };
 
@@ -36,7 +36,7 @@ const encode = (text: string): string => Buffer.from(text).toString("base64");
 
 function bytesAt(secret: unknown, key: string): Buffer {
   const text = stringAt(secret, "data", key);
-  if (text === undefined) throw new InputError(`it has no ${key}`);
+  if (text === undefined) throw new InputError(`the Secret has no ${key}`);
   return decodeBase64(text, key);
 }
 
@@ -56,7 +56,7 @@ export function certificatesIn(base64: string | undefined): readonly Certificate
 }
 
 function readPair(secret: unknown, certificateKey: string, keyKey: string): Reading<KeyPair> {
-  if (secret === undefined) return { fault: "it does not exist" };
+  if (secret === undefined) return { fault: "the Secret does not exist" };
   return attempt((): KeyPair => {
     const [certificate, ...chain] = parseCertificates(bytesAt(secret, certificateKey), certificateKey);
     const key = parsePrivateKey(bytesAt(secret, keyKey), keyKey);
