@@ -53,4 +53,9 @@ export const COMMANDS: readonly CommandEntry[] = [
   { name: "agent", summary: "keep this node's certificates renewed, unattended", load: () => import("./agent.ts") },
   { name: "schedule", summary: "print or install systemd units for the agent", load: () => import("./schedule.ts") },
   // Rotation
+  {
+    name: "rotate-ca",
+    summary: "replace CAs and the service-account key while the cluster serves",
+    load: () => import("./rotate-ca.ts"),
+  },
 ];

@@ -8,7 +8,7 @@ import { afterSteps, type Plan, requireSafe, type Step } from "../trust/plan.ts"
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
 import type { NodeFiles } from "./files.ts";
 import { handshake } from "./handshake.ts";
-import { ailment, isOwn } from "./health.ts";
+import { healthyConsumers, isOwn } from "./health.ts";
 import type { Journal } from "./journal.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
@@ -31,6 +31,8 @@ export interface ChangeOptions extends RestartOptions {
   readonly inTurn?: ((consumer: string, restart: () => Promise<void>) => Promise<void>) | undefined;
   /** False keeps the new files when a component fails: a rotation has its own way back. */
   readonly rollBack?: boolean | undefined;
+  /** Consumers that are waited for though they are not healthy now, as after a crash in the middle of their restart. */
+  readonly expected?: readonly string[] | undefined;
   /** For a rollback: its plan, which says what it undoes. */
   readonly undoes?: RollbackPlan | undefined;
 }
@@ -79,7 +81,7 @@ export async function changeNode<P extends Plan>(
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
   requireSafe(node, plan, new Date());
   if (options.dryRun) return noOutcome();
-  const run = new Run(node, options);
+  const run = new Run(node, options, new Set(options.expected));
   await run.perform(plan.steps);
   return run.outcome;
 }
@@ -93,7 +95,7 @@ class Run {
   #node: NodeGraph;
   #last: Journal | undefined;
 
-  constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string> = new Set()) {
+  constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string>) {
     this.#node = node;
     this.#options = options;
     this.#healthy = healthy;
@@ -102,11 +104,7 @@ class Run {
   async perform(steps: readonly Step[]): Promise<void> {
     const earlier = owedRestarts(this.#node.files);
     if (steps.length === 0 && earlier.length === 0) return;
-    await Promise.all(
-      this.#node.consumers.map(async ({ name }) => {
-        if ((await ailment(this.#node, name)) === undefined) this.#healthy.add(name);
-      }),
-    );
+    for (const name of await healthyConsumers(this.#node)) this.#healthy.add(name);
     const running = await this.#runningServers();
 
     for (const [index, step] of steps.entries()) {

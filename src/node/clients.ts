@@ -7,6 +7,7 @@ import { parseCertificates } from "../x509/certificate.ts";
 import { type ApiServer, servingCredential } from "./control-plane.ts";
 import { KUBECONFIGS, KUBERNETES_DIR } from "./layout.ts";
 import { type Source, sourceOf } from "./reader.ts";
+import { reloadRule } from "./reload.ts";
 import type { Site } from "./site.ts";
 
 /** One context of a kubeconfig on the node. `bundle` and `credential` are names of materials. */
@@ -139,6 +140,8 @@ export function readKubelet(site: Site, apiServer: ApiServer | undefined): Clien
       verifier: "kubelet",
       bundle: clientCa,
       usage: "client",
+      // client-go's poll only ends connections that are open.
+      rereads: reloadRule("kubelet-client", site.pods.get("kube-apiserver")?.version) !== "restart",
     });
   }
   if (files.exists(kubelet.servingCertificate)) readKubeletServing(site);

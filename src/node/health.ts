@@ -31,6 +31,11 @@ export async function ailment(node: NodeGraph, consumer: string): Promise<string
   }
 }
 
+export async function healthyConsumers(node: NodeGraph): Promise<string[]> {
+  const ailments = await Promise.all(node.consumers.map(({ name }) => ailment(node, name)));
+  return node.consumers.map(({ name }) => name).filter((_, index) => ailments[index] === undefined);
+}
+
 function unless(status: number): string | undefined {
   return status === 200 ? undefined : `its health check answers ${status}`;
 }

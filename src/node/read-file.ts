@@ -9,6 +9,7 @@ const CAUSES: Readonly<Record<string, string>> = {
   EACCES: "permission denied",
   EPERM: "permission denied",
   ELOOP: "its symbolic links form a loop",
+  EEXIST: "it exists already",
   ENOSPC: "the disk is full",
   EROFS: "the file system is read-only",
 };

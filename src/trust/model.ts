@@ -84,6 +84,8 @@ export interface Link {
   readonly usage: Usage | "token";
   /** The host that the verifier dials, when the presenter is a server. */
   readonly name?: string | undefined;
+  /** The presenter rereads its credential for each new connection, so a restart of the verifier makes it reload. */
+  readonly rereads?: boolean | undefined;
 }
 
 /** Something that should have been material, and could not be read as it is. */

@@ -33,7 +33,7 @@ export type Step = { readonly reason: string } & (
   | { readonly action: "wait"; readonly duration: number }
 );
 
-type Restart = Extract<Step, { action: "restart" }>;
+export type Restart = Extract<Step, { action: "restart" }>;
 
 export interface Plan {
   readonly steps: readonly Step[];
@@ -60,7 +60,11 @@ export function describeStep(step: Step): string {
     const others = (step.files ?? []).map(({ path }) => path).filter((path) => !held.has(path));
     return `write ${[...step.materials.map(({ name }) => name), ...others].join(", ")}: ${step.reason}`;
   }
-  return `${step.action} ${step.action === "wait" ? formatDuration(step.duration) : step.consumer}: ${step.reason}`;
+  if (step.action === "wait") return `wait ${formatDuration(step.duration)}: ${step.reason}`;
+  const flags = Object.entries(step.flags ?? {}).map(([name, value]) =>
+    value === undefined ? ` without --${name}` : ` with --${name}=${value}`,
+  );
+  return `restart ${step.consumer}${flags.join(",")}: ${step.reason}`;
 }
 
 /** The graph once all the writes of `steps` are made. */
@@ -83,10 +87,30 @@ export function restartsFor(graph: TrustGraph, materials: readonly string[]): Re
   });
 }
 
+/** A wait until the consumers that reload `materials` by themselves have all done so, if there are any. */
+export function waitFor(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
+  const restarted = new Set(restarts.map(({ consumer }) => consumer));
+  const lasting = new Set(graph.consumers.map(({ name }) => name).filter((name) => !restarted.has(name)));
+  const linksOf = indexBy(graph.links, (link) => [link.credential]);
+  const changed = new Set(
+    materials.filter((name) => linksOf.get(name)?.some((link) => !link.rereads || lasting.has(link.verifier)) ?? true),
+  );
+  let slowest: Step & { action: "wait" } = { action: "wait", duration: 0, reason: "" };
+  for (const { name, reloads } of graph.consumers.filter((consumer) => lasting.has(consumer.name))) {
+    for (const [material, duration] of reloads) {
+      if (duration === "restart" || duration <= slowest.duration || !changed.has(material)) continue;
+      slowest = { action: "wait", duration, reason: `${name} reloads ${material} by itself` };
+    }
+  }
+  return slowest.duration > 0 ? [slowest] : [];
+}
+
 /** Old content that a consumer may still hold, until the given time since the plan's start. */
 interface Held {
   readonly material: Material;
   readonly until: number;
+  /** The index of the step that replaced it. */
+  readonly replacedAt: number;
 }
 
 /**
@@ -99,16 +123,17 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
   const stored = new Map(graph.materials);
   const held = new Map<string, Held[]>();
   const breaks = new Map<Link, Break>();
+  const restartedAt = new Map<string, number>();
   let elapsed = 0;
 
-  const versions = (consumer: string, name: string): (Material | undefined)[] => [
+  const versions = (consumer: string, name: string, since = -1): (Material | undefined)[] => [
     stored.get(name),
     ...(held.get(consumer) ?? [])
-      .filter((old) => old.material.name === name && old.until > elapsed)
+      .filter((old) => old.material.name === name && old.until > elapsed && old.replacedAt > since)
       .map((old) => old.material),
   ];
   const firstFault = (link: Link): LinkFault | undefined =>
-    versions(link.presenter, link.credential)
+    versions(link.presenter, link.credential, link.rereads ? restartedAt.get(link.verifier) : undefined)
       .flatMap((shown) =>
         versions(link.verifier, link.bundle).flatMap((trusted) =>
           faultsBetween(link, shown, trusted, later(now, elapsed)),
@@ -116,9 +141,12 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
       )
       .find((fault) => !plan.intends?.(link, fault));
 
-  for (const step of plan.steps) {
+  for (const [index, step] of plan.steps.entries()) {
     if (step.action === "wait") elapsed += step.duration;
-    if (step.action === "restart") held.delete(step.consumer);
+    if (step.action === "restart") {
+      held.delete(step.consumer);
+      restartedAt.set(step.consumer, index);
+    }
     if (step.action !== "write") continue;
     for (const material of step.materials) {
       const old = stored.get(material.name);
@@ -126,7 +154,7 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
       for (const { name, reloads } of old ? (readersOf.get(material.name) ?? []) : []) {
         const reload = reloads.get(material.name) ?? 0;
         const until = reload === "restart" ? Infinity : elapsed + reload;
-        if (old) held.set(name, [...(held.get(name) ?? []), { material: old, until }]);
+        if (old) held.set(name, [...(held.get(name) ?? []), { material: old, until, replacedAt: index }]);
       }
     }
     for (const link of new Set(step.materials.flatMap(({ name }) => linksOf.get(name) ?? []))) {

@@ -1,6 +1,7 @@
 // Preloaded into the command (NODE_OPTIONS=--require) to bring about what a test can't wait for.
 // LAB_CLOCK=ms shifts the date. LAB_FAULT=KIND:N hits the Nth call that changes the disk:
-// "kill" ends the process before it, "once" fails that call, and "full" fails every write from then on.
+// "kill" ends the process before it ("rename" too, but counts only renames),
+// "once" fails that call, and "full" fails every write from then on.
 const fs = require("node:fs");
 
 const shift = Number(process.env.LAB_CLOCK ?? 0);
@@ -25,6 +26,7 @@ for (const name of kind ? CHANGING : []) {
   const real = fs[name];
   fs[name] = (...args) => {
     const isIdle =
+      (kind === "rename" && name !== "renameSync") ||
       (name === "openSync" && !String(args[1]).includes("w")) ||
       (name === "rmSync" && !fs.existsSync(args[0])) ||
       (name === "mkdirSync" && fs.existsSync(args[0])) ||
@@ -32,7 +34,7 @@ for (const name of kind ? CHANGING : []) {
     if (depth === 0 && !isIdle && ++calls >= Number(at)) {
       const isFirst = calls === Number(at);
       if (isFirst) writeSync(2, `lab: fault at ${name}\n`);
-      if (kind === "kill") process.kill(process.pid, "SIGKILL");
+      if (kind === "kill" || kind === "rename") process.kill(process.pid, "SIGKILL");
       if (isFirst || (kind === "full" && name !== "rmSync")) {
         throw Object.assign(new Error("injected"), { code: kind === "full" ? "ENOSPC" : "EROFS" });
       }

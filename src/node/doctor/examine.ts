@@ -16,7 +16,7 @@ import type { Check, Diagnosis, Examination } from "./examination.ts";
 import { checkDamage, checkModes, checkProxyName, checkSigningFlags } from "./files.ts";
 import { checkHorizon, checkOutlives } from "./lifetimes.ts";
 import { checkCredentials, checkLinks } from "./links.ts";
-import { checkClientTrust, checkDrift, checkInsecure } from "./trust.ts";
+import { checkClientTrust, checkCrossSigned, checkDrift, checkInsecure } from "./trust.ts";
 
 /** In the order of their findings, within one severity. */
 const CHECKS: readonly Check[] = [
@@ -30,6 +30,7 @@ const CHECKS: readonly Check[] = [
   checkHorizon,
   checkOutlives,
   checkDrift,
+  checkCrossSigned,
   checkModes,
 ];
 

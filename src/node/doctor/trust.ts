@@ -1,4 +1,5 @@
 // Who trusts too little, and who too much.
+import { formatTime } from "../../input/duration.ts";
 import { shellQuote } from "../../input/text.ts";
 import { linkFaults } from "../../trust/links.ts";
 import { find } from "../../trust/model.ts";
@@ -40,6 +41,22 @@ export function checkClientTrust(exam: Examination): Diagnosis[] {
       };
     }),
   );
+}
+
+export function checkCrossSigned(exam: Examination): Diagnosis[] {
+  const serving = find(exam.node, "credential", exam.node.apiServer?.serving);
+  const crossSigned = find(exam.node, "authority", serving?.authority)?.crossSigned ?? [];
+  const [sent] = (serving?.chain ?? []).filter((each) => crossSigned.some((crossed) => crossed.equals(each)));
+  if (!serving || !sent) return [];
+  return [
+    {
+      code: "cross-signed-chain",
+      severity: "warning",
+      subject: serving.location.path,
+      message: `the API server sends its CA cross-signed by "${sent.issuer}", for clients that know only that earlier CA. Such clients go unnoticed, still trust its key, and fail at ${formatTime(sent.notAfter)}`,
+      fix: `${command(exam, "rotate-ca", "--drop-cross-signed", "--yes")} # once the rotation is done, and pods and kubeconfigs have the new CA`,
+    },
+  ];
 }
 
 export function checkInsecure(exam: Examination): Diagnosis[] {

@@ -1,0 +1,57 @@
+// How nodes that are rotated by hand learn of each other: each notes its stage on its own Node object.
+
+import { hostname } from "node:os";
+import type { NodeGraph } from "../../node/discover.ts";
+import { kubeletCredential, nodeNameOf } from "../../node/kubelet-identity.ts";
+import type { RotationState } from "../../node/rotation/state.ts";
+import { flagOf } from "../../node/static-pod.ts";
+import { STANCES, type Stage } from "../../trust/rotation/model.ts";
+import type { ApiClient } from "../client.ts";
+import { resource } from "../resources.ts";
+
+const NODES = resource("v1", "Node");
+const ANNOTATION = "kubetrust.dev/rotation";
+const ROLES = ["control-plane", "master"].map((role) => `node-role.kubernetes.io/${role}`);
+
+/** Another node of the cluster. */
+export interface Peer {
+  readonly name: string;
+  readonly controlPlane: boolean;
+  /** The last stage that it has completed, of which rotation, and when. */
+  readonly report?: { readonly id: string; readonly stage: Stage; readonly at: Date } | undefined;
+}
+
+function ownName(node: NodeGraph): string {
+  return kubeletCredential(node) ? nodeNameOf(node) : hostname().toLowerCase();
+}
+
+/** The other etcd members in the node's manifest, and with a `client` the other Nodes. */
+export async function listPeers(node: NodeGraph, client: ApiClient | undefined): Promise<Peer[]> {
+  const etcd = node.pods.get("etcd");
+  const own = [ownName(node), flagOf(etcd, "name")];
+  const members = (flagOf(etcd, "initial-cluster") ?? "").split(",").map((member) => member.replace(/=.*/, ""));
+  const peers = new Map<string, Peer>(members.filter(Boolean).map((name) => [name, { name, controlPlane: true }]));
+  const registered = new Map<string, Peer>();
+  for await (const { items } of client?.pages(NODES, { metadataOnly: true }) ?? []) {
+    for (const { name, labels = {}, annotations } of items.map(({ metadata }) => metadata)) {
+      const [id = "", stage = "", at = ""] = annotations?.[ANNOTATION]?.split(" ") ?? [];
+      const report =
+        Object.hasOwn(STANCES, stage) && Date.parse(at) ? { id, stage: stage as Stage, at: new Date(at) } : undefined;
+      registered.set(name, { name, controlPlane: peers.has(name) || ROLES.some((role) => role in labels), report });
+    }
+  }
+  // A manifest goes on naming a member that has left, so where there are Nodes, they say who is there.
+  return [...(registered.size > 0 ? registered : peers).values()].filter(({ name }) => !own.includes(name));
+}
+
+export async function reportStage(
+  client: ApiClient,
+  node: NodeGraph,
+  { rotation, stage, completedAt }: RotationState,
+): Promise<void> {
+  const name = ownName(node);
+  const value = `${rotation.id} ${stage} ${completedAt}`;
+  const own = await client.get(NODES, { name });
+  if (!own || own.metadata.annotations?.[ANNOTATION] === value) return;
+  await client.mergePatch(NODES, own.metadata, { metadata: { annotations: { [ANNOTATION]: value } } });
+}

@@ -1,0 +1,201 @@
+// A stage's plan for a kubeadm node: the graph's plan, and the files and flags that the graph does not hold.
+import { KubetrustError } from "../../input/errors.ts";
+import { allOf, type Credential, find } from "../../trust/model.ts";
+import {
+  afterSteps,
+  describeStep,
+  type FileWrite,
+  type Plan,
+  type Restart,
+  requireSafe,
+  restartsFor,
+  type Step,
+} from "../../trust/plan.ts";
+import {
+  type Generation,
+  holds,
+  isLast,
+  type Rotation,
+  STANCES,
+  type Stage,
+  type Succession,
+} from "../../trust/rotation/model.ts";
+import { planStage, type StagePlan, type StageRequest } from "../../trust/rotation/stage.ts";
+import { formatCertificates, parseCertificates } from "../../x509/certificate.ts";
+import { formatPrivateKey } from "../../x509/key.ts";
+import type { SigningFlag } from "../control-plane.ts";
+import { type NodeGraph, readNode } from "../discover.ts";
+import { crossSignedPath } from "../layout.ts";
+import { processOf } from "../restart.ts";
+import { flagOf, withFlags } from "../static-pod.ts";
+import { fileWrites } from "../store.ts";
+
+const MANAGER = "kube-controller-manager";
+
+/** The controller-manager dies of a signing file with two certificates, so it reads `ca.crt.signer` meanwhile. */
+export const SIGNER = ".signer";
+
+export async function planNodeStage(
+  node: NodeGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
+  const [damage] = node.damage.filter(({ name }) => !request.ignore?.includes(name));
+  if (damage) {
+    throw new KubetrustError(`cannot rotate while a file can't follow: ${damage.message}`, {
+      fix: damage.fix ?? `repair it, or give it up with --ignore ${damage.name}`,
+    });
+  }
+  // etcd rereads its files for each connection, and two renames are not atomic.
+  const keepKey = ({ name }: Credential): boolean => !rotation.compromised && name.includes("etcd");
+  const plan = await planStage(node, rotation, stage, { keepKey, ...request });
+  const cluster = rotation.authorities.find(({ name }) => name === "ca");
+  const signer = cluster?.[STANCES[stage].signer];
+  if (!cluster || !signer?.key) return plan;
+
+  const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
+  const shared = flags.filter(({ path }) => isBundle(node, path));
+  const apart = flags.filter((flag) => !shared.includes(flag));
+  if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, apart) };
+
+  const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER })) : [];
+  if (moved.length < shared.length && processOf(node, MANAGER)) {
+    throw new KubetrustError(
+      `${MANAGER} has no manifest here, and would die of a second certificate in ${shared[0]?.path}`,
+    );
+  }
+  const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
+  const first = moveSigner(node, moved);
+  const [write, ...rest] = plan.steps;
+  if (write?.action === "write") return { ...plan, steps: [...first, { ...write, files }, ...rest] };
+  const left = files.filter(({ path }) => !moved.some((flag) => flag.path === path));
+  const repair: Step[] =
+    left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they follow the signer" }] : [];
+  return { ...plan, steps: [...first, ...repair] };
+}
+
+function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succession): boolean {
+  const bytes = node.files.read(path);
+  if (!bytes) return path.endsWith(SIGNER);
+  const certificates = parseCertificates(bytes, path);
+  return holds(certificates, old) || holds(certificates, next);
+}
+
+function isBundle(node: NodeGraph, path: string): boolean {
+  const real = node.files.realPath(path);
+  return allOf(node, "bundle").some(({ location }) => node.files.realPath(location.path) === real);
+}
+
+function changed({ files }: NodeGraph, writes: readonly FileWrite[]): FileWrite[] {
+  const unique = [...new Map(writes.map((write) => [write.path, write])).values()];
+  return unique.filter(({ path, content }) => files.readText(path) !== content);
+}
+
+function signerFiles(node: NodeGraph, flags: readonly SigningFlag[], { certificate, key }: Generation): FileWrite[] {
+  const own = find(node, "authority", "ca");
+  const group = own && node.files.realPath(own.location.path);
+  return flags.flatMap(({ path, keyPath }) => [
+    { path, content: certificate.pem, mode: 0o644, group },
+    ...(key && keyPath && keyPath !== own?.keyLocation.path
+      ? [{ path: keyPath, content: formatPrivateKey(key), group }]
+      : []),
+  ]);
+}
+
+function crossSignedFile(node: NodeGraph, { crossSigned }: Generation): FileWrite {
+  const path = crossSignedPath(find(node, "authority", "ca")?.location.path ?? "");
+  return { path, content: crossSigned && formatCertificates(crossSigned), mode: 0o644 };
+}
+
+/** The controller-manager's own values of these flags, with `edit` applied. */
+function flagValues(
+  node: NodeGraph,
+  flags: readonly SigningFlag[],
+  edit: (value: string) => string,
+): Record<string, string> {
+  return Object.fromEntries(flags.map(({ flag }) => [flag, edit(flagOf(node.pods.get(MANAGER), flag) ?? "")]));
+}
+
+function moveSigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
+  const content = find(node, "authority", "ca")?.certificate.pem;
+  if (moved.length === 0) return [];
+  const files = [...new Set(moved.map(({ path }) => path))].map((path) => ({ path, content, mode: 0o644 }));
+  const flags = flagValues(node, moved, (value) => value + SIGNER);
+  return [
+    { action: "write", materials: [], files, reason: "the signer alone" },
+    { action: "restart", consumer: MANAGER, flags, reason: "it can't sign from a file with two CAs" },
+  ];
+}
+
+function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: readonly SigningFlag[]): Step[] {
+  const after = allOf(afterSteps(node, steps), "bundle");
+  const ours = apart.filter(({ path }) =>
+    after.some(({ location, certificates }) => location.path + SIGNER === path && certificates.length === 1),
+  );
+  if (ours.length === 0) return [...steps];
+  const flags = flagValues(node, ours, (value) => value.slice(0, -SIGNER.length));
+  const isRestart = (step: Step): step is Restart => step.action === "restart" && step.consumer === MANAGER;
+  if (steps.some(isRestart)) return steps.map((step) => (isRestart(step) ? { ...step, flags } : step));
+  return [...steps, { action: "restart", consumer: MANAGER, flags, reason: "it signs from kubeadm's file again" }];
+}
+
+export interface StagePreview {
+  readonly phase: Stage;
+  readonly steps: readonly string[];
+}
+
+/** Plans and checks each stage on the files as the one before would leave them. Nothing is written. */
+export async function previewStages(
+  node: NodeGraph,
+  rotation: Rotation,
+  stages: readonly Stage[],
+  request: StageRequest,
+): Promise<StagePreview[]> {
+  const previews: StagePreview[] = [];
+  const ignore = [...(request.ignore ?? [])];
+  let current = node;
+  for (const stage of stages) {
+    const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, keepKey: () => true });
+    requireSafe(current, plan, request.now);
+    const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);
+    previews.push({ phase: stage, steps: [...plan.steps.map(describeStep), ...requests] });
+    ignore.push(
+      ...allOf(current, "credential")
+        .filter(({ name, copyOf }) => plan.pending.some((each) => each.name === (copyOf ?? name)))
+        .map(({ name }) => name),
+    );
+    current = plan.steps.reduce(afterStep, current);
+  }
+  return previews;
+}
+
+function afterStep(node: NodeGraph, step: Step): NodeGraph {
+  const manifest = step.action === "restart" && step.flags && node.pods.get(MANAGER)?.path;
+  const writes: FileWrite[] = step.action === "write" ? fileWrites(node, step.materials, step.files) : [];
+  if (manifest)
+    writes.push({ path: manifest, content: withFlags(node.files.readText(manifest) ?? "", manifest, step.flags) });
+  if (writes.length === 0) return node;
+  const contents = writes.map(
+    ({ path, content }) =>
+      [node.files.realPath(path), content === undefined ? undefined : Buffer.from(content)] as const,
+  );
+  return readNode(node.files.with(new Map(contents)), node.options);
+}
+
+/** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
+export function planChainDrop(node: NodeGraph): Plan {
+  const authority = find(node, "authority", "ca");
+  const crossSigned = authority?.crossSigned ?? [];
+  const materials = allOf(node, "credential").flatMap((credential) => {
+    const chain = credential.chain.filter((each) => !crossSigned.some((crossed) => crossed.equals(each)));
+    return chain.length < credential.chain.length ? [{ ...credential, chain }] : [];
+  });
+  if (!authority?.crossSigned) return { steps: [] };
+  const files = [{ path: crossSignedPath(authority.location.path), content: undefined }];
+  const restarts = restartsFor(
+    node,
+    materials.map(({ name }) => name),
+  );
+  return { steps: [{ action: "write", materials, files, reason: "no client needs the earlier CA" }, ...restarts] };
+}

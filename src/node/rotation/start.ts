@@ -1,0 +1,118 @@
+// The two ways in which a node enters a rotation: it makes the new CAs, or it is handed those of another node.
+import type { KeyObject } from "node:crypto";
+import { InputError, KubetrustError } from "../../input/errors.ts";
+import { suggestion } from "../../input/suggest.ts";
+import { type Authority, allOf, find } from "../../trust/model.ts";
+import type { Rotation, Succession } from "../../trust/rotation/model.ts";
+import { type SuccessionRequest, succeed } from "../../trust/rotation/succession.ts";
+import { generateKey, keyId, successorType } from "../../x509/key.ts";
+import type { NodeGraph } from "../discover.ts";
+import { AUTHORITY_FILES } from "../layout.ts";
+import { decodeRotation } from "./format.ts";
+import type { RotationState } from "./state.ts";
+
+const TARGETS: readonly string[] = [...Object.keys(AUTHORITY_FILES), "sa"];
+
+/** In a fixed order. None means the cluster CA. */
+export function parseTargets(typed: readonly string[]): string[] {
+  const names = typed.flatMap((list) => list.split(","));
+  const unknown = names.find((name) => name !== "all" && !TARGETS.includes(name));
+  if (unknown !== undefined) throw new InputError(`cannot rotate "${unknown}"`, { fix: suggestion(unknown, TARGETS) });
+  return names.length === 0 ? ["ca"] : TARGETS.filter((name) => names.includes(name) || names.includes("all"));
+}
+
+export function authorityOf(node: NodeGraph, name: string): Authority {
+  const damage = node.damage.find((each) => each.name === name);
+  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix });
+  const authority = find(node, "authority", name);
+  if (!authority) throw new InputError(`this node has no ${name}`);
+  return authority;
+}
+
+export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
+  readonly id: string;
+  readonly targets: readonly string[];
+  readonly compromised: boolean;
+}
+
+/** Makes the new CAs and keys, in memory. */
+export async function newRotation(node: NodeGraph, request: RotationRequest): Promise<RotationState> {
+  const { id, targets, compromised, brought } = request;
+  if (!node.apiServer) {
+    throw new KubetrustError("a rotation starts on a control-plane node", {
+      fix: "start it there, and join it here with: kubetrust rotate-ca --from FILE",
+    });
+  }
+  const olds = targets.filter((name) => name !== "sa").map((name) => replaceable(node, name, brought !== undefined));
+  if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
+  const old = targets.includes("sa") ? tokenKeyOf(node) : undefined;
+  const [authorities, next] = await Promise.all([
+    Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === "ca" && !compromised }))),
+    old && generateKey(request.keyType ?? successorType(old)),
+  ]);
+  const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
+  return { ...stateOf(node, { id, compromised, authorities, tokens: old && next && { old, next } }), notCrossSigned };
+}
+
+/** Takes over another node's rotation: the parts of it that this node has, with its own old keys. */
+export function joinRotation(node: NodeGraph, encoded: unknown, source: string): RotationState {
+  const oldTokenKey = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
+  const handed = decodeRotation(encoded, source, oldTokenKey);
+  const authorities = handed.authorities.flatMap(({ name, old, next }): Succession[] => {
+    if (!node.materials.has(name) && !node.apiServer) return [];
+    const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
+    if (own.certificate.keyId !== old.certificate.keyId) {
+      throw new InputError(`${source} replaces another ${name} than the one in ${own.location.path}`);
+    }
+    if (node.apiServer && !next.key) {
+      throw new InputError(`${source} lacks the new keys, which a control-plane node needs`, {
+        fix: "use the file from --export",
+      });
+    }
+    return [{ name, old: own, next: node.apiServer ? next : { ...next, key: undefined } }];
+  });
+  if (handed.tokens && keyId(tokenKeyOf(node)) === keyId(handed.tokens.next)) {
+    throw new InputError(`this node has already finished the rotation in ${source}`);
+  }
+  return stateOf(node, { ...handed, authorities });
+}
+
+function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
+  const { certDir, alsoUpdate = [] } = node.options;
+  const paths = alsoUpdate.map((path) => node.files.nodePath(path));
+  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths };
+}
+
+function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
+  const authority = authorityOf(node, name);
+  const twin = allOf(node, "authority").find(
+    (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
+  );
+  if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
+  if (name === "etcd-ca" && !node.materials.has("etcd-server")) {
+    throw new KubetrustError("etcd is external, so the trust of its members is out of reach");
+  }
+  if (!authority.key && !isBrought) {
+    throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
+      fix: "to put a CA with its key here, give it with --new-cert and --new-key",
+    });
+  }
+  return authority;
+}
+
+function tokenKeyOf(node: NodeGraph): KeyObject {
+  const keys = allOf(node, "token-keys").flatMap((each) => each.keys);
+  const [key, ...others] = keys.filter(({ type }) => type === "private");
+  if (!key) throw new KubetrustError("this node has no readable service-account signing key");
+  if (others.some((other) => keyId(other) !== keyId(key)))
+    throw new KubetrustError("this node signs tokens with two different keys");
+  if (!keys.some((each) => each.type === "public" && keyId(each) === keyId(key))) {
+    throw new KubetrustError(
+      "the API server's --service-account-key-file is not a file of public keys that holds the signer's",
+      {
+        fix: "point that flag at sa.pub",
+      },
+    );
+  }
+  return key;
+}

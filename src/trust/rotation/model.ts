@@ -1,0 +1,81 @@
+import type { KeyObject } from "node:crypto";
+import type { Certificate } from "../../x509/certificate.ts";
+import type { Authority } from "../model.ts";
+
+export const PHASES = ["prepare", "trust", "switch", "retire"] as const;
+export type Phase = (typeof PHASES)[number];
+
+/** The way back mirrors the last two phases: `revert` to the old signer, then `withdraw` the new CA. */
+export type Stage = Phase | "revert" | "withdraw";
+
+/** One CA, wherever it is stored. A worker has no key. */
+export type Generation = Pick<Authority, "certificate" | "chain" | "crossSigned" | "key">;
+
+export interface Succession {
+  /** The authority's name in the graph. */
+  readonly name: string;
+  readonly old: Generation;
+  readonly next: Generation;
+}
+
+/** What is being replaced, and by what. The same on every node of a cluster, but for the keys that it holds. */
+export interface Rotation {
+  readonly id: string;
+  /** The old keys have leaked. */
+  readonly compromised: boolean;
+  readonly authorities: readonly Succession[];
+  /** The service-account signing keys, both private. */
+  readonly tokens?: { readonly old: KeyObject; readonly next: KeyObject } | undefined;
+}
+
+/** Which of the two signs in a stage, and what trust stores do with the other. */
+export interface Stance {
+  readonly signer: "old" | "next";
+  readonly other: "old" | "next";
+  readonly theOther: "add" | "leave" | "drop";
+}
+
+export const STANCES: Readonly<Record<Stage, Stance>> = {
+  prepare: { signer: "old", other: "next", theOther: "leave" },
+  trust: { signer: "old", other: "next", theOther: "add" },
+  switch: { signer: "next", other: "old", theOther: "add" },
+  retire: { signer: "next", other: "old", theOther: "drop" },
+  revert: { signer: "old", other: "next", theOther: "leave" },
+  withdraw: { signer: "old", other: "next", theOther: "drop" },
+};
+
+export function isLast(stage: Stage): boolean {
+  return STANCES[stage].theOther === "drop";
+}
+
+/** The stage that follows a completed one, or undefined after the last. */
+export function stageAfter(stage: Stage): Stage | undefined {
+  return stage === "revert" ? "withdraw" : isLast(stage) ? undefined : PHASES[PHASES.indexOf(stage as Phase) + 1];
+}
+
+/** Whether a node that is at `from` can go to `to`: the same stage again, the next one, or the way back. */
+export function mayFollow(from: Stage, isComplete: boolean, to: Stage): boolean {
+  return to === from || (to === "revert" ? !isLast(from) : isComplete && to === stageAfter(from));
+}
+
+/**
+ * Whether another node, which has completed `theirs` (undefined: nothing), lets this one enter `stage`.
+ * A node may sign with a CA only once all trust it, and stop trusting one only once none presents it.
+ */
+export function permits(theirs: Stage | undefined, stage: Stage): boolean {
+  if (stage === "switch") return theirs === "trust" || theirs === "switch" || theirs === "retire";
+  if (stage === "retire") return theirs === "switch" || theirs === "retire";
+  if (stage === "revert") return theirs !== "retire";
+  if (stage === "withdraw")
+    return theirs === undefined || theirs === "prepare" || theirs === "revert" || theirs === "withdraw";
+  return true;
+}
+
+/** The names of what is rotated, as the command line has them. */
+export function targetsOf({ authorities, tokens }: Rotation): string[] {
+  return [...authorities.map(({ name }) => name), ...(tokens ? ["sa"] : [])];
+}
+
+export function holds(certificates: readonly Certificate[], { certificate }: Pick<Generation, "certificate">): boolean {
+  return certificates.some((each) => each.keyId === certificate.keyId);
+}

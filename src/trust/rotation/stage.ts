@@ -1,0 +1,195 @@
+// The rotation planner. It plans the way from whatever the graph holds to what a stage should hold, so the same call
+// starts a stage, resumes it after a crash, and repairs what kubeadm undid.
+import { createPublicKey, type KeyObject } from "node:crypto";
+import { MINUTE, YEAR } from "../../input/duration.ts";
+import { KubetrustError } from "../../input/errors.ts";
+import type { Certificate } from "../../x509/certificate.ts";
+import { keyId } from "../../x509/key.ts";
+import { canonicalBundle, missingFrom } from "../bundle.ts";
+import { authorityEnd, issuedAt } from "../lifetime.ts";
+import {
+  type Authority,
+  allOf,
+  type Bundle,
+  type Credential,
+  find,
+  type Material,
+  sameContent,
+  type TokenKeys,
+  type TrustGraph,
+  withMaterials,
+} from "../model.ts";
+import { type Plan, restartsFor, waitFor } from "../plan.ts";
+import { nextKey, reissue } from "../reissue.ts";
+import { repairsFor } from "../repair.ts";
+import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+
+export interface StageRequest {
+  readonly now: Date;
+  /** Credentials that were obtained elsewhere, as a worker's are through the CSR API. */
+  readonly issued?: readonly Credential[] | undefined;
+  /** Credentials that the user gives up. */
+  readonly ignore?: readonly string[] | undefined;
+  readonly keepKey?: ((credential: Credential) => boolean) | undefined;
+}
+
+export interface StagePlan extends Plan {
+  /** Credentials that need a certificate from the signer, whose key is not here. */
+  readonly pending: readonly Credential[];
+}
+
+const REASONS: Readonly<Record<Stage, string>> = {
+  prepare: "the old CA goes on signing",
+  trust: "trust the new beside the old",
+  switch: "the new signs",
+  retire: "the old is trusted no more",
+  revert: "the old signs again",
+  withdraw: "the new is trusted no more",
+};
+
+export async function planStage(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
+  const { now, issued = [], ignore = [] } = request;
+  const { signer, other } = STANCES[stage];
+  const stores = trustStores(graph, rotation, stage);
+  const signers = rotation.authorities.flatMap((succession) => signerFor(graph, succession.name, succession[signer]));
+  const trusting = withMaterials(graph, [...stores, ...signers, ...issued]);
+
+  const stale = rotation.authorities.flatMap((succession) =>
+    allOf(trusting, "credential")
+      .filter(
+        ({ name, certificate }) => certificate.isSignedBy(succession[other].certificate) && !ignore.includes(name),
+      )
+      .map((credential) => ({ credential, from: succession[other], to: succession[signer], name: succession.name })),
+  );
+  if (isLast(stage) && stale.length > 0)
+    throw stillInUse(
+      stale.map(({ credential }) => credential),
+      stage,
+    );
+  const originals = stale.filter(({ credential }) => !credential.copyOf);
+  const reissued = await Promise.all(
+    originals.flatMap(({ credential, from, to, name }) => {
+      const authority = to.key && find(trusting, "authority", name);
+      return authority ? [reissueUnder(graph, credential, from, authority, request)] : [];
+    }),
+  );
+  const named = new Set([...stale.map(({ credential }) => credential.name), ...issued.map(({ name }) => name)]);
+  const renewed = withMaterials(trusting, reissued);
+  const followers = [undefined, named].flatMap((names) => repairsFor(renewed, names, now));
+  const all = [
+    ...stores,
+    ...signers,
+    ...tokenKeys(graph, rotation, stage),
+    ...issued,
+    ...reissued,
+    ...followers.map(({ material }) => material),
+  ];
+  const materials = [...new Map(all.map((material) => [material.name, material])).values()];
+
+  const felt = materials.filter((material) => !isReordered(graph, material)).map(({ name }) => name);
+  const restarts = restartsFor(graph, felt);
+  // A CA's file is also a bundle, which says what else stays in it.
+  const ownFiles = allOf(trusting, "bundle").filter(
+    (bundle) => signers.some(({ location }) => location.path === bundle.location.path) && !stores.includes(bundle),
+  );
+  const write = { action: "write", materials: [...materials, ...ownFiles], reason: REASONS[stage] } as const;
+  return {
+    steps: materials.length > 0 ? [write, ...restarts, ...waitFor(graph, felt, restarts)] : [],
+    intends: ({ credential }) => ignore.includes(credential),
+    pending: originals.filter(({ to }) => !to.key).map(({ credential }) => credential),
+  };
+}
+
+/** What a trust store should hold in a stage. One that knows neither CA is not part of the rotation. */
+export function trustFor(
+  certificates: readonly Certificate[],
+  succession: Succession,
+  stage: Stage,
+  dropChain = false,
+): readonly Certificate[] {
+  const { theOther } = STANCES[stage];
+  const [signer, other] = [succession[STANCES[stage].signer], succession[STANCES[stage].other]];
+  if (!holds(certificates, signer) && !holds(certificates, other)) return certificates;
+  const present = ({ certificate }: Generation): Certificate =>
+    certificates.find((each) => each.keyId === certificate.keyId) ?? certificate;
+  const gone = theOther === "drop" ? [other.certificate, ...(dropChain ? other.chain : [])] : [];
+  const wanted = [...certificates, present(signer), ...(theOther === "add" ? [present(other)] : [])];
+  const leads =
+    holds(certificates.slice(0, 1), signer) ||
+    holds(certificates.slice(0, 1), other) ||
+    holds(gone, { certificate: wanted[0] ?? signer.certificate });
+  // kubeadm reads only the first certificate, so that is the signer.
+  const next = canonicalBundle(
+    [...(leads ? [present(signer)] : []), ...wanted].filter((certificate) => !holds(gone, { certificate })),
+  );
+  const isSame =
+    next.length === certificates.length && next[0] === certificates[0] && missingFrom(certificates, next).length === 0;
+  return isSame ? certificates : next;
+}
+
+/** The roots above an old CA leave files that decide who is a client. In a kubeconfig, a named certificate may need them. */
+function trustStores(graph: TrustGraph, { authorities }: Rotation, stage: Stage): Bundle[] {
+  return allOf(graph, "bundle").flatMap((bundle) => {
+    const certificates = authorities.reduce(
+      (held, succession) => trustFor(held, succession, stage, bundle.location.entry === undefined),
+      bundle.certificates,
+    );
+    return certificates === bundle.certificates ? [] : [{ ...bundle, certificates }];
+  });
+}
+
+/** No process cares about the order of its CAs. */
+function isReordered(graph: TrustGraph, material: Material): boolean {
+  const old = find(graph, "bundle", material.name)?.certificates;
+  if (!old || material.kind !== "bundle") return false;
+  return missingFrom(old, material.certificates).length + missingFrom(material.certificates, old).length === 0;
+}
+
+function signerFor(graph: TrustGraph, name: string, { certificate, chain, crossSigned, key }: Generation): Authority[] {
+  const authority = find(graph, "authority", name);
+  if (!authority || !key || (authority.key && authority.certificate.keyId === certificate.keyId)) return [];
+  return [{ ...authority, certificate, chain, crossSigned, key }];
+}
+
+/** A certificate keeps its lifetime, unless the end of its CA had cut that short. */
+async function reissueUnder(
+  graph: TrustGraph,
+  credential: Credential,
+  from: Generation,
+  to: Authority,
+  { now, keepKey }: StageRequest,
+): Promise<Credential> {
+  const { certificate } = credential;
+  const lifetime = certificate.notAfter.getTime() - issuedAt(certificate, from.certificate).getTime();
+  const validity = certificate.notAfter >= authorityEnd(from) ? YEAR : Math.max(lifetime, MINUTE);
+  const key = await nextKey(graph, credential, { keepKey: keepKey?.(credential) });
+  return reissue(credential, to, { key, validity, now });
+}
+
+function tokenKeys(graph: TrustGraph, { tokens }: Rotation, stage: Stage): TokenKeys[] {
+  if (!tokens) return [];
+  const { theOther } = STANCES[stage];
+  const [signer, other] = [tokens[STANCES[stage].signer], tokens[STANCES[stage].other]];
+  const has = (keys: readonly KeyObject[], key: KeyObject): boolean => keys.some((each) => keyId(each) === keyId(key));
+  return allOf(graph, "token-keys").flatMap((stored) => {
+    if (!has(stored.keys, signer) && !has(stored.keys, other)) return [];
+    const added = [signer, ...(theOther === "add" ? [other] : [])].filter((key) => !has(stored.keys, key));
+    const accepted = [...stored.keys, ...added.map((key) => createPublicKey(key))].filter(
+      (key) => theOther !== "drop" || !has([other], key),
+    );
+    const material = { ...stored, keys: stored.keys[0]?.type === "private" ? [signer] : accepted };
+    return sameContent(material, stored) ? [] : [material];
+  });
+}
+
+function stillInUse(credentials: readonly Credential[], stage: Stage): KubetrustError {
+  const names = credentials.map(({ name, location }) => (name === location.path ? name : `${name} (${location.path})`));
+  return new KubetrustError(`cannot ${stage}: the CA that would go has signed ${names.join(", ")}`, {
+    fix: "give each a new certificate, or give it up with --ignore NAME",
+  });
+}
