@@ -99,7 +99,7 @@ function secretFix({ namespace, name, managedBy }: TlsSecret): string {
   if (managedBy === "service-ca")
     return `have service-ca issue it again: kubectl delete secret -n ${namespace} ${name}`;
   if (managedBy === "kubetrust") {
-    return `see that its WebhookCertificate is ready or its renewer runs: kubectl get -n ${namespace} deployments,kubetrust`;
+    return `see that its WebhookCertificate is ready or its renewer runs: kubectl get events -n ${namespace}`;
   }
   const create = `kubectl create secret tls -n ${namespace} ${name} --cert tls.crt --key tls.key`;
   return `store a new pair: ${create} --dry-run=client -o yaml | kubectl apply -f -`;

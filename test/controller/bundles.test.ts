@@ -242,7 +242,8 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
       /readable certificates/,
     );
     await render({ cas: both }, secret, "control-plane", "NotPermitted", /render-for/);
-    assert.equal(await lab.secret("out"), undefined);
+    // The document changes before the spec does, so a worker's render may have been written in between.
+    assert.doesNotMatch(atob((await lab.secret("out"))?.data.value ?? ""), /hunter2|PRIVATE KEY/);
     const optIn = { metadata: { annotations: { "kubetrust.dev/render-for": "TrustBundle/trust" } } };
     await lab.patch(await lab.secret("mixed"), optIn);
     await render({ kubelet }, out, "worker", "NotPermitted", /only to a Secret/);

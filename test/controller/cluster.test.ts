@@ -1,4 +1,4 @@
-// needs: control-plane
+// needs: control-plane, helm, packed
 // takes: 15s
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
@@ -8,7 +8,18 @@ import { isConflict } from "../../src/cluster/client.ts";
 import { connect } from "../../src/cluster/connect.ts";
 import { CONFIG_MAPS, resource, SECRETS } from "../../src/cluster/resources.ts";
 import { DAY, later } from "../../src/input/duration.ts";
-import { API_ONLY, createNode, kubetrust, ok, scratch, startControlPlane } from "../harness/lab.ts";
+import { formatKubeconfig } from "../../src/kubeconfig/write.ts";
+import { installedController } from "../harness/chart.ts";
+import {
+  API_ONLY,
+  createNode,
+  kubetrust,
+  ok,
+  repository,
+  runGuide,
+  scratch,
+  startControlPlane,
+} from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import { serviceAccountKubeconfig } from "../harness/webhook.ts";
 import { apiService, configuration, convertingCrd } from "../harness/webhook-objects.ts";
@@ -200,4 +211,24 @@ describe("the API client", { concurrency: 3 }, () => {
     assert.equal(await whoAmI(withPlugin(credential)), "system:serviceaccount:plugin:me");
     await assert.rejects(whoAmI(withPlugin("hunter2")), /did not print an ExecCredential$/);
   });
+});
+
+test("docs/controller.md works as it is written", async () => {
+  const lab = await inNamespace(client, "clusters-demo");
+  await inNamespace(client, "my-operator");
+  const named = makeCredential("api", ca, { sans: ["api.example.com"] });
+  await lab.putConfigMap("kube-root-ca.crt", { "ca.crt": connection.ca });
+  await lab.putSecret("api-corp-tls", tlsData(named, ca));
+  const credential = { token: "t" };
+  const config = { clusterName: "c", server: "https://api.example.com", authorities: connection.ca, credential };
+  await lab.putSecret("bootstrap-kubeconfig", { kubeconfig: formatKubeconfig({ ...config, userName: "u" }) });
+  let controller;
+  const before = async ({ heading }) => {
+    if (heading !== "Install") controller ??= await (await installedController(node)).start();
+  };
+  const env = { KUBECONFIG, IMAGE: "registry.example.com/kubetrust" };
+  const blocks = await runGuide("docs/controller.md", { cwd: repository, env, before });
+  assert.match(blocks.at(-1).stdout, /my-operator\/manager-serving-cert .* kubetrust\n[^]*no findings/);
+  assert.match((await lab.configMap("demo-trust")).data.config, /99-worker-kubetrust/);
+  await controller.stop();
 });

@@ -65,7 +65,10 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     const pod = await startWebhookPod(client, { namespace, service: "hook" });
     await lab.admitted();
     assert.ok(pod.calls.AdmissionReview >= 2);
-    assert.match(await ok(node.kubectl(["get", "kubetrust", "-n", namespace])), /hook +True +Current +hook +manager/);
+    assert.match(
+      await ok(node.kubectl(["get", "webhookcertificates", "-n", namespace])),
+      /hook +True +Current +hook +manager/,
+    );
     assert.match(await ok(node.kubectl(["describe", "webhookcertificate", "-n", namespace])), /Normal +Issued/);
 
     const ca = await lab.secret(CA);
@@ -142,7 +145,7 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     const service = await lab.create(serviceObject("take", "hook", { [SECRET_NAME]: TLS }));
     const hook = await lab.hook({ caBundle: btoa(pem(ca)) }, { [INJECT]: "true" });
     const certificate = await lab.certificate({ takeOver: true, grace: "1s" });
-    for (const object of [secret, service, hook]) {
+    for (const object of [secret, hook, service]) {
       await lab.reaches(certificate, "NotPermitted", new RegExp(`^${object.kind} `));
       const owner = object === hook ? "WebhookCertificate/take/hook" : "WebhookCertificate/hook";
       await lab.patch(object, { metadata: { annotations: { [MANAGED_BY]: owner } } });
@@ -229,7 +232,15 @@ test("with watchNamespace, the rights and the work end at that namespace", async
 
 test("a restart and its resyncs write nothing; metrics pass promtool; logs are JSON without keys", async () => {
   const lab = await setUp("outside");
+  const held = await setUp("held");
+  const ca = makeAuthority("foreign");
+  const data = tlsData(makeCredential("hook", ca, { sans: ["hook.held.svc"] }));
+  await held.putSecret(TLS, data, { [MANAGED_BY]: "WebhookCertificate/hook" });
+  await held.hook({ caBundle: btoa(pem(ca)) });
+  const certificate = await held.certificate();
   const replica = await chart.start("--resync", "1s");
+  await held.reaches(certificate, "NotPermitted", /not being replaced/);
+  assert.match(await ok(node.kubectl(["get", "kubetrust", "-n", "held"])), /hook +False +NotPermitted/);
   await until(() => lab.secret(TLS), "the certificate that was ignored");
   const passes = () => replica.metric('kubetrust_reconciles_total{reconciler="WebhookCertificate"');
   const resyncs = async () => {

@@ -1,6 +1,6 @@
 import { keyOf } from "../../cluster/informer.ts";
 import type { Secret } from "../../cluster/resources.ts";
-import { formatTime, parseDuration } from "../../input/duration.ts";
+import { formatTime, parseDuration, SECOND } from "../../input/duration.ts";
 import { count } from "../../input/text.ts";
 import { missingFrom } from "../../trust/bundle.ts";
 import type { Finding } from "../../trust/findings.ts";
@@ -91,7 +91,9 @@ function start(context: Context): Work {
       );
       await certificates.report(owner, outcome.status, outcome);
       throwIfTransient(outcome.faults);
-      return outcome.again;
+      // No watch tells when the Service gives its word.
+      const mayWaitForService = owner.spec.takeOver && outcome.faults.length > 0;
+      return outcome.again ?? (mayWaitForService ? 5 * SECOND : undefined);
     },
   };
 }
@@ -126,5 +128,7 @@ function isKept({ spec, status }: WebhookCertificate, target: Target): boolean {
 
 function asRefusal({ code, message, fix }: Finding): Refusal {
   const reason = code.replace(/(?:^|-)(.)/g, (_, letter: string) => letter.toUpperCase());
-  return new Refusal(reason, message, fix.replace("--take-over", "spec.takeOver"));
+  // The cause names a CA that was made only to try the rotation, so it would change the status at every pass.
+  const stable = code === "rotation-held" ? message.replace(/ would fail: .*/s, " would fail") : message;
+  return new Refusal(reason, stable, fix.replace("--take-over", "spec.takeOver"));
 }
