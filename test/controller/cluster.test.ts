@@ -228,7 +228,7 @@ test("docs/controller.md works as it is written", async () => {
   };
   const env = { KUBECONFIG, IMAGE: "registry.example.com/kubetrust" };
   const blocks = await runGuide("docs/controller.md", { cwd: repository, env, before });
-  assert.match(blocks.at(-1).stdout, /my-operator\/manager-serving-cert .* kubetrust\n[^]*no findings/);
+  assert.match(blocks.at(-1).stdout, /my-operator\/manager-serving-cert .* kubetrust\n[\s\S]*no findings/);
   assert.match((await lab.configMap("demo-trust")).data.config, /99-worker-kubetrust/);
   await controller.stop();
 });
