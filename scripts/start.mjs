@@ -15,7 +15,7 @@ function show(...args) {
 }
 
 show("init", "--node-name", "sample", "--advertise-address", "192.0.2.10");
-// Nothing runs on the sample node, and whatever runs on this machine is not its business.
-show("renew", "--validity", "15m", "--no-restart");
+console.log("\nThe sample node is files alone, so `true` stands in for the restarts of its components.");
+show("renew", "--validity", "15m", "--restart-command", "true");
 show("status");
 console.log(`\nThe sample node is in ${root}; nothing else was changed. For more: node dist/kubetrust.cjs --help`);

@@ -1,5 +1,5 @@
 // needs: control-plane, kubernetes-1.15
-// takes: 20s
+// takes: 15s
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { test } from "node:test";

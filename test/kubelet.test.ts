@@ -1,5 +1,5 @@
 // needs: control-plane, packed
-// takes: 35s
+// takes: 40s
 import assert from "node:assert/strict";
 import { createPrivateKey, X509Certificate } from "node:crypto";
 import { after, test } from "node:test";
@@ -46,7 +46,7 @@ await registerNode(node, worker);
 const certificateOf = (machine: LabNode, path = CURRENT) => new X509Certificate(machine.read(path));
 const minutesLeft = (machine: LabNode, path = CURRENT) =>
   (Date.parse(certificateOf(machine, path).validTo) - Date.now()) / MINUTE;
-const assert15Minutes = (machine: LabNode) => assert.ok(minutesLeft(machine) > 12 && minutesLeft(machine) <= 15);
+const assert15Minutes = (machine: LabNode) => assert.ok(minutesLeft(machine) > 10 && minutesLeft(machine) <= 15);
 const kubectl = async (...args: string[]) => JSON.parse(await ok(node.kubectl([...args, "-o", "json"])));
 const kubeadmConfig = () => kubectl("get", "-n", "kube-system", "configmap", "kubeadm-config");
 const guide = (machine: LabNode, title: string, env = {}) =>
@@ -165,6 +165,13 @@ test("a real kubelet that had joined before gets 15 minutes, with a new key and 
 
   const again = await worker.kubetrust(["renew", "kubelet", "--if-due", "--kubelet-validity", "15m"]);
   assert.match(again.stderr, /^skipped kubelet-client: not due/);
+});
+
+test("the agent on a worker replaces a certificate from before the setting", async () => {
+  redate(worker, -DAY, 300 * DAY);
+  await ok(worker.kubetrust(["agent", "--once", "--kubelet-validity", "15m"]));
+  assert15Minutes(worker);
+  assert.equal(await userOf(worker), "system:node:worker1");
 });
 
 test("a worker whose certificate has expired is told the way back, and one command takes it", async () => {

@@ -1,6 +1,7 @@
 // Each certificate before and after, for `renew` and `import`.
 import { formatDuration, SECOND } from "../input/duration.ts";
 import { factsOf } from "../node/status.ts";
+import { issuedAt } from "../trust/lifetime.ts";
 import type { Credential } from "../trust/model.ts";
 import type { Renewal } from "../trust/renewal.ts";
 import { hasSan } from "../trust/selection.ts";
@@ -27,7 +28,9 @@ export function formatRenewals(renewed: readonly Renewal[], now: Date): string {
     .toSorted((a, b) => (a.after.name < b.after.name ? -1 : 1))
     .map(({ before, after }) => {
       const [old, fresh] = [before.certificate, after.certificate];
-      const left = Math.ceil((fresh.notAfter.getTime() - now.getTime()) / SECOND) * SECOND;
+      // A request to the CSR API may have waited minutes for its approval.
+      const start = Math.max(now.getTime(), Math.min(issuedAt(fresh).getTime(), Date.now()));
+      const left = Math.ceil((fresh.notAfter.getTime() - start) / SECOND) * SECOND;
       return [
         after.name,
         { text: formatDate(old.notAfter), colour: old.notAfter < now ? "red" : undefined } as const,

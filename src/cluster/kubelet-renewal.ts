@@ -1,21 +1,27 @@
 // The part of a renewal that the offline planner can't do: a kubelet's certificates, where they need the API.
-import { formatDuration, formatTime, later, SECOND, YEAR } from "../input/duration.ts";
+import { formatDuration, formatTime, SECOND, YEAR } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import { listAt, stringAt } from "../input/yaml.ts";
 import type { NodeGraph } from "../node/discover.ts";
 import { addressesOf, kubeletCredential, nodeNameOf, servingIdentity } from "../node/kubelet-identity.ts";
-import { SHORTEST_SIGNED, signingDurationOf } from "../node/signing-duration.ts";
+import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../node/signing-duration.ts";
 import { issue } from "../trust/issuing.ts";
 import { BACKDATING, credentialDueAt } from "../trust/lifetime.ts";
 import { type Credential, find, withMaterials } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
-import { chainFor, nextKey } from "../trust/reissue.ts";
-import { type Decided, planRenewal, type RenewalPlan, type RenewalRequest, renewalReason } from "../trust/renewal.ts";
+import { chainFor, nextKey, usableKey } from "../trust/reissue.ts";
+import {
+  type Decided,
+  defectOf,
+  planRenewal,
+  type RenewalPlan,
+  type RenewalRequest,
+  renewalReason,
+} from "../trust/renewal.ts";
 import { REJOIN_FIX } from "../trust/renewal-warnings.ts";
 import { hasSan, sanTargets, selectNames } from "../trust/selection.ts";
 import { type Identity, identityOf, withSans } from "../x509/identity.ts";
 import { parseSan, type San } from "../x509/names.ts";
-import { timeFault } from "../x509/verify.ts";
 import { ApiClient, ApiError } from "./client.ts";
 import { requestKubeletCredential } from "./kubelet-csr.ts";
 import { nodeClient, serverOf } from "./node-client.ts";
@@ -78,9 +84,7 @@ class KubeletRenewal {
     const { kubeletValidity, token } = this.#options;
     const { now } = this.#request;
     const rotates = before.renewer === "kubelet";
-    const limit = kubeletValidity && later(now, kubeletValidity + BACKDATING);
-    // A certificate in kubelet.conf is rotated only once that kubelet has run.
-    const isOverlong = rotates && before.name === "kubelet-client" && limit && before.certificate.notAfter > limit;
+    const isOverlong = kubeletValidity !== undefined && kubeletOutlasts(this.#node, kubeletValidity, now);
     const isExpired = before.certificate.notAfter < now;
     if (!this.#names && !isOverlong && !isExpired && token === undefined) return;
     const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
@@ -167,7 +171,8 @@ class KubeletRenewal {
     const authority = find(node, "authority", before.authority);
     if (authority?.key) {
       const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
-      const certificate = issue({ identity, key, validity: validity ?? usual ?? YEAR, now }, authority);
+      const lifetime = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
+      const certificate = issue({ identity, key, validity: lifetime, now }, authority);
       return { ...before, certificate, key, chain: chainFor(certificate, before.chain, authority, now) };
     }
     if (validity !== undefined && validity < SHORTEST_SIGNED) {
@@ -184,10 +189,11 @@ class KubeletRenewal {
   #open(token: string | undefined): ApiClient {
     const kubeconfig = this.#node.clients.find(({ consumer }) => consumer === "kubelet");
     if (kubeconfig && token !== undefined) return new ApiClient({ ...serverOf(this.#node, kubeconfig), token });
-    const certificate = kubeletCredential(this.#node)?.certificate;
-    if (certificate && timeFault(certificate, new Date())?.code === "expired") {
-      const message = `the kubelet's certificate expired at ${formatTime(certificate.notAfter)}, so it can't ask for another`;
-      throw new KubetrustError(message, { fix: REJOIN_FIX });
+    const credential = kubeletCredential(this.#node);
+    // A certificate that is not valid yet is the clock's fault, and a token would not help.
+    if (credential && (credential.certificate.notAfter < new Date() || !usableKey(credential))) {
+      const defect = defectOf(credential, undefined, new Date());
+      throw new KubetrustError(`the kubelet can't ask with its own certificate, as ${defect}`, { fix: REJOIN_FIX });
     }
     return nodeClient(this.#node, "kubelet");
   }

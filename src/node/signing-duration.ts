@@ -1,6 +1,8 @@
 // The controller-manager's flag that decides how long kubelets' certificates live.
-import { HOUR, MINUTE, parseDuration, SECOND } from "../input/duration.ts";
+import { HOUR, later, MINUTE, parseDuration, SECOND } from "../input/duration.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";
+import { BACKDATING } from "../trust/lifetime.ts";
+import { find } from "../trust/model.ts";
 import type { FlagChanges, Step } from "../trust/plan.ts";
 import type { NodeGraph } from "./discover.ts";
 import { owedRestarts } from "./owed.ts";
@@ -43,6 +45,13 @@ function durationIn(pod: StaticPod | undefined, flag: string): number | undefine
 /** What this node's manifest sets, if anything. */
 export function signingDurationOf({ pods }: NodeGraph): number | undefined {
   return durationIn(pods.get(SIGNER), FLAG) ?? durationIn(pods.get(SIGNER), OLD_FLAG);
+}
+
+/** Whether the certificate that this node's kubelet rotates lasts longer than one of `validity` would. */
+export function kubeletOutlasts(node: NodeGraph, validity: number, now: Date): boolean {
+  const credential = find(node, "credential", "kubelet-client");
+  // The margin is for a signer whose clock is ahead.
+  return credential?.renewer === "kubelet" && credential.certificate.notAfter > later(now, validity + BACKDATING);
 }
 
 /** Undefined without a manifest, or if neither its image nor its flags tell the spelling. */

@@ -63,11 +63,10 @@ export function renewFix(exam: Examination, credential: Credential): string {
   }
   if (renewer === "kubelet" && name === "kubelet-serving") return "approve the kubelet's request: kubectl get csr";
   if (renewer === "kubelet") {
-    return (
-      "on a control-plane node, run kubetrust kubeconfig create bootstrap --token $(kubeadm token create); " +
-      `save its output here as ${exam.node.kubelet.bootstrapKubeconfig}, and restart the kubelet`
-    );
+    const renew = command(exam, "renew", "kubelet");
+    return `${renew} # once it has expired, add --token with one from a control-plane node's kubeadm token create`;
   }
+  if (name === "kubelet-serving" && !exam.node.apiServer) return command(exam, "renew", name);
   return `${command(exam, "csr", name)} # have your CA sign it, then install it with: kubetrust import`;
 }
 

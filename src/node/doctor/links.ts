@@ -151,7 +151,7 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
     return { subject, fix: command(exam, "bundle", source, "--into", subject, "--allow-client-ca") };
   }
   if (shown.renewer === "nobody") {
-    const fix = "set serverTLSBootstrap: true in the kubelet's configuration, restart it, and approve its request";
+    const fix = command(exam, "renew", shown.name);
     return { subject: shown.location.path, fix };
   }
   const isUsual = shown.authority === expected?.name && isRenewable(exam, shown);
