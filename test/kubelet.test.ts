@@ -4,8 +4,12 @@ import assert from "node:assert/strict";
 import { createPrivateKey, X509Certificate } from "node:crypto";
 import { after, test } from "node:test";
 import { parse } from "yaml";
+import { setExtraArgs } from "../src/cluster/kubeadm-config.ts";
+import { nodeClient } from "../src/cluster/node-client.ts";
 import { DAY, MINUTE } from "../src/input/duration.ts";
 import { formatKubeconfig } from "../src/kubeconfig/write.ts";
+import { discoverNode } from "../src/node/discover.ts";
+import { NodeFiles } from "../src/node/files.ts";
 import { parseCertificates } from "../src/x509/certificate.ts";
 import { identityOf } from "../src/x509/identity.ts";
 import { signCertificate } from "../src/x509/issue.ts";
@@ -16,9 +20,10 @@ import {
   createNode,
   createWorker,
   kubeletsView,
-  type LabNode,
+  LabNode,
   ok,
   registerNode,
+  rotateKubelet,
   runGuide,
   startControlPlane,
   until,
@@ -55,6 +60,15 @@ const guide = (machine: LabNode, title: string, env = {}) =>
 async function userOf(machine: LabNode): Promise<string> {
   const args = ["--kubeconfig=/etc/kubernetes/kubelet.conf", "auth", "whoami", "-o", "json"];
   return JSON.parse(await ok(machine.kubectl(args))).status.userInfo.username;
+}
+
+/** The manifest that kubeadm writes afresh from the ConfigMap, as it does in an upgrade. */
+async function regenerated(component: string): Promise<string> {
+  const empty = new LabNode({ name: "cp2", address: "192.0.2.11" });
+  const init = `apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nlocalAPIEndpoint: {advertiseAddress: ${empty.address}}`;
+  empty.write("/etc/kubernetes/stored.yaml", `${init}\n---\n${(await kubeadmConfig()).data.ClusterConfiguration}`);
+  await ok(empty.kubeadm(["init", "phase", "control-plane", component, "--config=/etc/kubernetes/stored.yaml"]));
+  return empty.read(`/etc/kubernetes/manifests/kube-${component}.yaml`);
 }
 
 function join(machine: LabNode) {
@@ -126,13 +140,7 @@ test("one setting reaches the manifest, kubeadm-config and this node's kubelet, 
     { name: "cluster-signing-duration", value: "15m" },
   ];
   assert.deepEqual(parse(stored.data.ClusterConfiguration), { ...before, controllerManager: { extraArgs } });
-  // As an upgrade does, kubeadm writes the manifest afresh from the ConfigMap.
-  const upgraded = node.clone();
-  upgraded.write("/etc/kubernetes/stored.yaml", stored.data.ClusterConfiguration);
-  const phase = ["init", "phase", "control-plane", "controller-manager", "--config=/etc/kubernetes/stored.yaml"];
-  await ok(upgraded.run(["sh", "-ec", `rm ${MANIFEST}; ip route replace default dev lo src ${node.address}`]));
-  await ok(upgraded.kubeadm(phase));
-  assert.match(upgraded.read(MANIFEST), /- --cluster-signing-duration=15m\n/);
+  assert.match(await regenerated("controller-manager"), /- --cluster-signing-duration=15m\n/);
 
   const files = node.snapshot();
   const again = JSON.parse(await ok(node.kubetrust(["renew", "--if-due", "--kubelet-validity", "900s", "-o", "json"])));
@@ -165,6 +173,22 @@ test("a real kubelet that had joined before gets 15 minutes, with a new key and 
 
   const again = await worker.kubetrust(["renew", "kubelet", "--if-due", "--kubelet-validity", "15m"]);
   assert.match(again.stderr, /^skipped kubelet-client: not due/);
+});
+
+test("the real kubelet goes on from kubetrust's file, and rotates to 15 minutes by itself", async () => {
+  redate(worker, -DAY, 60 * MINUTE);
+  await rotateKubelet(worker);
+  assert15Minutes(worker);
+});
+
+test("writers of kubeadm-config that race lose none of each other's flags", async () => {
+  const client = nodeClient(discoverNode(new NodeFiles(node.root)), "administrator");
+  const names = ["kube-api-burst", "kube-api-qps", "v"];
+  await Promise.all(names.map((name) => setExtraArgs(client, "kube-scheduler", { [name]: "1" })));
+  client.close();
+  const { extraArgs } = parse((await kubeadmConfig()).data.ClusterConfiguration).scheduler;
+  assert.deepEqual(extraArgs.map(({ name }: { name: string }) => name).sort(), names);
+  assert.match(await regenerated("scheduler"), /- --kube-api-qps=1\n/);
 });
 
 test("the agent on a worker replaces a certificate from before the setting", async () => {

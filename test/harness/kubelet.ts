@@ -1,6 +1,7 @@
 // The kubelet's files, and the real kubelet as far as its TLS bootstrap.
 import { X509Certificate } from "node:crypto";
 import * as fs from "node:fs";
+import { createServer } from "node:net";
 import { join } from "node:path";
 import { parse, stringify } from "yaml";
 import { program, scratch } from "./context.ts";
@@ -92,6 +93,20 @@ export async function kubeletsView(node: LabNode): Promise<Date> {
     /Certificate (?:expiration is |rotation deadline determined.* expiration=")(\S+) (\S+) \+0000/.exec(kubelet.stderr);
   const [, day, time] = await until(said, "the kubelet to load its certificate").finally(() => kubelet.stop(0));
   return new Date(`${day}T${time}Z`);
+}
+
+/** Runs the real kubelet until it has replaced its client certificate, which must be due. */
+export async function rotateKubelet(node: LabNode): Promise<void> {
+  // A runtime that never answers holds the kubelet at the point where it would otherwise end.
+  const runtime = createServer((socket) => socket.unref().on("error", () => {})).listen(node.path("/run/no-runtime.sock"));
+  const old = node.read(CURRENT);
+  const kubelet = spawnKubelet(node, "--rotate-certificates");
+  try {
+    await until(() => node.read(CURRENT) !== old, "the kubelet to rotate its certificate");
+  } finally {
+    await kubelet.stop(0);
+    runtime.close();
+  }
 }
 
 export interface Bootstrap {
