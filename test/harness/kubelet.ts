@@ -98,7 +98,9 @@ export async function kubeletsView(node: LabNode): Promise<Date> {
 /** Runs the real kubelet until it has replaced its client certificate, which must be due. */
 export async function rotateKubelet(node: LabNode): Promise<void> {
   // A runtime that never answers holds the kubelet at the point where it would otherwise end.
-  const runtime = createServer((socket) => socket.unref().on("error", () => {})).listen(node.path("/run/no-runtime.sock"));
+  const runtime = createServer((socket) => socket.unref().on("error", () => {})).listen(
+    node.path("/run/no-runtime.sock"),
+  );
   const old = node.read(CURRENT);
   const kubelet = spawnKubelet(node, "--rotate-certificates");
   try {
