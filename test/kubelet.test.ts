@@ -115,11 +115,11 @@ test("before the setting, a real kubelet joins for a year, and asking for more t
 test("--no-restart leaves the flag owed to a running controller-manager, and a dry run changes nothing", async () => {
   const [files, config] = [node.snapshot("/etc/kubernetes"), await kubeadmConfig()];
   const plan = await ok(node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--dry-run"]));
-  assert.match(plan, /restart kube-controller-manager: it gets --cluster-signing-duration=48h\n/);
+  assert.match(plan, /restart kube-controller-manager with --cluster-signing-duration=48h: /);
   assert.deepEqual(await kubeadmConfig(), config);
 
   const { stderr } = await node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--no-restart"]);
-  assert.match(stderr, /kube-controller-manager is owed a restart .*--cluster-signing-duration=48h/);
+  assert.match(stderr, /kube-controller-manager is owed a restart .*its signing duration changes/);
   assert.deepEqual(node.snapshot("/etc/kubernetes"), files);
   await ok(node.kubetrust(["restart"]));
   assert.match(node.read(MANIFEST), /- --cluster-signing-duration=48h\n/);

@@ -87,6 +87,6 @@ export function signingRestart(node: NodeGraph, flags: FlagChanges): Extract<Ste
     ([name, value]) => (flagOf(pod, name) ?? null) === value && (owed[name] ?? value) === value,
   );
   if (isSet) return undefined;
-  const given = entries.flatMap(([name, value]) => (value === null ? [] : `--${name}=${value}`));
-  return { action: "restart", consumer: SIGNER, reason: `it gets ${given.join(" ")}`, flags };
+  const needed = Object.fromEntries(entries.filter(([name, value]) => value !== null || pod?.flags.has(name)));
+  return { action: "restart", consumer: SIGNER, reason: "its signing duration changes", flags: needed };
 }

@@ -62,7 +62,7 @@ export function describeStep(step: Step): string {
   }
   if (step.action === "wait") return `wait ${formatDuration(step.duration)}: ${step.reason}`;
   const flags = Object.entries(step.flags ?? {}).map(([name, value]) =>
-    value === undefined ? ` without --${name}` : ` with --${name}=${value}`,
+    value === null ? ` without --${name}` : ` with --${name}=${value}`,
   );
   return `restart ${step.consumer}${flags.join(",")}: ${step.reason}`;
 }
