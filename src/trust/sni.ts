@@ -17,11 +17,12 @@ export function servedNames({ certificate, names }: NamedCertificate): string[] 
 
 /**
  * The named certificate that the API server presents to a client that dials `host`, or undefined for its default one.
- * An exact name beats a wildcard, and an earlier flag a later one.
+ * An exact name beats a wildcard, a name in a flag beats one in a certificate, and an earlier flag a later one.
  */
 export function selectNamed<T extends NamedCertificate>(named: readonly T[], host: string): T | undefined {
   const ip = canonicalIp(host);
   const name = host.toLowerCase().replace(/\.$/, "");
-  const serving = (wanted: string): T | undefined => named.find((each) => servedNames(each).includes(wanted));
+  const serving = (wanted: string): T | undefined =>
+    named.find(({ names }) => names.includes(wanted)) ?? named.find((each) => servedNames(each).includes(wanted));
   return ip ? serving(ip) : (serving(name) ?? serving(name.replace(/^[^.]*/, "*")));
 }
