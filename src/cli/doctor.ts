@@ -7,6 +7,7 @@ import { examine } from "../node/doctor/examine.ts";
 import { NodeFiles } from "../node/files.ts";
 import type { Distribution } from "../trust/distribution.ts";
 import { type Finding, orderFindings } from "../trust/findings.ts";
+import { allOf } from "../trust/model.ts";
 import { CLUSTER_MODE_NAMESPACE, clusterModeOption, openCluster } from "./cluster-options.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "./options.ts";
 import { note, type OutputFormat, paint, printResult } from "./terminal.ts";
@@ -76,7 +77,9 @@ async function run(flags: Flags): Promise<void> {
     const { formatReport } = await import("./report/page.ts");
     process.stdout.write(formatReport(report, flags.kubeconfig, now));
   } else {
-    printResult(flags.output, { findings }, () => formatFindings(findings, count(report.graph.links.length, "link")));
+    const { graph } = report;
+    const checked = `${count(allOf(graph, "credential").length, "certificate")} and ${count(graph.links.length, "link")}`;
+    printResult(flags.output, { findings }, () => formatFindings(findings, checked));
   }
   if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
 }

@@ -1,7 +1,7 @@
 // What a node's own files add to the CAs that the user names.
 import { distinct } from "../trust/bundle.ts";
 import type { Distribution } from "../trust/distribution.ts";
-import { type Credential, find, type Link, withMaterials } from "../trust/model.ts";
+import { type Credential, find, type Link, type Location, withMaterials } from "../trust/model.ts";
 import type { ServerTrustInputs, ServingCertificate } from "../trust/server-trust.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import { coversHost } from "../x509/names.ts";
@@ -72,10 +72,16 @@ export function withServerLink(
   return credential ? withLink(node, { ...client, presenter: "kube-apiserver", usage: "server" }, credential) : node;
 }
 
+const ELSEWHERE: Location = { path: "another machine" };
+
 /** A certificate that is not on this node, named by where it was seen. */
 export function remoteCredential({ source, certificates: [certificate, ...chain] }: ServingCertificate): Credential {
-  const location = { path: source };
-  return { kind: "credential", name: source, location, keyLocation: location, certificate, chain, renewer: "external" };
+  const stored = { name: source, location: { path: source }, keyLocation: ELSEWHERE };
+  return { kind: "credential", ...stored, certificate, chain, renewer: "external" };
+}
+
+export function isRemote({ keyLocation }: Credential): boolean {
+  return keyLocation === ELSEWHERE;
 }
 
 /** The graph with this link, in place of what it expected that verifier to be shown under that name. */

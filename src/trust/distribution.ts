@@ -2,7 +2,7 @@
 export const DISTRIBUTIONS = ["kubeadm", "openshift", "canonical", "k3s", "rke2"] as const;
 export type Distribution = (typeof DISTRIBUTIONS)[number];
 
-export const DISTRIBUTION_NAMES: Readonly<Record<Distribution, string>> = {
+const DISTRIBUTION_NAMES: Readonly<Record<Distribution, string>> = {
   kubeadm: "kubeadm",
   openshift: "OpenShift",
   canonical: "Canonical Kubernetes",

@@ -48,14 +48,18 @@ export function verifyChain(leaf: Certificate, verification: Verification): Verd
   const [best] = verdicts.sort((a, b) => a.faults.length - b.faults.length);
   if (best) return best;
   const top = longest.at(-1) ?? leaf;
-  const namesake = verification.roots.some((root) => root.subject === top.issuer);
-  const message = namesake
-    ? `"${top.subject}" is signed by a CA named "${top.issuer}", but the trusted CA of that name has another key`
-    : `"${top.subject}" is signed by "${top.issuer}", which is not trusted`;
+  const message = whyUnknown(top, verification.roots);
   return {
     chain: longest,
     faults: [{ code: "unknown-authority", certificate: top, message }, ...faultsOf(longest)],
   };
+}
+
+function whyUnknown(top: Certificate, roots: readonly Certificate[]): string {
+  const lead = top.isSelfSigned ? "the chain ends at" : `"${top.subject}" is signed by`;
+  return roots.some((root) => root.subject === top.issuer)
+    ? `${lead} a CA named "${top.issuer}", but the trusted CA of that name has another key`
+    : `${lead} "${top.issuer}", which is not trusted`;
 }
 
 type Chain = readonly Certificate[];

@@ -33,6 +33,7 @@ const worker = await createWorker(node, { ownNetwork: true });
 addHost(NAME, "127.0.0.1");
 await startHAProxy([node], { on: worker, listen: "127.0.0.1:6443" });
 const ca = readPair(node, "ca");
+const next = corporate("Next");
 
 const guide = (heading: string, on = node) =>
   runGuide("docs/guides/hosted-control-plane.md", {
@@ -54,7 +55,7 @@ test("the kubelet fails with the plain kubeconfig, and doctor and explain say wh
   const [{ stdout }] = await guide("On a worker: see what is missing", worker);
   assert.match(
     stdout,
-    /^error unknown-authority .*bootstrap-kubelet.conf\n.*signed by "CN=Corp Root CA".*exit status 1/s,
+    /^error unknown-authority .*bootstrap-kubelet.conf\n.*ends at "CN=Corp Root CA".*exit status 1/s,
   );
   const [live] = (await doctor(worker, "--live")).filter(({ code }) => code === "unknown-authority");
   assert.match(live.message, /^kubelet -> kube-apiserver: .*Corp Root CA/);
@@ -111,7 +112,7 @@ test("from Secrets, with a client certificate, the result is the same CA data an
 });
 
 test("after the corporate CA is replaced, sync repairs the kubelet's and the administrator's kubeconfig", async () => {
-  const next = addNamedCertificate(node, corporate("Next"));
+  addNamedCertificate(node, next);
   const refusal = async (kubeconfig: string) => /unknown authority/.test((await through(kubeconfig)).stderr);
   await until(() => refusal(worker.read(KUBELET)), "the new named certificate");
   assert.ok(await refusal(node.read("/root/admin.kubeconfig")));
@@ -129,32 +130,32 @@ test("after the corporate CA is replaced, sync repairs the kubelet's and the adm
   assert.deepEqual(trustedBy(worker.read(KUBELET)), ["CN=kubernetes", next.root.certificate.subject]);
   await ok(through(worker.read(KUBELET)));
   assert.equal((await bootstrapKubelet(worker, node.read("/root/bootstrap.kubeconfig"))).error, undefined);
+});
 
-  await test("a client certificate from either corporate CA is still refused, and no client-CA file holds them", async () => {
-    for (const { issuing } of [corp, next]) {
-      const { certificate, key } = makeCredential("intruder", issuing, { organizations: ["system:masters"] });
-      const credential = { certificate: certificate.pem + issuing.certificate.pem, key: formatPrivateKey(key) };
-      const kubeconfig = kubeconfigFor(SERVER, [next.root.certificate], { credential });
-      assert.match(
-        (await through(kubeconfig, "/api/v1/secrets")).stderr,
-        /system:anonymous|Unauthorized|must be logged in/,
-      );
-      // kubectl withholds a certificate whose CA the server does not list. doctor presents it.
-      assert.deepEqual(
-        (await doctor(worker, "--kubeconfig", worker.path("/root/probe"))).map(({ code }) => code),
-        ["unauthorized"],
-      );
-    }
-    for (const each of [node, worker]) {
-      const [, path] = /clientCAFile: (.*)/.exec(each.read("/var/lib/kubelet/config.yaml")) ?? [];
-      assert.deepEqual(
-        parseCertificates(each.read(path), path).map(({ pem }) => pem),
-        [ca.certificate.pem],
-      );
-    }
-    const info = await ok(
-      node.kubectl(["-n", "kube-public", "get", "cm", "cluster-info", "-o", "jsonpath={.data.kubeconfig}"]),
+test("a client certificate from either corporate CA is still refused, and no client-CA file holds them", async () => {
+  for (const { issuing } of [corp, next]) {
+    const { certificate, key } = makeCredential("intruder", issuing, { organizations: ["system:masters"] });
+    const credential = { certificate: certificate.pem + issuing.certificate.pem, key: formatPrivateKey(key) };
+    const kubeconfig = kubeconfigFor(SERVER, [next.root.certificate], { credential });
+    assert.match(
+      (await through(kubeconfig, "/api/v1/secrets")).stderr,
+      /system:anonymous|Unauthorized|must be logged in/,
     );
-    assert.deepEqual(trustedBy(info), ["CN=kubernetes"]);
-  });
+    // kubectl withholds a certificate whose CA the server does not list. doctor presents it.
+    assert.deepEqual(
+      (await doctor(worker, "--kubeconfig", worker.path("/root/probe"))).map(({ code }) => code),
+      ["unauthorized"],
+    );
+  }
+  for (const each of [node, worker]) {
+    const [, path] = /clientCAFile: (.*)/.exec(each.read("/var/lib/kubelet/config.yaml")) ?? [];
+    assert.deepEqual(
+      parseCertificates(each.read(path), path).map(({ pem }) => pem),
+      [ca.certificate.pem],
+    );
+  }
+  const info = await ok(
+    node.kubectl(["-n", "kube-public", "get", "cm", "cluster-info", "-o", "jsonpath={.data.kubeconfig}"]),
+  );
+  assert.deepEqual(trustedBy(info), ["CN=kubernetes"]);
 });

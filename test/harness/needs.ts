@@ -80,6 +80,7 @@ const PINNED: Record<string, Pinned> = {
 const DEBIAN: Record<string, string> = {
   chromium: "chromium",
   "cloud-init": "cloud-init",
+  curl: "curl",
   haproxy: "haproxy",
   "ignition-validate": "ignition",
   ip: "iproute2",

@@ -8,9 +8,10 @@ const [WIDTH, BOX, ROW, TOP] = [1000, 320, 46, 26];
 const verifierOf = ({ verifier, bundle }: Link): string => `${verifier}\n${bundle}`;
 
 export function drawDiagram({ graph, diagnoses }: Report): Markup {
-  const links = [...graph.links].sort(
-    (a, b) => a.verifier.localeCompare(b.verifier) || a.bundle.localeCompare(b.bundle),
-  );
+  // Verifiers of one certificate stand together, those of servers first.
+  const order = ({ usage, credential, verifier }: Link): string =>
+    `${usage === "server" ? 0 : 1} ${credential} ${verifier}`;
+  const links = [...graph.links].sort((a, b) => (order(a) < order(b) ? -1 : 1));
   const left = [...new Map(links.map((link) => [verifierOf(link), link])).values()];
   const leftRow = (link: Link): number => left.findIndex((each) => verifierOf(each) === verifierOf(link));
   // Each certificate stands at the mean height of its verifiers, which keeps most lines from crossing.

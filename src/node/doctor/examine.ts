@@ -6,6 +6,7 @@ import { type Distribution, distributionByIssuer } from "../../trust/distributio
 import { allOf, type Link } from "../../trust/model.ts";
 import { type ServerTrustInputs, serverTrust } from "../../trust/server-trust.ts";
 import type { Certificate } from "../../x509/certificate.ts";
+import { detailsOf } from "../../x509/details.ts";
 import { readLoneClient } from "../clients.ts";
 import { clusterTrust, distributionOf, withServerLink } from "../cluster-trust.ts";
 import type { NodeGraph } from "../discover.ts";
@@ -55,7 +56,8 @@ export interface Report {
   readonly notes: readonly string[];
 }
 
-export async function examine(machine: NodeGraph, options: ExamineOptions): Promise<Report> {
+export async function examine(discovered: NodeGraph, options: ExamineOptions): Promise<Report> {
+  const machine = withoutDamagedCertificates(discovered);
   const {
     now,
     horizon,
@@ -104,6 +106,17 @@ function loneGraph(machine: NodeGraph, typed: string, context: string | undefine
   const graph = reader.graph([]);
   const damage = graph.damage.filter(({ name }) => [client.name, client.bundle, client.credential].includes(name));
   return { ...machine, ...graph, damage, clients: [client], pods: new Map(), apiServer: undefined, signingFlags: [] };
+}
+
+/** Discovery does not read extensions. One that is damaged must not end the examination of the other files. */
+function withoutDamagedCertificates(node: NodeGraph): NodeGraph {
+  const reader = new GraphReader(node.files);
+  const sound = [...node.materials].filter(([name, material]) => {
+    if (material.kind !== "credential" && material.kind !== "bundle") return true;
+    const certificates = material.kind === "bundle" ? material.certificates : [material.certificate, ...material.chain];
+    return reader.attempt(name, material.location, () => certificates.map(detailsOf));
+  });
+  return { ...node, materials: new Map(sound), damage: [...node.damage, ...reader.graph([]).damage] };
 }
 
 /** On a worker, `--named-cert` is all that tells what its clients will be shown. */

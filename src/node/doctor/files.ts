@@ -8,7 +8,7 @@ import { expectedAuthority, KUBECONFIGS, LEAVES } from "../layout.ts";
 import { GraphReader } from "../reader.ts";
 import { flagOf } from "../static-pod.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
-import { command, fileWord, initFix, isRemote, isRenewable, renewFix, syncFix } from "./fixes.ts";
+import { command, fileWord, initFix, isRenewable, renewFix, syncFix } from "./fixes.ts";
 
 export function checkDamage(exam: Examination): Diagnosis[] {
   return exam.node.damage.map((damage) => ({
@@ -52,7 +52,7 @@ export function checkModes(exam: Examination): Diagnosis[] {
   ]);
   const paths = new Set([...[...materials.values()].flatMap(locationsOf), ...clients].map(({ path }) => path));
   return [...paths].flatMap((path): Diagnosis[] => {
-    if (isRemote(exam, { location: { path } })) return [];
+    if (!path.startsWith("/")) return [];
     let mode: number;
     try {
       mode = statSync(files.hostPath(path)).mode & 0o777;

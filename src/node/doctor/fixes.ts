@@ -1,7 +1,9 @@
 // The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
 import { shellQuote } from "../../input/text.ts";
-import { addNameAdvice, adviceFor, RENEW_ADVICE } from "../../trust/distribution.ts";
-import { type Authority, type Credential, find, type Location } from "../../trust/model.ts";
+import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../trust/distribution.ts";
+import { type Authority, type Credential, find, type Link, type Location } from "../../trust/model.ts";
+import { isRemote } from "../cluster-trust.ts";
+import { LEAVES } from "../layout.ts";
 import { flagOf } from "../static-pod.ts";
 import type { Examination } from "./examination.ts";
 
@@ -33,16 +35,9 @@ export function isRenewable(exam: Examination, { renewer, authority }: Credentia
   return exam.distribution === "kubeadm" && hasKey && (renewer === "kubetrust" || renewer === "kubelet");
 }
 
-/** Whether a credential was seen in a handshake or named by a flag, and is not one of the node's files. */
-export function isRemote({ node }: Examination, { location }: Pick<Credential, "location">): boolean {
-  return !location.path.startsWith("/") || !node.files.exists(location.path);
-}
-
-/** A server's certificate from a CA that is not the cluster's. */
-function isOutside(exam: Examination, { name, certificate }: Credential): boolean {
-  const { clusterCa } = exam.trust;
-  if (name.startsWith("sni:")) return true;
-  return clusterCa.length > 0 ? !clusterCa.some((ca) => certificate.isSignedBy(ca)) : exam.distribution === undefined;
+/** A server's certificate from a CA that is neither this cluster's nor named like a distribution's. */
+function isOutside({ trust }: Examination, { certificate }: Credential): boolean {
+  return !trust.clusterCa.some((ca) => certificate.isSignedBy(ca)) && !distributionByIssuer(certificate.issuer);
 }
 
 /** How a credential gets its next certificate. */
@@ -50,9 +45,9 @@ export function renewFix(exam: Examination, credential: Credential): string {
   const { name, renewer, location, keyLocation, certificate } = credential;
   const advice = adviceFor(RENEW_ADVICE, exam.distribution).join("; ");
   if (isRenewable(exam, credential)) return command(exam, "renew", name);
-  if (isRemote(exam, credential) || name.startsWith("sni:")) {
+  if (isRemote(credential) || name.startsWith("sni:")) {
     return isOutside(exam, credential)
-      ? `have "${certificate.issuer}" issue a new certificate, and put it with its key and chain in ${location.path}`
+      ? `have "${certificate.issuer}" issue a new certificate, and put it in place of ${location.path}`
       : advice;
   }
   if (exam.lone) return newKubeconfigFix(exam);
@@ -67,7 +62,11 @@ export function renewFix(exam: Examination, credential: Credential): string {
     return `${renew} # once it has expired, add --token with one from a control-plane node's kubeadm token create`;
   }
   if (name === "kubelet-serving" && !exam.node.apiServer) return command(exam, "renew", name);
-  return `${command(exam, "csr", name)} # have your CA sign it, then install it with: kubetrust import`;
+  return requestFix(exam, name);
+}
+
+function requestFix(exam: Examination, ...words: readonly string[]): string {
+  return `${command(exam, "csr", ...words)} # have your CA sign it, then install it with: kubetrust import`;
 }
 
 export function newKubeconfigFix({ distribution }: Examination): string {
@@ -78,18 +77,18 @@ export function newKubeconfigFix({ distribution }: Examination): string {
 
 /** How a certificate that is not fit for its job is replaced. A renewal would copy the flaw. */
 export function reissueFix(exam: Examination, credential: Credential): string {
-  const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(exam, credential);
+  const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(credential);
   return isOurs && find(exam.node, "authority", credential.authority)?.key
     ? command(exam, "repair", "certificate", credential.name)
     : renewFix(exam, credential);
 }
 
-export function addNameFix(exam: Examination, credential: Credential, name: string): string {
+export function addNameFix(exam: Examination, credential: Credential, { name = "", presenter }: Link): string {
   if (isRenewable(exam, credential)) return command(exam, "renew", credential.name, `--add-san=${name}`);
-  const isApiServer =
-    credential.name === "apiserver" || (isRemote(exam, credential) && !credential.name.startsWith("etcd"));
-  return isApiServer &&
-    (credential.renewer !== "external" || exam.distribution !== "kubeadm" || isRemote(exam, credential))
+  if (exam.distribution === "kubeadm" && credential.name in LEAVES)
+    return requestFix(exam, credential.name, `--add-san=${name}`);
+  const isOwnServer = presenter === "kube-apiserver" && !isOutside(exam, credential);
+  return isOwnServer && (isRemote(credential) || exam.distribution !== "kubeadm")
     ? adviceFor(addNameAdvice(shellQuote(name)), exam.distribution).join("; ")
     : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
 }

@@ -1,24 +1,14 @@
 // Every fault of every link, blamed on the file that must change.
 import { formatTime } from "../../input/duration.ts";
 import { type LinkFault, linkFaults } from "../../trust/links.ts";
-import { allOf, type Bundle, type Credential, find, type Link } from "../../trust/model.ts";
+import { type Authority, allOf, type Bundle, type Credential, find, type Link } from "../../trust/model.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { timeFault, verifyChain } from "../../x509/verify.ts";
 import { expectedAuthority } from "../layout.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
-import {
-  addNameFix,
-  command,
-  extendFix,
-  fileWord,
-  isRemote,
-  isRenewable,
-  reissueFix,
-  renewFix,
-  syncFix,
-} from "./fixes.ts";
+import { addNameFix, command, extendFix, fileWord, isRenewable, reissueFix, renewFix, syncFix } from "./fixes.ts";
 
-type Blame = Pick<Diagnosis, "subject" | "fix"> & { readonly detail?: string };
+type Blame = Pick<Diagnosis, "subject" | "fix"> & { readonly message?: string; readonly detail?: string };
 
 export function checkLinks(exam: Examination): Diagnosis[] {
   return exam.node.links.flatMap((link) =>
@@ -26,8 +16,8 @@ export function checkLinks(exam: Examination): Diagnosis[] {
       // Damage is reported once, for its file.
       const blame = fault.code === "missing" ? undefined : blameOf(exam, link, fault);
       if (!blame) return [];
-      const { subject, fix, detail = "" } = blame;
-      return [{ code: fault.code, severity: "error", subject, message: fault.message + detail, fix, links: [link] }];
+      const { subject, fix, message = fault.message, detail = "" } = blame;
+      return [{ code: fault.code, severity: "error", subject, message: message + detail, fix, links: [link] }];
     }),
   );
 }
@@ -64,7 +54,7 @@ function blameOf(exam: Examination, link: Link, fault: LinkFault): Blame | undef
     return { subject: trusted.location.path, fix };
   }
   if (fault.code === "name-mismatch") {
-    return { subject: shown.location.path, fix: addNameFix(exam, shown, link.name ?? "") };
+    return { subject: shown.location.path, fix: addNameFix(exam, shown, link) };
   }
   if (fault.code === "unknown-authority") return blameUnknown(exam, link, shown, trusted);
   const culprit = fault.certificate;
@@ -131,7 +121,7 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
   const toApiServer = link.usage === "server" && link.presenter === "kube-apiserver";
   const sync = (...flags: string[]): string | undefined =>
     toApiServer ? syncFix(exam, trusted.name, ...flags) : undefined;
-  const isOutside = shown.renewer === "external" || isRemote(exam, shown);
+  const isOutside = shown.renewer === "external";
 
   if (sync() && (isOutside || accepts(exam, link, shown, exam.wanted, code))) {
     const inStore = exam.hostStore().find(({ certificates }) => accepts(exam, link, shown, certificates, code));
@@ -154,6 +144,25 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
     const fix = command(exam, "renew", shown.name);
     return { subject: shown.location.path, fix };
   }
-  const isUsual = shown.authority === expected?.name && isRenewable(exam, shown);
-  return { subject: shown.location.path, fix: (isUsual ? renewFix : reissueFix)(exam, shown) };
+  const strays = allOf(node, "credential").filter(
+    (each) =>
+      each.authority === expected?.name &&
+      isRenewable(exam, each) &&
+      !each.certificate.isSignedBy(expected?.certificate ?? each.certificate),
+  );
+  if (!expected || !strays.includes(shown)) return { subject: shown.location.path, fix: reissueFix(exam, shown) };
+  return strays.length > 1
+    ? blameReplaced(exam, expected, strays)
+    : { subject: shown.location.path, fix: renewFix(exam, shown) };
+}
+
+/** Several certificates from an earlier CA say that the CA's own file has changed, perhaps by mistake. */
+function blameReplaced(exam: Examination, { name, location }: Authority, strays: readonly Credential[]): Blame {
+  const names = strays.map((each) => each.name);
+  const sync = name === "ca" ? [command(exam, "kubeconfig", "sync", ...exam.trustFlags, "--no-restart")] : [];
+  return {
+    subject: location.path,
+    message: `the CA in ${location.path} is not the one that signed ${names.join(", ")}`,
+    fix: `${[...sync, command(exam, "renew", ...names)].join(" && ")} # only if it was replaced on purpose; otherwise restore it`,
+  };
 }

@@ -1,7 +1,7 @@
 // Handshakes: what each server really presents, added to the graph for the same checks to judge.
 import { formatTime } from "../../input/duration.ts";
 import { InputError, messageOf } from "../../input/errors.ts";
-import { parseServer, verifiedName } from "../../kubeconfig/read.ts";
+import { formatServer, parseServer, verifiedName } from "../../kubeconfig/read.ts";
 import { faultsBetween, linkFaults } from "../../trust/links.ts";
 import { allOf, type Bundle, find, type Link, withMaterials } from "../../trust/model.ts";
 import type { Certificates } from "../../x509/certificate.ts";
@@ -26,8 +26,6 @@ const HOST_STORE = "the host's trust store";
 interface Route {
   readonly link: Omit<Link, "credential">;
   readonly dial: Dial;
-  /** The file that names the server. */
-  readonly subject: string;
   readonly client?: Client;
 }
 
@@ -78,12 +76,12 @@ export async function observe(exam: Examination, timeout: number): Promise<Obser
   for (const [index, route] of routes.entries()) {
     const answer = answers[index] ?? "";
     if (typeof answer === "string") {
-      diagnoses.push(silentRoute(route, answer));
+      diagnoses.push(silentRoute(exam, route, answer));
       continue;
     }
     if (stale.has(answer[0].fingerprint) || route.client?.cluster.insecureSkipTlsVerify) continue;
     const { host, port, serverName = host } = route.dial;
-    const source = `${route.link.presenter} at ${host}:${port}${serverName === host ? "" : ` as ${serverName}`}`;
+    const source = `${formatServer({ host, port })}${serverName === host ? "" : ` as ${serverName}`}`;
     const sent = remoteCredential({ source, certificates: answer });
     const known = allOf(exam.node, "credential").find(({ certificate }) => certificate.equals(answer[0]));
     const credential = known?.chain.length === sent.chain.length ? known : sent;
@@ -108,7 +106,7 @@ function clientRoutes({ node, lone }: Examination, notes: string[]): Route[] {
       const bundle = client.bundle ?? HOST_STORE;
       const link = { presenter: "kube-apiserver", verifier: client.consumer ?? client.name, bundle, name };
       const dial = { ...parseServer(cluster.server), serverName: name };
-      return [{ link: { ...link, usage: "server" }, dial, subject: path, client }];
+      return [{ link: { ...link, usage: "server" }, dial, client }];
     } catch (error) {
       if (lone || !(error instanceof InputError)) throw error;
       notes.push(`not dialled: ${error.message}`);
@@ -133,7 +131,6 @@ function etcdRoutes(node: NodeGraph): Route[] {
       return {
         link: { presenter: "etcd", verifier, bundle: bundle.name, usage: "server", name: endpoint.host },
         dial: { ...endpoint, credential: find(node, "credential", credential) },
-        subject: pod.path,
       };
     });
   });
@@ -145,12 +142,13 @@ function silentServer(exam: Examination, { consumer }: Server, cause: string): D
   return { code: "unreachable", severity: "error", subject, message: `${consumer} does not answer: ${cause}`, fix };
 }
 
-function silentRoute({ link, subject }: Route, cause: string): Diagnosis {
+/** On a node, many clients dial one address, and become one finding. */
+function silentRoute({ lone }: Examination, { link, dial, client }: Route, message: string): Diagnosis {
   // --initial-cluster goes on listing a member that has since been removed.
   const severity = link.verifier === "etcd" ? "warning" : "error";
-  const message = `${link.verifier} cannot reach ${link.presenter}: ${cause}`;
-  const fix = `check the address in ${subject}, and that the server and any load balancer before it are running`;
-  return { code: "unreachable", severity, subject, message, fix };
+  const subject = lone && client ? client.path : formatServer(dial);
+  const fix = "check that this address is right, and that the server and any load balancer before it are running";
+  return { code: "unreachable", severity, subject, message, fix, links: [{ ...link, credential: subject }] };
 }
 
 function staleServer(
@@ -188,12 +186,11 @@ async function checkAccepted(exam: Examination, { link, dial, client }: Route, t
   const roots: Bundle["certificates"] = find(node, "bundle", link.bundle)?.certificates ?? [];
   const accepts = ([leaf, ...intermediates]: Certificates): boolean =>
     verifyChain(leaf, { intermediates, roots, usage: "server", name: link.name, now }).faults.length === 0;
-  const route = { link, dial, subject: client.path };
   try {
     if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, "/api", client.token, accepts)) !== 401)
       return [];
   } catch (error) {
-    return [silentRoute(route, messageOf(error))];
+    return [silentRoute(exam, { link, dial, client }, messageOf(error))];
   }
   const what = usable ? `certificate "${usable.certificate.subject}" from "${usable.certificate.issuer}"` : "token";
   return [
