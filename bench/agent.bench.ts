@@ -2,14 +2,14 @@
 // takes: 170s
 // What the agent costs at rest, and whether many renewals make it grow. The soak measures it beside a control plane.
 import { setTimeout as sleep } from "node:timers/promises";
-import { logged, startAgent } from "../test/agent/running.ts";
-import { createNode, spawn, until } from "../test/harness/lab.ts";
+import { renewed, restarted, startAgent } from "../test/agent/running.ts";
+import { createNode, spawn } from "../test/harness/lab.ts";
 import { report, usage } from "./measure.ts";
 
 const stock = await createNode({ kubelet: true, config: { encryptionAlgorithm: "RSA-2048" } });
 const idle = spawn([process.execPath, "-e", "setInterval(() => {}, 1000)"]);
 const resting = startAgent(stock, ["--validity", "15m", "--listen", "127.0.0.1:9793"]);
-await resting.printed(/"kube-scheduler".*"restarted"/);
+await restarted(resting, "kube-scheduler");
 await sleep(10_000);
 const [before, started] = [usage(resting.pid), performance.now()];
 for (let scrape = 0; scrape < 4; scrape++) {
@@ -25,8 +25,7 @@ await Promise.all([resting.stop(), idle.stop()]);
 
 const busy = startAgent(stock.clone(), ["--validity", "15m", "--every", "1s", "--keep-key"]);
 async function memoryAfter(renewals: number): Promise<number> {
-  const done = () => logged(busy, "renewed").filter(({ certificate }) => certificate === "apiserver").length;
-  await until(() => done() >= renewals, `${renewals} renewals`, 240_000);
+  await renewed(busy, "apiserver", renewals);
   return usage(busy.pid).memory;
 }
 const warm = { name: "after 30", value: await memoryAfter(30) };

@@ -3,12 +3,12 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { leaf, logged, secondsLeft, startAgent } from "./agent/running.ts";
+import { logged, startAgent } from "./agent/running.ts";
 import { requireWorkingControllers, startKubeletRequests } from "./agent/workload.ts";
 import { createNode, ok, startControlPlane, startRequestLoop } from "./harness/lab.ts";
+import { CONFS, certificateOf, timeLeft } from "./node/tree.ts";
 
 const LEAVES = ["apiserver", "apiserver-etcd-client", "etcd/server", "etcd/peer", "front-proxy-client"];
-const KUBECONFIGS = ["admin.conf", "super-admin.conf", "controller-manager.conf", "scheduler.conf"];
 
 test("a control plane lives through three lifetimes of 90-second certificates", async () => {
   const node = await createNode({ kubelet: true });
@@ -19,13 +19,12 @@ test("a control plane lives through three lifetimes of 90-second certificates", 
 
   const agent = startAgent(node, ["--validity", "90s"]);
   await agent.printed(/"renewed"/);
-  const seen = new Map([...LEAVES, ...KUBECONFIGS].map((name) => [name, new Set<string>()]));
+  const seen = new Map([...LEAVES, ...CONFS].map((name) => [name, new Set<string>()]));
   for (const end = Date.now() + 270_000; Date.now() < end; await sleep(2000)) {
     for (const [name, serials] of seen) {
-      const certificate = leaf(node, name);
-      const left = secondsLeft(certificate);
-      assert.ok(left > 0 && left <= 90, `${name} has ${left} s left`);
-      serials.add(certificate.serialNumber);
+      const left = timeLeft(node, name);
+      assert.ok(left > 0 && left <= 90_000, `${name} has ${left} ms left`);
+      serials.add(certificateOf(node, name).serialNumber);
     }
   }
   await requireWorkingControllers(node, "last");

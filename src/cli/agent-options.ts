@@ -13,6 +13,7 @@ import { KUBECONFIGS, LEAVES } from "../node/layout.ts";
 import { readBytes } from "../node/read-file.ts";
 import { requireWorkable } from "../trust/policy.ts";
 import { addRestartOptions } from "./change-options.ts";
+import { kubeletValidityOption } from "./kubelet-options.ts";
 import {
   addNodeOptions,
   durationOption,
@@ -74,6 +75,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
         parseLifetime,
       ),
     )
+    .addOption(kubeletValidityOption())
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))

@@ -6,9 +6,9 @@ import { printable } from "../input/text.ts";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { policyNotices, requestFor } from "../trust/policy.ts";
-import { planRenewal } from "../trust/renewal.ts";
 import { type AgentFlags, addAgentOptions, agentFlagsOf } from "./agent-options.ts";
 import { formatPlan } from "./change-options.ts";
+import { planForFlags } from "./kubelet-options.ts";
 import { addExamples } from "./options.ts";
 import { printNotice, warn } from "./terminal.ts";
 
@@ -47,7 +47,7 @@ async function run(options: Options): Promise<void> {
 
 async function preview(files: NodeFiles, options: Options): Promise<void> {
   const node = discoverNode(files, options);
-  const plan = await planRenewal(node, requestFor(node, options, new Date(), true));
+  const plan = await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
   for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
   for (const { message, fix } of policyNotices(node, options)) warn(message, fix);
   for (const error of plan.errors) printNotice(error);

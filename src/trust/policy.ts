@@ -10,7 +10,6 @@ export interface Policy {
   readonly validity: number;
   /** Exceptions to `validity`, by the credential's name. */
   readonly lifetimes?: Readonly<Record<string, number>> | undefined;
-  readonly kubeletValidity?: number | undefined;
   /** Renew at this age, if that comes before a certificate is due. */
   readonly every?: number | undefined;
   readonly keepKey?: boolean | undefined;
@@ -35,8 +34,8 @@ export function shortestLifetime({ validity, lifetimes = {} }: Policy): number {
   return Math.min(validity, ...Object.values(lifetimes));
 }
 
-function askedLifetime(policy: Policy, { name, renewer }: Credential): number {
-  return policy.lifetimes?.[name] ?? (renewer === "kubelet" ? policy.kubeletValidity : undefined) ?? policy.validity;
+function askedLifetime(policy: Policy, { name }: Credential): number {
+  return policy.lifetimes?.[name] ?? policy.validity;
 }
 
 /** The lifetime that was asked for, or more if a consumer could not reload the certificate in time. */

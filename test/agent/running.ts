@@ -1,6 +1,5 @@
 // A running agent, as the suites and benchmarks look at it.
-import { X509Certificate } from "node:crypto";
-import { type LabNode, type Process, readClient } from "../harness/lab.ts";
+import { type LabNode, type Process, until } from "../harness/lab.ts";
 
 export function startAgent(node: LabNode, args: string[], env?: NodeJS.ProcessEnv): Process {
   return node.spawn(["kubetrust", "agent", ...args], { env, log: `${node.name}-agent` });
@@ -23,12 +22,20 @@ export function logged(agent: { stderr: string }, message?: string): Entry[] {
   return lines.map((line): Entry => JSON.parse(line)).filter(({ msg }) => message === undefined || msg === message);
 }
 
-/** A leaf by its file in pki/ without `.crt`, or by its kubeconfig's name. */
-export function leaf(node: LabNode, name: string): X509Certificate {
-  if (!name.endsWith(".conf")) return new X509Certificate(node.read(`/etc/kubernetes/pki/${name}.crt`));
-  return new X509Certificate(readClient(node, `/etc/kubernetes/${name}`).options.cert as Buffer);
+/** Waits until the agent has renewed a certificate `times` times. */
+export async function renewed(agent: Process, name: string, times = 1): Promise<void> {
+  const count = () => logged(agent, "renewed").filter(({ certificate }) => certificate === name).length;
+  await until(() => count() >= times || !agent.running, `renewal ${times} of ${name}`, 240_000);
+  if (count() < times) throw new Error(`the agent ended with ${agent.status}\n${agent.stderr}`);
 }
 
-export function secondsLeft(certificate: X509Certificate): number {
-  return (Date.parse(certificate.validTo) - Date.now()) / 1000;
+/** Waits until the agent has restarted a component `times` times. */
+export async function restarted(agent: Process, name: string, times = 1): Promise<void> {
+  const count = () => logged(agent, "restarted").filter(({ component }) => component === name).length;
+  await until(() => count() >= times, `restart ${times} of ${name}`, 120_000);
+}
+
+/** The command lines of a unit's setting. Enough for words that need no quotes. */
+export function commandOf(unit: string, setting: "ExecStart" | "ExecStartPre"): string[] {
+  return new RegExp(`^${setting}=-?(.*)$`, "m").exec(unit)![1]!.split(" ");
 }

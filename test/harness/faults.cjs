@@ -1,18 +1,20 @@
 // Preloaded into the command (NODE_OPTIONS=--require) to bring about what a test can't wait for.
-// LAB_CLOCK=ms shifts the date. LAB_FAULT=KIND:N hits the Nth call that changes the disk:
+// LAB_CLOCK=ms shifts the date; LAB_CLOCK=/file does so by the number in that file, which a test may change.
+// LAB_FAULT=KIND:N hits the Nth call that changes the disk:
 // "kill" ends the process before it ("rename" too, but counts only renames),
 // "once" fails that call, and "full" fails every write from then on.
 const fs = require("node:fs");
 
-const shift = Number(process.env.LAB_CLOCK ?? 0);
-if (shift) {
+const clock = process.env.LAB_CLOCK;
+const shift = () => Number(clock.startsWith("/") ? fs.readFileSync(clock, "utf8") : clock);
+if (clock) {
   const RealDate = Date;
   globalThis.Date = class extends RealDate {
     constructor(...args) {
-      super(...(args.length > 0 ? args : [RealDate.now() + shift]));
+      super(...(args.length > 0 ? args : [RealDate.now() + shift()]));
     }
     static now() {
-      return RealDate.now() + shift;
+      return RealDate.now() + shift();
     }
   };
 }

@@ -4,6 +4,7 @@ import type { Context, Duty, Progress } from "./duty.ts";
 import { loopbackDuty } from "./loopback.ts";
 import { renewalDuty } from "./renewal.ts";
 import { restartDuty } from "./restarts.ts";
+import { signingDuty } from "./signing.ts";
 import { trustDuty } from "./trust.ts";
 
 /** In the order of a round: whatever writes comes before the restarts, so that one restart serves all of them. */
@@ -12,6 +13,7 @@ export function dutiesOf(context: Context): Duty[] {
     recoveryDuty(context),
     renewalDuty(context),
     trustDuty(context),
+    signingDuty(context),
     loopbackDuty(context),
     restartDuty(context),
     reserveDuty(context),

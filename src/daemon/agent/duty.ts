@@ -6,6 +6,7 @@ import type { AgentMetrics } from "./metrics.ts";
 import type { WatchedNode } from "./watched-node.ts";
 
 export interface AgentSettings extends Policy, RestartOptions {
+  readonly kubeletValidity?: number | undefined;
   /** Files of further CAs that every kubeconfig should hold. */
   readonly ca?: readonly string[] | undefined;
   /** False leaves every restart owed. */

@@ -1,17 +1,23 @@
-import { earliest, formatTime, later, SECOND } from "../../input/duration.ts";
+import { planWithKubelet } from "../../cluster/kubelet-renewal.ts";
+import { earliest, formatTime, HOUR, later, SECOND } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { allOf } from "../../trust/model.ts";
 import { governed, OVERLONG, policyNotices, renewalTime, requestFor } from "../../trust/policy.ts";
-import { planRenewal, type RenewalPlan } from "../../trust/renewal.ts";
+import type { RenewalPlan } from "../../trust/renewal.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
 import { createTeller } from "./notices.ts";
 import { Repairs } from "./repairs.ts";
 
+/** At boot the kubelet waits for this, and systemd gives it 90 seconds. */
+const CSR_WAIT = 30 * SECOND;
+
 /** Renews what is due, broken, or longer-lived than the settings allow. */
 export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
   const repairs = new Repairs();
+  /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
+  let askSignerAt = 0;
   const tell = createTeller(log);
 
   function overlong(graph: NodeGraph, now: Date): string[] {
@@ -22,8 +28,9 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
   function planner(graph: NodeGraph): Promise<RenewalPlan> {
     const now = new Date();
     // An upgrade writes certificates of its own. They work, so they are left until it has ended.
-    const shorten = overlong(graph, now).length > 0 && repairs.allowed && !upgradeSign(graph.files, now);
-    return planRenewal(graph, requestFor(graph, settings, now, shorten));
+    const shorten = repairs.allowed && !upgradeSign(graph.files, now);
+    const kubeletValidity = shorten && performance.now() >= askSignerAt ? settings.kubeletValidity : undefined;
+    return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }
 
   async function run(): Promise<Progress> {
@@ -34,6 +41,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
     }
     for (const { material, reason } of plan.repaired) log.info({ path: material.location.path, reason }, "updated");
     if (plan.renewed.some(({ reason }) => reason === OVERLONG)) repairs.record();
+    if (plan.renewed.some(({ after }) => after.renewer === "kubelet")) askSignerAt = performance.now() + HOUR;
 
     const [{ graph }, now] = [node, new Date()];
     // That the cluster will stop unless renewal runs again is no news here.

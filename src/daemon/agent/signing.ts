@@ -1,0 +1,55 @@
+import { isDeepStrictEqual } from "node:util";
+import { recordKubeletValidity } from "../../cluster/kubelet-validity.ts";
+import { HOUR, later, SECOND } from "../../input/duration.ts";
+import { KubetrustError } from "../../input/errors.ts";
+import type { NodeGraph } from "../../node/discover.ts";
+import { owedRestarts } from "../../node/owed.ts";
+import { SIGNER, signingFlags, signingRestart } from "../../node/signing-duration.ts";
+import { upgradeSign } from "../../node/upgrade.ts";
+import type { Plan } from "../../trust/plan.ts";
+import type { Context, Duty, Progress } from "./duty.ts";
+import { createTeller } from "./notices.ts";
+import { Repairs } from "./repairs.ts";
+
+/** Keeps `--kubelet-validity` in the controller-manager's manifest and in kubeadm-config. */
+export function signingDuty({ node, settings, log }: Context): Duty {
+  const repairs = new Repairs();
+  const tell = createTeller(log);
+  /** On the monotonic clock. */
+  let recordAt = 0;
+
+  function planner(graph: NodeGraph, validity: number): Plan {
+    const restart = signingRestart(graph, signingFlags(graph, validity));
+    const owed = owedRestarts(graph.files).find(({ consumer }) => consumer === SIGNER)?.flags;
+    if (!restart || isDeepStrictEqual(owed, restart.flags) || upgradeSign(graph.files, new Date()))
+      return { steps: [] };
+    if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${SIGNER}`);
+    return { steps: [restart] };
+  }
+
+  /** The agent needs no API server, so one that is down is no failure. */
+  async function record(validity: number): Promise<Progress> {
+    try {
+      const result = await recordKubeletValidity(node.graph, validity);
+      if (result === "changed") log.info("recorded the kubelets' lifetime in kubeadm-config");
+      recordAt = performance.now() + HOUR;
+      tell([]);
+      return {};
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+      recordAt = performance.now() + 15 * SECOND;
+      tell([{ message: error.message }]);
+      return { next: later(new Date(), 16 * SECOND) };
+    }
+  }
+
+  async function run(): Promise<Progress> {
+    const validity = settings.kubeletValidity;
+    if (validity === undefined || !node.graph.apiServer) return {};
+    const { steps } = await node.change((graph) => planner(graph, validity));
+    if (steps.length > 0) repairs.record();
+    return steps.length > 0 || performance.now() >= recordAt ? await record(validity) : {};
+  }
+
+  return { name: "signing", run };
+}
