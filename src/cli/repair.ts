@@ -3,8 +3,8 @@ import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
 import { changeNode, type Outcome } from "../node/apply.ts";
 import type { NodeGraph } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
-import { planCertificate, planCleanPem, planClientTrust, planSigner, type RepairPlan } from "../node/repairs.ts";
-import { describeStep } from "../trust/plan.ts";
+import { planCertificate, planCleanPem, planClientTrust, planSigner } from "../node/repairs.ts";
+import { describeStep, type Plan } from "../trust/plan.ts";
 import { changeFiles } from "./change-files.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
@@ -45,17 +45,19 @@ export function define(command: Command): void {
   addExamples(command, "kubetrust repair signer --dry-run");
 }
 
-async function repair(flags: Flags, planner: (node: NodeGraph) => RepairPlan | Promise<RepairPlan>): Promise<void> {
+async function repair(flags: Flags, planner: (node: NodeGraph) => Plan | Promise<Plan>): Promise<void> {
   report(flags, await changeNode(new NodeFiles(flags.root), flags, planner, changeOptionsOf("repair", flags)));
 }
 
-function report(flags: Flags, { plan, outcome }: { plan: RepairPlan; outcome: Outcome }): void {
+function report(flags: Flags, { plan, outcome }: { plan: Plan; outcome: Outcome }): void {
   const [write] = plan.steps;
   if (!flags.dryRun) note(write ? describeStep(write) : "there is nothing to repair");
   printChange(flags, plan, outcome);
-  if (!plan.flags) return;
+  const changed = plan.steps
+    .flatMap((step) => (step.action === "restart" ? Object.entries(step.flags ?? {}) : []))
+    .map(([name, value]) => `${name}=${value}`);
+  if (changed.length === 0) return;
   // The ConfigMap is for every node, and one that lacks the new file would lose its controller-manager.
-  const changed = Object.entries(plan.flags).map(([name, value]) => `${name}=${value}`);
   warn(
     "kubeadm upgrade drops a flag that its configuration does not hold",
     `run this on every control-plane node, then add ${changed.join(", ")} to controllerManager.extraArgs in kube-system/kubeadm-config`,

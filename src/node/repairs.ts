@@ -17,14 +17,9 @@ import { clientTrustOf, outsideAuthorities } from "./client-trust.ts";
 import { clusterTrust } from "./cluster-trust.ts";
 import type { NodeGraph } from "./discover.ts";
 import { expectedAuthority } from "./layout.ts";
-import { flagOf, pathOnNode, type StaticPod, withFlags } from "./static-pod.ts";
+import { flagOf, pathOnNode, type StaticPod } from "./static-pod.ts";
 
 const MANAGER = "kube-controller-manager";
-
-export interface RepairPlan extends Plan {
-  /** Flags of the controller-manager that change, which kubeadm's configuration must hold too. */
-  readonly flags?: Readonly<Record<string, string>>;
-}
 
 function required(node: NodeGraph, path: string | undefined): Buffer {
   const bytes = path === undefined ? undefined : node.files.read(path);
@@ -52,20 +47,16 @@ function beside(pod: StaticPod, flag: string, name: string, content: string): { 
   const old = flagOf(pod, flag) ?? "";
   const value = join(dirname(old), name);
   const path = pathOnNode(pod, value);
-  if (dirname(path) !== dirname(pathOnNode(pod, old)) || pod.mounts.some(([inside]) => inside === old)) {
+  if (pod.mounts.some(([inside]) => inside === old)) {
     throw new InputError(`${pod.component} mounts ${old} by itself, so it would not see a file beside it`, {
       fix: `mount its folder in ${pod.path}`,
     });
   }
-  return { value, file: { path, content, mode: 0o644, group: pod.path } };
-}
-
-function manifestWith(node: NodeGraph, pod: StaticPod, flags: Readonly<Record<string, string>>): FileWrite {
-  return { path: pod.path, content: withFlags(required(node, pod.path).toString(), pod.path, flags), group: pod.path };
+  return { value, file: { path, content, mode: 0o644 } };
 }
 
 /** Points each signing flag at a file that holds the signer alone, so that the CA's own file may be a bundle. */
-export function planSigner(node: NodeGraph): RepairPlan {
+export function planSigner(node: NodeGraph): Plan {
   const pod = node.pods.get(MANAGER);
   if (!pod) throw new InputError(`this node has no manifest of ${MANAGER}`);
   const flags: Record<string, string> = {};
@@ -88,17 +79,13 @@ export function planSigner(node: NodeGraph): RepairPlan {
   }
   if (files.size === 0) return { steps: [] };
   const reason = "a signing flag takes one certificate";
-  const write: Step = {
-    action: "write",
-    materials: [],
-    files: [...files.values(), manifestWith(node, pod, flags)],
-    reason,
+  return {
+    steps: [...writing(node, reason, [], [...files.values()]), { action: "restart", consumer: MANAGER, flags, reason }],
   };
-  return { steps: [write, { action: "restart", consumer: MANAGER, reason: "its flags change" }], flags };
 }
 
 /** Takes outside CAs out of a file that decides which clients are accepted. */
-export function planClientTrust(node: NodeGraph, typed: string, given: ServerTrustInputs): RepairPlan {
+export function planClientTrust(node: NodeGraph, typed: string, given: ServerTrustInputs): Plan {
   const { files } = node;
   const path = files.nodePath(typed);
   const bundles = clientTrustOf(node).map(({ bundle }) => bundle);
@@ -121,11 +108,14 @@ export function planClientTrust(node: NodeGraph, typed: string, given: ServerTru
   if (!forPods) return { steps: writing(node, reason, materials) };
   const { value, file } = beside(pod, "root-ca-file", "server-trust.crt", formatCertificates(bundle.certificates));
   const flags = { "root-ca-file": value };
-  return { steps: writing(node, reason, materials, [file, manifestWith(node, pod, flags)]), flags };
+  const steps = writing(node, reason, materials, [file]);
+  return {
+    steps: steps.map((step) => (step.action === "restart" && step.consumer === MANAGER ? { ...step, flags } : step)),
+  };
 }
 
 /** The same PEM blocks, laid out so that Go reads every one. */
-export function planCleanPem(node: NodeGraph, typed: string): RepairPlan {
+export function planCleanPem(node: NodeGraph, typed: string): Plan {
   const { files } = node;
   const path = files.nodePath(typed);
   const materials = node.damage
@@ -152,7 +142,7 @@ export function planCleanPem(node: NodeGraph, typed: string): RepairPlan {
 }
 
 /** A certificate's subject and names, from the CA that should sign it, with the usages of its links and nothing else. */
-export async function planCertificate(node: NodeGraph, name: string, now: Date): Promise<RepairPlan> {
+export async function planCertificate(node: NodeGraph, name: string, now: Date): Promise<Plan> {
   const credential = find(node, "credential", name);
   if (!credential) {
     const fix = suggestion(

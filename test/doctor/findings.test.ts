@@ -314,6 +314,40 @@ const CASES: Case[] = [
     damage: (node) => resign(node, "etcd/ca", { notAfter: days(200) }),
   },
   {
+    name: "a CA has expired",
+    code: "expired",
+    subject: `${PKI}/etcd/ca.crt`,
+    damage: (node) => resign(node, "etcd/ca", { notBefore: days(-3000), notAfter: days(-1) }),
+  },
+  {
+    name: "the cluster's CA is in the last tenth of its life",
+    code: "expires-soon",
+    severity: "warning",
+    subject: `${PKI}/ca.crt`,
+    also: ["outlives-issuer"],
+    damage: (node) => {
+      resign(node, "ca", { notBefore: days(-3000), notAfter: days(100) });
+      embedCa(node, node.read(`${PKI}/ca.crt`));
+    },
+  },
+  {
+    name: "the API server verifies a kubelet whose certificate is self-signed",
+    code: "unknown-authority",
+    subject: "/var/lib/kubelet/pki/kubelet.crt",
+    damage: (node) => node.setFlags("kube-apiserver", { "kubelet-certificate-authority": `${PKI}/ca.crt` }),
+  },
+  {
+    name: "a rotation has left its bridge for clients of the old CA",
+    code: "cross-signed-chain",
+    severity: "warning",
+    subject: `${PKI}/apiserver.crt`,
+    damage: async (node) => {
+      await ok(node.kubetrust(["repair", "signer"]));
+      await ok(node.kubetrust(["rotate-ca", "ca", "--offline", "--yes"]));
+    },
+    after: (node) => assert.equal(node.read(`${PKI}/ca-signer.crt`), node.read(`${PKI}/ca.crt`)),
+  },
+  {
     name: "a key is readable by all",
     code: "loose-permissions",
     severity: "warning",
@@ -347,13 +381,14 @@ describe("a printed fix ends its finding", { concurrency: 2 }, () => {
       const findings = await doctor(node, ...flags);
       const found = findings.find((each) => each.code === code && each.subject === subject);
       assert.ok(found, JSON.stringify(findings, null, 2));
+      assert.equal(findings.filter((each) => each.code === code && each.subject === subject).length, 1);
       assert.equal(found.severity, severity);
       assert.match(found.message, message);
       assert.deepEqual(
         findings.filter((each) => ![code, ...also].includes(each.code)),
         [],
       );
-      await ok(node.run(["sh", "-ec", found.fix]));
+      await ok(node.run(["sh", "-ec", found.fix], { stdin: "y\n" }));
       assert.deepEqual(await doctor(node, ...flags), [], found.fix);
       await after?.(node);
     });
@@ -393,21 +428,6 @@ test("every fault of one link is reported", async () => {
     .filter(({ message }) => message.startsWith("admin.conf ->"))
     .map(({ code }) => code);
   assert.deepEqual(codes.sort(), ["expired", "name-mismatch", "unknown-authority", "wrong-usage"]);
-});
-
-test("a CA is reported once for all its links, before it ends and after", async () => {
-  const node = stock.clone();
-  for (const [code, end] of [
-    ["expires-soon", 100],
-    ["expired", -1],
-  ] as const) {
-    resign(node, "etcd/ca", { notBefore: days(-3000), notAfter: days(end) });
-    const found = (await doctor(node)).filter((each) => each.code === code);
-    assert.deepEqual(
-      found.map(({ subject, fix }) => [subject, fix]),
-      [[`${PKI}/etcd/ca.crt`, "kubetrust rotate-ca etcd-ca --extend"]],
-    );
-  }
 });
 
 test("a front-proxy client whose name is not allowed is an error", async () => {
