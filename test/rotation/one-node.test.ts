@@ -1,0 +1,212 @@
+// needs: control-plane
+// takes: 150s
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import https from "node:https";
+import { after, before, test } from "node:test";
+import { parse, stringify } from "yaml";
+import * as lab from "../harness/lab.ts";
+import { certificateOf, certificatesIn, json, PKI, pairOf, withFault } from "../node/tree.ts";
+import { assertStock, casIn, clusterInfo, configMap, pinOf, prints } from "./checks.ts";
+
+const { ok, readClient, request, startRequestLoop, until } = lab;
+let node;
+let stock;
+let plane;
+let token;
+before(async () => {
+  // Without leader election, a restarted controller-manager works at once and not 15 s later.
+  const quick = { extraArgs: { "leader-elect": "false" } };
+  node = await lab.createNode({ kubelet: true, config: { controllerManager: quick, scheduler: quick } });
+  stock = node.clone();
+  plane = await lab.startControlPlane(node, { fill: true });
+  await ok(node.kubectl(["create", "serviceaccount", "client"]));
+  await ok(
+    node.kubectl([
+      "create",
+      "clusterrolebinding",
+      "client",
+      "--clusterrole=cluster-admin",
+      "--serviceaccount=default:client",
+    ]),
+  );
+  token = (await ok(node.kubectl(["create", "token", "client"]))).trim();
+});
+after(() => plane.stop());
+
+const withToken = (cluster, bearer) =>
+  stringify({
+    apiVersion: "v1",
+    kind: "Config",
+    clusters: [{ name: "c", cluster }],
+    users: [{ name: "u", user: { token: bearer } }],
+    contexts: [{ name: "x", context: { cluster: "c", user: "u" } }],
+    "current-context": "x",
+  });
+
+/** A real kubelet joins with what cluster-info says. Returns its certificate. */
+async function joinKubelet(name) {
+  const worker = new lab.LabNode({ name, address: node.address });
+  const { certificate, error } = await lab.bootstrapKubelet(
+    worker,
+    withToken(await clusterInfo(node), lab.bootstrapToken),
+  );
+  assert.ifError(error);
+  return certificate;
+}
+
+/** Stands in for the kubelet's server, which can't run here. Its restart, like a real one, ends open connections. */
+async function startKubeletServer() {
+  const [cert, key] = ["crt", "key"].map((end) => node.read(`/var/lib/kubelet/pki/kubelet.${end}`));
+  let server;
+  const restart = async () => {
+    server?.closeAllConnections();
+    if (server) await once(server.close(), "close");
+    const ca = node.read(`${PKI}/ca.crt`);
+    server = https.createServer({ cert, key, ca, requestCert: true }, (incoming, response) =>
+      response.end(incoming.socket.getPeerCertificate().fingerprint256),
+    );
+    await once(server.listen(10250).unref(), "listening");
+  };
+  await restart();
+  let restarts = 0;
+  const timer = setInterval(() => restarts < node.systemctlCalls.length && ++restarts && restart(), 100).unref();
+  const ask = () => ok(node.kubectl(["get", "--raw", "/api/v1/nodes/cp1:10250/proxy/whoami"]));
+  // client-go closes the very connection in whose handshake it finds a new certificate.
+  const seen = () =>
+    ask().catch((error) => (/closed network connection/.test(error.message) ? ask() : Promise.reject(error)));
+  const stop = () => {
+    clearInterval(timer);
+    server.close().closeAllConnections();
+  };
+  return { seen, stop };
+}
+
+test("the cluster CA rotates without a failed request, even for a client that trusts only the old CA", async () => {
+  const [oldCa, oldAdmin] = [certificateOf(node, "ca"), readClient(node)];
+  node.write("/root/pod.conf", withToken(parse(node.read(node.adminKubeconfig)).clusters[0].cluster, token));
+  const loops = [
+    await startRequestLoop(node),
+    await startRequestLoop(node, { kubeconfig: "/root/pod.conf", fixed: true, interval: 100 }),
+  ];
+  const kubelet = await startKubeletServer();
+  await kubelet.seen();
+  const oldKubectl = () => node.kubectl(["get", "namespaces", "--kubeconfig", node.path("/root/pod.conf")]);
+
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--until", "trust"]));
+  assert.equal(certificatesIn(atob((await clusterInfo(node))["certificate-authority-data"])).length, 2);
+  assert.match((await configMap(node, "kube-system", "kubeadm-config")).ClusterConfiguration, /ca\.crt\.signer/);
+  assert.ok((await joinKubelet("during-trust")).verify(oldCa.publicKey));
+  await kubelet.seen();
+
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--until", "switch"]));
+  const newCa = certificateOf(node, "ca");
+  assert.ok((await joinKubelet("during-switch")).verify(newCa.publicKey));
+  assert.equal(await kubelet.seen(), certificateOf(node, "apiserver-kubelet-client").fingerprint256);
+
+  const { finished, joinPin } = await json(node, "rotate-ca", "--yes");
+  assert.deepEqual([finished, joinPin], [true, pinOf(newCa)]);
+  for (const loop of loops) assert.deepEqual((await loop.stop()).failures, []);
+  assert.deepEqual([...new Set(plane.restarts)], ["kube-controller-manager", "kube-scheduler"]);
+  assert.deepEqual(plane.crashes, []);
+  await kubelet.seen();
+  kubelet.stop();
+
+  assert.equal((await request(`${oldAdmin.server}/api`, oldAdmin.options)).status, 401);
+  assert.ok((await joinKubelet("after")).verify(newCa.publicKey));
+  const copies = [
+    atob((await clusterInfo(node))["certificate-authority-data"]),
+    (await configMap(node, "kube-system", "kube-root-ca.crt"))["ca.crt"],
+    (await configMap(node, "kube-system", "extension-apiserver-authentication"))["client-ca-file"],
+  ];
+  for (const pem of copies) assert.deepEqual(prints(certificatesIn(pem)), prints([newCa]));
+  assert.doesNotMatch((await configMap(node, "kube-system", "kubeadm-config")).ClusterConfiguration, /cluster-signing/);
+  assertStock(node, stock);
+
+  await ok(node.kubeadm(["certs", "renew", "all", "--config", node.kubeadmConfig]));
+  await until(
+    async () => /unknown authority/.test((await oldKubectl()).stderr),
+    "kubeadm's renewal to strip the chain",
+  );
+  await ok(node.kubetrust(["renew", "--if-due"]));
+  await until(() => ok(oldKubectl()), "the chain to be served again");
+  await ok(node.kubetrust(["renew", "apiserver"]));
+  await ok(oldKubectl());
+
+  const { findings } = await json(node, "doctor");
+  await ok(node.run(["sh", "-c", findings.find(({ code }) => code === "cross-signed-chain").fix]));
+  await until(async () => /unknown authority/.test((await oldKubectl()).stderr), "the chain to be dropped");
+  assert.ok(!(await json(node, "doctor")).findings.some(({ code }) => code === "cross-signed-chain"));
+});
+
+test("killed at every rename and resumed, and then aborted in the same way, the cluster fails no request", async () => {
+  const [cas, loop] = [casIn(node), await startRequestLoop(node, { interval: 200 })];
+  plane.clearEvents();
+  let kills = 0;
+  for (const goal of [["--until", "switch"], ["--abort"]]) {
+    // Each run gets as many renames as it takes to get further than the last.
+    const progress = () =>
+      JSON.stringify([node.snapshot("/etc/kubernetes"), node.snapshot("/var/lib")]).replace(
+        /restarted-at: [^\\]*|"\/var\/lib\/kubetrust\/(pending|owed)[^\]]*?\\n"/g,
+        "",
+      );
+    for (let renames = 2; ; kills++) {
+      const before = progress();
+      const { status, stderr } = await node.kubetrust(
+        ["rotate-ca", "--yes", ...goal],
+        withFault({ LAB_FAULT: `rename:${renames}` }),
+      );
+      if (status === 0 || (kills > 0 && /no rotation is under way/.test(stderr))) break;
+      assert.match(stderr, /lab: fault/);
+      renames = progress() === before ? renames + 1 : 2;
+    }
+  }
+  await plane.ready();
+  assert.ok(kills > 20, `${kills} kills`);
+  assert.deepEqual((await loop.stop()).failures, []);
+  assert.deepEqual([casIn(node), plane.crashes], [cas, []]);
+  assertStock(node, stock);
+  assert.ok((await joinKubelet("after-abort")).verify(certificateOf(node, "ca").publicKey));
+});
+
+test("etcd's CA, the front proxy's and the service-account key rotate with no lost write", async () => {
+  const { server, options } = readClient(node);
+  const statusFor = async (bearer) =>
+    (await request(`${server}/api`, { ca: options.ca, headers: { authorization: `Bearer ${bearer}` } })).status;
+  const secret = {
+    apiVersion: "v1",
+    kind: "Secret",
+    type: "kubernetes.io/service-account-token",
+    metadata: { name: "legacy", annotations: { "kubernetes.io/service-account.name": "client" } },
+  };
+  await ok(node.kubectl(["create", "-f", "-"], { stdin: JSON.stringify(secret) }));
+  await until(() => ok(node.kubectl(["get", "secret", "legacy", "-o", "jsonpath={.data.token}"])), "the legacy token");
+  const [oldEtcd, oldProxy] = [pairOf(node, "etcd/healthcheck-client"), casIn(node, "front-proxy-ca")];
+  const loop = await startRequestLoop(node, { writes: true, interval: 200 });
+
+  const first = await node.kubetrust(["rotate-ca", "etcd-ca", "front-proxy-ca", "sa", "--yes"]);
+  assert.equal(first.status, 1);
+  assert.match(first.stderr, /token Secrets .*: default\/legacy\n/);
+  const fresh = (await ok(node.kubectl(["create", "token", "client"]))).trim();
+  assert.deepEqual([await statusFor(token), await statusFor(fresh)], [200, 200]);
+  await ok(node.kubectl(["delete", "secret", "legacy"]));
+  assert.match(
+    (await node.kubetrust(["rotate-ca", "--yes"])).stderr,
+    /error: pods may still hold tokens from the earlier key until /,
+  );
+
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--settle", "1s"]));
+  await loop.stop();
+  assert.deepEqual(await loop.lostWrites(), []);
+  assert.deepEqual([await statusFor(token), await statusFor(fresh)], [401, 200]);
+  await ok(node.etcdctl(["endpoint", "health"]));
+  await assert.rejects(
+    request("https://127.0.0.1:2379/version", { cert: oldEtcd[0], key: oldEtcd[1], rejectUnauthorized: false }),
+  );
+  const published = (await configMap(node, "kube-system", "extension-apiserver-authentication"))[
+    "requestheader-client-ca-file"
+  ];
+  assert.deepEqual(prints(certificatesIn(published)), casIn(node, "front-proxy-ca"));
+  assert.notDeepEqual(casIn(node, "front-proxy-ca"), oldProxy);
+  assertStock(node, stock);
+});
