@@ -9,9 +9,14 @@ COPY api api
 COPY src src
 RUN npm run build
 
-# The command is one file without native code, so the image needs only Node: no shell, no package manager.
+# Of the same Debian release as the image, whose libc is all that flock needs.
+FROM debian:12-slim AS tools
+
+# The command is one file without native code, so the image needs only Node, and flock for the agent's lock on a node:
+# no shell, no package manager.
 FROM gcr.io/distroless/nodejs24-debian12:nonroot
 COPY --from=build /src/dist/kubetrust.cjs /app/kubetrust.cjs
+COPY --from=tools /usr/bin/flock /usr/bin/flock
 COPY LICENSE /app/LICENSE
 USER 65532:65532
 ENTRYPOINT ["/nodejs/bin/node", "/app/kubetrust.cjs"]

@@ -39,3 +39,22 @@ controller:
   affinity: {}
   # Needs the Prometheus operator.
   serviceMonitor: false
+
+# Renews the control-plane nodes' certificates. A DaemonSet can't revive a cluster whose certificates have expired;
+# the units of `kubetrust schedule` can. Its namespace must allow privileged pods.
+agent:
+  enabled: false
+  # The agent's config file, such as { every: 2h, validity: 6h }.
+  config: {}
+  # On the node's own network.
+  port: 9794
+  # The node's folders that it reads and writes.
+  hostPaths: [/etc/kubernetes, /var/lib/kubelet]
+  resources:
+    requests: { cpu: 10m, memory: 96Mi }
+    limits: { memory: 256Mi }
+  priorityClassName: system-node-critical
+  nodeSelector: { node-role.kubernetes.io/control-plane: "" }
+  tolerations: [{ operator: Exists }]
+  # A PodMonitor and the alert rules. Needs the Prometheus operator.
+  monitoring: false

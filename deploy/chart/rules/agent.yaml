@@ -1,0 +1,64 @@
+# Prometheus alert rules for the agent. Each threshold is a share of a lifetime, so they fit 15 minutes and a year alike.
+groups:
+  - name: kubetrust-agent
+    interval: 30s
+    rules:
+      - record: certificate:kubetrust_life_left:ratio
+        expr: (x509_cert_not_after - time()) / kubetrust_certificate_lifetime_seconds
+
+      # Renewal is due when a third is left.
+      - alert: KubetrustRenewalOverdue
+        expr: certificate:kubetrust_life_left:ratio{renewed_by=~"kubetrust|external"} > 0 < 0.2
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.certificate }} on {{ $labels.instance }} should have been renewed by now"
+
+      # A kubelet rotates, and the agent restarts the API server, when as little as a tenth is left.
+      - alert: KubetrustCertificateNearlyExpired
+        expr: certificate:kubetrust_life_left:ratio{renewed_by!~"rotation|nobody"} > 0 < 0.05
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.certificate }} on {{ $labels.instance }} is about to expire"
+
+      # Hardly any client verifies a kubelet's self-signed certificate.
+      - alert: KubetrustCertificateExpired
+        expr: certificate:kubetrust_life_left:ratio{renewed_by!="nobody"} <= 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.certificate }} on {{ $labels.instance }} has expired"
+
+      - alert: KubetrustAuthorityEnding
+        expr: certificate:kubetrust_life_left:ratio{renewed_by="rotation"} > 0 < 0.1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.certificate }} is in the last tenth of its life; run kubetrust rotate-ca"
+
+      # Under a timer, the agent runs at least 24 times in a lifetime, and at least hourly.
+      - alert: KubetrustAgentFailing
+        expr: >-
+          time() - kubetrust_agent_last_success_timestamp_seconds
+          > on (job, instance)
+          clamp(min by (job, instance) (kubetrust_certificate_lifetime_seconds) / 12, 150, 7200)
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "the agent on {{ $labels.instance }} is failing or has stopped; its log says why"
+
+      # A process that keeps its old certificate has a third of the lifetime left.
+      - alert: KubetrustRestartOwed
+        expr: >-
+          time() - kubetrust_agent_restart_owed_since_timestamp_seconds
+          > on (job, instance) group_left ()
+          clamp_max(min by (job, instance) (kubetrust_certificate_lifetime_seconds) / 5, 86400)
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.component }} on {{ $labels.instance }} still runs on its old files"
+
+      - alert: KubetrustAgentGone
+        expr: >-
+          max by (job, instance) (last_over_time(kubetrust_agent_last_success_timestamp_seconds[1h]))
+          unless on (job, instance) kubetrust_agent_last_success_timestamp_seconds
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "the agent on {{ $labels.instance }} no longer reports"
