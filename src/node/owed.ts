@@ -60,7 +60,7 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
     const earlier = owed.get(debt.consumer);
     owed.set(debt.consumer, {
       ...debt,
-      flags: debt.flags ?? earlier?.flags,
+      flags: debt.flags ? { ...earlier?.flags, ...debt.flags } : earlier?.flags,
       since: earlier?.since ?? formatTime(new Date()),
       until: [earlier?.until, debt.until].sort()[0],
       process: listenerOn(debt.port),

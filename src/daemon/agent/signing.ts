@@ -1,4 +1,3 @@
-import { isDeepStrictEqual } from "node:util";
 import { recordKubeletValidity } from "../../cluster/kubelet-validity.ts";
 import { HOUR, later, SECOND } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
@@ -21,8 +20,8 @@ export function signingDuty({ node, settings, log }: Context): Duty {
   function planner(graph: NodeGraph, validity: number): Plan {
     const restart = signingRestart(graph, signingFlags(graph, validity));
     const owed = owedRestarts(graph.files).find(({ consumer }) => consumer === SIGNER)?.flags;
-    if (!restart || isDeepStrictEqual(owed, restart.flags) || upgradeSign(graph.files, new Date()))
-      return { steps: [] };
+    const isOwed = Object.entries(restart?.flags ?? {}).every(([name, value]) => owed?.[name] === value);
+    if (!restart || isOwed || upgradeSign(graph.files, new Date())) return { steps: [] };
     if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${SIGNER}`);
     return { steps: [restart] };
   }
