@@ -7,7 +7,7 @@ import { dirname, join } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { freshClone } from "./harness/clone.ts";
-import { ok, program, run, scratch } from "./harness/lab.ts";
+import { ok, program, repository, run, scratch } from "./harness/lab.ts";
 
 const env = { npm_config_offline: "true", npm_config_audit: "false", npm_config_update_notifier: "false" };
 const timeout = 240_000;
@@ -44,14 +44,18 @@ test("the packed package runs outside the checkout, under both names, with no de
   assert.ok(fs.existsSync(join(folder, "LICENSE")));
 });
 
-test("the package has a notice for each package whose code is in the command", () => {
+test("the package has a notice for each package that it bundles", () => {
   const command = fs.realpathSync(program("kubetrust"));
   const notices = fs.readFileSync(join(dirname(command), "THIRD-PARTY-NOTICES.txt"), "utf8");
-  // esbuild writes each module's path above its code.
-  const marks = fs.readFileSync(command, "utf8").matchAll(/^\/\/ \S*node_modules\/((?:@[^/]+\/)?[^/]+)\//gm);
-  const names = new Set([...marks].map((match) => match[1]));
+  const paths = fs.readdirSync(join(repository, "src"), { recursive: true, encoding: "utf8" });
+  const sources = paths.filter((path) => /(?<!\.test)\.ts$/.test(path));
+  const text = sources.map((path) => fs.readFileSync(join(repository, "src", path), "utf8")).join("");
+  const imports = text.matchAll(/^import (?!type )[^;]*? from "((?:@[\w-]+\/)?[\w-]+)["/]/gm);
+  const names = new Set([...imports].map((match) => match[1]));
   assert.ok(names.has("commander") && names.has("@peculiar/asn1-x509"));
-  for (const name of names) assert.ok(notices.includes(`=\n${name} `), name);
+  // sonic-boom comes in through pino.
+  for (const name of [...names, "sonic-boom"]) assert.ok(notices.includes(`=\n${name} `), name);
+  assert.ok(!notices.includes("=\nesbuild "));
   assert.match(notices, /^commander [\d.]+ \(MIT\)\n=+\n\n[^=]*Permission is hereby granted/m);
 });
 
