@@ -25,12 +25,22 @@ function writeLog(megabytes: number): string {
   return path;
 }
 
-const explain = (megabytes: number) => peakMemory([process.execPath, cli, "explain", "--file", writeLog(megabytes)]);
-const [small, large] = [await explain(50), await explain(500)];
+// The smaller log is long enough for V8's young generation to reach its full size.
+const log = writeLog(50);
+const explain = (copies: number) =>
+  peakMemory([
+    "sh",
+    "-c",
+    'node=$0 cli=$1; shift; cat "$@" | "$node" "$cli" explain',
+    process.execPath,
+    cli,
+    ...Array(copies).fill(log),
+  ]);
+const [small, large] = [await explain(6), await explain(24)];
 report({
-  what: "explain, memory for a 500 MB log",
+  what: "explain, memory for a 1.2 GB log",
   ours: large,
   unit: "MB",
-  baseline: { name: "a 50 MB log", value: small },
-  maxRatio: 1.2,
+  baseline: { name: "a 300 MB log", value: small },
+  maxRatio: 1.1,
 });

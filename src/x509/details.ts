@@ -1,4 +1,4 @@
-import { AsnConvert } from "@peculiar/asn1-schema";
+import { AsnConvert, AsnParser } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
 import { type AsnType, Constructed, fromBER, Integer, ObjectIdentifier } from "asn1js";
 import { InputError } from "../input/errors.ts";
@@ -49,12 +49,12 @@ export function detailsOf(certificate: Certificate): Details {
 }
 
 /** The children of a constructed ASN.1 value. */
-export function childrenOf(value: AsnType | undefined): AsnType[] {
+function childrenOf(value: AsnType | undefined): AsnType[] {
   return value instanceof Constructed ? value.valueBlock.value : [];
 }
 
 /** The bytes that a value was read from. */
-export function rawOf(value: AsnType | undefined): Buffer {
+function rawOf(value: AsnType | undefined): Buffer {
   return Buffer.from(value?.valueBeforeDecodeView ?? []);
 }
 
@@ -66,20 +66,22 @@ export function sanOf(name: asn.GeneralName): San | undefined {
 }
 
 function readDetails({ der, sans }: Certificate): Details {
-  const fields = childrenOf(childrenOf(fromBER(der).result)[0]);
+  const fields = childrenOf(childrenOf(fromBER(der, { parseEmbedded: false }).result)[0]);
   const [version] = childrenOf(fields[0]);
   const [, signature, issuer, , subject, , ...optional] = fields.slice(version ? 1 : 0);
   const [algorithm] = childrenOf(signature);
   const [list] = childrenOf(optional.find((field) => field.idBlock.tagNumber === 3));
-  const extensions = list ? [...AsnConvert.parse(rawOf(list), asn.Extensions)] : [];
+  const extensions = list ? [...AsnParser.fromASN(list, asn.Extensions)] : [];
   function extension<T>(oid: string, type: new () => T): T | undefined {
     const found = extensions.find(({ extnID }) => extnID === oid);
     return found && AsnConvert.parse(found.extnValue.buffer, type);
   }
 
-  const attributes = [...AsnConvert.parse(rawOf(subject), asn.Name)].flatMap((set) => [...set]);
   const named = (oid: string): string[] =>
-    attributes.filter(({ type }) => type === oid).map(({ value }) => String(value));
+    [...AsnConvert.parse(rawOf(subject), asn.Name)]
+      .flatMap((set) => [...set])
+      .filter(({ type }) => type === oid)
+      .map(({ value }) => String(value));
   const alternativeNames = [...(extension(asn.id_ce_subjectAltName, asn.SubjectAlternativeName) ?? [])];
   const purposes = [...(extension(asn.id_ce_extKeyUsage, asn.ExtendedKeyUsage) ?? [])];
   const anyPurpose = purposes.length === 0 || purposes.includes(asn.anyExtendedKeyUsage);
@@ -87,8 +89,13 @@ function readDetails({ der, sans }: Certificate): Details {
     version: version instanceof Integer ? version.valueBlock.valueDec + 1 : 1,
     rawSubject: rawOf(subject),
     rawIssuer: rawOf(issuer),
-    commonName: named(NAME_OIDS.commonName).at(-1) ?? "",
-    organizations: named(NAME_OIDS.organization),
+    // Verification needs neither of these two, and decoding a name is slow.
+    get commonName(): string {
+      return named(NAME_OIDS.commonName).at(-1) ?? "";
+    },
+    get organizations(): string[] {
+      return named(NAME_OIDS.organization);
+    },
     signatureAlgorithm: algorithm instanceof ObjectIdentifier ? algorithm.getValue() : "",
     extensions,
     alternativeNames,
