@@ -24,15 +24,15 @@ export const COMMANDS: readonly CommandEntry[] = [
   // Trust and diagnosis
   {
     name: "doctor",
-    summary: "Check every trust link, and print each fault with its fix",
+    summary: "check every trust link, and print each fault with its fix",
     load: () => import("./doctor.ts"),
   },
-  { name: "explain", summary: "Explain a TLS error, or all those of a log", load: () => import("./explain.ts") },
-  { name: "repair", summary: "Make a repair that doctor asks for", load: () => import("./repair.ts") },
-  { name: "bundle", summary: "Make one clean CA bundle, or add CAs to one", load: () => import("./bundle.ts") },
+  { name: "explain", summary: "explain a TLS error, or all those of a log", load: () => import("./explain.ts") },
+  { name: "repair", summary: "make a repair that doctor asks for", load: () => import("./repair.ts") },
+  { name: "bundle", summary: "make one clean CA bundle, or add CAs to one", load: () => import("./bundle.ts") },
   {
     name: "kubeconfig",
-    summary: "Create kubeconfigs, and keep their CAs complete",
+    summary: "create kubeconfigs, and keep their CAs complete",
     load: () => import("./kubeconfig.ts"),
   },
   // First boot
@@ -46,7 +46,7 @@ export const COMMANDS: readonly CommandEntry[] = [
   // The controller
   {
     name: "controller",
-    summary: "Keep WebhookCertificate and TrustBundle resources reconciled",
+    summary: "keep WebhookCertificate and TrustBundle resources reconciled",
     load: () => import("./controller.ts"),
   },
   // Unattended renewal
@@ -58,4 +58,6 @@ export const COMMANDS: readonly CommandEntry[] = [
     summary: "replace CAs and the service-account key while the cluster serves",
     load: () => import("./rotate-ca.ts"),
   },
+  // The shell
+  { name: "completion", summary: "print a shell's completion script", load: () => import("./completion.ts") },
 ];

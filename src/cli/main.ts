@@ -6,7 +6,15 @@ import { printError } from "./terminal.ts";
 
 async function main(): Promise<void> {
   const [first, second] = process.argv.slice(2);
-  const asPlugin = basename(process.argv[1] ?? "") === "kubectl-trust";
+  const calledAs = basename(process.argv[1] ?? "");
+  const asPlugin = calledAs === "kubectl-trust";
+  // kubectl asks a program of this name to complete its plugin, and reads a last line of Cobra's: 4 is "no files".
+  const forKubectl = calledAs === "kubectl_complete-trust";
+  if (forKubectl || first === "__complete") {
+    const words = await (await import("./complete.ts")).completions(process.argv.slice(forKubectl ? 2 : 3));
+    for (const line of forKubectl ? [...words, words.length > 0 ? ":4" : ":0"] : words) console.log(line);
+    return;
+  }
   const wanted = first === "help" ? second : first;
   const program = await buildProgram((name) => name === wanted, asPlugin ? "kubectl trust" : "kubetrust");
   await program.parseAsync();

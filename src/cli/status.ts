@@ -20,16 +20,26 @@ interface Options extends NodeOptions, ClusterOptions {
 }
 
 export function define(command: Command): void {
+  command.argument("[paths...]", "any files and folders of certificates and kubeconfigs, instead of this node's");
   addNodeOptions(command).addOption(clusterModeOption());
   addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);
-  addExamples(command, "kubetrust status", "kubetrust status --root /mnt/node -o json", "kubetrust status --cluster");
+  addExamples(
+    command,
+    "kubetrust status",
+    "kubetrust status --root /mnt/node -o json",
+    "kubetrust status ~/.kube /etc/ssl/private",
+    "kubetrust status --cluster",
+  );
 }
 
-async function run(options: Options): Promise<void> {
+async function run(paths: readonly string[], options: Options): Promise<void> {
+  if (paths.length > 0 && (options.cluster || options.certDir))
+    throw new InputError("paths go without --cluster and --cert-dir");
   if (options.cluster) return await (await import("./status-cluster.ts")).runClusterStatus(options);
   if (options.kubeconfig ?? options.context ?? options.namespace) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster");
   }
+  if (paths.length > 0) return (await import("./status-paths.ts")).runPathStatus(paths, options);
   const node = discoverNode(new NodeFiles(options.root), options);
   const loopback = await readLoopback(node);
   const now = new Date();

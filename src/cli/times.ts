@@ -23,8 +23,8 @@ export function roughly(duration: number): string {
 }
 
 /** The time that is left, or how long ago it ended, or how long until it starts. */
-export function residualCell(notBefore: string, notAfter: string, now: Date, colour?: Colour): Cell {
-  const [early, left] = [Date.parse(notBefore) - now.getTime(), Date.parse(notAfter) - now.getTime()];
+export function residualCell(notBefore: Date | string, notAfter: Date | string, now: Date, colour?: Colour): Cell {
+  const [early, left] = [new Date(notBefore).getTime() - now.getTime(), new Date(notAfter).getTime() - now.getTime()];
   if (left < 0) return { text: `expired ${formatDuration(left)} ago`, colour: "red" };
   if (early > 0) return { text: `not yet valid, for ${formatDuration(early)}`, colour: "red" };
   return { text: roughly(left), colour };

@@ -2,6 +2,7 @@ import { closeSync, openSync, readSync } from "node:fs";
 import { codeOf, InputError, messageOf } from "../input/errors.ts";
 
 const MIB = 1024 * 1024;
+export const MAX_BYTES: number = 16 * MIB;
 const CAUSES: Readonly<Record<string, string>> = {
   ENOENT: "no such file",
   ENOTDIR: "no such file",
@@ -22,7 +23,7 @@ export function causeOf(error: unknown): string {
 const scratch = Buffer.allocUnsafe(64 * 1024);
 
 /** The bytes of a file, a pipe or (for `-`) standard input, up to a limit. Errors call it `shownAs`. */
-export function readBytes(path: string, maxBytes: number = 16 * MIB, shownAs: string = path): Buffer {
+export function readBytes(path: string, maxBytes: number = MAX_BYTES, shownAs: string = path): Buffer {
   const name = path === "-" ? "standard input" : shownAs;
   const chunks: Buffer[] = [];
   let size = 0;

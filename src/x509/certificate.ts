@@ -11,6 +11,7 @@ import { formatPem, parsePem } from "./pem.ts";
 export class Certificate {
   readonly notBefore: Date;
   readonly notAfter: Date;
+  readonly publicKey: KeyObject;
   readonly #x509: X509Certificate;
   #signatures: Map<string, boolean> | undefined;
   #fingerprint: string | undefined;
@@ -18,6 +19,8 @@ export class Certificate {
 
   constructor(der: Uint8Array) {
     this.#x509 = new X509Certificate(der);
+    // OpenSSL passes over a damaged key until it is asked for.
+    this.publicKey = this.#x509.publicKey;
     this.notBefore = new Date(this.#x509.validFrom);
     this.notAfter = new Date(this.#x509.validTo);
     if (Number.isNaN(this.notBefore.getTime() + this.notAfter.getTime())) throw new RangeError("unreadable validity");
@@ -41,10 +44,6 @@ export class Certificate {
   get keyId(): string {
     this.#keyId ??= keyId(this.publicKey);
     return this.#keyId;
-  }
-
-  get publicKey(): KeyObject {
-    return this.#x509.publicKey;
   }
 
   /** In hex. */
