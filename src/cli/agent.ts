@@ -1,5 +1,6 @@
 import type { Command } from "commander";
 import { runAgent } from "../daemon/agent/agent.ts";
+import { readExtraAuthorities } from "../daemon/agent/trust.ts";
 import { createLog } from "../daemon/log.ts";
 import { SECOND } from "../input/duration.ts";
 import { printable } from "../input/text.ts";
@@ -47,6 +48,7 @@ async function run(options: Options): Promise<void> {
 
 async function preview(files: NodeFiles, options: Options): Promise<void> {
   const node = discoverNode(files, options);
+  readExtraAuthorities(files, options.ca);
   const plan = await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
   for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
   for (const { message, fix } of policyNotices(node, options)) warn(message, fix);

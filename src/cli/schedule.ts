@@ -1,6 +1,7 @@
 import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import { type Command, Option } from "commander";
+import { readExtraAuthorities } from "../daemon/agent/trust.ts";
 import { InputError } from "../input/errors.ts";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
@@ -59,8 +60,9 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     environment: runtime ? [`KUBETRUST_RUNTIME_DIR=${resolve(runtime)}`] : [],
     timer: options.timer ? options : undefined,
   });
-  // The running agent puts up with a kubeconfig that it can't follow. Now is the time to refuse one.
+  // The running agent puts up with a file that it can't use. Now is the time to refuse one.
   const node = options.install || options.dryRun ? discoverNode(files, options) : undefined;
+  if (node) readExtraAuthorities(files, options.ca);
   for (const { message, fix } of node ? policyNotices(node, options) : []) warn(message, fix);
   for (const path of launcher.filter((each) => each.includes("/_npx/") || statSync(each).uid !== 0)) {
     const why = path.includes("/_npx/") ? "is in a cache" : "another user can change";

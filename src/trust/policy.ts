@@ -39,7 +39,7 @@ function askedLifetime(policy: Policy, { name }: Credential): number {
 }
 
 /** The lifetime that was asked for, or more if a consumer could not reload the certificate in time. */
-export function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
+function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
   return Math.max(askedLifetime(policy, credential), shortestSafeLifetime(reloadDelay(graph, credential.name)));
 }
 
@@ -101,9 +101,13 @@ export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
     const change = `it gets ${formatDuration(given)} instead of ${formatDuration(asked)}`;
     return given > asked ? [{ message: `${name} is reread only every ${delay}, so ${change}` }] : [];
   });
-  const early = credentials
-    .filter((each) => 3 * (intervalOf(policy, each) ?? 0) > 2 * lifetimeOf(graph, policy, each))
-    .map(({ name }) => name);
-  const sooner = `renewed at two thirds of the lifetime, sooner than every ${formatDuration(every)}: ${early.join(", ")}`;
-  return [...raised, ...(early.length > 0 ? [{ message: sooner }] : [])];
+  const early = credentials.filter((each) => 3 * (intervalOf(policy, each) ?? 0) > 2 * lifetimeOf(graph, policy, each));
+  const external = allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "external" && !copyOf);
+  const about = (some: readonly Credential[], message: string, fix?: string): Notice[] =>
+    some.length > 0 ? [{ message: `${message}: ${some.map(({ name }) => name).join(", ")}`, fix }] : [];
+  return [
+    ...raised,
+    ...about(early, `renewed at two thirds of the lifetime, sooner than every ${formatDuration(every)}`),
+    ...about(external, "not renewed, because no CA with its key on this node signs them", "kubetrust csr"),
+  ];
 }

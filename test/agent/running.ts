@@ -35,7 +35,7 @@ export async function restarted(agent: Process, name: string, times = 1): Promis
   await until(() => count() >= times, `restart ${times} of ${name}`, 120_000);
 }
 
-/** The command lines of a unit's setting. Enough for words that need no quotes. */
+/** The command line of a unit's setting. Enough for words that need no quotes. */
 export function commandOf(unit: string, setting: "ExecStart" | "ExecStartPre"): string[] {
   return new RegExp(`^${setting}=-?(.*)$`, "m").exec(unit)![1]!.split(" ");
 }

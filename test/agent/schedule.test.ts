@@ -83,6 +83,7 @@ test("settings that could not work are refused before anything is installed", as
     [/timer is too coarse/, "--timer", "--validity", "5m"],
     [/use --textfile/, "--timer", "--listen", ":9793"],
     [/\/absent does not exist/, "--also-update", "/absent"],
+    [/cannot read \/absent/, "--ca", "/absent"],
   ]) {
     const { status, stderr } = await node.kubetrust(["schedule", "--install", ...args]);
     assert.equal(status, 2, stderr);

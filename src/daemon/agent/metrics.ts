@@ -1,4 +1,4 @@
-import { renameSync, rmSync, writeFileSync } from "node:fs";
+import { chmodSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { basename } from "node:path";
 import { Counter, Gauge, Registry } from "prom-client";
 import { SECOND } from "../../input/duration.ts";
@@ -90,7 +90,9 @@ export class AgentMetrics {
     const staged = `${path}.new`;
     try {
       rmSync(staged, { force: true });
-      writeFileSync(staged, text, { flag: "wx", mode: 0o644 });
+      writeFileSync(staged, text, { flag: "wx" });
+      // node-exporter runs as another user, whatever the umask here.
+      chmodSync(staged, 0o644);
       renameSync(staged, path);
     } catch (cause) {
       throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });

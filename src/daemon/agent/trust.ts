@@ -1,11 +1,12 @@
 import { InputError } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
+import type { NodeFiles } from "../../node/files.ts";
 import { planSync } from "../../node/kubeconfig-sync.ts";
 import { readBytes } from "../../node/read-file.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { find } from "../../trust/model.ts";
 import type { Notice, Plan } from "../../trust/plan.ts";
-import { parseCertificates } from "../../x509/certificate.ts";
+import { type Certificate, parseCertificates } from "../../x509/certificate.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
 import { createTeller } from "./notices.ts";
 import { Repairs } from "./repairs.ts";
@@ -15,6 +16,13 @@ interface TrustPlan extends Plan {
   readonly warnings: readonly Notice[];
 }
 
+/** The CAs in the files of `--ca`. */
+export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] = []): Certificate[] {
+  return paths.flatMap((path) =>
+    parseCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path),
+  );
+}
+
 /** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
 export function trustDuty({ node, settings, log }: Context): Duty {
   const repairs = new Repairs();
@@ -22,10 +30,7 @@ export function trustDuty({ node, settings, log }: Context): Duty {
   let checked: NodeGraph | undefined;
 
   function planner(graph: NodeGraph): TrustPlan {
-    const extra = (settings.ca ?? []).flatMap((path) => {
-      const { files } = graph;
-      return parseCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path);
-    });
+    const extra = readExtraAuthorities(graph.files, settings.ca);
     try {
       const { steps, entries, warnings } = planSync(graph, { paths: [], given: { clusterCa: [], named: [], extra } });
       const paths = entries.filter(({ changed }) => changed).map(({ path }) => path);
