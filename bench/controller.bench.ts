@@ -43,10 +43,12 @@ async function clusterWith(count: number) {
   const follow = (kind, onChange) =>
     new Promise<void>((onGap) => void followChanges(client, kind, { onChange, onGap }, ended.signal));
   const ready = new Set<string>();
+  let onReady = (_: number) => {};
   const readyAt = new Promise<number>((resolve) => {
-    void follow(WEBHOOK_CERTIFICATES, ({ metadata, status }) => {
-      if (status?.conditions[0].status === "True" && ready.add(metadata.name).size === count) resolve(Date.now());
-    });
+    onReady = resolve;
+  });
+  await follow(WEBHOOK_CERTIFICATES, ({ metadata, status }) => {
+    if (status?.conditions[0].status === "True" && ready.add(metadata.name).size === count) onReady(Date.now());
   });
   const stop = () => {
     ended.abort();
@@ -77,36 +79,6 @@ async function afterPasses(controller, count: number) {
   const passes = () => controller.metric('kubetrust_reconciles_total{reconciler="WebhookCertificate"');
   await until(async () => (await passes()) >= count || !(await sleep(1000, true)), `${count} passes`, 300_000);
 }
-
-// 100 resources, and then 10,000 Secrets that are none of the controller's business.
-const small = await clusterWith(100);
-const hundred = await converge(small);
-const memoryAfterStart = async () => {
-  const controller = await small.chart.start();
-  await afterPasses(controller, 100);
-  return controller;
-};
-await hundred.controller.stop();
-const alone = await memoryAfterStart();
-const without = usage(alone.pid).peakMemory;
-const stringData = { value: "x".repeat(4096) };
-await inParallel(10_000, (name) =>
-  small.client.create(SECRETS, { metadata: { namespace: "default", name }, stringData }),
-);
-const whileCreated = usage(alone.pid).peakMemory;
-await alone.stop();
-const among = await memoryAfterStart();
-const baseline = { name: "without them", value: without };
-report({
-  what: "controller, memory among 10,000 Secrets",
-  ours: usage(among.pid).peakMemory,
-  unit: "MB",
-  baseline,
-  maxRatio: 1.05,
-});
-report({ what: "controller, memory as they are created", ours: whileCreated, unit: "MB", baseline });
-await among.stop();
-await small.stop();
 
 // 1,000 resources.
 const large = await clusterWith(1000);
@@ -183,9 +155,39 @@ report({
   maxRatio: 2,
 });
 report({ what: "controller, 1,000 certificates, processor time", ours: cpu * 1000 });
+
+// 100 resources, and then 10,000 Secrets that are none of the controller's business.
+const small = await clusterWith(100);
+const hundred = await converge(small);
 report({
   what: "controller, time for each of 1,000",
   ours: thousand.time / 1000,
   baseline: { name: "each of 100", value: hundred.time / 100 },
   maxRatio: 1.25,
 });
+const memoryAfterStart = async () => {
+  const controller = await small.chart.start();
+  await afterPasses(controller, 100);
+  return controller;
+};
+await hundred.controller.stop();
+const alone = await memoryAfterStart();
+const without = usage(alone.pid).peakMemory;
+const stringData = { value: "x".repeat(4096) };
+await inParallel(10_000, (name) =>
+  small.client.create(SECRETS, { metadata: { namespace: "default", name }, stringData }),
+);
+const whileCreated = usage(alone.pid).peakMemory;
+await alone.stop();
+const among = await memoryAfterStart();
+const baseline = { name: "without them", value: without };
+report({
+  what: "controller, memory among 10,000 Secrets",
+  ours: usage(among.pid).peakMemory,
+  unit: "MB",
+  baseline,
+  maxRatio: 1.05,
+});
+report({ what: "controller, memory as they are created", ours: whileCreated, unit: "MB", baseline });
+await among.stop();
+await small.stop();

@@ -3,10 +3,7 @@ FROM --platform=$BUILDPLATFORM node:24-slim AS build
 WORKDIR /src
 COPY package.json package-lock.json ./
 RUN npm ci --ignore-scripts
-COPY tsconfig*.json ./
-COPY scripts scripts
-COPY api api
-COPY src src
+COPY . .
 RUN npm run build
 
 # Of the same Debian release as the image, whose libc is all that flock needs.

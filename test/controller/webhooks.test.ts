@@ -195,6 +195,7 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
   test("the chart passes Helm's lint, and its pod the restricted Pod Security Standard", async () => {
     const sets = (...values) => values.flatMap((each) => ["--set", each]);
     const full = sets("image.repository=a", "controller.serviceMonitor=true", "controller.nodeSelector.a=b");
+    assert.equal(chart.pod.containers[0].image.split(":")[1], (await ok(kubetrust(["--version"]))).trim());
     await ok(helm(node, ["lint", "--strict", CHART, ...full]));
     assert.match((await helm(node, ["template", CHART])).stderr, /set image.repository/);
     assert.match((await helm(node, ["template", CHART, ...full, ...sets("controller.replica=1")])).stderr, /replica/);

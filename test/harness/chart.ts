@@ -10,7 +10,7 @@ import { serviceAccountKubeconfig } from "./webhook.ts";
 
 export const CHART = join(repository, "deploy/chart");
 export const WEBHOOK_CERTIFICATES = resource("kubetrust.dev/v1alpha1", "WebhookCertificate");
-export const TRUST_BUNDLES = resource("kubetrust.dev/v1alpha1", "TrustBundle");
+const TRUST_BUNDLES = resource("kubetrust.dev/v1alpha1", "TrustBundle");
 
 export function helm(node: LabNode, args: string[]) {
   return run([program("helm"), ...args], {

@@ -4,7 +4,7 @@ import type { ApiObject } from "../../cluster/resources.ts";
 import { stringAt } from "../../input/yaml.ts";
 import type { Declared } from "./declared.ts";
 
-export interface KeyRef {
+interface KeyRef {
   readonly name: string;
   readonly key?: string;
 }
