@@ -430,6 +430,29 @@ test("every fault of one link is reported", async () => {
   assert.deepEqual(codes.sort(), ["expired", "name-mismatch", "unknown-authority", "wrong-usage"]);
 });
 
+test("a worker's expired client certificate is an error, though no link on that node covers it", async () => {
+  const worker = await createWorker(stock);
+  const path = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+  const old = makeCredential("system:node:worker1", readPair(stock, "ca"), { notBefore: days(-9), notAfter: days(-1) });
+  worker.write(path, old.certificate.pem + formatPrivateKey(old.key));
+  assert.deepEqual(
+    (await doctor(worker)).map(({ code, severity, subject }) => [code, severity, subject]),
+    [["expired", "error", path]],
+  );
+});
+
+test("a signing flag whose certificate is not that of its key is an error", async () => {
+  const node = stock.clone();
+  node.write(`${PKI}/signer.crt`, makeAuthority("kubernetes").certificate.pem, 0o644);
+  node.setFlags("kube-controller-manager", { "cluster-signing-cert-file": `${PKI}/signer.crt` });
+  const findings = await doctor(node);
+  assert.deepEqual(
+    findings.map(({ code }) => code),
+    ["key-mismatch"],
+  );
+  assert.match(findings[0].message, /signer\.crt/);
+});
+
 test("a front-proxy client whose name is not allowed is an error", async () => {
   const node = stock.clone();
   node.setFlags("kube-apiserver", { "requestheader-allowed-names": "aggregator" });

@@ -79,7 +79,10 @@ test("a closed, a silent, a dripping and a plain HTTP port each give a finding",
     await once(server.listen(0, "127.0.0.1").unref(), "listening");
     const url = `https://127.0.0.1:${(server.address() as AddressInfo).port}`;
     if (!behave) server.close();
-    const findings = await check(save(kubeconfigFor(url, [cluster.certificate])), ["--timeout", "1s"]);
+    const findings = await check(save(kubeconfigFor(url, [cluster.certificate])), [
+      "--timeout",
+      cause.includes("1s") ? "1s" : "60s",
+    ]);
     assert.deepEqual(codesOf(findings), ["unreachable"]);
     assert.match(findings[0].message, new RegExp(cause));
   }

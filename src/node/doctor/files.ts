@@ -92,7 +92,10 @@ export function checkSigningFlags(exam: Examination): Diagnosis[] {
       { code: "signer-is-bundle", severity: "error", subject: path, message, fix: command(exam, "repair", "signer") },
     ];
   });
-  return [...bundles, ...checkDamage({ ...exam, node: { ...node, damage: reader.graph([]).damage } })];
+  // Removing the key, which suits a CA's own pair, would stop the controller-manager.
+  const fix = "give each signing flag the certificate of its key, as a file with that one certificate";
+  const damage = reader.graph([]).damage.map((each) => ({ ...each, fix }));
+  return [...bundles, ...checkDamage({ ...exam, node: { ...node, damage } })];
 }
 
 /** Aggregated API servers take the API server's word on a user only from a client with one of these names. */
