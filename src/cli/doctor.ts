@@ -1,3 +1,4 @@
+import { setFlagsFromString } from "node:v8";
 import type { Command } from "commander";
 import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
 import { InputError } from "../input/errors.ts";
@@ -66,6 +67,8 @@ async function run(flags: Flags): Promise<void> {
   if (flags.namespace !== undefined) throw new InputError("--namespace goes with --cluster");
   if (flags.context !== undefined && flags.kubeconfig === undefined)
     throw new InputError("--context needs --kubeconfig");
+  // This ends before optimised code could pay for its compilation, which is a quarter of the processor time.
+  setFlagsFromString("--no-opt");
   const files = new NodeFiles(flags.root);
   const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, { certDir: flags.certDir });
   const given = await readTrustSources(flags);
