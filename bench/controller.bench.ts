@@ -90,16 +90,23 @@ const cpu = usage(thousand.controller.pid).cpuSeconds;
 let restored = (_: unknown) => {};
 await large.follow(VALIDATING_WEBHOOKS, ({ webhooks }) => webhooks[0].clientConfig.caBundle && restored(true));
 const latencies: number[] = [];
+const wipes: number[] = [];
 for (let index = 0; index < 300; index++) {
   const back = new Promise((resolve) => {
     restored = resolve;
   });
   const started = performance.now();
   await large.client.jsonPatch(VALIDATING_WEBHOOKS, { name: `hook-${index}` }, [{ op: "remove", path: CA_BUNDLE }]);
+  wipes.push(performance.now() - started);
   await back;
   latencies.push(performance.now() - started);
 }
-report({ what: "controller, wiped caBundle restored, p99", ours: percentile(latencies, 0.99), max: 250 });
+report({
+  what: "controller, wiped caBundle restored, p99",
+  ours: percentile(latencies, 0.99),
+  baseline: { name: "the wipe itself", value: percentile(wipes, 0.99) },
+  max: 250,
+});
 report({
   what: "controller, 1,000 certificates, memory",
   ours: usage(thousand.controller.pid).peakMemory,
