@@ -16,6 +16,10 @@ rbac:
   # Let the built-in roles admin and edit write, and view read, WebhookCertificates and TrustBundles.
   aggregate: true
 
+caRotation:
+  # The CARotation resource, for nodes that run `kubetrust agent --ca-rotation`. Needs Kubernetes 1.30.
+  enabled: false
+
 controller:
   enabled: true
   # One leads, and the others stand by.

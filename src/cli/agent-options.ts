@@ -79,6 +79,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
+    .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
     .option("--no-restart", "restart nothing, and leave the restarts owed")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");
   addRestartOptions(command)

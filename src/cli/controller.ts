@@ -1,4 +1,5 @@
 import { type Command, Option } from "commander";
+import { caRotations } from "../daemon/controller/ca-rotation.ts";
 import { runController } from "../daemon/controller/run.ts";
 import { serviceCa } from "../daemon/controller/service-ca.ts";
 import { trustBundles } from "../daemon/controller/trust-bundle.ts";
@@ -13,6 +14,7 @@ import { addExamples, durationOption, parsedOption } from "./options.ts";
 interface Options extends ClusterOptions {
   readonly watchNamespace?: string;
   readonly serviceCa?: boolean;
+  readonly caRotation?: boolean;
   readonly listen: ListenAddress;
   readonly leaseName: string;
   readonly leaseDuration: number;
@@ -27,6 +29,7 @@ export function define(command: Command): void {
   );
   addClusterOptions(command, "the namespace of the Lease (default: the context's, or the pod's own)")
     .addOption(parsedOption("--watch-namespace <name>", "serve only this namespace (default: all)", parseNamespace))
+    .option("--ca-rotation", "also drive CARotation resources")
     .option("--service-ca", "also honour the two annotations of OpenShift's service-ca")
     .addOption(
       parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
@@ -74,7 +77,12 @@ async function run(options: Options): Promise<void> {
   // Only once: a second signal ends the process there and then.
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
 
-  const reconcilers = [webhookCertificates, trustBundles, ...(options.serviceCa ? [serviceCa] : [])];
+  const reconcilers = [
+    webhookCertificates,
+    trustBundles,
+    ...(options.serviceCa ? [serviceCa] : []),
+    ...(options.caRotation ? [caRotations] : []),
+  ];
   const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
   const log = createLog(options.logLevel);
   await runController({ connection, reconcilers, watchNamespace, listen, resync, workers, lease, log }, stop.signal);

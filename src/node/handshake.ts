@@ -1,6 +1,7 @@
 import type { KeyObject } from "node:crypto";
-import { request } from "node:http";
+import { type IncomingMessage, request } from "node:http";
 import { isIP } from "node:net";
+import { text } from "node:stream/consumers";
 import { connect, type TLSSocket } from "node:tls";
 import { formatDuration, SECOND } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
@@ -87,6 +88,19 @@ function get(socket: TLSSocket, path: string, headers: Record<string, string> = 
 /** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
 export function statusOf(dial: Dial, path: string): Promise<number> {
   return withConnection(dial, (socket) => get(socket, path));
+}
+
+/** The answer to a POST. Its body is read only if the status is 200. It sends no token either. */
+export function postJson(dial: Dial, path: string, body: object): Promise<{ status: number; body?: unknown }> {
+  return withConnection(dial, async (socket) => {
+    const response = await new Promise<IncomingMessage>((resolve, reject) => {
+      request({ path, method: "POST", createConnection: () => socket }, resolve)
+        .on("error", reject)
+        .end(JSON.stringify(body));
+    });
+    const [status, content] = [response.statusCode ?? 0, await text(response)];
+    return status === 200 ? { status, body: JSON.parse(content) } : { status };
+  });
 }
 
 /** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */

@@ -45,6 +45,9 @@ spec:
             {{- if $values.serviceCA }}
             - --service-ca
             {{- end }}
+            {{- if .Values.caRotation.enabled }}
+            - --ca-rotation
+            {{- end }}
             {{- range $values.extraArgs }}
             - {{ . | quote }}
             {{- end }}

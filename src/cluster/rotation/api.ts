@@ -6,7 +6,7 @@ import type { NodeGraph } from "../../node/discover.ts";
 import { ailment } from "../../node/health.ts";
 import { flagOf, pathOnNode } from "../../node/static-pod.ts";
 import { type ApiClient, ApiError, isConflict } from "../client.ts";
-import { nodeClient } from "../node-client.ts";
+import { type NodeRole, nodeClient } from "../node-client.ts";
 
 const PATIENCE = 20 * SECOND;
 
@@ -14,17 +14,22 @@ const PATIENCE = 20 * SECOND;
  * Runs `use` as the node's administrator, or on a worker as its kubelet. It must be safe to repeat: it is run again
  * after a conflict, and while an API server that has just restarted is not yet behind its load balancer.
  */
-export async function withApi<T>(node: NodeGraph, use: (client: ApiClient) => Promise<T>): Promise<T> {
+export async function withApi<T>(
+  node: NodeGraph,
+  use: (client: ApiClient) => Promise<T>,
+  role: NodeRole = node.apiServer ? "administrator" : "kubelet",
+): Promise<T> {
   const start = performance.now();
   for (let graph = node; ; ) {
-    const client = nodeClient(graph, node.apiServer ? "administrator" : "kubelet");
+    const client = nodeClient(graph, role);
     try {
       return await use(client);
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
       const stronger = graph.clients.filter(({ name }) => name === "super-admin.conf");
       const passes = isConflict(error) || (error.status ?? 500) >= 500;
-      if (error.status === 403 && graph === node && stronger.length > 0) graph = { ...node, clients: stronger };
+      if (error.status === 403 && graph === node && role === "administrator" && stronger.length > 0)
+        graph = { ...node, clients: stronger };
       else if (passes && performance.now() - start < PATIENCE) await sleep(SECOND / 2);
       else throw error;
     } finally {

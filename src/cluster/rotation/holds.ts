@@ -21,6 +21,8 @@ export interface Hold extends Notice {
   readonly until?: Date | undefined;
   /** It should end by itself within a minute or so. */
   readonly brief?: boolean | undefined;
+  /** The option with which the user can end it. */
+  readonly setting?: keyof HoldOptions | undefined;
 }
 
 export interface HoldOptions {
@@ -76,6 +78,7 @@ function nodesHold(nodes: readonly string[], stage: Stage): Hold {
     stage === "switch" ? "kubetrust rotate-ca --export FILE here (--export-public for workers); then " : "";
   return {
     nodes,
+    setting: "ignore",
     message: `the cluster has other nodes, and these have not ${needed}: ${names}`,
     fix: `${handOver}kubetrust rotate-ca${command && ` ${command}`} on each; then run this again. Give up a node with --ignore NAME`,
   };
@@ -103,6 +106,7 @@ async function switchHold(node: NodeGraph, state: RotationState, options: HoldOp
   const isUnbridged = cluster !== undefined && !cluster.next.crossSigned;
   if (isUnbridged && !rotation.compromised && !options.clientsReady) {
     return {
+      setting: "clientsReady",
       message: `the old CA can't cross-sign the new one${notCrossSigned ? ` (${notCrossSigned})` : ""}, so clients that know only the old will fail from switch on`,
       fix: "restart the pods that use the API, and update kubeconfigs elsewhere; then run this again with --clients-ready",
     };
@@ -124,6 +128,7 @@ async function tokenHold(
   const names = all.filter((name) => !options.ignore?.includes(name) && !options.ignore?.includes("legacy-tokens"));
   if (names.length === 0) return undefined;
   return {
+    setting: "ignore",
     message: `these token Secrets are signed by the key that would go, and nothing refreshes them: ${listed(names)}`,
     fix: "delete and recreate each, and hand out its new token; or give them up with --ignore NAMESPACE/NAME, or --ignore legacy-tokens",
   };
@@ -151,6 +156,7 @@ function timeHold(
   if (until <= new Date()) return undefined;
   return {
     until,
+    setting: "settle",
     message: `${why} until ${formatTime(until)}`,
     fix: "run this again then, or shorten the wait with --settle DURATION",
   };

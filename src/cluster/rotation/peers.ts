@@ -7,9 +7,9 @@ import type { RotationState } from "../../node/rotation/state.ts";
 import { flagOf } from "../../node/static-pod.ts";
 import { STANCES, type Stage } from "../../trust/rotation/model.ts";
 import type { ApiClient } from "../client.ts";
-import { resource } from "../resources.ts";
+import { type Metadata, type Resource, resource } from "../resources.ts";
 
-const NODES = resource("v1", "Node");
+export const NODES: Resource = resource("v1", "Node");
 const ANNOTATION = "kubetrust.dev/rotation";
 const ROLES = ["control-plane", "master"].map((role) => `node-role.kubernetes.io/${role}`);
 
@@ -19,6 +19,11 @@ export interface Peer {
   readonly controlPlane: boolean;
   /** The last stage that it has completed, of which rotation, and when. */
   readonly report?: { readonly id: string; readonly stage: Stage; readonly at: Date } | undefined;
+}
+
+/** A kubelet may not set these labels on its own Node. */
+export function isControlPlane({ labels = {} }: Metadata): boolean {
+  return ROLES.some((role) => role in labels);
 }
 
 function ownName(node: NodeGraph): string {
@@ -33,11 +38,12 @@ export async function listPeers(node: NodeGraph, client: ApiClient | undefined):
   const peers = new Map<string, Peer>(members.filter(Boolean).map((name) => [name, { name, controlPlane: true }]));
   const registered = new Map<string, Peer>();
   for await (const { items } of client?.pages(NODES, { metadataOnly: true }) ?? []) {
-    for (const { name, labels = {}, annotations } of items.map(({ metadata }) => metadata)) {
+    for (const { metadata } of items) {
+      const { name, annotations } = metadata;
       const [id = "", stage = "", at = ""] = annotations?.[ANNOTATION]?.split(" ") ?? [];
       const report =
         Object.hasOwn(STANCES, stage) && Date.parse(at) ? { id, stage: stage as Stage, at: new Date(at) } : undefined;
-      registered.set(name, { name, controlPlane: peers.has(name) || ROLES.some((role) => role in labels), report });
+      registered.set(name, { name, controlPlane: peers.has(name) || isControlPlane(metadata), report });
     }
   }
   // A manifest goes on naming a member that has left, so where there are Nodes, they say who is there.
@@ -47,7 +53,7 @@ export async function listPeers(node: NodeGraph, client: ApiClient | undefined):
 export async function reportStage(
   client: ApiClient,
   node: NodeGraph,
-  { rotation, stage, completedAt }: RotationState,
+  { rotation, stage, completedAt }: Pick<RotationState, "stage" | "completedAt"> & { rotation: { id: string } },
 ): Promise<void> {
   const name = ownName(node);
   const value = `${rotation.id} ${stage} ${completedAt}`;

@@ -85,7 +85,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   return { state, finished: true, outcomes };
 }
 
-function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationState): void {
+export function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationState): void {
   const other = peers.find(({ report }) => report && report.id !== rotation.id && !isLast(report.stage));
   if (!other) return;
   throw new KubetrustError(

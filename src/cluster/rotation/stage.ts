@@ -21,6 +21,7 @@ import { requestKubeletCredential } from "../kubelet-csr.ts";
 import { withApi } from "./api.ts";
 import { followEnd, followStage } from "./copies.ts";
 import type { HoldOptions } from "./holds.ts";
+import { whileQuorumIsSafe } from "./restarts.ts";
 
 export interface StageOptions
   extends Omit<ChangeOptions, "command" | "dryRun" | "restart">,
@@ -66,12 +67,19 @@ export function enterStage(
       ...before,
       stage,
       switchedAt,
+      ignore: options.ignore,
       completedAt: isRepeat ? before.completedAt : undefined,
       running: running.length > 0 ? running : before.running,
     };
     if (before === first || !isRepeat || running.length > before.running.length) saveRotation(files, begun);
 
-    const outcome = await applyPlan(node, plan, { ...options, command: COMMAND, rollBack: false, expected: running });
+    const outcome = await applyPlan(node, plan, {
+      ...options,
+      command: COMMAND,
+      rollBack: false,
+      expected: running,
+      inTurn: whileQuorumIsSafe(node, options),
+    });
     const stuck = outcome.owed.find(({ component }) => processOf(node, component));
     if (stuck) {
       throw new KubetrustError(`${stage} is not complete: ${stuck.component} must restart, but ${stuck.obstacle}`, {

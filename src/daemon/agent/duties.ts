@@ -4,6 +4,7 @@ import type { Context, Duty, Progress } from "./duty.ts";
 import { loopbackDuty } from "./loopback.ts";
 import { renewalDuty } from "./renewal.ts";
 import { restartDuty } from "./restarts.ts";
+import { rotationDuty } from "./rotation/duty.ts";
 import { signingDuty } from "./signing.ts";
 import { trustDuty } from "./trust.ts";
 
@@ -12,6 +13,7 @@ export function dutiesOf(context: Context): Duty[] {
   return [
     recoveryDuty(context),
     renewalDuty(context),
+    rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
     loopbackDuty(context),

@@ -13,6 +13,8 @@ export interface AgentSettings extends Policy, RestartOptions {
   readonly restart: boolean;
   /** False restarts without regard to other nodes. */
   readonly lease: boolean;
+  /** Take part in the cluster's CARotations. */
+  readonly caRotation?: boolean | undefined;
 }
 
 export interface Context {
@@ -37,6 +39,8 @@ export interface Duty {
   /** For logs, and the `duty` label of the metrics. */
   readonly name: string;
   run(): Promise<Progress>;
+  /** Whether it has heard of something, outside the node, that calls for a round. */
+  hasNews?(): boolean;
   /** Gives up what it holds, when the agent ends. */
   close?(): Promise<void>;
 }

@@ -67,8 +67,10 @@ async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOpt
 /** Returns when there is a reason for another round. */
 async function rest(states: readonly State[], seen: string, { log, stamp, signal }: LoopOptions): Promise<void> {
   const [start, offset] = [performance.now(), Date.now() - performance.now()];
-  const isDue = ({ failures, retryAt, progress: { next } }: State): boolean =>
-    failures > 0 ? performance.now() >= retryAt : next !== undefined && Date.now() >= next.getTime();
+  const isDue = ({ duty, failures, retryAt, progress: { next } }: State): boolean =>
+    failures > 0
+      ? performance.now() >= retryAt
+      : duty.hasNews?.() || (next !== undefined && Date.now() >= next.getTime());
   let previous = stamp();
   let unsettled = 0;
   while (await sleep(TICK, true, { signal }).catch(() => false)) {

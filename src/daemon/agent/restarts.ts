@@ -3,6 +3,7 @@ import { KubetrustError } from "../../input/errors.ts";
 import { applyPlan } from "../../node/apply.ts";
 import { ailment } from "../../node/health.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
+import { quorumObstacle } from "../../node/quorum.ts";
 import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { governed } from "../../trust/policy.ts";
@@ -59,6 +60,10 @@ export function restartDuty(context: Context): Duty {
     });
   }
 
+  async function turnFor(consumer: string): Promise<string | undefined> {
+    return (await turns.obstacle()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
+  }
+
   async function requireRecovered(): Promise<void> {
     for (const consumer of sick) {
       const trouble = await ailment(node.graph, consumer);
@@ -80,7 +85,7 @@ export function restartDuty(context: Context): Duty {
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
       const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
-      const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turns.obstacle()));
+      const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));
       if (obstacle && !isUrgent(debt, new Date())) {
         wait = obstacle;
         continue;

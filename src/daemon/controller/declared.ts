@@ -16,7 +16,7 @@ export interface Declared<Spec = unknown, Status = object> extends ApiObject {
   readonly status?: Partial<Status> & { readonly conditions?: readonly Condition[] };
 }
 
-interface Condition {
+export interface Condition {
   readonly type: string;
   readonly status: "True" | "False";
   readonly reason: string;

@@ -3,10 +3,12 @@ import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../input/errors.ts";
 import { suggestion } from "../../input/suggest.ts";
 import { type Authority, allOf, find } from "../../trust/model.ts";
-import type { Rotation, Succession } from "../../trust/rotation/model.ts";
+import { holds, type Rotation, type Succession } from "../../trust/rotation/model.ts";
 import { type SuccessionRequest, succeed } from "../../trust/rotation/succession.ts";
+import type { Certificate } from "../../x509/certificate.ts";
 import { generateKey, keyId, successorType } from "../../x509/key.ts";
 import type { NodeGraph } from "../discover.ts";
+import { kubeletCredential } from "../kubelet-identity.ts";
 import { AUTHORITY_FILES } from "../layout.ts";
 import { decodeRotation } from "./format.ts";
 import type { RotationState } from "./state.ts";
@@ -61,6 +63,9 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
   const authorities = handed.authorities.flatMap(({ name, old, next }): Succession[] => {
     if (!node.materials.has(name) && !node.apiServer) return [];
     const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
+    // A worker that joined the cluster after switch has both CAs, the new one first.
+    if (!node.apiServer && holds([own.certificate], next) && holds(trustedWith(node, own), old))
+      return [{ name, old: { ...old, key: undefined }, next: { ...next, key: undefined } }];
     if (own.certificate.keyId !== old.certificate.keyId) {
       throw new InputError(`${source} replaces another ${name} than the one in ${own.location.path}`);
     }
@@ -74,7 +79,17 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
   if (handed.tokens && keyId(tokenKeyOf(node)) === keyId(handed.tokens.next)) {
     throw new InputError(`this node has already finished the rotation in ${source}`);
   }
-  return stateOf(node, { ...handed, authorities });
+  const hasSwitched = authorities.some(
+    ({ name, next }) =>
+      holds([authorityOf(node, name).certificate], next) ||
+      kubeletCredential(node)?.certificate.isSignedBy(next.certificate),
+  );
+  return { ...stateOf(node, { ...handed, authorities }), stage: hasSwitched ? "switch" : "prepare" };
+}
+
+/** All the CAs in an authority's own file. */
+export function trustedWith(node: NodeGraph, { location }: Authority): readonly Certificate[] {
+  return allOf(node, "bundle").find((bundle) => bundle.location.path === location.path)?.certificates ?? [];
 }
 
 function stateOf(node: NodeGraph, rotation: Rotation): RotationState {

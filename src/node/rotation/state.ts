@@ -20,6 +20,8 @@ export interface RotationState {
   readonly running: readonly string[];
   /** Why clients that know only the old cluster CA will fail after `switch`, until the user accepts that. */
   readonly notCrossSigned?: string | undefined;
+  /** What the user gave up at this stage, and a repair must leave alone. */
+  readonly ignore?: readonly string[] | undefined;
   readonly certDir?: string | undefined;
   readonly alsoUpdate: readonly string[];
 }

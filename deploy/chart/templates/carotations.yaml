@@ -1,0 +1,133 @@
+{{- if and .Values.crds.install .Values.caRotation.enabled }}
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: carotations.kubetrust.dev
+  {{- include "kubetrust.crdMetadata" . | nindent 2 }}
+spec:
+  group: kubetrust.dev
+  scope: Cluster
+  names: { kind: CARotation, plural: carotations, singular: carotation, categories: [kubetrust] }
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: { status: {} }
+      additionalPrinterColumns:
+        - { name: Targets, type: string, jsonPath: .spec.targets }
+        - { name: State, type: string, jsonPath: .status.state }
+        - { name: Stage, type: string, jsonPath: .status.stage }
+        - { name: Nodes, type: string, jsonPath: .status.completed }
+        - { name: Turn, type: string, jsonPath: .status.turn }
+        - { name: Age, type: date, jsonPath: .metadata.creationTimestamp }
+        - { name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Complete")].message' }
+      schema:
+        openAPIV3Schema:
+          description: One replacement of a cluster's CAs or service-account key, carried out by the agent on each node.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              x-kubernetes-validations:
+                - rule: self.targets == oldSelf.targets && self.validity == oldSelf.validity && self.compromised == oldSelf.compromised
+                  message: targets, validity and compromised cannot change; abort this rotation and make another
+                - rule: has(self.keyType) == has(oldSelf.keyType) && (!has(self.keyType) || self.keyType == oldSelf.keyType)
+                  message: keyType cannot change; abort this rotation and make another
+                - rule: self.abort || !oldSelf.abort
+                  message: an abort cannot be taken back; make another rotation
+              properties:
+                targets:
+                  description: What to replace.
+                  type: array
+                  default: [ca]
+                  minItems: 1
+                  maxItems: 4
+                  x-kubernetes-list-type: set
+                  items: { type: string, maxLength: 16, enum: [ca, etcd-ca, front-proxy-ca, sa] }
+                validity:
+                  description: The new CAs' lifetime.
+                  default: 10y
+                  {{- include "kubetrust.duration" . | nindent 18 }}
+                keyType:
+                  description: By default that of each old key.
+                  type: string
+                  maxLength: 16
+                  enum: [RSA-2048, RSA-3072, RSA-4096, ECDSA-P256, ECDSA-P384]
+                compromised:
+                  description: The old keys have leaked. Nothing is cross-signed, and the new CAs are carried to each node by hand.
+                  type: boolean
+                  default: false
+                until:
+                  description: Pause once every node has completed this phase.
+                  type: string
+                  enum: [prepare, trust, switch, retire]
+                abort:
+                  description: Return to the old keys. It has no effect once a node has begun retire.
+                  type: boolean
+                  default: false
+                settle:
+                  description: The time between the control plane's switch and retire. By default 24h10m with sa, and 5m with ca.
+                  {{- include "kubetrust.duration" . | nindent 18 }}
+                clientsReady:
+                  description: Go past trust though the old CA can't cross-sign the new.
+                  type: boolean
+                ignore:
+                  description: Nodes, credentials and token Secrets (NAMESPACE/NAME) to give up; also legacy-tokens and etcd-quorum.
+                  type: array
+                  maxItems: 1000
+                  items: { type: string, maxLength: 320 }
+            status:
+              type: object
+              properties:
+                {{- include "kubetrust.conditions" . | replace "Ready, and Conflict while another writer contests an object." "Complete, Held and Paused." | nindent 16 }}
+                state: { type: string, enum: [Queued, Progressing, Held, Paused, Rotated, Aborted] }
+                stage: &stage { type: string, enum: [prepare, trust, switch, retire, revert, withdraw] }
+                workers: *stage
+                turn: { type: string, description: The control-plane node that may enter the stage. }
+                completed: { type: string, description: How many nodes have completed the stage. }
+                waitingFor: { type: array, items: { type: string }, description: The first 20 nodes that are waited for. }
+                controlPlanes: { type: array, items: { type: string } }
+                joinPin: { type: string, description: "For kubeadm join, once the new cluster CA signs." }
+                offer: { type: string, description: "The new cluster CA, signed by the old one's key." }
+                request: { type: string, description: "A control-plane node's signed request for the new keys." }
+                sealedBy: { type: string, description: The node whose report answers the request. }
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: carotationreports.kubetrust.dev
+  {{- include "kubetrust.crdMetadata" . | nindent 2 }}
+spec:
+  group: kubetrust.dev
+  scope: Cluster
+  names: { kind: CARotationReport, plural: carotationreports, singular: carotationreport }
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - { name: Rotation, type: string, jsonPath: ".metadata.ownerReferences[0].name" }
+        - { name: Stage, type: string, jsonPath: .report.stage }
+        - { name: Complete, type: boolean, jsonPath: .report.complete }
+        - { name: Problem, type: string, jsonPath: .report.problem }
+      schema:
+        openAPIV3Schema:
+          description: How far the node of this name has come in a CARotation. Only that node writes it.
+          type: object
+          required: [report]
+          properties:
+            report:
+              type: object
+              required: [rotation]
+              properties:
+                rotation: { type: string, maxLength: 63, description: The uid of the CARotation. }
+                stage: { type: string, enum: [prepare, trust, switch, retire, revert, withdraw] }
+                complete: { type: boolean }
+                ended: { type: boolean, description: The node has tidied up after its last stage. }
+                problem: { type: string, maxLength: 1024, description: What keeps the node from going on. }
+                offer: { type: string, maxLength: 65536 }
+                request: { type: string, maxLength: 4096 }
+                sealed: { type: string, maxLength: 262144, description: "The new keys, as a JWE to one control-plane agent." }
+                sealedFor: { type: string, maxLength: 64 }
+{{- end }}

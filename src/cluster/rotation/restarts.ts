@@ -1,0 +1,42 @@
+// A rotation restarts etcd and the API server only while the other nodes can carry the cluster.
+import { KubetrustError, messageOf } from "../../input/errors.ts";
+import type { ChangeOptions } from "../../node/apply.ts";
+import { type NodeGraph, rediscover } from "../../node/discover.ts";
+import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
+import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
+import type { HoldOptions } from "./holds.ts";
+
+/** In `ignore`, this gives up the check. */
+export const QUORUM = "etcd-quorum";
+
+export function whileQuorumIsSafe(
+  before: NodeGraph,
+  options: Omit<ChangeOptions, "command"> & HoldOptions,
+): NonNullable<ChangeOptions["inTurn"]> {
+  const { inTurn, ignore, progress, restartTimeout = RESTART_TIMEOUT } = options;
+
+  async function clear(consumer: string): Promise<void> {
+    // With the client certificate that the stage has just written.
+    const node = rediscover(before);
+    if (processOf(node, consumer) === undefined) return;
+    const first = await quorumObstacle(node);
+    if (first) progress?.(`waiting: ${first}`);
+    const obstacle = first && (await untilFine(() => quorumObstacle(node), restartTimeout));
+    if (obstacle) {
+      throw new KubetrustError(`${consumer} was not restarted: ${obstacle}`, {
+        fix: `bring etcd back to health and run this again, or accept an outage with --ignore ${QUORUM}`,
+      });
+    }
+    if (consumer !== "etcd") return;
+    await handOverLeadership(node).then(
+      (heir) => heir && progress?.(`made ${heir} the leader of etcd`),
+      (error: unknown) => progress?.(`etcd will have to elect its next leader: ${messageOf(error)}`),
+    );
+  }
+
+  return (consumer, restart) => {
+    const isGuarded = (consumer === "etcd" || consumer === "kube-apiserver") && !ignore?.includes(QUORUM);
+    const guarded = isGuarded ? (): Promise<void> => clear(consumer).then(restart) : restart;
+    return inTurn ? inTurn(consumer, guarded) : guarded();
+  };
+}

@@ -1,0 +1,74 @@
+// The agent's way into a stage, and how it keeps a paused one whole.
+import { enterStage, type StageOptions } from "../../../cluster/rotation/stage.ts";
+import type { NodeGraph } from "../../../node/discover.ts";
+import { processOf } from "../../../node/restart.ts";
+import { planNodeStage } from "../../../node/rotation/plan.ts";
+import { type RotationState, rotatingNode } from "../../../node/rotation/state.ts";
+import { upgradeSign } from "../../../node/upgrade.ts";
+import type { Stage } from "../../../trust/rotation/model.ts";
+import type { Context } from "../duty.ts";
+import { Repairs } from "../repairs.ts";
+import { Turns } from "../turns.ts";
+
+export class Stages {
+  readonly #context: Context;
+  readonly #turns: Turns;
+  readonly #repairs = new Repairs();
+  /** The files as they were when last found whole. */
+  #whole: NodeGraph | undefined;
+
+  constructor(context: Context) {
+    this.#context = context;
+    this.#turns = new Turns(context);
+  }
+
+  options(ignore: readonly string[] | undefined): StageOptions {
+    const { settings, log } = this.#context;
+    const { restartCommand, restartTimeout } = settings;
+    const inTurn = settings.restart ? undefined : async (): Promise<void> => undefined;
+    return { ignore, restartCommand, restartTimeout, inTurn, progress: (text): void => log.info(text) };
+  }
+
+  /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */
+  async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<string | undefined> {
+    const { node, log, metrics } = this.#context;
+    const upgrade = upgradeSign(node.files, new Date());
+    if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
+    // What is not running can't be missed, so it needs no turn.
+    const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.obstacle();
+    if (rival) return rival;
+    try {
+      const { state, outcome } = await enterStage(node.files, stage, options, first);
+      for (const { component } of outcome.restarted) metrics.restarts.inc({ component });
+      log.info({ rotation: state.rotation.id, stage }, "completed a stage");
+      return undefined;
+    } finally {
+      await this.#turns.end();
+    }
+  }
+
+  /** Repairs what kubeadm has undone of a completed stage. Returns what that has to wait for, if anything. */
+  async keepWhole(state: RotationState | undefined): Promise<string | undefined> {
+    const { node, log } = this.#context;
+    const { graph } = node;
+    if (!state?.completedAt || graph === this.#whole) return undefined;
+    const { rotation, stage, ignore } = state;
+    const request = { now: new Date(), ignore, keepKey: (): boolean => true };
+    const { steps, pending } = await planNodeStage(rotatingNode(node.files, state), rotation, stage, request);
+    if (steps.length + pending.length === 0) {
+      this.#whole = graph;
+      return undefined;
+    }
+    if (!this.#repairs.allowed) throw this.#repairs.conflict(`the files of the rotation's ${stage} stage`);
+    const offline = graph.apiServer !== undefined && processOf(graph, "kube-apiserver") === undefined;
+    const wait = await this.enter(stage, { ...this.options(ignore), offline });
+    if (wait) return wait;
+    this.#repairs.record();
+    log.info({ rotation: rotation.id, stage }, "repaired a paused rotation");
+    return undefined;
+  }
+
+  close(): Promise<void> {
+    return this.#turns.end();
+  }
+}

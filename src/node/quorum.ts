@@ -1,0 +1,87 @@
+// Whether this node's etcd member can be spared, asked of the members themselves through etcd's JSON gateway.
+import { KubetrustError, messageOf } from "../input/errors.ts";
+import { listAt, stringAt, valueAt } from "../input/yaml.ts";
+import { parseServer } from "../kubeconfig/read.ts";
+import type { NodeGraph } from "./discover.ts";
+import { postJson, statusOf } from "./handshake.ts";
+import { processOf } from "./restart.ts";
+import { endpointOf, etcdClient } from "./servers.ts";
+
+interface Voter {
+  readonly id: string;
+  readonly name: string;
+  readonly isHealthy: boolean;
+}
+
+interface Membership {
+  readonly isLeader: boolean;
+  /** The voting members on other nodes, by name. */
+  readonly others: readonly Voter[];
+  readonly name: string;
+}
+
+async function ask(node: NodeGraph, path: string, body: object = {}): Promise<unknown> {
+  const dial = { host: "", port: 0, ...endpointOf(node, "etcd"), credential: etcdClient(node) };
+  let answer = await postJson(dial, `/v3/${path}`, body);
+  // Before 3.4.
+  if (answer.status === 404) answer = await postJson(dial, `/v3beta/${path}`, body);
+  if (answer.status !== 200) throw new KubetrustError(`etcd answers ${answer.status} to ${path}`);
+  return answer.body;
+}
+
+/** `/health` reads through the leader, so a member that is cut off or far behind fails it. */
+async function isHealthy(node: NodeGraph, member: unknown): Promise<boolean> {
+  for (const url of listAt(member, "clientURLs")) {
+    const dial = { ...parseServer(String(url)), credential: etcdClient(node) };
+    if ((await statusOf(dial, "/health").catch(() => undefined)) === 200) return true;
+  }
+  return false;
+}
+
+async function membership(node: NodeGraph): Promise<Membership> {
+  const [list, status] = await Promise.all([ask(node, "cluster/member/list"), ask(node, "maintenance/status")]);
+  const own = stringAt(status, "header", "member_id");
+  const voters = listAt(list, "members").filter((member) => valueAt(member, "isLearner") !== true);
+  const others = await Promise.all(
+    voters
+      .filter((member) => stringAt(member, "ID") !== own)
+      .map(async (member): Promise<Voter> => {
+        const id = stringAt(member, "ID") ?? "";
+        return { id, name: stringAt(member, "name") || `member ${id}`, isHealthy: await isHealthy(node, member) };
+      }),
+  );
+  const self = voters.find((member) => stringAt(member, "ID") === own);
+  return {
+    name: stringAt(self, "name") ?? "",
+    isLeader: stringAt(status, "leader") === own,
+    others: others.sort((a, b) => (a.name < b.name ? -1 : 1)),
+  };
+}
+
+/** Why this node's member must not stop now. With one or two members any restart is a pause, so all must be well. */
+export async function quorumObstacle(node: NodeGraph): Promise<string | undefined> {
+  if (!node.materials.has("etcd-server") || processOf(node, "etcd") === undefined) return undefined;
+  try {
+    const { others } = await membership(node);
+    const sick = others.filter((member) => !member.isHealthy).map(({ name }) => name);
+    const quorum = Math.floor((others.length + 1) / 2) + 1;
+    if (sick.length === 0 || others.length - sick.length >= quorum) return undefined;
+    return `etcd would have no quorum without this node, since these members are not healthy: ${sick.join(", ")}`;
+  } catch (error) {
+    return `cannot tell whether etcd's quorum is safe: ${messageOf(error)}`;
+  }
+}
+
+/**
+ * If this node's member leads, makes another the leader and returns its name. A leader that is stopped hands over
+ * only after its clients have left, and writes that were forwarded to one that is killed first time out.
+ */
+export async function handOverLeadership(node: NodeGraph): Promise<string | undefined> {
+  const { name, isLeader, others } = await membership(node);
+  // Nodes take their turns by name, so the first has had its restart. From the first, the last is next to none.
+  const healthy = others.filter((member) => member.isHealthy);
+  const heir = healthy.find((member) => member.name < name) ?? healthy.at(-1);
+  if (!isLeader || !heir) return undefined;
+  await ask(node, "maintenance/transfer-leadership", { targetID: heir.id });
+  return heir.name;
+}
