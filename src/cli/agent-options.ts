@@ -39,10 +39,11 @@ const CERTIFICATES = [
 /** The settings whose values are paths. */
 export const PATH_SETTINGS: readonly string[] = ["config", "alsoUpdate", "ca", "textfile", "root", "certDir"];
 
-class LifetimeOption extends Option {
-  override attributeName(): string {
-    return "lifetimes";
-  }
+/** One flag for each certificate, and one map, `lifetimes`, in the file. */
+function lifetimeOption(): Option {
+  const help = "another lifetime for one certificate (repeatable)";
+  const option = parsedOption("--lifetime <name=duration>", help, parseLifetime);
+  return Object.assign(option, { attributeName: (): string => "lifetimes" });
 }
 
 function parseLifetime(text: string, previous: Record<string, number> = {}): Record<string, number> {
@@ -70,11 +71,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .option("--config <file>", "a YAML file of these settings; a flag wins over it")
     .addOption(validityOption("--validity <duration>", "the lifetime of each certificate, from 1m up", "1y"))
     .addOption(durationOption("--every <duration>", "renew at this interval (default: at two thirds of the lifetime)"))
-    .addOption(
-      new LifetimeOption("--lifetime <name=duration>", "another lifetime for one certificate (repeatable)").argParser(
-        parseLifetime,
-      ),
-    )
+    .addOption(lifetimeOption())
     .addOption(kubeletValidityOption())
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))

@@ -29,6 +29,7 @@ test("the units are printed, and nothing is changed", async () => {
   const before = node.snapshot();
   const unit = await ok(node.kubetrust(["schedule", ...SETTINGS]));
   assert.deepEqual(commandOf(unit, "ExecStart"), [process.execPath, cli, "agent", ...SETTINGS]);
+  assert.match(unit, /^Restart=always$/m);
   assert.equal(await ok(node.kubetrust(["schedule", ...SETTINGS, "--install", "--dry-run"])), unit);
   assert.deepEqual([node.snapshot(), node.systemctlCalls], [before, []]);
 });
