@@ -139,30 +139,21 @@ test("the cluster CA rotates without a failed request, even for a client that tr
   assert.ok(!(await json(node, "doctor")).findings.some(({ code }) => code === "cross-signed-chain"));
 });
 
-test("killed at every rename and resumed, and then aborted in the same way, the cluster fails no request", async () => {
+test("killed again and again and resumed, and then aborted in the same way, the cluster fails no request", async () => {
   const [cas, loop] = [casIn(node), await startRequestLoop(node, { interval: 200 })];
   plane.clearEvents();
   let kills = 0;
   for (const goal of [["--until", "switch"], ["--abort"]]) {
-    // Each run gets as many renames as it takes to get further than the last.
-    const progress = () =>
-      JSON.stringify([node.snapshot("/etc/kubernetes"), node.snapshot("/var/lib")]).replace(
-        /restarted-at: [^\\]*|"\/var\/lib\/kubetrust\/(pending|owed)[^\]]*?\\n"/g,
-        "",
-      );
-    for (let renames = 2; ; kills++) {
-      const before = progress();
-      const { status, stderr } = await node.kubetrust(
-        ["rotate-ca", "--yes", ...goal],
-        withFault({ LAB_FAULT: `rename:${renames}` }),
-      );
-      if (status === 0 || (kills > 0 && /no rotation is under way/.test(stderr))) break;
+    // Each run gets one rename more than the last. offline.test.ts has a kill at every one.
+    for (let renames = 3; ; renames++, kills++) {
+      const fault = withFault({ LAB_FAULT: `rename:${renames}` });
+      const { status, stderr } = await node.kubetrust(["rotate-ca", "--yes", ...goal], fault);
+      if (status === 0) break;
       assert.match(stderr, /lab: fault/);
-      renames = progress() === before ? renames + 1 : 2;
     }
   }
   await plane.ready();
-  assert.ok(kills > 20, `${kills} kills`);
+  assert.ok(kills >= 8, `${kills} kills`);
   assert.deepEqual((await loop.stop()).failures, []);
   assert.deepEqual([casIn(node), plane.crashes], [cas, []]);
   assertStock(node, stock);
