@@ -212,7 +212,11 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
   test("only certificates leave a Secret, and nothing leaves another namespace", async () => {
     const lab = await setUp("leak");
     await (await setUp("elsewhere")).putSecret("root", tlsData(a));
-    await lab.putSecret("mixed", { "tls.crt": `hunter2\n${formatPrivateKey(a.key)}${pem(a)}`, token: "hunter2" });
+    await lab.putSecret("mixed", {
+      ...tlsData(a),
+      "tls.crt": `hunter2\n${formatPrivateKey(a.key)}${pem(a)}`,
+      token: "hunter2",
+    });
     const out = { configMap: { name: "out" } };
     const bundle = await lab.bundle([{ secret: { name: "mixed" } }], [out]);
     await lab.holds("out", pem(a));
