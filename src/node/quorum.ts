@@ -73,15 +73,19 @@ export async function quorumObstacle(node: NodeGraph): Promise<string | undefine
 }
 
 /**
- * If this node's member leads, makes another the leader and returns its name. A leader that is stopped hands over
- * only after its clients have left, and writes that were forwarded to one that is killed first time out.
+ * If this node's member leads, makes another the leader. One that is stopped hands over only after its clients have
+ * left, and writes that were forwarded to a leader that is killed before then time out. It never rejects.
  */
-export async function handOverLeadership(node: NodeGraph): Promise<string | undefined> {
-  const { name, isLeader, others } = await membership(node);
-  // Nodes take their turns by name, so the first has had its restart. From the first, the last is next to none.
-  const healthy = others.filter((member) => member.isHealthy);
-  const heir = healthy.find((member) => member.name < name) ?? healthy.at(-1);
-  if (!isLeader || !heir) return undefined;
-  await ask(node, "maintenance/transfer-leadership", { targetID: heir.id });
-  return heir.name;
+export async function handOverLeadership(node: NodeGraph, progress?: (message: string) => void): Promise<void> {
+  try {
+    const { name, isLeader, others } = await membership(node);
+    // Nodes take their turns by name. An earlier one has had its restart, and the last is the furthest from its own.
+    const healthy = others.filter((member) => member.isHealthy);
+    const heir = healthy.find((member) => member.name < name) ?? healthy.at(-1);
+    if (!isLeader || !heir) return;
+    await ask(node, "maintenance/transfer-leadership", { targetID: heir.id });
+    progress?.(`made ${heir.name} the leader of etcd`);
+  } catch (error) {
+    progress?.(`etcd may have to elect its next leader: ${messageOf(error)}`);
+  }
 }

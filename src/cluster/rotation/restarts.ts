@@ -1,5 +1,5 @@
 // A rotation restarts etcd and the API server only while the other nodes can carry the cluster.
-import { KubetrustError, messageOf } from "../../input/errors.ts";
+import { KubetrustError } from "../../input/errors.ts";
 import type { ChangeOptions } from "../../node/apply.ts";
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
@@ -27,11 +27,7 @@ export function whileQuorumIsSafe(
         fix: `bring etcd back to health and run this again, or accept an outage with --ignore ${QUORUM}`,
       });
     }
-    if (consumer !== "etcd") return;
-    await handOverLeadership(node).then(
-      (heir) => heir && progress?.(`made ${heir} the leader of etcd`),
-      (error: unknown) => progress?.(`etcd will have to elect its next leader: ${messageOf(error)}`),
-    );
+    if (consumer === "etcd") await handOverLeadership(node, progress);
   }
 
   return (consumer, restart) => {

@@ -3,7 +3,7 @@ import { KubetrustError } from "../../input/errors.ts";
 import { applyPlan } from "../../node/apply.ts";
 import { ailment } from "../../node/health.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
-import { quorumObstacle } from "../../node/quorum.ts";
+import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
 import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { governed } from "../../trust/policy.ts";
@@ -91,6 +91,7 @@ export function restartDuty(context: Context): Duty {
         continue;
       }
       if (obstacle) log.warn({ component: consumer, obstacle }, "expiry is near, so the restart goes ahead");
+      if (needsTurn && consumer === "etcd") await handOverLeadership(node.graph, (text) => log.info(text));
       const why = await restart(consumer).catch((error: unknown) => {
         failures.push(error);
         if (needsTurn) sick.add(consumer);

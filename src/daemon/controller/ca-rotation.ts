@@ -19,7 +19,7 @@ type Stored = CARotation & Declared<CARotation["spec"], RotationStatus>;
 /** Every agent hears each change of status, so reports are gathered for this many milliseconds a node. */
 const GATHERING = 1;
 
-export const caRotations: Reconciler = { name: "carotation", start };
+export const caRotations: Reconciler = { name: "CARotation", start };
 
 function start(context: Context): Work {
   const rotations = new Declarations<Stored>(context, CA_ROTATIONS, undefined);

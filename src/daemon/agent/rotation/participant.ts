@@ -47,6 +47,7 @@ export class Participant {
   /** What the API has been told, so that nothing is written twice. */
   readonly #told = { report: "", stage: "" };
   #problem: string | undefined;
+  #isHeld = false;
 
   constructor(context: Context, stages: Stages, id: string) {
     this.id = id;
@@ -110,6 +111,12 @@ export class Participant {
     const stage = stageFor(member, { stage: state.stage, complete }, orders, spec);
     if (!stage) return {};
     const hold = stage === state.stage ? undefined : await this.#hold(graph, state, stage, resource);
+    if (!hold && this.#isHeld) {
+      // A stage takes minutes, in which the rotation should not seem held.
+      this.#problem = undefined;
+      await this.#report(resource);
+    }
+    this.#isHeld = hold !== undefined;
     if (!hold) return soon(await this.#stages.enter(stage, options));
     const problem = withFix(hold.message, hold.setting && `see spec.${hold.setting}`);
     const again = later(new Date(), hold.until ? MINUTE : hold.setting && !hold.nodes ? 30 * SECOND : 3 * SECOND);
