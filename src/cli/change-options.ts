@@ -44,7 +44,7 @@ export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOpti
 }
 
 /** The fields that every changing command has in its JSON. */
-export function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
+function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
   return { dryRun, plan: plan.steps.map(describeStep), ...outcome };
 }
 

@@ -4,7 +4,7 @@ export { cli, program, repository, scratch } from "./context.ts";
 export { API_ONLY, type ControlPlane, startControlPlane } from "./control-plane.ts";
 export { runGuide } from "./guide.ts";
 export { startHAProxy } from "./haproxy.ts";
-export { bootstrapToken, createNode, createWorker, fillCluster, registerNode } from "./kubeadm.ts";
+export { bootstrapToken, createNode, createWorker, registerNode } from "./kubeadm.ts";
 export { bootstrapKubelet, kubeletsView, rotateKubelet } from "./kubelet.ts";
 export { addAddress, addHost } from "./network.ts";
 export { LabNode } from "./node.ts";

@@ -4,7 +4,7 @@ import { parse } from "yaml";
 import { type LabNode, ok } from "../harness/lab.ts";
 import { assertWhole, CONFS, certificatesIn, confPath, PKI, trustedBy } from "../node/tree.ts";
 
-export const MANAGER = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
+const MANAGER = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
 export const prints = (certificates) => certificates.map(({ fingerprint256 }) => fingerprint256);
 export const casIn = (node: LabNode, name = "ca") => prints(certificatesIn(node.read(`${PKI}/${name}.crt`)));
 export const pinOf = ({ publicKey }) =>
