@@ -4,6 +4,7 @@ import { isDeepStrictEqual } from "node:util";
 import { formatDuration, formatTime, SECOND } from "../input/duration.ts";
 import { KubetrustError, messageOf } from "../input/errors.ts";
 import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
+import { allOf, locationsOf, type Material } from "../trust/model.ts";
 import { afterSteps, type Plan, requireSafe, type Step } from "../trust/plan.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
 import type { NodeFiles } from "./files.ts";
@@ -126,6 +127,7 @@ class Run {
   #write(step: Extract<Step, { action: "write" }>, following: readonly Step[]): void {
     const node = this.#node;
     const { command, undoes } = this.#options;
+    this.#requireAsRead([...step.materials, ...allOf(node, "authority")]);
     const journal = commit(node.files, fileWrites(node, step.materials, step.files), {
       command,
       reason: step.reason,
@@ -141,6 +143,16 @@ class Run {
     this.#last = journal;
     this.outcome.backup = journal.id;
     this.outcome.changed.push(...journal.files.map(({ path }) => path));
+  }
+
+  /** Planning takes time and kubeadm takes no lock. A certificate for a key that it has replaced would stop a server. */
+  #requireAsRead(materials: readonly Material[]): void {
+    const { files, contents } = this.#node;
+    for (const path of new Set(materials.flatMap(locationsOf).map((location) => location.path))) {
+      const planned = contents.get(path);
+      if (!planned || files.read(path)?.equals(planned) || this.outcome.changed.includes(files.realPath(path))) continue;
+      throw new KubetrustError(`another program has changed ${path} since it was read`, { fix: "run this again" });
+    }
   }
 
   #debt({ consumer, reason, flags }: Debt): Debt {

@@ -26,6 +26,8 @@ export interface DiscoveryOptions {
 /** One machine's trust graph, with where it came from. */
 export interface NodeGraph extends TrustGraph {
   readonly files: NodeFiles;
+  /** What each file held when it was read, by node path. */
+  readonly contents: ReadonlyMap<string, Buffer>;
   readonly options: DiscoveryOptions;
   readonly certDir: string;
   /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
@@ -53,6 +55,7 @@ export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): Node
   return {
     ...reader.graph([...COMPONENTS, "kubelet"]),
     files,
+    contents: reader.contents,
     options,
     certDir,
     isDetached,

@@ -1,0 +1,49 @@
+// needs: kubernetes
+// takes: 10s
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { before, test } from "node:test";
+import { changeNode } from "../../src/node/apply.ts";
+import { NodeFiles } from "../../src/node/files.ts";
+import { planRenewal } from "../../src/trust/renewal.ts";
+import { createNode, ok } from "../harness/lab.ts";
+import { assertWhole, PKI, pairOf } from "./tree.ts";
+
+let stock;
+before(async () => {
+  stock = await createNode();
+});
+
+function link(node, path, target) {
+  fs.rmSync(node.path(`${PKI}/${path}`));
+  fs.symlinkSync(target, node.path(`${PKI}/${path}`));
+}
+
+test("a key that kubeadm replaces while a renewal is being planned gets no certificate of the old key", async () => {
+  const node = stock.clone();
+  const planner = async (graph) => {
+    const plan = await planRenewal(graph, { names: ["etcd-server"], keepKey: () => true, now: new Date() });
+    await ok(node.kubeadm(["certs", "renew", "etcd-server", "--config", node.kubeadmConfig]));
+    return plan;
+  };
+  const error = await changeNode(new NodeFiles(node.root), {}, planner, { command: "renew" }).catch((each) => each);
+  assertWhole(node);
+  assert.match(error.message, /another program has changed .*etcd\/server\.crt/);
+});
+
+test("a key that two certificates share through a link is kept", async () => {
+  const node = stock.clone();
+  node.write(`${PKI}/etcd/peer.crt`, node.read(`${PKI}/etcd/server.crt`));
+  link(node, "etcd/peer.key", "server.key");
+  await ok(node.kubetrust(["renew", "etcd-server"]));
+  assertWhole(node);
+});
+
+test("a certificate and a key that are links to one file both stay in it", async () => {
+  const node = stock.clone();
+  node.write(`${PKI}/apiserver.pem`, pairOf(node, "apiserver").join(""));
+  for (const path of ["apiserver.crt", "apiserver.key"]) link(node, path, "apiserver.pem");
+  await ok(node.kubetrust(["renew", "apiserver", "--keep-key"]));
+  assert.match(node.read(`${PKI}/apiserver.pem`), /BEGIN CERTIFICATE.*PRIVATE KEY/s);
+  assertWhole(node);
+});
