@@ -46,6 +46,8 @@ export class GraphReader {
   readonly #reloads = new Map<string, Map<string, Reload>>();
   /** Each stored thing is one material, however many flags name it. */
   readonly #names = new Map<string, string>();
+  /** By real path, the first path that led to a file. */
+  readonly #paths = new Map<string, string>();
   readonly #parsed = new Map<string, Certificates>();
 
   constructor(files: NodeFiles) {
@@ -123,6 +125,15 @@ export class GraphReader {
     return name;
   }
 
+  /** Planners compare paths to see that two things share a file, so links to one file all get the same path. */
+  #shared(name: string, source: Location): Location {
+    if (source.entry !== undefined) return locationOf(source);
+    const real = this.attempt(name, source, () => this.files.realPath(source.path)) ?? source.path;
+    const path = this.#paths.get(real) ?? source.path;
+    this.#paths.set(real, path);
+    return { path };
+  }
+
   bundle(name: string, source: Source): string {
     return this.#once("bundle", name, source, () => {
       const certificates = this.#certificates(name, source);
@@ -137,7 +148,7 @@ export class GraphReader {
           ? parsePublicKeys
           : (bytes: Buffer, shownAs: string): KeyObject[] => [parsePrivateKey(bytes, shownAs)];
       const keys = this.parse(name, { path }, parse);
-      return keys && { kind: "token-keys", name, location: { path }, keys };
+      return keys && { kind: "token-keys", name, location: this.#shared(name, { path }), keys };
     });
   }
 
@@ -167,7 +178,7 @@ export class GraphReader {
       kind: "authority",
       name,
       location: { path },
-      keyLocation: { path: keyPath },
+      keyLocation: this.#shared(name, { path: keyPath }),
       certificate,
       chain: certificates.length > 1 ? issuersOf(certificate, certificates) : [],
       crossSigned: crossSigned?.[0].keyId === certificate.keyId ? crossSigned : undefined,
@@ -193,8 +204,8 @@ export class GraphReader {
       return {
         kind: "credential",
         name,
-        location: locationOf(source),
-        keyLocation: locationOf(keySource),
+        location: this.#shared(name, source),
+        keyLocation: this.#shared(name, keySource),
         certificate,
         chain,
         key: this.parse(name, keySource, parsePrivateKey),
