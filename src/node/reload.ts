@@ -11,8 +11,8 @@ export function isAtLeast(version: Version | undefined, major: number, minor: nu
 
 /** How soon a process of this version notices a new file. An old or unknown version notices nothing. */
 export function reloadRule(use: Use, version: Version | undefined): Reload {
-  // The API server has watched its files since 1.22; from 1.17 it polled them once a minute.
-  const watched = isAtLeast(version, 1, 22) ? 2 * SECOND : MINUTE;
+  // The API server has watched its files since 1.23; from 1.17 it polled them once a minute.
+  const watched = isAtLeast(version, 1, 23) ? 2 * SECOND : MINUTE;
   switch (use) {
     case "serving":
     case "client-ca":
