@@ -150,7 +150,8 @@ class Run {
     const { files, contents } = this.#node;
     for (const path of new Set(materials.flatMap(locationsOf).map((location) => location.path))) {
       const planned = contents.get(path);
-      if (!planned || files.read(path)?.equals(planned) || this.outcome.changed.includes(files.realPath(path))) continue;
+      if (!planned || files.read(path)?.equals(planned) || this.outcome.changed.includes(files.realPath(path)))
+        continue;
       throw new KubetrustError(`another program has changed ${path} since it was read`, { fix: "run this again" });
     }
   }
