@@ -5,7 +5,7 @@ import { decodeText } from "../input/text.ts";
 import { readNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { type CreateRequest, createKubeconfig, type Pair } from "../node/kubeconfig-create.ts";
-import { readBytes } from "../node/read-file.ts";
+import { MAX_BYTES, readBytes } from "../node/read-file.ts";
 import { parseCertificates } from "../x509/certificate.ts";
 import { type KeyType, parsePrivateKey } from "../x509/key.ts";
 import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
@@ -111,7 +111,9 @@ async function runSigned(flags: SigningFlags): Promise<void> {
 
 async function runBootstrap(flags: BootstrapFlags): Promise<void> {
   const { tokenFile, clientCert, clientKey } = flags;
-  const token = (tokenFile === undefined ? flags.token : decodeText(readBytes(tokenFile)))?.trim();
+  // The name is not quoted: it may be the token itself.
+  const stored = tokenFile === undefined ? undefined : readBytes(tokenFile, MAX_BYTES, "the file of --token-file");
+  const token = (stored ? decodeText(stored) : flags.token)?.trim();
   if (clientCert !== undefined) await print(flags, { pair: await readPair(clientCert, clientKey, flags) });
   else if (token === undefined)
     throw new InputError("a bootstrap kubeconfig needs --token, --token-file or --client-cert");

@@ -27,6 +27,11 @@ export function shellQuote(word: string): string {
   return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
 }
 
+/** Whether what should name a file is the file's content: PEM, or PEM in base64. It may be a key, so never quote it. */
+export function isPemContent(name: string): boolean {
+  return /-----BEGIN |LS0tLS1CRUdJTi/.test(name);
+}
+
 /** The bytes of a base64 field. Line breaks are allowed, as in Go; any other stray character is an error. */
 export function decodeBase64(text: string, source: string): Buffer {
   if (text.includes("-----BEGIN")) {

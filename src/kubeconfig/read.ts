@@ -1,5 +1,6 @@
 import { InputError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
+import { isPemContent } from "../input/text.ts";
 import { isMapping, listAt, parseYaml, stringAt, valueAt } from "../input/yaml.ts";
 
 /** PEM that a kubeconfig embeds (still in base64), or names by a path that may be relative to the kubeconfig. */
@@ -69,12 +70,12 @@ export function parseKubeconfig(text: string, source: string): Kubeconfig {
       tlsServerName: stringAt(cluster, "tls-server-name"),
       insecureSkipTlsVerify: valueAt(cluster, "insecure-skip-tls-verify") === true,
       proxyUrl: stringAt(cluster, "proxy-url"),
-      authorities: pemField(cluster, "certificate-authority"),
+      authorities: pemField(cluster, "certificate-authority", source),
     })),
     users: entries("users", "user", (user, name) => ({
       name,
-      certificate: pemField(user, "client-certificate"),
-      key: pemField(user, "client-key"),
+      certificate: pemField(user, "client-certificate", source),
+      key: pemField(user, "client-key", source),
       token: stringAt(user, "token"),
     })),
     contexts: entries("contexts", "context", (context, name) => ({
@@ -93,11 +94,13 @@ export function nameAt(value: unknown, key: string): string | undefined {
   return typeof name === "number" ? String(name) : stringAt(value, key);
 }
 
-function pemField(entry: unknown, field: string): PemField | undefined {
+function pemField(entry: unknown, field: string, source: string): PemField | undefined {
   const data = stringAt(entry, `${field}-data`);
   const path = stringAt(entry, field);
   if (data !== undefined) return { data };
-  return path === undefined ? undefined : { path };
+  if (path === undefined) return undefined;
+  if (!isPemContent(path)) return { path };
+  throw new InputError(`${source}: ${field} holds PEM, which belongs under ${field}-data, in base64`);
 }
 
 export interface Selection {

@@ -1,5 +1,6 @@
 import { closeSync, openSync, readSync } from "node:fs";
 import { codeOf, InputError, messageOf } from "../input/errors.ts";
+import { isPemContent } from "../input/text.ts";
 
 const MIB = 1024 * 1024;
 export const MAX_BYTES: number = 16 * MIB;
@@ -24,6 +25,11 @@ const scratch = Buffer.allocUnsafe(64 * 1024);
 
 /** The bytes of a file, a pipe or (for `-`) standard input, up to a limit. Errors call it `shownAs`. */
 export function readBytes(path: string, maxBytes: number = MAX_BYTES, shownAs: string = path): Buffer {
+  if (isPemContent(path)) {
+    throw new InputError("a certificate or key is given where the name of its file is expected", {
+      fix: "save it in a file, and give that file's name",
+    });
+  }
   const name = path === "-" ? "standard input" : shownAs;
   const chunks: Buffer[] = [];
   let size = 0;

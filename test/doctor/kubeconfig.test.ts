@@ -223,3 +223,21 @@ test("on OpenShift's paths both kubeconfigs gain the CA, and the kubelet's clien
   assert.equal(worker.read(clientCa), before);
   assert.deepEqual(await doctor(worker, "--named-cert", "chain.pem", "--cluster-ca", "cluster.pem"), []);
 });
+
+test("a key or token that stands in place of its file's name is never printed", async () => {
+  const key = formatPrivateKey(ca.key);
+  const node = plain.clone();
+  editFile(node, "/etc/kubernetes/admin.conf", "client-key-data:", "client-key:");
+  const cases = [
+    [node.kubetrust(["doctor"]), /client-key holds PEM.*client-key-data/s],
+    [node.kubetrust(["status"]), /client-key holds PEM/],
+    [create(plain, "admin", "--signer", "cluster.pem", "--signer-key", key), /name of its file/],
+    [create(plain, "admin", "--signer", "cluster.pem", "--signer-key", btoa(key)), /name of its file/],
+    [create(plain, "bootstrap", "--token-file", "abcdef.hunter2"), /--token-file: no such file/],
+  ] as const;
+  for (const [pending, cause] of cases) {
+    const { stdout, stderr } = await pending;
+    assert.match(stdout + stderr, cause);
+    assert.doesNotMatch(stdout + stderr, /BEGIN|LS0tLS1CRUdJTi|hunter2/);
+  }
+});
