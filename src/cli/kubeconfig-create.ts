@@ -99,13 +99,13 @@ async function print(flags: Flags, credential: CreateRequest["credential"]): Pro
 }
 
 async function runSigned(flags: SigningFlags): Promise<void> {
-  const { name, group = [], validity, keyType, signerKey } = flags;
-  if ([name, ...group].some((word) => word?.trim() === "")) throw new InputError("--name and --group can't be empty");
+  const { name, validity, keyType, signerKey } = flags;
+  const groups = (flags.group ?? []).flatMap((list) => list.split(",")).map((group) => group.trim());
+  if ([name, ...groups].some((word) => word?.trim() === "")) throw new InputError("--name and --group can't be empty");
   const source = flags.signer ?? (signerKey && flags.clusterCa);
   if (signerKey && !source) throw new InputError("--signer-key needs --signer or --cluster-ca");
   const signer = source ? await readPair(source, signerKey, flags) : undefined;
-  const user =
-    name === undefined ? undefined : { commonName: name, organizations: group.flatMap((list) => list.split(",")) };
+  const user = name === undefined ? undefined : { commonName: name, organizations: groups };
   await print(flags, { user, validity, keyType, signer });
 }
 

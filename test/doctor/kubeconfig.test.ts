@@ -87,7 +87,7 @@ test("a server name that no certificate covers is refused", async () => {
 
 test("a user has the name, groups and lifetime that were asked for", async () => {
   const certificate = clientOf(
-    await ok(create(plain, "user", "--name", "Zoë: #1", "--group", "a,b", "--validity", "8h")),
+    await ok(create(plain, "user", "--name", "Zoë: #1", "--group", "a, b", "--validity", "8h")),
   );
   assert.equal(certificate.subject, "O=a, O=b, CN=Zoë: #1");
   assert.ok(Math.abs(certificate.notAfter.getTime() - Date.now() - 8 * HOUR) < HOUR / 10);
