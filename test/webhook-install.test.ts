@@ -215,3 +215,9 @@ test("bad input ends with status 2, a cause, and no output", async () => {
     assert.match(stderr, message);
   }
 });
+
+test("manifests whose lines end in CR alone give the same output", async () => {
+  const first = await ok(install(WRITTEN));
+  writeFileSync(join(home, "first.yaml"), first);
+  assert.equal(await ok(install(WRITTEN.replaceAll("\n", "\r"), "--reuse", "first.yaml")), first);
+});

@@ -1,5 +1,5 @@
 import { InputError } from "./errors.ts";
-import { formatYaml, isMapping, listAt, type Mapping, parseYamlDocuments, stringAt } from "./yaml.ts";
+import { formatYaml, isMapping, listAt, type Mapping, parseYamlDocuments, stringAt, withLineFeeds } from "./yaml.ts";
 import { editYaml } from "./yaml-edit.ts";
 
 /** For all the files of one run together. */
@@ -20,7 +20,9 @@ function objectsIn(value: unknown): Mapping[] {
   return isList ? listAt(value, "items").flatMap(objectsIn) : [value];
 }
 
-export function parseManifests(text: string, source: string): ManifestFile {
+export function parseManifests(written: string, source: string): ManifestFile {
+  // kubectl finds the documents of a stream by line feeds alone.
+  const text = withLineFeeds(written);
   const objects = parseYamlDocuments(text, source, LIMITS).flatMap(({ value, tree, lineOf }) => {
     if (value !== null && stringAt(value, "kind") === undefined) {
       throw new InputError(`${source}, line ${lineOf([])}: not a Kubernetes object, since it has no kind`, {

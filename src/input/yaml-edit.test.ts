@@ -21,6 +21,7 @@ const cases = [
     (v) => delete v.l[0].a,
     "l:\n- # kept\n  b: 2\n",
   ],
+  ["a key is added, with CR alone", "m:\r  k: 1\rz: 2\r", (v) => (v.m.o = "p"), "m:\r  k: 1\r  o: p\rz: 2\r"],
   ["the last key of a map goes", "m:\n  a: 1\nz: 2\n", (v) => delete v.m.a, "m: {}\nz: 2\n"],
   ["a list item goes", "l:\n- a\n- b\n- c # c\n", (v) => v.l.splice(1, 1), "l:\n- a\n- c # c\n"],
   ["a list grows", "l:\n  - a\nz: 1\n", (v) => v.l.push("--b=c"), "l:\n  - a\n  - --b=c\nz: 1\n"],

@@ -139,8 +139,9 @@ function join(text: string, node: YAMLMap | YAMLSeq, entries: readonly Entry[], 
   const kept = entries.map((entry, index) =>
     entry.text === undefined ? gapAfter(entry, index).replace(/^.*\s*/, "") : entry.text + gapAfter(entry, index),
   );
-  const lineStart = text.lastIndexOf("\n", first) + 1;
-  const lineEnd = text[text.indexOf("\n") - 1] === "\r" ? "\r\n" : "\n";
+  let lineStart = first;
+  while (lineStart > 0 && text[lineStart - 1] !== "\n" && text[lineStart - 1] !== "\r") lineStart--;
+  const lineEnd = /\r\n?|\n/.exec(text)?.[0] ?? "\n";
   const newLine = lineEnd + " ".repeat(first - lineStart);
   const body = entries.at(-1)?.text === undefined ? kept.join("").trimEnd() : kept.join("");
   const lines = added.flatMap((item) => item.trimEnd().split("\n"));

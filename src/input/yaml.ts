@@ -78,6 +78,11 @@ function kubernetesTags(tags: Tags): Tags {
   });
 }
 
+/** To Go's YAML reader, a carriage return alone ends a line too. Every offset stays as it was. */
+export function withLineFeeds(text: string): string {
+  return text.replace(/\r(?!\n)/g, "\n");
+}
+
 /** Every document of a YAML or JSON text, read as Kubernetes reads it. No error quotes the text, which may hold keys. */
 export function parseYamlDocuments(text: string, source: string, options: YamlOptions = {}): YamlDocument[] {
   const maxBytes = options.maxBytes ?? 4 * MIB;
@@ -98,8 +103,7 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
   const parser = new Parser(lines.addNewLine);
   function* tokens(): Generator<CST.Token> {
     let count = 0;
-    // To Go, a carriage return alone ends a line too. The library would read on, to the end of a comment.
-    for (const lexeme of new Lexer().lex(text.replace(/\r(?!\n)/g, "\n"))) {
+    for (const lexeme of new Lexer().lex(withLineFeeds(text))) {
       for (const token of parser.next(lexeme))
         yield token.type === "error" ? invalid(token.offset, token.message) : token;
       if (parser.stack.length > MAX_DEPTH + 2) refuse(parser.offset, TOO_DEEP);
