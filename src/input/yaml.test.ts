@@ -137,3 +137,8 @@ test("any text is data or an InputError that quotes no value, and an edit is exa
   );
   for (const [outcome, times] of Object.entries(outcomes)) assert.ok(times > 100, `${outcome}: ${times}`);
 });
+
+test("what was pasted from a web page is named", () => {
+  assert.throws(() => read("```yaml\na: 1\n```\n"), /line 1: .*Markdown code fence/);
+  assert.throws(() => read("a: 1\nb:\u00a02\nc: 3\n"), /line 2: .*no-break space/);
+});

@@ -78,6 +78,12 @@ function kubernetesTags(tags: Tags): Tags {
   });
 }
 
+/** What copying from a web page leaves in a line, of which the library reports only the consequence. */
+function pastingFault(line: string): string | undefined {
+  if (line.startsWith("```")) return "a Markdown code fence";
+  return /^[ -]*\u00a0|:\u00a0/.test(line) ? "a no-break space (U+00A0) in place of a space" : undefined;
+}
+
 /** To Go's YAML reader, a carriage return alone ends a line too. Every offset stays as it was. */
 export function withLineFeeds(text: string): string {
   return text.replace(/\r(?!\n)/g, "\n");
@@ -97,8 +103,10 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
 
   const maxTokens = Math.ceil((maxBytes / MIB) * TOKENS_PER_MIB);
   const maxDocuments = Math.ceil((maxBytes / MIB) * DOCUMENTS_PER_MIB);
-  const invalid = (offset: number, message: string): never =>
-    refuse(offset, `not valid YAML: ${message.replace(/: .*/s, "").slice(0, 100)}`);
+  const invalid = (offset: number, message: string): never => {
+    const line = text.slice(lines.lineStarts[lines.linePos(offset).line - 1]).split(/[\r\n]/, 1)[0] ?? "";
+    return refuse(offset, `not valid YAML: ${pastingFault(line) ?? message.replace(/: .*/s, "").slice(0, 100)}`);
+  };
 
   const parser = new Parser(lines.addNewLine);
   function* tokens(): Generator<CST.Token> {
