@@ -6,7 +6,7 @@ import { checkServerIdentity, createSecureContext } from "node:tls";
 import { formatDuration, SECOND } from "../input/duration.ts";
 import { codeOf, InputError, KubetrustError, messageOf } from "../input/errors.ts";
 import { stringAt } from "../input/yaml.ts";
-import { parseServer } from "../kubeconfig/read.ts";
+import { parseServer, serverPrefix } from "../kubeconfig/read.ts";
 
 export interface Credentials {
   /** PEM. */
@@ -92,8 +92,7 @@ export class Transport {
 
   constructor(connection: Connection) {
     this.#connection = connection;
-    const prefix = connection.server.trim().replace(/^(https:\/\/)?[^/]*|\/+$/g, "");
-    this.#target = { ...parseServer(connection.server), prefix };
+    this.#target = { ...parseServer(connection.server), prefix: serverPrefix(connection.server) };
     connection.signal?.addEventListener("abort", () => this.close(), { once: true });
     this.#closed = connection.signal?.aborted ?? false;
   }

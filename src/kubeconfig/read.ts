@@ -142,6 +142,11 @@ export function parseServer(server: string): Endpoint {
   return { host: url.hostname.replace(/^\[|\]$/g, ""), port: Number(url.port || 443) };
 }
 
+/** The path of a server URL, under which a proxy such as Rancher's serves the API. It is usually empty. */
+export function serverPrefix(server: string): string {
+  return server.trim().replace(/^(https:\/\/)?[^/]*|\/+$/g, "");
+}
+
 export function formatServer({ host, port }: Endpoint): string {
   return `https://${host.includes(":") ? `[${host}]` : host}:${port}`;
 }

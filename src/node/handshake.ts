@@ -5,7 +5,7 @@ import { text } from "node:stream/consumers";
 import { connect, type TLSSocket } from "node:tls";
 import { formatDuration, SECOND } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
-import type { Endpoint } from "../kubeconfig/read.ts";
+import { type Endpoint, formatServer } from "../kubeconfig/read.ts";
 import { Certificate, type Certificates, formatCertificates } from "../x509/certificate.ts";
 import { formatPrivateKey } from "../x509/key.ts";
 
@@ -110,7 +110,7 @@ export function verifiedStatusOf(
   token: string | undefined,
   accepts: (certificates: Certificates) => boolean,
 ): Promise<number | undefined> {
-  return withConnection(dial, (socket) =>
-    accepts(presented(socket, dial)) ? get(socket, path, token ? { authorization: `Bearer ${token}` } : {}) : undefined,
-  );
+  // A proxy before the API server chooses its backend by this header.
+  const headers = { host: new URL(formatServer(dial)).host, ...(token && { authorization: `Bearer ${token}` }) };
+  return withConnection(dial, (socket) => (accepts(presented(socket, dial)) ? get(socket, path, headers) : undefined));
 }

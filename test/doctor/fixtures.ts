@@ -17,10 +17,12 @@ export const NAME = "api.corp.example";
 /** An HTTPS server on the loopback, which records what each client shows it. */
 export async function serve({ certificate, key, chain = [] }, status = 200, options = {}) {
   const seen: string[] = [];
+  const requested: string[] = [];
   const identity = { key: formatPrivateKey(key), cert: formatCertificates([certificate, ...chain]) };
   const tls = { ...identity, ciphers: "DEFAULT@SECLEVEL=0", requestCert: true, rejectUnauthorized: false, ...options };
   const server = createServer(tls, (request, response) => {
     seen.push(`request ${request.headers.authorization ?? ""}`.trim());
+    requested.push(`https://${request.headers.host}${request.url}`);
     response.writeHead(status).end("ok");
   });
   server.on("secureConnection", (socket) => {
@@ -28,7 +30,12 @@ export async function serve({ certificate, key, chain = [] }, status = 200, opti
     if (subject) seen.push(`certificate ${subject.CN}`);
   });
   await once(server.listen(0, "127.0.0.1").unref(), "listening");
-  return { url: `https://127.0.0.1:${(server.address() as AddressInfo).port}`, seen, close: () => server.close() };
+  return {
+    url: `https://127.0.0.1:${(server.address() as AddressInfo).port}`,
+    seen,
+    requested,
+    close: () => server.close(),
+  };
 }
 
 export function kubeconfigFor(server: string, trusted, options = {}): string {

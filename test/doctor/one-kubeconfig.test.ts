@@ -94,3 +94,10 @@ test("--context chooses the entry, and a mistyped one or a missing file is bad i
   assert.deepEqual([mistyped.status, /u@c/.test(mistyped.stderr)], [2, true]);
   assert.equal((await kubetrust(["doctor", "--kubeconfig", `${path}x`])).status, 2);
 });
+
+test("behind a proxy, the token goes to the host and path of the kubeconfig's server", async () => {
+  const server = await serve(corp.leaf);
+  const url = `${server.url}/k8s/clusters/c-1`;
+  assert.deepEqual(await check(save(kubeconfigFor(url, [corp.root.certificate], named))), []);
+  assert.deepEqual(server.requested, [`${url}/api`]);
+});

@@ -1,7 +1,7 @@
 // Handshakes: what each server really presents, added to the graph for the same checks to judge.
 import { formatTime } from "../../input/duration.ts";
 import { InputError, messageOf } from "../../input/errors.ts";
-import { formatServer, parseServer, verifiedName } from "../../kubeconfig/read.ts";
+import { formatServer, parseServer, serverPrefix, verifiedName } from "../../kubeconfig/read.ts";
 import { faultsBetween, linkFaults } from "../../trust/links.ts";
 import { allOf, type Bundle, find, type Link, withMaterials } from "../../trust/model.ts";
 import type { Certificates } from "../../x509/certificate.ts";
@@ -186,8 +186,9 @@ async function checkAccepted(exam: Examination, { link, dial, client }: Route, t
   const roots: Bundle["certificates"] = find(node, "bundle", link.bundle)?.certificates ?? [];
   const accepts = ([leaf, ...intermediates]: Certificates): boolean =>
     verifyChain(leaf, { intermediates, roots, usage: "server", name: link.name, now }).faults.length === 0;
+  const path = `${serverPrefix(client.cluster.server)}/api`;
   try {
-    if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, "/api", client.token, accepts)) !== 401)
+    if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, path, client.token, accepts)) !== 401)
       return [];
   } catch (error) {
     return [silentRoute(exam, { link, dial, client }, messageOf(error))];
