@@ -6,7 +6,14 @@ import { MINUTE } from "../input/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../input/errors.ts";
 import { decodeBase64, decodeText } from "../input/text.ts";
 import { isMapping, listAt, type Mapping, parseYaml, stringAt, valueAt } from "../input/yaml.ts";
-import { type Kubeconfig, nameAt, type PemField, parseKubeconfig, selectContext } from "../kubeconfig/read.ts";
+import {
+  type ClusterEntry,
+  type Kubeconfig,
+  nameAt,
+  type PemField,
+  parseKubeconfig,
+  selectContext,
+} from "../kubeconfig/read.ts";
 import { readBytes } from "../node/read-file.ts";
 import { formatCertificates, parseCertificates } from "../x509/certificate.ts";
 import { formatPrivateKey, parsePrivateKey } from "../x509/key.ts";
@@ -78,6 +85,14 @@ function readConfig(path: string, text: string): ConfigFile {
   return { ...parseKubeconfig(text, path), raw: parseYaml(text, path).value };
 }
 
+/** The body of a named entry, such as a `user` of `users`. */
+function entryOf(parent: unknown, kind: string, name: string | undefined): unknown {
+  return valueAt(
+    listAt(parent, `${kind}s`).find((each) => nameAt(each, "name") === name),
+    kind,
+  );
+}
+
 /** Of several files, the first that has an entry wins, and the entry's paths are relative to that file. */
 function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | undefined): Found {
   const merged: Kubeconfig = {
@@ -88,15 +103,17 @@ function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | und
     currentContext: files.find(({ currentContext }) => currentContext)?.currentContext,
   };
   const { context, cluster, user } = selectContext(merged, contextName);
-  const clusterFile = files.find(({ clusters }) => clusters.includes(cluster))?.source ?? "";
+  const clusterFile = files.find(({ clusters }) => clusters.includes(cluster));
   const userFile = files.find(({ users }) => user && users.includes(user));
   const source = userFile?.source ?? "";
-  const entry = listAt(userFile?.raw, "users").find((each) => nameAt(each, "name") === user?.name);
-  const raw = valueAt(entry, "user");
+  const raw = entryOf(userFile?.raw, "user", user?.name);
   if (cluster.proxyUrl) {
-    throw new InputError(`${clusterFile}: cluster "${cluster.name}" has a proxy-url, which kubetrust does not use`, {
-      fix: "forward a local port to the API server, and name it in server and tls-server-name",
-    });
+    throw new InputError(
+      `${clusterFile?.source}: cluster "${cluster.name}" has a proxy-url, which kubetrust does not use`,
+      {
+        fix: "forward a local port to the API server, and name it in server and tls-server-name",
+      },
+    );
   }
 
   const read = (field: PemField, file: string, name: string): [Buffer, string] => {
@@ -112,12 +129,16 @@ function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | und
     key: user?.key && formatPrivateKey(parsePrivateKey(...read(user.key, source, "client-key"))),
     token: tokenFile ? readText(resolve(dirname(source), tokenFile)) : user?.token,
   });
-  const plugin = isMapping(raw) && !user?.token ? pluginOf(raw, source, cluster.server) : undefined;
+  const ca = certificates(cluster.authorities, clusterFile?.source ?? "", "certificate-authority");
+  // As in kubectl, a plugin is not asked where the user has a credential already.
+  const hasCredential = user?.token ?? tokenFile ?? (user?.certificate && user.key);
+  const plugin =
+    isMapping(raw) && !hasCredential ? pluginOf(raw, source, clusterInfo(cluster, ca, clusterFile)) : undefined;
   const changes = plugin || tokenFile || (user?.certificate && "path" in user.certificate);
   const impersonated = stringAt(raw, "as");
   const connection: Connection = {
     server: cluster.server,
-    ca: certificates(cluster.authorities, clusterFile, "certificate-authority"),
+    ca,
     tlsServerName: cluster.tlsServerName,
     insecureSkipTlsVerify: cluster.insecureSkipTlsVerify,
     ...stored(),
@@ -127,6 +148,17 @@ function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | und
       : undefined,
   };
   return { connection, namespace: context.namespace };
+}
+
+/** What `provideClusterInfo` promises a plugin. */
+function clusterInfo(cluster: ClusterEntry, ca: string | undefined, file: ConfigFile | undefined): Mapping {
+  return {
+    server: cluster.server,
+    "tls-server-name": cluster.tlsServerName,
+    "insecure-skip-tls-verify": cluster.insecureSkipTlsVerify || undefined,
+    "certificate-authority-data": ca && Buffer.from(ca).toString("base64"),
+    config: entryOf(entryOf(file?.raw, "cluster", cluster.name), "extension", "client.authentication.k8s.io/exec"),
+  };
 }
 
 type Refresh = NonNullable<Connection["refresh"]>;
@@ -149,7 +181,7 @@ function cached(load: Refresh): Refresh {
  * A user's exec plugin, as used by the cloud providers and by kubelogin. This is the only use of the official client,
  * whose whole takes half a second to load.
  */
-function pluginOf(user: Mapping, source: string, server: string): Refresh | undefined {
+function pluginOf(user: Mapping, source: string, cluster: Mapping): Refresh | undefined {
   const command = stringAt(user, "exec", "command");
   if (command === undefined) {
     const token = stringAt(user, "auth-provider", "config", "id-token");
@@ -157,7 +189,7 @@ function pluginOf(user: Mapping, source: string, server: string): Refresh | unde
   }
   const spec = {
     interactive: false,
-    ...(valueAt(user, "exec", "provideClusterInfo") === true && { cluster: { server } }),
+    ...(valueAt(user, "exec", "provideClusterInfo") === true && { cluster }),
   };
   const info = JSON.stringify({ apiVersion: stringAt(user, "exec", "apiVersion"), kind: "ExecCredential", spec });
   const exec = {
