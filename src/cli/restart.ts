@@ -24,12 +24,10 @@ export function define(command: Command): void {
 
 async function run(names: readonly string[], options: Options): Promise<void> {
   const planner = (node: NodeGraph): Plan => planRestarts(node, names);
-  const { plan, outcome } = await changeNode(
-    new NodeFiles(options.root),
-    options,
-    planner,
-    changeOptionsOf("restart", options),
-  );
+  const { plan, outcome } = await changeNode(new NodeFiles(options.root), options, planner, {
+    ...changeOptionsOf("restart", options),
+    riskQuorum: names.includes("etcd"),
+  });
   if (plan.steps.length === 0 && !options.dryRun) note("no restart is owed");
   printChange(options, plan, outcome);
   if (outcome.owed.length > 0) process.exitCode = 1;

@@ -14,6 +14,7 @@ import type { Journal } from "./journal.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
+import { quorumLoss } from "./quorum.ts";
 import { awaitNewProcess, processOf, type RestartOptions, requestRestart, setFlags, untilFine } from "./restart.ts";
 import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
@@ -30,6 +31,8 @@ export interface ChangeOptions extends RestartOptions {
   readonly progress?: ((message: string) => void) | undefined;
   /** Wraps each restart and its wait, so that nodes can take turns. If it does not call `restart`, that stays owed. */
   readonly inTurn?: ((consumer: string, restart: () => Promise<void>) => Promise<void>) | undefined;
+  /** Restarts etcd though the cluster can't spare its member. With `inTurn`, that is the caller's to judge. */
+  readonly riskQuorum?: boolean | undefined;
   /** False keeps the new files when a component fails: a rotation has its own way back. */
   readonly rollBack?: boolean | undefined;
   /** Consumers that are waited for though they are not healthy now, as after a crash in the middle of their restart. */
@@ -175,7 +178,7 @@ class Run {
     const run = async (): Promise<void> => {
       const [old, confirmed] = [processOf(node, consumer), this.#healthy.has(consumer)];
       try {
-        obstacle = await requestRestart(node, consumer, this.#options);
+        obstacle = (await this.#needed(consumer)) ?? (await requestRestart(node, consumer, this.#options));
         if (obstacle) return;
         progress?.(`restarting ${consumer}: ${reason}`);
         if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);
@@ -187,6 +190,14 @@ class Run {
     };
     if (restart) await (inTurn ? inTurn(consumer, run) : run());
     if (obstacle) this.outcome.owed.push({ component: consumer, reason, obstacle });
+  }
+
+  /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */
+  async #needed(consumer: string): Promise<string | undefined> {
+    const { inTurn, riskQuorum } = this.#options;
+    if (consumer !== "etcd" || inTurn || riskQuorum || !this.#healthy.has(consumer)) return undefined;
+    const loss = await quorumLoss(this.#node).catch(() => undefined);
+    return loss && `${loss}; "kubetrust restart etcd" accepts that outage`;
   }
 
   async #runningServers(): Promise<Server[]> {
@@ -231,7 +242,8 @@ class Run {
       const plan = planRollback(node, change, new Date(), [...this.#attempted]);
       requireSafe(node, plan, new Date());
       // This run has its turn already.
-      const options = { ...this.#options, command: "rollback", undoes: plan, rollBack: false, inTurn: undefined };
+      const turn = { inTurn: undefined, riskQuorum: true };
+      const options = { ...this.#options, ...turn, command: "rollback", undoes: plan, rollBack: false };
       const kept = plan.kept.map(({ path, reason }) => `, but kept ${path} (${reason})`).join("");
       result = `rolled back${kept}`;
       const run = new Run(node, options, this.#healthy);

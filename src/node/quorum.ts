@@ -58,18 +58,21 @@ async function membership(node: NodeGraph): Promise<Membership> {
   };
 }
 
-/** Why this node's member must not stop now. With one or two members any restart is a pause, so all must be well. */
+/** Set if the members say that this one can't be spared. With one or two, any restart is a pause, so all must be well. */
+export async function quorumLoss(node: NodeGraph): Promise<string | undefined> {
+  const { others } = await membership(node);
+  const sick = others.filter((member) => !member.isHealthy).map(({ name }) => name);
+  const quorum = Math.floor((others.length + 1) / 2) + 1;
+  if (sick.length === 0 || others.length - sick.length >= quorum) return undefined;
+  return `etcd would have no quorum without this node, since these members are not healthy: ${sick.join(", ")}`;
+}
+
+/** Why this node's member must not stop now. Not knowing is a reason too. */
 export async function quorumObstacle(node: NodeGraph): Promise<string | undefined> {
   if (!node.materials.has("etcd-server") || processOf(node, "etcd") === undefined) return undefined;
-  try {
-    const { others } = await membership(node);
-    const sick = others.filter((member) => !member.isHealthy).map(({ name }) => name);
-    const quorum = Math.floor((others.length + 1) / 2) + 1;
-    if (sick.length === 0 || others.length - sick.length >= quorum) return undefined;
-    return `etcd would have no quorum without this node, since these members are not healthy: ${sick.join(", ")}`;
-  } catch (error) {
-    return `cannot tell whether etcd's quorum is safe: ${messageOf(error)}`;
-  }
+  return await quorumLoss(node).catch(
+    (error: unknown) => `cannot tell whether etcd's quorum is safe: ${messageOf(error)}`,
+  );
 }
 
 /**

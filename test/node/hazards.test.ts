@@ -1,13 +1,15 @@
 // needs: kubernetes
 // takes: 10s
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import * as fs from "node:fs";
+import { createServer } from "node:https";
 import { before, test } from "node:test";
 import { changeNode } from "../../src/node/apply.ts";
 import { NodeFiles } from "../../src/node/files.ts";
 import { planRenewal } from "../../src/trust/renewal.ts";
 import { createNode, ok } from "../harness/lab.ts";
-import { assertWhole, PKI, pairOf } from "./tree.ts";
+import { assertWhole, json, PKI, pairOf } from "./tree.ts";
 
 let stock;
 before(async () => {
@@ -46,4 +48,29 @@ test("a certificate and a key that are links to one file both stay in it", async
   await ok(node.kubetrust(["renew", "apiserver", "--keep-key"]));
   assert.match(node.read(`${PKI}/apiserver.pem`), /BEGIN CERTIFICATE.*PRIVATE KEY/s);
   assertWhole(node);
+});
+
+test("an etcd member that the quorum depends on is restarted only by name", async (t) => {
+  const node = stock.clone();
+  const manifest = "/etc/kubernetes/manifests/etcd.yaml";
+  node.write(manifest, node.read(manifest).replace(/(image: .*):.*/, "$1:3.3.10"));
+  // Stands in for a member of three, of which one is down.
+  const members = [2379, 2379, 1].map((port, index) => ({
+    ID: `${index}`,
+    name: `cp${index}`,
+    clientURLs: [`https://127.0.0.1:${port}`],
+  }));
+  const [cert, key] = pairOf(node, "etcd/server");
+  const etcd = createServer({ cert, key }, (_, response) =>
+    response.end(JSON.stringify({ header: { member_id: "0" }, members })),
+  );
+  await once(etcd.listen(2379, "127.0.0.1"), "listening");
+  t.after(() => etcd.close());
+
+  const { owed, restarted } = await json(node, "renew", "etcd-server", "--restart-timeout", "1s");
+  assert.deepEqual(restarted, []);
+  assert.match(owed[0].obstacle, /no quorum without this node.*: cp2;/);
+  assert.doesNotMatch(node.read(manifest), /restarted-at/);
+  await node.kubetrust(["restart", "etcd", "--restart-timeout", "1s"]);
+  assert.match(node.read(manifest), /restarted-at/);
 });
