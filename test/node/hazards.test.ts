@@ -4,11 +4,13 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import * as fs from "node:fs";
 import { createServer } from "node:https";
+import * as net from "node:net";
 import { before, test } from "node:test";
 import { changeNode } from "../../src/node/apply.ts";
 import { NodeFiles } from "../../src/node/files.ts";
 import { planRenewal } from "../../src/trust/renewal.ts";
 import { createNode, ok } from "../harness/lab.ts";
+import { casIn } from "../rotation/checks.ts";
 import { assertWhole, json, PKI, pairOf } from "./tree.ts";
 
 let stock;
@@ -73,4 +75,19 @@ test("an etcd member that the quorum depends on is restarted only by name", asyn
   assert.doesNotMatch(node.read(manifest), /restarted-at/);
   await node.kubetrust(["restart", "etcd", "--restart-timeout", "1s"]);
   assert.match(node.read(manifest), /restarted-at/);
+});
+
+test("a component that the trust phase has left unhealthy does not bar the way back", async (t) => {
+  const node = stock.clone();
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--until", "trust", "--key-type", "ecdsa-p256"]));
+  const path = "/var/lib/kubetrust/rotation.json";
+  node.write(path, JSON.stringify({ ...JSON.parse(node.read(path)), running: ["kube-scheduler"] }));
+  // Stands in for a scheduler that was healthy, and now only listens.
+  const scheduler = net.createServer((socket) => socket.destroy());
+  await once(scheduler.listen(10259, "127.0.0.1"), "listening");
+  t.after(() => scheduler.close());
+
+  const { stderr } = await node.kubetrust(["rotate-ca", "--yes", "--abort", "--restart-timeout", "1s"]);
+  assert.deepEqual(casIn(node), casIn(stock), stderr);
+  assert.match(stderr, /withdraw.*kube-scheduler did not restart/s);
 });

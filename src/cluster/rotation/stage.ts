@@ -60,7 +60,11 @@ export function enterStage(
     const isRepeat = before.stage === stage;
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isOn = before.running.some((name) => processOf(node, name));
-    const running = [...new Set([...(isOn ? before.running : []), ...(await healthyConsumers(node))])];
+    const healthy = await healthyConsumers(node);
+    const running = [...new Set([...(isOn ? before.running : []), ...healthy])];
+    // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
+    const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
+    const awaited = hasNoSwitchToUndo ? healthy : running;
     if (!isRepeat && STANCES[stage].signer === "next") await requireHealthy(node, running, `before ${stage}`, options);
     const switchedAt = stage === "switch" && !isRepeat ? formatTime(request.now) : before.switchedAt;
     const begun = {
@@ -77,7 +81,7 @@ export function enterStage(
       ...options,
       command: COMMAND,
       rollBack: false,
-      expected: running,
+      expected: awaited,
       inTurn: whileQuorumIsSafe(node, options),
     });
     const stuck = outcome.owed.find(({ component }) => processOf(node, component));
@@ -90,8 +94,8 @@ export function enterStage(
     if (isRepeat && before !== first && !before.completedAt && isOn)
       await sleep(Math.min(reloadDelay(node, "front-proxy-client"), MINUTE));
     const after = rediscover(node);
-    await requireHealthy(after, running, `after ${stage}`, options);
-    await probeStage(after, rotation, stage, running);
+    await requireHealthy(after, awaited, `after ${stage}`, options);
+    await probeStage(after, rotation, stage, awaited);
     if (after.apiServer && !options.offline)
       await withApi(after, (client) => followStage(client, after, rotation, stage));
 
