@@ -36,30 +36,36 @@ writeFileSync("dist/kubetrust.cjs", await oneFile(results[0].outputFiles), { mod
 copyFileSync("api/index.d.ts", "dist/index.d.ts");
 
 /**
- * Each chunk is a string that is compiled on first use, since parsing all of them would take longer than a short
- * command runs. They share one file so that an upgrade can't take chunks away from a running agent.
+ * Each chunk is a comment line, and is compiled on first use: parsing all of them would take longer than a short command
+ * runs. They share one file, read at the start, so that an upgrade can't take chunks away from a running agent.
  */
 async function oneFile(chunks) {
   const options = { format: "cjs", minifyWhitespace: true, supported: { "dynamic-import": false } };
-  const entries = await Promise.all(
-    chunks.map(
-      async ({ path, text }) => `"./${basename(path)}": ${JSON.stringify((await transform(text, options)).code)},`,
-    ),
-  );
+  const codes = await Promise.all(chunks.map(({ text }) => transform(text, options)));
+  const places = {};
+  let lines = "";
+  for (const [index, { code }] of codes.entries()) {
+    const line = JSON.stringify(code).replace(
+      /[^ -~]/g,
+      (each) => `\\u${each.charCodeAt(0).toString(16).padStart(4, "0")}`,
+    );
+    places[`./${basename(chunks[index].path)}`] = [lines.length + 2, lines.length + 2 + line.length];
+    lines += `//${line}\n`;
+  }
   return `#!/usr/bin/env node
-const sources = {
-${entries.join("\n")}
-};
+// The lines at the end of this file are the program's modules, as JSON strings. scripts/build.mjs makes it from src/.
+const places = ${JSON.stringify(places)};
+const lines = require("node:fs").readFileSync(__filename).subarray(-${lines.length});
 const modules = {};
 function load(name) {
-  if (!(name in sources)) return require(name);
+  if (!(name in places)) return require(name);
   if (!modules[name]) {
     const module = (modules[name] = { exports: {} });
-    const run = require("node:vm").compileFunction(sources[name], ["module", "exports", "require"], { filename: name });
-    run(module, module.exports, load);
+    const source = JSON.parse(lines.toString("latin1", ...places[name]));
+    require("node:vm").compileFunction(source, ["module", "exports", "require"], { filename: name })(module, module.exports, load);
   }
   return modules[name].exports;
 }
 load("./main.js");
-`;
+${lines}`;
 }

@@ -1,7 +1,12 @@
-import { existsSync, readFileSync } from "node:fs";
+import { closeSync, existsSync, openSync, readFileSync, readSync } from "node:fs";
 
-const TABLES = ["/proc/net/tcp", "/proc/net/tcp6"];
+const FAMILIES = ["", "6"];
+/** The local port, the state and the inode. */
+const ROW = /^ *\d+: \w+:(\w+) \S+ (\w+)(?: +\S+){5} +(\d+)/;
 const LISTEN = "0A";
+
+/** The kernel takes milliseconds over each table, so one reading serves until this code next waits for anything. */
+let inodes: Map<number, number> | undefined;
 
 /**
  * Names the process that listens on a TCP port here, or undefined if none does. The name is the boot and the
@@ -9,13 +14,47 @@ const LISTEN = "0A";
  */
 export function listenerOn(port: number | undefined): string | undefined {
   if (!port) return undefined;
-  const suffix = `:${port.toString(16).toUpperCase().padStart(4, "0")}`;
-  const inodes = TABLES.filter((table) => existsSync(table))
-    .flatMap((table) => readFileSync(table, "latin1").split("\n"))
-    .filter((line) => line.includes(suffix))
-    .map((line) => line.trim().split(/\s+/))
-    .filter(([, local, , state]) => local?.endsWith(suffix) && state === LISTEN)
-    .map((fields) => Number(fields[9]));
-  if (inodes.length === 0) return undefined;
-  return `${readFileSync("/proc/sys/kernel/random/boot_id", "latin1").trim()}/${Math.min(...inodes)}`;
+  if (!inodes) {
+    // Of several sockets on one port, the oldest counts.
+    inodes = new Map(
+      FAMILIES.filter(hasSockets)
+        .flatMap(listeningIn)
+        .sort(([, a], [, b]) => b - a),
+    );
+    queueMicrotask(() => {
+      inodes = undefined;
+    });
+  }
+  const inode = inodes.get(port);
+  return inode === undefined
+    ? undefined
+    : `${readFileSync("/proc/sys/kernel/random/boot_id", "latin1").trim()}/${inode}`;
+}
+
+/** An empty table is the slowest to read: the kernel walks all its buckets to find that out. */
+function hasSockets(family: string): boolean {
+  const summary = `/proc/net/sockstat${family}`;
+  return (
+    existsSync(`/proc/net/tcp${family}`) &&
+    !(existsSync(summary) && /^TCP6?: inuse 0\b/m.test(readFileSync(summary, "latin1")))
+  );
+}
+
+/** Listening sockets come first, so a busy node's thousands of connections are not read. */
+function listeningIn(family: string): [port: number, inode: number][] {
+  const found: [number, number][] = [];
+  const [descriptor, buffer] = [openSync(`/proc/net/tcp${family}`, "r"), Buffer.allocUnsafe(4096)];
+  try {
+    for (let rest = "", length = readSync(descriptor, buffer); length > 0; length = readSync(descriptor, buffer)) {
+      const lines = (rest + buffer.toString("latin1", 0, length)).split("\n");
+      rest = lines.pop() ?? "";
+      for (const [, port = "", state, inode] of lines.map((line) => ROW.exec(line)).filter((row) => row !== null)) {
+        if (state !== LISTEN) return found;
+        found.push([Number.parseInt(port, 16), Number(inode)]);
+      }
+    }
+    return found;
+  } finally {
+    closeSync(descriptor);
+  }
 }

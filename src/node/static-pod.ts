@@ -1,7 +1,8 @@
 import { basename, join, resolve } from "node:path";
 import { InputError } from "../input/errors.ts";
-import { isMapping, listAt, type Mapping, parseYaml, stringAt, valueAt } from "../input/yaml.ts";
+import { isMapping, listAt, type Mapping, stringAt, valueAt } from "../input/yaml.ts";
 import { editYaml } from "../input/yaml-edit.ts";
+import { skimYaml } from "../input/yaml-skim.ts";
 import { COMPONENTS, type Component } from "./layout.ts";
 
 export type Flags = ReadonlyMap<string, readonly string[]>;
@@ -58,7 +59,7 @@ function mainContainer(pod: unknown): Mapping | undefined {
 
 /** Undefined for a pod that is not part of the control plane. */
 export function parseStaticPod(text: string, path: string): StaticPod | undefined {
-  const pod = parseYaml(text, path).value;
+  const pod = skimYaml(text, path);
   const container = mainContainer(pod);
   const component = componentOf(container);
   if (!component) return undefined;
@@ -72,7 +73,9 @@ export function parseStaticPod(text: string, path: string): StaticPod | undefine
     component,
     path,
     version: major ? [Number(major), Number(minor)] : undefined,
-    flags: parseFlags([...listAt(container, "command"), ...listAt(container, "args")].map(String)),
+    flags: parseFlags(
+      [...listAt(container, "command"), ...listAt(container, "args")].filter((word) => typeof word === "string"),
+    ),
     mounts: mounts.sort(([a], [b]) => b.length - a.length),
   };
 }

@@ -1,6 +1,14 @@
-import { AsnConvert, AsnParser } from "@peculiar/asn1-schema";
+import { AsnConvert, OctetString } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
-import { type AsnType, Constructed, fromBER, Integer, ObjectIdentifier } from "asn1js";
+import {
+  type AsnType,
+  Constructed,
+  Boolean as Flag,
+  fromBER,
+  Integer,
+  ObjectIdentifier,
+  OctetString as Octets,
+} from "asn1js";
 import { InputError } from "../input/errors.ts";
 import type { Certificate } from "./certificate.ts";
 import { canonicalIp, type San } from "./names.ts";
@@ -65,16 +73,34 @@ export function sanOf(name: asn.GeneralName): San | undefined {
     : { type: "ip", value: canonicalIp(name.iPAddress) ?? name.iPAddress };
 }
 
+function extensionOf(value: AsnType): asn.Extension {
+  const [id, ...rest] = childrenOf(value);
+  const [content, flag] = rest.reverse();
+  if (!(id instanceof ObjectIdentifier && content instanceof Octets)) throw new TypeError("not an extension");
+  const critical = flag instanceof Flag && flag.getValue();
+  return new asn.Extension({ extnID: id.getValue(), critical, extnValue: new OctetString(content.getValue()) });
+}
+
+const decoded = new Map<string, unknown>();
+
+/** Most extensions are the same in many certificates, and decoding is slow. */
+function decodeOnce<T>({ extnID, extnValue }: asn.Extension, type: new () => T): T {
+  const key = `${extnID} ${Buffer.from(extnValue.buffer).toString("latin1")}`;
+  if (decoded.size >= 100) decoded.clear();
+  if (!decoded.has(key)) decoded.set(key, AsnConvert.parse(extnValue.buffer, type));
+  return decoded.get(key) as T;
+}
+
 function readDetails({ der, sans }: Certificate): Details {
   const fields = childrenOf(childrenOf(fromBER(der, { parseEmbedded: false }).result)[0]);
   const [version] = childrenOf(fields[0]);
   const [, signature, issuer, , subject, , ...optional] = fields.slice(version ? 1 : 0);
   const [algorithm] = childrenOf(signature);
   const [list] = childrenOf(optional.find((field) => field.idBlock.tagNumber === 3));
-  const extensions = list ? [...AsnParser.fromASN(list, asn.Extensions)] : [];
+  const extensions = childrenOf(list).map(extensionOf);
   function extension<T>(oid: string, type: new () => T): T | undefined {
     const found = extensions.find(({ extnID }) => extnID === oid);
-    return found && AsnConvert.parse(found.extnValue.buffer, type);
+    return found && decodeOnce(found, type);
   }
 
   const named = (oid: string): string[] =>

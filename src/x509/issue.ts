@@ -1,12 +1,11 @@
 import { createHash, type KeyObject, randomBytes, sign } from "node:crypto";
 import { AsnConvert } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
-import { BitString, Integer, Null, ObjectIdentifier, Primitive } from "asn1js";
-
 import { KubetrustError } from "../input/errors.ts";
 import { Certificate } from "./certificate.ts";
+import { element, objectId, sequence, TAGS, tagged, time } from "./der.ts";
 import { type Details, detailsOf } from "./details.ts";
-import { encodeExtension, type Identity } from "./identity.ts";
+import type { Identity } from "./identity.ts";
 import { describeKey, publicKeyInfo } from "./key.ts";
 import { formatPem } from "./pem.ts";
 
@@ -41,24 +40,21 @@ export function signCertificate(
   const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.key)) : subjectKeyId;
   const extensions = [
     ...holderExtensions(identity, key),
-    encodeExtension(asn.id_ce_subjectKeyIdentifier, new asn.SubjectKeyIdentifier(subjectKeyId)),
-    encodeExtension(
-      asn.id_ce_authorityKeyIdentifier,
-      new asn.AuthorityKeyIdentifier({ keyIdentifier: new asn.KeyIdentifier(authorityKeyId) }),
-    ),
+    extension(asn.id_ce_subjectKeyIdentifier, element(TAGS.octets, subjectKeyId)),
+    extension(asn.id_ce_authorityKeyIdentifier, sequence(element(0x80, authorityKeyId))),
   ];
   // With its top bits set to 01, a serial is positive and minimal, and needs no 21st byte.
   const serial = Buffer.from([((random[0] ?? 0) & 0x3f) | 0x40, ...random.subarray(1, 20)]);
   const certificate = new Certificate(
     signed(signer.key, [
-      tagged(0, new Integer({ value: 2 })),
-      new Integer({ valueHex: serial }),
+      tagged(0, element(TAGS.integer, Buffer.of(2))),
+      element(TAGS.integer, serial),
       algorithmOf(signer.key).identifier,
       issuer?.rawSubject ?? identity.rawSubject,
-      AsnConvert.serialize(new asn.Validity(request)),
+      sequence(time(request.notBefore), time(request.notAfter)),
       identity.rawSubject,
       publicKeyInfo(key),
-      tagged(3, AsnConvert.serialize(new asn.Extensions(extensions))),
+      tagged(3, sequence(...extensions)),
     ]),
   );
   if (!certificate.isSignedBy(signer.certificate ?? certificate)) {
@@ -70,37 +66,48 @@ export function signCertificate(
 
 /** A PKCS#10 request, in PEM, that asks for `identity`. */
 export function signRequest(identity: Identity, key: KeyObject): string {
-  const extensions = AsnConvert.serialize(new asn.Extensions(holderExtensions(identity, key)));
-  const extensionRequest = sequence(new ObjectIdentifier({ value: "1.2.840.113549.1.9.14" }), set(extensions));
-  const fields = [new Integer({ value: 0 }), identity.rawSubject, publicKeyInfo(key), tagged(0, extensionRequest)];
+  const extensions = sequence(...holderExtensions(identity, key));
+  const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
+  const fields = [
+    element(TAGS.integer, Buffer.of(0)),
+    identity.rawSubject,
+    publicKeyInfo(key),
+    tagged(0, extensionRequest),
+  ];
   return formatPem("CERTIFICATE REQUEST", signed(key, fields));
 }
 
-function holderExtensions(identity: Identity, key: KeyObject): asn.Extension[] {
+function holderExtensions(identity: Identity, key: KeyObject): Buffer[] {
   const { digitalSignature, keyEncipherment, keyCertSign } = asn.KeyUsageFlags;
   const usual = digitalSignature | keyEncipherment | (identity.isCA ? keyCertSign : 0);
   const asked = identity.keyUsage || usual;
   // Only an RSA key can encipher.
   const keyUsage = key.asymmetricKeyType === "rsa" ? asked : asked & ~keyEncipherment || digitalSignature;
-  const extensions = [encodeExtension(asn.id_ce_keyUsage, new asn.KeyUsage(keyUsage), true), ...identity.extensions];
+  const extensions = [
+    extension(asn.id_ce_keyUsage, AsnConvert.serialize(new asn.KeyUsage(keyUsage)), true),
+    ...identity.extensions.map(({ extnID, extnValue, critical }) => extension(extnID, extnValue.buffer, critical)),
+  ];
   if (identity.alternativeNames.length === 0) return extensions;
   const names = new asn.SubjectAlternativeName([...identity.alternativeNames]);
   const subjectIsEmpty = identity.rawSubject.length === 2;
-  return [...extensions, encodeExtension(asn.id_ce_subjectAltName, names, subjectIsEmpty)];
+  return [...extensions, extension(asn.id_ce_subjectAltName, AsnConvert.serialize(names), subjectIsEmpty)];
 }
 
-/** RFC 5280, section 4.2.1.2, method 1. */
+function extension(oid: string, value: Buffer | ArrayBuffer, critical = false): Buffer {
+  const flag = critical ? [element(TAGS.boolean, Buffer.of(0xff))] : [];
+  return sequence(objectId(oid), ...flag, element(TAGS.octets, value));
+}
+
+/** The first 160 bits of the SHA-256 of the public key's DER. */
 function keyIdentifier(key: KeyObject): ArrayBuffer {
-  const { subjectPublicKey } = AsnConvert.parse(publicKeyInfo(key), asn.SubjectPublicKeyInfo);
-  return new Uint8Array(createHash("sha1").update(Buffer.from(subjectPublicKey)).digest()).buffer;
+  return new Uint8Array(createHash("sha256").update(publicKeyInfo(key)).digest().subarray(0, 20)).buffer;
 }
 
 /** The signature algorithm that Go would choose for this key. */
 function algorithmOf(key: KeyObject): { identifier: Buffer; digest: string } {
-  const identifier = (oid: string, ...parameters: Part[]): Buffer =>
-    sequence(new ObjectIdentifier({ value: oid }), ...parameters);
+  const identifier = (oid: string, ...parameters: Buffer[]): Buffer => sequence(objectId(oid), ...parameters);
   if (key.asymmetricKeyType === "rsa")
-    return { identifier: identifier("1.2.840.113549.1.1.11", new Null()), digest: "sha256" };
+    return { identifier: identifier("1.2.840.113549.1.1.11", element(TAGS.null)), digest: "sha256" };
   const type = describeKey(key);
   if (type === "ECDSA-P256") return { identifier: identifier("1.2.840.10045.4.3.2"), digest: "sha256" };
   if (type === "ECDSA-P384") return { identifier: identifier("1.2.840.10045.4.3.3"), digest: "sha384" };
@@ -108,22 +115,8 @@ function algorithmOf(key: KeyObject): { identifier: Buffer; digest: string } {
   throw new KubetrustError(`cannot sign with a key of type ${type}`);
 }
 
-/** A value that is still to be encoded, or DER that must stay exactly as it is. */
-type Part = { toBER(): ArrayBuffer } | ArrayBuffer | Uint8Array;
-
-function constructed(tagClass: number, tagNumber: number, parts: readonly Part[]): Buffer {
-  const valueHex = Buffer.concat(parts.map((part) => new Uint8Array("toBER" in part ? part.toBER() : part)));
-  const block = new Primitive({ idBlock: { tagClass, tagNumber }, valueHex });
-  block.idBlock.isConstructed = true;
-  return Buffer.from(block.toBER());
-}
-
-const sequence = (...parts: readonly Part[]): Buffer => constructed(1, 16, parts);
-const set = (...parts: readonly Part[]): Buffer => constructed(1, 17, parts);
-const tagged = (tagNumber: number, part: Part): Buffer => constructed(3, tagNumber, [part]);
-
-function signed(key: KeyObject, fields: readonly Part[]): Buffer {
+function signed(key: KeyObject, fields: readonly Buffer[]): Buffer {
   const { identifier, digest } = algorithmOf(key);
   const content = sequence(...fields);
-  return sequence(content, identifier, new BitString({ valueHex: sign(digest, content, key) }));
+  return sequence(content, identifier, element(TAGS.bits, Buffer.of(0), sign(digest, content, key)));
 }

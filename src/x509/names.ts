@@ -1,4 +1,4 @@
-import { isIPv4, isIPv6, SocketAddress } from "node:net";
+import { isIPv4, SocketAddress } from "node:net";
 import { domainToASCII } from "node:url";
 import { InputError } from "../input/errors.ts";
 
@@ -12,9 +12,13 @@ export interface San {
 export function canonicalIp(text: string): string | undefined {
   const address = text.replace(/^\[(.*)\]$/, "$1");
   if (isIPv4(address)) return address;
-  // Node takes milliseconds to compile its IPv6 pattern.
-  if (!address.includes(":") || !isIPv6(address)) return undefined;
-  return new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
+  if (!address.includes(":")) return undefined;
+  // `isIPv6` takes milliseconds to compile its pattern.
+  try {
+    return new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
+  } catch {
+    return undefined;
+  }
 }
 
 /** A name as a user types it: an IP address or a DNS name by its form, with or without OpenSSL's `DNS:` or `IP:`. */

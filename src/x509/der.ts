@@ -1,0 +1,35 @@
+// Frames DER around parts that are encoded already. A subject must be copied byte for byte, which a library that
+// decodes and encodes it again does not promise.
+import { ObjectIdentifier } from "asn1js";
+
+type Part = Uint8Array | ArrayBuffer;
+
+export const TAGS = { boolean: 0x01, integer: 0x02, bits: 0x03, octets: 0x04, null: 0x05, set: 0x31 } as const;
+
+export function element(tag: number, ...parts: readonly Part[]): Buffer {
+  const content = Buffer.concat(parts.map((part) => (part instanceof Uint8Array ? part : new Uint8Array(part))));
+  const digits: number[] = [];
+  for (let rest = content.length; rest > 0; rest >>>= 8) digits.unshift(rest & 0xff);
+  const length = content.length < 0x80 ? [content.length] : [0x80 | digits.length, ...digits];
+  return Buffer.concat([Buffer.from([tag, ...length]), content]);
+}
+
+export function sequence(...parts: readonly Part[]): Buffer {
+  return element(0x30, ...parts);
+}
+
+/** `[number] EXPLICIT`. */
+export function tagged(number: number, ...parts: readonly Part[]): Buffer {
+  return element(0xa0 | number, ...parts);
+}
+
+export function objectId(value: string): ArrayBuffer {
+  return new ObjectIdentifier({ value }).toBER();
+}
+
+/** RFC 5280, section 4.1.2.5: two digits for the year until 2049. */
+export function time(date: Date): Buffer {
+  const text = date.toISOString().replace(/[-:T]|\.\d+/g, "");
+  const isShort = date.getUTCFullYear() >= 1950 && date.getUTCFullYear() < 2050;
+  return isShort ? element(0x17, Buffer.from(text.slice(2))) : element(0x18, Buffer.from(text));
+}
