@@ -30,22 +30,30 @@ export interface Checked {
 
 /** Throws for what cannot work, and returns warnings for the rest. */
 export function checkRender(checked: Checked): string[] {
-  return [...checkAuthorities(checked), ...checkConfig(checked), ...checkServer(checked), ...checkCredential(checked)];
+  return [checkAuthorities, checkClientTrust, checkConfig, checkServer, checkCredential].flatMap((check) =>
+    check(checked),
+  );
 }
 
-function checkAuthorities({ inputs: { rootCa, clientCa, clusterCas = [], named = [] }, now }: Checked): string[] {
+function checkAuthorities({ inputs: { rootCa, clientCa, clusterCas = [] }, now }: Checked): string[] {
   for (const pair of [rootCa, clientCa]) if (pair) requireSigner(pair, now);
-  const expired = clusterCas.flatMap((each) => timeFault(each, now) ?? []).map(({ message }) => `the CA ${message}`);
-  const outside = named.flatMap(({ source, certificates: [, ...chain], authorities = [] }) =>
+  return clusterCas.flatMap((each) => timeFault(each, now) ?? []).map(({ message }) => `the CA ${message}`);
+}
+
+/** An outside CA reaches client trust by being listed as the cluster's, or by following a signer in its source. */
+function checkClientTrust({ inputs, format, clientTrust }: Checked): string[] {
+  if (format === "nodepool" || format === "k8s-snap") return [];
+  const { rootCa, clientCa, named = [] } = inputs;
+  const signers = [rootCa, clientCa].map((pair) => pair?.certificates[0].keyId);
+  return named.flatMap(({ source, certificates: [, ...chain], authorities = [] }) =>
     [...chain, ...authorities]
-      .filter((each) => !each.equals(rootCa?.certificates[0] ?? each) && clusterCas.some((ca) => ca.equals(each)))
+      .filter(({ keyId }) => !signers.includes(keyId) && clientTrust.some((ca) => ca.keyId === keyId))
       .map(
         ({ subject }) =>
           `"${subject}", a CA of ${source}, is listed as a cluster CA, so kubelets accept clients that it signs; ` +
           "an outside CA belongs under cas.server",
       ),
   );
-  return [...expired, ...outside];
 }
 
 function requireSigner({ source, certificates: [certificate], key }: KeyPair, now: Date): void {

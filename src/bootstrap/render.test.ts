@@ -300,6 +300,7 @@ const warnings = [
     { ...plain, clusterCas: [corporate.certificate] },
     /kubelets accept clients/,
   ],
+  ["an outside CA follows the root CA", { ...plain, rootCa: pair(root, corporate) }, /kubelets accept clients/],
   [
     "the kubelet's certificate is from an unlisted CA",
     { ...plain, credential: pair(serving(stranger)) },
