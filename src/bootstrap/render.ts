@@ -1,5 +1,6 @@
 import { InputError } from "../input/errors.ts";
 import { formatYaml, type Mapping } from "../input/yaml.ts";
+import { formatServer } from "../kubeconfig/read.ts";
 import { formatKubeconfig } from "../kubeconfig/write.ts";
 import { canonicalBundle, distinct } from "../trust/bundle.ts";
 import { serverTrust } from "../trust/server-trust.ts";
@@ -104,10 +105,9 @@ function bootstrapKubeconfig(
   credential: NonNullable<ClusterInputs["credential"]>,
   trusted: readonly Certificate[],
 ): string {
-  const { host, port } = required(endpoint, "the API server's endpoint", "endpoint");
   return formatKubeconfig({
     clusterName: name,
-    server: `https://${host.includes(":") ? `[${host}]` : host}:${port}`,
+    server: formatServer(required(endpoint, "the API server's endpoint", "endpoint")),
     authorities: formatCertificates(trusted),
     userName: "kubelet-bootstrap",
     credential:
