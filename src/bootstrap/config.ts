@@ -108,6 +108,8 @@ export function layerOf(data: unknown, where: Layer["where"], masks: Masks = new
     }
     if (typeof field === "object" || field === "map" || field === "arguments") {
       if (isConfig(value)) return readMap(value, field, path);
+      if (typeof value === "string" && value.includes(":\u00a0"))
+        return refuse(path, "has a no-break space (U+00A0) after a key", "type a plain space there");
       const fix =
         typeof field === "object" && field.enabled && typeof value === "boolean"
           ? `write: ${path.at(-1)}: {enabled: ${value}}`

@@ -222,3 +222,8 @@ test("a merge loses no key, invents none, and is idempotent", () => {
     { seed: 4, numRuns: 120 },
   );
 });
+
+test("a no-break space that turns a map into text is named", () => {
+  const user = "cluster-config:\n  ingress:\n    enabled:\u00a0false\n";
+  assert.throws(() => mergeBootstrapConfig({ generated: "pod-cidr: a", user }), /line 2: .*no-break space/);
+});
