@@ -14,6 +14,7 @@ FROM debian:12-slim AS tools
 FROM gcr.io/distroless/nodejs24-debian12:nonroot
 COPY --from=build /src/dist/kubetrust.cjs /app/kubetrust.cjs
 COPY --from=tools /usr/bin/flock /usr/bin/flock
+COPY --from=build /src/dist/THIRD-PARTY-NOTICES.txt /app/
 COPY LICENSE /app/LICENSE
 USER 65532:65532
 ENTRYPOINT ["/nodejs/bin/node", "/app/kubetrust.cjs"]
