@@ -221,3 +221,11 @@ test("manifests whose lines end in CR alone give the same output", async () => {
   writeFileSync(join(home, "first.yaml"), first);
   assert.equal(await ok(install(WRITTEN.replaceAll("\n", "\r"), "--reuse", "first.yaml")), first);
 });
+
+test("a second Service that would share the first one's Secrets is warned of", async () => {
+  const first = await ok(install(stream(hook)));
+  const second = configuration("Validating", "second", "ns", [{ service: { ...service, name: "second" } }]);
+  const both = `${first}---\n${stream(second)}`;
+  assert.match((await install(both, "--service", "second")).stderr, /also serves hook\.ns\.svc/);
+  assert.doesNotMatch((await install(both)).stderr, /also serves/);
+});

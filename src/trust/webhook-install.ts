@@ -5,7 +5,13 @@ import type { Finding } from "./findings.ts";
 import type { WebhookObjects } from "./webhook-owners.ts";
 import { planWebhook, type WebhookPlan } from "./webhook-plan.ts";
 import { renewerObjects } from "./webhook-renewer.ts";
-import { caBundleOf, formatCaSecret, formatServingSecret, type SecretObject } from "./webhook-secrets.ts";
+import {
+  caBundleOf,
+  formatCaSecret,
+  formatServingSecret,
+  readServingSecret,
+  type SecretObject,
+} from "./webhook-secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "./webhook-settings.ts";
 import {
   annotationsOf,
@@ -84,7 +90,7 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
   const plan = given.length > 0 ? await planWebhook(settings, { ...installed, targets }, now) : undefined;
   const [problem] = plan?.problems ?? [];
   if (problem && !(plan?.ca && plan.leaf)) throw new KubetrustError(problem.message, problem);
-  warnings.push(...(plan?.problems ?? []));
+  if (plan) warnings.push(...plan.problems, ...sharedSecret(installed, settings));
 
   const written = new Set(plan?.targets.map(describeTarget).filter((name) => inManifests.has(name)));
   const caBundle = plan?.ca && written.size > 0 ? caBundleOf(plan.ca) : undefined;
@@ -168,6 +174,21 @@ function noTarget(objects: readonly Mapping[], settings: WebhookSettings): Warni
   };
 }
 
+/** A second Service under the default names looks like a renamed one, and works until the certificate is renewed. */
+function sharedSecret({ secret }: WebhookObjects, settings: WebhookSettings): Warning[] {
+  const wanted = settings.names.map(({ value }) => value);
+  const other = readServingSecret(secret).value?.certificate.sans.find(
+    ({ value }) => value.endsWith(`.${settings.namespace}.svc`) && !wanted.includes(value),
+  );
+  if (!other) return [];
+  return [
+    {
+      message: `the Secret ${settings.secret} also serves ${other.value}, a name that its next renewal drops`,
+      fix: "unless that Service was renamed, give this one its own --secret and --ca-secret",
+    },
+  ];
+}
+
 /** What relied on service-ca, and is not served by the certificate that replaces it. */
 function mismatches(objects: readonly Mapping[], settings: WebhookSettings): Warning[] {
   return objects.flatMap((object): Warning[] => {
@@ -181,7 +202,7 @@ function mismatches(objects: readonly Mapping[], settings: WebhookSettings): War
       .filter(({ service }) => service !== serviceKey(settings))
       .map((target) => ({
         message: `${describeTarget(target)} points elsewhere, and no longer gets its caBundle from service-ca`,
-        fix: "run the output through webhook install for its Service too",
+        fix: "run the output through webhook install for its Service too, with its own --secret and --ca-secret",
       }));
   });
 }
