@@ -1,5 +1,5 @@
 import { lstatSync, readdirSync, readlinkSync, realpathSync, statSync } from "node:fs";
-import { isAbsolute, join, resolve } from "node:path";
+import { dirname, isAbsolute, join, resolve } from "node:path";
 import { codeOf, InputError } from "../input/errors.ts";
 import { decodeText } from "../input/text.ts";
 import { causeOf, readBytes } from "./read-file.ts";
@@ -43,7 +43,8 @@ export class NodeFiles {
     const pending = path.split("/");
     let current = "/";
     for (let links = 0, part = pending.shift(); part !== undefined; part = pending.shift()) {
-      const next = join(current, part);
+      if (part === "" || part === ".") continue;
+      const next = part === ".." ? dirname(current) : `${current === "/" ? "" : current}/${part}`;
       const target = this.#linkTarget(next);
       if (target === undefined) {
         current = next;
@@ -57,7 +58,7 @@ export class NodeFiles {
   }
 
   #linkTarget(path: string): string | undefined {
-    const hostPath = join(this.root, path);
+    const hostPath = this.root + path;
     try {
       return lstatSync(hostPath, { throwIfNoEntry: false })?.isSymbolicLink() ? readlinkSync(hostPath) : undefined;
     } catch {

@@ -1,6 +1,6 @@
-// Frames DER around parts that are encoded already. A subject must be copied byte for byte, which a library that
-// decodes and encodes it again does not promise.
-import { ObjectIdentifier } from "asn1js";
+// Puts DER's frames around parts that are encoded already, and takes them off. A subject must be copied byte for byte,
+// which a library that decodes and encodes it again does not promise. What is inside a frame is the library's job.
+import { fromBER, ObjectIdentifier } from "asn1js";
 
 type Part = Uint8Array | ArrayBuffer;
 
@@ -32,4 +32,32 @@ export function time(date: Date): Buffer {
   const text = date.toISOString().replace(/[-:T]|\.\d+/g, "");
   const isShort = date.getUTCFullYear() >= 1950 && date.getUTCFullYear() < 2050;
   return isShort ? element(0x17, Buffer.from(text.slice(2))) : element(0x18, Buffer.from(text));
+}
+
+export interface Element {
+  readonly tag: number;
+  /** With its frame. */
+  readonly raw: Buffer;
+  readonly content: Buffer;
+}
+
+/** The elements that stand side by side in `bytes`. Throws on what is not DER, as Go does. */
+export function elementsOf(bytes: Buffer | undefined): Element[] {
+  const elements: Element[] = [];
+  for (let start = 0; bytes && start < bytes.length; ) {
+    const first = bytes.readUInt8(start + 1);
+    const digits = first < 0x80 ? 0 : first - 0x80;
+    const from = start + 2 + digits;
+    const end = from + (first < 0x80 ? first : bytes.readUIntBE(start + 2, digits));
+    if (end > bytes.length) throw new RangeError("an element is cut short");
+    elements.push({ tag: bytes.readUInt8(start), raw: bytes.subarray(start, end), content: bytes.subarray(from, end) });
+    start = end;
+  }
+  return elements;
+}
+
+export function readObjectId(raw: Buffer): string {
+  const { result } = fromBER(raw);
+  if (!(result instanceof ObjectIdentifier)) throw new TypeError("not an object identifier");
+  return result.getValue();
 }

@@ -1,16 +1,8 @@
 import { AsnConvert, OctetString } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
-import {
-  type AsnType,
-  Constructed,
-  Boolean as Flag,
-  fromBER,
-  Integer,
-  ObjectIdentifier,
-  OctetString as Octets,
-} from "asn1js";
 import { InputError } from "../input/errors.ts";
 import type { Certificate } from "./certificate.ts";
+import { type Element, elementsOf, readObjectId, TAGS } from "./der.ts";
 import { canonicalIp, type San } from "./names.ts";
 
 export type Usage = "server" | "client";
@@ -56,16 +48,6 @@ export function detailsOf(certificate: Certificate): Details {
   }
 }
 
-/** The children of a constructed ASN.1 value. */
-function childrenOf(value: AsnType | undefined): AsnType[] {
-  return value instanceof Constructed ? value.valueBlock.value : [];
-}
-
-/** The bytes that a value was read from. */
-function rawOf(value: AsnType | undefined): Buffer {
-  return Buffer.from(value?.valueBeforeDecodeView ?? []);
-}
-
 export function sanOf(name: asn.GeneralName): San | undefined {
   if (name.dNSName !== undefined) return { type: "dns", value: name.dNSName };
   return name.iPAddress === undefined
@@ -73,48 +55,56 @@ export function sanOf(name: asn.GeneralName): San | undefined {
     : { type: "ip", value: canonicalIp(name.iPAddress) ?? name.iPAddress };
 }
 
-function extensionOf(value: AsnType): asn.Extension {
-  const [id, ...rest] = childrenOf(value);
-  const [content, flag] = rest.reverse();
-  if (!(id instanceof ObjectIdentifier && content instanceof Octets)) throw new TypeError("not an extension");
-  const critical = flag instanceof Flag && flag.getValue();
-  return new asn.Extension({ extnID: id.getValue(), critical, extnValue: new OctetString(content.getValue()) });
-}
-
 const decoded = new Map<string, unknown>();
 
-/** Most extensions are the same in many certificates, and decoding is slow. */
-function decodeOnce<T>({ extnID, extnValue }: asn.Extension, type: new () => T): T {
-  const key = `${extnID} ${Buffer.from(extnValue.buffer).toString("latin1")}`;
+/** Most identifiers and extensions are the same in many certificates, and decoding is slow. */
+function decodeOnce<T>(kind: string, bytes: Buffer, decode: (bytes: Buffer) => T): T {
+  const key = `${kind} ${bytes.toString("latin1")}`;
   if (decoded.size >= 100) decoded.clear();
-  if (!decoded.has(key)) decoded.set(key, AsnConvert.parse(extnValue.buffer, type));
+  if (!decoded.has(key)) decoded.set(key, decode(bytes));
   return decoded.get(key) as T;
 }
 
+const within = (parent: Element | undefined): Element[] => elementsOf(parent?.content);
+
+function extensionOf(value: Element): asn.Extension {
+  const [id, ...rest] = within(value);
+  const [octets, flag] = rest.reverse();
+  if (!id || octets?.tag !== TAGS.octets) throw new TypeError("not an extension");
+  const extnValue = new OctetString(new Uint8Array(octets.content).buffer);
+  return new asn.Extension({
+    extnID: decodeOnce("id", id.raw, readObjectId),
+    critical: Boolean(flag?.content[0]),
+    extnValue,
+  });
+}
+
 function readDetails({ der, sans }: Certificate): Details {
-  const fields = childrenOf(childrenOf(fromBER(der, { parseEmbedded: false }).result)[0]);
-  const [version] = childrenOf(fields[0]);
+  const fields = within(within(elementsOf(der)[0])[0]);
+  const [version] = fields[0]?.tag === TAGS.integer ? [] : within(fields[0]);
   const [, signature, issuer, , subject, , ...optional] = fields.slice(version ? 1 : 0);
-  const [algorithm] = childrenOf(signature);
-  const [list] = childrenOf(optional.find((field) => field.idBlock.tagNumber === 3));
-  const extensions = childrenOf(list).map(extensionOf);
+  const [algorithm] = within(signature);
+  if (!algorithm || !issuer || !subject) throw new TypeError("not a certificate");
+  const extensions = within(within(optional.find(({ tag }) => tag === 0xa3))[0]).map(extensionOf);
   function extension<T>(oid: string, type: new () => T): T | undefined {
     const found = extensions.find(({ extnID }) => extnID === oid);
-    return found && decodeOnce(found, type);
+    return found && decodeOnce(oid, Buffer.from(found.extnValue.buffer), (bytes) => AsnConvert.parse(bytes, type));
   }
 
   const named = (oid: string): string[] =>
-    [...AsnConvert.parse(rawOf(subject), asn.Name)]
+    [...AsnConvert.parse(subject.raw, asn.Name)]
       .flatMap((set) => [...set])
       .filter(({ type }) => type === oid)
       .map(({ value }) => String(value));
   const alternativeNames = [...(extension(asn.id_ce_subjectAltName, asn.SubjectAlternativeName) ?? [])];
   const purposes = [...(extension(asn.id_ce_extKeyUsage, asn.ExtendedKeyUsage) ?? [])];
+  const ownId = extensions.find(({ extnID }) => extnID === asn.id_ce_subjectKeyIdentifier);
+  const [keyId] = elementsOf(ownId && Buffer.from(ownId.extnValue.buffer));
   const anyPurpose = purposes.length === 0 || purposes.includes(asn.anyExtendedKeyUsage);
   return {
-    version: version instanceof Integer ? version.valueBlock.valueDec + 1 : 1,
-    rawSubject: rawOf(subject),
-    rawIssuer: rawOf(issuer),
+    version: (version?.content.at(-1) ?? 0) + 1,
+    rawSubject: subject.raw,
+    rawIssuer: issuer.raw,
     // Verification needs neither of these two, and decoding a name is slow.
     get commonName(): string {
       return named(NAME_OIDS.commonName).at(-1) ?? "";
@@ -122,7 +112,7 @@ function readDetails({ der, sans }: Certificate): Details {
     get organizations(): string[] {
       return named(NAME_OIDS.organization);
     },
-    signatureAlgorithm: algorithm instanceof ObjectIdentifier ? algorithm.getValue() : "",
+    signatureAlgorithm: decodeOnce("id", algorithm.raw, readObjectId),
     extensions,
     alternativeNames,
     sans,
@@ -130,6 +120,6 @@ function readDetails({ der, sans }: Certificate): Details {
     keyUsage: extension(asn.id_ce_keyUsage, asn.KeyUsage)?.toNumber() ?? 0,
     basicConstraints: extension(asn.id_ce_basicConstraints, asn.BasicConstraints),
     nameConstraints: extension(asn.id_ce_nameConstraints, asn.NameConstraints),
-    subjectKeyId: extension(asn.id_ce_subjectKeyIdentifier, asn.SubjectKeyIdentifier)?.buffer,
+    subjectKeyId: keyId && new Uint8Array(keyId.content).buffer,
   };
 }
