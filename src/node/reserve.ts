@@ -1,6 +1,6 @@
 // Disk space that is set aside, so that a renewal still fits once something else has filled the disk.
 import { randomBytes } from "node:crypto";
-import { appendFileSync, rmSync, statSync } from "node:fs";
+import { appendFileSync, lstatSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../input/errors.ts";
 import type { NodeFiles } from "./files.ts";
@@ -28,6 +28,8 @@ const sizeOf = (path: string): number => statSync(path, { throwIfNoEntry: false 
 /** Takes as much of the reserve as there is room for. */
 export function fillReserve(files: NodeFiles): void {
   for (const path of reserves(files)) {
+    // Nothing is appended to what a link in its place leads to.
+    if (lstatSync(path, { throwIfNoEntry: false })?.isSymbolicLink()) rmSync(path);
     try {
       // Random, so that a file system which compresses can't make it smaller.
       if (sizeOf(path) < SIZE) appendFileSync(path, randomBytes(SIZE - sizeOf(path)), { mode: 0o600 });
