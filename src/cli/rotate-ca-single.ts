@@ -1,8 +1,10 @@
 // The modes of `rotate-ca` that take a single step.
+
 import { writeFileSync } from "node:fs";
 import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
 import { editClusterInfo } from "../cluster/rotation/copies.ts";
 import { InputError, KubetrustError, messageOf } from "../input/errors.ts";
+import { shellQuote } from "../input/text.ts";
 import { changeNode } from "../node/apply.ts";
 import { discoverNode, type NodeGraph, rediscover } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
@@ -71,7 +73,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   ).catch((error: unknown) =>
     warn(
       `cluster-info was not updated: ${messageOf(error)}`,
-      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${node.certDir}/ca.crt`,
+      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(`${node.certDir}/ca.crt`)}`,
     ),
   );
 }

@@ -1,5 +1,7 @@
 // What `status` says about a node. The JSON is a superset of `kubeadm certs check-expiration -o json`.
+
 import { formatTime, SECOND } from "../input/duration.ts";
+import { shellQuote } from "../input/text.ts";
 import { authorityEnd, credentialDueAt, effectiveEnd } from "../trust/lifetime.ts";
 import { type Authority, allOf, type Credential, find, type Renewer } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
@@ -175,7 +177,9 @@ function warningsOf(node: NodeGraph, now: Date): Notice[] {
     }));
   const credentials = allOf(node, "credential").flatMap(({ name, certificate, key, keyLocation, copyOf }): Notice[] => {
     if (key && !certificate.matchesKey(key)) {
-      return [{ message: `${keyLocation.path} does not hold the key of ${name}`, fix: `kubetrust renew ${name}` }];
+      return [
+        { message: `${keyLocation.path} does not hold the key of ${name}`, fix: `kubetrust renew ${shellQuote(name)}` },
+      ];
     }
     const source = find(node, "credential", copyOf);
     if (source?.renewer !== "kubelet" || certificate.notAfter > now) return [];

@@ -1,5 +1,7 @@
 // What a user should know about a renewal that is about to be made.
+
 import { DAY, earliest, formatDuration, formatTime, later, SECOND, YEAR } from "../input/duration.ts";
+import { shellQuote } from "../input/text.ts";
 import { describeKey } from "../x509/key.ts";
 import { coversHost } from "../x509/names.ts";
 import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "./lifetime.ts";
@@ -39,7 +41,7 @@ export function renewalWarnings(
 
 function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
   const isWorker = !graph.materials.has("apiserver");
-  if (!isWorker || renewer === "external") return `kubetrust csr ${name}`;
+  if (!isWorker || renewer === "external") return `kubetrust csr ${shellQuote(name)}`;
   return name === "kubelet-serving" ? `kubetrust renew ${name}` : REJOIN_FIX;
 }
 

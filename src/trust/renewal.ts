@@ -1,6 +1,8 @@
 // The renewal planner.
+
 import { formatTime, YEAR } from "../input/duration.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";
+import { shellQuote } from "../input/text.ts";
 import type { KeyType } from "../x509/key.ts";
 import { coversHost } from "../x509/names.ts";
 import { timeFault } from "../x509/verify.ts";
@@ -94,7 +96,7 @@ function decide(graph: TrustGraph, credential: Credential, request: RenewalReque
         ? `${authority.keyLocation.path} is not on this node`
         : `it is from "${certificate.issuer}"`;
     if (!wish.named && !wish.sans) return { skip: `its CA is external: ${cause}` };
-    return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${name}` };
+    return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${shellQuote(name)}` };
   }
   const reason =
     renewalReason(graph, credential, now) ?? wish.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");

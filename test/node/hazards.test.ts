@@ -6,7 +6,9 @@ import * as fs from "node:fs";
 import { createServer } from "node:https";
 import * as net from "node:net";
 import { before, test } from "node:test";
+import { AgentMetrics } from "../../src/daemon/agent/metrics.ts";
 import { changeNode } from "../../src/node/apply.ts";
+import { discoverNode } from "../../src/node/discover.ts";
 import { NodeFiles } from "../../src/node/files.ts";
 import { planRenewal } from "../../src/trust/renewal.ts";
 import { createNode, ok } from "../harness/lab.ts";
@@ -90,4 +92,17 @@ test("a component that the trust phase has left unhealthy does not bar the way b
   const { stderr } = await node.kubetrust(["rotate-ca", "--yes", "--abort", "--restart-timeout", "1s"]);
   assert.deepEqual(casIn(node), casIn(stock), stderr);
   assert.match(stderr, /withdraw.*kube-scheduler did not restart/s);
+});
+
+test("a file's name stays one word of a printed command, and one label of a metric", async () => {
+  const node = stock.clone();
+  const stem = `${PKI}/a "b" $(c)`;
+  node.write(`${stem}.crt`, pairOf(node, "apiserver")[0]);
+  node.write(`${stem}.key`, pairOf(node, "etcd/peer")[1]);
+  node.setFlags("kube-apiserver", { "tls-sni-cert-key": `${stem}.crt,${stem}.key` });
+  const { stderr } = await node.kubetrust(["status"]);
+  assert.ok(stderr.includes(`fix: kubetrust renew 'sni:a "b" $(c).crt'\n`), stderr);
+  const metrics = new AgentMetrics();
+  metrics.observe(discoverNode(new NodeFiles(node.root)), new Date());
+  assert.ok((await metrics.registry.metrics()).includes(String.raw`filename="a \"b\" $(c).crt"`));
 });

@@ -1,7 +1,9 @@
 // Brings this node to one stage of a rotation. Whether it may go there is the caller's business: see holds.ts.
+
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatTime, MINUTE } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
+import { shellQuote } from "../../input/text.ts";
 import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../node/apply.ts";
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
@@ -138,7 +140,7 @@ async function requestAll(
       throw new KubetrustError(
         `cannot ${stage}: ${credential.name} needs a certificate from a CA whose key is not on this node`,
         {
-          fix: `get one with kubetrust csr and import, or give it up with --ignore ${credential.name}`,
+          fix: `get one with kubetrust csr and import, or give it up with --ignore ${shellQuote(credential.name)}`,
         },
       );
     }

@@ -1,5 +1,7 @@
 // A stage's plan for a kubeadm node: the graph's plan, and the files and flags that the graph does not hold.
+
 import { KubetrustError } from "../../input/errors.ts";
+import { shellQuote } from "../../input/text.ts";
 import { allOf, type Credential, find } from "../../trust/model.ts";
 import {
   afterSteps,
@@ -44,7 +46,7 @@ export async function planNodeStage(
   const [damage] = node.damage.filter(({ name }) => !request.ignore?.includes(name));
   if (damage) {
     throw new KubetrustError(`cannot rotate while a file can't follow: ${damage.message}`, {
-      fix: damage.fix ?? `repair it, or give it up with --ignore ${damage.name}`,
+      fix: damage.fix ?? `repair it, or give it up with --ignore ${shellQuote(damage.name)}`,
     });
   }
   // etcd rereads its files for each connection, and two renames are not atomic.
