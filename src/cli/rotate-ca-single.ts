@@ -45,7 +45,8 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     source === undefined ? undefined : { source, certificates: parseCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
     requireNoRotation(files);
-    const names = parseTargets(typed).filter((name) => !typed.includes("all") || node.materials.has(name));
+    const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);
+    const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
     return planExtension(
       node,
       names.map((name) => authorityOf(node, name)),
@@ -62,6 +63,8 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   ]);
   const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
   printChange(flags, plan, outcome, { extended }, formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows));
+  if (typed.includes("all") && node.materials.has("etcd-ca") && !node.materials.has("etcd-server"))
+    warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
   if (flags.dryRun || !node.apiServer) return;
   warn(
     "every other copy of the CA still ends when it did: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",

@@ -1,5 +1,5 @@
 // needs: kubernetes
-// takes: 10s
+// takes: 15s
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import * as fs from "node:fs";
@@ -105,4 +105,16 @@ test("a file's name stays one word of a printed command, and one label of a metr
   const metrics = new AgentMetrics();
   metrics.observe(discoverNode(new NodeFiles(node.root)), new Date());
   assert.ok((await metrics.registry.metrics()).includes(String.raw`filename="a \"b\" $(c).crt"`));
+});
+
+test("with an external etcd, all --extend extends the other CAs and says which it left", async () => {
+  const node = stock.clone();
+  const own = ["ca.key", ...["server", "peer", "healthcheck-client"].flatMap((name) => [`${name}.crt`, `${name}.key`])];
+  for (const name of own) fs.rmSync(node.path(`${PKI}/etcd/${name}`));
+  fs.rmSync(node.path("/etc/kubernetes/manifests/etcd.yaml"));
+  const args = ["rotate-ca", "all", "--extend", "--validity", "20y", "--yes", "--offline"];
+  const { status, stdout, stderr } = await node.kubetrust(args);
+  assert.equal(status, 0, stderr);
+  assert.deepEqual(stdout.match(/^\S*ca\b/gm), ["ca", "front-proxy-ca"]);
+  assert.match(stderr, /etcd is external, so etcd-ca is left/);
 });

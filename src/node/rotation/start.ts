@@ -105,7 +105,9 @@ function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authori
   );
   if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
   if (name === "etcd-ca" && !node.materials.has("etcd-server")) {
-    throw new KubetrustError("etcd is external, so the trust of its members is out of reach");
+    throw new KubetrustError("etcd is external, so the trust of its members is out of reach", {
+      fix: "name the others: kubetrust rotate-ca ca front-proxy-ca sa",
+    });
   }
   if (!authority.key && !isBrought) {
     throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
