@@ -1,4 +1,6 @@
+import { existsSync, mkdirSync } from "node:fs";
 import { hostname } from "node:os";
+import { dirname } from "node:path";
 import type { Command } from "commander";
 import { InputError } from "../input/errors.ts";
 import { parseServer } from "../kubeconfig/read.ts";
@@ -80,7 +82,10 @@ function parseVersion(text: string): Version {
 }
 
 async function run(options: Options): Promise<void> {
-  const files = new NodeFiles(options.root);
+  // A new tree may go in a new folder, though not below a mistyped one.
+  const { root, dryRun } = options;
+  if (root !== "" && !dryRun && !existsSync(root) && existsSync(dirname(root))) mkdirSync(root);
+  const files = new NodeFiles(root);
   const {
     advertiseAddress: host,
     bindPort: port,

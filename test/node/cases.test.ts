@@ -342,6 +342,15 @@ test("a damaged file is named with its cause, hides no other, and init replaces 
   assertWhole(node);
 });
 
+test("init makes a new root, but not below a mistyped folder", async () => {
+  const folder = scratch();
+  const init = (root) =>
+    kubetrust(["init", "--root", root, "--advertise-address", "192.0.2.10", "--key-type", "ecdsa-p256"]);
+  assert.equal((await init(`${folder}/typo/new`)).status, 2);
+  await ok(init(`${folder}/new`));
+  assert.ok(fs.existsSync(`${folder}/new${PKI}/ca.crt`));
+});
+
 test("init never replaces a CA that is lost", async () => {
   const node = stock.clone();
   for (const end of ["crt", "key"]) fs.rmSync(node.path(`${PKI}/front-proxy-ca.${end}`));
