@@ -30,6 +30,17 @@ function ownName(node: NodeGraph): string {
   return kubeletCredential(node) ? nodeNameOf(node) : hostname().toLowerCase();
 }
 
+function reportIn({ annotations }: Metadata): Peer["report"] {
+  const [id = "", stage = "", at = ""] = annotations?.[ANNOTATION]?.split(" ") ?? [];
+  return Object.hasOwn(STANCES, stage) && Date.parse(at) ? { id, stage: stage as Stage, at: new Date(at) } : undefined;
+}
+
+/** What this node last noted, which outlasts its own state. */
+export async function ownReport(client: ApiClient, node: NodeGraph): Promise<Peer["report"]> {
+  const own = await client.get(NODES, { name: ownName(node) });
+  return own && reportIn(own.metadata);
+}
+
 /** The other etcd members in the node's manifest, and with a `client` the other Nodes. */
 export async function listPeers(node: NodeGraph, client: ApiClient | undefined): Promise<Peer[]> {
   const etcd = node.pods.get("etcd");
@@ -39,10 +50,7 @@ export async function listPeers(node: NodeGraph, client: ApiClient | undefined):
   const registered = new Map<string, Peer>();
   for await (const { items } of client?.pages(NODES, { metadataOnly: true }) ?? []) {
     for (const { metadata } of items) {
-      const { name, annotations } = metadata;
-      const [id = "", stage = "", at = ""] = annotations?.[ANNOTATION]?.split(" ") ?? [];
-      const report =
-        Object.hasOwn(STANCES, stage) && Date.parse(at) ? { id, stage: stage as Stage, at: new Date(at) } : undefined;
+      const [name, report] = [metadata.name, reportIn(metadata)];
       registered.set(name, { name, controlPlane: peers.has(name) || isControlPlane(metadata), report });
     }
   }

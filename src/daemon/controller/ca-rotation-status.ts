@@ -82,7 +82,9 @@ export function assess(
   const isTooLate = spec.abort && stage === "retire";
   const remarks = [
     ...(isTooLate ? ["the abort came after retire had begun"] : []),
-    ...(!spec.abort && isWayBack(stage) ? ["a node was aborted by hand, so set spec.abort"] : []),
+    ...(!spec.abort && isWayBack(stage)
+      ? [`a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`]
+      : []),
   ];
   return { status, reason, message: [message, ...remarks].join("; ") };
 }

@@ -71,7 +71,8 @@ export function planProgress(members: readonly Member[], { until, abort }: Wishe
   const behindAt = (stage: Stage): Member[] => members.filter((member) => !hasCompleted(member, stage));
   const pausesAt = (stage: Stage): boolean => !isAborted && until !== undefined && isWithin(until, stage);
 
-  let stage = way.findLast((each) => begun.has(each)) ?? (isAborted ? "revert" : "prepare");
+  // A node that never had the new CA has completed the whole way back, so that is always walked from its start.
+  let stage: Stage = isAborted ? "revert" : (way.findLast((each) => begun.has(each)) ?? "prepare");
   for (let next = stageAfter(stage); next && !pausesAt(stage) && behindAt(stage).length === 0; next = stageAfter(stage))
     stage = next;
 

@@ -1,7 +1,7 @@
 // This node's part in one CARotation: the step that is due, and the report of it.
 import { withApi } from "../../../cluster/rotation/api.ts";
 import { type Hold, holdBefore } from "../../../cluster/rotation/holds.ts";
-import { reportStage } from "../../../cluster/rotation/peers.ts";
+import { ownReport, reportStage } from "../../../cluster/rotation/peers.ts";
 import {
   CA_ROTATIONS,
   type CARotation,
@@ -48,6 +48,8 @@ export class Participant {
   readonly #told = { report: "", stage: "" };
   #problem: string | undefined;
   #isHeld = false;
+  /** A person has taken this node back by hand, which the agent must not undo. */
+  #wasAborted = false;
 
   constructor(context: Context, stages: Stages, id: string) {
     this.id = id;
@@ -148,6 +150,9 @@ export class Participant {
       };
     }
     if (graph.apiServer ? orders.turn !== name || spec.abort : !orders.workers) return {};
+    const last = await withApi(graph, (client) => ownReport(client, graph));
+    this.#wasAborted = last?.id === this.id && last.stage === "withdraw";
+    if (this.#wasAborted) return {};
     const first = await this.#handover.obtain(graph, resource);
     if (!first) return {};
     const stage = isWayBack(orders.stage) ? "revert" : first.stage;
@@ -158,7 +163,7 @@ export class Participant {
     const { files, graph } = this.#context.node;
     const stored = readRotation(files);
     const state = stored?.rotation.id === this.id ? stored : undefined;
-    const end = state ? undefined : endOf(graph, resource);
+    const end = state ? undefined : this.#wasAborted ? "withdraw" : endOf(graph, resource);
     const standing: Standing = state
       ? { stage: state.stage, complete: state.completedAt !== undefined }
       : { stage: end, complete: end && true, ended: end && true };
