@@ -43,7 +43,7 @@ export async function declareRotation(node: LabNode, name: string, spec: object)
     read,
     patch: (changes: object) => admin((client) => client.mergePatch(CA_ROTATIONS, { name }, { spec: changes })),
     /** Waits for this state and message under the present spec, and gives the status. */
-    async reaches(state: string, message = /./, timeout = 240_000) {
+    async reaches(state: string, message = /./, timeout = 120_000) {
       const check = async () => {
         await new Promise((resolve) => setTimeout(resolve, 500));
         const { metadata, status } = await read();

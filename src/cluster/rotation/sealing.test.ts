@@ -7,7 +7,7 @@ import { YEAR } from "../../input/duration.ts";
 import { decodeRotation } from "../../node/rotation/format.ts";
 import { succeed } from "../../trust/rotation/succession.ts";
 import { generateKey, keyId } from "../../x509/key.ts";
-import { offeredKeyId, openKeys, sealKeys, signOffer, signRequest, verifyOffer } from "./sealing.ts";
+import { offeredKeyId, openKeys, sealKeys, signOffer, signRequest, verifyOffer, verifySuccessor } from "./sealing.ts";
 
 const id = "one";
 const ca = makeAuthority("ca");
@@ -58,6 +58,12 @@ test("a message is good for one rotation and one purpose, and only as it was sig
   const [header, , signature] = request.split(".");
   const [, otherKey] = (await signRequest(id, newKey(), kubelet.key)).split(".");
   await assert.rejects(sealKeys(rotation, [header, otherKey, signature].join("."), ca.key), UNSIGNED);
+});
+
+test("a node that knows only one CA can tell whether that is the new one", async () => {
+  const offer = await signOffer(rotation, ca.key);
+  await verifySuccessor(id, offer, succession.next.certificate.publicKey);
+  await assert.rejects(verifySuccessor(id, offer, trusted), UNSIGNED);
 });
 
 test("nothing is sealed when the old key has leaked", async () => {

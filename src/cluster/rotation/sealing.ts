@@ -10,7 +10,7 @@ import { encodeRotation } from "../../node/rotation/format.ts";
 import type { Rotation } from "../../trust/rotation/model.ts";
 import { describeKey, formatPublicKey, keyId } from "../../x509/key.ts";
 
-type Purpose = "offer" | "request" | "keys";
+type Purpose = "offer" | "successor" | "request" | "keys";
 
 const SIGNATURES: Readonly<Record<string, string>> = {
   "ECDSA-P256": "ES256",
@@ -57,16 +57,23 @@ export function newKeyIds({ authorities, tokens }: Rotation): Record<string, str
 }
 
 /** What every node may know: the ids of the new keys, and the cluster CA's certificates. */
-export function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
+export async function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
   const authorities = rotation.authorities.filter(({ name }) => name === "ca");
   const keys = { ...newKeyIds(rotation), [OLD_CA]: keyId(caKey) };
-  const claims = { keys, rotation: encodeRotation({ ...rotation, authorities }, "none") };
-  return sign("offer", rotation.id, claims, caKey);
+  const next = authorities[0]?.next.key;
+  const successor = next && (await sign("successor", rotation.id, {}, next));
+  const claims = { keys, successor, rotation: encodeRotation({ ...rotation, authorities }, "none") };
+  return await sign("offer", rotation.id, claims, caKey);
 }
 
 /** The encoded rotation in an offer. */
 export async function verifyOffer(id: string, offer: string, cas: readonly KeyObject[]): Promise<unknown> {
   return (await verify("offer", id, offer, cas)).rotation;
+}
+
+/** Throws unless `ca` is the offer's new CA. For a node that has never known the old one, and so can check no more. */
+export async function verifySuccessor(id: string, offer: string, ca: KeyObject): Promise<void> {
+  await verify("successor", id, stringAt(decodeJwt(offer), "successor") ?? "", [ca]);
 }
 
 /** The id that an offer gives for a key. Unverified: it may be compared with a key on disk, and no more. */

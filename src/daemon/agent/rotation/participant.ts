@@ -12,7 +12,7 @@ import {
 } from "../../../cluster/rotation/resources.ts";
 import { QUORUM } from "../../../cluster/rotation/restarts.ts";
 import { peersOf } from "../../../cluster/rotation/run.ts";
-import { OLD_CA, offeredKeyId } from "../../../cluster/rotation/sealing.ts";
+import { OLD_CA, offeredKeyId, verifySuccessor } from "../../../cluster/rotation/sealing.ts";
 import { endRotation } from "../../../cluster/rotation/stage.ts";
 import { earliest, formatTime, later, MINUTE, parseDuration, SECOND } from "../../../input/duration.ts";
 import { KubetrustError, messageOf } from "../../../input/errors.ts";
@@ -171,7 +171,10 @@ export class Participant {
     if (stage && complete && this.#told.stage !== stage) {
       const completedAt = state?.completedAt ?? formatTime(new Date());
       const reached = { rotation: { id: this.id }, stage, completedAt };
-      await withApi(graph, (client) => reportStage(client, graph, reached));
+      // The control plane takes a Node's annotation for a fact, so that can't rest on an offer that anyone may have made.
+      if (end === "retire" && !graph.apiServer)
+        await verifySuccessor(this.id, resource.status?.offer ?? "", authorityOf(graph, "ca").certificate.publicKey);
+      if (end !== "retire" || !graph.apiServer) await withApi(graph, (client) => reportStage(client, graph, reached));
       this.#told.stage = stage;
     }
     let refusal: string | undefined;
