@@ -65,7 +65,11 @@ function nodeOptions(report: string): string[] {
 }
 
 async function runSuite(suite: Suite, node?: string): Promise<void> {
-  const { fault, output, report, logs, seconds } = await launch(suite, { node, nodeOptions, storage: "memory" });
+  const { fault, output, report, logs, seconds, cpuSeconds } = await launch(suite, {
+    node,
+    nodeOptions,
+    storage: "memory",
+  });
   const count = (name: string) => Number(new RegExp(`^# ${name} (\\d+)$`, "m").exec(report)?.[1] ?? 0);
   const [passed, failed] = [count("pass"), count("fail") + count("cancelled")];
   const filtered = flags["test-name-pattern"].length > 0;
@@ -75,7 +79,7 @@ async function runSuite(suite: Suite, node?: string): Promise<void> {
   skipped.push(...skips);
   total.passed += passed;
 
-  const time = `${seconds.toFixed(1)} s`;
+  const time = `${seconds.toFixed(1)} s${cpuSeconds ? ` (processor: ${cpuSeconds.toFixed(0)} s)` : ""}`;
   const empty = passed + skips.length === 0 && !filtered;
   if (failed > 0 || fault || empty) {
     console.log(`\n===== ${suite.file}\n${logs}${logs && "--- output\n"}${output}`);

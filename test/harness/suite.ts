@@ -71,8 +71,10 @@ const ISOLATE = `
   echo "127.0.0.1 localhost lab" >"$folder/hosts"
   mount -n --bind "$folder/hosts" /etc/hosts
   if [ $storage = memory ]; then mount -n -t tmpfs tmpfs "$folder/tmp"; fi
-  "$@"
-  exit $?`;
+  status=0
+  "$@" || status=$?
+  cat /proc/[0-9]*/stat >"$folder/stat" 2>/dev/null || true
+  exit $status`;
 
 function isolate(folder: string, storage: string, command: string[]): string[] {
   const user = process.getuid?.() === 0 ? [] : ["--user", "--map-root-user"];
@@ -121,6 +123,8 @@ export interface Outcome {
   /** The end of each log of the programs that the suite started. */
   logs: string;
   seconds: number;
+  /** The processor time of all that an isolated suite started. On two cores, this is what bounds CI. */
+  cpuSeconds: number;
 }
 
 export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
@@ -167,5 +171,9 @@ export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
     return `--- end of ${name}\n${lines.map((line) => line.slice(0, 400)).join("\n")}\n`;
   });
   const seconds = (performance.now() - started) / 1000;
-  return { fault, output: read(output), report: read(report), logs: logs.join(""), seconds };
+  const ticks = read(join(folder, "stat"))
+    .split("\n")
+    .flatMap((line) => line.split(") ").at(-1)!.split(" ").slice(11, 15));
+  const cpuSeconds = ticks.reduce((sum, each) => sum + Number(each), 0) / 100;
+  return { fault, output: read(output), report: read(report), logs: logs.join(""), seconds, cpuSeconds };
 }
