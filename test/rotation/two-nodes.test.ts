@@ -1,0 +1,203 @@
+// needs: control-plane, haproxy, helm
+// takes: 130s
+// One control-plane node and a worker: a rotation by hand, and the guards and side ways of a CARotation.
+import assert from "node:assert/strict";
+import { createPrivateKey } from "node:crypto";
+import { after, before, test } from "node:test";
+import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/cluster/rotation/resources.ts";
+import { signOffer, signRequest } from "../../src/cluster/rotation/sealing.ts";
+import { parseCertificates } from "../../src/x509/certificate.ts";
+import { logged, startAgent } from "../agent/running.ts";
+import { installChart, installedController } from "../harness/chart.ts";
+import { createWorker, ok, registerNode, until } from "../harness/lab.ts";
+import { makeAuthority, newKey } from "../harness/pki.ts";
+import { CURRENT, certificateOf, PKI, trustedBy } from "../node/tree.ts";
+import { assertStock, casIn, prints } from "./checks.ts";
+import { declareRotation, filesOf, rotatingAgent, startLeanCluster, withKubeconfig } from "./driven.ts";
+
+const MANAGER = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
+const STATE = "/var/lib/kubetrust/rotation.json";
+let cluster;
+let node;
+let worker;
+let stock;
+before(async () => {
+  cluster = await startLeanCluster(1, 1);
+  [[node], [worker]] = [cluster.nodes, cluster.workers];
+  stock = filesOf(node);
+});
+after(() => cluster.stop());
+
+const rotate = (on, ...args) => on.kubetrust(["rotate-ca", "--yes", ...args]);
+const asKubelet = (on, args, options?) => on.kubectl([...args, "--kubeconfig=/etc/kubernetes/kubelet.conf"], options);
+
+async function carryPublicPart() {
+  worker.write("/root/rotation.json", await ok(rotate(node, "--export-public", "-")));
+}
+
+async function assertFollows(each) {
+  assert.deepEqual(casIn(each), casIn(node));
+  assert.ok(certificateOf(each, CURRENT).verify(certificateOf(node, "ca").publicKey));
+  assert.ok(!each.exists(STATE));
+  await ok(asKubelet(each, ["get", "node", each.name]));
+}
+
+test("by hand, each node waits for the other, and an agent keeps the paused stage whole", async () => {
+  const old = casIn(node);
+  const alone = await rotate(node);
+  assert.equal(alone.status, 1);
+  assert.match(alone.stderr, /these have not completed trust: worker1\n/);
+  await carryPublicPart();
+  assert.match(
+    (await rotate(worker, "--from", "rotation.json")).stderr,
+    /cannot switch yet: the controller-manager still/,
+  );
+
+  const atRest = node.snapshot();
+  await ok(node.kubetrust(["agent", "--once"]));
+  const written = Object.entries(node.snapshot()).filter(([path, content]) => content !== atRest[path]);
+  assert.deepEqual(
+    written.map(([path]) => path).filter((path) => !path.includes("reserve")),
+    [],
+  );
+  await ok(node.kubeadm(["certs", "renew", "admin.conf", "--config", node.kubeadmConfig]));
+  await ok(node.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", node.kubeadmConfig]));
+  assert.doesNotMatch(node.read(MANAGER), /ca\.crt\.signer/);
+  const agent = startAgent(node, []);
+  await agent.printed(/repaired a paused rotation/);
+  await agent.stop();
+  assert.match(node.read(MANAGER), /ca\.crt\.signer/);
+  assert.deepEqual(prints(trustedBy(node, "admin.conf")), casIn(node));
+
+  assert.match((await rotate(node)).stderr, /these have not completed switch: worker1\n/);
+  assert.match((await rotate(worker)).stderr, /no control-plane node has completed retire yet/);
+  await ok(rotate(node, "--settle", "1s"));
+  await ok(rotate(worker));
+  assert.notDeepEqual(casIn(node), old);
+  assertStock(node, stock);
+  await assertFollows(worker);
+});
+
+test("with agents", async (t) => {
+  const chart = await installChart(node, ["caRotation.enabled=true"]);
+  const agents = [node, worker].map(rotatingAgent);
+  const old = casIn(node);
+  const rotation = await declareRotation(node, "first", { until: "switch" });
+  const reportOf = async (name) => (await rotation.admin((api) => api.get(ROTATION_REPORTS, { name })))?.report;
+  const kubeletKey = createPrivateKey(worker.read(CURRENT));
+  /** As a controller that has been taken over, with the rights that the chart gives it. */
+  const dictate = (status) =>
+    withKubeconfig(chart.kubeconfig, (api) =>
+      api.jsonPatch(CA_ROTATIONS, { name: "first" }, [{ op: "add", path: "/status", value: status }], {
+        subresource: "status",
+      }),
+    );
+  const orders = { observedGeneration: 1, stage: "prepare", controlPlanes: ["cp1"] };
+
+  await t.test("only a node itself writes its report, and no worker reads one or gives orders", async () => {
+    const stdin = (name) =>
+      JSON.stringify({
+        apiVersion: ROTATION_REPORTS.apiVersion,
+        kind: ROTATION_REPORTS.kind,
+        metadata: { name },
+        report: { rotation: rotation.id, stage: "retire" },
+      });
+    const create = ["create", "--raw", "/apis/kubetrust.dev/v1alpha1/carotationreports?dryRun=All", "-f", "-"];
+    const refusal = /written only by the node whose name it has/;
+    await until(
+      async () => refusal.test((await asKubelet(worker, create, { stdin: stdin("cp1") })).stderr),
+      "the policy",
+    );
+    await ok(asKubelet(worker, create, { stdin: stdin("worker1") }));
+    assert.match((await node.kubectl(create, { stdin: stdin("worker1") })).stderr, refusal);
+    await dictate(orders);
+    await until(() => reportOf("cp1"), "cp1's report");
+    // kubectl would read the object first, which a worker may not.
+    const kubeconfig = worker.read("/etc/kubernetes/kubelet.conf").replaceAll(CURRENT, worker.path("/root/pair.pem"));
+    worker.write("/root/pair.pem", worker.read(CURRENT));
+    worker.write("/root/kubeconfig", kubeconfig);
+    await withKubeconfig(worker.path("/root/kubeconfig"), async (api) => {
+      await assert.rejects(api.mergePatch(ROTATION_REPORTS, { name: "cp1" }, { report: { complete: true } }), refusal);
+      await assert.rejects(api.get(ROTATION_REPORTS, { name: "cp1" }), { status: 403 });
+      await assert.rejects(api.mergePatch(CA_ROTATIONS, { name: "first" }, { spec: { abort: true } }), { status: 403 });
+    });
+  });
+
+  await t.test("a controller that has a worker's key too can't make a node trust its CA", async () => {
+    const [certificate] = parseCertificates(node.read(`${PKI}/ca.crt`), "ca.crt");
+    const authorities = [{ name: "ca", old: { certificate, chain: [] }, next: makeAuthority("theirs") }];
+    const offer = await signOffer({ id: rotation.id, compromised: false, authorities }, kubeletKey);
+    await dictate({ ...orders, stage: "trust", workers: "trust", offer });
+    await until(async () => /offer in the API is not signed/.test((await reportOf("worker1")).problem), "a refusal");
+    assert.deepEqual([casIn(worker), worker.exists(STATE)], [old, false]);
+  });
+
+  await t.test("nor get the new key, nor skip the wait for a node", async () => {
+    await dictate({ ...orders, turn: "cp1" });
+    const offer = await until(async () => (await reportOf("cp1")).offer, "cp1 to make the new CA", 120_000);
+    await dictate({ ...orders, offer, request: await signRequest(rotation.id, newKey(), kubeletKey) });
+    await until(async () => /request in the API is not signed/.test((await reportOf("cp1")).problem), "a refusal");
+    assert.equal((await reportOf("cp1")).sealed, undefined);
+    await dictate({ ...orders, offer, stage: "retire", turn: "cp1" });
+    await until(async () => /not completed trust: worker1/.test((await reportOf("cp1")).problem), "a hold", 120_000);
+  });
+
+  let controller = await chart.start();
+  await t.test("a worker that joins after switch takes part, and an abort brings all back", async () => {
+    await rotation.reaches("Paused", /completed switch/);
+    await (await declareRotation(node, "eager", {})).reaches("Queued");
+    await rotation.admin((api) => api.delete(CA_ROTATIONS, { name: "eager" }));
+    await assert.rejects(rotation.patch({ targets: ["sa"] }), /cannot change/);
+    const late = await createWorker(node, { name: "late", address: "198.51.100.29", ownNetwork: true });
+    await registerNode(node, late);
+    await rotation.reaches("Held", /no agent has reported from late /);
+    const agent = rotatingAgent(late);
+    await rotation.reaches("Paused");
+    await rotation.patch({ abort: true, settle: "1s" });
+    await rotation.reaches("Aborted");
+    await agent.stop();
+    assert.deepEqual(casIn(node), old);
+    for (const each of [worker, late]) await assertFollows(each);
+  });
+
+  await t.test("a leaked CA's successor reaches a node only by hand, and an absent node can be given up", async () => {
+    const second = await declareRotation(node, "second", { compromised: true, until: "trust" });
+    await second.reaches("Held", /no agent has reported from late /);
+    await second.patch({ ignore: ["late"] });
+    await second.reaches("Held", /^worker1: it needs the new CA by hand/);
+    assert.ok(!worker.exists(STATE));
+    await carryPublicPart();
+    await ok(rotate(worker, "--from", "rotation.json", "--until", "prepare"));
+    await second.reaches("Paused", /completed trust/);
+    await controller.stop();
+    controller = await (await installedController(node)).start();
+    await second.patch({ until: "switch" });
+    await second.reaches("Paused", /completed switch/);
+    await agents[1].stop();
+    await second.patch({ until: null, settle: "1s" });
+    await second.reaches("Progressing", /waiting for worker1 to complete retire/);
+    // This one has never known the old CA.
+    const last = await createWorker(node, { name: "last", address: "198.51.100.28", ownNetwork: true });
+    await registerNode(node, last);
+    agents.splice(1, 1, rotatingAgent(worker), rotatingAgent(last));
+    await second.reaches("Rotated");
+    assert.notDeepEqual(casIn(node), old);
+    assert.ok(!node.exists(`${PKI}/ca-cross-signed.crt`));
+    assertStock(node, stock);
+    await assertFollows(worker);
+    assert.match(await ok(node.kubectl(["get", "carotation", "second"])), /second +\["ca"\] +Rotated +retire +3\/3 /);
+  });
+
+  await t.test("a node that was taken back by hand stays so", async () => {
+    const third = await declareRotation(node, "third", { targets: ["front-proxy-ca"], until: "prepare" });
+    await third.reaches("Paused");
+    await agents[0].stop();
+    await ok(rotate(node, "--abort"));
+    await third.patch({ until: null });
+    agents[0] = rotatingAgent(node);
+    await third.reaches("Aborted", /aborted by hand/);
+    assertStock(node, stock);
+  });
+  for (const each of [controller, ...agents]) await each.stop();
+  for (const { error } of agents.flatMap((agent) => logged(agent, "failed"))) t.diagnostic(error.message);
+});
