@@ -7,8 +7,8 @@ import { repository } from "./harness/context.ts";
 import { Missing, provide } from "./harness/needs.ts";
 import { findFiles, launch, prepare, readSuite, type Suite, workspace } from "./harness/suite.ts";
 
-/** The one suite with a running control plane that is repeated on Node 24. */
-const MAIN_SUITE = "test/renew.test.ts";
+/** Beside the unit tests, these are repeated on Node 24: they lean most on Node's own crypto, TLS and modules. */
+const ON_NODE_24 = ["test/renew.test.ts", "test/doctor/kubectl-verdict.test.ts", "test/library.test.ts"];
 
 const { values: flags, positionals } = parseArgs({
   allowPositionals: true,
@@ -30,7 +30,7 @@ function chooseSuites(): Suite[] {
   );
   const suites = files.map(readSuite).sort((a, b) => b.seconds - a.seconds);
   if (!flags["node-24"] || named.length > 0) return suites;
-  return suites.filter((suite) => !suite.needs.includes("control-plane") || suite.file === MAIN_SUITE);
+  return suites.filter((suite) => !suite.isolated || ON_NODE_24.includes(suite.file));
 }
 
 function testsUnder(folder: string): string[] {

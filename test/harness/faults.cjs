@@ -29,6 +29,7 @@ for (const name of kind ? CHANGING : []) {
   fs[name] = (...args) => {
     const isIdle =
       (kind === "rename" && name !== "renameSync") ||
+      (kind === "once" && (name === "openSync" || name === "writeFileSync")) ||
       (name === "openSync" && !String(args[1]).includes("w")) ||
       (name === "rmSync" && !fs.existsSync(args[0])) ||
       (name === "mkdirSync" && fs.existsSync(args[0])) ||
@@ -47,5 +48,16 @@ for (const name of kind ? CHANGING : []) {
     } finally {
       depth--;
     }
+  };
+}
+
+// LAB_COPIES=TREE:FOLDER copies the tree before each rename. Each copy is what a kill at that point leaves, from one run.
+const [tree, copies] = (process.env.LAB_COPIES ?? "").split(":");
+if (copies) {
+  const { renameSync } = fs;
+  let count = 0;
+  fs.renameSync = (...args) => {
+    require("node:child_process").execFileSync("cp", ["-a", tree, `${copies}/${count++}`]);
+    return renameSync(...args);
   };
 }

@@ -59,10 +59,16 @@ const MOUNT_VOLUMES = `
 /** Flags that kubeadm writes for an etcd newer than the 3.4 that conda-forge and Debian have. */
 const NEWER_ETCD_FLAGS = /^--(feature-gates|watch-progress-notify-interval)=/;
 
+/** Those that bear on trust. The others take long to start, at every restart. */
+const FEW_CONTROLLERS =
+  "--controllers=bootstrapsigner,clusterrole-aggregation,csrapproving,csrsigning,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
+
 /** Starts the binary of the image's version if the suite declared that, and the default one otherwise. */
 export function startPod(node: LabNode, pod: Pod): Process {
   const exact = join(context().folder, "bin", `${pod.component}-${pod.version}`);
-  const args = pod.component === "etcd" ? pod.args.filter((arg) => !NEWER_ETCD_FLAGS.test(arg)) : pod.args;
+  const args = pod.args
+    .filter((arg) => pod.component !== "etcd" || !NEWER_ETCD_FLAGS.test(arg))
+    .map((arg) => (process.env.LAB_LEAN && arg.startsWith("--controllers=*") ? FEW_CONTROLLERS : arg));
   // The process has the component's plain name, as in a container.
   const argv = ["bash", "-c", 'exec -a "$0" "$@"', pod.component, existsSync(exact) ? exact : pod.component, ...args];
   const mounts = pod.mounts.filter(([, target]) => target.startsWith("/etc/kubernetes")).flat();

@@ -27,7 +27,7 @@ export interface LoopOptions {
   call?: (index: number) => Call;
   /** Try once more when the connection breaks. A refused certificate or an error status is never retried. */
   retry?: boolean;
-  /** Milliseconds between requests; 50 by default. */
+  /** Milliseconds between requests; 100 by default. */
   interval?: number;
   /** Milliseconds after which the loop ends with a failure, should nobody stop it; 15 minutes by default. */
   limit?: number;
@@ -88,7 +88,7 @@ export class RequestLoop {
       if (failure) this.#fail(failure.message);
       else lastSuccess = performance.now();
       // Unreferenced, so that a failed test's loop does not keep its file running.
-      await sleep(this.#options.interval ?? 50, undefined, { ref: false });
+      await sleep(this.#options.interval ?? 100, undefined, { ref: false });
     }
     if (this.#state === "running") this.#fail("the loop reached its limit before it was stopped");
     this.#state = "stopped";

@@ -37,6 +37,8 @@ export function findFiles(folder: string, ending: string): string[] {
 /** Holds all that this run writes, and goes with it. Its name is short because socket paths under it must be. */
 export const workspace = fs.mkdtempSync(join(tmpdir(), "kt-"));
 fs.chmodSync(workspace, 0o755);
+// The suites share what tsx has compiled.
+fs.mkdirSync(join(workspace, "tsx"));
 const running = new Set<number>();
 
 function killGroup(pid: number): void {
@@ -71,6 +73,7 @@ const ISOLATE = `
   echo "127.0.0.1 localhost lab" >"$folder/hosts"
   mount -n --bind "$folder/hosts" /etc/hosts
   if [ $storage = memory ]; then mount -n -t tmpfs tmpfs "$folder/tmp"; fi
+  ln -s "\${folder%/*}/tsx" "$folder/tmp/tsx-cache-$(id -u)"
   status=0
   "$@" || status=$?
   cat /proc/[0-9]*/stat >"$folder/stat" 2>/dev/null || true
@@ -140,8 +143,11 @@ export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
     PATH,
     TMPDIR: join(folder, "tmp"),
     KUBECACHEDIR: join(folder, "tmp/kubectl-cache"),
+    // Tests trade memory for processor time. A benchmark leaves its peers as they are.
+    ...(options.storage === "memory" && { GOGC: "400", LAB_LEAN: "1" }),
     KUBETRUST_SUITE: JSON.stringify(context),
   };
+  if (!suite.isolated) fs.symlinkSync(join(workspace, "tsx"), join(folder, `tmp/tsx-cache-${process.getuid?.()}`));
   const plain = [node, "--import", "tsx", ...(options.nodeOptions?.(report) ?? []), suite.file];
   const [command, ...args] = suite.isolated ? isolate(folder, options.storage, plain) : plain;
 

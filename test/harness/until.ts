@@ -10,7 +10,7 @@ export async function until<T>(
   timeout = 60_000,
 ): Promise<Exclude<NonNullable<T>, false>> {
   const deadline = performance.now() + timeout;
-  for (let pause = 10; ; pause = Math.min(pause * 1.5, 250)) {
+  for (let pause = 10; ; pause = Math.min(pause * 1.5, 400)) {
     let detail = "";
     try {
       const value = await condition();

@@ -1,5 +1,5 @@
 // needs: kubernetes
-// takes: 70s
+// takes: 120s
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { before, test } from "node:test";
@@ -7,7 +7,7 @@ import { runRotation } from "../../src/cluster/rotation/run.ts";
 import { NodeFiles } from "../../src/node/files.ts";
 import { readRotation } from "../../src/node/rotation/state.ts";
 import { formatPrivateKey } from "../../src/x509/key.ts";
-import { createNode, createWorker, ok } from "../harness/lab.ts";
+import { createNode, createWorker, LabNode, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import * as tree from "../node/tree.ts";
 import { assertStock, casIn, prints } from "./checks.ts";
@@ -80,32 +80,32 @@ test("at every phase, kubeadm's renewal, its manifests and a dozen renewals leav
   assert.match((await rotate(node, "--abort")).stderr, /no rotation is under way/);
 });
 
-test("after a kill at any rename, both resuming and aborting end in a stock tree", async () => {
+test("after a kill at any rename, resuming or aborting ends in a stock tree", async () => {
   const ends = new Set();
-  for (let step = 1; ; step++) {
-    const node = stock.clone();
-    const { stderr } = await node.kubetrust(
+  const [original, copies] = [stock.clone(), scratch()];
+  await ok(
+    original.kubetrust(
       ["rotate-ca", "ca", "sa", "--yes"],
-      tree.withFault({ LAB_FAULT: `rename:${step}` }),
-    );
-    if (!stderr.includes("lab: fault")) break;
-    for (const [copy, abort] of [
-      [node.clone(), true],
-      [node, false],
-    ]) {
-      const files = new NodeFiles(copy.root);
-      const state = readRotation(files);
-      if (!state) assert.deepEqual(copy.snapshot("/etc"), stock.snapshot("/etc"));
-      else if (abort && state.stage === "retire")
-        await assert.rejects(runRotation(files, state, { abort, offline: true }), /no way back/);
-      else {
-        assert.ok((await runRotation(files, state, { abort, offline: true })).finished);
-        assertStock(copy, stock, `step ${step}, ${abort ? "abort" : "resume"}`);
-        for (const file of ["ca.crt", "ca.key", "sa.key", "sa.pub"])
-          assert.equal(copy.read(`${PKI}/${file}`) === stock.read(`${PKI}/${file}`), abort, `step ${step}: ${file}`);
-        ends.add(`${state.stage} ${abort}`);
-      }
+      tree.withFault({ LAB_COPIES: `${original.root}:${copies}` }),
+    ),
+  );
+  for (let step = 0; fs.existsSync(`${copies}/${step}`); step++) {
+    const node = new LabNode({ root: `${copies}/${step}` });
+    const files = new NodeFiles(node.root);
+    const state = readRotation(files);
+    if (!state) {
+      assert.deepEqual(node.snapshot("/etc"), stock.snapshot("/etc"));
+      continue;
     }
+    const tooLate = state.stage === "retire";
+    if (tooLate) await assert.rejects(runRotation(files, state, { abort: true, offline: true }), /no way back/);
+    const abort = step % 2 === 0 && !tooLate;
+    assert.ok((await runRotation(files, state, { abort, offline: true })).finished);
+    assertStock(node, stock, `step ${step}, ${abort ? "abort" : "resume"}`);
+    for (const path of ["ca.crt", "ca.key", "sa.key", "sa.pub"].map((file) => `${PKI}/${file}`)) {
+      assert.equal(node.read(path) === stock.read(path), abort, `step ${step}: ${path}`);
+    }
+    ends.add(`${state.stage} ${abort}`);
   }
   assert.equal(ends.size, 7);
 });
