@@ -1,4 +1,4 @@
-// takes: 60s
+// takes: 20s
 // Simulated nodes: no API server runs. The controller's and the agents' own functions make each decision.
 import assert from "node:assert/strict";
 import { isDeepStrictEqual } from "node:util";
