@@ -47,7 +47,7 @@ export function define(command: Command): void {
     .addOption(
       durationOption(
         "--settle <duration>",
-        "the time between switch and retire (default: 24h10m for sa, 5m with other nodes)",
+        "the time between switch and retire (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
       ),
     )
     .addOption(listOption("--ignore <name>", "a node, credential or token Secret to give up"))

@@ -138,6 +138,15 @@ test("a corporate intermediate is installed without its root, and what is no CA 
   assertStock(node, stock);
 });
 
+test("a controller-manager that could not see its signing file is refused before anything changes", async () => {
+  const node = stock.clone();
+  const path = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
+  node.write(path, node.read(path).replace(/(ath: \/etc\/kubernetes\/pki)$/gm, "$1/ca.crt"));
+  const files = node.snapshot("/etc");
+  assert.match((await rotate(node)).stderr, /mounts its signing certificate by itself/);
+  assert.deepEqual(node.snapshot("/etc"), files);
+});
+
 test("--compromised cross-signs nothing, and leaves the old key nowhere", async () => {
   const node = stock.clone();
   await ok(rotate(node));

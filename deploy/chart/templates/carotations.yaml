@@ -67,7 +67,7 @@ spec:
                   type: boolean
                   default: false
                 settle:
-                  description: The time between the control plane's switch and retire. By default 24h10m with sa, and 5m with ca.
+                  description: The time between the control plane's switch and retire. By default 24h10m with sa (1h if compromised), and 5m with ca.
                   {{- include "kubetrust.duration" . | nindent 18 }}
                 clientsReady:
                   description: Go past trust though the old CA can't cross-sign the new.

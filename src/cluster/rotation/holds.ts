@@ -13,6 +13,8 @@ import type { Peer } from "./peers.ts";
 
 /** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
+/** Enough for tokens of the default lifetime. A leaked key must not be accepted for a day for the sake of others. */
+const USUAL_TOKEN_REFRESH = HOUR;
 
 export interface Hold extends Notice {
   /** The nodes that are waited for. */
@@ -145,7 +147,7 @@ function timeHold(
   // This node's own kubelet has restarted, which ended the connection to it. Those to other kubelets may be open still.
   const reachesOthers = peers.length > 0 && rotation.authorities.some(({ name }) => name === "ca");
   const [usual, why] = rotation.tokens
-    ? [TOKEN_REFRESH, "pods may still hold tokens from the earlier key"]
+    ? [rotation.compromised ? USUAL_TOKEN_REFRESH : TOKEN_REFRESH, "pods may still hold tokens from the earlier key"]
     : [
         reachesOthers ? reloadDelay(node, node.apiServer?.kubeletClient ?? "") : 0,
         "connections may still use the earlier certificates",

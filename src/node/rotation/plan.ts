@@ -67,6 +67,14 @@ export async function planNodeStage(
       `${MANAGER} has no manifest here, and would die of a second certificate in ${shared[0]?.path}`,
     );
   }
+  const alone = moved.find(({ path }) =>
+    node.pods.get(MANAGER)?.mounts.some(([, outside]) => outside + SIGNER === path),
+  );
+  if (alone) {
+    throw new KubetrustError(`${MANAGER} mounts its signing certificate by itself, so it would not see ${alone.path}`, {
+      fix: "mount the folder instead, as kubeadm does",
+    });
+  }
   const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
   const first = moveSigner(node, moved);
   const [write, ...rest] = plan.steps;
