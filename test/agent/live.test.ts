@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 45s
+// takes: 65s
 // The agent beside a running control plane. The tests share it, in order.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";

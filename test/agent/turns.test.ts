@@ -1,5 +1,5 @@
 // needs: control-plane, haproxy
-// takes: 70s
+// takes: 90s
 // Three control-plane nodes, each with an etcd member, behind HAProxy.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
