@@ -8,13 +8,16 @@ import { requireWorkingControllers, startKubeletRequests } from "./agent/workloa
 import { createNode, ok, startControlPlane, startRequestLoop } from "./harness/lab.ts";
 import { CONFS, certificateOf, timeLeft } from "./node/tree.ts";
 
+// Here the controller-manager runs all its controllers.
+delete process.env.LAB_LEAN;
+
 const LEAVES = ["apiserver", "apiserver-etcd-client", "etcd/server", "etcd/peer", "front-proxy-client"];
 
 test("a control plane lives through three lifetimes of 90-second certificates", async () => {
   const node = await createNode({ kubelet: true });
   const plane = await startControlPlane(node, { fill: true });
   const pids = ["etcd", "kube-apiserver"].map((name) => plane.pid(name));
-  const loop = await startRequestLoop(node, { kubeconfig: "/etc/kubernetes/admin.conf", writes: true, interval: 200 });
+  const loop = await startRequestLoop(node, { kubeconfig: "/etc/kubernetes/admin.conf", writes: true, interval: 400 });
   const kubelet = await startKubeletRequests(node);
 
   const agent = startAgent(node, ["--validity", "90s"]);

@@ -44,9 +44,13 @@ export interface Client {
   options: https.RequestOptions;
 }
 
+const parsed = new Map();
+
 /** The server and credentials of a kubeconfig's current context. Independent of the product's reader, which it judges. */
 export function readClient(node: LabNode, path = node.adminKubeconfig): Client {
-  const config = parse(node.read(path));
+  const text = node.read(path);
+  if (!parsed.has(text)) parsed.set(text, parse(text));
+  const config = parsed.get(text);
   const named = (kind: string, name: string) =>
     config[`${kind}s`].find((entry: { name: string }) => entry.name === name)[kind];
   const context = named("context", config["current-context"]);

@@ -4,6 +4,7 @@ import { createPrivateKey, X509Certificate } from "node:crypto";
 import { join } from "node:path";
 import { parse, stringify } from "yaml";
 import { parseCertificates } from "../../src/x509/certificate.ts";
+import { detailsOf } from "../../src/x509/details.ts";
 import { identityOf } from "../../src/x509/identity.ts";
 import { signCertificate } from "../../src/x509/issue.ts";
 import { type LabNode, ok, repository } from "../harness/lab.ts";
@@ -63,8 +64,9 @@ export function redate(node: LabNode, name: string, from: number, to: number): v
   const key = createPrivateKey(keyPem);
   const [notBefore, notAfter] = [new Date(Date.now() + from * DAY), new Date(Date.now() + to * DAY)];
   const signer = { key: createPrivateKey(caKey), certificate: isCA ? undefined : parseCertificates(caPem, "ca")[0] };
-  const identity = identityOf(parseCertificates(pem, name)[0]);
-  const fresh = signCertificate({ identity, key, notBefore, notAfter }, signer).pem;
+  const [old] = parseCertificates(pem, name);
+  const [identity, { subjectKeyId }] = [identityOf(old), detailsOf(old)];
+  const fresh = signCertificate({ identity, key, notBefore, notAfter, subjectKeyId }, signer).pem;
   if (name.endsWith(".pem")) node.write(name, fresh + key.export({ type: "pkcs8", format: "pem" }));
   else if (name.endsWith(".conf"))
     editConf(node, name, ({ user }) => Object.assign(user, { "client-certificate-data": btoa(fresh) }));
