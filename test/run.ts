@@ -14,7 +14,7 @@ const { values: flags, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     "test-name-pattern": { type: "string", multiple: true, default: [] },
-    jobs: { type: "string", default: String(Math.min(8, availableParallelism() + 1)) },
+    jobs: { type: "string", default: String(Math.min(8, availableParallelism() + 2)) },
     verbose: { type: "boolean" },
     "node-24": { type: "boolean" },
   },

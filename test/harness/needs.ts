@@ -111,6 +111,11 @@ export function missingDebianPackages(): string[] {
   return Object.entries(DEBIAN).flatMap(([name, debianPackage]) => (onPath(name) ? [] : [debianPackage]));
 }
 
+/** @public For `.ci/run`, which does this while apt runs. */
+export function installPinned(): void {
+  Object.values(PINNED).forEach(providePinned);
+}
+
 // The folder appears by one rename, so a killed install leaves only a `.partial` that the next one removes.
 const INSTALL = `
   folder=$1 programs=$2; shift 2

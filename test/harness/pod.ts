@@ -59,9 +59,9 @@ const MOUNT_VOLUMES = `
 /** Flags that kubeadm writes for an etcd newer than the 3.4 that conda-forge and Debian have. */
 const NEWER_ETCD_FLAGS = /^--(feature-gates|watch-progress-notify-interval)=/;
 
-/** Those that bear on trust. The others take long to start, at every restart. */
+/** Those that bear on trust, and those that make a pod. The others take long to start, at every restart. */
 const FEW_CONTROLLERS =
-  "--controllers=bootstrapsigner,clusterrole-aggregation,csrapproving,csrsigning,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
+  "--controllers=bootstrapsigner,clusterrole-aggregation,csrapproving,csrsigning,deployment,replicaset,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
 
 /** Starts the binary of the image's version if the suite declared that, and the default one otherwise. */
 export function startPod(node: LabNode, pod: Pod): Process {
