@@ -1,8 +1,10 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
+import { createHash } from "node:crypto";
 import { copyFileSync, rmSync, writeFileSync } from "node:fs";
 import { basename } from "node:path";
 import { build, transform } from "esbuild";
 import { bundleNotices } from "./notices.mjs";
+import { warm } from "./warm.mjs";
 
 process.chdir(new URL("..", import.meta.url).pathname);
 rmSync("dist", { recursive: true, force: true });
@@ -32,6 +34,7 @@ const results = await Promise.all([
 ]);
 writeFileSync("dist/THIRD-PARTY-NOTICES.txt", bundleNotices(results));
 writeFileSync("dist/kubetrust.cjs", await oneFile(results[0].outputFiles), { mode: 0o755 });
+warm();
 // `npm run api` writes this file, and a test keeps it true.
 copyFileSync("api/index.d.ts", "dist/index.d.ts");
 
@@ -49,20 +52,26 @@ async function oneFile(chunks) {
       /[^ -~]/g,
       (each) => `\\u${each.charCodeAt(0).toString(16).padStart(4, "0")}`,
     );
-    places[`./${basename(chunks[index].path)}`] = [lines.length + 2, lines.length + 2 + line.length];
+    // V8 checks only the length of the source against its bytecode, so the file is named by the content.
+    const hash = createHash("sha256").update(line).digest("hex").slice(0, 16);
+    places[`./${basename(chunks[index].path)}`] = [lines.length + 2, lines.length + 2 + line.length, hash];
     lines += `//${line}\n`;
   }
   return `#!/usr/bin/env node
 // The lines at the end of this file are the program's modules, as JSON strings. scripts/build.mjs makes it from src/.
 const places = ${JSON.stringify(places)};
-const lines = require("node:fs").readFileSync(__filename).subarray(-${lines.length});
+const { existsSync, readFileSync } = require("node:fs");
+const lines = readFileSync(__filename).subarray(-${lines.length});
 const modules = {};
 function load(name) {
   if (!(name in places)) return require(name);
   if (!modules[name]) {
     const module = (modules[name] = { exports: {} });
-    const source = JSON.parse(lines.toString("latin1", ...places[name]));
-    require("node:vm").compileFunction(source, ["module", "exports", "require"], { filename: name })(module, module.exports, load);
+    const [start, end, filename] = places[name];
+    const source = "(function (module, exports, require) {" + JSON.parse(lines.toString("latin1", start, end)) + "})";
+    const bytecode = __dirname + "/bytecode/" + filename;
+    const cachedData = existsSync(bytecode) ? readFileSync(bytecode) : undefined;
+    new (require("node:vm").Script)(source, { filename, cachedData }).runInThisContext()(module, module.exports, load);
   }
   return modules[name].exports;
 }

@@ -14,7 +14,6 @@ import { decodeText, shellQuote } from "../input/text.ts";
 import { stringAt } from "../input/yaml.ts";
 import { readBytes } from "../node/read-file.ts";
 import { type ClusterOptions, openCluster } from "./cluster-options.ts";
-import { expectShortRun } from "./short-run.ts";
 import { note, warn } from "./terminal.ts";
 
 export interface RenderOptions extends ClusterOptions, Omit<Target, "role"> {
@@ -29,7 +28,6 @@ export interface RenderOptions extends ClusterOptions, Omit<Target, "role"> {
 }
 
 export async function runRender(options: RenderOptions): Promise<void> {
-  expectShortRun();
   const { filename, fromCluster, format, ignitionVersion } = options;
   if (filename === undefined && fromCluster === undefined) {
     throw new InputError("nothing describes the cluster", {

@@ -10,7 +10,6 @@ import { type Finding, orderFindings } from "../trust/findings.ts";
 import { allOf } from "../trust/model.ts";
 import { CLUSTER_MODE_NAMESPACE, clusterModeOption, openCluster } from "./cluster-options.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "./options.ts";
-import { expectShortRun } from "./short-run.ts";
 import { note, type OutputFormat, paint, printResult } from "./terminal.ts";
 import { addTrustOptions, distributionOption, trustFlagsOf } from "./trust-options.ts";
 
@@ -67,7 +66,6 @@ async function run(flags: Flags): Promise<void> {
   if (flags.namespace !== undefined) throw new InputError("--namespace goes with --cluster");
   if (flags.context !== undefined && flags.kubeconfig === undefined)
     throw new InputError("--context needs --kubeconfig");
-  expectShortRun();
   const files = new NodeFiles(flags.root);
   const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, { certDir: flags.certDir });
   const given = await readTrustSources(flags);

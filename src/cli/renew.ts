@@ -17,7 +17,6 @@ import {
   validityOption,
 } from "./options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
-import { expectShortRun } from "./short-run.ts";
 import { note, type OutputFormat, printNotice, warn } from "./terminal.ts";
 
 interface Options extends NodeOptions, ChangeFlags, KubeletFlags {
@@ -55,7 +54,6 @@ export function define(command: Command): void {
 }
 
 async function run(names: readonly string[], options: Options, command: Command): Promise<void> {
-  expectShortRun();
   const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
   const given = command.getOptionValueSource("validity") === "default" ? undefined : validity;
   let now = new Date();

@@ -15,7 +15,6 @@ import {
 import type { RotateFlags } from "./rotate-ca-flags.ts";
 import { rotate, showRotation } from "./rotate-ca-run.ts";
 import { dropChain, exportRotation, extend } from "./rotate-ca-single.ts";
-import { expectShortRun } from "./short-run.ts";
 
 const MODES = ["abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
 
@@ -79,7 +78,6 @@ export function define(command: Command): void {
 }
 
 async function run(targets: readonly string[], flags: RotateFlags): Promise<void> {
-  expectShortRun();
   const files = new NodeFiles(flags.root);
   if (flags.status) return showRotation(files, flags);
   if (flags.extend) return extend(files, targets, flags);

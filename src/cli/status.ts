@@ -11,7 +11,6 @@ import {
   clusterModeOption,
 } from "./cluster-options.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
-import { expectShortRun } from "./short-run.ts";
 import { type Cell, formatTable, type OutputFormat, printNotice, printResult, warn } from "./terminal.ts";
 import { formatDate, residualCell, roughly } from "./times.ts";
 
@@ -41,7 +40,6 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster");
   }
   if (paths.length > 0) return (await import("./status-paths.ts")).runPathStatus(paths, options);
-  expectShortRun();
   const node = discoverNode(new NodeFiles(options.root), options);
   const loopback = await readLoopback(node);
   const now = new Date();
