@@ -8,13 +8,16 @@ const kubeadm = (...args: string[]) => node.command(["kubeadm", "certs", ...args
 
 // The time to find RSA primes varies widely from run to run.
 const renew = ours("renew", "--no-restart");
+const ELEVEN_KEYS = 'for (let i = 0; i < 11; i++) crypto.generateKeyPair("rsa", { modulusLength: 2048 }, () => {})';
+const keys = node.command([process.execPath, "-e", ELEVEN_KEYS]);
 const renewal = await medians(
-  { renew, keepKey: [...renew, "--keep-key"], kubeadm: kubeadm("renew", "all") },
+  { renew, keys, keepKey: [...renew, "--keep-key"], kubeadm: kubeadm("renew", "all") },
   { runs: 21 },
 );
 const baseline = { name: "kubeadm certs renew all", value: renewal.kubeadm };
 const hasQuickKeys = Number.parseInt(process.versions.node, 10) >= 24;
 report({ what: "renew --no-restart", ours: renewal.renew, baseline, maxRatio: hasQuickKeys ? 0.6 : 1.5 });
+report({ what: "Node making eleven RSA-2048 keys, and no more", ours: renewal.keys, baseline });
 report({ what: "renew --no-restart --keep-key", ours: renewal.keepKey, baseline, maxRatio: 0.3 });
 
 const listing = await medians({ status: ours("status"), kubeadm: kubeadm("check-expiration") }, { runs: 21 });
