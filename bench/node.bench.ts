@@ -20,12 +20,16 @@ report({ what: "renew --no-restart", ours: renewal.renew, baseline, maxRatio: ha
 report({ what: "Node making eleven RSA-2048 keys, and no more", ours: renewal.keys, baseline });
 report({ what: "renew --no-restart --keep-key", ours: renewal.keepKey, baseline, maxRatio: 0.3 });
 
-const listing = await medians({ status: ours("status"), kubeadm: kubeadm("check-expiration") }, { runs: 21 });
+const listing = await medians(
+  { status: ours("status"), start: node.command([process.execPath, "-e", ""]), kubeadm: kubeadm("check-expiration") },
+  { runs: 21 },
+);
 report({
   what: "status",
   ours: listing.status,
   baseline: { name: "kubeadm certs check-expiration", value: listing.kubeadm },
   maxRatio: 2.5,
 });
+report({ what: "Node starting, and no more", ours: listing.start });
 report({ what: "renew, peak memory", ours: await peakMemory(renew), unit: "MB", max: 100 });
 report({ what: "status, peak memory", ours: await peakMemory(ours("status")), unit: "MB", max: 100 });

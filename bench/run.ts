@@ -49,6 +49,8 @@ if (unknown) {
 }
 
 const node = flags["node-24"] ? provide(["node-24"], workspace)["node-24"]! : process.execPath;
+// The bytecode in dist/ serves only the version of Node that built it.
+if (node !== process.execPath) execFileSync(node, ["scripts/build.mjs"], { stdio: "inherit" });
 const rows: Row[] = [];
 const broken: string[] = [];
 // The soak takes an hour, so it runs only when it is named.
