@@ -62,6 +62,11 @@ export function formatTime(time: Date): string {
   return time.toISOString().replace(/\.\d+Z$/, "Z");
 }
 
+/** The same without separators, for a name: `20261225T090000Z`. */
+export function formatStamp(time: Date): string {
+  return formatTime(time).replace(/[-:]/g, "");
+}
+
 export function later(time: Date, duration: number): Date {
   return new Date(time.getTime() + duration);
 }

@@ -2,6 +2,7 @@
 import { createHash } from "node:crypto";
 import { rmSync } from "node:fs";
 import { join } from "node:path";
+import { formatStamp } from "../input/duration.ts";
 import type { NodeFiles } from "./files.ts";
 import type { Debt } from "./owed.ts";
 import { readState, statePath } from "./state.ts";
@@ -68,7 +69,7 @@ function backupIds(files: NodeFiles): string[] {
 
 export function nextId(files: NodeFiles, now: Date): string {
   const serial = Number.parseInt(backupIds(files).at(-1) ?? "0", 10) + 1;
-  return `${String(serial).padStart(4, "0")}-${now.toISOString().replace(/[-:]|\.\d+/g, "")}`;
+  return `${String(serial).padStart(4, "0")}-${formatStamp(now)}`;
 }
 
 /** The changes whose backups are kept, newest first. */

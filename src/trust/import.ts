@@ -3,15 +3,15 @@ import type { KeyObject } from "node:crypto";
 import { InputError } from "../input/errors.ts";
 import type { Certificates } from "../x509/certificate.ts";
 import { detailsOf } from "../x509/details.ts";
-import { coversHost, type San, sameSan } from "../x509/names.ts";
+import { type San, sameSan } from "../x509/names.ts";
 import { timeFault, verifyChain } from "../x509/verify.ts";
 import { issuersOf } from "./bundle.ts";
 import { linkFaults } from "./links.ts";
 import { allOf, type Credential, describeLink, find, sameContent, type TrustGraph, withMaterials } from "./model.ts";
-import { type Plan, restartsFor } from "./plan.ts";
+import { type Plan, writeAndRestart } from "./plan.ts";
 import type { Renewal } from "./renewal.ts";
 import { repairsFor } from "./repair.ts";
-import { hasSan } from "./selection.ts";
+import { dialsRemoved, hasSan } from "./selection.ts";
 
 /** What came back from the CA. */
 export interface Delivery {
@@ -56,14 +56,9 @@ export function planImport(graph: TrustGraph, request: ImportRequest): ImportPla
   const renewed = all.filter(({ before, after }) => !sameContent(after, before));
   const copies = repairsFor(after, new Set(renewed.map(({ after }) => after.name)), now);
   const materials = [...renewed.map((each) => each.after), ...copies.map(({ material }) => material)];
-  const restarts = restartsFor(
-    graph,
-    materials.map(({ name }) => name),
-  );
   return {
-    steps:
-      materials.length > 0 ? [{ action: "write", materials, reason: "signed by an external CA" }, ...restarts] : [],
-    intends: ({ name }, { code }) => code === "name-mismatch" && name !== undefined && coversHost(removeSans, name),
+    steps: writeAndRestart(graph, materials, "signed by an external CA"),
+    intends: (link, fault) => dialsRemoved(link, fault, removeSans),
     renewed,
   };
 }
@@ -122,7 +117,7 @@ function trustFaults(graph: TrustGraph, credential: Credential, removeSans: read
   const links = graph.links.filter((link) => link.credential === credential.name && graph.materials.has(link.bundle));
   for (const link of links) {
     const fault = linkFaults(graph, link, now).find(
-      ({ code }) => code !== "wrong-usage" && !(code === "name-mismatch" && coversHost(removeSans, link.name ?? "")),
+      (each) => each.code !== "wrong-usage" && !dialsRemoved(link, each, removeSans),
     );
     if (fault) return [`${describeLink(link)}, but ${fault.message}`];
   }

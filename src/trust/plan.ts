@@ -87,6 +87,13 @@ export function restartsFor(graph: TrustGraph, materials: readonly string[]): Re
   });
 }
 
+/** One write of `materials`, then the restarts that it calls for. No step if there is nothing to write. */
+export function writeAndRestart(graph: TrustGraph, materials: readonly Material[], reason: string): Step[] {
+  if (materials.length === 0) return [];
+  const names = materials.map(({ name }) => name);
+  return [{ action: "write", materials, reason }, ...restartsFor(graph, names)];
+}
+
 /** A wait until the consumers that reload `materials` by themselves have all done so, if there are any. */
 export function waitFor(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
   const restarted = new Set(restarts.map(({ consumer }) => consumer));

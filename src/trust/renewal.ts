@@ -4,16 +4,15 @@ import { formatTime, YEAR } from "../input/duration.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";
 import { shellQuote } from "../input/text.ts";
 import type { KeyType } from "../x509/key.ts";
-import { coversHost } from "../x509/names.ts";
 import { timeFault } from "../x509/verify.ts";
 import { signingKey } from "./issuing.ts";
 import { authorityEnd, credentialDueAt } from "./lifetime.ts";
 import { type Authority, allOf, type Credential, find, type TrustGraph, withMaterials } from "./model.ts";
-import { type Notice, type Plan, restartsFor } from "./plan.ts";
+import { type Notice, type Plan, writeAndRestart } from "./plan.ts";
 import { nextKey, reissue, usableKey } from "./reissue.ts";
 import { renewalWarnings } from "./renewal-warnings.ts";
 import { type Repair, repairsFor } from "./repair.ts";
-import { hasSan, type SanChanges, sanTargets, selectNames } from "./selection.ts";
+import { dialsRemoved, hasSan, type SanChanges, sanTargets, selectNames } from "./selection.ts";
 
 export interface RenewalRequest extends SanChanges {
   /** None for all. */
@@ -160,17 +159,13 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
   const repaired = repairsFor(withMaterials(graph, fresh), names, now);
   const materials = [...fresh, ...repaired.map(({ material }) => material)];
   const reason = [...new Set([...renewed, ...repaired].map((each) => each.reason))].join("; ");
-  const restarts = restartsFor(
-    graph,
-    materials.map(({ name }) => name),
-  );
   const unread = graph.damage.filter(
     ({ name, code }) => code !== "malformed-pem" && !graph.materials.has(name) && (names?.has(name) ?? true),
   );
   const unsaid = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message)));
   return {
-    steps: materials.length > 0 ? [{ action: "write", materials, reason }, ...restarts] : [],
-    intends: ({ name }, { code }) => code === "name-mismatch" && name !== undefined && coversHost(removeSans, name),
+    steps: writeAndRestart(graph, materials, reason),
+    intends: (link, fault) => dialsRemoved(link, fault, removeSans),
     renewed,
     repaired,
     skipped,

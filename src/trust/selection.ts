@@ -2,8 +2,9 @@
 import { InputError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
 import { detailsOf } from "../x509/details.ts";
-import { type San, sameSan } from "../x509/names.ts";
-import { allOf, type Credential, find, type TrustGraph } from "./model.ts";
+import { coversHost, type San, sameSan } from "../x509/names.ts";
+import type { LinkFault } from "./links.ts";
+import { allOf, type Credential, find, type Link, type TrustGraph } from "./model.ts";
 
 /** Undefined stands for all. A name may be that of a damaged credential, which the graph does not hold. */
 export function selectNames(graph: TrustGraph, typed: readonly string[]): Set<string> | undefined {
@@ -55,4 +56,9 @@ export function sanTargets(
 
 export function hasSan({ certificate }: Pick<Credential, "certificate">, san: San): boolean {
   return certificate.sans.some((each) => sameSan(each, san));
+}
+
+/** Whether a fault is only that the link dials one of the names that the user has removed. */
+export function dialsRemoved({ name }: Link, { code }: LinkFault, removeSans: readonly San[]): boolean {
+  return code === "name-mismatch" && name !== undefined && coversHost(removeSans, name);
 }

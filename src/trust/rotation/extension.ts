@@ -16,7 +16,7 @@ import {
   type TrustGraph,
   withMaterials,
 } from "../model.ts";
-import { type Plan, restartsFor } from "../plan.ts";
+import { type Plan, writeAndRestart } from "../plan.ts";
 import { endsWithAuthority, planRenewal } from "../renewal.ts";
 import { holds } from "./model.ts";
 
@@ -52,15 +52,8 @@ export async function planExtension(
   const renewal = names.length > 0 ? await planRenewal(after, { names, now }) : undefined;
   const renewed = (renewal?.steps ?? []).flatMap((step) => (step.action === "write" ? step.materials : []));
   const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];
-  const restarts = restartsFor(
-    graph,
-    materials.map(({ name }) => name),
-  );
   return {
-    steps:
-      materials.length > 0
-        ? [{ action: "write", materials, reason: "the same CA, with a later end" }, ...restarts]
-        : [],
+    steps: writeAndRestart(graph, materials, "the same CA, with a later end"),
     extended,
   };
 }

@@ -1,6 +1,6 @@
 // The new CA: made here or brought by the user, and cross-signed by the old where that is possible.
 import type { KeyObject } from "node:crypto";
-import { MINUTE } from "../../input/duration.ts";
+import { formatStamp, MINUTE } from "../../input/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../input/errors.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { detailsOf, type Usage } from "../../x509/details.ts";
@@ -47,7 +47,7 @@ export async function succeed(
 async function generate(old: Authority, { keyType, validity, now }: SuccessionRequest): Promise<Generation> {
   const key = await generateKey(keyType ?? successorType(old.certificate.publicKey));
   const base = detailsOf(old.certificate).commonName.replace(/-\d{8}T\d{6}Z$/, "") || old.name;
-  const identity = authorityIdentity(`${base.slice(0, 47)}-${now.toISOString().replace(/[-:]|\.\d+/g, "")}`);
+  const identity = authorityIdentity(`${base.slice(0, 47)}-${formatStamp(now)}`);
   return { certificate: selfSign({ identity, key, validity, now }), chain: [], key };
 }
 
