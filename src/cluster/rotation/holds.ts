@@ -1,15 +1,17 @@
 // What must be true outside this node before it enters a stage.
 import { formatTime, HOUR, later, MINUTE } from "../../input/duration.ts";
 import type { NodeGraph } from "../../node/discover.ts";
-import type { RotationState } from "../../node/rotation/state.ts";
+import type { NodeFiles } from "../../node/files.ts";
+import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Notice } from "../../trust/plan.ts";
-import { holds, isLast, permits, STANCES, type Stage } from "../../trust/rotation/model.ts";
+import { permits } from "../../trust/rotation/gate.ts";
+import { holds, isLast, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { ApiClient } from "../client.ts";
 import { serverOf } from "../node-client.ts";
 import { withApi } from "./api.ts";
 import { clusterInfoCas, laggingCopy, legacyTokens } from "./copies.ts";
-import type { Peer } from "./peers.ts";
+import { type Peer, peersOf } from "./peers.ts";
 
 /** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
@@ -161,5 +163,38 @@ function timeHold(
     setting: "settle",
     message: `${why} until ${formatTime(until)}`,
     fix: "run this again then, or shorten the wait with --settle DURATION",
+  };
+}
+
+export async function holdAt(
+  files: NodeFiles,
+  state: RotationState,
+  stage: Stage,
+  options: HoldOptions,
+): Promise<Hold | undefined> {
+  if (stage === "trust") return undefined;
+  const node = rotatingNode(files, state);
+  // The way back must be open when the rotation itself has taken the API down.
+  const peers = await peersOf(node, options).catch((error: unknown) => {
+    if (stage === "revert" && !(state.stage === "switch" && state.completedAt)) return [];
+    throw error;
+  });
+  return holdBefore(node, state, stage, peers, options);
+}
+
+/** kubeadm-config is the whole cluster's, so its signing flag goes back only when no node needs it. */
+export async function holdAtEnd(
+  files: NodeFiles,
+  state: RotationState,
+  options: HoldOptions,
+): Promise<Hold | undefined> {
+  const nodes = (await peersOf(rotatingNode(files, state), options))
+    .filter((peer) => peer.controlPlane && !isLast(stageOf(peer, state) ?? state.stage))
+    .map(({ name }) => name);
+  if (nodes.length === 0) return undefined;
+  return {
+    nodes,
+    message: `${state.stage} is complete here, but not on ${listed(nodes)}`,
+    fix: "complete it there, then run this once more to tidy up",
   };
 }

@@ -1,13 +1,16 @@
 // How nodes that are rotated by hand learn of each other: each notes its stage on its own Node object.
 
 import { hostname } from "node:os";
+import { KubetrustError, messageOf } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import { kubeletCredential, nodeNameOf } from "../../node/kubelet-identity.ts";
 import type { RotationState } from "../../node/rotation/state.ts";
 import { flagOf } from "../../node/static-pod.ts";
-import { STANCES, type Stage } from "../../trust/rotation/model.ts";
+import { isLast, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import type { ApiClient } from "../client.ts";
 import { type Metadata, type Resource, resource } from "../resources.ts";
+import { withApi } from "./api.ts";
+import type { HoldOptions } from "./holds.ts";
 
 export const NODES: Resource = resource("v1", "Node");
 const ANNOTATION = "kubetrust.dev/rotation";
@@ -68,4 +71,29 @@ export async function reportStage(
   const own = await client.get(NODES, { name });
   if (!own || own.metadata.annotations?.[ANNOTATION] === value) return;
   await client.mergePatch(NODES, own.metadata, { metadata: { annotations: { [ANNOTATION]: value } } });
+}
+
+/** The other nodes, but for those that the user gives up. A worker can't see any. */
+export async function peersOf(node: NodeGraph, { offline, ignore }: HoldOptions): Promise<Peer[]> {
+  if (!node.apiServer) return [];
+  try {
+    const peers = offline ? await listPeers(node, undefined) : await withApi(node, (client) => listPeers(node, client));
+    return peers.filter(({ name }) => !ignore?.includes(name));
+  } catch (cause) {
+    throw new KubetrustError(`cannot tell whether the cluster has other nodes: ${messageOf(cause)}`, {
+      cause,
+      fix: "bring the API server up (for an expired CA: kubetrust rotate-ca --extend), or vouch for the other nodes with --offline",
+    });
+  }
+}
+
+export function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationState): void {
+  const other = peers.find(({ report }) => report && report.id !== rotation.id && !isLast(report.stage));
+  if (!other) return;
+  throw new KubetrustError(
+    `${other.name} is already in rotation ${other.report?.id}, and all nodes need the same new CA`,
+    {
+      fix: "run kubetrust rotate-ca --export FILE there, and kubetrust rotate-ca --from FILE here",
+    },
+  );
 }

@@ -1,7 +1,7 @@
 // Takes one node through a rotation by hand, as far as it may go.
 import { setTimeout as sleep } from "node:timers/promises";
 import { MINUTE, SECOND } from "../../input/duration.ts";
-import { KubetrustError, messageOf } from "../../input/errors.ts";
+import { KubetrustError } from "../../input/errors.ts";
 import type { Outcome } from "../../node/apply.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
@@ -10,8 +10,8 @@ import { type RotationState, readRotation, rotatingNode } from "../../node/rotat
 import { isLast, PHASES, type Phase, type Stage, stageAfter } from "../../trust/rotation/model.ts";
 import { withApi } from "./api.ts";
 import { laggingCopy } from "./copies.ts";
-import { type Hold, type HoldOptions, holdBefore, listed, stageOf } from "./holds.ts";
-import { listPeers, type Peer, reportStage } from "./peers.ts";
+import { type Hold, type HoldOptions, holdAt, holdAtEnd } from "./holds.ts";
+import { peersOf, reportStage, requireOnlyOne } from "./peers.ts";
 import { endRotation, enterStage, type StageOptions } from "./stage.ts";
 
 /** A hold that ends within this time is waited for without being asked. */
@@ -47,20 +47,6 @@ export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<Run
   return stages;
 }
 
-/** The other nodes, but for those that the user gives up. A worker can't see any. */
-export async function peersOf(node: NodeGraph, { offline, ignore }: HoldOptions): Promise<Peer[]> {
-  if (!node.apiServer) return [];
-  try {
-    const peers = offline ? await listPeers(node, undefined) : await withApi(node, (client) => listPeers(node, client));
-    return peers.filter(({ name }) => !ignore?.includes(name));
-  } catch (cause) {
-    throw new KubetrustError(`cannot tell whether the cluster has other nodes: ${messageOf(cause)}`, {
-      cause,
-      fix: "bring the API server up (for an expired CA: kubetrust rotate-ca --extend), or vouch for the other nodes with --offline",
-    });
-  }
-}
-
 export async function runRotation(files: NodeFiles, start: RotationState, options: RunOptions): Promise<RunResult> {
   const isNew = readRotation(files) === undefined;
   if (isNew) requireOnlyOne(await peersOf(rotatingNode(files, start), options), start);
@@ -83,46 +69,6 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   await endRotation(files, options);
   await awaitCopies(node, state, options);
   return { state, finished: true, outcomes };
-}
-
-export function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationState): void {
-  const other = peers.find(({ report }) => report && report.id !== rotation.id && !isLast(report.stage));
-  if (!other) return;
-  throw new KubetrustError(
-    `${other.name} is already in rotation ${other.report?.id}, and all nodes need the same new CA`,
-    {
-      fix: "run kubetrust rotate-ca --export FILE there, and kubetrust rotate-ca --from FILE here",
-    },
-  );
-}
-
-async function holdAt(
-  files: NodeFiles,
-  state: RotationState,
-  stage: Stage,
-  options: RunOptions,
-): Promise<Hold | undefined> {
-  if (stage === "trust") return undefined;
-  const node = rotatingNode(files, state);
-  // The way back must be open when the rotation itself has taken the API down.
-  const peers = await peersOf(node, options).catch((error: unknown) => {
-    if (stage === "revert" && !(state.stage === "switch" && state.completedAt)) return [];
-    throw error;
-  });
-  return holdBefore(node, state, stage, peers, options);
-}
-
-/** kubeadm-config is the whole cluster's, so its signing flag goes back only when no node needs it. */
-async function holdAtEnd(files: NodeFiles, state: RotationState, options: RunOptions): Promise<Hold | undefined> {
-  const nodes = (await peersOf(rotatingNode(files, state), options))
-    .filter((peer) => peer.controlPlane && !isLast(stageOf(peer, state) ?? state.stage))
-    .map(({ name }) => name);
-  if (nodes.length === 0) return undefined;
-  return {
-    nodes,
-    message: `${state.stage} is complete here, but not on ${listed(nodes)}`,
-    fix: "complete it there, then run this once more to tidy up",
-  };
 }
 
 async function outwait(

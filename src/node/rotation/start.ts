@@ -1,16 +1,14 @@
-// The two ways in which a node enters a rotation: it makes the new CAs, or it is handed those of another node.
+// How the first node enters a rotation: it makes the new CAs.
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../input/errors.ts";
 import { suggestion } from "../../input/suggest.ts";
 import { type Authority, allOf, find } from "../../trust/model.ts";
-import { holds, type Rotation, type Succession } from "../../trust/rotation/model.ts";
+import type { Rotation } from "../../trust/rotation/model.ts";
 import { type SuccessionRequest, succeed } from "../../trust/rotation/succession.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { generateKey, keyId, successorType } from "../../x509/key.ts";
 import type { NodeGraph } from "../discover.ts";
-import { kubeletCredential } from "../kubelet-identity.ts";
 import { AUTHORITY_FILES } from "../layout.ts";
-import { decodeRotation } from "./format.ts";
 import type { RotationState } from "./state.ts";
 
 const TARGETS: readonly string[] = [...Object.keys(AUTHORITY_FILES), "sa"];
@@ -56,49 +54,18 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
   return { ...stateOf(node, { id, compromised, authorities, tokens: old && next && { old, next } }), notCrossSigned };
 }
 
-/** Takes over another node's rotation: the parts of it that this node has, with its own old keys. */
-export function joinRotation(node: NodeGraph, encoded: unknown, source: string): RotationState {
-  const oldTokenKey = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
-  const handed = decodeRotation(encoded, source, oldTokenKey);
-  const authorities = handed.authorities.flatMap(({ name, old, next }): Succession[] => {
-    if (!node.materials.has(name) && !node.apiServer) return [];
-    const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
-    // A worker that joined the cluster after switch has both CAs, the new one first.
-    if (!node.apiServer && holds([own.certificate], next) && holds(trustedWith(node, own), old))
-      return [{ name, old: { ...old, key: undefined }, next: { ...next, key: undefined } }];
-    if (own.certificate.keyId !== old.certificate.keyId) {
-      throw new InputError(`${source} replaces another ${name} than the one in ${own.location.path}`);
-    }
-    if (node.apiServer && !next.key) {
-      throw new InputError(`${source} lacks the new keys, which a control-plane node needs`, {
-        fix: "use the file from --export",
-      });
-    }
-    return [{ name, old: own, next: node.apiServer ? next : { ...next, key: undefined } }];
-  });
-  if (handed.tokens && keyId(tokenKeyOf(node)) === keyId(handed.tokens.next)) {
-    throw new InputError(`this node has already finished the rotation in ${source}`);
-  }
-  const hasSwitched = authorities.some(
-    ({ name, next }) =>
-      holds([authorityOf(node, name).certificate], next) ||
-      kubeletCredential(node)?.certificate.isSignedBy(next.certificate),
-  );
-  return { ...stateOf(node, { ...handed, authorities }), stage: hasSwitched ? "switch" : "prepare" };
-}
-
 /** All the CAs in an authority's own file. */
 export function trustedWith(node: NodeGraph, { location }: Authority): readonly Certificate[] {
   return allOf(node, "bundle").find((bundle) => bundle.location.path === location.path)?.certificates ?? [];
 }
 
-function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
+export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
   const { certDir, alsoUpdate = [] } = node.options;
   const paths = alsoUpdate.map((path) => node.files.nodePath(path));
   return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths };
 }
 
-function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
+export function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
   const authority = authorityOf(node, name);
   const twin = allOf(node, "authority").find(
     (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
@@ -117,7 +84,7 @@ function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authori
   return authority;
 }
 
-function tokenKeyOf(node: NodeGraph): KeyObject {
+export function tokenKeyOf(node: NodeGraph): KeyObject {
   const keys = allOf(node, "token-keys").flatMap((each) => each.keys);
   const [key, ...others] = keys.filter(({ type }) => type === "private");
   if (!key) throw new KubetrustError("this node has no readable service-account signing key");

@@ -1,7 +1,8 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
-import { isLast, mayFollow, PHASES, permits } from "./model.ts";
+import { permits } from "./gate.ts";
+import { isLast, mayFollow, PHASES } from "./model.ts";
 import { isWayBack, planProgress, stageFor } from "./progress.ts";
 
 const plane = (name, report?) => ({ name, controlPlane: true, report });

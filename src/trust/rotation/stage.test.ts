@@ -8,7 +8,8 @@ import { linkFaults } from "../links.ts";
 import { allOf, graphOf, withMaterials } from "../model.ts";
 import { afterSteps, brokenLinks } from "../plan.ts";
 import { reissue } from "../reissue.ts";
-import { PHASES, permits, STANCES } from "./model.ts";
+import { permits } from "./gate.ts";
+import { PHASES, STANCES } from "./model.ts";
 import { planStage } from "./stage.ts";
 import { succeed } from "./succession.ts";
 

@@ -1,13 +1,13 @@
 // How a node comes by the new CAs of a CARotation, and how a control-plane node passes them on.
 import type { KeyObject } from "node:crypto";
 import { withApi } from "../../../cluster/rotation/api.ts";
+import { peersOf, requireOnlyOne } from "../../../cluster/rotation/peers.ts";
 import {
   type CARotation,
   type CARotationReport,
   type Report,
   ROTATION_REPORTS,
 } from "../../../cluster/rotation/resources.ts";
-import { peersOf, requireOnlyOne } from "../../../cluster/rotation/run.ts";
 import {
   digestOf,
   newKeyIds,
@@ -21,7 +21,8 @@ import {
 import { parseValidity } from "../../../input/duration.ts";
 import { KubetrustError } from "../../../input/errors.ts";
 import type { NodeGraph } from "../../../node/discover.ts";
-import { authorityOf, joinRotation, newRotation, parseTargets, trustedWith } from "../../../node/rotation/start.ts";
+import { joinRotation } from "../../../node/rotation/join.ts";
+import { authorityOf, newRotation, parseTargets, trustedWith } from "../../../node/rotation/start.ts";
 import type { RotationState } from "../../../node/rotation/state.ts";
 import type { Rotation } from "../../../trust/rotation/model.ts";
 import { generateKey } from "../../../x509/key.ts";

@@ -1,7 +1,7 @@
 // This node's part in one CARotation: the step that is due, and the report of it.
 import { withApi } from "../../../cluster/rotation/api.ts";
 import { type Hold, holdBefore } from "../../../cluster/rotation/holds.ts";
-import { ownReport, reportStage } from "../../../cluster/rotation/peers.ts";
+import { ownReport, peersOf, reportStage } from "../../../cluster/rotation/peers.ts";
 import {
   CA_ROTATIONS,
   type CARotation,
@@ -11,7 +11,6 @@ import {
   ROTATION_REPORTS,
 } from "../../../cluster/rotation/resources.ts";
 import { QUORUM } from "../../../cluster/rotation/restarts.ts";
-import { peersOf } from "../../../cluster/rotation/run.ts";
 import { OLD_CA, offeredKeyId, verifySuccessor } from "../../../cluster/rotation/sealing.ts";
 import { endRotation } from "../../../cluster/rotation/stage.ts";
 import { earliest, formatTime, later, MINUTE, parseDuration, SECOND } from "../../../input/duration.ts";
