@@ -1,4 +1,4 @@
-// The test runner: npm test [-- [--test-name-pattern P] [--jobs N] [--verbose] [--node-24] FILE…]
+// The test runner: npm test [-- [--test-name-pattern P] [--jobs N] [--patience SECONDS] [--verbose] [--node-24] FILE…]
 import { statSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { relative, resolve } from "node:path";
@@ -15,6 +15,7 @@ const { values: flags, positionals } = parseArgs({
   options: {
     "test-name-pattern": { type: "string", multiple: true, default: [] },
     jobs: { type: "string", default: String(Math.min(8, availableParallelism() + 2)) },
+    patience: { type: "string" },
     verbose: { type: "boolean" },
     "node-24": { type: "boolean" },
   },
@@ -58,6 +59,7 @@ function canRun(suite: Suite): boolean {
 
 function nodeOptions(report: string): string[] {
   return [
+    ...["--import", new URL("harness/each-test.ts", import.meta.url).href],
     ...["--test-reporter=spec", "--test-reporter-destination=stdout"],
     ...["--test-reporter=tap", `--test-reporter-destination=${report}`],
     ...flags["test-name-pattern"].map((pattern) => `--test-name-pattern=${pattern}`),
@@ -68,6 +70,7 @@ async function runSuite(suite: Suite, node?: string): Promise<void> {
   const { fault, output, report, logs, seconds, cpuSeconds } = await launch(suite, {
     node,
     nodeOptions,
+    patience: Number(flags.patience) || undefined,
     storage: "memory",
   });
   const count = (name: string) => Number(new RegExp(`^# ${name} (\\d+)$`, "m").exec(report)?.[1] ?? 0);

@@ -4,6 +4,7 @@ import { appendFileSync } from "node:fs";
 import type { Socket } from "node:net";
 import { constants } from "node:os";
 import { cli, logFile } from "./context.ts";
+import { watchForStall } from "./progress.ts";
 import { until } from "./until.ts";
 
 export interface RunOptions {
@@ -11,7 +12,7 @@ export interface RunOptions {
   /** Added to the suite's environment; `undefined` removes a variable. */
   env?: NodeJS.ProcessEnv;
   cwd?: string;
-  /** Milliseconds after which `run` kills the program and throws. Two minutes by default. */
+  /** Milliseconds without progress after which `run` kills the program and throws. Two minutes by default. */
   timeout?: number;
   /** Also keep the output under this name, to be shown when the suite fails. */
   log?: string;
@@ -70,14 +71,15 @@ export class Process {
     this.#child.kill(signal);
   }
 
-  /** Waits for the end. After `timeout` milliseconds, kills the program and throws. */
+  /** Waits for the end. After `timeout` milliseconds without progress, kills the program and throws. */
   async wait(timeout = 120_000): Promise<Result> {
+    const stalled = watchForStall(timeout);
     let timer: NodeJS.Timeout | undefined;
-    const late = new Promise((resolve) => {
-      timer = setTimeout(resolve, timeout);
+    const late = new Promise<void>((resolve) => {
+      timer = setInterval(() => stalled() && resolve(), 250);
     });
     await Promise.race([this.#closed, late]);
-    clearTimeout(timer);
+    clearInterval(timer);
     if (this.status !== undefined) return { status: this.status, stdout: this.stdout, stderr: this.stderr };
     this.kill();
     throw new Error(`still running after ${timeout / 1000} s: ${this.#name}\n${this.#tail()}`);

@@ -1,20 +1,22 @@
 // needs: actionlint
-// takes: 10s
+// takes: 30s
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { ok, repository, run, scratch } from "./lab.ts";
+import { ok, repository, run, scratch, until } from "./lab.ts";
 import { missingDebianPackages } from "./needs.ts";
+import { progress } from "./progress.ts";
 
 const PASS = 'test("passes", () => {});';
 
-async function runFiles(files: Record<string, string>, env = {}) {
+async function runFiles(files: Record<string, string>, env = {}, flags = []) {
   const folder = scratch();
+  writeFileSync(join(folder, "package.json"), '{ "type": "module" }');
   for (const [name, body] of Object.entries(files)) {
     writeFileSync(join(folder, `${name}.test.ts`), `import { test } from "node:test";\n${body}\n`);
   }
-  const argv = [process.execPath, "--import", "tsx", "test/run.ts", folder];
+  const argv = [process.execPath, "--import", "tsx", "test/run.ts", ...flags, folder];
   const { status, stdout } = await run(argv, { cwd: repository, env: { CI: undefined, ...env } });
   return { status, stdout, total: stdout.trimEnd().split("\n").at(-1) };
 }
@@ -37,6 +39,41 @@ test("a skipped test or file is announced, and is a failure in CI", async () => 
   assert.match(local.stdout, /2 SKIPPED:\n.*lacks.test.ts: put micromamba on PATH/);
   const ci = await runFiles(files, { ...bare, CI: "true" });
   assert.deepEqual([ci.status, ci.total], [1, "1 passed, 2 failed"]);
+});
+
+const HARNESS = `
+  import { setTimeout as sleep } from "node:timers/promises";
+  import { progress } from "${repository}test/harness/progress.ts";`;
+
+test("a file lives while tests end or it advances, and ends as hung when it only chatters or spins", async () => {
+  const { status, stdout, total } = await runFiles(
+    {
+      ends: `${HARNESS} for (let i = 0; i < 8; i++) test("same name", () => sleep(1000));`,
+      advances: `${HARNESS} test("long", async () => { for (let i = 0; i < 8; i++) progress(await sleep(1000, "" + i)); });`,
+      chatters: `${HARNESS} test("polls", async () => { for (;;) { progress("Held"); console.log(await sleep(200, "no")); } });`,
+      spins: `${PASS} test("spins", () => { for (;;); });`,
+    },
+    {},
+    ["--patience", "4", "--jobs", "4"],
+  );
+  assert.match(stdout, /chatters.test.ts .* hung: no progress for 4 s after Held,/);
+  assert.match(stdout, /spins.test.ts .* hung: no progress for 4 s after the end of "passes",/);
+  assert.match(stdout, /ok .*ends.test.ts {2}8 passed/);
+  assert.match(stdout, /ok .*advances.test.ts {2}1 passed/);
+  assert.equal(status, 1, total);
+});
+
+test("a wait outlasts its limit while the suite advances, and no longer", async (t) => {
+  let steps = 0;
+  const advancing = setInterval(() => progress(`step ${++steps}`), 20);
+  t.after(() => clearInterval(advancing));
+  await Promise.all([until(() => steps > 100, "many steps", 200), ok(run(["sleep", "2"], { timeout: 200 }))]);
+  clearInterval(advancing);
+  await assert.rejects(
+    until(() => progress("the same state"), "nothing", 200),
+    /waited 0.2 s in vain for nothing/,
+  );
+  await assert.rejects(run(["sleep", "100"], { timeout: 200 }), /still running after 0.2 s: sleep 100/);
 });
 
 test("CI installs the Debian packages whose programs are missing, and no others", (t) => {

@@ -6,11 +6,12 @@ import { tmpdir } from "node:os";
 import { delimiter, join, resolve } from "node:path";
 import { type Context, repository } from "./context.ts";
 import { Missing, type Programs, provide } from "./needs.ts";
+import { progressFile, watchForStall } from "./progress.ts";
 
 export interface Suite {
   file: string;
   needs: string[];
-  /** The declared duration, for the order of starting and the timeout. */
+  /** The declared duration, for the order of starting and for how long it may go without progress. */
   seconds: number;
   isolated: boolean;
 }
@@ -114,6 +115,8 @@ interface Launch {
   /** Node's own options, given the path of a file in which to leave results. */
   nodeOptions?: (report: string) => string[];
   node?: string;
+  /** Seconds without progress after which the suite counts as hung. */
+  patience?: number;
   /** Where scratch folders live. Benchmarks use the disk, so that a sync costs what it costs. */
   storage: "memory" | "disk";
 }
@@ -128,6 +131,10 @@ export interface Outcome {
   seconds: number;
   /** The processor time of all that an isolated suite started. On two cores, this is what bounds CI. */
   cpuSeconds: number;
+}
+
+function read(path: string): string {
+  return fs.existsSync(path) ? fs.readFileSync(path, "utf8") : "";
 }
 
 export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
@@ -156,19 +163,21 @@ export async function launch(suite: Suite, options: Launch): Promise<Outcome> {
   const child = spawn(command!, args, { cwd: repository, env, detached: true, stdio: ["ignore", sink, sink] });
   fs.closeSync(sink);
   running.add(child.pid!);
-  const limit = Math.max(300, 3 * suite.seconds);
+  const patience = options.patience ?? Math.max(300, 2 * suite.seconds);
+  const stalled = watchForStall(patience * 1000, () => read(progressFile(folder)));
   let fault: string | undefined;
-  const timer = setTimeout(() => {
-    fault = `timed out after ${limit} s`;
+  const timer = setInterval(() => {
+    if (!stalled()) return;
+    const step = read(progressFile(folder)).replace(/^\d+ /, "") || "its start";
+    fault = `hung: no progress for ${patience} s after ${step}`;
     killGroup(child.pid!);
-  }, limit * 1000);
+  }, 500);
   const [status, signal] = await once(child, "exit");
-  clearTimeout(timer);
+  clearInterval(timer);
   killGroup(child.pid!);
   running.delete(child.pid!);
   if (status !== 0) fault ??= signal ? `killed by ${signal}` : `exit status ${status}`;
 
-  const read = (path: string) => (fs.existsSync(path) ? fs.readFileSync(path, "utf8") : "");
   const logs = fs.readdirSync(join(folder, "logs")).map((name) => {
     const lines = read(join(folder, "logs", name))
       .trimEnd()
