@@ -1,4 +1,5 @@
 // A running agent, as the suites and benchmarks look at it.
+import assert from "node:assert/strict";
 import { type LabNode, type Process, until } from "../harness/lab.ts";
 
 export function startAgent(node: LabNode, args: string[], env?: NodeJS.ProcessEnv): Process {
@@ -20,6 +21,14 @@ export interface Entry {
 export function logged(agent: { stderr: string }, message?: string): Entry[] {
   const lines = agent.stderr.split("\n").slice(0, -1);
   return lines.map((line): Entry => JSON.parse(line)).filter(({ msg }) => message === undefined || msg === message);
+}
+
+/** Fails if any of these agents has logged an error, even one that it recovered from. */
+export function assertNoErrors(...agents: { stderr: string }[]): void {
+  assert.deepEqual(
+    agents.flatMap((agent) => logged(agent)).filter(({ level }) => level === "error"),
+    [],
+  );
 }
 
 /** Waits until the agent has renewed a certificate `times` times. */

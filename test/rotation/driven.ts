@@ -3,16 +3,21 @@ import { cpSync } from "node:fs";
 import { ApiClient } from "../../src/cluster/client.ts";
 import { connect } from "../../src/cluster/connect.ts";
 import { CA_ROTATIONS } from "../../src/cluster/rotation/resources.ts";
-import { startAgent } from "../agent/running.ts";
-import { type Cluster, LabNode, startCluster, until } from "../harness/lab.ts";
+import { logged, startAgent } from "../agent/running.ts";
+import {
+  API_ONLY,
+  type Cluster,
+  LabNode,
+  type Process,
+  startCluster,
+  until,
+  whileProgressing,
+} from "../harness/lab.ts";
+import { progress } from "../harness/progress.ts";
 
-/** Only the first node runs a controller-manager. Without leader election, it works as soon as it has restarted. */
-export async function startLeanCluster(controlPlanes: number, workers: number): Promise<Cluster> {
-  const config = { controllerManager: { extraArgs: { "leader-elect": "false" } } };
-  const cluster = await startCluster({ controlPlanes, workers, config, components: ["etcd", "kube-apiserver"] });
-  cluster.planes[0].start("kube-controller-manager");
-  await cluster.planes[0].ready();
-  return cluster;
+/** No scheduler runs. Each control-plane node has a controller-manager, and they elect a leader as kubeadm's do. */
+export function startLeanCluster(controlPlanes: number, workers: number): Promise<Cluster> {
+  return startCluster({ controlPlanes, workers, components: [...API_ONLY, "kube-controller-manager"] });
 }
 
 /** A copy of a node's files. Unlike a clone, it does not take the node's address. */
@@ -22,7 +27,14 @@ export function filesOf(node: LabNode): LabNode {
   return copy;
 }
 
-export const rotatingAgent = (node: LabNode) => startAgent(node, ["--ca-rotation"]);
+/** The agents of this file, whose logs tell a slow rotation from one that hangs. */
+const rotating: Process[] = [];
+
+export function rotatingAgent(node: LabNode): Process {
+  const agent = startAgent(node, ["--ca-rotation"]);
+  rotating.push(agent);
+  return agent;
+}
 
 /** One call, with what this kubeconfig holds now. */
 export async function withKubeconfig<T>(kubeconfig: string, use: (client: ApiClient) => Promise<T>): Promise<T> {
@@ -42,17 +54,24 @@ export async function declareRotation(node: LabNode, name: string, spec: object)
     admin,
     read,
     patch: (changes: object) => admin((client) => client.mergePatch(CA_ROTATIONS, { name }, { spec: changes })),
-    /** Waits for this state and message under the present spec, and gives the status. */
-    async reaches(state: string, message = /./, timeout = 120_000) {
+    /** Waits for this state and message under the present spec, and gives the status. `patience` is for each step. */
+    async reaches(state: string, message = /./, patience = 120_000) {
       const check = async () => {
         await new Promise((resolve) => setTimeout(resolve, 500));
         const { metadata, status } = await read();
         const text = status?.conditions[0].message;
         if (status?.observedGeneration === metadata.generation && status.state === state && message.test(text))
           return status;
+        const position = `${name} ${status?.state} at ${status?.stage}, ${status?.completed}`;
+        progress(position);
+        // A stage takes minutes on one node, and only the agent's log shows its steps.
+        for (const [index, agent] of rotating.entries()) {
+          const last = logged(agent).at(-1);
+          if (last?.level === "info") progress(`${position}, agent ${index}: ${last.msg}`);
+        }
         throw new Error(`${status?.state} at ${status?.stage}: ${text}`);
       };
-      return await until(check, `${name} to be ${state}`, timeout);
+      return await until(check, `${name} to be ${state}`, patience);
     },
   };
 }
