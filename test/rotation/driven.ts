@@ -4,15 +4,7 @@ import { ApiClient } from "../../src/cluster/client.ts";
 import { connect } from "../../src/cluster/connect.ts";
 import { CA_ROTATIONS } from "../../src/cluster/rotation/resources.ts";
 import { logged, startAgent } from "../agent/running.ts";
-import {
-  API_ONLY,
-  type Cluster,
-  LabNode,
-  type Process,
-  startCluster,
-  until,
-  whileProgressing,
-} from "../harness/lab.ts";
+import { API_ONLY, type Cluster, LabNode, type Process, startCluster, until } from "../harness/lab.ts";
 import { progress } from "../harness/progress.ts";
 
 /** No scheduler runs. Each control-plane node has a controller-manager, and they elect a leader as kubeadm's do. */
