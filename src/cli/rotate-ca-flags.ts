@@ -14,6 +14,7 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
   readonly yes?: boolean;
   readonly until?: Phase;
   readonly status?: boolean;
+  readonly resume?: boolean;
   readonly abort?: boolean;
   readonly extend?: boolean;
   readonly compromised?: boolean;

@@ -33,6 +33,7 @@ const PURPOSES: Readonly<Record<Stage, string>> = {
 
 export async function rotate(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
   discoverNode(files, { certDir: flags.certDir });
+  if (flags.resume && !readRotation(files)) return showRotation(files, flags);
   const options = changeOptionsOf("rotate-ca", flags);
   // This ends an interrupted write, so that the plan is made from whole files.
   const state = await withNode(

@@ -16,7 +16,7 @@ import type { RotateFlags } from "./rotate-ca-flags.ts";
 import { rotate, showRotation } from "./rotate-ca-run.ts";
 import { dropChain, exportRotation, extend } from "./rotate-ca-single.ts";
 
-const MODES = ["abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
+const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
 
 export function define(command: Command): void {
   const mode = (flags: string, description: string, ...alsoConflicts: string[]): Option => {
@@ -34,6 +34,7 @@ export function define(command: Command): void {
     .option("-y, --yes", "do not ask first")
     .option("--dry-run", "print the whole plan and change nothing")
     .addOption(new Option("--until <phase>", "pause after this phase").choices(PHASES))
+    .addOption(mode("--resume", "go on with the rotation that is under way, and never start one", "newCert", "newKey"))
     .addOption(mode("--status", "show where this node stands", ...asksNothing))
     .addOption(mode("--abort", "return to the old CA, from any point before retire", ...asksNothing))
     .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey"))
