@@ -4,13 +4,13 @@ import { isDeepStrictEqual } from "node:util";
 import { formatDuration, formatTime, SECOND } from "../input/duration.ts";
 import { KubetrustError, messageOf } from "../input/errors.ts";
 import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
-import { allOf, locationsOf, type Material } from "../trust/model.ts";
-import { afterSteps, type Plan, requireSafe, type Step } from "../trust/plan.ts";
+import { afterSteps, type Plan, requireSafe, type Step, writtenPaths } from "../trust/plan.ts";
+import { Assumptions } from "./assumptions.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
 import type { NodeFiles } from "./files.ts";
 import { handshake } from "./handshake.ts";
 import { healthyConsumers, isOwn } from "./health.ts";
-import type { Journal } from "./journal.ts";
+import type { ChangeInfo, Journal } from "./journal.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
@@ -108,13 +108,17 @@ class Run {
   async perform(steps: readonly Step[]): Promise<void> {
     const earlier = owedRestarts(this.#node.files);
     if (steps.length === 0 && earlier.length === 0) return;
+    const assumptions = new Assumptions(this.#node, steps.flatMap(writtenPaths));
     for (const name of await healthyConsumers(this.#node)) this.#healthy.add(name);
     const running = await this.#runningServers();
 
     for (const [index, step] of steps.entries()) {
-      if (step.action === "write") this.#write(step, steps.slice(index + 1));
-      else if (step.action === "restart") await this.#restart(step);
-      else if (this.#healthy.size > 0) {
+      if (step.action === "write") this.#write(step, steps.slice(index + 1), assumptions);
+      else if (step.action === "restart") {
+        await this.#restart(step);
+        // A restart writes to manifests.
+        assumptions.accept([...this.#node.pods.values()].map(({ path }) => path));
+      } else if (this.#healthy.size > 0) {
         this.#options.progress?.(`waiting ${formatDuration(step.duration)}: ${step.reason}`);
         await sleep(step.duration);
       }
@@ -127,11 +131,10 @@ class Run {
     for (const before of running) await this.#confirm(before);
   }
 
-  #write(step: Extract<Step, { action: "write" }>, following: readonly Step[]): void {
+  #write(step: Extract<Step, { action: "write" }>, following: readonly Step[], assumptions: Assumptions): void {
     const node = this.#node;
     const { command, undoes } = this.#options;
-    this.#requireAsRead([...step.materials, ...allOf(node, "authority")]);
-    const journal = commit(node.files, fileWrites(node, step.materials, step.files), {
+    const info: ChangeInfo = {
       command,
       reason: step.reason,
       keep: true,
@@ -139,24 +142,14 @@ class Run {
       certDir: node.options.certDir && node.certDir,
       alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
       restarts: following.flatMap((each) => (each.action === "restart" ? [this.#debt(each)] : [])),
-    });
+    };
+    const journal = commit(node.files, fileWrites(node, step.materials, step.files), info, assumptions);
     for (const consumer of undoes?.untouched ?? []) settle(node.files, consumer);
     this.#node = afterSteps(node, [step]);
     if (!journal) return;
     this.#last = journal;
     this.outcome.backup = journal.id;
     this.outcome.changed.push(...journal.files.map(({ path }) => path));
-  }
-
-  /** Planning takes time and kubeadm takes no lock. A certificate for a key that it has replaced would stop a server. */
-  #requireAsRead(materials: readonly Material[]): void {
-    const { files, contents } = this.#node;
-    for (const path of new Set(materials.flatMap(locationsOf).map((location) => location.path))) {
-      const planned = contents.get(path);
-      if (!planned || files.read(path)?.equals(planned) || this.outcome.changed.includes(files.realPath(path)))
-        continue;
-      throw new KubetrustError(`another program has changed ${path} since it was read`, { fix: "run this again" });
-    }
   }
 
   #debt({ consumer, reason, flags }: Debt): Debt {

@@ -26,8 +26,8 @@ export interface DiscoveryOptions {
 /** One machine's trust graph, with where it came from. */
 export interface NodeGraph extends TrustGraph {
   readonly files: NodeFiles;
-  /** What each file held when it was read, by node path. */
-  readonly contents: ReadonlyMap<string, Buffer>;
+  /** What each file held when it was read, by node path. Undefined is a file that was looked for and missing. */
+  readonly contents: ReadonlyMap<string, Buffer | undefined>;
   readonly options: DiscoveryOptions;
   readonly certDir: string;
   /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
@@ -42,7 +42,8 @@ export interface NodeGraph extends TrustGraph {
 
 /** Reads a node from its files alone. The graph is empty if there is no node. */
 export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): NodeGraph {
-  const reader = new GraphReader(files);
+  const contents = new Map<string, Buffer | undefined>();
+  const reader = new GraphReader(files.noting(contents));
   const site = new Site(reader, options.certDir, options.mayBeEmpty ?? false);
   readAuthorities(site);
   const apiServer = readControlPlane(site);
@@ -55,7 +56,7 @@ export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): Node
   return {
     ...reader.graph([...COMPONENTS, "kubelet"]),
     files,
-    contents: reader.contents,
+    contents,
     options,
     certDir,
     isDetached,

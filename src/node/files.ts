@@ -13,6 +13,7 @@ const MAX_LINKS = 40;
 export class NodeFiles {
   readonly root: string;
   readonly #overlay: ReadonlyMap<string, Buffer | undefined>;
+  #seen: Map<string, Buffer | undefined> | undefined;
 
   constructor(root: string, overlay: ReadonlyMap<string, Buffer | undefined> = new Map()) {
     if (root === "" || !statSync(root, { throwIfNoEntry: false })?.isDirectory()) {
@@ -25,6 +26,17 @@ export class NodeFiles {
   /** The same node, as it would read if these real node paths had this content (undefined: absent). */
   with(contents: ReadonlyMap<string, Buffer | undefined>): NodeFiles {
     return new NodeFiles(this.root, new Map([...this.#overlay, ...contents]));
+  }
+
+  /** The same node. It notes in `seen` what each file held when it was first read, and undefined for a missing one. */
+  noting(seen: Map<string, Buffer | undefined>): NodeFiles {
+    const files = new NodeFiles(this.root, this.#overlay);
+    files.#seen = seen;
+    return files;
+  }
+
+  #note(path: string, content: Buffer | undefined): void {
+    if (!this.#seen?.has(path)) this.#seen?.set(path, content);
   }
 
   /** The node path for a path that the user typed: relative to the working folder, and with or without the root. */
@@ -74,6 +86,12 @@ export class NodeFiles {
 
   /** False only if it is certain that nothing is there. */
   exists(path: string): boolean {
+    const exists = this.#exists(path);
+    if (!exists) this.#note(path, undefined);
+    return exists;
+  }
+
+  #exists(path: string): boolean {
     try {
       const real = this.realPath(path);
       if (this.#overlay.has(real)) return this.#overlay.get(real) !== undefined;
@@ -85,6 +103,12 @@ export class NodeFiles {
 
   /** Undefined only if the file does not exist. */
   read(path: string): Buffer | undefined {
+    const content = this.#read(path);
+    this.#note(path, content);
+    return content;
+  }
+
+  #read(path: string): Buffer | undefined {
     const real = this.realPath(path);
     if (this.#overlay.has(real)) return this.#overlay.get(real);
     const hostPath = join(this.root, real);

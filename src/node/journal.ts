@@ -7,7 +7,6 @@ import type { NodeFiles } from "./files.ts";
 import type { Debt } from "./owed.ts";
 import { readState, statePath } from "./state.ts";
 
-const KEPT_BACKUPS = 10;
 export const JOURNAL = "journal.json";
 
 export interface JournalFile {
@@ -60,7 +59,7 @@ export function backupFolder(files: NodeFiles, id: string): string {
 }
 
 /** Oldest first. */
-function backupIds(files: NodeFiles): string[] {
+export function backupIds(files: NodeFiles): string[] {
   return files
     .list(statePath(files, "backups"))
     .filter((name) => /^\d+-\d{8}T\d{6}Z$/.test(name))
@@ -83,8 +82,4 @@ export function listChanges(files: NodeFiles): Journal[] {
 export function removeChange(files: NodeFiles, folder: string): void {
   rmSync(join(files.hostPath(folder), JOURNAL), { force: true });
   rmSync(files.hostPath(folder), { recursive: true, force: true });
-}
-
-export function pruneBackups(files: NodeFiles, kept: number = KEPT_BACKUPS): void {
-  for (const id of backupIds(files).reverse().slice(kept)) removeChange(files, backupFolder(files, id));
 }

@@ -39,8 +39,6 @@ function locationOf({ path, entry }: Location): Location {
 export class GraphReader {
   readonly files: NodeFiles;
   readonly materials: Map<string, Material> = new Map();
-  /** What each file held when it was first read, by node path. */
-  readonly contents: Map<string, Buffer> = new Map();
   readonly #damage: Damage[] = [];
   readonly #links = new Map<string, Link>();
   readonly #reloads = new Map<string, Map<string, Reload>>();
@@ -95,7 +93,6 @@ export class GraphReader {
     return this.attempt(name, source, () => {
       const shownAs = source.embedded ? `${source.embedded.field} in ${source.path}` : source.path;
       const bytes = source.embedded ? decodeBase64(source.embedded.data, shownAs) : this.files.read(source.path);
-      if (bytes && !source.embedded && !this.contents.has(source.path)) this.contents.set(source.path, bytes);
       if (bytes) return parse(bytes, shownAs);
       this.report({ name, location: locationOf(source), code: "missing", message: `${source.path} does not exist` });
       return undefined;

@@ -4,8 +4,8 @@ import { appendFileSync, lstatSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../input/errors.ts";
 import type { NodeFiles } from "./files.ts";
-import { pruneBackups } from "./journal.ts";
 import { KUBERNETES_DIR } from "./layout.ts";
+import { pruneBackups } from "./pruning.ts";
 import { makePrivateFolder, statePath } from "./state.ts";
 
 /** Several renewals' worth. */

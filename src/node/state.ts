@@ -7,6 +7,9 @@ import { valueAt } from "../input/yaml.ts";
 import type { NodeFiles } from "./files.ts";
 import { STATE_DIR } from "./layout.ts";
 
+/** In the state folder, the file with a rotation's old and new keys. */
+export const ROTATION_STATE = "rotation.json";
+
 /** A node path in the state folder. A user other than root, who can change only their own files, has their own. */
 export function statePath(files: NodeFiles, ...names: readonly string[]): string {
   const isOwnFolder = files.root === "/" && process.getuid?.() !== 0;

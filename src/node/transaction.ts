@@ -4,6 +4,7 @@ import { basename, dirname, join } from "node:path";
 import { formatTime } from "../input/duration.ts";
 import { codeOf, KubetrustError } from "../input/errors.ts";
 import type { FileWrite } from "../trust/plan.ts";
+import type { Assumptions } from "./assumptions.ts";
 import type { NodeFiles } from "./files.ts";
 import {
   backupFolder,
@@ -13,11 +14,12 @@ import {
   type Journal,
   type JournalFile,
   nextId,
-  pruneBackups,
   readJournal,
   removeChange,
 } from "./journal.ts";
+import { requireKeysKept } from "./key-guard.ts";
 import { owe } from "./owed.ts";
+import { pruneBackups } from "./pruning.ts";
 import { causeOf } from "./read-file.ts";
 import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "./state.ts";
 
@@ -34,8 +36,17 @@ export function isInterrupted(files: NodeFiles): boolean {
   return files.list(pendingFolder(files)).includes(JOURNAL);
 }
 
-/** Writes all of these files or none. Returns undefined, and writes nothing, if they have that content already. */
-export function commit(files: NodeFiles, writes: readonly FileWrite[], info: ChangeInfo): Journal | undefined {
+/**
+ * Writes all of these files or none. Returns undefined, and writes nothing, if they have that content already.
+ * `assumptions` are what the writes were planned from. They are checked first, and again just before the renames.
+ */
+export function commit(
+  files: NodeFiles,
+  writes: readonly FileWrite[],
+  info: ChangeInfo,
+  assumptions?: Assumptions,
+): Journal | undefined {
+  assumptions?.require();
   const changes = writes.flatMap((write, index) => {
     const path = files.realPath(write.path);
     const old = files.read(path);
@@ -54,6 +65,8 @@ export function commit(files: NodeFiles, writes: readonly FileWrite[], info: Cha
     return [{ file, old, content: write.content }];
   });
   if (changes.length === 0) return undefined;
+  const replacements = changes.map(({ file, content }) => ({ path: file.path, content }));
+  requireKeysKept(files, replacements, info.certDir);
   const now = new Date();
   const entries = changes.map(({ file }) => file);
   const journal: Journal = { version: 1, id: nextId(files, now), time: formatTime(now), ...info, files: entries };
@@ -73,6 +86,7 @@ export function commit(files: NodeFiles, writes: readonly FileWrite[], info: Cha
     subject = "the new files";
     const foreign = entries.find((file) => hashOf(files.read(file.path)) !== file.before);
     if (foreign) throw new KubetrustError(`another program has just changed ${foreign.path}`);
+    assumptions?.require();
     install(files, entries);
   } catch (cause) {
     const fix = undo(files, journal)
@@ -80,6 +94,7 @@ export function commit(files: NodeFiles, writes: readonly FileWrite[], info: Cha
       : "the next run finishes or undoes this change";
     throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, { cause, fix });
   }
+  assumptions?.written(writes);
   try {
     finish(files, journal);
   } catch (cause) {

@@ -67,6 +67,12 @@ export function describeStep(step: Step): string {
   return `restart ${step.consumer}${flags.join(",")}: ${step.reason}`;
 }
 
+/** The files that a step writes. */
+export function writtenPaths(step: Step): string[] {
+  if (step.action !== "write") return [];
+  return [...step.materials.flatMap(locationsOf), ...(step.files ?? [])].map(({ path }) => path);
+}
+
 /** The graph once all the writes of `steps` are made. */
 export function afterSteps<G extends TrustGraph>(graph: G, steps: readonly Step[]): G {
   return withMaterials(

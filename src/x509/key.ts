@@ -68,6 +68,19 @@ export function parsePrivateKey(input: string | Uint8Array, source: string): Key
   }
 }
 
+/** Every readable private key in a file of any kind: PEM, or text that quotes PEM, such as JSON. It never throws. */
+export function privateKeysIn(content: string | Buffer): KeyObject[] {
+  const blocks = content.toString().matchAll(/-----BEGIN ((?:RSA |EC )?PRIVATE KEY)-----([^-]*)-----END \1-----/g);
+  return [...blocks].flatMap(([, label = "", body = ""]) => {
+    try {
+      const der = Buffer.from(body.replace(/\\[nr]/g, ""), "base64");
+      return [createPrivateKey({ key: der, format: "der", type: KEY_FORMS[label] ?? "pkcs8" })];
+    } catch {
+      return [];
+    }
+  });
+}
+
 /** PKCS#1 or SEC 1, as kubeadm writes keys; PKCS#8 for other types. */
 export function formatPrivateKey(key: KeyObject): string {
   const type = key.asymmetricKeyType === "rsa" ? "pkcs1" : key.asymmetricKeyType === "ec" ? "sec1" : "pkcs8";

@@ -8,7 +8,7 @@ import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../nod
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
 import { ailment, healthyConsumers } from "../../node/health.ts";
-import { pruneBackups } from "../../node/journal.ts";
+import { pruneBackups } from "../../node/pruning.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
 import { planNodeStage, SIGNER } from "../../node/rotation/plan.ts";
 import { probeStage } from "../../node/rotation/probe.ts";

@@ -46,6 +46,7 @@ export class WatchedNode {
       statePath(this.files, "owed.json"),
       [...graph.pods.values(), ...graph.clients].map(({ path }) => path),
       [...graph.materials.values()].flatMap(locationsOf).map(({ path }) => path),
+      [...graph.contents.keys()],
       graph.damage.map(({ location }) => location.path),
       this.#discovery.alsoUpdate?.map((path) => this.files.nodePath(path)) ?? [],
     ].flat();
