@@ -5,23 +5,26 @@ import { listAt, stringAt } from "../input/yaml.ts";
 import type { NodeGraph } from "../node/discover.ts";
 import { addressesOf, kubeletCredential, nodeNameOf, servingIdentity } from "../node/kubelet-identity.ts";
 import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../node/signing-duration.ts";
+import { clockFault } from "../trust/clock.ts";
 import { issue } from "../trust/issuing.ts";
 import { BACKDATING, credentialDueAt } from "../trust/lifetime.ts";
 import { type Credential, find, withMaterials } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
-import { chainFor, nextKey, usableKey } from "../trust/reissue.ts";
+import { chainFor, nextKey } from "../trust/reissue.ts";
 import {
   type Decided,
   defectOf,
+  lifetimeInDoubt,
   planRenewal,
   type RenewalPlan,
   type RenewalRequest,
   renewalReason,
 } from "../trust/renewal.ts";
-import { REJOIN_FIX } from "../trust/renewal-warnings.ts";
+import { ifClockIsRight, REJOIN_FIX } from "../trust/renewal-warnings.ts";
 import { hasSan, sanTargets, selectNames } from "../trust/selection.ts";
 import { type Identity, identityOf, withSans } from "../x509/identity.ts";
 import { parseSan, type San } from "../x509/names.ts";
+import { timeFault } from "../x509/verify.ts";
 import { ApiClient, ApiError } from "./client.ts";
 import { requestKubeletCredential } from "./kubelet-csr.ts";
 import { nodeClient, serverOf } from "./node-client.ts";
@@ -67,6 +70,7 @@ class KubeletRenewal {
   readonly #options: KubeletOptions;
   readonly #names: ReadonlySet<string> | undefined;
   readonly #sanTargets: readonly Credential[];
+  readonly #doubt: Notice | undefined;
   /** With the new client credential once there is one, which then asks for the serving one. */
   #node: NodeGraph;
 
@@ -75,6 +79,7 @@ class KubeletRenewal {
     this.#request = request;
     this.#options = options;
     this.#names = selectNames(node, request.names ?? []);
+    this.#doubt = clockFault(node, request.now);
     this.#sanTargets = sanTargets(node, this.#names, request);
   }
 
@@ -85,8 +90,8 @@ class KubeletRenewal {
     const { now } = this.#request;
     const rotates = before.renewer === "kubelet";
     const isOverlong = kubeletValidity !== undefined && kubeletOutlasts(this.#node, kubeletValidity, now);
-    const isExpired = before.certificate.notAfter < now;
-    if (!this.#names && !isOverlong && !isExpired && token === undefined) return;
+    const isUntimely = timeFault(before.certificate, now) !== undefined;
+    if (!this.#names && !isOverlong && !isUntimely && token === undefined) return;
     const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
     const change = isOverlong ? "it lasts longer than --kubelet-validity" : undefined;
     await this.#decide(before, change, async () => {
@@ -100,7 +105,8 @@ class KubeletRenewal {
     const before = find(this.#node, "credential", "kubelet-serving");
     if (!before || !this.#isOurs(before)) return;
     const isSelfSigned = before.renewer === "nobody";
-    const mustGo = isSelfSigned && before.certificate.notAfter < this.#request.now && this.#hasKey(before);
+    const mustGo =
+      isSelfSigned && timeFault(before.certificate, this.#request.now) !== undefined && this.#hasKey(before);
     if (!(this.#names?.has(before.name) ?? mustGo)) return;
     const { addSans = [], removeSans = [] } = this.#sanTargets.includes(before) ? this.#request : {};
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
@@ -142,6 +148,12 @@ class KubeletRenewal {
       this.decided.set(name, { skip: `not due until ${formatTime(credentialDueAt(this.#node, before))}` });
       return;
     }
+    const ca = find(this.#node, "authority", before.authority)?.certificate;
+    const canWait = fault === undefined && !timeFault(before.certificate, now);
+    if (this.#doubt && (canWait || (ca && now < ca.notBefore))) {
+      this.decided.set(name, this.#doubt);
+      return;
+    }
     try {
       const after = await make();
       this.decided.set(name, {
@@ -171,7 +183,8 @@ class KubeletRenewal {
     const authority = find(node, "authority", before.authority);
     if (authority?.key) {
       const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
-      const lifetime = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
+      const asked = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
+      const lifetime = this.#doubt ? lifetimeInDoubt(before, asked, now) : asked;
       const certificate = issue({ identity, key, validity: lifetime, now }, authority);
       return { ...before, certificate, key, chain: chainFor(certificate, before.chain, authority, now) };
     }
@@ -190,10 +203,12 @@ class KubeletRenewal {
     const kubeconfig = this.#node.clients.find(({ consumer }) => consumer === "kubelet");
     if (kubeconfig && token !== undefined) return new ApiClient({ ...serverOf(this.#node, kubeconfig), token });
     const credential = kubeletCredential(this.#node);
-    // A certificate that is not valid yet is the clock's fault, and a token would not help.
-    if (credential && (credential.certificate.notAfter < new Date() || !usableKey(credential))) {
-      const defect = defectOf(credential, undefined, new Date());
-      throw new KubetrustError(`the kubelet can't ask with its own certificate, as ${defect}`, { fix: REJOIN_FIX });
+    const now = new Date();
+    const defect = credential && defectOf(credential, undefined, now);
+    if (defect) {
+      // A token helps if the signer's clock was ahead, and not if this machine's is behind.
+      const fix = now < credential.certificate.notBefore ? ifClockIsRight(REJOIN_FIX) : REJOIN_FIX;
+      throw new KubetrustError(`the kubelet can't ask with its own certificate, as ${defect}`, { fix });
     }
     return nodeClient(this.#node, "kubelet");
   }

@@ -18,6 +18,7 @@ import { quorumLoss } from "./quorum.ts";
 import { awaitNewProcess, processOf, type RestartOptions, requestRestart, setFlags, untilFine } from "./restart.ts";
 import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
+import { requireStartable, restartFault } from "./startup.ts";
 import { fileWrites } from "./store.ts";
 import { commit, recover } from "./transaction.ts";
 
@@ -84,6 +85,7 @@ export async function changeNode<P extends Plan>(
 /** Checks a plan and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
   requireSafe(node, plan, new Date());
+  if (options.restart !== false) requireStartable(node, plan);
   if (options.dryRun) return noOutcome();
   const run = new Run(node, options, new Set(options.expected));
   await run.perform(plan.steps);
@@ -153,7 +155,7 @@ class Run {
   }
 
   #debt({ consumer, reason, flags }: Debt): Debt {
-    const end = heldUntil(this.#node, consumer);
+    const end = heldUntil(this.#node, consumer, new Date());
     return { consumer, reason, flags, port: endpointOf(this.#node, consumer)?.port, until: end && formatTime(end) };
   }
 
@@ -171,7 +173,8 @@ class Run {
     const run = async (): Promise<void> => {
       const [old, confirmed] = [processOf(node, consumer), this.#healthy.has(consumer)];
       try {
-        obstacle = (await this.#needed(consumer)) ?? (await requestRestart(node, consumer, this.#options));
+        obstacle = restartFault(node, consumer)?.message;
+        obstacle ??= (await this.#needed(consumer)) ?? (await requestRestart(node, consumer, this.#options));
         if (obstacle) return;
         progress?.(`restarting ${consumer}: ${reason}`);
         if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);

@@ -56,12 +56,14 @@ function save(files: NodeFiles, restarts: readonly Owed[]): void {
 export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): void {
   if (debts.length === 0) return;
   const owed = new Map(owedRestarts(files).map((each) => [each.consumer, each]));
+  const now = formatTime(new Date());
   for (const debt of debts) {
     const earlier = owed.get(debt.consumer);
     owed.set(debt.consumer, {
       ...debt,
       flags: debt.flags ? { ...earlier?.flags, ...debt.flags } : earlier?.flags,
-      since: earlier?.since ?? formatTime(new Date()),
+      // An earlier time lies ahead if the clock has been set back since.
+      since: earlier && earlier.since < now ? earlier.since : now,
       until: [earlier?.until, debt.until].sort()[0],
       process: listenerOn(debt.port),
       change: earlier ? undefined : change,

@@ -89,15 +89,19 @@ export interface Ending {
   readonly fix?: string | undefined;
 }
 
+/** Rounded up, since a certificate's end is cut to whole seconds. */
+function timeLeft(end: Date, now: Date): number {
+  return Math.ceil((end.getTime() - now.getTime()) / SECOND) * SECOND;
+}
+
 /** `2027-12-25T09:00:00Z, in 364d23h`, or `2025-12-25T09:00:00Z, 1y ago`. */
 export function describeEnd(end: Date, now: Date): string {
-  // A certificate's end is cut to whole seconds.
-  const left = formatDuration(Math.ceil((end.getTime() - now.getTime()) / SECOND) * SECOND);
+  const left = formatDuration(timeLeft(end, now));
   return `${formatTime(end)}, ${end < now ? `${left} ago` : `in ${left}`}`;
 }
 
 /** The warning for something that ends within `soon`, or that has ended. */
 export function endNotice({ name, end, fix }: Ending, now: Date, soon: number = SOON): Notice | undefined {
-  if (end.getTime() - now.getTime() >= soon) return undefined;
+  if (timeLeft(end, now) >= soon) return undefined;
   return { message: `${name} ${end < now ? "ended" : "ends soon,"} at ${describeEnd(end, now)}`, fix };
 }

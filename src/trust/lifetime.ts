@@ -56,12 +56,15 @@ export function shortestSafeLifetime(reloadDelay: number): number {
   return (3 * leadFor(reloadDelay)) / 2;
 }
 
-/** When a consumer that has loaded the graph's content stops working, unless it is restarted. */
-export function heldUntil(graph: TrustGraph, consumer: string): Date | undefined {
+/**
+ * When a consumer that has loaded the graph's content stops working, unless it is restarted.
+ * That is `now` if it holds a certificate that is not valid yet, as after a clock that was ahead has been corrected.
+ */
+export function heldUntil(graph: TrustGraph, consumer: string, now: Date): Date | undefined {
   const reloads = graph.consumers.find(({ name }) => name === consumer)?.reloads ?? [];
-  const [first, ...others] = [...reloads].flatMap(([name, reload]) =>
-    reload === "restart" ? (find(graph, "credential", name)?.certificate.notAfter ?? []) : [],
-  );
+  const [first, ...others] = [...reloads]
+    .flatMap(([name, reload]) => (reload === "restart" ? (find(graph, "credential", name)?.certificate ?? []) : []))
+    .map(({ notBefore, notAfter }) => (now < notBefore ? now : notAfter));
   return first && earliest(first, ...others);
 }
 

@@ -1,17 +1,16 @@
 // What a user should know about a renewal that is about to be made.
 
-import { DAY, earliest, formatDuration, formatTime, later, SECOND, YEAR } from "../input/duration.ts";
+import { earliest, formatDuration, formatTime, later, YEAR } from "../input/duration.ts";
 import { shellQuote } from "../input/text.ts";
 import { describeKey } from "../x509/key.ts";
 import { coversHost } from "../x509/names.ts";
+import { timeFault } from "../x509/verify.ts";
+import { describeEnd, SOON } from "./clock.ts";
 import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "./lifetime.ts";
 import { allOf, type Credential, type TrustGraph } from "./model.ts";
 import type { Notice } from "./plan.ts";
 import { keySharer, usableKey } from "./reissue.ts";
 import type { Renewal, RenewalRequest } from "./renewal.ts";
-
-/** A lifetime under this one is easy to forget about in time. */
-const SHORT = 30 * DAY;
 
 /** The way back for a worker whose kubelet the API no longer accepts. */
 export const REJOIN_FIX =
@@ -26,7 +25,7 @@ export function renewalWarnings(
 ): Notice[] {
   const { now } = request;
   const stranded = selected.filter(
-    ({ name, certificate }) => certificate.notAfter < now && !renewed.some(({ after }) => after.name === name),
+    ({ name, certificate }) => timeFault(certificate, now) && !renewed.some(({ after }) => after.name === name),
   );
   return [
     ...capped(graph, renewed, request),
@@ -34,9 +33,39 @@ export function renewalWarnings(
     ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
     ...stranded
       .filter(({ name, renewer }) => renewer !== "kubetrust" && !request.decided?.has(name))
-      .map((each) => ({ message: `${each.name} has expired, and was not renewed`, fix: strandedFix(graph, each) })),
+      .map((each) => strandedNotice(graph, each, now)),
+    ...untimelyCrossSigned(graph, now),
     ...shortLifetime(graph, renewed, now),
   ];
+}
+
+function strandedNotice(graph: TrustGraph, credential: Credential, now: Date): Notice {
+  const { name, certificate } = credential;
+  const fix = strandedFix(graph, credential);
+  if (certificate.notAfter < now) return { message: `${name} has expired, and was not renewed`, fix };
+  return {
+    message: `${name} is not valid until ${formatTime(certificate.notBefore)}, and was not renewed`,
+    fix: ifClockIsRight(fix),
+  };
+}
+
+/** For a certificate that is not valid yet, where nothing tells whether this clock or its issuer's was wrong. */
+export function ifClockIsRight(fix: string): string {
+  return `check this machine's clock; if it is right: ${fix}`;
+}
+
+/** A rotation under a wrong clock leaves such a certificate. Only the retired key could sign it again. */
+function untimelyCrossSigned(graph: TrustGraph, now: Date): Notice[] {
+  return allOf(graph, "authority").flatMap(({ name, certificate, crossSigned: [crossed] = [] }) => {
+    if (!crossed || now >= crossed.notBefore || now < certificate.notBefore) return [];
+    const message = `the cross-signed ${name} is not valid until ${formatTime(crossed.notBefore)}`;
+    return {
+      message: `${message}, so clients that trust only "${crossed.issuer}" refuse the API server`,
+      fix:
+        "restart those pods, and give each such kubeconfig the present CA with: kubetrust kubeconfig sync FILE; " +
+        "then run: kubetrust rotate-ca --drop-cross-signed",
+    };
+  });
 }
 
 function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
@@ -52,9 +81,8 @@ function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity 
       .filter(({ before }) => before.authority === authority.name && later(now, validity?.(before) ?? YEAR) > end)
       .map(({ before }) => before.name);
     if (names.length === 0) return [];
-    const when = `${formatTime(end)}, in ${formatDuration(end.getTime() - now.getTime())}`;
     return {
-      message: `${authority.name} ends at ${when}, which caps the lifetime of ${names.join(", ")}`,
+      message: `${authority.name} ends at ${describeEnd(end, now)}, which caps the lifetime of ${names.join(", ")}`,
       fix: `give the CA a later end with: kubetrust rotate-ca ${authority.name} --extend`,
     };
   });
@@ -96,7 +124,7 @@ function slowReload(graph: TrustGraph, { name, certificate }: Credential, now: D
 function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date): Notice[] {
   const short = renewed
     .map(({ after }) => after)
-    .filter(({ certificate, renewer }) => renewer !== "kubelet" && certificate.notAfter < later(now, SHORT));
+    .filter(({ certificate, renewer }) => renewer !== "kubelet" && certificate.notAfter < later(now, SOON));
   const vital = short.filter(
     ({ name }) => name !== "kubelet-serving" && graph.consumers.some(({ reloads }) => reloads.has(name)),
   );
@@ -104,11 +132,9 @@ function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date
   if (!first) return [];
   const end = earliest(first, ...others);
   const what = vital.length > 0 ? "the cluster" : short.map(({ name }) => name).join(", ");
-  // A certificate's end is cut to whole seconds.
-  const left = formatDuration(Math.ceil((end.getTime() - now.getTime()) / SECOND) * SECOND);
   return [
     {
-      message: `${what} will stop working at ${formatTime(end)}, in ${left}, unless renewal runs again before then`,
+      message: `${what} will stop working at ${describeEnd(end, now)}, unless renewal runs again before then`,
       fix: "renew unattended: see kubetrust schedule --help",
     },
   ];

@@ -5,6 +5,7 @@ import { InputError, KubetrustError } from "../input/errors.ts";
 import { shellQuote } from "../input/text.ts";
 import type { KeyType } from "../x509/key.ts";
 import { timeFault } from "../x509/verify.ts";
+import { clockFault } from "./clock.ts";
 import { signingKey } from "./issuing.ts";
 import { authorityEnd, credentialDueAt } from "./lifetime.ts";
 import { type Authority, allOf, type Credential, find, type TrustGraph, withMaterials } from "./model.ts";
@@ -70,20 +71,36 @@ export function endsWithAuthority(graph: TrustGraph, { certificate, authority: n
   return authority !== undefined && certificate.notAfter >= authorityEnd(authority);
 }
 
+/**
+ * While the clock seems to be behind, a replacement ends no sooner than the certificate that it replaces.
+ * It then works whether the clock is wrong or the files are.
+ */
+export function lifetimeInDoubt({ certificate }: Credential, validity: number, now: Date): number {
+  return Math.max(validity, certificate.notAfter.getTime() - now.getTime());
+}
+
 type Decision = { readonly renew: string; readonly authority: Authority } | { readonly skip: string } | Notice;
 
-function decide(graph: TrustGraph, credential: Credential, request: RenewalRequest, wish: Wish): Decision {
+/** With a `doubt` about the clock, only what can't wait is renewed. */
+function decide(
+  graph: TrustGraph,
+  credential: Credential,
+  request: RenewalRequest,
+  wish: Wish,
+  doubt: Notice | undefined,
+): Decision {
   const { name, renewer, certificate } = credential;
   const { now, ifDue } = request;
   const authority = find(graph, "authority", credential.authority);
   const damage = graph.damage.find((each) => each.name === credential.authority && each.code !== "malformed-pem");
-  const expired = certificate.notAfter < now;
+  // A kubelet does not replace a certificate that a clock which was ahead has left it, and neither does anyone else.
+  const isUntimely = timeFault(certificate, now) !== undefined;
   const isHalfRotated = renewer === "kubelet" && name === "kubelet.conf";
 
-  if (!wish.named && !expired && renewer === "kubelet") {
+  if (!wish.named && !isUntimely && renewer === "kubelet") {
     return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; name it to renew it now` };
   }
-  if (!wish.named && !expired && renewer === "nobody") {
+  if (!wish.named && !isUntimely && renewer === "nobody") {
     return { skip: "it is self-signed; name it to get one from the cluster CA" };
   }
   if (damage && (renewer !== "external" || !authority)) {
@@ -97,8 +114,8 @@ function decide(graph: TrustGraph, credential: Credential, request: RenewalReque
     if (!wish.named && !wish.sans) return { skip: `its CA is external: ${cause}` };
     return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${shellQuote(name)}` };
   }
-  const reason =
-    renewalReason(graph, credential, now) ?? wish.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
+  const need = renewalReason(graph, credential, now);
+  const reason = need ?? wish.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
   if (reason === undefined) {
     return {
       skip: endsWithAuthority(graph, credential)
@@ -106,6 +123,8 @@ function decide(graph: TrustGraph, credential: Credential, request: RenewalReque
         : `not due until ${formatTime(credentialDueAt(graph, credential))}`,
     };
   }
+  const isEarly = [authority.certificate, ...authority.chain].some(({ notBefore }) => now < notBefore);
+  if (doubt && (need === undefined || isEarly)) return doubt;
   try {
     signingKey(authority, now);
   } catch (error) {
@@ -134,17 +153,19 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
 
   const selected = allOf(graph, "credential").filter(({ name, copyOf }) => !copyOf && (names?.has(name) ?? true));
   const skipped: RenewalPlan["skipped"][number][] = [];
-  const errors: Notice[] = [];
+  const doubt = clockFault(graph, now);
+  const errors: Notice[] = doubt ? [doubt] : [];
   const pending = selected.flatMap((before): Promise<Renewal>[] => {
     const sans = targets.includes(before) ? { addSans, removeSans } : undefined;
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
     const wish = { named: names !== undefined, sans: sans && differs ? "its names change" : undefined };
-    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, wish);
+    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, wish, doubt);
     if ("skip" in decision) skipped.push({ name: before.name, reason: decision.skip });
     if ("message" in decision) errors.push(decision);
     if ("after" in decision) return [Promise.resolve(decision)];
     if (!("renew" in decision)) return [];
-    const validity = request.validity?.(before) ?? YEAR;
+    const asked = request.validity?.(before) ?? YEAR;
+    const validity = doubt ? lifetimeInDoubt(before, asked, now) : asked;
     return [
       nextKey(graph, before, { keepKey: request.keepKey?.(before), keyType }).then((key) => ({
         before,

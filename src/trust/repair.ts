@@ -33,8 +33,9 @@ function staleCopy(graph: TrustGraph, copy: Credential, named: boolean, now: Dat
   if (source.renewer !== "kubelet") {
     return sameContent(material, copy) ? undefined : { material, reason: `it follows ${source.name}` };
   }
-  if (!named && now < credentialDueAt(graph, copy)) return undefined;
-  const state = copy.certificate.notAfter < now ? "an expired certificate" : "a certificate";
+  const fault = timeFault(copy.certificate, now);
+  if (!named && !fault && now < credentialDueAt(graph, copy)) return undefined;
+  const state = fault?.code === "expired" ? "an expired certificate" : "a certificate";
   return { material, reason: `it embedded ${state} of its own, and now names ${source.location.path}` };
 }
 
@@ -58,7 +59,7 @@ function staleBundles(graph: TrustGraph, now: Date): Repair[] {
     const current = authority.certificate;
     if (!served.certificate.isSignedBy(current) || missingFrom(bundle.certificates, [current]).length === 0) return [];
     const isStale = linkFaults(graph, link, now).some(
-      ({ code, certificate }) => code === "unknown-authority" || (code === "expired" && certificate?.isCA),
+      ({ code, certificate }) => code === "unknown-authority" || (certificate?.isCA && timeFault(certificate, now)),
     );
     if (!isStale || timeFault(current, now)) return [];
     const certificates = canonicalBundle([current, ...bundle.certificates]);

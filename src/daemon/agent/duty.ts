@@ -41,6 +41,8 @@ export interface Duty {
   run(): Promise<Progress>;
   /** Whether it has heard of something, outside the node, that calls for a round. */
   hasNews?(): boolean;
+  /** Forgets what it has concluded under a clock that has since been set. */
+  onClockJump?(): void;
   /** Gives up what it holds, when the agent ends. */
   close?(): Promise<void>;
 }

@@ -27,6 +27,8 @@ interface State {
   readonly duty: Duty;
   progress: Progress;
   failures: number;
+  /** The wait after its next failure. */
+  backOff: number;
   /** On the monotonic clock. */
   retryAt: number;
 }
@@ -34,19 +36,38 @@ interface State {
 /** Runs until `signal` aborts. Returns whether every duty's last run succeeded. */
 export async function runDuties(options: LoopOptions): Promise<boolean> {
   const { duties, once, signal, stamp, afterRound } = options;
-  const states = duties.map((duty): State => ({ duty, progress: {}, failures: 0, retryAt: 0 }));
+  const states = duties.map((duty): State => ({ duty, progress: {}, failures: 0, backOff: SECOND, retryAt: 0 }));
   const failing = (): string[] => states.filter(({ failures }) => failures > 0).map(({ duty }) => duty.name);
+  let offset = clockOffset();
   while (!signal.aborted) {
+    const jump = clockOffset() - offset;
+    offset += jump;
+    if (Math.abs(jump) > JUMP) startAfresh(states, jump, options.log);
     const seen = stamp();
     for (const state of states) {
       if (!signal.aborted && performance.now() >= state.retryAt) await attempt(state, options);
     }
     await afterRound(failing());
     if (once && !states.some(({ progress }) => progress.unfinished)) break;
-    await rest(states, seen, options);
+    await rest(states, seen, offset, options);
   }
   for (const duty of duties) await duty.close?.();
   return failing().length === 0;
+}
+
+/** Changes only when the clock is set, or the machine has slept. */
+function clockOffset(): number {
+  return Date.now() - performance.now();
+}
+
+/** What failed under the earlier clock says nothing about this one. */
+function startAfresh(states: readonly State[], jump: number, log: Log): void {
+  log.warn({ by: `${jump < 0 ? "-" : ""}${formatDuration(jump)}` }, "the clock jumped, or the machine slept");
+  for (const state of states) {
+    state.retryAt = 0;
+    state.backOff = SECOND;
+    state.duty.onClockJump?.();
+  }
 }
 
 async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOptions): Promise<void> {
@@ -55,8 +76,11 @@ async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOpt
     state.progress = await state.duty.run();
     if (state.failures > 0) log.info({ duty }, "recovered");
     state.failures = 0;
+    state.backOff = SECOND;
   } catch (error) {
-    const delay = Math.min(SECOND * 2 ** state.failures++, longestBackOff);
+    const delay = Math.min(state.backOff, longestBackOff);
+    state.failures++;
+    state.backOff = 2 * delay;
     state.progress = {};
     state.retryAt = performance.now() + delay;
     log.error({ duty, error, retryIn: formatDuration(delay) }, "failed");
@@ -64,9 +88,10 @@ async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOpt
   }
 }
 
-/** Returns when there is a reason for another round. */
-async function rest(states: readonly State[], seen: string, { log, stamp, signal }: LoopOptions): Promise<void> {
-  const [start, offset] = [performance.now(), Date.now() - performance.now()];
+/** Returns when there is a reason for another round. `seen` and `offset` are from before the last one. */
+async function rest(states: readonly State[], seen: string, offset: number, options: LoopOptions): Promise<void> {
+  const { stamp, signal } = options;
+  const start = performance.now();
   const isDue = ({ duty, failures, retryAt, progress: { next } }: State): boolean =>
     failures > 0
       ? performance.now() >= retryAt
@@ -74,12 +99,7 @@ async function rest(states: readonly State[], seen: string, { log, stamp, signal
   let previous = stamp();
   let unsettled = 0;
   while (await sleep(TICK, true, { signal }).catch(() => false)) {
-    const jump = Date.now() - performance.now() - offset;
-    if (Math.abs(jump) > JUMP) {
-      log.warn({ by: `${jump < 0 ? "-" : ""}${formatDuration(jump)}` }, "the clock jumped, or the machine slept");
-      for (const state of states) state.retryAt = 0;
-      return;
-    }
+    if (Math.abs(clockOffset() - offset) > JUMP) return;
     // Another program may be between a key and its certificate, so files that are still changing get a moment.
     const current = stamp();
     const isChanging = current !== previous && ++unsettled < 5;

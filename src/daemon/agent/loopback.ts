@@ -20,9 +20,9 @@ export function loopbackDuty({ node, metrics }: Context): Duty {
     if (!certificate) return {};
     const isEarly = now < certificate.notBefore;
     if (!isEarly && now < loopbackDueAt(certificate)) return { next: loopbackDueAt(certificate) };
-    if (owedRestarts(files).some(({ consumer, until }) => consumer === API && until)) return {};
-
     const until = formatTime(isEarly ? now : certificate.notAfter);
+    if (owedRestarts(files).some((each) => each.consumer === API && each.until && each.until <= until)) return {};
+
     const reason = `its ${LOOPBACK} certificate ${isEarly ? "is not valid yet" : `ends at ${until}`}`;
     await node.locked(async () => owe(files, [{ consumer: API, reason, until, port: endpointOf(graph, API)?.port }]));
     return {};

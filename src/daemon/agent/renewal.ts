@@ -15,7 +15,7 @@ const CSR_WAIT = 30 * SECOND;
 
 /** Renews what is due, broken, or longer-lived than the settings allow. */
 export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
-  const repairs = new Repairs();
+  let repairs = new Repairs();
   /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
   let askSignerAt = 0;
   const tell = createTeller(log);
@@ -61,5 +61,11 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
     return { next: first && earliest(first, ...rest) };
   }
 
-  return { name: "renewal", run };
+  /** A clock that is set back makes certificates outlast their lifetime, and no other program is to blame for that. */
+  function onClockJump(): void {
+    repairs = new Repairs();
+    askSignerAt = 0;
+  }
+
+  return { name: "renewal", run, onClockJump };
 }

@@ -5,6 +5,7 @@ import { ailment } from "../../node/health.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
 import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
 import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
+import { restartFault } from "../../node/startup.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { governed } from "../../trust/policy.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
@@ -78,10 +79,16 @@ export function restartDuty(context: Context): Duty {
   async function run(): Promise<Progress> {
     const failures: unknown[] = [];
     const impossible: string[] = [];
+    const unstartable: KubetrustError[] = [];
     let wait: string | undefined;
     let upgrade: string | undefined;
     for (const debt of settings.restart ? debts() : []) {
       const { consumer } = debt;
+      const fault = restartFault(node.graph, consumer);
+      if (fault) {
+        unstartable.push(new KubetrustError(`${consumer} needs a restart, but ${fault.message}`, fault));
+        continue;
+      }
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
       const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
@@ -105,6 +112,7 @@ export function restartDuty(context: Context): Duty {
     lastWait = wait;
     if (!wait || upgrade) await turns.end();
     if (wait) return { next: later(new Date(), 2 * SECOND), unfinished: !upgrade };
+    if (unstartable.length > 0) throw unstartable[0];
     if (impossible.length === 0) return {};
     throw new KubetrustError(impossible.join("; "), { fix: "restart it yourself, or give --restart-command" });
   }

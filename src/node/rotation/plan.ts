@@ -26,11 +26,12 @@ import { planStage, type StagePlan, type StageRequest } from "../../trust/rotati
 import { formatCertificates, parseCertificates } from "../../x509/certificate.ts";
 import { formatPrivateKey } from "../../x509/key.ts";
 import type { SigningFlag } from "../control-plane.ts";
-import { type NodeGraph, readNode } from "../discover.ts";
+import type { NodeGraph } from "../discover.ts";
 import { crossSignedPath } from "../layout.ts";
+import { afterStep } from "../preview.ts";
 import { processOf } from "../restart.ts";
-import { flagOf, withFlags } from "../static-pod.ts";
-import { fileWrites } from "../store.ts";
+import { requireStartable } from "../startup.ts";
+import { flagOf } from "../static-pod.ts";
 
 const MANAGER = "kube-controller-manager";
 
@@ -168,6 +169,7 @@ export async function previewStages(
   for (const stage of stages) {
     const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, keepKey: () => true });
     requireSafe(current, plan, request.now);
+    requireStartable(current, plan);
     const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);
     previews.push({ phase: stage, steps: [...plan.steps.map(describeStep), ...requests] });
     ignore.push(
@@ -178,19 +180,6 @@ export async function previewStages(
     current = plan.steps.reduce(afterStep, current);
   }
   return previews;
-}
-
-function afterStep(node: NodeGraph, step: Step): NodeGraph {
-  const manifest = step.action === "restart" && step.flags && node.pods.get(MANAGER)?.path;
-  const writes: FileWrite[] = step.action === "write" ? fileWrites(node, step.materials, step.files) : [];
-  if (manifest)
-    writes.push({ path: manifest, content: withFlags(node.files.readText(manifest) ?? "", manifest, step.flags) });
-  if (writes.length === 0) return node;
-  const contents = writes.map(
-    ({ path, content }) =>
-      [node.files.realPath(path), content === undefined ? undefined : Buffer.from(content)] as const,
-  );
-  return readNode(node.files.with(new Map(contents)), node.options);
 }
 
 /** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
