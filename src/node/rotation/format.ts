@@ -9,7 +9,8 @@ import { formatPrivateKey, parsePrivateKey } from "../../x509/key.ts";
 /** Which private keys go with it. A node has its own old ones, so those never travel. */
 export type KeyScope = "all" | "new" | "none";
 
-export function encodeRotation({ id, compromised, authorities, tokens }: Rotation, keys: KeyScope): object {
+export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
+  const { id, compromised, signedProgress, authorities, tokens } = rotation;
   const generation = ({ certificate, chain, crossSigned, key }: Generation, withKey: boolean): object => ({
     certificates: formatCertificates([certificate, ...chain]),
     crossSigned: crossSigned && formatCertificates(crossSigned),
@@ -18,6 +19,7 @@ export function encodeRotation({ id, compromised, authorities, tokens }: Rotatio
   return {
     id,
     compromised,
+    signedProgress,
     authorities: authorities.map(({ name, old, next }) => ({
       name,
       old: generation(old, keys === "all"),
@@ -50,6 +52,7 @@ export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyO
   return {
     id,
     compromised: valueAt(data, "compromised") === true,
+    signedProgress: valueAt(data, "signedProgress") === true || undefined,
     authorities: listAt(data, "authorities").map((each) => ({
       name: stringAt(each, "name") ?? "",
       old: generation(valueAt(each, "old")),

@@ -51,7 +51,8 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
-  return { ...stateOf(node, { id, compromised, authorities, tokens: old && next && { old, next } }), notCrossSigned };
+  const tokens = old && next && { old, next };
+  return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
 }
 
 /** All the CAs in an authority's own file. */

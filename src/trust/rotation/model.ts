@@ -23,6 +23,8 @@ export interface Rotation {
   readonly id: string;
   /** The old keys have leaked. */
   readonly compromised: boolean;
+  /** Only signed progress of a control-plane node counts. Absent from a rotation that kubetrust 0.1.0 began. */
+  readonly signedProgress?: boolean | undefined;
   readonly authorities: readonly Succession[];
   /** The service-account signing keys, both private. */
   readonly tokens?: { readonly old: KeyObject; readonly next: KeyObject } | undefined;
