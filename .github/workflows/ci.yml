@@ -23,6 +23,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          # The compatibility suites build released commits.
+          fetch-depth: 0
           persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2
         with:

@@ -4,6 +4,7 @@ import { existsSync, mkdirSync, readdirSync } from "node:fs";
 import { homedir } from "node:os";
 import { delimiter, join } from "node:path";
 import { repository } from "./context.ts";
+import { buildRelease, RELEASES, releaseProgram } from "./releases.ts";
 
 /** Program name to absolute path. */
 export type Programs = Record<string, string>;
@@ -125,8 +126,9 @@ const INSTALL = `
   micromamba create --quiet --yes --prefix "$folder.partial" --override-channels --channel conda-forge "$@"
   mv "$folder.partial" "$folder"`;
 
+const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kubetrust");
+
 function installed(pinned: Pinned): string {
-  const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kubetrust");
   const folder = join(cache, pinned.folder);
   const names = Object.keys(pinned.programs);
   const packages = pinned.packages.join(" ");
@@ -166,12 +168,24 @@ function providePacked(workspace: string): Programs {
   return Object.fromEntries(readdirSync(join(prefix, "bin")).map((name) => [name, join(prefix, "bin", name)]));
 }
 
+function provideReleases(): Programs {
+  const built = RELEASES.map((commit) => {
+    const command = buildRelease(commit, cache);
+    if (command) return [releaseProgram(commit), command];
+    throw new Missing(
+      `release ${commit} could not be built; it needs git, the history (git fetch --unshallow) and npm`,
+    );
+  });
+  return Object.fromEntries(built);
+}
+
 function provideOne(need: string, workspace: string): Programs {
   if (need === "control-plane") return {};
   if (need === "packed") return providePacked(workspace);
+  if (need === "releases") return provideReleases();
   if (PINNED[need]) return providePinned(PINNED[need]);
   if (!DEBIAN[need]) {
-    const known = ["control-plane", "packed", ...Object.keys(PINNED), ...Object.keys(DEBIAN)];
+    const known = ["control-plane", "packed", "releases", ...Object.keys(PINNED), ...Object.keys(DEBIAN)];
     throw new Error(`unknown need "${need}"; the known ones are ${known.join(", ")}`);
   }
   const path = onPath(need);
