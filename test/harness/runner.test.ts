@@ -1,12 +1,13 @@
 // needs: actionlint
 // takes: 30s
 import assert from "node:assert/strict";
-import { writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { ok, repository, run, scratch, until } from "./lab.ts";
 import { missingDebianPackages } from "./needs.ts";
 import { progress } from "./progress.ts";
+import { buildRelease } from "./releases.ts";
 
 const PASS = 'test("passes", () => {});';
 
@@ -83,6 +84,27 @@ test("CI installs the Debian packages whose programs are missing, and no others"
   assert.ok(missingDebianPackages().includes("prometheus"));
   writeFileSync(join(process.env.PATH, "promtool"), "");
   assert.ok(!missingDebianPackages().includes("prometheus"));
+});
+
+test("a release is built once from its own commit, also for a shallow clone that lacks it", async () => {
+  const [origin, clone, cache] = [scratch(), scratch(), scratch()];
+  const identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"];
+  const git = (line) => ok(run(["git", ...identity, ...line.split(" ")], { cwd: origin }));
+  mkdirSync(join(origin, "scripts"));
+  writeFileSync(join(origin, "package.json"), "{}");
+  writeFileSync(join(origin, "package-lock.json"), '{ "lockfileVersion": 3, "packages": { "": {} } }');
+  await git("init -q");
+  for (const version of ["released", "later"]) {
+    const build = `import fs from "node:fs"; fs.mkdirSync("dist"); fs.writeFileSync("dist/kubetrust.cjs", "${version}");`;
+    writeFileSync(join(origin, "scripts/build.mjs"), build);
+    await git("add -A");
+    await git(`commit -qm ${version}`);
+  }
+  await git(`clone -q --depth 1 file://${origin} ${clone}`);
+  const commit = (await git("rev-parse HEAD~")).trim();
+  assert.equal(readFileSync(buildRelease(commit, cache, clone), "utf8"), "released");
+  assert.ok(buildRelease(commit, cache, scratch()));
+  assert.equal(buildRelease("1".repeat(40), cache, clone), undefined);
 });
 
 test("actionlint accepts the workflow", async () => {
