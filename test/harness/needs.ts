@@ -85,6 +85,7 @@ const DEBIAN: Record<string, string> = {
   haproxy: "haproxy",
   "ignition-validate": "ignition",
   ip: "iproute2",
+  nft: "nftables",
   openssl: "openssl",
   promtool: "prometheus",
   "systemd-analyze": "systemd",
