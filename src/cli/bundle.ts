@@ -1,16 +1,20 @@
 import type { Command } from "commander";
-import { CA_KEYS, readSource, readTrustSources, type TrustSources } from "../cluster/sources.ts";
+import { CA_KEYS, parseReference, readSource, readTrustSources, type TrustSources } from "../cluster/sources.ts";
 import { formatTime } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { count } from "../input/text.ts";
-import { planAppend, unexpired } from "../node/bundle-file.ts";
+import type { Outcome } from "../node/apply.ts";
+import { type AppendPlan, planAppend } from "../node/bundle-file.ts";
 import { canonicalBundle, distinct } from "../trust/bundle.ts";
+import { type Additions, unexpired } from "../trust/bundle-append.ts";
+import { describeEnd, endNotice } from "../trust/clock.ts";
+import type { Step } from "../trust/plan.ts";
 import { serverTrust } from "../trust/server-trust.ts";
-import { type Certificate, formatCertificates, parseCertificates } from "../x509/certificate.ts";
+import { type Certificate, formatCertificates, parseAllCertificates } from "../x509/certificate.ts";
 import { parsePem } from "../x509/pem.ts";
 import { changeFiles } from "./change-files.ts";
 import { addChangeOptions, type ChangeFlags, printChange } from "./change-options.ts";
-import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
+import { addClusterOptions, type ClusterOptions, openCluster } from "./cluster-options.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
 import { note, type OutputFormat, printResult, warn } from "./terminal.ts";
 import { addTrustOptions } from "./trust-options.ts";
@@ -25,7 +29,7 @@ interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
 export function define(command: Command): void {
   command
     .argument("[sources...]", "files of CAs, Secrets, ConfigMaps, or - for standard input")
-    .option("--into <file>", "add them to this file, in place of printing them")
+    .option("--into <target>", "add them to this file, Secret or ConfigMap, in place of printing them")
     .option("--drop-expired", "leave out the CAs that have expired")
     .option("--allow-client-ca", "let --into add to a file that decides which clients are accepted");
   addTrustOptions(command, "the cluster's CA, which comes first");
@@ -37,6 +41,7 @@ export function define(command: Command): void {
     "kubetrust bundle ca.crt corporate-root.pem >bundle.pem",
     "kubetrust bundle --cluster-ca ca.crt --named-cert secret:clusters/api-tls",
     "kubetrust bundle corporate-root.pem --into /etc/haproxy/ca.pem",
+    "kubetrust bundle corporate-root.pem --into configmap:clusters/trusted-cas",
   );
 }
 
@@ -45,7 +50,7 @@ async function readInputs(sources: readonly string[], flags: Flags): Promise<Cer
   const listed: Certificate[] = [];
   for (const each of sources) {
     const { bytes, source } = await readSource(each, CA_KEYS, flags);
-    listed.push(...parseCertificates(bytes, source));
+    listed.push(...parseAllCertificates(bytes, source));
     const others = parsePem(bytes, source).filter(({ label }) => label !== "CERTIFICATE");
     if (others.length > 0)
       warn(`left out what is no certificate in ${source}: ${count(others.length, "key or other block")}`);
@@ -66,15 +71,19 @@ function describe({ subject, fingerprint, notAfter }: Certificate): object {
 
 async function run(sources: readonly string[], flags: Flags): Promise<void> {
   const { into, dropExpired, allowClientCa } = flags;
+  if (into === "-")
+    throw new InputError("--into needs a file, Secret or ConfigMap", { fix: "to print the bundle, leave it out" });
   const now = new Date();
   const dropBefore = dropExpired ? now : undefined;
   const inputs = await readInputs(sources, flags);
   if (inputs.length === 0 && !(into && dropExpired)) {
     throw new InputError("there is nothing to bundle", { fix: "name a file, or - for standard input" });
   }
-  for (const { subject, notAfter } of inputs.filter((each) => each.notAfter < now)) {
-    if (dropExpired) note(`left out "${subject}", which expired at ${formatTime(notAfter)}`);
-    else warn(`"${subject}" expired at ${formatTime(notAfter)}`, "leave it out with --drop-expired");
+  for (const { subject, notAfter } of distinct(inputs)) {
+    const ending = endNotice({ name: `"${subject}"`, end: notAfter }, now);
+    if (notAfter >= now && ending) warn(ending.message, "add its successor before then");
+    else if (ending && dropExpired) note(`left out "${subject}", which expired at ${formatTime(notAfter)}`);
+    else if (ending) warn(`"${subject}" expired at ${formatTime(notAfter)}`, "leave it out with --drop-expired");
   }
   if (into === undefined) {
     const certificates = canonicalBundle(unexpired(inputs, dropBefore));
@@ -82,12 +91,30 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
     return printResult(flags.output, { certificates: certificates.map(describe), pem }, () => pem);
   }
 
-  const request = { into, certificates: inputs, dropBefore, allowClientCa };
-  const { plan, outcome } = await changeFiles("bundle", flags, (node) => planAppend(node, request));
+  const { plan, outcome } = await append(into, { certificates: inputs, dropBefore, allowClientCa }, flags);
   const { path, added, dropped, warnings } = plan;
   printChange(flags, plan, outcome, { path, added: added.map(describe), dropped: dropped.map(describe), warnings });
-  for (const { subject } of added) note(`${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}`);
+  for (const { subject, notAfter } of added)
+    note(`${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its end is ${describeEnd(notAfter, now)}`);
   for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
   if (plan.steps.length === 0) note(`${path} holds all of these already`);
   for (const { message, fix } of warnings) warn(message, fix);
+}
+
+async function append(
+  into: string,
+  additions: Additions,
+  flags: Flags,
+): Promise<{ plan: AppendPlan; outcome: Outcome }> {
+  const reference = parseReference(into);
+  if (!reference) return changeFiles("bundle", flags, (node) => planAppend(node, { ...additions, into }));
+  const [{ client }, { appendToObject }] = await Promise.all([
+    openCluster(flags),
+    import("../cluster/bundle-object.ts"),
+  ]);
+  const { changed, ...result } = await appendToObject(client, reference, { ...additions, dryRun: flags.dryRun });
+  const files = [{ path: result.path, content: formatCertificates(result.certificates) }];
+  const steps: Step[] = changed ? [{ action: "write", materials: [], files, reason: "its CAs change" }] : [];
+  const written = changed && !flags.dryRun ? [result.path] : [];
+  return { plan: { ...result, steps }, outcome: { changed: written, restarted: [], served: [], owed: [] } };
 }

@@ -8,7 +8,7 @@ import { YEAR } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { causeOf } from "../node/read-file.ts";
 import { selfSign } from "../trust/issuing.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { authorityIdentity } from "../x509/identity.ts";
 import { formatPrivateKey, generateKey, parsePrivateKey } from "../x509/key.ts";
 import type { ApiClient } from "./client.ts";
@@ -36,7 +36,7 @@ export async function readPair(pair: PairSource, withKey: boolean, access: Clust
     ["tls.crt", ...CA_KEYS.filter((key) => key !== "tls.crt")],
     access,
   );
-  const certificates = parseCertificates(bytes, source);
+  const certificates = parseAllCertificates(bytes, source);
   const readKey = async (from: string): Promise<KeyObject | undefined> => {
     const content = await readSource(from, ["tls.key"], access);
     return content.bytes.length > 0 || pair.key ? parsePrivateKey(content.bytes, content.source) : undefined;

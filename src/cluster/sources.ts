@@ -1,10 +1,11 @@
 import { codeOf, InputError } from "../input/errors.ts";
+import { looksLikeReference } from "../input/text.ts";
 import { isMapping } from "../input/yaml.ts";
 import { readBytes } from "../node/read-file.ts";
 import type { ServerTrustInputs, ServingCertificate } from "../trust/server-trust.ts";
-import { type Certificates, parseCertificates } from "../x509/certificate.ts";
+import { type Certificates, parseAllCertificates } from "../x509/certificate.ts";
 import type { ApiClient } from "./client.ts";
-import { CONFIG_MAPS, SECRETS } from "./resources.ts";
+import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "./resources.ts";
 
 /** How to reach the cluster that holds a Secret or ConfigMap, as kubectl's flags say it. */
 export interface ClusterAccess {
@@ -26,7 +27,7 @@ export async function ifPresent<T>(reading: Promise<T>): Promise<T | undefined> 
   }
 }
 
-interface Reference {
+export interface Reference {
   readonly kind: "secret" | "configmap";
   readonly namespace: string;
   readonly name: string;
@@ -35,27 +36,37 @@ interface Reference {
 
 /** The object that a source names, or undefined for a file. */
 export function parseReference(source: string): Reference | undefined {
-  const [, kind, rest = ""] = /^(secret|configmap):(.*)$/is.exec(source) ?? [];
-  if (kind === undefined) return undefined;
-  const [, namespace, name, key] = /^([a-z0-9-]+)\/([a-z0-9][a-z0-9.-]*)(?::([\w.-]+))?$/.exec(rest) ?? [];
-  if (namespace === undefined || name === undefined) {
+  if (!looksLikeReference(source)) return undefined;
+  const kind = /^s/i.test(source) ? "secret" : "configmap";
+  const [, prefix, namespace, name, key] =
+    /^(\w+):([a-z0-9-]+)\/([a-z0-9][a-z0-9.-]*)(?::([\w.-]+))?$/.exec(source) ?? [];
+  if (prefix?.toLowerCase() !== kind || namespace === undefined || name === undefined) {
     throw new InputError(`"${source}" does not name an object`, {
-      fix: `write it as ${kind.toLowerCase()}:NAMESPACE/NAME or ${kind.toLowerCase()}:NAMESPACE/NAME:KEY`,
+      fix: `write it as ${kind}:NAMESPACE/NAME or ${kind}:NAMESPACE/NAME:KEY`,
     });
   }
-  return { kind: kind.toLowerCase() === "secret" ? "secret" : "configmap", namespace, name, key };
+  return { kind, namespace, name, key };
+}
+
+export function resourceOf({ kind }: Reference): Resource {
+  return kind === "secret" ? SECRETS : CONFIG_MAPS;
 }
 
 async function readObject(reference: Reference, access: ClusterAccess): Promise<Map<string, Buffer>> {
   const { kind, namespace, name } = reference;
   const client = access.client ?? (await import("./connect.ts")).connect(access).client;
-  const object = await client.get(kind === "secret" ? SECRETS : CONFIG_MAPS, { namespace, name });
+  const object = await client.get(resourceOf(reference), { namespace, name });
   if (!object) throw new Absent(`${kind}:${namespace}/${name} does not exist`);
+  return contentsOf(reference, object);
+}
+
+/** The bytes under each key of a Secret or ConfigMap. */
+export function contentsOf({ kind }: Reference, object: ApiObject | undefined): Map<string, Buffer> {
   const entries = (data: unknown, encoding: BufferEncoding): [string, Buffer][] =>
     Object.entries(isMapping(data) ? data : {}).map(([key, text]) => [key, Buffer.from(String(text ?? ""), encoding)]);
   return new Map([
-    ...entries(object.data, kind === "secret" ? "base64" : "utf8"),
-    ...entries(object.binaryData, "base64"),
+    ...entries(object?.data, kind === "secret" ? "base64" : "utf8"),
+    ...entries(object?.binaryData, "base64"),
   ]);
 }
 
@@ -98,20 +109,20 @@ export const CA_KEYS: readonly string[] = ["ca.crt", "ca-bundle.crt", "tls.crt"]
 /** The certificates of a source of CAs. */
 export async function readAuthorities(source: string, access: ClusterAccess = {}): Promise<Certificates> {
   const content = await readSource(source, CA_KEYS, access);
-  return parseCertificates(content.bytes, content.source);
+  return parseAllCertificates(content.bytes, content.source);
 }
 
 /** A serving certificate with its chain. From a TLS Secret, its `ca.crt` too. */
 export async function readServingCertificate(source: string, access: ClusterAccess = {}): Promise<ServingCertificate> {
   const reference = parseReference(source);
-  if (!reference) return { source, certificates: parseCertificates(readBytes(source), source) };
+  if (!reference) return { source, certificates: parseAllCertificates(readBytes(source), source) };
   const data = await readObject(reference, access);
   const chain = pick(reference, data, ["tls.crt"]);
   const ca = data.get("ca.crt")?.length ? pick({ ...reference, key: "ca.crt" }, data, []) : undefined;
   return {
     source: chain.source,
-    certificates: parseCertificates(chain.bytes, chain.source),
-    authorities: ca && parseCertificates(ca.bytes, ca.source),
+    certificates: parseAllCertificates(chain.bytes, chain.source),
+    authorities: ca && parseAllCertificates(ca.bytes, ca.source),
   };
 }
 

@@ -32,6 +32,11 @@ export function isPemContent(name: string): boolean {
   return /-----BEGIN |LS0tLS1CRUdJTi/.test(name);
 }
 
+/** Whether a name begins like `secret:ns/name`, in any of kubectl's spellings of a Secret or ConfigMap. */
+export function looksLikeReference(name: string): boolean {
+  return /^(secrets?|configmaps?|cm):/i.test(name);
+}
+
 /** The bytes of a base64 field. Line breaks are allowed, as in Go; any other stray character is an error. */
 export function decodeBase64(text: string, source: string): Buffer {
   if (text.includes("-----BEGIN")) {

@@ -2,7 +2,7 @@ import { type KeyObject, X509Certificate } from "node:crypto";
 import { InputError } from "../input/errors.ts";
 import { keyId } from "./key.ts";
 import { canonicalIp, type San } from "./names.ts";
-import { formatPem, parsePem } from "./pem.ts";
+import { formatPem, parsePem, requireOnlyPem } from "./pem.ts";
 
 /**
  * A read-only view of one certificate, with the fields that are cheap to read.
@@ -99,7 +99,7 @@ export class Certificate {
 /** At least one certificate. */
 export type Certificates = readonly [Certificate, ...Certificate[]];
 
-/** Every certificate of a PEM file, in order. Keys and other blocks are passed over. */
+/** Every certificate of a PEM file, in order, as Kubernetes reads them. Keys and all else are passed over. */
 export function parseCertificates(input: string | Uint8Array, source: string): Certificates {
   const blocks = parsePem(input, source);
   const unread = blocks.find(({ label }) => /^(PKCS7|TRUSTED CERTIFICATE|X509 CERTIFICATE)$/.test(label));
@@ -119,6 +119,13 @@ export function parseCertificates(input: string | Uint8Array, source: string): C
     });
   if (!first) throw new InputError(`${source} holds no certificate, only a "${blocks[0]?.label}" block`);
   return [first, ...rest];
+}
+
+/** For input whose certificates are to be installed: one in another form than PEM is an error, and is never dropped. */
+export function parseAllCertificates(input: string | Uint8Array, source: string): Certificates {
+  const certificates = parseCertificates(input, source);
+  requireOnlyPem(input, source);
+  return certificates;
 }
 
 export function formatCertificates(certificates: readonly Certificate[]): string {

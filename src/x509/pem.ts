@@ -50,6 +50,40 @@ export function parsePem(input: string | Uint8Array, source: string): PemBlock[]
   return blocks;
 }
 
+/** What a certificate or key looks like when it is not a PEM block, with the way to make it one. */
+const OTHER_FORMS: readonly (readonly [pattern: RegExp, what: string, fix: string])[] = [
+  [/(?:-\0+){5}/, "UTF-16 text", "convert that part by itself: iconv -f UTF-16 -t UTF-8"],
+  [
+    // DER can't do without the tags of an integer and an object identifier.
+    // biome-ignore lint/suspicious/noControlCharactersInRegex: these bytes are what is looked for
+    /[\x02\x06]/,
+    "binary data, such as DER or PKCS#12",
+    "convert that part by itself: openssl x509 -inform der (a certificate) or openssl pkcs12",
+  ],
+  [/LS0tLS1CRUdJTi/, "PEM that was base64-encoded once too often", "decode that part by itself: base64 -d"],
+  [
+    /---- ?BEGIN |^PuTTY-User-Key|^[ \t]*M[A-P][A-Za-z0-9+/]{58}/m,
+    "a certificate or key without proper BEGIN and END lines",
+    "put it between lines such as -----BEGIN CERTIFICATE----- and -----END CERTIFICATE-----, or remove it",
+  ],
+];
+
+/** Go passes over all that stands between PEM blocks. This refuses input where that is more than comments. */
+export function requireOnlyPem(input: string | Uint8Array, source: string): void {
+  const text = typeof input === "string" ? input : decodeText(input);
+  const around = text.replace(/-----BEGIN ([A-Z0-9 ]{1,40})-----.*?-----END \1-----/gs, (block) =>
+    block.replace(/[^\n]+/g, ""),
+  );
+  for (const [pattern, what, fix] of OTHER_FORMS) {
+    const index = around.search(pattern);
+    if (index < 0) continue;
+    const line = around.slice(0, index).split("\n").length;
+    throw new InputError(`${source}, line ${line}: beside its PEM blocks it holds ${what}, which would be left out`, {
+      fix,
+    });
+  }
+}
+
 function notPem(text: string, source: string): InputError {
   if (text.trim() === "") return new InputError(`${source} is empty`);
   if (text.trimStart().startsWith("LS0tLS1CRUdJTi")) {

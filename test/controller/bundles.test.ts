@@ -1,10 +1,13 @@
 // needs: control-plane, helm
 // takes: 35s
 import assert from "node:assert/strict";
+import { readdirSync } from "node:fs";
 import { after, describe, test } from "node:test";
 import { parse } from "yaml";
+import { appendToObject } from "../../src/cluster/bundle-object.ts";
 import { connect } from "../../src/cluster/connect.ts";
 import { CONFIG_MAPS, SECRETS } from "../../src/cluster/resources.ts";
+import { parseReference } from "../../src/cluster/sources.ts";
 import { formatKubeconfig } from "../../src/kubeconfig/write.ts";
 import { formatPrivateKey } from "../../src/x509/key.ts";
 import { installChart } from "../harness/chart.ts";
@@ -16,6 +19,7 @@ import {
   createWorker,
   kubetrust,
   ok,
+  scratch,
   servedCertificate,
   startControlPlane,
   until,
@@ -268,5 +272,72 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     await ok(kubectl("create rolebinding editor --clusterrole edit --user editor"));
     await until(async () => (await kubectl("auth can-i --as editor create trustbundles")).status === 0, "aggregation");
     assert.equal((await kubectl("auth can-i --as editor patch trustbundles --subresource status")).stdout, "no\n");
+  });
+});
+
+describe("bundle --into an object", () => {
+  const cwd = scratch();
+  const add = (stdin, into, ...flags) =>
+    kubetrust(["bundle", "-", "--into", into, ...flags], { stdin, cwd, env: { KUBECONFIG } });
+
+  test("one key gains the CA, all else stays, and a second run or a dry run writes nothing", async () => {
+    const lab = await inNamespace(client, "into");
+    const before = await lab.putSecret("tls", old.data, { note: "kept" }, "kubernetes.io/tls");
+    assert.match(await ok(add(pem(a), "secret:into/tls", "--dry-run")), /1\. write secret:into\/tls:ca.crt/);
+    assert.deepEqual(await lab.secret("tls"), before);
+    const { changed } = JSON.parse(await ok(add(pem(a), "secret:into/tls", "-o", "json")));
+    const updated = await lab.secret("tls");
+    assert.deepEqual(changed, ["secret:into/tls:ca.crt"]);
+    assert.deepEqual(updated.data, { ...before.data, "ca.crt": btoa(pem(old.root, a)) });
+    assert.deepEqual([updated.type, updated.metadata.annotations], [before.type, { note: "kept" }]);
+    await ok(add(pem(a), "secret:into/tls"));
+    assert.deepEqual(await lab.secret("tls"), updated);
+
+    assert.match((await add(pem(a), "configmap:into/new:roots.pem")).stderr, /did not exist/);
+    await ok(add(pem(b), "configmap:into/new"));
+    assert.deepEqual((await lab.configMap("new")).data, { "roots.pem": pem(a, b) });
+    await client.apply(CONFIG_MAPS, {
+      metadata: { namespace: "into", name: "binary" },
+      binaryData: { cas: btoa(pem(a)) },
+    });
+    await ok(add(pem(b), "configmap:into/binary"));
+    assert.deepEqual((await lab.configMap("binary")).binaryData, { cas: btoa(pem(a, b)) });
+    await until(() => lab.configMap("kube-root-ca.crt"), "the cluster's CA");
+    assert.match((await add(pem(b), "configmap:into/kube-root-ca.crt")).stderr, /kept by kube-controller-manager/);
+    assert.deepEqual(readdirSync(cwd), []);
+  });
+
+  test("a private key, its certificate and other data are refused", async () => {
+    const lab = await inNamespace(client, "into-refused");
+    const both = pem(a) + formatPrivateKey(a.key);
+    const before = await lab.putSecret("s", { ...old.data, both, password: "x", "client-ca-file": pem(next.root) });
+    const causes = {
+      "tls.key": /PRIVATE KEY" block/,
+      both: /PRIVATE KEY" block/,
+      "tls.crt": /private key in tls.key/,
+      password: /no PEM/,
+      "client-ca-file": /--allow-client-ca/,
+    };
+    for (const [key, cause] of Object.entries(causes)) {
+      const { status, stderr } = await add(pem(b), `secret:into-refused/s:${key}`);
+      assert.equal(status, 2);
+      assert.match(stderr, cause);
+    }
+    assert.deepEqual(await lab.secret("s"), before);
+  });
+
+  test("what another writer adds between the read and the write is kept", async () => {
+    const lab = await inNamespace(client, "into-raced");
+    await lab.putConfigMap("cas", { "ca.crt": pem(old.root) });
+    const racing = {
+      mergePatch: client.mergePatch.bind(client),
+      async get(...args) {
+        const read = await client.get(...args);
+        await lab.putConfigMap("cas", { "ca.crt": pem(a) });
+        return read;
+      },
+    };
+    await appendToObject(racing, parseReference("configmap:into-raced/cas"), { certificates: [b.certificate] });
+    assert.deepEqual((await lab.configMap("cas")).data, { "ca.crt": pem(a, b) });
   });
 });

@@ -1,11 +1,11 @@
 // needs: kubernetes
-// takes: 8s
+// takes: 15s
 import assert from "node:assert/strict";
-import { readFileSync, statSync, writeFileSync } from "node:fs";
+import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { DAY, later } from "../../src/input/duration.ts";
-import { parseCertificates } from "../../src/x509/certificate.ts";
+import { parseAllCertificates, parseCertificates } from "../../src/x509/certificate.ts";
 import { formatPrivateKey } from "../../src/x509/key.ts";
 import { createNode, createWorker, kubetrust, ok, program, run, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
@@ -79,6 +79,73 @@ test("input that is not PEM certificates is refused with its cause", async () =>
     assert.deepEqual([status, stdout], [2, ""]);
     assert.match(stderr, cause);
   }
+});
+
+const HIDDEN = [
+  [b.certificate.der, /binary data/],
+  [b.key.export({ type: "pkcs8", format: "der" }), /binary data/],
+  [Buffer.from(`\ufeff${B}`, "utf16le"), /UTF-16/],
+  [Buffer.from(B, "utf16le").swap16(), /UTF-16/],
+  [btoa(B), /base64-encoded once too often/],
+  [b.certificate.der.toString("base64"), /without proper BEGIN/],
+  [B.replaceAll("-----", "\u2014\u2013"), /without proper BEGIN/],
+] as const;
+const joined = (...parts) => Buffer.concat(parts.map((part) => Buffer.from(part)));
+
+test("a certificate or key in another form beside PEM is never dropped, from a source or from --into's file", async () => {
+  for (const [hidden, cause] of HIDDEN) {
+    for (const content of [joined(A, hidden), joined(hidden, "\n", A)]) {
+      assert.throws(() => parseAllCertificates(content, "file"), cause);
+      assert.equal(parseCertificates(content, "file").length, 1);
+    }
+    const after = A.split("\n").length;
+    const mixed = file(joined(A, hidden));
+    for (const args of [[mixed], [file(C), "--into", mixed]]) {
+      const { status, stdout, stderr } = await kubetrust(["bundle", ...args]);
+      assert.deepEqual([status, stdout], [2, ""]);
+      assert.match(stderr, new RegExp(`line (${after}|${after + 1}): .*${cause.source}`));
+    }
+    assert.deepEqual(readFileSync(mixed), joined(A, hidden));
+  }
+  for (const flag of ["--ca", "--cluster-ca", "--named-cert"])
+    assert.match((await kubetrust(["bundle", flag, file(joined(A, b.certificate.der))])).stderr, /binary data/);
+});
+
+test("comments are no cause for a refusal, and a node's file is read as Go reads it", async () => {
+  assert.equal(await ok(bundle(`# Zürich, ${a.certificate.fingerprint}\n=====\n${A}\fthe end\n\0\x1a`)), A);
+  const node = await createNode();
+  node.write(`${PKI}/ca.crt`, joined(node.read(`${PKI}/ca.crt`), "a note\n", b.certificate.der), 0o644);
+  await ok(node.kubeadm(["certs", "renew", "apiserver", "--config", node.kubeadmConfig]));
+  await ok(node.kubetrust(["renew"]));
+});
+
+test("--into shows when each new CA ends, and warns only if that is soon", async () => {
+  const soon = makeAuthority("soon", { notAfter: later(new Date(), 3 * DAY) }).certificate.pem;
+  const { stderr } = await kubetrust(["bundle", file(A + soon), "--into", file(C)]);
+  for (const name of ["a", "soon"])
+    assert.match(stderr, new RegExp(`added "CN=${name}" to .*; its end is 2\\S+Z, in \\d`));
+  assert.deepEqual(stderr.match(/warning: .* ends soon/g), ['warning: "CN=soon" ends soon']);
+});
+
+test("a reference to an object is never taken for the name of a file", async () => {
+  const cwd = scratch();
+  const lines = [
+    "rotate-ca --export secret:ns/name",
+    "csr --out-dir configmap:ns/name",
+    "kubeconfig sync Secret:ns/name",
+    "import secret:ns/name",
+    "agent --once --ca secret:ns/name",
+    "webhook ensure --service hook --cert-dir secret:ns/name",
+    ...["secret:name", "secrets:ns/name", "cm:ns/name"].map((target) => `bundle ${file(A)} --into ${target}`),
+  ];
+  for (const line of lines) {
+    const { status, stderr } = await kubetrust(line.split(" "), { cwd });
+    assert.equal(status, 2, line);
+    assert.match(stderr, /names an object in a cluster|does not name an object/, line);
+  }
+  assert.deepEqual(readdirSync(cwd), []);
+  await ok(kubetrust(["bundle", file(A), "--into", "./secret:name"], { cwd }));
+  assert.equal(readFileSync(join(cwd, "secret:name"), "utf8"), A);
 });
 
 test("an expired CA is dropped only on request", async () => {

@@ -6,7 +6,7 @@ import { readBytes } from "../../node/read-file.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { find } from "../../trust/model.ts";
 import type { Notice, Plan } from "../../trust/plan.ts";
-import { type Certificate, parseCertificates } from "../../x509/certificate.ts";
+import { type Certificate, parseAllCertificates } from "../../x509/certificate.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
 import { createTeller } from "./notices.ts";
 import { Repairs } from "./repairs.ts";
@@ -19,7 +19,7 @@ interface TrustPlan extends Plan {
 /** The CAs in the files of `--ca`. */
 export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] = []): Certificate[] {
   return paths.flatMap((path) =>
-    parseCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path),
+    parseAllCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path),
   );
 }
 

@@ -2,7 +2,7 @@ import { type ApiObject, CONFIG_MAPS, describeObject, type Resource, SECRETS } f
 import { CA_KEYS } from "../../cluster/sources.ts";
 import { InputError } from "../../input/errors.ts";
 import { type ServingCertificate, serverTrust } from "../../trust/server-trust.ts";
-import { type Certificate, type Certificates, parseCertificates } from "../../x509/certificate.ts";
+import { type Certificate, type Certificates, parseAllCertificates } from "../../x509/certificate.ts";
 import { bytesAt, type Source, type TrustBundle } from "./bundle-spec.ts";
 import { Refusal } from "./declared.ts";
 import type { Objects } from "./dependencies.ts";
@@ -46,7 +46,7 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
       if (!bytes) continue;
       const source = describeKey(resource, object.metadata, key);
       keys.add(source);
-      return parseCertificates(bytes, source);
+      return parseAllCertificates(bytes, source);
     }
     throw new InputError(`${describeObject(resource, object.metadata)} has no key ${wanted.join(" or ")}`);
   }
@@ -64,7 +64,7 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
         certificates: certificatesIn(SECRETS, object, ["tls.crt"]),
         authorities: bytesAt(object, "ca.crt") && certificatesIn(SECRETS, object, ["ca.crt"]),
       });
-    } else plain.push(parseCertificates(inline ?? "", `spec.sources[${index}].inline`));
+    } else plain.push(parseAllCertificates(inline ?? "", `spec.sources[${index}].inline`));
   }
 
   try {
