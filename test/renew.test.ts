@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 70s
+// takes: 95s
 import assert from "node:assert/strict";
 import { after, before, describe, test } from "node:test";
 import {
@@ -24,6 +24,7 @@ import {
 } from "./node/tree.ts";
 
 const CLIENTS = ["kube-controller-manager", "kube-scheduler"];
+const OWED = "/var/lib/kubetrust/owed.json";
 
 /** Only a working controller-manager gives a new namespace its ServiceAccount. */
 async function assertControllersWork(node, namespace) {
@@ -125,6 +126,68 @@ describe("under a running control plane", () => {
     assert.match(result.stderr, /error: kube-scheduler did not restart.*; rolled back\n/);
     assert.equal(node.read(path), good);
     assert.deepEqual(plane.restarts, ["kube-scheduler", "kube-scheduler"]);
+  });
+
+  /** As when the terminal closes while `renew` waits for the scheduler. */
+  async function hangUpOnRenewal(options?) {
+    plane.restartDelay = 60_000;
+    const renewal = node.spawn(["kubetrust", "renew", "scheduler.conf"], options);
+    await renewal.printed(/restarting kube-scheduler/);
+    await plane.stop("kube-scheduler");
+    plane.restartDelay = 300;
+    renewal.kill("SIGHUP");
+    await renewal.wait();
+  }
+
+  async function assertReported(cause: RegExp) {
+    const restart = await node.kubetrust(["restart", "--restart-timeout", "1s"]);
+    assert.equal(restart.status, 1, restart.stderr);
+    assert.match(restart.stderr, /error: kube-scheduler has not recovered from its restart/);
+    assert.match(restart.stderr, cause);
+    const doctor = await node.kubetrust(["doctor", "--live", "--timeout", "30s", "-o", "json"]);
+    const finding = JSON.parse(doctor.stdout).findings.find(({ subject }) => subject.endsWith("kube-scheduler.yaml"));
+    assert.deepEqual([doctor.status, finding?.code, finding?.severity], [1, "unreachable", "error"]);
+    assert.match(finding.message, cause);
+  }
+
+  test("a scheduler that stays down after a hang-up is reported until it is back", async () => {
+    await hangUpOnRenewal();
+    await assertReported(/nothing listens on port 10259/);
+
+    // The released format does not say whether a component was healthy.
+    const owed = JSON.parse(node.read(OWED));
+    node.write(OWED, JSON.stringify({ ...owed, restarts: owed.restarts.map(({ wasHealthy, ...rest }) => rest) }));
+    await assertReported(/nothing listens on port 10259/);
+
+    for (const args of [["rollback"], ["renew", "admin.conf"], ["agent", "--once", "--validity", "15m"]]) {
+      const { status, stderr } = await node.kubetrust([...args, "--restart-timeout", "1s"]);
+      assert.equal(status, 1, stderr);
+      assert.match(stderr, /kube-scheduler has not recovered from its restart/);
+      assert.doesNotMatch(stderr, /rolled back/);
+    }
+
+    const restart = node.spawn(["kubetrust", "restart", "-o", "json"]);
+    await restart.printed(/waiting for kube-scheduler/);
+    plane.start("kube-scheduler");
+    assert.deepEqual(JSON.parse(await ok(restart.wait())).restarted, [
+      { component: "kube-scheduler", confirmed: true },
+    ]);
+    assert.ok(!node.exists(OWED));
+  });
+
+  test("a scheduler that comes back after a hang-up, and is refused, is reported too", async () => {
+    await hangUpOnRenewal(withFault({ LAB_CLOCK: "4000000" }));
+    plane.start("kube-scheduler");
+    await plane.ready();
+    await assertReported(/the API server answers 401/);
+    await ok(node.kubetrust(["rollback"]));
+    assert.ok(!node.exists(OWED));
+  });
+
+  test("the only API server of a cluster restarts without a drain", async () => {
+    const { status, stderr } = await node.kubetrust(["restart", "kube-apiserver"]);
+    assert.equal(status, 0, stderr);
+    assert.doesNotMatch(stderr, /load balancer/);
   });
 });
 

@@ -13,6 +13,7 @@ export interface ChangeFlags {
   readonly restart?: boolean;
   readonly restartCommand?: string;
   readonly restartTimeout?: number;
+  readonly drain?: boolean;
 }
 
 export function addRestartOptions(command: Command): Command {
@@ -27,7 +28,8 @@ export function addRestartOptions(command: Command): Command {
         "how long to wait for a restarted component",
         formatDuration(RESTART_TIMEOUT),
       ),
-    );
+    )
+    .option("--no-drain", "do not close the API server's port before it or etcd restarts");
 }
 
 export function addChangeOptions(command: Command): Command {
@@ -39,8 +41,8 @@ export function addChangeOptions(command: Command): Command {
 }
 
 export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOptions {
-  const { dryRun, restart, restartCommand, restartTimeout } = flags;
-  return { command, dryRun, restart, restartCommand, restartTimeout, progress: note };
+  const { dryRun, restart, restartCommand, restartTimeout, drain } = flags;
+  return { command, dryRun, restart, restartCommand, restartTimeout, drain, progress: note };
 }
 
 /** The fields that every changing command has in its JSON. */

@@ -7,6 +7,7 @@ import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
 import { afterSteps, type Plan, requireSafe, type Step, writtenPaths } from "../trust/plan.ts";
 import { Assumptions } from "./assumptions.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
+import { whileDrained } from "./drain.ts";
 import type { NodeFiles } from "./files.ts";
 import { handshake } from "./handshake.ts";
 import { healthyConsumers, isOwn } from "./health.ts";
@@ -14,7 +15,8 @@ import type { ChangeInfo, Journal } from "./journal.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
-import { quorumLoss } from "./quorum.ts";
+import { handOverLeadership, quorumLoss } from "./quorum.ts";
+import { awaitedComponents, settleRecovered } from "./recovery.ts";
 import { awaitNewProcess, processOf, type RestartOptions, requestRestart, setFlags, untilFine } from "./restart.ts";
 import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
@@ -36,7 +38,7 @@ export interface ChangeOptions extends RestartOptions {
   readonly riskQuorum?: boolean | undefined;
   /** False keeps the new files when a component fails: a rotation has its own way back. */
   readonly rollBack?: boolean | undefined;
-  /** Consumers that are waited for though they are not healthy now, as after a crash in the middle of their restart. */
+  /** For a caller that keeps its own record of what worked: the consumers to wait for though they are not healthy now. */
   readonly expected?: readonly string[] | undefined;
   /** For a rollback: its plan, which says what it undoes. */
   readonly undoes?: RollbackPlan | undefined;
@@ -97,6 +99,11 @@ class Run {
   readonly #options: ChangeOptions;
   /** The consumers that worked before this run. Only those are waited for. */
   readonly #healthy: Set<string>;
+  /**
+   * The consumers that worked before an earlier change and do not now, each with the process that must go. This run did
+   * not break them, so they hold up no other restart and cause no rollback. But it can't succeed while they are down.
+   */
+  readonly #unrecovered = new Map<string, string | undefined>();
   readonly #attempted = new Set<string>();
   #node: NodeGraph;
   #last: Journal | undefined;
@@ -109,9 +116,14 @@ class Run {
 
   async perform(steps: readonly Step[]): Promise<void> {
     const earlier = owedRestarts(this.#node.files);
-    if (steps.length === 0 && earlier.length === 0) return;
+    const awaited = this.#options.expected ? [] : awaitedComponents(this.#node);
+    if (steps.length === 0 && earlier.length === 0 && awaited.length === 0) return;
     const assumptions = new Assumptions(this.#node, steps.flatMap(writtenPaths));
     for (const name of await healthyConsumers(this.#node)) this.#healthy.add(name);
+    settleRecovered(this.#node, this.#healthy);
+    for (const { consumer, process } of awaited) {
+      if (!this.#healthy.has(consumer)) this.#unrecovered.set(consumer, process);
+    }
     const running = await this.#runningServers();
 
     for (const [index, step] of steps.entries()) {
@@ -131,6 +143,8 @@ class Run {
       if (debt) await this.#restart(debt);
     }
     for (const before of running) await this.#confirm(before);
+    // With turns, the caller watches the recovery and does other work meanwhile.
+    if (this.#options.restart !== false && !this.#options.inTurn) await this.#awaitRecoveries();
   }
 
   #write(step: Extract<Step, { action: "write" }>, following: readonly Step[], assumptions: Assumptions): void {
@@ -146,7 +160,7 @@ class Run {
       restarts: following.flatMap((each) => (each.action === "restart" ? [this.#debt(each)] : [])),
     };
     const journal = commit(node.files, fileWrites(node, step.materials, step.files), info, assumptions);
-    for (const consumer of undoes?.untouched ?? []) settle(node.files, consumer);
+    for (const consumer of undoes?.untouched ?? []) if (!this.#unrecovered.has(consumer)) settle(node.files, consumer);
     this.#node = afterSteps(node, [step]);
     if (!journal) return;
     this.#last = journal;
@@ -156,36 +170,71 @@ class Run {
 
   #debt({ consumer, reason, flags }: Debt): Debt {
     const end = heldUntil(this.#node, consumer, new Date());
-    return { consumer, reason, flags, port: endpointOf(this.#node, consumer)?.port, until: end && formatTime(end) };
+    const [port, wasHealthy] = [endpointOf(this.#node, consumer)?.port, this.#healthy.has(consumer)];
+    return { consumer, reason, flags, port, until: end && formatTime(end), wasHealthy };
   }
 
   async #restart({ consumer, reason, flags }: Debt): Promise<void> {
     const node = this.#node;
-    const { restart = true, inTurn, progress, restartTimeout } = this.#options;
+    const { restart = true, inTurn } = this.#options;
     this.#attempted.add(consumer);
     const debt = owedRestarts(node.files).find((each) => each.consumer === consumer);
-    if (!debt || (flags && !isDeepStrictEqual(flags, debt.flags))) {
+    const hasRecovered = debt?.wasHealthy === false && restart && this.#healthy.has(consumer);
+    if (!debt || hasRecovered || (flags && !isDeepStrictEqual(flags, debt.flags))) {
       owe(node.files, [this.#debt({ consumer, reason, flags })]);
     }
     // Where nothing runs, new flags restart nothing.
     if (flags && !restart && processOf(node, consumer) === undefined) setFlags(node, consumer, flags);
     let obstacle: string | undefined = restart ? "it is held back" : "restarts are turned off";
     const run = async (): Promise<void> => {
-      const [old, confirmed] = [processOf(node, consumer), this.#healthy.has(consumer)];
+      const confirmed = this.#healthy.has(consumer);
       try {
-        obstacle = restartFault(node, consumer)?.message;
-        obstacle ??= (await this.#needed(consumer)) ?? (await requestRestart(node, consumer, this.#options));
+        obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(consumer));
         if (obstacle) return;
-        progress?.(`restarting ${consumer}: ${reason}`);
-        if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);
+        await whileDrained(node, consumer, this.#options, async () => {
+          obstacle = await this.#replaceProcess(consumer, reason);
+        });
+        if (obstacle) return;
       } catch (error) {
         await this.#fail(consumer, `${consumer} did not restart: ${messageOf(error)}`);
       }
-      settle(node.files, consumer);
+      if (!this.#unrecovered.has(consumer)) settle(node.files, consumer);
       this.outcome.restarted.push({ component: consumer, confirmed });
     };
     if (restart) await (inTurn ? inTurn(consumer, run) : run());
     if (obstacle) this.outcome.owed.push({ component: consumer, reason, obstacle });
+  }
+
+  /** Returns why that can't be done from here, if it can't. */
+  async #replaceProcess(consumer: string, reason: string): Promise<string | undefined> {
+    const node = this.#node;
+    const { progress, restartTimeout } = this.#options;
+    const [old, isHealthy] = [processOf(node, consumer), this.#healthy.has(consumer)];
+    if (consumer === "etcd" && old && isHealthy) await handOverLeadership(node, progress);
+    const obstacle = await requestRestart(node, consumer, this.#options);
+    if (obstacle) return obstacle;
+    progress?.(`restarting ${consumer}: ${reason}`);
+    if (isHealthy) await awaitNewProcess(node, consumer, old, restartTimeout);
+    else if (this.#unrecovered.has(consumer)) this.#unrecovered.set(consumer, old);
+    return undefined;
+  }
+
+  async #awaitRecoveries(): Promise<void> {
+    const { restarted, owed } = this.outcome;
+    for (const [consumer, old] of this.#unrecovered) {
+      if (owed.some(({ component }) => component === consumer)) continue;
+      this.#options.progress?.(`waiting for ${consumer}, which was healthy before an earlier change`);
+      await awaitNewProcess(this.#node, consumer, old, this.#options.restartTimeout).catch((cause: unknown) => {
+        const kept = this.outcome.backup ? "; the files that this run wrote are kept" : "";
+        throw new KubetrustError(`${consumer} has not recovered from its restart: ${messageOf(cause)}${kept}`, {
+          cause,
+          fix: `look at the log of ${consumer}, then run: kubetrust restart ${consumer}`,
+        });
+      });
+      settle(this.#node.files, consumer);
+      const index = restarted.findIndex(({ component }) => component === consumer);
+      if (index >= 0) restarted[index] = { component: consumer, confirmed: true };
+    }
   }
 
   /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */

@@ -90,17 +90,32 @@ export function statusOf(dial: Dial, path: string): Promise<number> {
   return withConnection(dial, (socket) => get(socket, path));
 }
 
-/** The answer to a POST. Its body is read only if the status is 200. It sends no token either. */
-export function postJson(dial: Dial, path: string, body: object): Promise<{ status: number; body?: unknown }> {
+interface JsonAnswer {
+  readonly status: number;
+  /** Read only if the status is 200. */
+  readonly body?: unknown;
+}
+
+function exchangeJson(dial: Dial, method: string, path: string, body?: object): Promise<JsonAnswer> {
   return withConnection(dial, async (socket) => {
     const response = await new Promise<IncomingMessage>((resolve, reject) => {
-      request({ path, method: "POST", createConnection: () => socket }, resolve)
+      request({ path, method, createConnection: () => socket }, resolve)
         .on("error", reject)
-        .end(JSON.stringify(body));
+        .end(body && JSON.stringify(body));
     });
     const [status, content] = [response.statusCode ?? 0, await text(response)];
     return status === 200 ? { status, body: JSON.parse(content) } : { status };
   });
+}
+
+/** The answer to a GET. It sends no token either. */
+export function getJson(dial: Dial, path: string): Promise<JsonAnswer> {
+  return exchangeJson(dial, "GET", path);
+}
+
+/** The answer to a POST. It sends no token either. */
+export function postJson(dial: Dial, path: string, body: object): Promise<JsonAnswer> {
+  return exchangeJson(dial, "POST", path, body);
 }
 
 /** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */

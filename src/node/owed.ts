@@ -17,6 +17,8 @@ export interface Debt {
   readonly port?: number | undefined;
   /** When the first certificate ends that the consumer holds and does not reload. */
   readonly until?: string | undefined;
+  /** It was healthy before the change, so it must be seen healthy again. Where this is missing, `process` tells. */
+  readonly wasHealthy?: boolean | undefined;
 }
 
 export interface Owed extends Debt {
@@ -34,12 +36,31 @@ interface OwedFile {
 
 const owedPath = (files: NodeFiles): string => statePath(files, "owed.json");
 
+function recorded(files: NodeFiles): readonly Owed[] {
+  return readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? [];
+}
+
 /** A restart that someone else has made meanwhile, or a reboot, counts, unless it had flags to bring. */
+function isOwed({ port, process, flags }: Owed): boolean {
+  const current = process === undefined ? undefined : listenerOn(port);
+  return flags !== undefined || current === undefined || current === process;
+}
+
+function isAwaited({ wasHealthy, process }: Owed): boolean {
+  return wasHealthy ?? process !== undefined;
+}
+
 export function owedRestarts(files: NodeFiles): Owed[] {
-  return (readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? []).filter(({ port, process, flags }) => {
-    const current = process === undefined ? undefined : listenerOn(port);
-    return flags !== undefined || current === undefined || current === process;
-  });
+  return recorded(files).filter(isOwed);
+}
+
+/** The restarts, made or not, of components that were healthy. A new process is not enough to end one of these. */
+export function awaitedRestarts(files: NodeFiles): Owed[] {
+  return recorded(files).filter(isAwaited);
+}
+
+function unsettled(files: NodeFiles): Owed[] {
+  return recorded(files).filter((each) => isOwed(each) || isAwaited(each));
 }
 
 function save(files: NodeFiles, restarts: readonly Owed[]): void {
@@ -55,16 +76,18 @@ function save(files: NodeFiles, restarts: readonly Owed[]): void {
 /** Call this after the files have changed: a process that started before then may hold the old content. */
 export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): void {
   if (debts.length === 0) return;
-  const owed = new Map(owedRestarts(files).map((each) => [each.consumer, each]));
+  const owed = new Map(unsettled(files).map((each) => [each.consumer, each]));
   const now = formatTime(new Date());
   for (const debt of debts) {
-    const earlier = owed.get(debt.consumer);
+    const entry = owed.get(debt.consumer);
+    const earlier = entry && isOwed(entry) ? entry : undefined;
     owed.set(debt.consumer, {
       ...debt,
       flags: debt.flags ? { ...earlier?.flags, ...debt.flags } : earlier?.flags,
       // An earlier time lies ahead if the clock has been set back since.
       since: earlier && earlier.since < now ? earlier.since : now,
       until: [earlier?.until, debt.until].sort()[0],
+      wasHealthy: (entry && isAwaited(entry)) || debt.wasHealthy,
       process: listenerOn(debt.port),
       change: earlier ? undefined : change,
     });
@@ -76,6 +99,6 @@ export function settle(files: NodeFiles, consumer: string): void {
   if (!files.exists(owedPath(files))) return;
   save(
     files,
-    owedRestarts(files).filter((each) => each.consumer !== consumer),
+    unsettled(files).filter((each) => each.consumer !== consumer),
   );
 }

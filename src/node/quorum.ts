@@ -82,9 +82,10 @@ export async function quorumObstacle(node: NodeGraph): Promise<string | undefine
 export async function handOverLeadership(node: NodeGraph, progress?: (message: string) => void): Promise<void> {
   try {
     const { name, isLeader, others } = await membership(node);
-    // Nodes take their turns by name. An earlier one has had its restart, and the last is the furthest from its own.
+    // Each change of leader can lose a write, and nodes take their turns by name. The member before this one has had
+    // its restart, and can hand over once in the next round. Otherwise the last is the furthest from its own.
     const healthy = others.filter((member) => member.isHealthy);
-    const heir = healthy.find((member) => member.name < name) ?? healthy.at(-1);
+    const heir = healthy.findLast((member) => member.name < name) ?? healthy.at(-1);
     if (!isLeader || !heir) return;
     await ask(node, "maintenance/transfer-leadership", { targetID: heir.id });
     progress?.(`made ${heir.name} the leader of etcd`);

@@ -20,6 +20,8 @@ export interface RestartOptions {
   /** A shell command that restarts a component, in place of the manifest and systemd. */
   readonly restartCommand?: string | undefined;
   readonly restartTimeout?: number | undefined;
+  /** False leaves the API server in its load balancer, and the firewall alone. */
+  readonly drain?: boolean | undefined;
 }
 
 /** Asks for a restart. Returns why that can't be done from here, or undefined once it is asked for. */

@@ -1,10 +1,11 @@
-// needs: control-plane, haproxy
-// takes: 90s
+// needs: control-plane, haproxy, nft
+// takes: 160s
 // Three control-plane nodes, each with an etcd member, behind HAProxy.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
-import { type Cluster, ok, type Process, startCluster, startRequestLoop, until } from "../harness/lab.ts";
-import { logged, restarted, startAgent } from "./running.ts";
+import { parse } from "yaml";
+import { type Cluster, ok, type Process, request, startCluster, startRequestLoop, until } from "../harness/lab.ts";
+import { assertNoErrors, logged, restarted, startAgent } from "./running.ts";
 
 const BOTH = ["kube-controller-manager", "kube-scheduler"];
 let cluster: Cluster;
@@ -60,6 +61,7 @@ test("nodes that renew at the same moment restart one at a time, and a holder th
   );
   await until(async () => (await holder()) === "", "the Lease to be released");
   assert.deepEqual((await loop.stop()).failures, []);
+  assertNoErrors(doomed);
   for (const agent of agents.values()) {
     await agent.stop();
     assert.deepEqual(
@@ -67,6 +69,58 @@ test("nodes that renew at the same moment restart one at a time, and a holder th
       [],
     );
   }
+});
+
+const firewallOf = (node) => ok(node.run(["nft", "list", "ruleset"]));
+const isReachable = (node) =>
+  request(`https://${node.address}:6443/readyz`, { rejectUnauthorized: false }).then(
+    () => true,
+    () => false,
+  );
+
+test("an API server's port opens again by itself when kubetrust is killed while it is closed", async () => {
+  const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
+  plane.clearEvents();
+  const killed = node.spawn(["kubetrust", "restart", "kube-apiserver"]);
+  await killed.printed(/out of its load balancer/);
+  assert.equal(await isReachable(node), false);
+  killed.kill();
+  await until(() => isReachable(node), "the port to open", 15_000);
+  await until(() => cluster.wasUp(node, Date.now()), "HAProxy to take the server back");
+  assert.deepEqual(plane.restarts, []);
+});
+
+test("an API server leaves the load balancer before it stops, and busy clients need no retry", async () => {
+  const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
+  const options = { server: cluster.url, writes: true, interval: 20 };
+  const loops = await Promise.all([1, 2, 3].map(() => startRequestLoop(node, options)));
+  const manifest = () => parse(node.read("/etc/kubernetes/manifests/kube-apiserver.yaml")).spec;
+  const stock = manifest();
+  // The restart that the killed run left owed.
+  const restart = node.spawn(["kubetrust", "restart"]);
+  const { at } = await until(() => plane.events.find(({ kind }) => kind === "restart"), "the restart");
+  for (const loop of loops) await loop.more(20);
+  for (const loop of loops) assert.deepEqual((await loop.stop()).failures, []);
+  assert.equal(cluster.wasUp(node, at), false);
+  await ok(restart.wait());
+  assert.deepEqual([await firewallOf(node), await isReachable(node), manifest()], ["", true, stock]);
+  await plane.ready();
+});
+
+test("--no-drain leaves the firewall alone, and so does an API server that has a shutdown delay", async () => {
+  const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
+  const firewallAtRestart = async (...args: string[]) => {
+    const command = "nft list ruleset >/run/ruleset; false";
+    await node.kubetrust(["restart", "kube-apiserver", "--restart-command", command, ...args]);
+    return node.read("/run/ruleset");
+  };
+  assert.match(await firewallAtRestart(), /6443/);
+  assert.equal(await firewallOf(node), "");
+  assert.equal(await firewallAtRestart("--no-drain"), "");
+  plane.grace = 0;
+  node.setFlags("kube-apiserver", { "shutdown-delay-duration": "10s" });
+  await plane.ready();
+  assert.equal(await firewallAtRestart(), "");
 });
 
 test("with the API out of reach, a node renews and restarts without the Lease", async () => {
@@ -77,4 +131,5 @@ test("with the API out of reach, a node renews and restarts without the Lease", 
   assert.equal(result.status, 0, result.stderr);
   assert.match(result.stderr, /the Lease can't be reached.*going ahead without the Lease/s);
   assert.deepEqual(plane.restarts, BOTH);
+  assertNoErrors(result);
 });

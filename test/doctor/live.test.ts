@@ -1,6 +1,7 @@
 // needs: control-plane
 // takes: 25s
 import assert from "node:assert/strict";
+import { renameSync, rmSync } from "node:fs";
 import { test } from "node:test";
 import { formatPrivateKey } from "../../src/x509/key.ts";
 import { API_ONLY, createNode, ok, startControlPlane, until } from "../harness/lab.ts";
@@ -22,9 +23,18 @@ for (const [name, file] of Object.entries(pinned)) {
   node.setFlags("kube-apiserver", { [name]: `/etc/kubernetes/${file}` });
 }
 const plane = await startControlPlane(node, { components: API_ONLY });
+const MANAGER = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
 const live = () => doctor(node, "--live", "--timeout", "30s");
 
-test("a running stock node has no finding", async () => {
+test("unreachable: a static pod that does not run is found, and those that run have no finding", async () => {
+  const idle = [MANAGER, "/etc/kubernetes/manifests/kube-scheduler.yaml"];
+  assert.deepEqual(
+    (await live()).map(({ code, subject }) => [code, subject]),
+    idle.map((path) => ["unreachable", path]),
+  );
+  // The other tests need only the API.
+  renameSync(node.path(idle[0]), node.path("/root/manager.yaml"));
+  rmSync(node.path(idle[1]));
   assert.deepEqual(await live(), []);
 });
 
@@ -92,6 +102,7 @@ test("unreachable: a server that hangs is found within the timeout, and the fix 
 test("signer-is-bundle: the real controller-manager dies of it, and runs once the fix is made", async () => {
   node.write(`${PKI}/ca.crt`, node.read(`${PKI}/ca.crt`) + makeAuthority("next").certificate.pem, 0o644);
   const manager = "kube-controller-manager";
+  renameSync(node.path("/root/manager.yaml"), node.path(MANAGER));
   node.setFlags(manager, { "leader-elect": "false", controllers: "csrsigning", v: "2" });
   plane.start(manager);
   await until(() => plane.crashes.includes(manager), "the controller-manager to die");

@@ -1,6 +1,6 @@
 // Several nodes, each in its own network namespace, behind HAProxy.
 import { type ControlPlane, type ControlPlaneOptions, startControlPlane } from "./control-plane.ts";
-import { startHAProxy } from "./haproxy.ts";
+import { type HAProxy, startHAProxy } from "./haproxy.ts";
 import { createNode, createWorker, fillCluster, type NodeOptions, registerNode } from "./kubeadm.ts";
 import { BRIDGE_ADDRESS } from "./network.ts";
 import type { LabNode } from "./node.ts";
@@ -23,6 +23,7 @@ export interface Cluster {
   /** HAProxy's URL, which is the cluster's `controlPlaneEndpoint`. */
   url: string;
   haproxy: Process;
+  wasUp: HAProxy["wasUp"];
   /** Switches every node and HAProxy off. */
   stop(): Promise<void>;
 }
@@ -48,8 +49,9 @@ export async function startCluster(options: ClusterOptions = {}): Promise<Cluste
 
   const members = nodes.map((node) => `${node.name}=https://${node.address}:2380`).join(",");
   for (const node of nodes) node.setFlags("etcd", { "initial-cluster": members });
-  const planes = await Promise.all(nodes.map((node) => startControlPlane(node, options)));
-  const { url, process: haproxy } = await startHAProxy(nodes, { listen });
+  const grace = nodes.length > 1 ? "pod" : undefined;
+  const planes = await Promise.all(nodes.map((node) => startControlPlane(node, { grace, ...options })));
+  const { url, process: haproxy, wasUp } = await startHAProxy(nodes, { listen });
   await fillCluster(first);
   await Promise.all([...nodes.slice(1), ...workers].map((node) => registerNode(first, node)));
   for (const plane of planes) plane.clearEvents();
@@ -57,5 +59,5 @@ export async function startCluster(options: ClusterOptions = {}): Promise<Cluste
   const stop = async () => {
     await Promise.all([haproxy.stop(0), ...planes.map((plane) => plane.stop())]);
   };
-  return { nodes, planes, workers, url, haproxy, stop };
+  return { nodes, planes, workers, url, haproxy, wasUp, stop };
 }

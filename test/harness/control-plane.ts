@@ -15,6 +15,9 @@ const SECURE_PORTS: Record<string, string> = {
   "kube-scheduler": "10259",
 };
 
+/** An API server that has watches open uses all of its grace, and with one node no load balancer can tell. */
+const SHORT_GRACE = 2000;
+
 /** The components that most suites need. */
 export const API_ONLY = ["etcd", "kube-apiserver"];
 
@@ -23,8 +26,8 @@ export interface ControlPlaneOptions {
   components?: string[];
   /** Milliseconds from a manifest's change to the restart. The real kubelet takes up to 20 s. */
   restartDelay?: number;
-  /** Milliseconds from SIGTERM to SIGKILL. */
-  grace?: number;
+  /** Milliseconds from SIGTERM to SIGKILL. With "pod", a restart takes the manifest's, as under a real kubelet. */
+  grace?: number | "pod";
   /** Run `fillCluster` once the API server is ready. */
   fill?: boolean;
   /** False returns without waiting for anything to be ready. */
@@ -56,7 +59,7 @@ export class ControlPlane {
   readonly node: LabNode;
   readonly events: PodEvent[] = [];
   restartDelay: number;
-  grace: number;
+  grace: number | "pod";
   readonly #components: string[] | undefined;
   readonly #slots = new Map<string, Slot>();
   /** Components that a test stopped. */
@@ -67,7 +70,7 @@ export class ControlPlane {
     if (!context().needs.includes("control-plane")) throw new Error('add control-plane to the "// needs:" line');
     this.node = node;
     this.restartDelay = options.restartDelay ?? 300;
-    this.grace = options.grace ?? 2000;
+    this.grace = options.grace ?? SHORT_GRACE;
     this.#components = options.components && [...options.components];
   }
 
@@ -114,7 +117,7 @@ export class ControlPlane {
       clearInterval(this.#timer);
       this.#timer = undefined;
     }
-    await Promise.all(this.#slotsOf(component).map((slot) => this.#halt(slot, component ? this.grace : 0)));
+    await Promise.all(this.#slotsOf(component).map((slot) => this.#halt(slot, component ? SHORT_GRACE : 0)));
   }
 
   /** Stops, starts and waits. Not counted in `restarts`. */
@@ -215,7 +218,7 @@ export class ControlPlane {
 
     if (slot.changedAt !== undefined && now >= slot.changedAt + this.restartDelay) {
       this.#record(slot.wanted ? "restart" : "remove", slot.pod!.component);
-      void this.#halt(slot, this.grace);
+      void this.#halt(slot, this.grace === "pod" ? slot.pod!.grace : this.grace);
     } else if (slot.pod && !slot.process && now >= slot.notBefore && this.#shouldRun(slot.pod)) {
       this.#record("start", slot.pod.component);
       slot.process = startPod(this.node, slot.pod);

@@ -11,17 +11,26 @@ export interface HAProxyOptions {
   on?: LabNode;
 }
 
+export interface HAProxy {
+  url: string;
+  process: Process;
+  /** Whether HAProxy was sending new connections to this node at that time, which is as `Date.now()`. */
+  wasUp(node: LabNode, at: number): boolean;
+}
+
 /** Real HAProxy in front of the API servers of `backends`: TCP passthrough, with `/readyz` as the health check. */
 export async function startHAProxy(
   backends: LabNode[],
   { listen = "127.0.0.1:8443", on }: HAProxyOptions = {},
-): Promise<{ url: string; process: Process }> {
+): Promise<HAProxy> {
   const config = join(scratch("haproxy"), "haproxy.cfg");
   const lines = [
     "global",
     "  maxconn 400",
     "  nbthread 1",
+    "  log stdout format iso local0 notice",
     "defaults",
+    "  log global",
     "  mode tcp",
     "  retries 3",
     "  option redispatch 1",
@@ -44,5 +53,9 @@ export async function startHAProxy(
   const argv = [program("haproxy"), "-db", "-f", config];
   const process = spawn(on ? on.command(argv) : argv, { log: "haproxy" });
   for (const node of backends) await process.printed(new RegExp(`server api/${node.name} succeeded.* UP`));
-  return { url: `https://${listen}`, process };
+  const wasUp = (node: LabNode, at: number) => {
+    const changes = process.stdout.matchAll(new RegExp(`^(\\S+) Server api/${node.name} is (UP|DOWN)`, "gm"));
+    return [...changes].findLast(([, time]) => Date.parse(time!) <= at)?.[2] !== "DOWN";
+  };
+  return { url: `https://${listen}`, process, wasUp };
 }

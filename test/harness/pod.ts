@@ -15,6 +15,8 @@ export interface Pod {
   env: Record<string, string>;
   /** Pairs of a path on the node and the path in the pod. */
   mounts: [string, string][];
+  /** Milliseconds from SIGTERM to SIGKILL under a real kubelet. */
+  grace: number;
   /** Equal for manifests that differ only in comments and layout, which the kubelet does not notice either. */
   identity: string;
 }
@@ -38,6 +40,7 @@ export function parsePod(text: string): Pod {
       const source = volumes.find((volume) => volume.name === name)?.hostPath?.path;
       return source ? [[source, mountPath] as [string, string]] : [];
     }),
+    grace: 1000 * (manifest.spec.terminationGracePeriodSeconds ?? 30),
     identity: JSON.stringify(manifest),
   };
 }

@@ -29,7 +29,7 @@ export interface LoopOptions {
   retry?: boolean;
   /** Milliseconds between requests; 100 by default. */
   interval?: number;
-  /** Milliseconds after which the loop ends with a failure, should nobody stop it; 15 minutes by default. */
+  /** Milliseconds after which the loop ends with a failure, should nobody stop it; none by default. */
   limit?: number;
 }
 
@@ -79,7 +79,7 @@ export class RequestLoop {
   }
 
   async #run(): Promise<void> {
-    const deadline = performance.now() + (this.#options.limit ?? 900_000);
+    const deadline = performance.now() + (this.#options.limit ?? Infinity);
     let lastSuccess = performance.now();
     while (this.#state === "running" && performance.now() < deadline) {
       const failure = await this.#once().catch((error: Error) => error);

@@ -1,4 +1,4 @@
-// needs: control-plane, haproxy, helm
+// needs: control-plane, haproxy, helm, nft
 // takes: 200s
 // One CARotation of everything, on three control-plane nodes and two workers, under reads and writes.
 import assert from "node:assert/strict";
@@ -9,16 +9,15 @@ import { parse } from "yaml";
 import { connect } from "../../src/cluster/connect.ts";
 import { Informer } from "../../src/cluster/informer.ts";
 import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/cluster/rotation/resources.ts";
-import { logged } from "../agent/running.ts";
+import { assertNoErrors, logged } from "../agent/running.ts";
 import { installChart, installedController } from "../harness/chart.ts";
-import { ok, readClient, repository, request, startRequestLoop } from "../harness/lab.ts";
+import { API_ONLY, ok, readClient, repository, request, startRequestLoop } from "../harness/lab.ts";
 import { certificateOf, certificatesIn, PKI, pairOf } from "../node/tree.ts";
 import { assertStock, casIn, clusterInfo, pinOf, prints } from "./checks.ts";
 import { declareRotation, filesOf, rotatingAgent, startLeanCluster, unwrapped } from "./driven.ts";
 
 const AUTHORITIES = ["ca", "etcd/ca", "front-proxy-ca"];
 const KEYS = [...AUTHORITIES, "sa"].map((name) => `${PKI}/${name}.key`);
-const PATIENCE = 600_000;
 
 test("five nodes rotate all three CAs and the service-account key, and lose no request", async (t) => {
   const cluster = await startLeanCluster(3, 2);
@@ -67,15 +66,10 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   for (const plane of planes) plane.clearEvents();
 
   // The agent takes up the stage that the command left unfinished.
-  const loop = await startRequestLoop(first, {
-    server: url,
-    writes: true,
-    retry: true,
-    interval: 150,
-    limit: 3 * PATIENCE,
-  });
+  const loop = await startRequestLoop(first, { server: url, writes: true, retry: true, interval: 150 });
+  const earlier = agents.get(first);
   agents.set(first, rotatingAgent(first));
-  const { joinPin } = await rotation.reaches("Paused", /completed switch/, PATIENCE);
+  const { joinPin } = await rotation.reaches("Paused", /completed switch/);
   t.diagnostic(`switched after ${Math.round(process.uptime())} s`);
   assert.equal(joinPin, pinOf(certificateOf(first, "ca")));
   const freshToken = await newToken();
@@ -85,7 +79,7 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   await controllers[0].stop();
   controllers.push(await (await installedController(first)).start());
   await rotation.patch({ settle: "1s" });
-  assert.equal((await rotation.reaches("Rotated", /./, PATIENCE)).completed, "5/5");
+  assert.equal((await rotation.reaches("Rotated")).completed, "5/5");
 
   await loop.stop();
   const { requests, rawFailed, failed, written, longestGap } = loop;
@@ -93,9 +87,8 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   const reports = (await rotation.admin((api) => api.list(ROTATION_REPORTS))).items;
   const writes = Object.fromEntries(reports.map(({ metadata }) => [metadata.name, metadata.generation]));
   t.diagnostic(`writes of each report: ${JSON.stringify(writes)}`);
-  for (const [node, agent] of agents) {
+  for (const agent of agents.values()) {
     await agent.stop();
-    for (const { error } of logged(agent, "failed")) t.diagnostic(`${node.name} tried again after: ${error.message}`);
     assert.deepEqual(logged(agent, "repaired a paused rotation"), []);
   }
   assert.deepEqual(await loop.lostWrites(), []);
@@ -103,6 +96,18 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   await t.test("a client that retries a broken connection once sees no failure", () =>
     assert.deepEqual(loop.failures, []),
   );
+
+  await t.test("no agent logged an error", () => assertNoErrors(earlier, ...agents.values()));
+
+  await t.test("each API server had left the load balancer before it or its etcd was told to stop", () => {
+    for (const [index, node] of nodes.entries()) {
+      const stops = planes[index].events.filter(
+        ({ kind, component }) => kind === "restart" && API_ONLY.includes(component),
+      );
+      assert.equal(stops.length, 5);
+      for (const { component, at } of stops) assert.ok(!cluster.wasUp(node, at), `${node.name} ${component}`);
+    }
+  });
 
   await t.test("one control-plane node restarts at a time", () => {
     const spans = nodes.flatMap((node, index) => {

@@ -2,7 +2,7 @@
 import { KubetrustError } from "../../input/errors.ts";
 import type { ChangeOptions } from "../../node/apply.ts";
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
-import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
+import { quorumObstacle } from "../../node/quorum.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
 import type { HoldOptions } from "./holds.ts";
 
@@ -24,10 +24,9 @@ export function whileQuorumIsSafe(
     const obstacle = first && (await untilFine(() => quorumObstacle(node), restartTimeout));
     if (obstacle) {
       throw new KubetrustError(`${consumer} was not restarted: ${obstacle}`, {
-        fix: `bring etcd back to health and run this again, or accept an outage with --ignore ${QUORUM}`,
+        fix: `bring etcd back to health and run kubetrust rotate-ca --resume, or accept an outage by adding --ignore ${QUORUM}`,
       });
     }
-    if (consumer === "etcd") await handOverLeadership(node, progress);
   }
 
   return (consumer, restart) => {

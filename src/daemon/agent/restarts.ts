@@ -1,9 +1,10 @@
+import { isDeepStrictEqual } from "node:util";
 import { later, SECOND } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
 import { applyPlan } from "../../node/apply.ts";
-import { ailment } from "../../node/health.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
-import { handOverLeadership, quorumObstacle } from "../../node/quorum.ts";
+import { quorumObstacle } from "../../node/quorum.ts";
+import { checkRecoveries, settleRecovered } from "../../node/recovery.ts";
 import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
 import { restartFault } from "../../node/startup.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
@@ -20,8 +21,8 @@ function isUrgent({ since, until }: Owed, now: Date): boolean {
 export function restartDuty(context: Context): Duty {
   const { node, settings, log, metrics } = context;
   const turns = new Turns(context);
-  /** Components that did not come back from a restart. */
-  const sick = new Set<string>();
+  /** The last restart that was asked of each component that is not healthy yet, or when it was first found so. */
+  const recovering = new Map<string, { readonly since: number; readonly restarted?: Owed }>();
   let lastWait: string | undefined;
 
   /** In the order in which they are to be made. */
@@ -50,6 +51,7 @@ export function restartDuty(context: Context): Duty {
           ...options,
           restartCommand: settings.restartCommand,
           restartTimeout: timeoutFor(name),
+          drain: settings.drain,
           inTurn: async (consumer, perform) => (consumer === name ? await perform() : undefined),
         },
       );
@@ -65,15 +67,32 @@ export function restartDuty(context: Context): Duty {
     return (await turns.obstacle()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
   }
 
-  async function requireRecovered(): Promise<void> {
-    for (const consumer of sick) {
-      const trouble = await ailment(node.graph, consumer);
-      if (trouble)
+  /** Another restart would only interrupt a slow start, unless it has other flags to bring. */
+  async function isStillStarting({ consumer, flags }: Owed): Promise<boolean> {
+    const restarted = recovering.get(consumer)?.restarted;
+    if (!restarted || !isDeepStrictEqual(restarted.flags, flags)) return false;
+    return (await checkRecoveries(node.graph)).get(consumer) !== undefined;
+  }
+
+  /** Returns what to wait for while a component still has time to come back, and throws after that. */
+  async function requireRecovered(): Promise<string | undefined> {
+    const health = await checkRecoveries(node.graph);
+    const healthy = [...health].flatMap(([consumer, trouble]) => (trouble ? [] : consumer));
+    if (healthy.length > 0) await node.locked(async () => settleRecovered(node.graph, healthy));
+    for (const consumer of recovering.keys()) if (!health.get(consumer)) recovering.delete(consumer);
+    let wait: string | undefined;
+    for (const [consumer, trouble] of health) {
+      if (!trouble) continue;
+      const entry = recovering.get(consumer) ?? { since: performance.now() };
+      recovering.set(consumer, entry);
+      if (performance.now() - entry.since >= timeoutFor(consumer)) {
         throw new KubetrustError(`${consumer} has not recovered from its restart: ${trouble}`, {
           fix: `look at the log of ${consumer}`,
         });
-      sick.delete(consumer);
+      }
+      wait ??= `${consumer} is not healthy yet`;
     }
+    return wait;
   }
 
   async function run(): Promise<Progress> {
@@ -89,6 +108,7 @@ export function restartDuty(context: Context): Duty {
         unstartable.push(new KubetrustError(`${consumer} needs a restart, but ${fault.message}`, fault));
         continue;
       }
+      if (await isStillStarting(debt)) continue;
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
       const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
@@ -98,16 +118,14 @@ export function restartDuty(context: Context): Duty {
         continue;
       }
       if (obstacle) log.warn({ component: consumer, obstacle }, "expiry is near, so the restart goes ahead");
-      if (needsTurn && consumer === "etcd") await handOverLeadership(node.graph, (text) => log.info(text));
-      const why = await restart(consumer).catch((error: unknown) => {
-        failures.push(error);
-        if (needsTurn) sick.add(consumer);
-      });
+      recovering.set(consumer, { since: performance.now(), restarted: debt });
+      const why = await restart(consumer).catch((error: unknown) => void failures.push(error));
       if (why) impossible.push(`${consumer} is owed a restart, but ${why}`);
     }
     // The turn is kept after a failure, so that the other nodes leave theirs running for as long as they can.
     if (failures.length > 0) throw failures[0];
-    await requireRecovered();
+    const recovery = settings.restart ? await requireRecovered() : undefined;
+    wait ??= recovery;
     if (wait !== lastWait && wait) log.info({ reason: wait }, "holding restarts");
     lastWait = wait;
     if (!wait || upgrade) await turns.end();

@@ -13,8 +13,11 @@ import type { NodeGraph } from "../discover.ts";
 import { type Dial, handshake, verifiedStatusOf } from "../handshake.ts";
 import { isOwn } from "../health.ts";
 import { readHostStore } from "../host-store.ts";
+import type { Component } from "../layout.ts";
+import { listenerOn } from "../listeners.ts";
 import { LOOPBACK, readLoopback } from "../loopback.ts";
-import { type Server, serversOf } from "../servers.ts";
+import { checkRecoveries } from "../recovery.ts";
+import { endpointOf, type Server, serversOf } from "../servers.ts";
 import { flagOf, pathOnNode } from "../static-pod.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, newKubeconfigFix, renewFix } from "./fixes.ts";
@@ -58,6 +61,8 @@ export async function observe(exam: Examination, timeout: number): Promise<Obser
       diagnoses.push(staleServer(exam, server, answer));
     }
   }
+
+  diagnoses.push(...(await downComponents(exam, diagnoses)));
 
   const loopback = await readLoopback(exam.node, timeout);
   if (loopback) {
@@ -136,10 +141,32 @@ function etcdRoutes(node: NodeGraph): Route[] {
   });
 }
 
-function silentServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
-  const subject = [...exam.node.pods.values()].find(({ component }) => component === consumer)?.path ?? consumer;
+function manifestOf({ node }: Examination, consumer: string): string {
+  return [...node.pods.values()].find(({ component }) => component === consumer)?.path ?? consumer;
+}
+
+function downComponent(exam: Examination, consumer: string, message: string): Diagnosis {
   const fix = `${command(exam, "restart", consumer)} # if it stays down, its log says why`;
-  return { code: "unreachable", severity: "error", subject, message: `${consumer} does not answer: ${cause}`, fix };
+  return { code: "unreachable", severity: "error", subject: manifestOf(exam, consumer), message, fix };
+}
+
+function silentServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
+  return downComponent(exam, consumer, `${consumer} does not answer: ${cause}`);
+}
+
+/** What no handshake shows: a static pod that does not run, and a component that a restart has left unhealthy. */
+async function downComponents(exam: Examination, found: readonly Diagnosis[]): Promise<Diagnosis[]> {
+  const { node } = exam;
+  if (exam.lone) return [];
+  const recoveries = await checkRecoveries(node);
+  return node.consumers.flatMap(({ name }) => {
+    if (found.some(({ subject }) => subject === manifestOf(exam, name))) return [];
+    const trouble = recoveries.get(name);
+    if (trouble) return downComponent(exam, name, `${name} has not recovered from its restart: ${trouble}`);
+    const port = node.pods.has(name as Component) ? endpointOf(node, name)?.port : undefined;
+    if (!port || listenerOn(port)) return [];
+    return downComponent(exam, name, `${name} is not running: nothing listens on port ${port}`);
+  });
 }
 
 /** On a node, many clients dial one address, and become one finding. */

@@ -24,9 +24,9 @@ export class Stages {
 
   options(ignore: readonly string[] | undefined): StageOptions {
     const { settings, log } = this.#context;
-    const { restartCommand, restartTimeout } = settings;
+    const { restartCommand, restartTimeout, drain } = settings;
     const inTurn = settings.restart ? undefined : async (): Promise<void> => undefined;
-    return { ignore, restartCommand, restartTimeout, inTurn, progress: (text): void => log.info(text) };
+    return { ignore, restartCommand, restartTimeout, drain, inTurn, progress: (text): void => log.info(text) };
   }
 
   /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */

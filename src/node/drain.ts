@@ -1,0 +1,93 @@
+// Takes this node's API server out of its load balancer for a restart.
+//
+// On SIGTERM an API server answers 503 on the connections that it has just accepted. `--shutdown-delay-duration` would
+// avoid that, but kubeadm does not set it, and a running process can't be given a flag. So the port is closed first.
+import { setTimeout as sleep } from "node:timers/promises";
+import { MINUTE, SECOND } from "../input/duration.ts";
+import { messageOf } from "../input/errors.ts";
+import { listAt } from "../input/yaml.ts";
+import { find } from "../trust/model.ts";
+import type { NodeGraph } from "./discover.ts";
+import { type ClosedPort, refuseNewConnections } from "./firewall.ts";
+import { getJson } from "./handshake.ts";
+import { ailment } from "./health.ts";
+import { processOf, type RestartOptions, untilFine } from "./restart.ts";
+import { endpointOf } from "./servers.ts";
+import { flagOf } from "./static-pod.ts";
+
+const API = "kube-apiserver";
+
+/** By default, HAProxy gives up on a server after three checks that are two seconds apart. */
+const DRAIN_TIME = 6 * SECOND;
+
+/** The kubelet's liveness probe is refused too, and kubeadm's manifest lets that fail eight times, ten seconds apart. */
+const LONGEST_DRAIN = MINUTE;
+
+/** An API server whose etcd has just restarted needs a moment to connect again. */
+const RECONNECT_TIME = 15 * SECOND;
+
+/** Whether a restart of `consumer` would fail requests that a load balancer sends to this node. */
+function interruptsApi(node: NodeGraph, consumer: string): boolean {
+  const pod = node.pods.get(API);
+  if (processOf(node, API) === undefined || processOf(node, consumer) === undefined) return false;
+  // With a delay that is not zero, it fails /readyz and goes on serving, which is better than a closed port.
+  if (consumer === API) return !/[1-9]/.test(flagOf(pod, "shutdown-delay-duration") ?? "");
+  // kubeadm gives an API server only the member on its own node.
+  return consumer === "etcd" && !flagOf(pod, "etcd-servers")?.includes(",");
+}
+
+/** Each API server that is ready keeps its address in the `kubernetes` Service. Not knowing counts as being alone. */
+async function hasOtherApiServers(node: NodeGraph): Promise<boolean> {
+  const endpoint = endpointOf(node, API);
+  const credentials = node.clients.flatMap(({ credential }) => find(node, "credential", credential) ?? []);
+  if (!endpoint) return false;
+  let addresses: readonly unknown[] = [];
+  await untilFine(async () => {
+    for (const credential of credentials) {
+      const path = "/api/v1/namespaces/default/endpoints/kubernetes";
+      const { status, body } = await getJson({ ...endpoint, credential }, path);
+      if (status === 401 || status === 403) continue;
+      addresses = listAt(body, "subsets").flatMap((subset) => listAt(subset, "addresses"));
+      return status < 500 ? undefined : `it answers ${status}`;
+    }
+    return undefined;
+  }, RECONNECT_TIME);
+  return addresses.length > 1;
+}
+
+/** Undefined if the restart needs no drain, or can't have one. It never rejects: a drain must not stop a restart. */
+async function closeApiPort(
+  node: NodeGraph,
+  consumer: string,
+  progress?: (message: string) => void,
+): Promise<ClosedPort | undefined> {
+  const endpoint = endpointOf(node, API);
+  if (!endpoint || !interruptsApi(node, consumer) || !(await hasOtherApiServers(node))) return undefined;
+  let obstacle = "the firewall is out of reach under --root";
+  try {
+    if (node.files.root === "/") return await refuseNewConnections(endpoint, LONGEST_DRAIN);
+  } catch (error) {
+    obstacle = messageOf(error);
+  }
+  progress?.(`${API} stays in its load balancer while ${consumer} restarts, so a few requests may fail: ${obstacle}`);
+  return undefined;
+}
+
+/** Runs `restart`, which also waits for the new process, while the other API servers take all new connections. */
+export async function whileDrained(
+  node: NodeGraph,
+  consumer: string,
+  { drain, progress }: Pick<RestartOptions, "drain"> & { readonly progress?: ((message: string) => void) | undefined },
+  restart: () => Promise<void>,
+): Promise<void> {
+  const port = drain === false ? undefined : await closeApiPort(node, consumer, progress);
+  if (!port) return await restart();
+  try {
+    progress?.(`taking ${API} out of its load balancer before ${consumer} restarts`);
+    await sleep(DRAIN_TIME);
+    await restart();
+    if (consumer !== API) await untilFine(() => ailment(node, API), RECONNECT_TIME);
+  } finally {
+    await port.reopen();
+  }
+}
