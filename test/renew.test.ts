@@ -1,6 +1,7 @@
 // needs: control-plane
-// takes: 95s
+// takes: 115s
 import assert from "node:assert/strict";
+import { readFileSync, rmSync } from "node:fs";
 import { after, before, describe, test } from "node:test";
 import {
   createNode,
@@ -18,6 +19,8 @@ import {
   certificateOf,
   json,
   LEAF_FILES,
+  PKI,
+  pairOf,
   redate,
   timeLeft,
   withFault,
@@ -188,6 +191,67 @@ describe("under a running control plane", () => {
     const { status, stderr } = await node.kubetrust(["restart", "kube-apiserver"]);
     assert.equal(status, 0, stderr);
     assert.doesNotMatch(stderr, /load balancer/);
+  });
+
+  test("names that renew adds and removes hold when kubeadm makes the certificates anew", async () => {
+    const servers = ["apiserver", "etcd-server", "etcd-peer"];
+    const stored = ["get", "configmap", "kubeadm-config", "-n", "kube-system", "-o"];
+    /** The SANs that kubeadm gives each of them, from the configuration in the cluster. */
+    async function kubeadmsNames() {
+      const [init] = readFileSync(node.kubeadmConfig, "utf8").split("---\n");
+      const cluster = await ok(node.kubectl([...stored, "jsonpath={.data.ClusterConfiguration}"]));
+      const copy = node.clone();
+      copy.write("/run/kubeadm.yaml", `${init}---\n${cluster}`);
+      const names = [];
+      for (const name of servers) {
+        const file = name.replace("etcd-", "etcd/");
+        for (const end of ["crt", "key"]) rmSync(copy.path(`${PKI}/${file}.${end}`));
+        await ok(copy.kubeadm(["init", "phase", "certs", name, "--config", "/run/kubeadm.yaml"]));
+        names.push(certificateOf(copy, file).subjectAltName);
+      }
+      return names;
+    }
+    const sans = ["api.example.com", "2001:db8::7", "under_score.example.com"].flatMap((san) => ["--add-san", san]);
+    const added = await json(node, "renew", ...servers, "--keep-key", ...sans);
+    assert.equal(added.kubeadmSans, "changed");
+    assert.match(added.warnings[0].message, /kubeadm accepts no name like under_score.example.com/);
+    for (const names of await kubeadmsNames()) assert.match(names, /DNS:api.example.com.*2001:DB8:0:0:0:0:0:7/);
+
+    const removed = await json(node, "renew", "--remove-san", "api.example.com", "--remove-san", "cp1", "apiserver");
+    assert.deepEqual(
+      removed.warnings.map(({ message }) => message),
+      ["kubeadm puts cp1 back by itself when it makes apiserver anew"],
+    );
+    const [api, etcd] = await kubeadmsNames();
+    assert.doesNotMatch(api, /api.example.com/);
+    assert.match(api, /DNS:cp1/);
+    assert.match(etcd, /api.example.com/);
+
+    await ok(node.kubetrust(["rollback"]));
+    assert.match((await kubeadmsNames())[0], /api.example.com/);
+  });
+
+  test("an import that would restart the controller-manager without its signing key is refused", async () => {
+    const [manager, elsewhere] = ["kube-controller-manager", node.clone()];
+    await ok(elsewhere.kubeadm(["certs", "renew", "controller-manager.conf", "--config", elsewhere.kubeadmConfig]));
+    node.write("/run/signed.pem", pairOf(elsewhere, "controller-manager.conf").join(""));
+    rmSync(node.path(`${PKI}/ca.key`));
+    const files = node.snapshot("/etc/kubernetes");
+    plane.clearEvents();
+    const refused = await node.kubetrust(["import", "/run/signed.pem"]);
+    assert.equal(refused.status, 1);
+    assert.match(refused.stderr, /refusing to restart kube-controller-manager.*ca.key does not exist/);
+    assert.match(refused.stderr, /fix: .*remove --cluster-signing-cert-file and --cluster-signing-key-file/);
+    assert.deepEqual([node.snapshot("/etc/kubernetes"), plane.restarts], [files, []]);
+
+    const path = `/etc/kubernetes/manifests/${manager}.yaml`;
+    node.write(path, node.read(path).replace(/.*--cluster-signing-(cert|key)-file.*\n/g, ""));
+    await until(() => plane.restarts.includes(manager), "the new manifest");
+    await plane.ready();
+    const { restarted } = await json(node, "import", "/run/signed.pem");
+    assert.deepEqual(restarted, [{ component: manager, confirmed: true }]);
+    await assertControllersWork(node, "imported");
+    assert.deepEqual(plane.crashes, []);
   });
 });
 

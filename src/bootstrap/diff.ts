@@ -2,7 +2,7 @@ import { formatTime } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { decodeBase64, decodeText } from "../input/text.ts";
 import { parseKubeconfig } from "../kubeconfig/read.ts";
-import { missingFrom } from "../trust/bundle.ts";
+import { distinct, missingFrom } from "../trust/bundle.ts";
 import { type Certificate, parseCertificates } from "../x509/certificate.ts";
 import { readConfig, type Setting, settingsOf, showValue } from "./config.ts";
 import { formatMode } from "./content.ts";
@@ -38,6 +38,15 @@ export function diffRenders(a: Side, b: Side): Difference[] {
       one && other ? diffParts(file, [one, other], names) : [{ message: `only in ${names[one ? 0 : 1]}` }];
     return changes.map((change) => ({ file, ...change }));
   });
+}
+
+/** Every certificate in a rendered document's files, also those inside a config or a kubeconfig. */
+export function certificatesIn({ text, source }: Side): Certificate[] {
+  const texts = [...(attempt(() => readRender(text, source)) ?? [])].flatMap(([file, { bytes }]) => {
+    const settings = attempt(() => settingsIn(file, decodeText(bytes)));
+    return settings ? [...settings.values()].map((entry) => entry.text) : decodeText(bytes);
+  });
+  return distinct(texts.flatMap((each) => attempt(() => parseCertificates(each, source)) ?? []));
 }
 
 function diffParts(file: string, [a, b]: Pair<Part>, names: Pair<string>): Change[] {

@@ -1,12 +1,13 @@
 import type { Command } from "commander";
 import { runAgent } from "../daemon/agent/agent.ts";
+import { idleSettings, needingService, settingNotices } from "../daemon/agent/settings.ts";
 import { readExtraAuthorities } from "../daemon/agent/trust.ts";
 import { createLog } from "../daemon/log.ts";
 import { SECOND } from "../input/duration.ts";
 import { printable } from "../input/text.ts";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
-import { policyNotices, requestFor } from "../trust/policy.ts";
+import { requestFor } from "../trust/policy.ts";
 import { type AgentFlags, addAgentOptions, agentFlagsOf } from "./agent-options.ts";
 import { formatPlan } from "./change-options.ts";
 import { planForFlags } from "./kubelet-options.ts";
@@ -42,7 +43,12 @@ async function run(options: Options): Promise<void> {
       setTimeout(() => process.exit(), 10 * SECOND).unref();
     });
   }
-  const isWell = await runAgent(files, options, createLog(options.logLevel), stop.signal);
+  const log = createLog(options.logLevel);
+  // A service runs `--once --no-restart` with all its settings before it starts. A timer's units must go on renewing.
+  const isPreStart = options.once && !options.restart;
+  const unused = isPreStart ? [] : [...(options.once ? needingService(options) : []), ...idleSettings(options)];
+  for (const { message, fix } of unused) log.warn({ fix }, message);
+  const isWell = await runAgent(files, options, log, stop.signal);
   if (!isWell && options.once) process.exitCode = 1;
 }
 
@@ -51,7 +57,7 @@ async function preview(files: NodeFiles, options: Options): Promise<void> {
   readExtraAuthorities(files, options.ca);
   const plan = await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
   for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
-  for (const { message, fix } of policyNotices(node, options)) warn(message, fix);
+  for (const { message, fix } of [...idleSettings(options), ...settingNotices(node, options)]) warn(message, fix);
   for (const error of plan.errors) printNotice(error);
   if (plan.errors.length > 0) process.exitCode = 1;
 }

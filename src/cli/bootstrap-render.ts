@@ -1,4 +1,5 @@
 import { dirname, resolve } from "node:path";
+import { certificatesIn } from "../bootstrap/diff.ts";
 import { type ClusterDocument, readDocument } from "../bootstrap/document.ts";
 import { configSecretName, controlPlanePatch } from "../bootstrap/formats.ts";
 import { type Role, roleOf, type Target } from "../bootstrap/inputs.ts";
@@ -13,7 +14,10 @@ import { InputError } from "../input/errors.ts";
 import { decodeText, shellQuote } from "../input/text.ts";
 import { stringAt } from "../input/yaml.ts";
 import { readBytes } from "../node/read-file.ts";
+import { issuersOf } from "../trust/bundle.ts";
+import { type Installed, installedCa, installedLeaf } from "../trust/installed.ts";
 import { type ClusterOptions, openCluster } from "./cluster-options.ts";
+import { reportEnds } from "./ends.ts";
 import { note, warn } from "./terminal.ts";
 
 export interface RenderOptions extends ClusterOptions, Omit<Target, "role"> {
@@ -39,8 +43,10 @@ export async function runRender(options: RenderOptions): Promise<void> {
   const target = { format, role, ignitionVersion };
   const { inputs, warnings, managed } = await readInputs(documentOf(options), target, options);
   for (const warning of warnings) warn(warning);
-  const rendered = render(inputs, target, new Date());
+  const now = new Date();
+  const rendered = render(inputs, target, now);
   for (const warning of rendered.warnings) warn(warning);
+  if (!options.hash) reportEnds(installedBy(rendered.text), now);
   process.stdout.write(options.hash ? `${rendered.hash}\n` : rendered.text);
 
   if (format !== "cluster-api" || options.hash || managed?.user.secret?.name === configSecretName(inputs.name)) return;
@@ -58,6 +64,16 @@ export async function runRender(options: RenderOptions): Promise<void> {
     controlPlanePatch(inputs.name),
   ];
   note(`once these Secrets are applied, point the control plane at the config: ${words.map(shellQuote).join(" ")}`);
+}
+
+/** What a node that boots from this document is given. */
+function installedBy(text: string): Installed[] {
+  const all = certificatesIn({ text, source: "the document" });
+  const fix = "replace it at its source, and render again";
+  return all.map((each) => ({
+    ...(each.isCA ? installedCa(each) : installedLeaf(`the certificate "${each.subject}"`, each, issuersOf(each, all))),
+    fix,
+  }));
 }
 
 /** The document, with the flags that stand for its fields. Their paths start from the working folder. */

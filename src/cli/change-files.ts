@@ -11,7 +11,7 @@ export async function changeFiles<P extends Plan & { readonly graph?: NodeGraph 
   command: string,
   flags: NodeOptions & ChangeFlags,
   planner: (node: NodeGraph) => P,
-): Promise<{ plan: P; outcome: Outcome }> {
+): Promise<{ node: NodeGraph; plan: P; outcome: Outcome }> {
   const files = new NodeFiles(flags.root);
   const read = (): NodeGraph => readNode(files, { certDir: flags.certDir });
   const options = changeOptionsOf(command, flags);
@@ -19,13 +19,14 @@ export async function changeFiles<P extends Plan & { readonly graph?: NodeGraph 
   if (!files.exists(statePath(files))) {
     const node = read();
     const plan = planner(node);
-    if (plan.steps.length === 0) return { plan, outcome: await applyPlan(node, plan, { ...options, dryRun: true }) };
+    if (plan.steps.length === 0)
+      return { node, plan, outcome: await applyPlan(node, plan, { ...options, dryRun: true }) };
   }
   return withNode(files, options, async () => {
     const node = read();
     const plan = planner(node);
     // A file that no process reads is no occasion for the restarts that are owed from before.
     const restart = plan.steps.some(({ action }) => action === "restart") && options.restart;
-    return { plan, outcome: await applyPlan(plan.graph ?? node, plan, { ...options, restart }) };
+    return { node, plan, outcome: await applyPlan(plan.graph ?? node, plan, { ...options, restart }) };
   });
 }

@@ -5,12 +5,16 @@ import { discoverNode, rediscover } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { readBytes } from "../node/read-file.ts";
 import { closeRequests, requestedKeys } from "../node/requests.ts";
+import { type Ending, endNotice } from "../trust/clock.ts";
 import { type Delivery, planImport } from "../trust/import.ts";
+import { afterSteps } from "../trust/plan.ts";
 import { selectNames } from "../trust/selection.ts";
 import { parseCertificates } from "../x509/certificate.ts";
 import { parsePrivateKey } from "../x509/key.ts";
 import type { San } from "../x509/names.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { endFields, installedBy, reportEnds } from "./ends.ts";
+import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption, sanOption } from "./options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
 import { note, type OutputFormat } from "./terminal.ts";
@@ -62,12 +66,19 @@ async function run(sources: readonly string[], options: Options): Promise<void> 
     const outcome = await applyPlan(node, plan, changeOptions);
     if (!options.dryRun) closeRequests(rediscover(node));
     if (plan.renewed.length === 0) note("already installed");
-    printChange(
-      options,
-      plan,
-      outcome,
-      { renewed: renewalResults(plan.renewed, now) },
-      formatRenewals(plan.renewed, now),
+    // A name that an outside CA has added stays out of kubeadm-config: kubeadm would demand it of every joining node.
+    const lost = sansBetween(node, afterSteps(node, plan.steps)).map((change) => ({ ...change, added: [] }));
+    const sans = await recordSans(node, lost, options.dryRun);
+    const installed = installedBy(node, plan);
+    const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
+    printChange(options, plan, outcome, result, formatRenewals(plan.renewed, now));
+    // The table has a certificate's own end, and its chain may end before that.
+    const isInTable = ({ name, end }: Ending): boolean =>
+      plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);
+    reportEnds(
+      installed.filter((each) => !isInTable(each) || endNotice(each, now)),
+      now,
+      sans,
     );
   });
 }

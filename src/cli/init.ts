@@ -8,10 +8,14 @@ import { applyPlan, withNode } from "../node/apply.ts";
 import { readNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { planInit } from "../node/init.ts";
+import { afterStep } from "../node/preview.ts";
 import type { Version } from "../node/static-pod.ts";
+import { installedBetween } from "../trust/installed.ts";
+import type { Notice } from "../trust/plan.ts";
 import type { KeyType } from "../x509/key.ts";
 import { canonicalIp, parseSan, type San } from "../x509/names.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { endFields, reportEnds } from "./ends.ts";
 import {
   addExamples,
   addNodeOptions,
@@ -103,9 +107,23 @@ async function run(options: Options): Promise<void> {
     const node = readNode(files, { certDir: options.certDir, mayBeEmpty: true });
     const version = options.kubernetesVersion ?? node.pods.get("kube-apiserver")?.version;
     const identity = { nodeName, local: { host, port }, shared, sans: options.san ?? [], version };
-    const plan = await planInit(node, { ...options, ...identity, keyType, externalEtcd, now: new Date() });
+    const now = new Date();
+    const plan = await planInit(node, { ...options, ...identity, keyType, externalEtcd, now });
+    const installed = installedBetween(node, plan.steps.reduce(afterStep, node));
     const outcome = await applyPlan(node, plan, changeOptions);
     const rows = plan.items.map(({ name, action, reason }) => [name, reason ? `${action}: ${reason}` : action]);
-    printChange(options, plan, outcome, { items: plan.items }, formatTable(["NAME", "RESULT"], rows));
+    const remarks = { warnings: installed.some(({ name }) => name === "apiserver") ? sanWarnings(options.san) : [] };
+    const result = { items: plan.items, ...endFields(installed, now, remarks) };
+    printChange(options, plan, outcome, result, formatTable(["NAME", "RESULT"], rows));
+    reportEnds(installed, now, remarks);
   });
+}
+
+function sanWarnings(sans: readonly San[] = []): Notice[] {
+  const names = sans.map(({ value }) => value).join(", ");
+  const notice = {
+    message: `kubeadm leaves ${names} out when it makes apiserver anew, unless its configuration has the same names`,
+    fix: "list them under apiServer.certSANs, or give them to kubeadm init with --apiserver-cert-extra-sans",
+  };
+  return sans.length > 0 ? [notice] : [];
 }

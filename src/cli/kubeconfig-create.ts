@@ -9,6 +9,7 @@ import { MAX_BYTES, readBytes } from "../node/read-file.ts";
 import { parseCertificates } from "../x509/certificate.ts";
 import { type KeyType, parsePrivateKey } from "../x509/key.ts";
 import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
+import { reportEnds } from "./ends.ts";
 import { addExamples, addNodeOptions, keyTypeOption, listOption, type NodeOptions, validityOption } from "./options.ts";
 import { warn } from "./terminal.ts";
 import { addTrustOptions } from "./trust-options.ts";
@@ -93,8 +94,9 @@ async function readPair(source: string, keySource: string | undefined, access: C
 async function print(flags: Flags, credential: CreateRequest["credential"]): Promise<void> {
   const given = await readTrustSources(flags, flags);
   const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir });
-  const { text, warnings } = await createKubeconfig(node, { ...flags, given, credential, now: new Date() });
-  for (const { message, fix } of warnings) warn(message, fix);
+  const now = new Date();
+  const { text, installed, warnings } = await createKubeconfig(node, { ...flags, given, credential, now });
+  reportEnds(installed, now, { warnings });
   process.stdout.write(text);
 }
 
@@ -111,6 +113,7 @@ async function runSigned(flags: SigningFlags): Promise<void> {
 
 async function runBootstrap(flags: BootstrapFlags): Promise<void> {
   const { tokenFile, clientCert, clientKey } = flags;
+  if (clientKey !== undefined && clientCert === undefined) warn("--client-key does nothing without --client-cert");
   // The name is not quoted: it may be the token itself.
   const stored = tokenFile === undefined ? undefined : readBytes(tokenFile, MAX_BYTES, "the file of --token-file");
   const token = (stored ? decodeText(stored) : flags.token)?.trim();

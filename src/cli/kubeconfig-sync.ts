@@ -1,11 +1,13 @@
 import type { Command } from "commander";
 import { readTrustSources, type TrustSources } from "../cluster/sources.ts";
 import { planSync, type SyncedEntry } from "../node/kubeconfig-sync.ts";
+import { installedCa } from "../trust/installed.ts";
 import { changeFiles } from "./change-files.ts";
 import { addChangeOptions, type ChangeFlags, printChange } from "./change-options.ts";
 import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
+import { endFields, reportEnds } from "./ends.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "./options.ts";
-import { formatTable, type OutputFormat, warn } from "./terminal.ts";
+import { formatTable, type OutputFormat } from "./terminal.ts";
 import { addTrustOptions } from "./trust-options.ts";
 
 interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
@@ -38,11 +40,17 @@ function describeChange({ changed, added, removed }: SyncedEntry): string {
 
 async function run(paths: readonly string[], flags: Flags): Promise<void> {
   const request = { paths, entries: flags.entry, prune: flags.prune, given: await readTrustSources(flags, flags) };
-  const { plan, outcome } = await changeFiles("kubeconfig sync", flags, (node) => planSync(node, request));
-  const { entries } = plan;
-  const warnings = plan.warnings.map(({ message, fix }) => ({ message, fix }));
+  const { node, plan, outcome } = await changeFiles("kubeconfig sync", flags, (node) => planSync(node, request));
+  const { entries, gained, warnings } = plan;
+  const [now, installed] = [new Date(), gained.map((certificate) => installedCa(certificate, node))];
   const rows = entries.map((each) => [each.path, each.entry, describeChange(each)]);
-  printChange(flags, plan, outcome, { entries, warnings }, formatTable(["FILE", "CLUSTER", "CHANGE"], rows));
-  for (const { message, fix } of warnings) warn(message, fix);
+  printChange(
+    flags,
+    plan,
+    outcome,
+    { entries, ...endFields(installed, now, { warnings }) },
+    formatTable(["FILE", "CLUSTER", "CHANGE"], rows),
+  );
+  reportEnds(installed, now, { warnings });
   if (entries.length === 0) process.exitCode = 1;
 }

@@ -1,10 +1,16 @@
 import { type Command, Option } from "commander";
 import { changeNode } from "../node/apply.ts";
+import type { NodeGraph } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
+import { allOf } from "../trust/model.ts";
+import { afterSteps, type Notice } from "../trust/plan.ts";
 import type { RenewalPlan } from "../trust/renewal.ts";
+import { sanTargets, selectNames } from "../trust/selection.ts";
 import type { KeyType } from "../x509/key.ts";
 import type { San } from "../x509/names.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { endResults, endWarnings, installedBy, reportEnds } from "./ends.ts";
+import { recordSans, sansAsAsked } from "./kubeadm-sans.ts";
 import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import {
   addExamples,
@@ -17,7 +23,7 @@ import {
   validityOption,
 } from "./options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
-import { note, type OutputFormat, printNotice, warn } from "./terminal.ts";
+import { note, type OutputFormat, printNotice } from "./terminal.ts";
 
 interface Options extends NodeOptions, ChangeFlags, KubeletFlags {
   readonly validity: number;
@@ -70,18 +76,50 @@ async function run(names: readonly string[], options: Options, command: Command)
     },
     changeOptionsOf("renew", options),
   );
-  const { renewed, skipped, warnings, errors } = plan;
+  const { renewed, skipped, errors } = plan;
   const repaired = plan.repaired.map(({ material, reason }) => ({
     name: material.name,
     path: material.location.path,
     reason,
   }));
   const recorded = await recordForFlags(node, options);
-  const result = { renewed: renewalResults(renewed, now), repaired, skipped, warnings, errors, ...recorded };
+  const selected = selectNames(node, names);
+  const asked = { addSans: addSan, removeSans: removeSan };
+  const targets = sanTargets(node, selected, asked).map(({ name }) => name);
+  const sans = await recordSans(node, sansAsAsked(afterSteps(node, plan.steps), targets, asked), options.dryRun);
+  const installed = installedBy(node, plan);
+  // The table and the plan's own warnings speak of what was renewed.
+  const others = installed.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
+  const warnings = [...plan.warnings, ...sans.warnings, ...unusedFlags(node, selected, options)];
+  const result = {
+    renewed: renewalResults(renewed, now),
+    repaired,
+    skipped,
+    warnings: [...warnings, ...endWarnings(others, now)],
+    errors,
+    ends: endResults(installed, now),
+    kubeadmSans: sans.kubeadmSans,
+    ...recorded,
+  };
   printChange(options, plan, outcome, result, formatRenewals(renewed, now));
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
-  for (const { message, fix } of warnings) warn(message, fix);
+  reportEnds(others, now, { warnings });
   if (errors.length > 0) process.exitCode = 1;
+}
+
+/** Flags that concern only certificates which the named ones leave out. */
+function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined, options: Options): Notice[] {
+  if (!selected) return [];
+  const copies = allOf(node, "credential").filter(({ copyOf }) => copyOf === "admin.conf");
+  const isLeftOut = (...names: readonly string[]): boolean => !names.some((name) => selected.has(name));
+  return [
+    ...(options.alsoUpdate && isLeftOut("admin.conf", ...copies.map(({ name }) => name))
+      ? [{ message: "--also-update did nothing, as admin.conf is not among the names", fix: "name admin.conf too" }]
+      : []),
+    ...(options.token !== undefined && isLeftOut("kubelet-client", "kubelet.conf")
+      ? [{ message: "--token did nothing, as kubelet is not among the names", fix: "name kubelet too" }]
+      : []),
+  ];
 }
 
 /** What will not be renewed is said before the restarts, which may take minutes. */

@@ -7,7 +7,9 @@ import { planCertificate, planCleanPem, planClientTrust, planSigner } from "../n
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { changeFiles } from "./change-files.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
-import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
+import { endFields, installedBy, reportEnds } from "./ends.ts";
+import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "./options.ts";
+import type { CaStartFlags } from "./repair-ca-start.ts";
 import { note, type OutputFormat, warn } from "./terminal.ts";
 import { addTrustOptions } from "./trust-options.ts";
 
@@ -26,6 +28,12 @@ export function define(command: Command): void {
     "Issue a certificate from the right CA, with the usages that it needs",
     "certificate etcd-peer",
   ).action((name: string, flags: Flags) => repair(flags, (node) => planCertificate(node, name, new Date())));
+  add("ca-start [names...]", "Give a CA that was made under a clock that was ahead an earlier start", "ca-start ca")
+    .option("--new-cert <file>", "the CA as another node has reissued it")
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .action(async (names: string[], flags: CaStartFlags) =>
+      (await import("./repair-ca-start.ts")).repairCaStart(names, flags),
+    );
   add("signer", "Give the controller-manager's signing flags a file with one certificate", "signer").action(
     (flags: Flags) => repair(flags, planSigner),
   );
@@ -49,10 +57,12 @@ async function repair(flags: Flags, planner: (node: NodeGraph) => Plan | Promise
   report(flags, await changeNode(new NodeFiles(flags.root), flags, planner, changeOptionsOf("repair", flags)));
 }
 
-function report(flags: Flags, { plan, outcome }: { plan: Plan; outcome: Outcome }): void {
+function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: Plan; outcome: Outcome }): void {
+  const [now, installed] = [new Date(), installedBy(node, plan)];
   const [write] = plan.steps;
   if (!flags.dryRun) note(write ? describeStep(write) : "there is nothing to repair");
-  printChange(flags, plan, outcome);
+  printChange(flags, plan, outcome, endFields(installed, now));
+  reportEnds(installed, now);
   const changed = plan.steps
     .flatMap((step) => (step.action === "restart" ? Object.entries(step.flags ?? {}) : []))
     .map(([name, value]) => `${name}=${value}`);

@@ -6,7 +6,10 @@ import { NodeFiles } from "../node/files.ts";
 import { listChanges } from "../node/journal.ts";
 import { changeToUndo, planRollback } from "../node/rollback.ts";
 import { statePath } from "../node/state.ts";
+import { afterSteps } from "../trust/plan.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { endFields, installedBy, reportEnds } from "./ends.ts";
+import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "./options.ts";
 import { formatTable, type OutputFormat, printResult, warn } from "./terminal.ts";
 
@@ -37,13 +40,11 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     if (restored.length === 0) throw new KubetrustError(`nothing of change ${change.id} can be put back`);
     const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
     const rows = restored.map((path) => [path, change.id]);
-    printChange(
-      options,
-      plan,
-      outcome,
-      { undoes: change.id, restored, kept },
-      formatTable(["FILE", "FROM BACKUP"], rows),
-    );
+    const [now, installed] = [new Date(), installedBy(node, plan)];
+    const sans = await recordSans(node, sansBetween(node, afterSteps(node, plan.steps)), options.dryRun);
+    const result = { undoes: change.id, restored, kept, ...endFields(installed, now, sans) };
+    printChange(options, plan, outcome, result, formatTable(["FILE", "FROM BACKUP"], rows));
+    reportEnds(installed, now, sans);
   });
 }
 

@@ -1,13 +1,13 @@
 import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import { type Command, Option } from "commander";
+import { idleSettings, needingService, settingNotices } from "../daemon/agent/settings.ts";
 import { readExtraAuthorities } from "../daemon/agent/trust.ts";
 import { InputError } from "../input/errors.ts";
 import { discoverNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { installUnits } from "../node/install-units.ts";
 import { type Schedule, unitsFor } from "../node/units.ts";
-import { policyNotices } from "../trust/policy.ts";
 import { type AgentFlags, addAgentOptions, agentFlagsOf, PATH_SETTINGS } from "./agent-options.ts";
 import { addExamples, outputOption } from "./options.ts";
 import { note, type OutputFormat, printResult, warn } from "./terminal.ts";
@@ -45,13 +45,15 @@ export function define(command: Command): void {
 async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   const files = new NodeFiles(options.root);
   if (options.uninstall) {
+    const unused = [...typed.map(([{ long }]) => long), options.timer && "--timer"];
+    for (const flag of new Set(unused)) if (flag && flag !== "--root") warn(`${flag} does nothing with --uninstall`);
     await installUnits(files, [], note);
     warn("nothing renews this node's certificates now", "give them a long life with: kubetrust renew --validity 1y");
-    return;
+    return printResult(options.output, { units: [], installed: false }, () => "");
   }
-  if (options.timer && options.listen) {
-    throw new InputError("--listen needs an agent that keeps running", { fix: "with --timer, use --textfile" });
-  }
+  const [unfit] = options.timer ? needingService(options) : [];
+  if (unfit) throw new InputError(unfit.message, unfit);
+  for (const { message, fix } of idleSettings(options)) warn(message, fix);
   const launcher = launcherOf();
   const runtime = process.env.KUBETRUST_RUNTIME_DIR;
   const units = unitsFor({
@@ -63,7 +65,7 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   // The running agent puts up with a file that it can't use. Now is the time to refuse one.
   const node = options.install || options.dryRun ? discoverNode(files, options) : undefined;
   if (node) readExtraAuthorities(files, options.ca);
-  for (const { message, fix } of node ? policyNotices(node, options) : []) warn(message, fix);
+  for (const { message, fix } of node ? settingNotices(node, options) : []) warn(message, fix);
   for (const path of launcher.filter((each) => each.includes("/_npx/") || statSync(each).uid !== 0)) {
     const why = path.includes("/_npx/") ? "is in a cache" : "another user can change";
     warn(`the units run ${path} as root, which ${why}`, "install kubetrust as root, and run this again from there");

@@ -12,6 +12,10 @@ export type ArgChanges = Readonly<Record<string, string | null | undefined>>;
 /** `absent`: the cluster has no kubeadm-config, so kubeadm does not manage it. */
 export type ConfigResult = "changed" | "unchanged" | "absent";
 
+interface WriteOptions {
+  readonly dryRun?: boolean | undefined;
+}
+
 const REF = { namespace: "kube-system", name: "kubeadm-config" };
 const SOURCE = `ClusterConfiguration in ${describeObject(CONFIG_MAPS, REF)}`;
 const MAX_ATTEMPTS = 5;
@@ -24,17 +28,26 @@ const SECTIONS: Readonly<Record<Component, readonly string[]>> = {
 };
 
 /** Sets or removes a component's `extraArgs` in the cluster's kubeadm-config, and changes nothing else in it. */
-export async function setExtraArgs(
+export function setExtraArgs(
   client: ApiClient,
   component: Component,
   changes: ArgChanges,
-  { dryRun }: { readonly dryRun?: boolean | undefined } = {},
+  options: WriteOptions = {},
+): Promise<ConfigResult> {
+  return updateConfiguration(client, (text) => withExtraArgs(text, component, changes), options);
+}
+
+/** Replaces the cluster's ClusterConfiguration by what `edit` makes of it, without losing another writer's change. */
+export async function updateConfiguration(
+  client: ApiClient,
+  edit: (text: string) => string,
+  { dryRun }: WriteOptions = {},
 ): Promise<ConfigResult> {
   for (let attempt = 1; ; attempt++) {
     const stored = await client.get<ConfigMap>(CONFIG_MAPS, REF);
     const before = stored?.data?.ClusterConfiguration;
     if (!stored || before === undefined) return "absent";
-    const after = withExtraArgs(before, component, changes);
+    const after = edit(before);
     if (after === before) return "unchanged";
     const { resourceVersion } = stored.metadata;
     const patch = { metadata: { resourceVersion }, data: { ClusterConfiguration: after } };
@@ -47,10 +60,16 @@ export async function setExtraArgs(
   }
 }
 
+/** `text` with what `edit` does to its ClusterConfiguration. Comments and layout stay. */
+export function editConfiguration(text: string, edit: (config: Mapping) => void): string {
+  return editYaml(text, SOURCE, (config) => {
+    if (config.kind === "ClusterConfiguration") edit(config);
+  });
+}
+
 /** A ClusterConfiguration with these changes. Its `extraArgs` are a map up to v1beta3, and a list from v1beta4. */
 export function withExtraArgs(text: string, component: Component, changes: ArgChanges): string {
-  return editYaml(text, SOURCE, (config) => {
-    if (config.kind !== "ClusterConfiguration") return;
+  return editConfiguration(text, (config) => {
     if (component === "etcd" && valueAt(config, "etcd", "external")) return;
     const path = SECTIONS[component];
     const takesMap = /\/v1beta[123]$/.test(stringAt(config, "apiVersion") ?? "");
@@ -61,16 +80,19 @@ export function withExtraArgs(text: string, component: Component, changes: ArgCh
     const after = Array.isArray(before) ? changedList(before, changes) : changedMap(before, changes);
     const [had, has] = [before, after].map((args) => Object.keys(args).length > 0);
     if (!had && !has) return;
-    const section = path.reduce(sectionOf, config);
+    const section = sectionAt(config, path);
     if (has) section.extraArgs = after;
     else delete section.extraArgs;
   });
 }
 
-function sectionOf(parent: Mapping, key: string): Mapping {
-  const section = isMapping(parent[key]) ? parent[key] : {};
-  parent[key] = section;
-  return section;
+/** The mapping at `path`, which is made if it is not there. */
+export function sectionAt(config: Mapping, path: readonly string[]): Mapping {
+  return path.reduce((parent: Mapping, key) => {
+    const section = isMapping(parent[key]) ? parent[key] : {};
+    parent[key] = section;
+    return section;
+  }, config);
 }
 
 function changedMap(args: Mapping, changes: ArgChanges): Mapping {

@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { KubetrustError } from "../input/errors.ts";
 import { formatServer } from "../kubeconfig/read.ts";
 import { formatKubeconfig } from "../kubeconfig/write.ts";
+import { requireSoundClock } from "../trust/clock.ts";
 import { issue, selfSign } from "../trust/issuing.ts";
 import { type Authority, allOf, type Credential, find, type Material } from "../trust/model.ts";
 import { type FileWrite, type Plan, restartsFor } from "../trust/plan.ts";
@@ -67,6 +68,7 @@ export async function planInit(node: NodeGraph, request: InitRequest): Promise<I
   ]);
   const materials = parts.flatMap((part) => part.materials ?? []);
   const files = parts.flatMap((part) => part.files ?? []);
+  if (materials.length + files.length > 0) requireSoundClock(node, request.now);
   const replaced = parts.filter(({ action }) => action === "replaced").map(({ name }) => name);
   const write = { action: "write", materials, files, reason: "missing or not valid" } as const;
   return {

@@ -5,6 +5,7 @@ import { InputError } from "../input/errors.ts";
 import { parseServer } from "../kubeconfig/read.ts";
 import { formatKubeconfig } from "../kubeconfig/write.ts";
 import { issuersOf } from "../trust/bundle.ts";
+import { type Installed, installedCa, installedLeaf } from "../trust/installed.ts";
 import { type Issuer, issue } from "../trust/issuing.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
 import { find } from "../trust/model.ts";
@@ -55,7 +56,7 @@ interface Held {
 export async function createKubeconfig(
   machine: NodeGraph,
   request: CreateRequest,
-): Promise<{ text: string; warnings: Notice[] }> {
+): Promise<{ text: string; installed: Installed[]; warnings: Notice[] }> {
   const { clusterName, given, credential, now } = request;
   const node = isForeign(machine, given) ? undefined : machine;
   const trust = clusterTrust(machine, given);
@@ -82,8 +83,9 @@ export async function createKubeconfig(
     tlsServerName,
     authorities: formatCertificates(authorities),
   };
+  const installed = authorities.map((each) => installedCa(each, node));
   if ("token" in credential)
-    return { text: formatKubeconfig({ ...base, userName: "kubelet-bootstrap", credential }), warnings };
+    return { text: formatKubeconfig({ ...base, userName: "kubelet-bootstrap", credential }), installed, warnings };
 
   const { certificate, chain, key } =
     "pair" in credential ? clientOf(credential.pair) : await signClient(node, credential, now, warnings);
@@ -94,6 +96,14 @@ export async function createKubeconfig(
   const pem = { certificate: formatCertificates([certificate, ...chain]), key: formatPrivateKey(key) };
   return {
     text: formatKubeconfig({ ...base, userName: detailsOf(certificate).commonName || "client", credential: pem }),
+    installed: [
+      installedLeaf(
+        "the client certificate",
+        certificate,
+        issuersOf(certificate, [...chain, ...roots, ...authorities]),
+      ),
+      ...installed,
+    ],
     warnings,
   };
 }

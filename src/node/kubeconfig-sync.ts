@@ -2,7 +2,7 @@
 import { InputError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
 import { type ClusterEntry, type PemField, parseKubeconfig, verifiedName } from "../kubeconfig/read.ts";
-import { canonicalBundle, missingFrom } from "../trust/bundle.ts";
+import { canonicalBundle, distinct, missingFrom } from "../trust/bundle.ts";
 import { linkFaults } from "../trust/links.ts";
 import { type Bundle, find, withMaterials } from "../trust/model.ts";
 import type { Notice, Plan, Step } from "../trust/plan.ts";
@@ -36,6 +36,8 @@ export interface SyncPlan extends Plan {
   /** The node with the entries and their links, for the plan check. */
   readonly graph: NodeGraph;
   readonly entries: readonly SyncedEntry[];
+  /** The CAs that any entry gains. */
+  readonly gained: readonly Certificate[];
   readonly warnings: readonly Notice[];
 }
 
@@ -71,6 +73,7 @@ export function planSync(node: NodeGraph, request: SyncRequest): SyncPlan {
   const warnings: Notice[] = request.paths.length > 0 ? [] : unreadKubeconfigs(node);
   const entries: SyncedEntry[] = [];
   const materials: Bundle[] = [];
+  const gained: Certificate[] = [];
   const readers = new Set<string | undefined>();
   let graph = node;
 
@@ -99,6 +102,7 @@ export function planSync(node: NodeGraph, request: SyncRequest): SyncPlan {
     const bundle: Bundle = { kind: "bundle", name, location: { path, entry: cluster.name }, certificates };
     if (removed.length > 0) graph = withCheckedLink(graph, entry, bundle, given);
     materials.push(bundle);
+    gained.push(...added);
     readers.add(client?.consumer);
   }
 
@@ -106,7 +110,13 @@ export function planSync(node: NodeGraph, request: SyncRequest): SyncPlan {
     .filter(({ name }) => readers.has(name))
     .map(({ name }): Step => ({ action: "restart", consumer: name, reason: "it does not reload its kubeconfig" }));
   const write: Step = { action: "write", materials, reason: "every client trusts the same CAs" };
-  return { steps: materials.length > 0 ? [write, ...restarts] : [], graph, entries, warnings };
+  return {
+    steps: materials.length > 0 ? [write, ...restarts] : [],
+    graph,
+    entries,
+    gained: distinct(gained),
+    warnings,
+  };
 }
 
 const subjects = (certificates: readonly Certificate[]): string[] => certificates.map(({ subject }) => subject);

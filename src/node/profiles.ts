@@ -1,11 +1,13 @@
 // The subjects and names that kubeadm gives a new node's certificates.
-import { InputError } from "../input/errors.ts";
-import type { Endpoint } from "../kubeconfig/read.ts";
+import { InputError, KubetrustError } from "../input/errors.ts";
+import { type Endpoint, parseServer } from "../kubeconfig/read.ts";
 import type { LeafProfile } from "../x509/identity.ts";
 import { firstAddress, parseSan, type San } from "../x509/names.ts";
+import type { NodeGraph } from "./discover.ts";
+import { nodeNameOf } from "./kubelet-identity.ts";
 import type { AuthorityName, LeafName } from "./layout.ts";
 import { isAtLeast } from "./reload.ts";
-import type { Version } from "./static-pod.ts";
+import { flagOf, type Version } from "./static-pod.ts";
 
 export interface NodeIdentity {
   readonly nodeName: string;
@@ -63,6 +65,28 @@ export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfi
     "etcd-server": etcd,
     "front-proxy-client": client("front-proxy-client"),
   };
+}
+
+/** The names that kubeadm gives a certificate of this node whatever its configuration lists, as far as the files tell. */
+export function builtInSans(node: NodeGraph, leaf: string): San[] {
+  const api = node.pods.get("kube-apiserver");
+  const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;
+  const issuer = URL.parse(flagOf(api, "service-account-issuer") ?? "")?.hostname;
+  try {
+    const profiles: Partial<Record<string, LeafProfile>> = leafProfiles({
+      nodeName: nodeNameOf(node),
+      local: { host: flagOf(api, "advertise-address") ?? "127.0.0.1", port: 0 },
+      shared: server === undefined ? undefined : parseServer(server),
+      serviceCidr: flagOf(api, "service-cluster-ip-range") ?? "10.96.0.0/12",
+      dnsDomain: /^kubernetes\.default\.svc\.(.+)$/.exec(issuer ?? "")?.[1] ?? "cluster.local",
+      sans: [],
+      version: api?.version,
+    });
+    return [...(profiles[leaf]?.sans ?? [])];
+  } catch (error) {
+    if (error instanceof KubetrustError) return [];
+    throw error;
+  }
 }
 
 export interface KubeconfigProfile extends LeafProfile {

@@ -3,6 +3,7 @@ import { basename, dirname, join } from "node:path";
 import { YEAR } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
+import { requireSoundClock } from "../trust/clock.ts";
 import { issue } from "../trust/issuing.ts";
 import { allOf, find, type Material } from "../trust/model.ts";
 import { type FileWrite, type Plan, restartsFor, type Step } from "../trust/plan.ts";
@@ -159,6 +160,7 @@ export async function planCertificate(node: NodeGraph, name: string, now: Date):
   const usages =
     name === "etcd-server" ? (["server", "client"] as const) : [...new Set(needed.length > 0 ? needed : had)];
   const identity = { ...leafIdentity({ commonName: name, usages }), rawSubject, alternativeNames };
+  requireSoundClock(node, now);
   const key = await nextKey(node, credential, {});
   const certificate = issue({ identity, key, validity: YEAR, now }, authority);
   const chain = chainFor(certificate, credential.chain, authority, now);

@@ -1,5 +1,6 @@
 // Certificate requests for an external CA. A request's key waits in the state folder until its certificate is imported.
 import type { KeyObject } from "node:crypto";
+import { InputError } from "../input/errors.ts";
 import { allOf, type Credential } from "../trust/model.ts";
 import { type KeyChoice, nextKey } from "../trust/reissue.ts";
 import { type SanChanges, sanTargets, selectNames } from "../trust/selection.ts";
@@ -51,6 +52,12 @@ export async function makeRequests(
   const credentials = allOf(node, "credential").filter(({ copyOf }) => !copyOf);
   const from = (renewer: string): Credential[] => credentials.filter((each) => each.renewer === renewer);
   const usual = from(from("external").length > 0 ? "external" : "kubetrust");
+  const left = names ? undefined : targets.find((target) => !usual.includes(target));
+  if (left) {
+    throw new InputError(`the names would change in ${left.name}, which is not among the certificates asked for`, {
+      fix: "name the certificate that is to have them",
+    });
+  }
   const waiting = requestedKeys(node);
   const made = await Promise.all(
     (names ? credentials.filter(({ name }) => names.has(name)) : usual).map(async (credential) => {

@@ -103,10 +103,18 @@ export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
   });
   const early = credentials.filter((each) => 3 * (intervalOf(policy, each) ?? 0) > 2 * lifetimeOf(graph, policy, each));
   const external = allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "external" && !copyOf);
+  const unused = Object.keys(policy.lifetimes ?? {}).flatMap((name): Notice[] => {
+    if (credentials.some((each) => each.name === name)) return [];
+    const renewer = find(graph, "credential", name)?.renewer;
+    const cause = renewer ? "the agent does not renew it when it is due" : "this node has no such certificate";
+    const fix = renewer === "kubelet" ? "set the kubelets' lifetime with --kubelet-validity" : "see kubetrust status";
+    return [{ message: `the lifetime of ${name} does nothing here: ${cause}`, fix }];
+  });
   const about = (some: readonly Credential[], message: string, fix?: string): Notice[] =>
     some.length > 0 ? [{ message: `${message}: ${some.map(({ name }) => name).join(", ")}`, fix }] : [];
   return [
     ...raised,
+    ...unused,
     ...about(early, `renewed at two thirds of the lifetime, sooner than every ${formatDuration(every)}`),
     ...about(external, "not renewed, because no CA with its key on this node signs them", "kubetrust csr"),
   ];

@@ -79,10 +79,13 @@ test("what the user typed stays one word for systemd, and paths become absolute"
 
 test("settings that could not work are refused before anything is installed", async () => {
   const node = stock.clone();
+  node.write("/etc/kubetrust/agent.yaml", "caRotation: true\n");
   for (const [pattern, ...args] of [
     [/would let certificates lapse/, "--every", "7d", "--validity", "6h"],
     [/timer is too coarse/, "--timer", "--validity", "5m"],
     [/use --textfile/, "--timer", "--listen", ":9793"],
+    [/--ca-rotation needs an agent that keeps running/, "--timer", "--ca-rotation"],
+    [/--ca-rotation needs an agent that keeps running/, "--timer", "--config", "/etc/kubetrust/agent.yaml"],
     [/\/absent does not exist/, "--also-update", "/absent"],
     [/cannot read \/absent/, "--ca", "/absent"],
   ]) {
@@ -91,6 +94,23 @@ test("settings that could not work are refused before anything is installed", as
     assert.match(stderr, pattern);
   }
   assert.deepEqual([node.exists(SERVICE), node.systemctlCalls], [false, []]);
+});
+
+test("a setting that would do nothing is named, and an installed timer with one still renews", async () => {
+  const node = stock.clone();
+  for (const [pattern, ...args] of [
+    [/--restart-command does nothing with --no-restart/, "--no-restart", "--restart-command", "true"],
+    [/lifetime of sni:api.crt does nothing here: this node has no such/, "--dry-run", "--lifetime", "sni:api.crt=1h"],
+    [/lifetime of kubelet.conf does nothing.*\n.*--kubelet-validity/, "--dry-run", "--lifetime", "kubelet.conf=1h"],
+    [/--every does nothing with --uninstall/, "--uninstall", "--every", "2h"],
+  ]) {
+    assert.match((await node.kubetrust(["schedule", ...args])).stderr, pattern);
+  }
+  const timer = await node.kubetrust(["agent", "--once", "--ca-rotation", ...SETTINGS]);
+  assert.match(timer.stderr, /"level":"warn".*--ca-rotation needs an agent that keeps running/);
+  assert.ok(timeLeft(node, "apiserver") <= 6 * 3_600_000);
+  const preStart = await node.kubetrust(["agent", "--once", "--no-restart", "--ca-rotation", ...SETTINGS]);
+  assert.doesNotMatch(preStart.stderr, /needs an agent/);
 });
 
 test("under --root the files are written for that node, and systemd is left alone", async () => {

@@ -4,11 +4,12 @@ import { KubetrustError } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { allOf } from "../../trust/model.ts";
-import { governed, OVERLONG, policyNotices, renewalTime, requestFor } from "../../trust/policy.ts";
+import { governed, OVERLONG, renewalTime, requestFor } from "../../trust/policy.ts";
 import type { RenewalPlan } from "../../trust/renewal.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
 import { createTeller } from "./notices.ts";
 import { Repairs } from "./repairs.ts";
+import { settingNotices } from "./settings.ts";
 
 /** At boot the kubelet waits for this, and systemd gives it 90 seconds. */
 const CSR_WAIT = 30 * SECOND;
@@ -45,7 +46,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
 
     const [{ graph }, now] = [node, new Date()];
     // That the cluster will stop unless renewal runs again is no news here.
-    tell([...policyNotices(graph, settings), ...plan.warnings.filter(({ fix }) => !fix?.includes("schedule"))]);
+    tell([...settingNotices(graph, settings), ...plan.warnings.filter(({ fix }) => !fix?.includes("schedule"))]);
     const [error, ...others] = [...plan.errors, ...node.lostCopies];
     if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
     const left = overlong(graph, now);

@@ -1,0 +1,66 @@
+// `repair ca-start`: the way out after a rotation, an extension or `init` ran under a clock that was ahead.
+import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
+import { editClusterInfo } from "../cluster/rotation/copies.ts";
+import { KubetrustError, messageOf } from "../input/errors.ts";
+import { changeNode } from "../node/apply.ts";
+import { type CaStartPlan, planCaStart, withEarlierStarts } from "../node/ca-start.ts";
+import { type NodeGraph, rediscover } from "../node/discover.ts";
+import { NodeFiles } from "../node/files.ts";
+import { readBytes } from "../node/read-file.ts";
+import { authorityOf } from "../node/rotation/start.ts";
+import { readRotation } from "../node/rotation/state.ts";
+import { installedBetween } from "../trust/installed.ts";
+import { allOf, withMaterials } from "../trust/model.ts";
+import { afterSteps } from "../trust/plan.ts";
+import { parseCertificates } from "../x509/certificate.ts";
+import { type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
+import { endFields, reportEnds } from "./ends.ts";
+import type { NodeOptions } from "./options.ts";
+import { note, type OutputFormat, warn } from "./terminal.ts";
+
+export interface CaStartFlags extends NodeOptions, ChangeFlags {
+  readonly newCert?: string;
+  readonly alsoUpdate?: string[];
+  readonly output: OutputFormat;
+}
+
+export async function repairCaStart(names: readonly string[], flags: CaStartFlags): Promise<void> {
+  const source = flags.newCert;
+  const brought =
+    source === undefined ? undefined : { source, certificates: parseCertificates(readBytes(source), source) };
+  const planner = (node: NodeGraph): Promise<CaStartPlan> => {
+    if (readRotation(node.files)) {
+      throw new KubetrustError("a rotation is under way, and it would put the present certificates back", {
+        fix: "if a clock that was ahead made its new CA, go back with: kubetrust rotate-ca --abort",
+      });
+    }
+    const named = names.length > 0 ? names.map((name) => authorityOf(node, name)) : allOf(node, "authority");
+    return planCaStart(node, named, { brought, now: new Date() });
+  };
+  const files = new NodeFiles(flags.root);
+  const { node, plan, outcome } = await changeNode(files, flags, planner, changeOptionsOf("repair", flags));
+  const now = new Date();
+  const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));
+  const warnings = [...plan.warnings, ...(plan.steps.length > 0 && node.apiServer ? [OTHER_COPIES] : [])];
+  if (plan.steps.length === 0 && !flags.dryRun) note("there is nothing to repair");
+  printChange(flags, plan, outcome, endFields(installed, now, { warnings }));
+  reportEnds(installed, now, { warnings });
+  if (!flags.dryRun && node.apiServer && !node.isDetached) await updateClusterInfo(rediscover(node), plan);
+}
+
+const OTHER_COPIES = {
+  message:
+    "every other copy of the CA is still not valid: on other nodes, in kubeconfigs elsewhere, and in running pods",
+  fix: "copy the CA's certificate to each node for kubetrust repair ca-start NAME --new-cert FILE, and restart those pods",
+};
+
+/** Joining nodes take the cluster CA from there. */
+async function updateClusterInfo(node: NodeGraph, { authorities }: CaStartPlan): Promise<void> {
+  const ca = authorities.find(({ name }) => name === "ca");
+  if (!ca || (await hasNeverRun(node))) return;
+  await withApi(node, (client) =>
+    editClusterInfo(client, (held) => withEarlierStarts(held, [ca.certificate, ...ca.chain], new Date())),
+  ).catch((error: unknown) =>
+    warn(`cluster-info was not updated: ${messageOf(error)}`, "once the API server is up, run this again"),
+  );
+}
