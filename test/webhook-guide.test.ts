@@ -20,6 +20,7 @@ import {
   startRequestLoop,
   until,
 } from "./harness/lab.ts";
+import { deleteSecret } from "./harness/secrets.ts";
 import { routeService, serviceAccountKubeconfig, startWebhookPod } from "./harness/webhook.ts";
 
 const node = await createNode();
@@ -41,6 +42,12 @@ test("the guide works word for word", async (t) => {
   const output = (heading) => blocks.findLast((block) => block.heading === heading);
   assert.ok(pod.calls.AdmissionReview >= 2);
   assert.match(output("Check it").stdout, /is valid until .* for 1 target/);
+  const { items } = await client.list(SECRETS, { namespace: "policy" });
+  assert.deepEqual(
+    items.map(({ metadata }) => metadata.annotations),
+    [undefined, undefined],
+    "no copy of a key",
+  );
   assert.match(output("Upgrade").stderr, /are reused/);
   assert.match(output("Replace the CA").stdout, /to drop the old CA/);
 });
@@ -68,7 +75,7 @@ test("the example operator starts from nothing under its own ServiceAccount, and
   const served = () => servedCertificate(address, 9443, "widget-webhook.widgets.svc");
   const ref = { namespace: "widgets", name: "manager-serving-cert" };
   const before = await served();
-  await client.delete(SECRETS, ref);
+  await deleteSecret(client, ref);
   const renewed = await until(
     async () => certificatesIn((await client.get(SECRETS, ref)).data["tls.crt"])[0],
     "a new Secret",

@@ -11,11 +11,13 @@ import { certificatesIn } from "../src/trust/webhook-secrets.ts";
 import { webhookSettings } from "../src/trust/webhook-settings.ts";
 import { targetsOf } from "../src/trust/webhook-targets.ts";
 import { kubetrust, ok, scratch } from "./harness/lab.ts";
+import { makeAuthority } from "./harness/pki.ts";
 import {
   apiService,
   configuration,
   convertingCrd,
   INJECT,
+  pairAt,
   SECRET_NAME,
   serviceObject,
 } from "./harness/webhook-objects.ts";
@@ -164,6 +166,29 @@ test("a placeholder Secret is filled in where it stands", async () => {
     [metadata, stringData, Object.keys(data)],
     [placeholder.metadata, undefined, ["ca.crt", "tls.crt", "tls.key"]],
   );
+});
+
+test("a corporate CA in the manifests signs and passes unchanged, whatever was installed before", async () => {
+  writeFileSync(join(home, "own.yaml"), await ok(install(stream(hook))));
+  const ca = makeAuthority("corporate", { notAfter: later(new Date(), DAY) });
+  const given = {
+    apiVersion: "v1",
+    kind: "Secret",
+    metadata: { name: "webhook-serving-ca" },
+    stringData: pairAt("tls", ca),
+  };
+  for (const flags of [[], ["--reuse", "own.yaml"]]) {
+    const { stdout, stderr } = await install(stream(hook, given), ...flags);
+    assert.deepEqual(secretsOf(stdout)[1], given);
+    assert.ok(certificatesIn(bundlesOf(stdout)[0])[0].equals(ca.certificate));
+    assert.match(stderr, /warning: the CA in Secret ns\/webhook-serving-ca ends at/);
+  }
+  // Without that Secret, a new CA would overwrite it when the output is applied.
+  const [serving] = secretsOf(await ok(install(stream(hook, given))));
+  writeFileSync(join(home, "serving.yaml"), stream(serving));
+  const { status, stdout, stderr } = await install(stream(hook), "--reuse", "serving.yaml");
+  assert.deepEqual([status, stdout], [1, ""]);
+  assert.match(stderr, /held a CA that kubetrust did not make/);
 });
 
 test("cert-manager's target is left alone, and what loses service-ca is named", async () => {

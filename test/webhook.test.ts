@@ -18,9 +18,11 @@ import {
 } from "../src/cluster/resources.ts";
 import { listTargets, reconcileWebhook } from "../src/cluster/webhook.ts";
 import { keepWebhook } from "../src/daemon/webhook.ts";
+import { DAY, later, YEAR } from "../src/input/duration.ts";
+import { planWebhook, secretAfter } from "../src/trust/webhook-plan.ts";
 import { certificatesIn } from "../src/trust/webhook-secrets.ts";
 import { webhookSettings } from "../src/trust/webhook-settings.ts";
-import { formatPrivateKey } from "../src/x509/key.ts";
+import { formatPrivateKey, keyId } from "../src/x509/key.ts";
 import {
   API_ONLY,
   createNode,
@@ -34,6 +36,7 @@ import {
   until,
 } from "./harness/lab.ts";
 import { makeAuthority, makeCredential } from "./harness/pki.ts";
+import { deleteSecret, patchSecret } from "./harness/secrets.ts";
 import { routeService, serviceAccountKubeconfig, startWebhookPod } from "./harness/webhook.ts";
 import {
   apiService,
@@ -41,7 +44,9 @@ import {
   configuration,
   convertingCrd,
   INJECT,
+  pairAt,
   SECRET_NAME,
+  secretObject,
   serviceObject,
 } from "./harness/webhook-objects.ts";
 
@@ -115,7 +120,7 @@ async function setUp(namespace, annotations?) {
   return lab;
 }
 
-const apply = (stdin) => ok(node.kubectl(["apply", "-f", "-"], { stdin }));
+const apply = (stdin) => ok(node.kubectl(["apply", "--server-side", "--force-conflicts", "-f", "-"], { stdin }));
 const issuers = (pod) => new Set(pod.served.map(({ issuer }) => issuer));
 
 describe("under a loop of calls", { concurrency: true }, () => {
@@ -248,6 +253,211 @@ describe("under a loop of calls", { concurrency: true }, () => {
   });
 });
 
+describe("what kubetrust did not make", { concurrency: true }, () => {
+  const root = makeAuthority("Corporate Root");
+  const policy = makeAuthority("Corporate Policy", { issuer: root });
+  const aged = { notBefore: later(new Date(), -4 * YEAR), notAfter: later(new Date(), YEAR) };
+  const layouts = {
+    "ca-layout": (ca) => pairAt("ca", ca, policy, root),
+    "tls-layout": (ca) => ({ ...pairAt("tls", ca, policy), "ca.crt": root.certificate.pem }),
+    "no-root": (ca) => pairAt("tls", ca),
+  };
+  for (const [namespace, layout] of Object.entries(layouts)) {
+    test(`a corporate intermediate with a fifth of its life left signs, and is never written: ${namespace}`, async (t) => {
+      const lab = await setUp(namespace);
+      const issuing = makeAuthority("Corporate Issuing", { issuer: policy, ...aged });
+      const hook = configuration("Validating", namespace, namespace, [{ service: lab.service }]);
+      await lab.create(secretObject(namespace, "corp", layout(issuing)), hook);
+      const before = await lab.secret("corp");
+      const { status, stderr } = await lab.ensure("--ca-secret", "corp", "--ca-validity", "30d");
+      assert.equal(status, 0, stderr);
+      assert.match(stderr, /warning: the CA in Secret .*corp ends at .*does not replace a CA that it did not make/);
+      const pod = await lab.pod(t);
+      assert.ok(pod.served[0].isSignedBy(issuing.certificate));
+      const output = await ok(lab.install([hook], "--ca-secret", "corp"));
+      assert.ok(!output.includes(base64(formatPrivateKey(issuing.key))));
+      await apply(output);
+      assert.deepEqual(JSON.parse(await ok(lab.ensure("--ca-secret", "corp", "-o", "json"))).changes, []);
+      assert.deepEqual(await lab.secret("corp"), before);
+    });
+  }
+
+  test("a CA that is stored over kubetrust's own is followed with no failed call, and stays", async (t) => {
+    const lab = await setUp("swapped");
+    await lab.create(configuration("Validating", "swapped", "swapped", [{ service: lab.service }]));
+    const renewer = lab.watch(t, "--grace", "4s");
+    const pod = await lab.pod(t, { lag: 1000 });
+    const loop = await startRequestLoop(node, { call: () => lab.admission, interval: 200 });
+    const issuing = makeAuthority("Corporate Issuing", { issuer: root, ...aged });
+    const { data, metadata } = secretObject("swapped", CA, pairAt("ca", issuing, root));
+    const stored = await patchSecret(client, metadata, { data });
+    await until(async () => (await lab.targets())[0].caBundle === base64(root.certificate.pem), "the root alone");
+    await loop.more(3);
+    assert.deepEqual([(await loop.stop()).failures, pod.served.at(-1).issuer], [[], "CN=Corporate Issuing"]);
+    assert.deepEqual(await lab.secret(CA), stored);
+    assert.equal(renewer.stderr.match(/"level":"warn".*did not make/g).length, 1);
+    await deleteSecret(client, metadata);
+    await renewer.printed(/is not found, and it held a CA that kubetrust did not make/);
+    assert.equal(await lab.secret(CA), undefined);
+  });
+
+  test("a take-over of a Secret that serves another Service is refused before any write", async (t) => {
+    const lab = await setUp("neighbour");
+    const certgen = (name, ca, sans) => {
+      const { certificate, key } = makeCredential("certgen", ca, { sans });
+      const texts = { ca: ca.certificate.pem, cert: certificate.pem, key: formatPrivateKey(key) };
+      return secretObject("neighbour", name, texts);
+    };
+    const ca = makeAuthority("certgen");
+    const caBundle = base64(ca.certificate.pem);
+    await lab.create(
+      certgen("alone", ca, ["hook.neighbour.svc"]),
+      certgen("shared", ca, ["hook.neighbour.svc", "b.neighbour.svc"]),
+      configuration("Validating", "neighbour", "neighbour", [{ service: lab.service, caBundle }]),
+      configuration("Validating", "neighbour-b", "nowhere", [{ service: { ...lab.service, name: "b" }, caBundle }]),
+    );
+    const everything = async () => [
+      (await client.list(SECRETS, { namespace: "neighbour" })).items,
+      await client.get(VALIDATING_WEBHOOKS, { name: "neighbour-b" }),
+      await lab.targets(),
+    ];
+    const before = await everything();
+    for (const [secret, cause] of [
+      ["alone", /holds a certificate for hook.neighbour.svc, not for the Service neighbour\/b/],
+      ["shared", /also serves hook.neighbour.svc, for ValidatingWebhookConfiguration neighbour/],
+    ]) {
+      const { status, stderr } = await lab.ensure("--take-over", "--service", "b", "--secret", secret);
+      assert.deepEqual([status, await everything()], [1, before]);
+      assert.match(stderr, cause);
+    }
+    await lab.pod(t, { secret: "alone", keys: ["cert", "key"] });
+  });
+
+  test("a foreign CA stays while the server presents its certificate, and goes once it does not", async (t) => {
+    const lab = await setUp("elsewhere");
+    const ca = makeAuthority("theirs");
+    const theirs = [{ service: lab.service, caBundle: base64(ca.certificate.pem) }];
+    await lab.create(
+      secretObject("elsewhere", "x", pairAt("tls", makeCredential("hook", ca, { sans: ["hook.elsewhere.svc"] }))),
+      configuration("Validating", "elsewhere", "elsewhere", theirs),
+    );
+    const pod = await lab.pod(t, { secret: "x" });
+    const loop = await startRequestLoop(node, { call: () => lab.admission, interval: 200 });
+    const ensure = async (...more) => JSON.parse(await ok(lab.ensure("--grace", "1s", "-o", "json", ...more)));
+    const isTrusted = async () =>
+      certificatesIn((await lab.targets())[0].caBundle).some((each) => each.equals(ca.certificate));
+    const { nextRun } = await ensure();
+    await until(() => Date.now() > Date.parse(nextRun) + 1000, "the grace period to pass");
+    // What is seen counts for more than the user's word.
+    const { problems } = await ensure("--drop-foreign-cas");
+    assert.deepEqual([problems.map(({ code }) => code), await isTrusted()], [["ca-kept"], true]);
+    await loop.more(3);
+    assert.deepEqual((await loop.stop()).failures, []);
+
+    pod.stop();
+    const moved = await lab.pod(t);
+    const renewer = lab.watch(t, "--grace", "1s");
+    await lab.settled();
+    await renewer.stop();
+
+    // The manifests come back with the first certificate, now that kubetrust has a CA already.
+    moved.stop();
+    await client.jsonPatch(VALIDATING_WEBHOOKS, { name: "elsewhere" }, [
+      { op: "add", path: "/webhooks/0/clientConfig/caBundle", value: theirs[0].caBundle },
+    ]);
+    await lab.pod(t, { secret: "x" });
+    await ensure();
+    assert.ok(await isTrusted());
+  });
+
+  test("no method of the client loses a private key that the caller has not named", async () => {
+    const lab = await setUp("guarded");
+    const ca = makeAuthority();
+    const kubeconfig = `users:\n- user:\n    client-key-data: ${base64(formatPrivateKey(ca.key))}\n`;
+    const encrypted = ca.key.export({ type: "pkcs8", format: "pem", cipher: "aes-128-cbc", passphrase: "x" });
+    for (const [name, text] of Object.entries({ plain: formatPrivateKey(ca.key), kubeconfig, encrypted })) {
+      const stored = await client.apply(SECRETS, secretObject("guarded", name, { value: text }));
+      const ref = { namespace: "guarded", name };
+      for (const write of [
+        () => client.replace(SECRETS, { ...stored, data: {} }),
+        () => client.replace(SECRETS, { metadata: ref, stringData: { value: "other" } }),
+        () => client.mergePatch(SECRETS, ref, { data: { value: null } }),
+        () => client.jsonPatch(SECRETS, ref, [{ op: "remove", path: "/data" }]),
+        () => client.apply(SECRETS, { metadata: ref, stringData: { value: "other" } }),
+        () => client.delete(SECRETS, ref),
+      ]) {
+        await assert.rejects(write(), /holds a private key in value, which this change would destroy/);
+      }
+      assert.deepEqual(await lab.secret(name), stored);
+    }
+    const ref = { namespace: "guarded", name: "plain" };
+    const { data } = await lab.secret("plain");
+    await client.mergePatch(SECRETS, ref, { data: { value: null, moved: data.value } });
+    assert.equal(await client.delete(SECRETS, ref, { discards: [keyId(ca.key)] }), true);
+    assert.equal(await client.delete(SECRETS, ref), false);
+
+    // A key that arrives between the guard's look and the write is not lost either.
+    await lab.create(secretObject("guarded", "late", { value: "none" }));
+    const late = { namespace: "guarded", name: "late" };
+    const racing = intercepted(async ({ method }) => {
+      if (method === "DELETE") await patchSecret(client, late, { data });
+    });
+    await assert.rejects(racing.delete(SECRETS, late), { status: 409 });
+  });
+});
+
+test("a certificate is not stored once the CA or a target that its plan read has changed", async () => {
+  const lab = await setUp("assumed");
+  await lab.create(configuration("Validating", "assumed", "nowhere", [{ service: lab.service }]));
+  const settings = webhookSettings({ namespace: "assumed", service: "hook", grace: 1000 });
+  const pass = async (own = client, targets = undefined) =>
+    reconcileWebhook(own, settings, { targets: targets ?? (await lab.targets()) });
+  const first = await pass();
+  const [{ caBundle }] = await lab.targets();
+
+  // A cache says that the target has the new CA, which it has lost during the wait.
+  await deleteSecret(client, { namespace: "assumed", name: CA });
+  const { next } = await pass();
+  const cached = await lab.targets();
+  await client.jsonPatch(VALIDATING_WEBHOOKS, { name: "assumed" }, [
+    { op: "add", path: "/webhooks/0/clientConfig/caBundle", value: caBundle },
+  ]);
+  await until(() => Date.now() > next, "the wait to end");
+  const second = await pass(client, cached);
+  assert.deepEqual([second.waiting, second.leaf.certificate.equals(first.leaf.certificate)], ["propagation", true]);
+
+  // Somebody stores another CA just after the pass has read the Secret.
+  const corporate = makeAuthority("Corporate");
+  await deleteSecret(client, { namespace: "assumed", name: TLS });
+  let swap = secretObject("assumed", CA, pairAt("ca", corporate));
+  const racing = intercepted(async (request) => {
+    if (!swap || !request.path.endsWith(CA)) return undefined;
+    const answer = await client.text(request);
+    await patchSecret(client, swap.metadata, { data: swap.data });
+    swap = undefined;
+    return answer;
+  });
+  await patchSecret(client, swap.metadata, { data: { "state.json": null } });
+  assert.ok((await pass(racing)).leaf.certificate.isSignedBy(corporate.certificate));
+});
+
+test("a wrong clock issues nothing, and what one did issue is repaired", async (t) => {
+  const lab = await setUp("clock");
+  await lab.create(configuration("Validating", "clock", "clock", [{ service: lab.service }]));
+  const ahead = later(new Date(), 400 * DAY);
+  const targets = await lab.targets();
+  await assert.rejects(reconcileWebhook(client, lab.settings, { targets, clock: () => ahead }), /clock is ahead of/);
+  assert.equal(await lab.secret(CA), undefined);
+
+  // An offline install has no API server to ask.
+  const { moves } = await planWebhook(lab.settings, { targets }, ahead);
+  await lab.create(...moves.filter(({ ca }) => ca).map((move) => secretAfter(move, undefined, lab.settings)));
+  const { stderr } = await lab.ensure("--validity", "1h");
+  assert.match(stderr, /the CA was made by a clock that was ahead/);
+  assert.match(stderr, /warning: the serving certificate in \S+ ends soon, at .*\n.*\n.*the CA in \S+ ends at \d{4}/);
+  await lab.pod(t);
+});
+
 test("with both Secrets missing, ensure fills every kind of target, keeps the rest, and then writes nothing", async (t) => {
   const lab = await setUp("kinds");
   const { namespace, service } = lab;
@@ -369,9 +579,9 @@ test("--watch repairs what GitOps or a person undoes, and stops fighting another
   });
 
   const ca = await lab.settled();
-  await client.mergePatch(SECRETS, { namespace: "gitops", name: TLS }, { data: { "tls.key": base64("junk") } });
+  await patchSecret(client, { namespace: "gitops", name: TLS }, { data: { "tls.key": base64("junk") } });
   await renewer.printed(/tls.key holds no PEM/);
-  await client.delete(SECRETS, { namespace: "gitops", name: TLS });
+  await deleteSecret(client, { namespace: "gitops", name: TLS });
   assert.equal(await lab.settled(), ca);
 
   const theirs = [
@@ -407,7 +617,7 @@ test("the renewer that install adds is admitted as restricted, and rotates with 
   const renewer = spawnKubetrust(containers[0].args, { env: { KUBECONFIG: kubeconfig } });
   t.after(() => renewer.stop());
   await until(async () => (await fetch("http://127.0.0.1:8080/readyz")).ok, "readiness");
-  await client.delete(SECRETS, { namespace: "renewer", name: CA });
+  await deleteSecret(client, { namespace: "renewer", name: CA });
   assert.notEqual(await lab.settled(), before);
   assert.doesNotMatch(renewer.stderr, /"level":"(warn|error)"/);
 
@@ -418,7 +628,7 @@ test("the renewer that install adds is admitted as restricted, and rotates with 
   // A target that came later is beyond its rights: that is reported, and the rest goes on.
   await lab.create(configuration("Validating", "latecomer", "nowhere", [{ service: lab.service }]));
   await renewer.printed(/cannot patch ValidatingWebhookConfiguration latecomer/);
-  await client.delete(SECRETS, { namespace: "renewer", name: TLS });
+  await deleteSecret(client, { namespace: "renewer", name: TLS });
   await until(() => lab.secret(TLS), "a new leaf");
 });
 

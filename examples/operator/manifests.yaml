@@ -19,6 +19,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  # To find its own server, and see whether a former CA is still in use.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [widget-webhook]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -6,6 +6,7 @@ import {
   describeClaim,
   listTargets,
   type Pass,
+  planInCluster,
   readWebhookSecrets,
   reconcileWebhook,
   serviceToClaim,
@@ -16,13 +17,15 @@ import { InputError, KubetrustError } from "../input/errors.ts";
 import { count, printable } from "../input/text.ts";
 import { writeKeyPair } from "../node/key-pair-files.ts";
 import type { Finding } from "../trust/findings.ts";
-import { describeMove, planWebhook } from "../trust/webhook-plan.ts";
+import { authorityEnd } from "../trust/lifetime.ts";
+import { describeMove } from "../trust/webhook-plan.ts";
 import { formatKeyPair } from "../trust/webhook-secrets.ts";
 import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
 import { describeTarget, OPT_IN } from "../trust/webhook-targets.ts";
 import { addClusterOptions, openCluster } from "./cluster-options.ts";
 import { addExamples, durationOption, outputOption, parsedOption } from "./options.ts";
 import { note, type OutputFormat, printError, printResult, warn } from "./terminal.ts";
+import { reportEnds } from "./webhook-ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./webhook-options.ts";
 
 interface Options extends WebhookOptions {
@@ -41,6 +44,12 @@ export function defineEnsure(command: Command): void {
     .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or for ever.");
   addClusterOptions(addWebhookOptions(command), "the Service's namespace (default: the context's, or the pod's own)")
     .option("--take-over", "replace OpenShift's service-ca or kube-webhook-certgen")
+    .addOption(
+      new Option(
+        "--drop-foreign-cas",
+        "drop CAs that kubetrust did not make, though the server can't be reached",
+      ).conflicts("watch"),
+    )
     .option("--cert-dir <dir>", "also write tls.crt and tls.key to this folder")
     .addOption(new Option("--watch", "keep running, and log in JSON").conflicts(["dryRun", "timeout", "output"]))
     .addOption(
@@ -89,10 +98,11 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
 
 async function printPlan(client: ApiClient, settings: WebhookSettings, { output }: Options): Promise<void> {
   const targets = await listTargets(client, settings);
-  const { moves, problems, ca } = await planWebhook(
+  const { moves, problems, ca } = await planInCluster(
+    client,
     settings,
     { ...(await readWebhookSecrets(client, settings)), targets },
-    new Date(),
+    { allTargets: () => listTargets(client) },
   );
   const service = settings.takeOver && ca ? await serviceToClaim(client, settings, targets) : undefined;
   const steps = [
@@ -114,7 +124,11 @@ async function converge(
   for (let failures = 0; ; ) {
     try {
       const targets = await listTargets(client, settings);
-      const pass = await reconcileWebhook(client, settings, { targets, onWrite: (_, __, change) => onChange(change) });
+      const pass = await reconcileWebhook(client, settings, {
+        targets,
+        allTargets: () => listTargets(client),
+        onWrite: (_, __, change) => onChange(change),
+      });
       if (pass.waiting !== "propagation" || !pass.next) return pass;
       const pause = Math.max(pass.next.getTime() - Date.now(), 0);
       if (Date.now() > deadline + settings.propagation) {
@@ -139,12 +153,13 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   });
   if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
   reportProblems(problems, targets.length, settings);
+  if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
   const result = {
     changes,
     problems,
     targets: targets.map(describeTarget),
     notAfter: leaf ? formatTime(leaf.certificate.notAfter) : null,
-    caNotAfter: ca ? formatTime(ca.certificate.notAfter) : null,
+    caNotAfter: ca ? formatTime(authorityEnd(ca)) : null,
     nextRun: next ? formatTime(next) : null,
   };
   printResult(options.output, result, () => {

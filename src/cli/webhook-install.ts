@@ -11,10 +11,12 @@ import { causeOf, readBytes } from "../node/read-file.ts";
 import { concernsWebhook, installWebhook, webhookObjectsIn } from "../trust/webhook-install.ts";
 import type { WebhookObjects } from "../trust/webhook-owners.ts";
 import { describeMove, immediate, type WebhookPlan } from "../trust/webhook-plan.ts";
-import type { WebhookSettings } from "../trust/webhook-settings.ts";
+import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
+import type { Target } from "../trust/webhook-targets.ts";
 import { addClusterOptions } from "./cluster-options.ts";
 import { addExamples, listOption } from "./options.ts";
 import { note, warn } from "./terminal.ts";
+import { reportEnds } from "./webhook-ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./webhook-options.ts";
 
 interface Options extends WebhookOptions {
@@ -46,7 +48,7 @@ export function defineInstall(command: Command): void {
   addClusterOptions(command, false).action(run);
   addExamples(
     command,
-    "kubetrust webhook install -f manifests/ -n widgets --service widget-webhook | kubectl apply -f -",
+    "kubetrust webhook install -f manifests/ -n widgets --service widget-webhook | kubectl apply --server-side -f -",
     "helm template ./chart | kubetrust webhook install -n widgets --service widget-webhook --with-renewer --image IMAGE",
     "kubetrust webhook install -f operator.yaml -n widgets --service widget-webhook --reuse crds.out.yaml",
   );
@@ -139,8 +141,14 @@ async function readCluster(
 ): Promise<WebhookObjects | undefined> {
   try {
     const { client } = connect(options);
-    const targets = await listTargets(client, settings);
-    return { ...(await readWebhookSecrets(client, settings)), targets };
+    const all = await listTargets(client);
+    const isOwn = ({ service }: Target): boolean => service === serviceKey(settings);
+    return {
+      ...(await readWebhookSecrets(client, settings)),
+      targets: all.filter(isOwn),
+      otherTargets: all.filter((each) => !isOwn(each)),
+      serverTime: client.serverTime(),
+    };
   } catch (cause) {
     if (cause instanceof NoClusterError && !isNamed)
       return void note("there is no kubeconfig, so no cluster is asked for its Secrets");
@@ -150,10 +158,15 @@ async function readCluster(
   }
 }
 
-function report({ moves, leaf, next }: WebhookPlan, settings: WebhookSettings, hasRenewer: boolean): void {
+function report(
+  { moves, ca, leaf, next, problems }: WebhookPlan,
+  settings: WebhookSettings,
+  hasRenewer: boolean,
+): void {
   const made = immediate(moves).filter(({ action }) => action !== "inject");
   for (const line of made.flatMap((move) => describeMove(move, settings))) note(line);
   if (made.length === 0) note(`the Secrets ${settings.caSecret} and ${settings.secret} are reused`);
+  if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
   if (hasRenewer || !leaf) return;
   if (next && moves.some(({ action }) => action === "wait")) {
     warn(

@@ -8,7 +8,7 @@ export function define(command: Command): void {
   defineEnsure(command.command("ensure"));
   addExamples(
     command,
-    "kubetrust webhook install -f manifests/ -n widgets --service widget-webhook | kubectl apply -f -",
+    "kubetrust webhook install -f manifests/ -n widgets --service widget-webhook | kubectl apply --server-side -f -",
     "kubetrust webhook ensure -n widgets --service widget-webhook --watch",
   );
 }

@@ -1,7 +1,8 @@
 import { SECOND } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { isMapping, stringAt, valueAt } from "../input/yaml.ts";
-import { type ApiObject, describeObject, type ObjectRef, type Resource } from "./resources.ts";
+import { requireKeysKept } from "../trust/secret-keys.ts";
+import { type ApiObject, describeObject, type Metadata, type ObjectRef, type Resource, SECRETS } from "./resources.ts";
 import { ApiError, type ApiRequest, type Connection, parseJson, refusal, Transport } from "./transport.ts";
 
 export { ApiError, type Connection };
@@ -40,6 +41,8 @@ export interface WriteOptions {
   /** Such as `status`. */
   readonly subresource?: string | undefined;
   readonly dryRun?: boolean | undefined;
+  /** The ids of the private keys that this write of a Secret is meant to remove. It may lose no other. */
+  readonly discards?: readonly string[] | undefined;
 }
 
 export type PatchOperation =
@@ -54,6 +57,16 @@ export function pointer(...path: readonly (string | number)[]): string {
 /** Whether a write lost a race: the object already exists, or changed since it was read. */
 export function isConflict(error: unknown): boolean {
   return error instanceof ApiError && error.status === 409;
+}
+
+/** The conflict for an object, such as `Secret ns/name`, that is found to differ from what a plan assumed. */
+export function changedSinceRead(object: string): ApiError {
+  return new ApiError(`${object} has changed since it was read`, 409);
+}
+
+/** The operation that makes a JSON patch conditional. */
+export function unchangedSince(resourceVersion: string | undefined): PatchOperation {
+  return { op: "replace", path: "/metadata/resourceVersion", value: resourceVersion };
 }
 
 type Query = Readonly<Record<string, string | number | undefined>>;
@@ -72,7 +85,10 @@ function pathOf({ apiVersion, plural }: Resource, ref: Partial<ObjectRef>, query
 
 const metadataAs = (kind: string): string => `application/json;as=${kind};g=meta.k8s.io;v=v1`;
 
-/** The Kubernetes API. Every failure is an `ApiError`. Idle connections do not keep the process alive. */
+/**
+ * The Kubernetes API. Every failed request is an `ApiError`. Idle connections do not keep the process alive.
+ * No method changes or deletes a Secret in a way that loses a private key, unless the caller names that key.
+ */
 export class ApiClient {
   readonly server: string;
   readonly #transport: Transport;
@@ -154,8 +170,9 @@ export class ApiClient {
   }
 
   /** Fails with 409 if the object has changed since its `metadata.resourceVersion`. */
-  replace<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
-    return this.#write("update", "PUT", resource, object.metadata, typed(resource, object), options);
+  async replace<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
+    const version = await this.#guardKeys(resource, object.metadata, options, async () => object);
+    return await this.#write("update", "PUT", resource, object.metadata, at(version, typed(resource, object)), options);
   }
 
   /** To make it conditional, replace `/metadata/resourceVersion` with the version that was read: a loser gets 409. */
@@ -165,7 +182,9 @@ export class ApiClient {
     operations: readonly PatchOperation[],
     options: WriteOptions = {},
   ): Promise<T> {
-    return this.#write("patch", "PATCH", resource, ref, operations, options, "application/json-patch+json");
+    return this.#patch("patch", resource, ref, options, "application/json-patch+json", (version) =>
+      version === undefined ? operations : [...operations, unchangedSince(version)],
+    );
   }
 
   /** Null removes a field, and a list is replaced whole. With `metadata.resourceVersion`, it is conditional. */
@@ -175,22 +194,36 @@ export class ApiClient {
     patch: object,
     options: WriteOptions = {},
   ): Promise<T> {
-    return this.#write("patch", "PATCH", resource, ref, patch, options, "application/merge-patch+json");
+    return this.#patch("patch", resource, ref, options, "application/merge-patch+json", (version) =>
+      at(version, patch),
+    );
   }
 
   /** Server-side apply. It takes the given fields from any other manager. */
-  apply<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
-    const body = typed(resource, object);
-    return this.#write("apply", "PATCH", resource, object.metadata, body, options, "application/apply-patch+yaml");
+  async apply<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
+    // An apply can't be made conditional on absence.
+    if (isSecret(resource) && !(await this.get(resource, object.metadata)))
+      return this.create(resource, object, options);
+    return await this.#patch("apply", resource, object.metadata, options, "application/apply-patch+yaml", (version) =>
+      at(version, typed(resource, object)),
+    );
   }
 
   /** Whether there was an object to delete. With a `uid` or `resourceVersion` in `ref`, only that very object goes. */
-  async delete(resource: Resource, ref: ApiObject["metadata"]): Promise<boolean> {
-    const preconditions = { uid: ref.uid, resourceVersion: ref.resourceVersion };
-    const body = { apiVersion: "v1", kind: "DeleteOptions", propagationPolicy: "Background", preconditions };
+  async delete(resource: Resource, ref: Metadata, options: Pick<WriteOptions, "discards"> = {}): Promise<boolean> {
     const action = `delete ${describeObject(resource, ref)}`;
-    const answer = await unlessAbsent(this.json({ method: "DELETE", path: pathOf(resource, ref, {}), body, action }));
-    return answer !== undefined;
+    const remove = async (): Promise<unknown> => {
+      const version = await this.#guardKeys(resource, ref, options, async () => undefined);
+      const preconditions = { uid: ref.uid, resourceVersion: version ?? ref.resourceVersion };
+      const body = { apiVersion: "v1", kind: "DeleteOptions", propagationPolicy: "Background", preconditions };
+      return await this.json({ method: "DELETE", path: pathOf(resource, ref, {}), body, action });
+    };
+    return (await unlessAbsent(remove())) !== undefined;
+  }
+
+  /** What the API server's clock says, once it has answered a request. */
+  serverTime(): Date | undefined {
+    return this.#transport.serverTime();
   }
 
   /** Any request whose answer is a JSON object, such as `/version`. */
@@ -208,6 +241,46 @@ export class ApiClient {
   /** Cancels every open request and closes the connections. */
   close(): void {
     this.#transport.close();
+  }
+
+  /**
+   * The one guard for keys in the API. It compares a Secret as it is stored with what the write would leave, and gives
+   * the version that it judged, on which the write must be conditional. Other kinds pass, with no version.
+   */
+  async #guardKeys(
+    resource: Resource,
+    ref: Metadata,
+    { discards }: WriteOptions,
+    result: () => Promise<unknown>,
+  ): Promise<string | undefined> {
+    if (!isSecret(resource)) return undefined;
+    const name = describeObject(resource, ref);
+    const stored = await this.json<ApiObject>({
+      method: "GET",
+      path: pathOf(resource, ref, {}),
+      action: `read ${name}`,
+    });
+    const { resourceVersion } = stored.metadata;
+    if ((ref.resourceVersion ?? resourceVersion) !== resourceVersion) throw changedSinceRead(name);
+    requireKeysKept(stored, await result(), discards);
+    return resourceVersion;
+  }
+
+  /** `body` makes the patch conditional on the version that it is given, if any. */
+  async #patch<T>(
+    verb: string,
+    resource: Resource,
+    ref: ObjectRef,
+    options: WriteOptions,
+    contentType: string,
+    body: (version?: string) => unknown,
+  ): Promise<T> {
+    const send = (content: unknown, more?: WriteOptions): Promise<T> =>
+      this.#write(verb, "PATCH", resource, ref, content, { ...options, ...more }, contentType);
+    // Only the API server knows what a patch leaves, so it is asked in a dry run.
+    const { namespace, name } = ref;
+    const version = await this.#guardKeys(resource, { namespace, name }, options, () => send(body(), { dryRun: true }));
+    return await send(body(version));
   }
 
   async #write<T>(
@@ -228,6 +301,16 @@ export class ApiClient {
     const path = pathOf(resource, place, query, subresource);
     return await this.json<T>({ method, path, body, contentType, action: `${verb} ${describeObject(resource, ref)}` });
   }
+}
+
+const isSecret = ({ apiVersion, plural }: Resource): boolean =>
+  apiVersion === SECRETS.apiVersion && plural === SECRETS.plural;
+
+/** The object or merge patch, conditional on `resourceVersion` if there is one. */
+function at(resourceVersion: string | undefined, object: object): object {
+  const metadata = valueAt(object, "metadata");
+  if (resourceVersion === undefined) return object;
+  return { ...object, metadata: { ...(isMapping(metadata) && metadata), resourceVersion } };
 }
 
 function typed({ apiVersion, kind }: Resource, object: ApiObject): ApiObject {

@@ -89,6 +89,7 @@ export class Transport {
   readonly #open = new Set<AbortController>();
   #pool: { agent: Agent; certificate: string | undefined } | undefined;
   #closed = false;
+  #lastDate: { time: number; heard: number } | undefined;
 
   constructor(connection: Connection) {
     this.#connection = connection;
@@ -126,6 +127,11 @@ export class Transport {
     return await readAll(this.stream(call));
   }
 
+  /** The server's own time, from the Date header of its last answer. It does not depend on this machine's clock. */
+  serverTime(): Date | undefined {
+    return this.#lastDate && new Date(this.#lastDate.time + performance.now() - this.#lastDate.heard);
+  }
+
   close(): void {
     this.#closed = true;
     for (const controller of this.#open) controller.abort(new Error("the request was cancelled"));
@@ -139,6 +145,8 @@ export class Transport {
       signal.throwIfAborted();
       const credentials = { ...this.#connection, ...(refresh && (await until(signal, refresh(refused)))) };
       const response = await this.#send(call, credentials, signal);
+      const time = Date.parse(response.headers.date ?? "");
+      if (!Number.isNaN(time)) this.#lastDate = { time, heard: performance.now() };
       const status = response.statusCode ?? 0;
       if (status >= 200 && status < 300) return response;
       const error = refusal(action, status, parseJson(await readAll(response)));

@@ -2,12 +2,38 @@ import { earliest, later, SECOND } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import type { Finding } from "../trust/findings.ts";
 import type { Move } from "../trust/webhook-moves.ts";
-import type { Refusal } from "../trust/webhook-owners.ts";
-import { describeMove, immediate, planWebhook, type WebhookPlan } from "../trust/webhook-plan.ts";
-import { formatCaSecret, formatServingSecret, type KeyPair, type WebhookCa } from "../trust/webhook-secrets.ts";
-import { ownTargets, type WebhookSettings } from "../trust/webhook-settings.ts";
-import { annotationsOf, serviceCaMarks, serviceCaSecret, type Target } from "../trust/webhook-targets.ts";
-import { type ApiClient, ApiError, isConflict, type PatchOperation, pointer } from "./client.ts";
+import type { Refusal, Restrictions, WebhookObjects } from "../trust/webhook-owners.ts";
+import {
+  describeMove,
+  immediate,
+  isStore,
+  planWebhook,
+  type StoreMove,
+  secretAfter,
+  slotOf,
+  type WebhookPlan,
+} from "../trust/webhook-plan.ts";
+import { needsHandshake } from "../trust/webhook-retiring.ts";
+import { type KeyPair, readCaSecret, readServingSecret, type WebhookCa } from "../trust/webhook-secrets.ts";
+import { ownTargets, serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
+import {
+  annotationsOf,
+  describeTarget,
+  serviceCaMarks,
+  serviceCaSecret,
+  type Target,
+  targetsOf,
+} from "../trust/webhook-targets.ts";
+import {
+  type ApiClient,
+  ApiError,
+  changedSinceRead,
+  isConflict,
+  type PatchOperation,
+  pointer,
+  unchangedSince,
+  type WriteOptions,
+} from "./client.ts";
 import {
   API_SERVICES,
   type ApiObject,
@@ -21,6 +47,7 @@ import {
   type Secret,
   VALIDATING_WEBHOOKS,
 } from "./resources.ts";
+import { presentedCertificates } from "./webhook-server.ts";
 
 /** The kinds that have a caBundle. */
 export const TARGET_RESOURCES: readonly Resource[] = [MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, CRDS, API_SERVICES];
@@ -31,6 +58,8 @@ export interface PassOptions {
    * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
    */
   readonly targets: readonly Target[];
+  /** The targets of every Service. Asked only before a certificate is replaced that may serve another one too. */
+  readonly allTargets?: (() => Promise<readonly Target[]>) | undefined;
   /** Asked about each Secret that exists. A refusal stops the pass before any write. */
   readonly refuseSecret?: ((secret: Secret) => Refusal | undefined) | undefined;
   /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
@@ -59,12 +88,12 @@ export interface Pass {
   /** The targets that hold the stored CAs. */
   readonly targets: readonly Target[];
   /** What a CA rotation that is under way is waiting for. */
-  readonly waiting: "propagation" | "grace" | undefined;
+  readonly waiting: "propagation" | "grace" | "server" | undefined;
   /** When to run again if nothing changes. Undefined when only somebody else's change can help. */
   readonly next: Date | undefined;
 }
 
-export type PassClient = Pick<ApiClient, "get" | "create" | "replace" | "jsonPatch">;
+export type PassClient = Pick<ApiClient, "get" | "create" | "replace" | "jsonPatch" | "serverTime">;
 
 /** Lost races in one pass. Each means that somebody else got a step further. */
 const MAX_CONFLICTS = 12;
@@ -78,14 +107,44 @@ export function reconcileWebhook(client: PassClient, settings: WebhookSettings, 
   return new Reconciliation(client, settings, options).run();
 }
 
-/** Every target in the cluster that points at the Service. */
-export async function listTargets(client: ApiClient, settings: WebhookSettings): Promise<Target[]> {
+/** Every target in the cluster; with `settings`, those that point at the Service. */
+export async function listTargets(client: ApiClient, settings?: WebhookSettings): Promise<Target[]> {
   const lists = TARGET_RESOURCES.map(async (resource) => {
     const found: Target[] = [];
-    for await (const { items } of client.pages(resource, { pageSize: 100 })) found.push(...ownTargets(items, settings));
+    for await (const { items } of client.pages(resource, { pageSize: 100 })) {
+      found.push(...(settings ? ownTargets(items, settings) : items.flatMap(targetsOf)));
+    }
     return found;
   });
   return (await Promise.all(lists)).flat();
+}
+
+/** Plans for these objects, and looks at the server and at other Services' targets where the plan depends on them. */
+export async function planInCluster(
+  client: PassClient,
+  settings: WebhookSettings,
+  read: WebhookObjects,
+  options: Pick<PassOptions, "allTargets" | "clock"> & Restrictions,
+): Promise<WebhookPlan> {
+  const { allTargets, clock = (): Date => new Date() } = options;
+  const plan = (objects: WebhookObjects): Promise<WebhookPlan> =>
+    planWebhook(settings, { ...objects, serverTime: client.serverTime() }, clock(), options);
+  const first = await plan(read);
+  if (!first.ca) return first;
+  const names = [...settings.names.map(({ value }) => value), ...read.targets.map(({ host }) => host)];
+  const mayBeShared =
+    first.moves.length > 0 &&
+    readServingSecret(read.secret).value?.certificate.sans.some(({ value }) => !names.includes(value));
+  const isInDoubt =
+    (first.moves.length > 0 || first.ca.retiring.length > 0) &&
+    needsHandshake(readCaSecret(read.caSecret, read.secret).value, first.targets);
+  if (!mayBeShared && !isInDoubt) return first;
+  const otherTargets = mayBeShared ? await allTargets?.() : undefined;
+  return await plan({
+    ...read,
+    otherTargets: otherTargets?.filter(({ service }) => service !== serviceKey(settings)),
+    presented: isInDoubt ? await presentedCertificates(client, settings, first.targets) : undefined,
+  });
 }
 
 export interface WebhookSecrets {
@@ -120,6 +179,8 @@ export function describeClaim({ metadata }: ApiObject): string {
   return `${describeObject(SERVICES, metadata)}: remove service-ca's annotations`;
 }
 
+const versionOf = (object: ApiObject | undefined): string | undefined => object?.metadata.resourceVersion;
+
 const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
 
 function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
@@ -134,10 +195,6 @@ function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
 
 function removals(annotations: Readonly<Record<string, string>>): PatchOperation[] {
   return serviceCaMarks(annotations).map((key) => ({ op: "remove", path: pointer("metadata", "annotations", key) }));
-}
-
-function unchangedSince(resourceVersion: string | undefined): PatchOperation {
-  return { op: "replace", path: "/metadata/resourceVersion", value: resourceVersion };
 }
 
 class Reconciliation {
@@ -162,12 +219,13 @@ class Reconciliation {
     for (let conflicts = 0; ; ) {
       this.#secrets ??= await readWebhookSecrets(this.#client, this.#settings);
       const objects = { ...this.#secrets, targets: [...this.#targets.values()].flat() };
-      const plan = await planWebhook(this.#settings, objects, clock(), {
+      const plan = await planInCluster(this.#client, this.#settings, objects, {
+        ...this.#options,
         refuseSecret: (secret) => refuseSecret?.(secret as Secret),
         refuseTarget: (target) => this.#failed.get(objectOf(target)) ?? refuseTarget?.(target),
       });
       try {
-        if (this.#settings.takeOver && plan.ca) await this.#claimService();
+        if (this.#settings.takeOver && plan.ca) await this.#claimService(plan);
         if (await this.#carryOut(plan)) return this.#result(plan, clock());
       } catch (error) {
         const lostRace = isConflict(error) || (error instanceof ApiError && error.isAbsent);
@@ -179,6 +237,7 @@ class Reconciliation {
 
   #result({ moves, problems, ca, leaf, targets, next }: WebhookPlan, now: Date): Pass {
     const phase = moves.some(({ action }) => action === "wait") ? ca?.progress?.phase : undefined;
+    const idle = ca?.progress?.phase === "held" ? "server" : undefined;
     const retry = later(now, RETRY_TARGET);
     return {
       changes: this.#changes,
@@ -186,16 +245,19 @@ class Reconciliation {
       ca,
       leaf,
       targets,
-      waiting: phase && (phase === "published" ? "propagation" : "grace"),
+      waiting: phase ? (phase === "published" ? "propagation" : "grace") : idle,
       next: this.#failed.size > 0 ? earliest(retry, next ?? retry) : next,
     };
   }
 
   /** False when the rest has to be planned again. */
-  async #carryOut({ moves }: WebhookPlan): Promise<boolean> {
+  async #carryOut({ moves, discards, targets }: WebhookPlan): Promise<boolean> {
+    // Where there was no Secret, no write takes anything away, and each Secret is only created.
+    const isFirst = !this.#secrets?.secret && !this.#secrets?.caSecret;
     for (const [index, move] of immediate(moves).entries()) {
-      if (move.action === "store-ca" && move.stamps && index > 0) return false;
-      if (move.action === "store-ca" || move.action === "store-leaf") await this.#store(move);
+      if (move.stamps && index > 0) return false;
+      if (!isFirst) await this.#requireUnchanged(move, targets);
+      if (isStore(move)) await this.#store(move, discards);
       if (move.action !== "inject") continue;
       const failures = this.#failed.size;
       for (const key of byObject(move.targets).keys()) await this.#inject(key, move);
@@ -204,20 +266,45 @@ class Reconciliation {
     return true;
   }
 
-  async #store(move: Extract<Move, { action: "store-ca" | "store-leaf" }>): Promise<void> {
+  /**
+   * A write is conditional only on its own object, so the others that the move relies on are read again just before:
+   * the Secrets, and for a certificate from another CA, the targets that were believed to trust that CA.
+   */
+  async #requireUnchanged(move: Move, targets: readonly Target[]): Promise<void> {
+    const { namespace } = this.#settings;
+    for (const slot of ["secret", "caSecret"] as const) {
+      if (isStore(move) && slotOf(move) === slot) continue;
+      const ref = { namespace, name: this.#settings[slot] };
+      const current = await this.#client.get(SECRETS, ref);
+      if (versionOf(current) !== versionOf(this.#secrets?.[slot])) throw changedSinceRead(describeObject(SECRETS, ref));
+    }
+    if (move.action !== "store-leaf" || !move.issued || move.ca.progress?.phase !== "published") return;
+    const changed: Target[] = [];
+    for (const key of byObject(targets).keys()) {
+      const [first] = this.#targets.get(key) ?? [];
+      const resource = TARGET_RESOURCES.find(({ kind }) => kind === first?.kind);
+      if (!first || !resource) continue;
+      const current = this.#retarget(first, await this.#client.get(resource, { name: first.name }));
+      this.#targets.set(key, current);
+      changed.push(...current.filter(({ caBundle }) => caBundle !== move.caBundle));
+    }
+    if (changed[0]) throw changedSinceRead(describeTarget(changed[0]));
+  }
+
+  #write(move: StoreMove, options: WriteOptions): Promise<Secret> {
     this.#options.signal?.throwIfAborted();
-    const slot = move.action === "store-ca" ? "caSecret" : "secret";
-    const stored = this.#secrets?.[slot];
-    const place = { namespace: this.#settings.namespace, name: this.#settings[slot] };
-    const wanted: Secret =
-      move.action === "store-ca"
-        ? formatCaSecret(stored, place, move.ca)
-        : formatServingSecret(stored, place, move.leaf, move.caBundle);
+    const stored = this.#secrets?.[slotOf(move)];
+    const wanted: Secret = secretAfter(move, stored, this.#settings);
     const extra = this.#options.metadata;
     const metadata = { ...wanted.metadata, ...extra, labels: { ...wanted.metadata.labels, ...extra?.labels } };
-    const written = await (stored
-      ? this.#client.replace(SECRETS, wanted)
-      : this.#client.create(SECRETS, { ...wanted, metadata }));
+    return stored
+      ? this.#client.replace(SECRETS, wanted, options)
+      : this.#client.create(SECRETS, { ...wanted, metadata }, options);
+  }
+
+  async #store(move: StoreMove, discards: readonly string[]): Promise<void> {
+    const slot = slotOf(move);
+    const written = await this.#write(move, { discards });
     this.#secrets = this.#secrets && { ...this.#secrets, [slot]: written };
     const action = move.action === "store-ca" ? "store-ca" : move.issued ? "issue" : "update-secret";
     this.#record(SECRETS, written, { action, message: describeMove(move, this.#settings).join() });
@@ -268,9 +355,11 @@ class Reconciliation {
   }
 
   /** Before the Secret is touched, or service-ca would write it back. */
-  async #claimService(): Promise<void> {
+  async #claimService({ moves, discards }: WebhookPlan): Promise<void> {
     const service = await serviceToClaim(this.#client, this.#settings, this.#options.targets);
     if (!service) return;
+    // Without its annotations nobody renews the certificate, so first learn whether the API would refuse a Secret.
+    for (const move of immediate(moves).filter(isStore)) await this.#write(move, { discards, dryRun: true });
     const ref = service.metadata;
     this.#options.signal?.throwIfAborted();
     const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];

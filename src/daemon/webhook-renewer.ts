@@ -3,6 +3,7 @@ import type { ApiClient } from "../cluster/client.ts";
 import type { Pass } from "../cluster/webhook.ts";
 import { SECOND } from "../input/duration.ts";
 import { writeKeyPair } from "../node/key-pair-files.ts";
+import { authorityEnd } from "../trust/lifetime.ts";
 import { formatKeyPair, type KeyPair } from "../trust/webhook-secrets.ts";
 import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
 import { createLog } from "./log.ts";
@@ -49,7 +50,7 @@ export async function runRenewer(
       [settings.secret, pass.leaf],
       [settings.caSecret, pass.ca],
     ] as const) {
-      if (pair) expiry.labels(settings.namespace, name).set(pair.certificate.notAfter.getTime() / SECOND);
+      if (pair) expiry.labels(settings.namespace, name).set(authorityEnd(pair).getTime() / SECOND);
     }
   }
   function onLeaf(leaf: KeyPair): void {

@@ -81,6 +81,7 @@ export async function keepWebhook(
       targets: afresh
         ? await listTargets(client, settings)
         : targets.flatMap((each) => ownTargets(each.values(), settings)),
+      allTargets: () => listTargets(client),
       signal,
       refuseSecret: (secret) => rivalry.overSecret(secret),
       refuseTarget: (target) => rivalry.overTarget(target),

@@ -2,6 +2,8 @@ import { KubetrustError } from "../input/errors.ts";
 import { editManifests, type ManifestFile } from "../input/manifests.ts";
 import { isMapping, type Mapping, stringAt, valueAt } from "../input/yaml.ts";
 import type { Finding } from "./findings.ts";
+import { dataOf } from "./secret-keys.ts";
+import { damagedCaRefusal } from "./webhook-custody.ts";
 import type { WebhookObjects } from "./webhook-owners.ts";
 import { planWebhook, type WebhookPlan } from "./webhook-plan.ts";
 import { renewerObjects } from "./webhook-renewer.ts";
@@ -9,6 +11,7 @@ import {
   caBundleOf,
   formatCaSecret,
   formatServingSecret,
+  readCaSecret,
   readServingSecret,
   type SecretObject,
 } from "./webhook-secrets.ts";
@@ -53,8 +56,10 @@ const isService = (object: Mapping, { service, namespace }: WebhookSettings): bo
 /** The Secrets and targets that manifests, such as an earlier output, hold. Of two Secrets, the later counts. */
 export function webhookObjectsIn(files: readonly ManifestFile[], settings: WebhookSettings): WebhookObjects {
   const objects = valuesOf(files);
-  const secret = (name: string): unknown =>
-    objects.findLast((each) => isObject(each, "Secret", name, settings.namespace));
+  const secret = (name: string): unknown => {
+    const found = objects.findLast((each) => isObject(each, "Secret", name, settings.namespace));
+    return found && { ...found, data: dataOf(found), stringData: undefined };
+  };
   return {
     caSecret: secret(settings.caSecret),
     secret: secret(settings.secret),
@@ -70,8 +75,9 @@ export function concernsWebhook(files: readonly ManifestFile[], settings: Webhoo
 
 /** The manifests with the next state of the plan written into them, as if each move before its first wait were made. */
 export async function installWebhook(request: InstallRequest, now: Date): Promise<Installation> {
-  const { files, installed, image } = request;
+  const { files, image } = request;
   const settings = { ...request.settings, takeOver: true };
+  const installed = withGivenCa(request);
   const objects = valuesOf(files);
   const given = ownTargets(objects, settings);
   const warnings = given.length > 0 ? mismatches(objects, settings) : [noTarget(objects, settings)];
@@ -89,8 +95,10 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
   ];
   const plan = given.length > 0 ? await planWebhook(settings, { ...installed, targets }, now) : undefined;
   const [problem] = plan?.problems ?? [];
-  if (problem && !(plan?.ca && plan.leaf)) throw new KubetrustError(problem.message, problem);
-  if (plan) warnings.push(...plan.problems, ...sharedSecret(installed, settings));
+  if (problem && (plan?.blocked || (plan?.targets.length && !(plan.ca && plan.leaf)))) {
+    throw new KubetrustError(problem.message, problem);
+  }
+  if (plan) warnings.push(...plan.problems, ...sharedSecret(installed, settings), ...copiedKeys(installed, settings));
 
   const written = new Set(plan?.targets.map(describeTarget).filter((name) => inManifests.has(name)));
   const caBundle = plan?.ca && written.size > 0 ? caBundleOf(plan.ca) : undefined;
@@ -126,6 +134,14 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
   return { text, warnings, plan: caBundle ? plan : undefined };
 }
 
+/** A CA that the manifests bring and kubetrust did not make is the one that will be there, so it signs. */
+function withGivenCa({ files, installed, settings }: InstallRequest): WebhookObjects {
+  const { caSecret } = webhookObjectsIn(files, settings);
+  const { value, fault } = readCaSecret(caSecret);
+  const isForeign = value ? value.isForeign : damagedCaRefusal("", fault, { ...installed, caSecret });
+  return isForeign ? { ...installed, caSecret } : installed;
+}
+
 /** Without the metadata of a live object, so that the output is the same wherever the Secrets were found. */
 function secretsOf(
   { ca, leaf }: WebhookPlan,
@@ -137,8 +153,11 @@ function secretsOf(
   const bare = (stored: unknown): unknown => stored && { type: valueAt(stored, "type"), data: valueAt(stored, "data") };
   const { namespace } = settings;
   return [
-    formatCaSecret(bare(installed.caSecret), { namespace, name: settings.caSecret }, ca),
-    formatServingSecret(bare(installed.secret), { namespace, name: settings.secret }, leaf, caBundle),
+    ...(ca.isForeign ? [] : [formatCaSecret(bare(installed.caSecret), { namespace, name: settings.caSecret }, ca)]),
+    formatServingSecret(bare(installed.secret), { namespace, name: settings.secret }, leaf, caBundle, {
+      ...settings,
+      ca,
+    }),
   ];
 }
 
@@ -172,6 +191,17 @@ function noTarget(objects: readonly Mapping[], settings: WebhookSettings): Warni
         ? `check --namespace and --service: they point at ${others.slice(0, 5).join(", ")}`
         : "none is needed if this part has no webhook",
   };
+}
+
+/** A client-side apply stores the whole Secret in an annotation, which even a server-side one then keeps up to date. */
+function copiedKeys(installed: WebhookObjects, settings: WebhookSettings): Warning[] {
+  const annotation = "kubectl.kubernetes.io/last-applied-configuration";
+  return (["caSecret", "secret"] as const)
+    .filter((slot) => /"(ca|tls)\.key"/.test(annotationsOf(installed[slot])[annotation] ?? ""))
+    .map((slot) => ({
+      message: `a client-side kubectl apply has copied the key of the Secret ${settings[slot]} into an annotation`,
+      fix: `apply with --server-side, and run: kubectl annotate secret -n ${settings.namespace} ${settings[slot]} ${annotation}-`,
+    }));
 }
 
 /** A second Service under the default names looks like a renamed one, and works until the certificate is renewed. */

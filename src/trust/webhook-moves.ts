@@ -2,6 +2,8 @@ import type { KeyObject } from "node:crypto";
 import { earliest, later } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import type { Certificate } from "../x509/certificate.ts";
+import { forbiddenName } from "../x509/constraints.ts";
+import { detailsOf } from "../x509/details.ts";
 import { authorityIdentity, leafIdentity } from "../x509/identity.ts";
 import { describeKey } from "../x509/key.ts";
 import { coversHost, type San, sameSan } from "../x509/names.ts";
@@ -9,19 +11,33 @@ import { type Fault, timeFault, verifyChain } from "../x509/verify.ts";
 import { distinct, missingFrom } from "./bundle.ts";
 import { issue, selfSign } from "./issuing.ts";
 import { authorityEnd, BACKDATING, dueAt } from "./lifetime.ts";
-import { caBundleOf, type KeyPair, type Progress, type Reading, type WebhookCa } from "./webhook-secrets.ts";
+import { isOwnCa, ownCaName } from "./webhook-authority.ts";
+import { anchorOf, isSuperseded, type Presented, relianceOf, stillNeeded } from "./webhook-retiring.ts";
+import {
+  caBundleOf,
+  intermediatesOf,
+  type KeyPair,
+  type Reading,
+  trustAnchor,
+  type WebhookCa,
+} from "./webhook-secrets.ts";
 import { DEFAULT_CA_VALIDITY, DEFAULT_VALIDITY, type WebhookSettings } from "./webhook-settings.ts";
 import type { Target } from "./webhook-targets.ts";
 
 /** One write, or a pause. */
-export type Move = { readonly reason: string } & (
+export type Move = {
+  readonly reason: string;
+  /** It records the time by which the moves before it were done. Whoever was slow with those plans again first. */
+  readonly stamps?: boolean;
+} & (
+  | { readonly action: "store-ca"; readonly ca: WebhookCa }
   | {
-      readonly action: "store-ca";
+      readonly action: "store-leaf";
+      readonly leaf: KeyPair;
       readonly ca: WebhookCa;
-      /** It records the time by which the moves before it were done. Whoever was slow with those plans again first. */
-      readonly stamps?: boolean;
+      readonly caBundle: string;
+      readonly issued: boolean;
     }
-  | { readonly action: "store-leaf"; readonly leaf: KeyPair; readonly caBundle: string; readonly issued: boolean }
   | { readonly action: "inject"; readonly targets: readonly Target[]; readonly caBundle: string }
   | { readonly action: "wait"; readonly duration: number }
 );
@@ -44,6 +60,10 @@ export interface Context {
   readonly names: readonly San[];
   /** The CAs that the targets and Secrets held at the start, among which is the issuer of whatever is being served. */
   readonly knownAuthorities: () => readonly Certificate[];
+  /** What the server is known to present at that time, which may be nothing. */
+  readonly presented: (now: Date) => readonly Presented[];
+  /** What the API server's clock said at the start, if one was asked. */
+  readonly serverTime: Date | undefined;
   readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
   /** Neither start a CA rotation nor move one on. */
   readonly hold: boolean;
@@ -51,7 +71,8 @@ export interface Context {
 
 export function afterMove(state: WebhookState, move: Move): WebhookState {
   if (move.action === "store-ca") return { ...state, ca: { value: move.ca } };
-  if (move.action === "store-leaf") return { ...state, leaf: { value: move.leaf }, leafBundle: move.caBundle };
+  if (move.action === "store-leaf")
+    return { ...state, ca: { value: move.ca }, leaf: { value: move.leaf }, leafBundle: move.caBundle };
   return move.action === "inject" ? { ...state, injected: move.caBundle } : state;
 }
 
@@ -60,29 +81,52 @@ export function afterMove(state: WebhookState, move: Move): WebhookState {
  * Undefined at rest. A CA is stored before it is published, and published before it is used.
  */
 export async function nextMove(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
+  const move = await decide(state, context, now);
+  if (move?.action !== "store-ca" || !move.ca.isForeign) return move;
+  // The state of a rotation to a foreign CA is stored beside the certificate.
+  const leaf = state.leaf.value;
+  if (!leaf) return await newLeaf(context, move.ca, [], state.leaf.fault, now);
+  return { ...move, action: "store-leaf", leaf, caBundle: caBundleOf(move.ca), issued: false };
+}
+
+/** Why one of kubetrust's own CAs has to be replaced at once. */
+function timeFaultOf(ca: WebhookCa, { serverTime, settings }: Context, now: Date): string | undefined {
+  if (now > authorityEnd(ca)) return "the CA has expired";
+  const early = timeFault(ca.certificate, now);
+  if (!early) return undefined;
+  // One clock can't tell a CA from the future from being behind itself. The API server's is the one that judges calls.
+  if (serverTime && serverTime < ca.certificate.notBefore) return "the CA was made by a clock that was ahead";
+  throw new KubetrustError(`the CA in Secret ${settings.caSecret} cannot sign yet: ${early.message}`, {
+    fix: serverTime
+      ? "set this machine's clock, which is behind the API server's"
+      : "check this machine's clock; if it is right, run: kubetrust webhook ensure",
+  });
+}
+
+async function decide(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
   const ca = state.ca.value;
   const { value: leaf, fault } = state.leaf;
-  if (!ca || now > authorityEnd(ca)) {
-    if (context.hold) return undefined;
-    const why = state.ca.fault ?? "the CA has expired";
-    return await newCa(context, context.knownAuthorities(), why, now);
-  }
-  const early = timeFault(ca.certificate, now);
-  if (early) {
-    throw new KubetrustError(`the CA in Secret ${context.settings.caSecret} cannot sign yet: ${early.message}`, {
-      fix: "check this machine's clock; if it is right, delete that Secret",
-    });
+  if (ca?.isForeign && now > authorityEnd(ca)) return undefined;
+  const why = ca ? !ca.isForeign && timeFaultOf(ca, context, now) : state.ca.fault;
+  if (!ca || why) {
+    return context.hold ? undefined : await newCa(context, context.knownAuthorities(), ca, String(why), now);
   }
 
-  const inherited = leaf && !leaf.certificate.isSignedBy(ca.certificate) ? leaf : undefined;
-  const anchor = inherited && anchorOf(inherited, [...ca.retiring, ...context.knownAuthorities()], now);
-  if (anchor && missingFrom(ca.retiring, [anchor]).length > 0) {
-    const reason = "keep trusting the CA of the certificate in use";
-    return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, anchor], progress: undefined }, reason };
-  }
-  // A wait that was counted before a target lost its bundle, or before the leaf went back, counts for nothing.
+  const inherited = leaf && !isOwn(leaf, ca) ? leaf : undefined;
+  const found = inherited && anchorOf(inherited, [...ca.retiring, ...context.knownAuthorities()], now);
+  // A certificate from another intermediate under the same root needs no change of trust.
+  const anchor = found?.equals(trustAnchor(ca)) ? undefined : found;
   const caBundle = caBundleOf(ca);
   const stale = staleTargets(state, caBundle);
+  const inUse =
+    anchor && missingFrom(ca.retiring, [anchor]).length > 0
+      ? anchor
+      : relianceOf(ca, state.injected === undefined ? stale : [], context.presented(now), now);
+  if (inUse) {
+    const reason = "keep trusting the CA of the certificate in use";
+    return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, inUse], progress: undefined }, reason };
+  }
+  // A wait that was counted before a target lost its bundle, or before the leaf went back, counts for nothing.
   if (anchor && ca.progress && stale.length > 0) {
     return { action: "store-ca", ca: { ...ca, progress: undefined }, reason: "a target has lost the new CA" };
   }
@@ -97,30 +141,58 @@ export async function nextMove(state: WebhookState, context: Context, now: Date)
     if (renewal) return renewal;
   }
   if (state.leafBundle !== caBundle) {
-    return { action: "store-leaf", leaf, caBundle, issued: false, reason: "its ca.crt follows the stored CAs" };
+    return { action: "store-leaf", leaf, ca, caBundle, issued: false, reason: "its ca.crt follows the stored CAs" };
   }
   if (context.hold) return undefined;
-  return await rotate(context, ca, anchor !== undefined, now);
+  return await rotate(context, ca, anchor, now);
 }
 
+/** Whether the certificate is from this CA, and is stored with the chain that leads to the CA's root. */
 const isOwn = (leaf: KeyPair | undefined, ca: WebhookCa): boolean =>
-  leaf?.certificate.isSignedBy(ca.certificate) ?? false;
+  leaf?.certificate.isSignedBy(ca.certificate) === true && missingFrom(leaf.chain, intermediatesOf(ca)).length === 0;
 
-/** The steps of a CA rotation, once the targets and the serving Secret agree with the stored CAs. */
-async function rotate(context: Context, ca: WebhookCa, servingOld: boolean, now: Date): Promise<Move | undefined> {
-  const { propagation, grace, caValidity } = context.settings;
-  if (servingOld) {
-    const waiting = waitFor(ca, "published", propagation, now);
+/**
+ * The steps of a CA rotation, once the targets and the serving Secret agree with the stored CAs.
+ * `former` is the CA of the stored certificate, while that is not the present one.
+ */
+async function rotate(
+  context: Context,
+  ca: WebhookCa,
+  former: Certificate | undefined,
+  now: Date,
+): Promise<Move | undefined> {
+  const { propagation, caValidity } = context.settings;
+  if (former) {
+    const isKnown = isSuperseded(ca, former);
+    const superseded = isKnown ? ca.superseded : [...(ca.superseded ?? []), former.fingerprint];
+    // Only this record lets a foreign CA go without a handshake, so it is stored before the certificate is replaced.
+    const progress = isKnown || isOwnCa(former) ? ca.progress : undefined;
+    const waiting = waitFor({ ...ca, superseded, progress }, "published", propagation, now);
     return waiting ?? (await newLeaf(context, ca, [], "every target now trusts the new CA", now));
   }
-  if (ca.retiring.length > 0) {
-    const done = { ...ca, retiring: [], progress: undefined };
-    const reason = "drop the old CA, whose certificates are no longer served";
-    return waitFor(ca, "switched", grace, now) ?? { action: "store-ca", ca: done, reason };
-  }
-  if (now >= dueAt(ca.certificate)) return await newCa(context, [ca.certificate], "the CA is due for rotation", now);
+  const retirement = retire(context, ca, now);
+  if (retirement || ca.isForeign) return retirement;
+  const trusted = [ca.certificate, ...ca.retiring];
+  if (now >= dueAt(ca.certificate)) return await newCa(context, trusted, ca, "the CA is due for rotation", now);
   if (!outlasts(ca.certificate, caValidity, now)) return undefined;
-  return await newCa(context, [ca.certificate], "the CA lasts longer than was asked for", now);
+  return await newCa(context, trusted, ca, "the CA lasts longer than was asked for", now);
+}
+
+/** A CA that was held gets a whole grace period from when it is first seen to be unused, for the other replicas' sake. */
+function retire({ settings, presented }: Context, ca: WebhookCa, now: Date): Move | undefined {
+  if (ca.retiring.length === 0) return undefined;
+  const retiring = stillNeeded(ca, presented(now), settings, now);
+  const keepsAll = retiring.length === ca.retiring.length;
+  if (keepsAll && ca.progress?.phase === "held") return undefined;
+  const superseded = retiring.filter((each) => isSuperseded(ca, each)).map(({ fingerprint }) => fingerprint);
+  const progress = retiring.length > 0 ? ({ phase: "held", since: now } as const) : undefined;
+  const reason = keepsAll
+    ? "keep the old CA, whose certificate may still be served"
+    : "drop the old CA, whose certificates are no longer served";
+  const done: Move = { action: "store-ca", ca: { ...ca, retiring, superseded, progress }, reason };
+  // Whoever vouches for the server has no need to see it twice.
+  const isVouchedFor = settings.dropForeignCas && ca.progress?.phase === "held";
+  return isVouchedFor ? done : (waitFor(ca, "switched", settings.grace, now) ?? done);
 }
 
 const PHASES = {
@@ -128,7 +200,7 @@ const PHASES = {
   switched: ["the new certificate is stored", "until every server has loaded the new certificate"],
 } as const;
 
-function waitFor(ca: WebhookCa, phase: Progress["phase"], duration: number, now: Date): Move | undefined {
+function waitFor(ca: WebhookCa, phase: keyof typeof PHASES, duration: number, now: Date): Move | undefined {
   const [fact, purpose] = PHASES[phase];
   // A time far in the future came from a wrong clock, and would stall the rotation.
   if (ca.progress?.phase !== phase || ca.progress.since > later(now, BACKDATING)) {
@@ -144,18 +216,17 @@ function staleTargets({ targets, injected }: WebhookState, caBundle: string): re
   return targets.filter((target) => target.caBundle !== caBundle || target.injector !== undefined);
 }
 
-/** The CA through which clients accept a certificate today, if there is one. */
-function anchorOf(leaf: KeyPair, roots: readonly Certificate[], now: Date): Certificate | undefined {
-  const { chain, faults } = verifyChain(leaf.certificate, { intermediates: leaf.chain, roots, usage: "server", now });
-  return faults.length === 0 ? chain.at(-1) : undefined;
-}
-
 /** The CAs that a plan has made, and their leaves. Only a stored CA can have constraints that a new leaf breaks. */
 const madeHere = new WeakSet<Certificate>();
 
 function faultOf(certificate: Certificate, ca: WebhookCa, now: Date): Fault | undefined {
   if (madeHere.has(certificate) && certificate.isSignedBy(ca.certificate)) return timeFault(certificate, now);
-  return verifyChain(certificate, { intermediates: [], roots: [ca.certificate], usage: "server", now }).faults[0];
+  return verifyChain(certificate, {
+    intermediates: intermediatesOf(ca),
+    roots: [trustAnchor(ca)],
+    usage: "server",
+    now,
+  }).faults[0];
 }
 
 function outlasts({ notAfter }: Certificate, validity: number | undefined, now: Date): boolean {
@@ -172,7 +243,18 @@ function leafDueAt({ certificate }: KeyPair, ca: WebhookCa, { grace, propagation
 
 /** When a state that is at rest next needs a move. */
 export function nextDue({ ca, leaf }: WebhookState, settings: WebhookSettings): Date | undefined {
-  return ca.value && leaf.value && earliest(dueAt(ca.value.certificate), leafDueAt(leaf.value, ca.value, settings));
+  if (!ca.value || !leaf.value) return undefined;
+  const leafDue = leafDueAt(leaf.value, ca.value, settings);
+  return ca.value.isForeign ? leafDue : earliest(dueAt(ca.value.certificate), leafDue);
+}
+
+/** The names to issue for. The API server never dials the Service's other forms, so a CA's constraints may rule them out. */
+function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: Context): readonly San[] {
+  if (!ca.isForeign) return names;
+  const optional = [service, `${service}.${namespace}`, `${service}.${namespace}.svc.cluster.local`];
+  const isForbidden = (dNSName: string): boolean =>
+    [ca.certificate, ...ca.chain].some((each) => forbiddenName(detailsOf(each), [{ dNSName }]) !== undefined);
+  return names.filter(({ value }) => !(optional.includes(value) && isForbidden(value)));
 }
 
 async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Date): Promise<Move | undefined> {
@@ -181,8 +263,9 @@ async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Da
   const renew = (reason: string, kept: readonly San[] = []): Promise<Move> => newLeaf(context, ca, kept, reason, now);
   const fault = faultOf(certificate, ca, now);
   if (fault) return await renew(fault.message);
+  if (!isOwn(leaf, ca)) return await renew("the CA or its chain has changed");
   const { sans } = certificate;
-  const lacking = context.names.find(({ value }) => !coversHost(sans, value));
+  const lacking = namesUnder(ca, context).find(({ value }) => !coversHost(sans, value));
   // The old names stay until the next renewal: a renamed Service is still being called by its old one.
   if (lacking) return await renew(`the certificate is not valid for ${lacking.value}`, sans);
   if (now >= leafDueAt(leaf, ca, context.settings)) return await renew("the certificate is due for renewal");
@@ -190,35 +273,42 @@ async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Da
   return keyType && describeKey(leaf.key) !== keyType ? await renew(`its key is not ${keyType}`) : undefined;
 }
 
-async function newCa(context: Context, former: readonly Certificate[], why: string, now: Date): Promise<Move> {
+async function newCa(
+  context: Context,
+  former: readonly Certificate[],
+  previous: WebhookCa | undefined,
+  why: string,
+  now: Date,
+): Promise<Move> {
   const { service, caValidity = DEFAULT_CA_VALIDITY } = context.settings;
   const key = await context.newKey("ca");
-  // A common name has at most 64 characters.
-  const identity = authorityIdentity(`${service.slice(0, 40)}-ca@${Math.floor(now.getTime() / 1000)}`, 0);
+  const identity = authorityIdentity(ownCaName(service, now), 0);
   const certificate = selfSign({ identity, key, validity: caValidity, now });
   madeHere.add(certificate);
   const retiring = distinct(former).filter(({ notAfter }) => notAfter >= now);
-  const ca = { certificate, chain: [], key, retiring, progress: undefined };
+  const ca = { certificate, chain: [], key, retiring, progress: undefined, superseded: previous?.superseded };
   return { action: "store-ca", ca, reason: `make a new CA, since ${why}` };
 }
 
 async function newLeaf(context: Context, ca: WebhookCa, kept: readonly San[], why: string, now: Date): Promise<Move> {
   const { service, caSecret, validity = DEFAULT_VALIDITY } = context.settings;
   const key = await context.newKey("leaf");
-  const sans = [...context.names, ...kept.filter((san) => !context.names.some((name) => sameSan(name, san)))];
+  const names = namesUnder(ca, context);
+  const sans = [...names, ...kept.filter((san) => !names.some((name) => sameSan(name, san)))];
   const identity = leafIdentity({ commonName: service, sans, usages: ["server"] });
   const certificate = issue({ identity, key, validity, now }, { ...ca, name: caSecret });
   if (madeHere.has(ca.certificate)) madeHere.add(certificate);
   const fault = faultOf(certificate, ca, now);
   if (fault) {
     throw new KubetrustError(`the CA in Secret ${caSecret} cannot vouch for this webhook: ${fault.message}`, {
-      fix: "delete that Secret to have a new CA made",
+      fix: "store a CA there that may issue this serving certificate, or name another Secret with --ca-secret",
     });
   }
-  const leaf = { certificate, chain: [], key };
+  const leaf = { certificate, chain: intermediatesOf(ca), key };
   return {
     action: "store-leaf",
     leaf,
+    ca,
     caBundle: caBundleOf(ca),
     issued: true,
     reason: `issue a certificate, since ${why}`,

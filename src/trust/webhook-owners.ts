@@ -1,6 +1,16 @@
 import { valueAt } from "../input/yaml.ts";
 import type { Finding } from "./findings.ts";
-import { certificatesIn, readServingSecret, secretOwner } from "./webhook-secrets.ts";
+import { damagedCaRefusal, foreignCaRefusal, foreignCaWarning, servingSecretRefusal } from "./webhook-custody.ts";
+import type { Presented } from "./webhook-retiring.ts";
+import {
+  certificatesIn,
+  foreignCaSecretOf,
+  type KeyPair,
+  type Reading,
+  readServingSecret,
+  secretOwner,
+  type WebhookCa,
+} from "./webhook-secrets.ts";
 import type { WebhookSettings } from "./webhook-settings.ts";
 import { describeTarget, type Injector, type Target } from "./webhook-targets.ts";
 
@@ -10,6 +20,12 @@ export interface WebhookObjects {
   readonly secret: unknown;
   /** Those that point at the Service. */
   readonly targets: readonly Target[];
+  /** The targets of other Services, where they were looked for. */
+  readonly otherTargets?: readonly Target[] | undefined;
+  /** What the server was seen to present, where it was dialled. */
+  readonly presented?: readonly Presented[] | undefined;
+  /** What the API server's clock says, where one was asked. */
+  readonly serverTime?: Date | undefined;
 }
 
 /** Why a caller will not have an object written. */
@@ -58,21 +74,52 @@ function certgenClaim(target: Target, secret: unknown, settings: WebhookSettings
 }
 
 /** Sorts out what is kubetrust's to write, and what is another's. */
-export function claims(settings: WebhookSettings, objects: WebhookObjects, restrictions: Restrictions): Claims {
+export function claims(
+  settings: WebhookSettings,
+  objects: WebhookObjects,
+  stored: { readonly ca: Reading<WebhookCa>; readonly leaf: Reading<KeyPair> },
+  restrictions: Restrictions,
+  now: Date,
+): Claims {
   const problems: Finding[] = [];
-  const secrets = [
-    [settings.caSecret, objects.caSecret],
-    [settings.secret, objects.secret],
-  ] as const;
-  for (const [name, secret] of secrets.filter(([, each]) => each !== undefined)) {
+  const [ca, leaf] = [stored.ca.value, stored.leaf.value];
+  const judge = (name: string, secret: unknown, refusalOf: (subject: string) => Refusal | undefined): void => {
     const subject = `Secret ${settings.namespace}/${name}`;
-    const immutable = valueAt(secret, "immutable") === true && {
-      code: "immutable-secret",
-      message: `${subject} is immutable, so its certificate cannot be renewed`,
-      fix: `kubectl delete secret -n ${settings.namespace} ${name}`,
-    };
-    const refusal = restrictions.refuseSecret?.(secret) ?? ownedBy(secretOwner(secret), subject, settings) ?? immutable;
+    const refusal = secret === undefined ? undefined : (restrictions.refuseSecret?.(secret) ?? refusalOf(subject));
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
+  };
+  const immutable = (name: string, secret: unknown, subject: string): Refusal | undefined => {
+    if (valueAt(secret, "immutable") !== true) return undefined;
+    const message = `${subject} is immutable, so its certificate cannot be renewed`;
+    return { code: "immutable-secret", message, fix: `kubectl delete secret -n ${settings.namespace} ${name}` };
+  };
+  const { caSecret, secret } = objects;
+  // A foreign CA's Secret is only read, so it may be immutable, or cert-manager's.
+  judge(settings.caSecret, caSecret, (subject) =>
+    ca?.isForeign
+      ? foreignCaRefusal(subject, ca, now)
+      : ((stored.ca.fault === undefined ? undefined : damagedCaRefusal(subject, stored.ca.fault, objects)) ??
+        ownedBy(secretOwner(caSecret), subject, settings) ??
+        immutable(settings.caSecret, caSecret, subject)),
+  );
+  judge(
+    settings.secret,
+    secret,
+    (subject) =>
+      servingSecretRefusal(subject, settings, objects, { ca, leaf }, now) ??
+      ownedBy(secretOwner(secret), subject, settings) ??
+      immutable(settings.secret, secret, subject),
+  );
+  // A new CA would take the place of one that may only be on its way back, as between a delete and a create.
+  if (caSecret === undefined && foreignCaSecretOf(secret) === settings.caSecret) {
+    const subject = `Secret ${settings.namespace}/${settings.caSecret}`;
+    problems.push({
+      code: "unusable-ca",
+      severity: "error",
+      subject,
+      message: `${subject} is not found, and it held a CA that kubetrust did not make`,
+      fix: "restore it; or, to have kubetrust make a CA, name another Secret with --ca-secret",
+    });
   }
   const blocked = problems.length > 0;
   const writable = objects.targets.filter((target) => {
@@ -89,5 +136,7 @@ export function claims(settings: WebhookSettings, objects: WebhookObjects, restr
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
     return !refusal;
   });
+  const ending = ca?.isForeign && foreignCaWarning(`Secret ${settings.namespace}/${settings.caSecret}`, ca, now);
+  if (ending && !blocked) problems.push(ending);
   return { writable, blocked, problems };
 }

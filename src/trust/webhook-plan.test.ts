@@ -4,96 +4,14 @@ import { describe, test } from "node:test";
 import { ExtendedKeyUsage, id_ce_extKeyUsage, id_kp_clientAuth } from "@peculiar/asn1-x509";
 import fc from "fast-check";
 import { makeAuthority, makeCredential } from "../../test/harness/pki.ts";
-import { apiService, base64, configuration, INJECT } from "../../test/harness/webhook-objects.ts";
+import { apiService, base64, INJECT } from "../../test/harness/webhook-objects.ts";
+import { actions, codes, installed, service, target, visible, World } from "../../test/harness/webhook-world.ts";
 import { DAY, HOUR, later, MINUTE, SECOND, YEAR } from "../input/duration.ts";
 import { encodeExtension } from "../x509/identity.ts";
 import { describeKey, formatPrivateKey } from "../x509/key.ts";
-import { verifyChain } from "../x509/verify.ts";
-import { describeMove, immediate, planWebhook } from "./webhook-plan.ts";
-import { certificatesIn, formatCaSecret, formatServingSecret, readServingSecret } from "./webhook-secrets.ts";
-import { webhookSettings } from "./webhook-settings.ts";
+import { describeMove } from "./webhook-plan.ts";
+import { formatCaSecret, formatServingSecret } from "./webhook-secrets.ts";
 import { OPT_IN, targetsOf } from "./webhook-targets.ts";
-
-const service = { namespace: "ns", name: "hook" };
-const target = (name, client = { service }, annotations) =>
-  targetsOf(configuration("Validating", name, "ns", [client], annotations))[0];
-
-/** A cluster in memory, with a clock. */
-class World {
-  now = new Date();
-  caSecret;
-  secret;
-  targets = [target("a"), target("b")];
-  options = {};
-  /** Each leaf that was stored, and when. */
-  history = [];
-
-  constructor(request = {}) {
-    this.ask(request);
-  }
-
-  ask(request) {
-    this.settings = webhookSettings({ namespace: "ns", service: "hook", ...request });
-  }
-
-  /** Makes at most `limit` moves, like a replica that is then killed. */
-  async pass(limit = Infinity) {
-    const plan = await planWebhook(this.settings, this, this.now, this.options);
-    for (const move of immediate(plan.moves).slice(0, limit)) {
-      const at = (name) => ({ namespace: "ns", name });
-      if (move.action === "store-ca") this.caSecret = formatCaSecret(this.caSecret, at("ca"), move.ca);
-      if (move.action === "store-leaf") {
-        this.secret = formatServingSecret(this.secret, at("tls"), move.leaf, move.caBundle);
-        this.history.push({ at: this.now, leaf: move.leaf });
-      }
-      if (move.action !== "inject") continue;
-      const names = move.targets.map(({ name }) => name);
-      this.targets = this.targets.map((each) =>
-        names.includes(each.name) ? { ...each, caBundle: move.caBundle, injector: undefined } : each,
-      );
-    }
-    return plan;
-  }
-
-  async settle() {
-    for (;;) {
-      const plan = await this.pass();
-      if (!plan.moves.some(({ action }) => action === "wait")) return plan;
-      this.now = plan.next;
-    }
-  }
-
-  get leaf() {
-    return readServingSecret(this.secret).value.certificate;
-  }
-
-  get ca() {
-    return this.caSecret.data["ca.crt"];
-  }
-
-  faults(certificate = this.leaf, targets = this.targets) {
-    return targets.flatMap(({ caBundle, host }) => {
-      const roots = certificatesIn(caBundle);
-      return verifyChain(certificate, {
-        roots,
-        intermediates: [],
-        usage: "server",
-        name: host,
-        now: this.now,
-      }).faults.map(({ message }) => message);
-    });
-  }
-}
-
-async function installed(request) {
-  const world = new World(request);
-  await world.pass();
-  return world;
-}
-
-const actions = ({ moves }) => moves.map((move) => (move.issued ? "issue" : move.action));
-const visible = (plan) => actions(plan).filter((action) => !action.startsWith("store"));
-const codes = ({ problems }) => problems.map(({ code }) => code);
 
 test("from nothing, the CA is stored before it is published, and a second pass does nothing", async () => {
   const world = new World();

@@ -1,25 +1,33 @@
 import type { KeyObject } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
-import { earliest, formatDuration, later } from "../input/duration.ts";
+import { earliest, formatDuration, formatTime, later } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import { stringAt, valueAt } from "../input/yaml.ts";
 import type { Certificate } from "../x509/certificate.ts";
-import { generateKey, keyTypeOf } from "../x509/key.ts";
+import { generateKey, keyId, keyTypeOf } from "../x509/key.ts";
 import { canonicalIp, coversHost, type San } from "../x509/names.ts";
-import { distinct } from "./bundle.ts";
+import { timeFault } from "../x509/verify.ts";
+import { distinct, missingFrom } from "./bundle.ts";
 import type { Finding } from "./findings.ts";
+import { BACKDATING } from "./lifetime.ts";
 import { type Bundle, type Credential, graphOf, type Link, type TrustGraph } from "./model.ts";
 import { afterSteps, brokenLinks, type Plan, requireSafe, type Step } from "./plan.ts";
+import { requireKeysKept } from "./secret-keys.ts";
+import { replaceableKeys, warnFrom } from "./webhook-custody.ts";
 import { afterMove, type Context, type Move, nextDue, nextMove, type WebhookState } from "./webhook-moves.ts";
 import { claims, type Restrictions, type WebhookObjects } from "./webhook-owners.ts";
+import { keptCaWarning, type Presented } from "./webhook-retiring.ts";
 import {
   authoritiesIn,
   certificatesIn,
+  formatCaSecret,
   formatServingSecret,
   type KeyPair,
   readCaSecret,
   readServingSecret,
+  type SecretObject,
   secretOwner,
+  trustAnchor,
   type WebhookCa,
 } from "./webhook-secrets.ts";
 import { DEFAULT_KEY_TYPE, type WebhookSettings } from "./webhook-settings.ts";
@@ -36,6 +44,10 @@ export interface WebhookPlan {
   readonly targets: readonly Target[];
   /** When to plan again if nothing changes. Undefined when only somebody else's change can help. */
   readonly next: Date | undefined;
+  /** The ids of the private keys that the moves are meant to replace. */
+  readonly discards: readonly string[];
+  /** A Secret is somebody else's, so its content was not used. */
+  readonly blocked: boolean;
 }
 
 /** Two whole rotations are about 25. */
@@ -48,28 +60,49 @@ export async function planWebhook(
   now: Date,
   restrictions: Restrictions = {},
 ): Promise<WebhookPlan> {
-  const { writable, blocked, problems } = claims(settings, objects, restrictions);
-  if (blocked) return { moves: [], problems, ca: undefined, leaf: undefined, targets: [], next: undefined };
-  const start = stateOf(settings, objects, writable);
+  const stored = { ca: readCaSecret(objects.caSecret, objects.secret), leaf: readServingSecret(objects.secret) };
+  const { writable, blocked, problems } = claims(settings, objects, stored, restrictions, now);
+  const nothing = {
+    moves: [],
+    problems,
+    ca: undefined,
+    leaf: undefined,
+    targets: [],
+    next: undefined,
+    discards: [],
+    blocked,
+  };
+  if (blocked) return nothing;
 
   const parsed = new Map<string, readonly Certificate[]>();
   const read = (caBundle: string): readonly Certificate[] => {
     if (!parsed.has(caBundle)) parsed.set(caBundle, certificatesIn(caBundle));
     return parsed.get(caBundle) ?? [];
   };
-  // A target that may not be written adds no name to the certificate, and does not lose the one that it has.
-  const served = objects.targets.filter(({ host }) => coversHost(start.leaf.value?.certificate.sans ?? [], host));
+  const knownAuthorities = (): Certificate[] =>
+    distinct([
+      ...writable.flatMap(({ caBundle }) => read(caBundle)),
+      ...(stored.ca.value?.isForeign ? [] : authoritiesIn(objects.caSecret)),
+      ...authoritiesIn(objects.secret),
+    ]);
+  const start = stateOf(settings, objects.secret, stored, writable, knownAuthorities);
+  // A target that is not written adds no name to the certificate, and does not lose the one that it has.
+  const served = [...objects.targets, ...(objects.otherTargets ?? [])].filter(({ host }) =>
+    coversHost(start.leaf.value?.certificate.sans ?? [], host),
+  );
   const hosts = new Set([...writable, ...served].map(({ host }) => host));
   const keyLike = (pair: KeyPair | undefined): Promise<KeyObject> =>
     generateKey(settings.keyType ?? (pair && keyTypeOf(pair.key)) ?? DEFAULT_KEY_TYPE);
   const context: Context = {
     settings,
     names: [...settings.names, ...[...hosts].map(sanFor)],
-    knownAuthorities: (): Certificate[] =>
-      distinct([
-        ...writable.flatMap(({ caBundle }) => read(caBundle)),
-        ...[objects.caSecret, objects.secret].flatMap(authoritiesIn),
-      ]),
+    knownAuthorities,
+    // Of what is presented now, only a certificate of the present CA is expected to be there after a wait.
+    presented: (time): readonly Presented[] =>
+      (objects.presented ?? []).filter(
+        ({ certificate }) => time <= now || (start.ca.value && certificate.isSignedBy(start.ca.value.certificate)),
+      ),
+    serverTime: objects.serverTime,
     newKey: (owner) => keyLike(start[owner].value ?? start.ca.value),
     hold: false,
   };
@@ -94,16 +127,81 @@ export async function planWebhook(
       });
     }
   }
+  // When every target is refused, a first certificate would serve nobody, and would only displace what is there.
+  const isRefused = writable.length === 0 && problems.some(({ severity }) => severity === "error");
+  const hasStarted =
+    start.ca.value &&
+    (!start.ca.value.isForeign || start.leaf.value?.certificate.isSignedBy(start.ca.value.certificate));
+  if (isRefused && !hasStarted) return nothing;
+
+  requireSoundClock(immediate(moves), objects.serverTime, now);
+  const discards = keysToDiscard(settings, objects, start, immediate(moves));
+  const kept = moves.reduce(afterMove, start).ca.value;
+  if (kept?.progress?.phase === "held") problems.push(...kept.retiring.map((each) => keptCaWarning(each, settings)));
+
   const pause = moves.find((move) => move.action === "wait");
   const state = immediate(moves).reduce(afterMove, start);
+  const [ca, leaf] = [state.ca.value, state.leaf.value];
   const times = [
     pause && later(now, pause.duration),
     nextDue(state, settings),
-    state.leaf.value && later(state.leaf.value.certificate.notAfter, 1),
+    leaf && later(leaf.certificate.notAfter, 1),
+    ca?.isForeign ? warnFrom(ca) : undefined,
+    // No watch tells when the server changes its certificate.
+    ca?.progress?.phase === "held" ? later(now, settings.grace) : undefined,
   ];
   const [first, ...others] = times.filter((time): time is Date => time !== undefined && time > now);
   const next = first && earliest(first, ...others);
-  return { moves, problems, ca: state.ca.value, leaf: state.leaf.value, targets: writable, next };
+  return { moves, problems, ca, leaf, targets: writable, next, discards, blocked };
+}
+
+/** Refuses to issue, or to count a wait, by a clock that the API server's contradicts. A caBundle is still restored. */
+function requireSoundClock(moves: readonly Move[], serverTime: Date | undefined, now: Date): void {
+  if (!serverTime) return;
+  const isAhead = now > later(serverTime, BACKDATING);
+  const isHarmful = (move: Move): boolean =>
+    isAhead
+      ? move.action !== "inject"
+      : move.action === "store-leaf" && move.issued && timeFault(move.leaf.certificate, serverTime) !== undefined;
+  if (!moves.some(isHarmful)) return;
+  throw new KubetrustError(
+    `this machine's clock is ${isAhead ? "ahead of" : "behind"} the API server's, which would refuse a certificate issued now, so nothing was changed`,
+    {
+      fix: `set the clock that is wrong: this one says ${formatTime(now)}, and the API server's ${formatTime(serverTime)}`,
+    },
+  );
+}
+
+export type StoreMove = Extract<Move, { action: "store-ca" | "store-leaf" }>;
+
+export const isStore = (move: Move): move is StoreMove => move.action === "store-ca" || move.action === "store-leaf";
+
+/** Which of the two Secrets a move writes, as a field of the settings and of the objects. */
+export const slotOf = ({ action }: StoreMove): "caSecret" | "secret" => (action === "store-ca" ? "caSecret" : "secret");
+
+/** What a move makes of the Secret that it writes. */
+export function secretAfter(move: StoreMove, stored: unknown, settings: WebhookSettings): SecretObject {
+  const place = { namespace: settings.namespace, name: settings[slotOf(move)] };
+  return move.action === "store-ca"
+    ? formatCaSecret(stored, place, move.ca)
+    : formatServingSecret(stored, place, move.leaf, move.caBundle, { ...settings, ca: move.ca });
+}
+
+/** Puts each write to the API writer's guard now, so that a refusal comes before the first of them. */
+function keysToDiscard(
+  settings: WebhookSettings,
+  objects: WebhookObjects,
+  start: WebhookState,
+  moves: readonly Move[],
+): string[] {
+  const stores = moves.filter(isStore);
+  if (stores.length === 0) return [];
+  const replaceable = replaceableKeys(objects, start.ca.value);
+  for (const move of stores) {
+    const stored = objects[slotOf(move)];
+    if (stored !== undefined) requireKeysKept(stored, secretAfter(move, stored, settings), replaceable);
+  }
+  return [...replaceable, ...stores.map((move) => keyId((move.action === "store-ca" ? move.ca : move.leaf).key))];
 }
 
 /** The moves that can be made now. */
@@ -126,14 +224,21 @@ const sanFor = (host: string): San => {
 
 function stateOf(
   settings: WebhookSettings,
-  { caSecret, secret }: WebhookObjects,
+  secret: unknown,
+  { ca, leaf }: Pick<WebhookState, "ca" | "leaf">,
   targets: readonly Target[],
+  knownAuthorities: Context["knownAuthorities"],
 ): WebhookState {
-  const leaf = readServingSecret(secret);
+  if (!leaf.value && ca.value?.isForeign) {
+    // The state was lost with the certificate, or there never was one. A server may rely on anything that is trusted.
+    const retiring = missingFrom([trustAnchor(ca.value)], knownAuthorities());
+    return { ca: { value: { ...ca.value, retiring, progress: undefined } }, leaf, leafBundle: undefined, targets };
+  }
   const bundle = stringAt(secret, "data", "ca.crt") ?? "";
-  const wanted = leaf.value && formatServingSecret(secret, { ...settings, name: settings.secret }, leaf.value, bundle);
+  const place = { ...settings, name: settings.secret };
+  const wanted = leaf.value && formatServingSecret(secret, place, leaf.value, bundle, { ...settings, ca: ca.value });
   const isTidy = isDeepStrictEqual(wanted?.data, valueAt(secret, "data")) && secretOwner(secret) === undefined;
-  return { ca: readCaSecret(caSecret), leaf, leafBundle: isTidy ? bundle : undefined, targets };
+  return { ca, leaf, leafBundle: isTidy ? bundle : undefined, targets };
 }
 
 async function movesToRest(start: WebhookState, context: Context, from: Date): Promise<Move[]> {

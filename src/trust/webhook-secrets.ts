@@ -4,14 +4,19 @@ import { decodeBase64, decodeText } from "../input/text.ts";
 import { isMapping, listAt, type Mapping, stringAt, valueAt } from "../input/yaml.ts";
 import { type Certificate, type Certificates, formatCertificates, parseCertificates } from "../x509/certificate.ts";
 import { formatPrivateKey, parsePrivateKey } from "../x509/key.ts";
-import { canonicalBundle, missingFrom } from "./bundle.ts";
+import { canonicalBundle, distinct, issuersOf, missingFrom } from "./bundle.ts";
+import { isOwnCa } from "./webhook-authority.ts";
 import { annotationsOf, type Injector, serviceCaMarks } from "./webhook-targets.ts";
 
 const STATE_VERSION = 1;
+/** Where the serving Secret holds the state for a CA whose own Secret is never written. */
+const SERVING_STATE = "kubetrust.json";
+const PHASES = ["published", "switched", "held"] as const;
 
 /** The last thing that was seen to be done in a CA rotation. The next step waits from `since`. */
 export interface Progress {
-  readonly phase: "published" | "switched";
+  /** `held`: the grace period is over, and the server may still need each CA that is retiring. */
+  readonly phase: (typeof PHASES)[number];
   readonly since: Date;
 }
 
@@ -21,11 +26,15 @@ export interface KeyPair {
   readonly key: KeyObject;
 }
 
-/** The content of the CA Secret. */
+/** The CA that signs, with the CAs above it as its `chain`, and the state of the rotation to it. */
 export interface WebhookCa extends KeyPair {
   /** Former CAs, which targets trust until no server can be presenting a certificate of theirs. */
   readonly retiring: readonly Certificate[];
   readonly progress: Progress | undefined;
+  /** The fingerprints of the retiring CAs whose certificate was found in the serving Secret, and is replaced there. */
+  readonly superseded?: readonly string[] | undefined;
+  /** kubetrust did not make it. It signs, but its Secret is never written, and the serving Secret holds the state. */
+  readonly isForeign?: boolean | undefined;
 }
 
 /** What a Secret holds, or why that can't be used, as a clause that follows "since". */
@@ -65,14 +74,25 @@ function readPair(secret: unknown, certificateKey: string, keyKey: string): Read
   });
 }
 
+type RotationState = Pick<WebhookCa, "progress" | "superseded">;
+
 /** Damaged state counts as none, which only makes a rotation's wait start again. */
-function readProgress(secret: unknown): Progress | undefined {
-  let state: unknown;
+function stateAt(secret: unknown, field: string): unknown {
   try {
-    state = JSON.parse(decodeText(bytesAt(secret, "state.json")));
+    return JSON.parse(decodeText(bytesAt(secret, field)));
   } catch {
     return undefined;
   }
+}
+
+/** The name of the Secret whose foreign CA kubetrust has signed with, as the serving Secret records it. */
+export function foreignCaSecretOf(servingSecret: unknown): string | undefined {
+  return stringAt(stateAt(servingSecret, SERVING_STATE), "caSecret");
+}
+
+/** Progress towards another CA than `issuer` counts as none. */
+function readState(secret: unknown, field: string, issuer?: Certificate): RotationState {
+  const state = stateAt(secret, field);
   const version = valueAt(state, "version");
   if (typeof version === "number" && version > STATE_VERSION) {
     throw new KubetrustError(
@@ -80,25 +100,78 @@ function readProgress(secret: unknown): Progress | undefined {
       { fix: "upgrade kubetrust here" },
     );
   }
-  const phase = stringAt(state, "phase");
+  const phase = PHASES.find((each) => each === stringAt(state, "phase"));
   const since = new Date(stringAt(state, "since") ?? Number.NaN);
-  return (phase === "published" || phase === "switched") && !Number.isNaN(since.getTime())
-    ? { phase, since }
-    : undefined;
+  const isCurrent = !Number.isNaN(since.getTime()) && stringAt(state, "issuer") === issuer?.fingerprint;
+  return {
+    progress: phase && isCurrent ? { phase, since } : undefined,
+    superseded: listAt(state, "superseded").map(String),
+  };
 }
 
-export function readCaSecret(secret: unknown): Reading<WebhookCa> {
-  const progress = readProgress(secret);
-  const { value, fault } = readPair(secret, "ca.crt", "ca.key");
-  if (!value) return { fault };
-  if (!value.certificate.isCA) return { fault: "ca.crt is not a CA" };
-  const retiring = missingFrom([value.certificate], certificatesIn(stringAt(secret, "data", "retiring.crt")));
-  return { value: { ...value, retiring, progress } };
+function formatState(
+  { progress, superseded = [] }: RotationState,
+  origin?: { caSecret: string; issuer: string },
+): string {
+  const state = { version: STATE_VERSION, ...origin, ...progress };
+  return encode(JSON.stringify({ ...state, ...(superseded.length > 0 && { superseded }) }));
+}
+
+/** The CA whose key is in `LAYOUT.key`. Its certificate and those above it may stand in any order. */
+function readSigner(secret: unknown, layout: "ca" | "tls"): Reading<KeyPair> {
+  if (secret === undefined) return { fault: "the Secret does not exist" };
+  const [certificateField, keyField] = [`${layout}.crt`, `${layout}.key`];
+  return attempt((): KeyPair => {
+    const certificates = parseCertificates(bytesAt(secret, certificateField), certificateField);
+    const key = parsePrivateKey(bytesAt(secret, keyField), keyField);
+    const certificate = certificates.find((each) => each.matchesKey(key));
+    if (!certificate) throw new InputError(`${keyField} is not the key of ${certificateField}`);
+    if (!certificate.isCA) throw new InputError(`${certificateField} is not a CA`);
+    const above = layout === "tls" ? certificatesIn(stringAt(secret, "data", "ca.crt")) : [];
+    return { certificate, key, chain: issuersOf(certificate, [...certificates, ...above]) };
+  });
+}
+
+/**
+ * The CA in `caSecret`, in either layout. kubetrust never writes `tls.crt` there, so a CA in it is somebody's choice
+ * and comes first. The CAs that retire in favour of a foreign CA are those that the serving Secret names.
+ */
+export function readCaSecret(caSecret: unknown, servingSecret?: unknown): Reading<WebhookCa> {
+  const [tls, usual] = [readSigner(caSecret, "tls"), readSigner(caSecret, "ca")];
+  const foreign = tls.value ?? (usual.value && !isOwnCa(usual.value.certificate) ? usual.value : undefined);
+  if (foreign) {
+    const retiring = distinct(missingFrom([trustAnchor(foreign)], authoritiesIn(servingSecret)));
+    const state = readState(servingSecret, SERVING_STATE, foreign.certificate);
+    return { value: { ...foreign, ...state, retiring, isForeign: true } };
+  }
+  const state = readState(caSecret, "state.json");
+  if (!usual.value) {
+    const hasOnlyTls = stringAt(caSecret, "data", "tls.crt") && !stringAt(caSecret, "data", "ca.key");
+    return { fault: (hasOnlyTls && tls.fault) || usual.fault };
+  }
+  const retiring = missingFrom([usual.value.certificate], certificatesIn(stringAt(caSecret, "data", "retiring.crt")));
+  return { value: { ...usual.value, ...state, retiring } };
+}
+
+/** What the targets trust for this CA: the highest certificate of its chain. */
+export function trustAnchor({ certificate, chain }: KeyPair): Certificate {
+  return chain.at(-1) ?? certificate;
+}
+
+/** What a server sends after a certificate from this CA: every CA but a root. */
+export function intermediatesOf({ certificate, chain }: KeyPair): Certificate[] {
+  return [certificate, ...chain].filter(({ isSelfSigned }) => !isSelfSigned);
 }
 
 /** Its readers look for `cert`, `key` and `ca`, so those keys are kept in step with the usual ones. */
 const hasCertgenKeys = (secret: unknown): boolean =>
   ["ca", "cert", "key"].every((key) => valueAt(secret, "data", key) !== undefined);
+
+/** The pairs of fields that a new serving certificate and its key are written to. */
+export function servingFields(secret: unknown): { certificate: string; key: string }[] {
+  const usual = { certificate: "tls.crt", key: "tls.key" };
+  return hasCertgenKeys(secret) ? [usual, { certificate: "cert", key: "key" }] : [usual];
+}
 
 export function readServingSecret(secret: unknown): Reading<KeyPair> {
   const usual = readPair(secret, "tls.crt", "tls.key");
@@ -111,8 +184,8 @@ export function authoritiesIn(secret: unknown): Certificate[] {
 }
 
 /** The caBundle of every target, in base64. */
-export function caBundleOf({ certificate, retiring }: WebhookCa): string {
-  return encode(formatCertificates(canonicalBundle([certificate, ...retiring])));
+export function caBundleOf(ca: WebhookCa): string {
+  return encode(formatCertificates(canonicalBundle([trustAnchor(ca), ...ca.retiring])));
 }
 
 export function secretOwner(secret: unknown): Injector | undefined {
@@ -175,17 +248,27 @@ export function formatCaSecret(stored: unknown, place: Place, ca: WebhookCa): Se
     "ca.crt": encode(cert),
     "ca.key": encode(key),
     "retiring.crt": ca.retiring.length > 0 ? encode(formatCertificates(ca.retiring)) : undefined,
-    "state.json": encode(JSON.stringify({ version: STATE_VERSION, ...ca.progress })),
+    "state.json": formatState(ca),
   });
 }
 
-export function formatServingSecret(stored: unknown, place: Place, leaf: KeyPair, caBundle: string): SecretObject {
+/** `signer` is the CA that signs from now on, and the name of its Secret. */
+export function formatServingSecret(
+  stored: unknown,
+  place: Place,
+  leaf: KeyPair,
+  caBundle: string,
+  signer?: { readonly ca: WebhookCa | undefined; readonly caSecret: string },
+): SecretObject {
   const pem = formatKeyPair(leaf);
   const [cert, key] = [encode(pem.cert), encode(pem.key)];
   return secretWith(stored, place, "kubernetes.io/tls", {
     "tls.crt": cert,
     "tls.key": key,
     "ca.crt": caBundle,
+    [SERVING_STATE]: signer?.ca?.isForeign
+      ? formatState(signer.ca, { caSecret: signer.caSecret, issuer: signer.ca.certificate.fingerprint })
+      : undefined,
     ...(hasCertgenKeys(stored) && { cert, key }),
     ...(valueAt(stored, "data", "ca") !== undefined && { ca: caBundle }),
   });

@@ -29,6 +29,8 @@ export interface WebhookRequest {
   readonly keyType?: KeyType | undefined;
   /** Replace service-ca and kube-webhook-certgen. */
   readonly takeOver?: boolean | undefined;
+  /** The user's word that the server presents the stored certificate, for where it can't be reached. */
+  readonly dropForeignCas?: boolean | undefined;
 }
 
 export interface WebhookSettings extends WebhookRequest {

@@ -24,6 +24,7 @@ export interface Target {
   readonly service: string | undefined;
   /** The name that the API server expects in the certificate. */
   readonly host: string;
+  readonly port: number;
   /** In base64; empty if there is none. */
   readonly caBundle: string;
   readonly injector: Injector | undefined;
@@ -95,7 +96,8 @@ export function targetsOf(object: unknown): Target[] {
     const client = valueAt(object, ...path);
     const name = stringAt(client, "service", "name");
     const namespace = stringAt(client, "service", "namespace") ?? "";
-    const host = name === undefined ? hostOf(stringAt(client, "url")) : `${name}.${namespace}.svc`;
+    const url = stringAt(client, "url");
+    const host = name === undefined ? hostOf(url) : `${name}.${namespace}.svc`;
     if (host === undefined) return [];
     return [
       {
@@ -107,6 +109,7 @@ export function targetsOf(object: unknown): Target[] {
         path,
         service: name === undefined ? annotations[OPT_IN]?.trim() : `${namespace}/${name}`,
         host,
+        port: Number(name === undefined ? new URL(url ?? "").port : valueAt(client, "service", "port")) || 443,
         caBundle: stringAt(client, "caBundle") ?? "",
         injector: injectorOf(annotations),
         unverified: valueAt(client, "insecureSkipTLSVerify") === true,

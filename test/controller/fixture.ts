@@ -1,9 +1,11 @@
 // Short ways to act on one namespace, as its administrator.
+
 import type { ApiClient } from "../../src/cluster/client.ts";
 import { CONFIG_MAPS, resource, SECRETS } from "../../src/cluster/resources.ts";
 import { formatCertificates } from "../../src/x509/certificate.ts";
 import { formatPrivateKey } from "../../src/x509/key.ts";
 import { until } from "../harness/lab.ts";
+import { applySecret } from "../harness/secrets.ts";
 
 export const MANAGED_BY = "kubetrust.dev/managed-by";
 export const pem = (...holders) => formatCertificates(holders.map(({ certificate }) => certificate));
@@ -25,7 +27,7 @@ export async function inNamespace(client: ApiClient, namespace: string) {
     declare: (kind, name, spec) =>
       client.create(resource("kubetrust.dev/v1alpha1", kind), { metadata: { namespace, name }, spec }),
     putSecret: (name, stringData, annotations?, type?) =>
-      client.apply(SECRETS, { metadata: { namespace, name, annotations }, stringData, type }),
+      applySecret(client, { metadata: { namespace, name, annotations }, stringData, type }),
     putConfigMap: (name, data, annotations?) =>
       client.apply(CONFIG_MAPS, { metadata: { namespace, name, annotations }, data }),
     configMap: (name) => client.get(CONFIG_MAPS, { namespace, name }),

@@ -4,17 +4,20 @@ import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { connect } from "../../src/cluster/connect.ts";
 import { CONFIG_MAPS, SECRETS } from "../../src/cluster/resources.ts";
+import { DAY, later } from "../../src/input/duration.ts";
 import { targetsOf } from "../../src/trust/webhook-targets.ts";
 import { parseCertificates } from "../../src/x509/certificate.ts";
 import { CHART, helm, installChart } from "../harness/chart.ts";
 import { API_ONLY, createNode, kubetrust, ok, program, run, startControlPlane, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
+import { deleteSecret } from "../harness/secrets.ts";
 import { startWebhookPod } from "../harness/webhook.ts";
 import {
   apiService,
   configuration,
   convertingCrd,
   INJECT,
+  pairAt,
   SECRET_NAME,
   serviceObject,
 } from "../harness/webhook-objects.ts";
@@ -78,7 +81,7 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
       ]);
       await lab.injected(hook);
     }
-    await client.delete(SECRETS, { namespace, name: TLS });
+    await deleteSecret(client, { namespace, name: TLS });
     assert.equal((await until(() => lab.secret(TLS), "a new Secret")).type, "kubernetes.io/tls");
     assert.deepEqual(await lab.secret(CA), ca);
   });
@@ -109,6 +112,36 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     await lab.reaches(certificate);
     await lab.injected(hook);
     assert.equal(await lab.secretText(TLS, "password"), "hunter2");
+  });
+
+  test("a copy of a foreign webhook's public CA is no consent", async () => {
+    const lab = await setUp("copied");
+    const foreign = pem(makeAuthority("foreign"));
+    const hook = await lab.hook({ caBundle: btoa(foreign) });
+    const own = { [MANAGED_BY]: "WebhookCertificate/hook" };
+    await lab.putSecret(TLS, { "ca.crt": foreign }, own);
+    await lab.putSecret(CA, { ...pairAt("ca", makeAuthority("editor")), "retiring.crt": foreign }, own);
+    await lab.reaches(await lab.certificate(), "NotPermitted", /ValidatingWebhookConfiguration copied/);
+    assert.deepEqual(await lab.caBundles(hook), [btoa(foreign)]);
+  });
+
+  test("a corporate issuer signs for those that its Secret names, and its near end is a warning", async () => {
+    const lab = await setUp("corporate");
+    const root = makeAuthority("root");
+    const issuing = makeAuthority("issuing", { issuer: root, notAfter: later(new Date(), 10 * DAY) });
+    const annotations = { "cert-manager.io/certificate-name": "issuing" };
+    const secret = await lab.putSecret("corp", { ...tlsData(issuing), "ca.crt": pem(root) }, annotations);
+    await lab.create(serviceObject("corporate", "hook"));
+    await lab.hook({ caBundle: btoa(pem(root)) });
+    const certificate = await lab.certificate({ caSecret: "corp" });
+    await lab.reaches(certificate, "NotPermitted", /Secret corporate\/corp/);
+    const owners = "WebhookCertificate/other,WebhookCertificate/hook";
+    const consented = await lab.patch(secret, { metadata: { annotations: { [MANAGED_BY]: owners } } });
+    await lab.reaches(certificate, "Current", /1 caBundle; the CA in Secret corporate\/corp ends at/);
+    await startWebhookPod(client, { namespace: "corporate", service: "hook" });
+    await lab.admitted();
+    await until(async () => (await lab.events()).some(({ reason }) => reason === "CaEndsSoon"), "the warning");
+    assert.deepEqual(await lab.read(secret), consented);
   });
 
   test("of two for one Service the older counts, and two never share a Secret", async () => {

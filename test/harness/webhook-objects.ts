@@ -1,10 +1,27 @@
 // API objects that point at a Service. `client` is a clientConfig.
+import { formatPrivateKey } from "../../src/x509/key.ts";
+
 const ADMISSION = "admissionregistration.k8s.io/v1";
 
 export const INJECT = "service.beta.openshift.io/inject-cabundle";
 export const SECRET_NAME = "service.beta.openshift.io/serving-cert-secret-name";
 
 export const base64 = (text: string) => Buffer.from(text).toString("base64");
+
+/** A Secret with these texts. */
+export const secretObject = (namespace, name, texts, more?) => ({
+  apiVersion: "v1",
+  kind: "Secret",
+  metadata: { namespace, name },
+  data: Object.fromEntries(Object.entries(texts).map(([key, text]) => [key, base64(text)])),
+  ...more,
+});
+
+/** A certificate, those above it, and its key, under `NAME.crt` and `NAME.key`. */
+export const pairAt = (name, holder, ...above) => ({
+  [`${name}.crt`]: [holder, ...above].map(({ certificate }) => certificate.pem).join(""),
+  [`${name}.key`]: formatPrivateKey(holder.key),
+});
 
 export const serviceObject = (namespace, name, annotations?) => ({
   apiVersion: "v1",

@@ -64,10 +64,14 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # For the cluster IP, where a handshake shows whether a former CA is still in use.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get]
   {{- if .Values.controller.takeOver }}
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, patch]
+    verbs: [patch]
   {{- end }}
   {{- if .Values.controller.serviceCA }}
   - apiGroups: [""]

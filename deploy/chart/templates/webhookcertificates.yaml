@@ -43,7 +43,7 @@ spec:
                   default: manager-serving-cert
                   {{- include "kubetrust.objectName" . | nindent 18 }}
                 caSecret:
-                  description: The Secret of the CA, which also holds the state of a rotation.
+                  description: The Secret of the CA. A CA there that kubetrust did not make is used to sign, and is never rotated or written.
                   default: webhook-serving-ca
                   {{- include "kubetrust.objectName" . | nindent 18 }}
                 sans:
@@ -73,7 +73,7 @@ spec:
                 {{- include "kubetrust.conditions" . | nindent 16 }}
                 notAfter: { type: string, format: date-time, description: When the serving certificate ends. }
                 caNotAfter: { type: string, format: date-time, description: When the CA ends. }
-                rotation: { type: string, description: "What a CA rotation is waiting for: propagation or grace." }
+                rotation: { type: string, description: "What a CA rotation is waiting for: propagation, grace or server." }
                 service: { type: string, description: The Service that the targets point at. }
                 targets:
                   description: The objects whose caBundle this resource keeps, as KIND/NAME.

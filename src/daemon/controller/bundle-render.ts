@@ -68,6 +68,9 @@ export async function renderedDestination(
     keyIn: (): string => key,
     wanted: rendered.hash,
     text: (): string => text,
+    // A render copies its keys from the sources. Bare PEM is never a render.
+    ownsKeys: ({ metadata }, present): boolean =>
+      metadata.annotations?.[HASH_ANNOTATION] !== undefined && !present.trimStart().startsWith("-----BEGIN"),
     annotations: { [HASH_ANNOTATION]: rendered.hash },
     warnings: [...warnings, ...rendered.warnings],
   };

@@ -26,6 +26,8 @@ export interface Destination {
   readonly wanted: string;
   /** The text that belongs at the key, given what is there. `source` names the key in messages. */
   text(present: string | undefined, source: string): string;
+  /** Whether the private keys in `present` are this destination's own earlier copies, which it may replace. */
+  ownsKeys?(existing: ApiObject, present: string): boolean;
   readonly annotations?: Readonly<Record<string, string>>;
   readonly warnings?: readonly string[];
 }

@@ -60,8 +60,10 @@ export class Dependencies {
     try {
       return await pass({
         get: (resource, ref) => touch(resource, ref, () => client.get(resource, ref)),
-        create: (resource, object) => touch(resource, object.metadata, () => client.create(resource, object)),
-        replace: (resource, object) => touch(resource, object.metadata, () => client.replace(resource, object)),
+        create: (resource, object, options) =>
+          touch(resource, object.metadata, () => client.create(resource, object, options)),
+        replace: (resource, object, options) =>
+          touch(resource, object.metadata, () => client.replace(resource, object, options)),
       });
     } finally {
       reader.heard = undefined;

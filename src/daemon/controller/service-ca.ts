@@ -4,7 +4,7 @@ import { type ApiObject, CONFIG_MAPS, type ConfigMap, SECRETS, SERVICES } from "
 import { InputError } from "../../input/errors.ts";
 import { valueAt } from "../../input/yaml.ts";
 import { canonicalBundle } from "../../trust/bundle.ts";
-import { authoritiesIn } from "../../trust/webhook-secrets.ts";
+import { authoritiesIn, readCaSecret, trustAnchor } from "../../trust/webhook-secrets.ts";
 import { type WebhookSettings, webhookSettings } from "../../trust/webhook-settings.ts";
 import { serviceCaSecret } from "../../trust/webhook-targets.ts";
 import { type Certificate, formatCertificates } from "../../x509/certificate.ts";
@@ -87,7 +87,18 @@ function start(context: Context): Work {
       // A Service whose annotation is no Secret's name has its own Event, and must not hold up the others.
       if (!/^[a-z0-9.-]+$/.test(caSecretOf(service))) continue;
       const secret = await objects.get(SECRETS, { namespace: known.metadata.namespace, name: caSecretOf(service) });
-      if (secret && names(secret, MANAGED_BY, service)) authorities.push(...authoritiesIn(secret));
+      if (!secret || !names(secret, MANAGED_BY, service)) continue;
+      const ca = readCaSecret(secret).value;
+      if (!ca?.isForeign) {
+        authorities.push(...authoritiesIn(secret));
+        continue;
+      }
+      // The CAs that retire in favour of a foreign one are listed in the serving Secret.
+      const serving = await objects.get(SECRETS, { ...secret.metadata, name: serviceCaSecret(service) ?? "" });
+      authorities.push(
+        trustAnchor(ca),
+        ...(serving && names(serving, MANAGED_BY, service) ? authoritiesIn(serving) : []),
+      );
     }
     const text = formatCertificates(
       canonicalBundle(authorities.sort((a, b) => (a.fingerprint < b.fingerprint ? -1 : 1))),

@@ -5,6 +5,7 @@ import { count, decodeText } from "../../input/text.ts";
 import { isMapping } from "../../input/yaml.ts";
 import { canonicalBundle, missingFrom } from "../../trust/bundle.ts";
 import { dropAt, type Member, withOverlap } from "../../trust/overlap.ts";
+import { keysInSecret } from "../../trust/secret-keys.ts";
 import { Certificate } from "../../x509/certificate.ts";
 import { renderedDestination } from "./bundle-render.ts";
 import { describeKey, readSources, type Supplied } from "./bundle-sources.ts";
@@ -130,7 +131,9 @@ class Pass {
     if (text === present) this.#rewrites.holds(place, wanted, now);
     else if (pause === 0) {
       const object = this.#withText(destination, existing, key, text);
-      await (existing ? this.#objects.replace(resource, object) : this.#objects.create(resource, object));
+      const copies = existing && destination.ownsKeys?.(existing, present ?? "") ? keysInSecret(existing) : [];
+      const discards = copies.filter(({ field }) => field === key).map(({ id }) => id);
+      await (existing ? this.#objects.replace(resource, object, { discards }) : this.#objects.create(resource, object));
       this.#rewrites.wrote(place, wanted, existing, now);
       await this.#context.events.record(this.#bundle, "Normal", existing ? "Updated" : "Created", `wrote ${place}`);
       for (const warning of destination.warnings ?? []) {

@@ -3,7 +3,7 @@ import { type ApiObject, describeObject, SECRETS, SERVICES, type Secret } from "
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../../cluster/webhook.ts";
 import { MINUTE } from "../../input/duration.ts";
 import type { Refusal as Objection } from "../../trust/webhook-owners.ts";
-import { caBundleOf } from "../../trust/webhook-secrets.ts";
+import { caBundleOf, readCaSecret, type WebhookCa } from "../../trust/webhook-secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../../trust/webhook-settings.ts";
 import { type Target, targetsOf, trimToTargets } from "../../trust/webhook-targets.ts";
 import { Rivalry } from "../webhook.ts";
@@ -18,8 +18,8 @@ export interface Order {
   readonly owner: ApiObject;
   readonly settings: WebhookSettings;
   readonly targets: readonly Target[];
-  /** Why the owner may not write a target. `secrets` are its own, as far as they exist. */
-  readonly refuseTarget?: (target: Target, secrets: readonly Secret[]) => Refusal | undefined;
+  /** Why the owner may not write a target. `ca` is the one whose key its CA Secret holds, if there is one. */
+  readonly refuseTarget?: (target: Target, ca: WebhookCa | undefined) => Refusal | undefined;
 }
 
 const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
@@ -75,26 +75,39 @@ export class WebhookUpkeep {
     const rivalry = this.#rivalries.get(key) ?? new Rivalry(settings);
     this.#rivalries.set(key, rivalry);
     const secrets = new Map<string, Secret>();
+    let held: { readonly ca: WebhookCa | undefined } | undefined;
+    const remember = (secret: Secret): void => {
+      secrets.set(secret.metadata.name, secret);
+      held = undefined;
+    };
+    const heldCa = (): WebhookCa | undefined => {
+      held ??= { ca: readCaSecret(secrets.get(settings.caSecret), secrets.get(settings.secret)).value };
+      return held.ca;
+    };
     const changes: Change[] = [];
     const running = { written: new Set<string | undefined>(), heard: [] };
     this.#running.set(service, running);
     try {
       const pass = await reconcileWebhook(this.#clientFor(owner, objects), settings, {
         targets,
+        allTargets: async () => this.#kinds.flatMap(({ informer }) => informer.values().flatMap(targetsOf)),
         metadata: { annotations: { [MANAGED_BY]: nameIn({ ...settings, name: settings.secret }, owner) } },
         refuseSecret(secret): Objection | undefined {
-          requireOwn(secret, owner);
-          secrets.set(secret.metadata.name, secret);
+          remember(secret);
+          // A foreign CA is only read, so several may sign with it, each with the consent of whoever holds it.
+          const isShared = secret.metadata.name === settings.caSecret && heldCa()?.isForeign;
+          if (isShared) requireNamed(SECRETS, secret, MANAGED_BY, owner);
+          else requireOwn(secret, owner);
           return rivalry.overSecret(secret);
         },
         refuseTarget(target): Objection | undefined {
-          const refusal = order.refuseTarget?.(target, [...secrets.values()]);
+          const refusal = order.refuseTarget?.(target, heldCa());
           if (!refusal) return rivalry.overTarget(target);
           return { code: "not-permitted", message: refusal.message, fix: refusal.fix ?? "" };
         },
         onWrite: (resource, object, change): void => {
           running.written.add(object.metadata.resourceVersion);
-          if (resource === SECRETS) secrets.set(object.metadata.name, object);
+          if (resource === SECRETS) remember(object);
           this.#kinds.find(({ informer }) => informer.resource === resource)?.informer.remember(object);
           rivalry.wrote(describeObject(resource, object.metadata));
           changes.push(change);
@@ -119,6 +132,7 @@ export class WebhookUpkeep {
     const { client } = this.#context;
     return {
       ...objects,
+      serverTime: (): Date | undefined => client.serverTime(),
       async jsonPatch<T extends ApiObject>(
         ...[resource, ref, operations]: Parameters<PassClient["jsonPatch"]>
       ): Promise<T> {
