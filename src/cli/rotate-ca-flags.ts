@@ -20,6 +20,11 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
   readonly compromised?: boolean;
   readonly newCert?: string;
   readonly newKey?: string;
+  readonly allowClientCa?: boolean;
+  /** Key ids, as are the next two. */
+  readonly retire?: string[];
+  readonly keepCa?: string[];
+  readonly dropCa?: string[];
   readonly validity: number;
   readonly keyType?: KeyType;
   readonly alsoUpdate?: string[];

@@ -9,11 +9,13 @@ import { changeNode } from "../node/apply.ts";
 import { discoverNode, type NodeGraph, rediscover } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { causeOf, readBytes } from "../node/read-file.ts";
+import { currentRotation, requireSameTrust } from "../node/rotation/current.ts";
 import { formatHandover } from "../node/rotation/format.ts";
 import { planChainDrop } from "../node/rotation/plan.ts";
 import { authorityOf, parseTargets } from "../node/rotation/start.ts";
-import { readRotation } from "../node/rotation/state.ts";
+import type { RotationState } from "../node/rotation/state.ts";
 import { factsOf } from "../node/status.ts";
+import { describeEnd, endNotice } from "../trust/clock.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../trust/rotation/extension.ts";
@@ -24,18 +26,42 @@ import { discoveryOf, type RotateFlags } from "./rotate-ca-flags.ts";
 import { formatTable, note, warn } from "./terminal.ts";
 import { formatDate } from "./times.ts";
 
-function requireNoRotation(files: NodeFiles): void {
-  const state = readRotation(files);
+/** It only reads, so a stale state is passed over, and left for the next rotation to set aside. */
+function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState | undefined {
+  return currentRotation(files, { certDir, dryRun: true });
+}
+
+function requireNoRotation(files: NodeFiles, flags: RotateFlags): void {
+  const state = rotationOf(files, flags);
   if (!state) return;
   throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
-    fix: "finish it with kubetrust rotate-ca, or --abort it",
+    fix: "finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort",
   });
 }
 
-async function confirmPlan(plan: Plan, question: string, flags: RotateFlags): Promise<void> {
-  if (flags.yes || flags.dryRun || plan.steps.length === 0) return;
+/** Asks about a plan. Returns a planner that refuses a node whose CAs are no longer those that the user was asked about. */
+async function confirmed<P extends Plan>(
+  shown: NodeGraph,
+  planner: (node: NodeGraph) => P | Promise<P>,
+  ask: (plan: P) => Promise<void>,
+  flags: RotateFlags,
+): Promise<(node: NodeGraph) => P | Promise<P>> {
+  if (flags.yes || flags.dryRun) return planner;
+  const plan = await planner(shown);
   for (const step of plan.steps) note(describeStep(step));
-  await confirm(question);
+  if (plan.steps.length > 0) await ask(plan);
+  return (node) => {
+    requireSameTrust(shown, node);
+    return planner(node);
+  };
+}
+
+function warnOfNearEnds({ extended }: ExtensionPlan): void {
+  for (const authority of extended) {
+    const fix = "give a longer --validity; in a duration, m is minutes and d is days";
+    const notice = endNotice({ name: authority.name, end: authorityEnd(authority), fix }, new Date());
+    if (notice) warn(notice.message, notice.fix);
+  }
 }
 
 export async function extend(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
@@ -44,7 +70,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const brought =
     source === undefined ? undefined : { source, certificates: parseCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
-    requireNoRotation(files);
+    requireNoRotation(files, flags);
     const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);
     const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
     return planExtension(
@@ -54,8 +80,13 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     );
   };
   const discovery = discoveryOf(files, flags);
-  if (!flags.yes) await confirmPlan(await planner(discoverNode(files, discovery)), "Extend?", flags);
-  const { node, plan, outcome } = await changeNode(files, discovery, planner, changeOptionsOf("extend", flags));
+  const ask = (shown: ExtensionPlan): Promise<void> => {
+    for (const each of shown.extended) note(`${each.name} will end at ${describeEnd(authorityEnd(each), new Date())}`);
+    warnOfNearEnds(shown);
+    return confirm("Extend?");
+  };
+  const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
+  const { node, plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("extend", flags));
   const rows = plan.extended.map((each) => [
     each.name,
     formatDate(authorityEnd(authorityOf(node, each.name))),
@@ -63,6 +94,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   ]);
   const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
   printChange(flags, plan, outcome, { extended }, formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows));
+  if (flags.yes || flags.dryRun) warnOfNearEnds(plan);
   if (typed.includes("all") && node.materials.has("etcd-ca") && !node.materials.has("etcd-server"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
   if (flags.dryRun || !node.apiServer) return;
@@ -83,32 +115,36 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
 
 export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<void> {
   const planner = (node: NodeGraph): Plan => {
-    requireNoRotation(files);
+    requireNoRotation(files, flags);
     return planChainDrop(node);
   };
   const discovery = { certDir: flags.certDir };
-  await confirmPlan(
-    planner(discoverNode(files, discovery)),
-    "Pods and kubeconfigs that know only the earlier CA will fail. Go on?",
-    flags,
-  );
-  const { plan, outcome } = await changeNode(files, discovery, planner, changeOptionsOf("drop-cross-signed", flags));
+  const ask = (): Promise<void> => confirm("Pods and kubeconfigs that know only the earlier CA will fail. Go on?");
+  const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
+  const { plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("drop-cross-signed", flags));
   if (plan.steps.length === 0) note("no cross-signed CA is served");
   printChange(flags, plan, outcome);
 }
 
 export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
-  const state = readRotation(files);
+  const state = rotationOf(files, flags);
   if (!state)
     throw new KubetrustError("no rotation is under way on this node", {
       fix: "start one: kubetrust rotate-ca --until prepare",
     });
   const [path = "", keys] =
     flags.export === undefined ? [flags.exportPublic, "none" as const] : [flags.export, "new" as const];
+  if (state.stage === "revert" || state.stage === "withdraw")
+    throw new KubetrustError(`rotation ${state.rotation.id} is being aborted, so no other node should join it`);
+  if (flags.dryRun) {
+    const what = `rotation ${state.rotation.id}, with${keys === "new" ? " its new private" : "out"} keys`;
+    note(`Dry run: nothing was written. It would write ${what}, to ${path === "-" ? "standard output" : path}.`);
+    return;
+  }
   const text = formatHandover(state.rotation, keys);
   try {
     if (path === "-") process.stdout.write(text);
-    else if (!flags.dryRun) writeFileSync(path, text, { mode: keys === "new" ? 0o600 : 0o644, flag: "wx" });
+    else writeFileSync(path, text, { mode: keys === "new" ? 0o600 : 0o644, flag: "wx" });
   } catch (cause) {
     throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
   }

@@ -1,6 +1,7 @@
 import { type Command, Option } from "commander";
 import { InputError } from "../input/errors.ts";
 import { NodeFiles } from "../node/files.ts";
+import { parseKeyId } from "../trust/rotation/anchors.ts";
 import { PHASES } from "../trust/rotation/model.ts";
 import { addRestartOptions } from "./change-options.ts";
 import {
@@ -10,13 +11,22 @@ import {
   keyTypeOption,
   listOption,
   outputOption,
+  parsedOption,
   validityOption,
 } from "./options.ts";
 import type { RotateFlags } from "./rotate-ca-flags.ts";
-import { rotate, showRotation } from "./rotate-ca-run.ts";
+import { showRotation } from "./rotate-ca-output.ts";
+import { rotate } from "./rotate-ca-run.ts";
 import { dropChain, exportRotation, extend } from "./rotate-ca-single.ts";
 
 const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
+
+function keyIdOption(flags: string, description: string): Option {
+  return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
+    ...previous,
+    parseKeyId(text),
+  ]);
+}
 
 export function define(command: Command): void {
   const mode = (flags: string, description: string, ...alsoConflicts: string[]): Option => {
@@ -41,6 +51,14 @@ export function define(command: Command): void {
     .option("--compromised", "the old key has leaked: no cross-signing, and no backup keeps it")
     .option("--new-cert <file>", "bring the new CA, such as a corporate intermediate")
     .option("--new-key <file>", "the key of --new-cert")
+    .option("--allow-client-ca", "let --new-cert be a CA that vouches for a named serving certificate")
+    .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
+    .addOption(keyIdOption("--drop-ca <key-id>", "another CA that retire drops too"))
+    .addOption(
+      keyIdOption("--retire <key-id>", "the CA to retire where two are trusted, as after the state was lost").conflicts(
+        [...MODES, "newCert", "newKey", "keyType"],
+      ),
+    )
     .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
     .addOption(keyTypeOption("that of the old CA"))
     .option("--clients-ready", "go past trust though the old CA can't cross-sign the new")
@@ -73,6 +91,7 @@ export function define(command: Command): void {
     command,
     "kubetrust rotate-ca --dry-run",
     "kubetrust rotate-ca ca etcd-ca front-proxy-ca --until trust",
+    "kubetrust rotate-ca --resume",
     "kubetrust rotate-ca all --extend",
     "kubetrust rotate-ca --new-cert corporate.crt --new-key corporate.key",
   );
@@ -86,5 +105,7 @@ async function run(targets: readonly string[], flags: RotateFlags): Promise<void
   if (flags.export !== undefined || flags.exportPublic !== undefined) return exportRotation(files, flags);
   if ((flags.newCert === undefined) !== (flags.newKey === undefined))
     throw new InputError("--new-cert and --new-key go together");
+  if (flags.retire && targets.length > 0)
+    throw new InputError("--retire takes no targets: the key id says which CA it is");
   return rotate(files, targets, flags);
 }

@@ -164,8 +164,11 @@ export function readControlPlane(site: Site): ApiServer | undefined {
   link(API, "front-proxy-client", "aggregated API servers", frontProxyCa, "client");
   const manager = "kube-controller-manager";
   link(API, "apiserver", "pods", site.bundleOf(manager, "root-ca-file", "once", "ca.crt"), "server");
-  site.bundleOf(manager, "client-ca-file", "client-ca");
-  site.bundleOf(manager, "requestheader-client-ca-file", "client-ca");
+  for (const component of [manager, "kube-scheduler"] as const) {
+    site.bundleOf(component, "client-ca-file", "client-ca");
+    site.bundleOf(component, "requestheader-client-ca-file", "client-ca");
+  }
+  site.bundleOf(API, "kubelet-certificate-authority", "once");
   readTokenKeys(site);
   return {
     serving,
@@ -193,8 +196,10 @@ function readTokenKeys(site: Site): void {
     ([component, flag]) => [component, read(component, site.fileOf(component, flag, "sa.key"), "private")] as const,
   );
   const bundle = read(API, site.fileOf(API, "service-account-key-file", "sa.pub"), "public");
+  const earlier = site.pods.get(API)?.flags.get("service-account-key-file")?.slice(0, -1) ?? [];
+  for (const path of earlier) read(API, site.onNode(API, path), "public");
   // With several files, any of them may hold the signer's key, which one link can't say.
-  if (!bundle || (site.pods.get(API)?.flags.get("service-account-key-file")?.length ?? 1) > 1) return;
+  if (!bundle || earlier.length > 0) return;
   for (const [presenter, credential] of signers) {
     if (credential) site.reader.link({ presenter, credential, verifier: API, bundle, usage: "token" });
   }

@@ -86,8 +86,8 @@ function get(socket: TLSSocket, path: string, headers: Record<string, string> = 
 }
 
 /** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
-export function statusOf(dial: Dial, path: string): Promise<number> {
-  return withConnection(dial, (socket) => get(socket, path));
+export function statusOf(dial: Dial, path: string, headers?: Record<string, string>): Promise<number> {
+  return withConnection(dial, (socket) => get(socket, path, headers));
 }
 
 interface JsonAnswer {

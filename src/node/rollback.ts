@@ -5,6 +5,7 @@ import { suggestion } from "../input/suggest.ts";
 import { linkFaults } from "../trust/links.ts";
 import { describeLink, find, locationsOf, type Material, sameContent } from "../trust/model.ts";
 import { type FileWrite, type Plan, restartsFor } from "../trust/plan.ts";
+import { anchorsOf, nameAnchor } from "../trust/rotation/anchors.ts";
 import { timeFault } from "../x509/verify.ts";
 import { type NodeGraph, readNode } from "./discover.ts";
 import type { NodeFiles } from "./files.ts";
@@ -120,6 +121,7 @@ function restoreGroup(
   );
   return (
     materials.map((each) => objection(old, each, now)).find(Boolean) ??
+    returningCa(old, current, change) ??
     brokenBy(old, current, now) ?? {
       files: group.map(({ path, group }) => ({ path, group, content: contents.get(path) })),
       materials,
@@ -138,6 +140,20 @@ function objection(old: NodeGraph, material: Material, now: Date): string | unde
   return isOurs && !certificate.isSignedBy(authority.certificate)
     ? `the old ${name} is not signed by the current ${authority.name}`
     : undefined;
+}
+
+/** A CA that the node trusts nowhere may be one that a later rotation has retired. */
+function returningCa(old: NodeGraph, current: NodeGraph, change: Journal): string | undefined {
+  const trusted = new Set(anchorsOf(current).map(({ keyId }) => keyId));
+  const returning = anchorsOf(old).find(({ keyId }) => !trusted.has(keyId));
+  if (!returning) return undefined;
+  const changes = listChanges(current.files);
+  const later = changes.slice(
+    0,
+    changes.findIndex(({ id }) => id === change.id),
+  );
+  const isRotated = later.some(({ command }) => command === "rotate-ca");
+  return isRotated ? `it would trust ${nameAnchor(returning)} again, and CAs have been rotated since` : undefined;
 }
 
 function brokenBy(old: NodeGraph, current: NodeGraph, now: Date): string | undefined {

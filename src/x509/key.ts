@@ -87,14 +87,17 @@ export function formatPrivateKey(key: KeyObject): string {
   return key.export({ type, format: "pem" }).toString();
 }
 
+/** The public half of a private key, or a public key as it is. */
+export function publicHalf(key: KeyObject): KeyObject {
+  return key.type === "private" ? createPublicKey(key) : key;
+}
+
 /** OpenSSL takes longer to export a key than to sign with it. */
 const publicKeyInfos = new WeakMap<KeyObject, Buffer>();
 
 /** The DER SubjectPublicKeyInfo of a public or private key. */
 export function publicKeyInfo(key: KeyObject): Buffer {
-  const info =
-    publicKeyInfos.get(key) ??
-    (key.type === "private" ? createPublicKey(key) : key).export({ type: "spki", format: "der" });
+  const info = publicKeyInfos.get(key) ?? publicHalf(key).export({ type: "spki", format: "der" });
   publicKeyInfos.set(key, info);
   return info;
 }

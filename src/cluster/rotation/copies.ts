@@ -1,5 +1,5 @@
 // The copies of a cluster's trust that live in its API.
-import { createPublicKey, type KeyObject } from "node:crypto";
+import type { KeyObject } from "node:crypto";
 import { compactVerify } from "jose";
 import { decodeBase64 } from "../../input/text.ts";
 import { parseKubeconfig } from "../../kubeconfig/read.ts";
@@ -7,9 +7,11 @@ import { editKubeconfig, type KubeconfigChange } from "../../kubeconfig/write.ts
 import type { NodeGraph } from "../../node/discover.ts";
 import { SIGNER } from "../../node/rotation/plan.ts";
 import { flagOf } from "../../node/static-pod.ts";
+import { type Anchor, anchorsIn, isOwn } from "../../trust/rotation/anchors.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
-import { trustFor } from "../../trust/rotation/stage.ts";
+import { trustFor, withoutDropped } from "../../trust/rotation/stage.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../x509/certificate.ts";
+import { publicHalf } from "../../x509/key.ts";
 import type { ApiClient } from "../client.ts";
 import { setExtraArgs } from "../kubeadm-config.ts";
 import { CONFIG_MAPS, type ConfigMap, type ObjectRef, SECRETS, type Secret } from "../resources.ts";
@@ -63,10 +65,21 @@ export async function clusterInfoCas(client: ApiClient): Promise<Certificate[] |
 }
 
 /** After a control-plane node has completed a stage on its disk. */
-export async function followStage(client: ApiClient, node: NodeGraph, rotation: Rotation, stage: Stage): Promise<void> {
+export async function followStage(
+  client: ApiClient,
+  node: NodeGraph,
+  rotation: Rotation,
+  stage: Stage,
+  dropCas?: readonly string[],
+): Promise<void> {
   const cluster = rotation.authorities.find(({ name }) => name === "ca");
   if (!cluster) return;
-  await editClusterInfo(client, (certificates) => trustFor(certificates, cluster, stage, true));
+  await editClusterInfo(client, (certificates) => {
+    // The others have retired the old CA without this node, which must not bring it back.
+    if (holds(certificates, cluster.next) && !holds(certificates, cluster.old) && stage !== "retire")
+      return certificates;
+    return trustFor(withoutDropped(certificates, rotation, stage, dropCas), cluster, stage, true);
+  });
   const moved = node.signingFlags.filter(({ path }) => path.endsWith(SIGNER));
   if (isLast(stage) || moved.length === 0) return;
   await setExtraArgs(
@@ -77,7 +90,13 @@ export async function followStage(client: ApiClient, node: NodeGraph, rotation: 
 }
 
 /** After every control-plane node has completed the last stage. */
-export async function followEnd(client: ApiClient, node: NodeGraph, rotation: Rotation, stage: Stage): Promise<void> {
+export async function followEnd(
+  client: ApiClient,
+  node: NodeGraph,
+  rotation: Rotation,
+  stage: Stage,
+  dropCas?: readonly string[],
+): Promise<void> {
   const restored = node.signingFlags.filter(({ path }) => node.files.exists(path + SIGNER));
   const changes = restored.map(({ flag, path }) => {
     const isDefault = flag === "cluster-signing-cert-file" && path === `${node.certDir}/ca.crt`;
@@ -90,10 +109,26 @@ export async function followEnd(client: ApiClient, node: NodeGraph, rotation: Ro
     if (!key) continue;
     await editKey(client, AUTHENTICATION, key, (pem) => {
       const certificates = parseCertificates(pem, AUTHENTICATION.name);
-      const wanted = trustFor(certificates, succession, stage, true);
+      const wanted = trustFor(withoutDropped(certificates, rotation, stage, dropCas), succession, stage, true);
       return wanted === certificates ? pem : formatCertificates(wanted);
     });
   }
+}
+
+/** The CAs beside the rotation's own that the API's copies of its trust stores would hold after `retire`. */
+export async function otherPublishedCas(client: ApiClient, rotation: Rotation): Promise<Anchor[]> {
+  const authentication = (await client.get<ConfigMap>(CONFIG_MAPS, AUTHENTICATION))?.data;
+  const anchors: Anchor[] = [];
+  for (const succession of rotation.authorities) {
+    const pem = authentication?.[AUTHENTICATION_KEYS[succession.name] ?? ""];
+    const copies = [
+      [AUTHENTICATION, pem ? parseCertificates(pem, AUTHENTICATION.name) : undefined] as const,
+      [CLUSTER_INFO, succession.name === "ca" ? await clusterInfoCas(client) : undefined] as const,
+    ];
+    for (const [{ namespace, name }, certificates = []] of copies)
+      anchors.push(...anchorsIn(trustFor(certificates, succession, "retire", true), `configmap:${namespace}/${name}`));
+  }
+  return anchors.filter(({ keyId }) => !isOwn(keyId, rotation));
 }
 
 /** Names a copy that Kubernetes itself keeps, and that does not yet trust what `stage` does. */
@@ -138,5 +173,5 @@ export async function legacyTokens(client: ApiClient, { tokens }: Rotation, stag
 
 /** Old tokens name no key, so the signature tells. */
 function isSignedBy(token: string, key: KeyObject): Promise<boolean> {
-  return compactVerify(token, createPublicKey(key)).then(Boolean, () => false);
+  return compactVerify(token, publicHalf(key)).then(Boolean, () => false);
 }

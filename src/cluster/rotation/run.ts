@@ -3,25 +3,35 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { MINUTE, SECOND } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
 import type { Outcome } from "../../node/apply.ts";
-import type { NodeGraph } from "../../node/discover.ts";
+import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
-import { untilFine } from "../../node/restart.ts";
-import { type RotationState, readRotation, rotatingNode } from "../../node/rotation/state.ts";
+import { requireSameState, requireSameTrust } from "../../node/rotation/current.ts";
+import type { Ending } from "../../node/rotation/outcome.ts";
+import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { isLast, PHASES, type Phase, type Stage, stageAfter } from "../../trust/rotation/model.ts";
 import { withApi } from "./api.ts";
-import { laggingCopy } from "./copies.ts";
+import { endRotation } from "./end.ts";
 import { type Hold, type HoldOptions, holdAt, holdAtEnd } from "./holds.ts";
 import { peersOf, reportStage, requireOnlyOne } from "./peers.ts";
-import { endRotation, enterStage, type StageOptions } from "./stage.ts";
+import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
 
 /** A hold that ends within this time is waited for without being asked. */
 const SHORT_WAIT = 6 * MINUTE;
+
+export interface Shown {
+  readonly node: NodeGraph;
+  readonly stored: RotationState | undefined;
+  /** The run begins with a state that is not stored yet. */
+  readonly isNew: boolean;
+}
 
 export interface RunOptions extends StageOptions, HoldOptions {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
   /** Wait for other nodes and long holds, instead of stopping there. */
   readonly wait?: boolean | undefined;
+  /** What the plan that the user saw was made from. By default, the run starts from the stored state. */
+  readonly shown?: Shown | undefined;
   readonly onStage?: ((stage: Stage) => void) | undefined;
 }
 
@@ -30,13 +40,15 @@ export interface RunResult {
   readonly finished: boolean;
   readonly hold?: Hold | undefined;
   readonly outcomes: readonly Outcome[];
+  /** What the check of the end state found, once the rotation is finished. */
+  readonly ending?: Ending | undefined;
 }
 
 /** The stages that a run would go through. It begins by making sure of the one that the node is at. */
 export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<RunOptions, "abort" | "until">): Stage[] {
   if (abort && stage === "retire") {
     throw new KubetrustError("the old CA is being retired, so there is no way back", {
-      fix: "finish with: kubetrust rotate-ca",
+      fix: "finish with: kubetrust rotate-ca --resume",
     });
   }
   const stages: Stage[] = [];
@@ -48,16 +60,30 @@ export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<Run
 }
 
 export async function runRotation(files: NodeFiles, start: RotationState, options: RunOptions): Promise<RunResult> {
-  const isNew = readRotation(files) === undefined;
-  if (isNew) requireOnlyOne(await peersOf(rotatingNode(files, start), options), start);
+  const { shown } = options;
+  // What the node's state was when this run last saw it.
+  let known = shown ? shown.stored : start;
+  let first = shown?.isNew ? start : undefined;
+  let trusted = shown?.node;
+  const requireAsPlanned = (stored: RotationState | undefined): void => {
+    requireSameState(known, stored);
+    if (trusted) requireSameTrust(trusted, rediscover(trusted));
+  };
+  if (first) requireOnlyOne(await peersOf(rotatingNode(files, start), options), start);
+
   const outcomes: Outcome[] = [];
   let state = start;
   for (const stage of stagesAhead(start, options)) {
-    const hold = stage === state.stage ? undefined : await outwait(options, () => holdAt(files, state, stage, options));
+    const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options);
+    const isNext = stage !== state.stage;
+    // No wait brings a decision about other CAs, so that is asked for first.
+    const undecided = isNext && stage === "retire" && (await anchorHold(rotatingNode(files, state), state, options));
+    const hold = undecided || (isNext ? await outwait(options, () => admit(state)) : undefined);
     if (hold) return { state, finished: false, hold, outcomes };
-    if (isNew || stage !== state.stage || !state.completedAt) options.onStage?.(stage);
-    const entered = await enterStage(files, stage, options, isNew && stage === start.stage ? start : undefined);
-    state = entered.state;
+    if (first || isNext || !state.completedAt) options.onStage?.(stage);
+    const entered = await enterStage(files, stage, { ...options, requireAsPlanned, admit }, first);
+    if (entered.hold) return { state, finished: false, hold: entered.hold, outcomes };
+    [state, known, first, trusted] = [entered.state, entered.state, undefined, undefined];
     outcomes.push(entered.outcome);
     const node = rotatingNode(files, state);
     if (!options.offline) await withApi(node, (client) => reportStage(client, node, entered.state));
@@ -65,10 +91,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   if (!isLast(state.stage)) return { state, finished: false, outcomes };
   const hold = await outwait(options, () => holdAtEnd(files, state, options));
   if (hold) return { state, finished: false, hold, outcomes };
-  const node = rotatingNode(files, state);
-  await endRotation(files, options);
-  await awaitCopies(node, state, options);
-  return { state, finished: true, outcomes };
+  return { state, finished: true, outcomes, ending: await endRotation(files, { ...options, requireAsPlanned }) };
 }
 
 async function outwait(
@@ -85,19 +108,4 @@ async function outwait(
     told = hold.message;
     await sleep(Math.min(left ?? 2 * SECOND, MINUTE));
   }
-}
-
-/** The controller-manager publishes `kube-root-ca.crt` once it leads again. */
-async function awaitCopies(
-  node: NodeGraph,
-  { rotation, stage, running }: RotationState,
-  options: RunOptions,
-): Promise<void> {
-  if (options.offline || !running.includes("kube-controller-manager")) return;
-  const check = (): Promise<string | undefined> =>
-    withApi(node, (client) => laggingCopy(client, rotation, stage, true));
-  const first = await check();
-  if (first) options.progress?.(`waiting for ${first} to follow`);
-  const lagging = first && (await untilFine(check, MINUTE));
-  if (lagging) options.progress?.(`${lagging} has not followed yet; check that a controller-manager leads`);
 }

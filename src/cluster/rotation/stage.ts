@@ -1,6 +1,7 @@
 // Brings this node to one stage of a rotation. Whether it may go there is the caller's business: see holds.ts.
 
 import { setTimeout as sleep } from "node:timers/promises";
+import { isDeepStrictEqual } from "node:util";
 import { formatTime, MINUTE } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
 import { shellQuote } from "../../input/text.ts";
@@ -8,28 +9,49 @@ import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../nod
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
 import { ailment, healthyConsumers } from "../../node/health.ts";
-import { pruneBackups } from "../../node/pruning.ts";
+import { awaitedComponents } from "../../node/recovery.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
-import { planNodeStage, SIGNER } from "../../node/rotation/plan.ts";
+import { admitted, changedMeanwhile, requireFitting } from "../../node/rotation/current.ts";
+import { saveMark } from "../../node/rotation/mark.ts";
+import { othersAfterRetire, undecidedAnchors } from "../../node/rotation/outcome.ts";
+import { planNodeStage, withAllRestarts } from "../../node/rotation/plan.ts";
 import { probeStage } from "../../node/rotation/probe.ts";
-import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../node/rotation/state.ts";
-import { commit } from "../../node/transaction.ts";
+import {
+  describeState,
+  type RotationState,
+  readRotation,
+  rotatingNode,
+  saveRotation,
+} from "../../node/rotation/state.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Credential } from "../../trust/model.ts";
-import { requireSafe } from "../../trust/plan.ts";
+import { describeStep } from "../../trust/plan.ts";
 import { nextKey } from "../../trust/reissue.ts";
+import { type AnchorChoices, mergeChoices } from "../../trust/rotation/anchors.ts";
 import { isLast, mayFollow, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
+import type { StageRequest } from "../../trust/rotation/stage.ts";
+import { requireUsableDates } from "../../trust/rotation/succession.ts";
 import { requestKubeletCredential } from "../kubelet-csr.ts";
 import { withApi } from "./api.ts";
-import { followEnd, followStage } from "./copies.ts";
-import type { HoldOptions } from "./holds.ts";
+import { followStage, otherPublishedCas } from "./copies.ts";
+import type { Hold, HoldOptions } from "./holds.ts";
 import { whileQuorumIsSafe } from "./restarts.ts";
 
 export interface StageOptions
   extends Omit<ChangeOptions, "command" | "dryRun" | "restart">,
-    Pick<HoldOptions, "ignore" | "offline"> {}
+    Pick<HoldOptions, "ignore" | "offline">,
+    AnchorChoices {
+  /** Called under the lock with the stored state. It throws if that is not what the caller decided on. */
+  readonly requireAsPlanned?: ((stored: RotationState | undefined) => void) | undefined;
+  /** Called under the lock, after any wait, just before a new stage is begun. A hold keeps the node where it is. */
+  readonly admit?: ((state: RotationState) => Promise<Hold | undefined>) | undefined;
+}
 
-const COMMAND = "rotate-ca";
+export const COMMAND = "rotate-ca";
+
+/** A stage is complete, or a hold has kept the node from beginning it. */
+export type Entered =
+  { readonly state: RotationState; readonly outcome: Outcome; readonly hold?: undefined } | { readonly hold: Hold };
 
 /**
  * Safe to repeat: it resumes a stage that was interrupted, and repairs one that kubeadm has undone.
@@ -40,74 +62,133 @@ export function enterStage(
   stage: Stage,
   options: StageOptions,
   first?: RotationState,
-): Promise<{ state: RotationState; outcome: Outcome }> {
+): Promise<Entered> {
   return withNode(files, { ...options, command: COMMAND }, async () => {
-    const before = readRotation(files) ?? first;
-    const isOurs = before && before.rotation.id === (first ?? before).rotation.id;
-    if (!isOurs || !mayFollow(before.stage, before.completedAt !== undefined, stage)) {
-      throw new KubetrustError(
-        `cannot enter ${stage}: this node is ${before ? `at ${before.stage} of rotation ${before.rotation.id}` : "in no rotation"}`,
-      );
-    }
+    const stored = readRotation(files);
+    options.requireAsPlanned?.(stored);
+    const { node, before, isStored } = startingPoint(files, stored, first, stage);
     const { rotation } = before;
-    const node = rotatingNode(files, before);
-    const request = { now: new Date(), ignore: options.ignore };
-    let plan = await planNodeStage(node, rotation, stage, request);
+    const isRepeat = before.stage === stage;
+    const choices = mergeChoices(before, options);
+    requireUsableDates(node, rotation, stage, new Date());
+    const undecided = stage === "retire" && !isRepeat ? await anchorHold(node, before, options) : undefined;
+    if (undecided) return { hold: undecided };
+
+    const request = { ignore: options.ignore, dropCas: choices.dropCas };
+    let plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date() });
     if (plan.pending.length > 0) {
       const issued = await requestAll(node, plan.pending, rotation, stage, options);
+      if ("message" in issued) return { hold: issued };
       plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date(), issued });
     }
-    requireSafe(node, plan, new Date());
+    if (before.unknownRestarts) plan = withAllRestarts(node, plan, rotation);
+    const change = { ...options, command: COMMAND, rollBack: false };
+    await applyPlan(node, plan, { ...change, dryRun: true });
 
-    const isRepeat = before.stage === stage;
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isOn = before.running.some((name) => processOf(node, name));
     const healthy = await healthyConsumers(node);
-    const running = [...new Set([...(isOn ? before.running : []), ...healthy])];
+    const restarting = awaitedComponents(node).map(({ consumer }) => consumer);
+    const running = [...new Set([...(isOn || restarting.length > 0 ? before.running : []), ...restarting, ...healthy])];
     // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
     const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
     const awaited = hasNoSwitchToUndo ? healthy : running;
     if (!isRepeat && STANCES[stage].signer === "next") await requireHealthy(node, running, `before ${stage}`, options);
-    const switchedAt = stage === "switch" && !isRepeat ? formatTime(request.now) : before.switchedAt;
+    const hold = isRepeat ? undefined : await options.admit?.(before);
+    if (hold) return { hold };
+
+    const switchedAt = stage === "switch" && !isRepeat ? formatTime(new Date()) : before.switchedAt;
     const begun = {
       ...before,
+      ...choices,
       stage,
       switchedAt,
       ignore: options.ignore,
       completedAt: isRepeat ? before.completedAt : undefined,
       running: running.length > 0 ? running : before.running,
     };
-    if (before === first || !isRepeat || running.length > before.running.length) saveRotation(files, begun);
+    const isChosen = !isDeepStrictEqual(choices, mergeChoices(before, {}));
+    if (!isStored || !isRepeat || isChosen || running.length > before.running.length) saveRotation(files, begun);
+    saveMark(node, rotation);
 
     const outcome = await applyPlan(node, plan, {
-      ...options,
-      command: COMMAND,
-      rollBack: false,
+      ...change,
       expected: awaited,
       inTurn: whileQuorumIsSafe(node, options),
     });
     const stuck = outcome.owed.find(({ component }) => processOf(node, component));
     if (stuck) {
       throw new KubetrustError(`${stage} is not complete: ${stuck.component} must restart, but ${stuck.obstacle}`, {
-        fix: "restart it yourself or give --restart-command, and run this again",
+        fix: "restart it yourself or give --restart-command, then run: kubetrust rotate-ca --resume",
       });
     }
     // The wait of an interrupted run is in no plan any more.
-    if (isRepeat && before !== first && !before.completedAt && isOn)
+    if (isRepeat && (isStored || before.unknownRestarts) && !before.completedAt && awaited.length > 0)
       await sleep(Math.min(reloadDelay(node, "front-proxy-client"), MINUTE));
     const after = rediscover(node);
     await requireHealthy(after, awaited, `after ${stage}`, options);
     await probeStage(after, rotation, stage, awaited);
+    // kubeadm may have written during the restarts.
+    await requireReached(rediscover(node), rotation, stage, { ...request, now: new Date() });
     if (after.apiServer && !options.offline)
-      await withApi(after, (client) => followStage(client, after, rotation, stage));
+      await withApi(after, (client) => followStage(client, after, rotation, stage, choices.dropCas));
 
     if (begun.completedAt) return { state: begun, outcome };
     const completedAt = formatTime(new Date());
     const hasSwitched = switchedAt !== undefined && !isLast(stage);
-    const state = { ...begun, completedAt, switchedAt: hasSwitched ? completedAt : switchedAt };
+    const state = {
+      ...begun,
+      completedAt,
+      switchedAt: hasSwitched ? completedAt : switchedAt,
+      unknownRestarts: undefined,
+    };
     saveRotation(files, state);
     return { state, outcome };
   });
+}
+
+/** The node, and the state that it goes to `stage` from, once its files are seen to agree with that. */
+function startingPoint(
+  files: NodeFiles,
+  stored: RotationState | undefined,
+  first: RotationState | undefined,
+  stage: Stage,
+): { node: NodeGraph; before: RotationState; isStored: boolean } {
+  // A state that was recovered from the files takes the place of one that contradicts them.
+  const before = first?.recovered ? first : (stored ?? first);
+  const isOurs = before && before.rotation.id === (first ?? before).rotation.id;
+  if (!isOurs || !mayFollow(before.stage, before.completedAt !== undefined, stage))
+    throw changedMeanwhile(`it is ${describeState(before)}, and can't enter ${stage}`);
+  const node = rotatingNode(files, before);
+  if (before !== stored) return { node, before: admitted(node, before, new Date()), isStored: false };
+  // The state is saved before the mark, and a kill may have come between them.
+  const isJustBegun = before.stage === "prepare" && !before.completedAt;
+  requireFitting(node, isJustBegun ? { ...before, marked: false } : before);
+  return { node, before, isStored: true };
+}
+
+/** Holds `retire` while the user has to decide about a CA that is not the rotation's. */
+export async function anchorHold(
+  node: NodeGraph,
+  state: RotationState,
+  options: Pick<StageOptions, "offline" | "keepCas" | "dropCas">,
+): Promise<Hold | undefined> {
+  const { rotation } = state;
+  const choices = mergeChoices(state, options);
+  const asksApi = node.apiServer && !options.offline && rotation.compromised;
+  const elsewhere = asksApi ? await withApi(node, (client) => otherPublishedCas(client, rotation)) : [];
+  return undecidedAnchors(node, othersAfterRetire(node, rotation, choices, elsewhere), rotation, choices);
+}
+
+async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage, request: StageRequest): Promise<void> {
+  const { steps } = await planNodeStage(node, rotation, stage, { ...request, keepKey: () => true });
+  if (!steps[0]) return;
+  throw new KubetrustError(
+    `${stage} is not complete: another program has undone a part of it (${describeStep(steps[0])})`,
+    {
+      fix: "once that has ended, run: kubetrust rotate-ca --resume",
+    },
+  );
 }
 
 async function requireHealthy(
@@ -120,7 +201,7 @@ async function requireHealthy(
     const complaint = await untilFine(() => ailment(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
     if (!complaint) continue;
     throw new KubetrustError(`${name} is not healthy ${when}: ${complaint}`, {
-      fix: `look at the log of ${name}, then run rotate-ca again`,
+      fix: `look at the log of ${name}, then run: kubetrust rotate-ca --resume`,
     });
   }
 }
@@ -132,7 +213,7 @@ async function requestAll(
   rotation: Rotation,
   stage: Stage,
   options: StageOptions,
-): Promise<Credential[]> {
+): Promise<Credential[] | Hold> {
   const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer].certificate);
   const issued: Credential[] = [];
   for (const credential of pending) {
@@ -147,34 +228,12 @@ async function requestAll(
     const order = { key: await nextKey(node, credential, {}), progress: options.progress };
     const fresh = await withApi(node, (client) => requestKubeletCredential(client, credential, order));
     if (!signers.some((signer) => fresh.certificate.isSignedBy(signer))) {
-      throw new KubetrustError(
-        `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
-        {
-          fix: `complete ${stage} on every control-plane node, then run this again`,
-        },
-      );
+      return {
+        message: `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
+        fix: `complete ${stage} on every control-plane node, then run: kubetrust rotate-ca --resume`,
+      };
     }
     issued.push(fresh);
   }
   return issued;
-}
-
-/** Removes all that the rotation had added. Every control-plane node must have completed its last stage. */
-export function endRotation(files: NodeFiles, options: StageOptions): Promise<void> {
-  return withNode(files, { ...options, command: COMMAND }, async () => {
-    const state = readRotation(files);
-    if (!state) return;
-    const { rotation, stage, completedAt } = state;
-    if (!isLast(stage) || !completedAt) throw new KubetrustError(`the rotation can't end at ${stage}`);
-    const node = rotatingNode(files, state);
-    if (node.apiServer && !options.offline) await withApi(node, (client) => followEnd(client, node, rotation, stage));
-    const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER))].map((path) => ({
-      path,
-      content: undefined,
-    }));
-    commit(files, signers, { command: COMMAND, reason: "kubeadm's layout again", keep: false, restarts: [] });
-    // Every backup holds the leaked key, or what it has signed.
-    if (rotation.compromised && stage === "retire") pruneBackups(files, 0);
-    saveRotation(files, undefined);
-  });
 }

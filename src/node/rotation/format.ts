@@ -4,10 +4,13 @@ import { InputError } from "../../input/errors.ts";
 import { listAt, stringAt, valueAt } from "../../input/yaml.ts";
 import type { Generation, Rotation } from "../../trust/rotation/model.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../x509/certificate.ts";
-import { formatPrivateKey, parsePrivateKey } from "../../x509/key.ts";
+import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } from "../../x509/key.ts";
 
-/** Which private keys go with it. A node has its own old ones, so those never travel. */
-export type KeyScope = "all" | "new" | "none";
+/**
+ * Which private keys go with it. A node has its own old ones, so those never travel.
+ * `public` has none, but unlike `none` it has the public halves of the service-account keys.
+ */
+export type KeyScope = "all" | "new" | "none" | "public";
 
 export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
   const { id, compromised, signedProgress, authorities, tokens } = rotation;
@@ -16,6 +19,10 @@ export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
     crossSigned: crossSigned && formatCertificates(crossSigned),
     key: withKey && key ? formatPrivateKey(key) : undefined,
   });
+  const tokenKey = (field: string, key: KeyObject): object =>
+    key.type === "private" && keys !== "public"
+      ? { [field]: formatPrivateKey(key) }
+      : { [`${field}Public`]: formatPublicKey(key) };
   return {
     id,
     compromised,
@@ -23,11 +30,11 @@ export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
     authorities: authorities.map(({ name, old, next }) => ({
       name,
       old: generation(old, keys === "all"),
-      next: generation(next, keys !== "none"),
+      next: generation(next, keys === "all" || keys === "new"),
     })),
     tokens:
       tokens && keys !== "none"
-        ? { old: keys === "all" ? formatPrivateKey(tokens.old) : undefined, next: formatPrivateKey(tokens.next) }
+        ? { ...(keys !== "new" && tokenKey("old", tokens.old)), ...tokenKey("next", tokens.next) }
         : undefined,
   };
 }
@@ -48,7 +55,10 @@ export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyO
     if (key && !certificate.matchesKey(key)) throw new InputError(`${source} holds a key that is not its CA's`);
     return { certificate, chain, crossSigned, key };
   };
-  const [old = oldTokenKey, next] = ["old", "next"].map((field) => keyAt(valueAt(data, "tokens"), field));
+  const [old = oldTokenKey, next] = ["old", "next"].map((field) => {
+    const publicKey = stringAt(data, "tokens", `${field}Public`);
+    return publicKey ? parsePublicKeys(publicKey, source)[0] : keyAt(valueAt(data, "tokens"), field);
+  });
   return {
     id,
     compromised: valueAt(data, "compromised") === true,

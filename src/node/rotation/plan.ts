@@ -13,6 +13,7 @@ import {
   restartsFor,
   type Step,
 } from "../../trust/plan.ts";
+import { isRotated } from "../../trust/rotation/anchors.ts";
 import {
   type Generation,
   holds,
@@ -22,7 +23,7 @@ import {
   type Stage,
   type Succession,
 } from "../../trust/rotation/model.ts";
-import { planStage, type StagePlan, type StageRequest } from "../../trust/rotation/stage.ts";
+import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../../trust/rotation/stage.ts";
 import { formatCertificates, parseCertificates } from "../../x509/certificate.ts";
 import { formatPrivateKey } from "../../x509/key.ts";
 import type { SigningFlag } from "../control-plane.ts";
@@ -50,6 +51,11 @@ export async function planNodeStage(
       fix: damage.fix ?? `repair it, or give it up with --ignore ${shellQuote(damage.name)}`,
     });
   }
+  const keyless = rotation.authorities.find(({ name, [STANCES[stage].signer]: wanted }) => {
+    const authority = find(node, "authority", name);
+    return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
+  });
+  if (keyless) throw keyIsGone(keyless.name, stage);
   // etcd rereads its files for each connection, and two renames are not atomic.
   const keepKey = ({ name }: Credential): boolean => !rotation.compromised && name.includes("etcd");
   const plan = await planStage(node, rotation, stage, { keepKey, ...request });
@@ -78,8 +84,9 @@ export async function planNodeStage(
   }
   const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
   const first = moveSigner(node, moved);
-  const [write, ...rest] = plan.steps;
-  if (write?.action === "write") return { ...plan, steps: [...first, { ...write, files }, ...rest] };
+  const write = plan.steps.findLast((step) => step.action === "write");
+  if (write)
+    return { ...plan, steps: [...first, ...plan.steps.map((step) => (step === write ? { ...write, files } : step))] };
   const left = files.filter(({ path }) => !moved.some((flag) => flag.path === path));
   const repair: Step[] =
     left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they follow the signer" }] : [];
@@ -149,6 +156,24 @@ function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: reado
   const isRestart = (step: Step): step is Restart => step.action === "restart" && step.consumer === MANAGER;
   if (steps.some(isRestart)) return steps.map((step) => (isRestart(step) ? { ...step, flags } : step));
   return [...steps, { action: "restart", consumer: MANAGER, flags, reason: "it signs from kubeadm's file again" }];
+}
+
+/** The plan, with a restart of every running process that may hold an earlier content of the rotated files. */
+export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rotation): StagePlan {
+  const signers = rotation.authorities.flatMap(({ old, next }) => [old.certificate, next.certificate]);
+  const rotated = [
+    ...allOf(node, "bundle").filter(({ certificates }) => isRotated(certificates, rotation)),
+    ...allOf(node, "credential").filter(({ certificate }) => signers.some((ca) => certificate.isSignedBy(ca))),
+    ...(rotation.tokens ? allOf(node, "token-keys") : []),
+  ];
+  const planned = new Set(plan.steps.flatMap((step) => (step.action === "restart" ? step.consumer : [])));
+  const restarts = restartsFor(
+    node,
+    rotated.map(({ name }) => name),
+  )
+    .filter(({ consumer }) => !planned.has(consumer) && processOf(node, consumer))
+    .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
+  return { ...plan, steps: [...plan.steps, ...restarts] };
 }
 
 export interface StagePreview {

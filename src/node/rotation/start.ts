@@ -2,11 +2,15 @@
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../input/errors.ts";
 import { suggestion } from "../../input/suggest.ts";
+import { issuersOf } from "../../trust/bundle.ts";
+import { requireSoundClock } from "../../trust/clock.ts";
 import { type Authority, allOf, find } from "../../trust/model.ts";
 import type { Rotation } from "../../trust/rotation/model.ts";
+import { holds, type Succession } from "../../trust/rotation/model.ts";
 import { type SuccessionRequest, succeed } from "../../trust/rotation/succession.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { generateKey, keyId, successorType } from "../../x509/key.ts";
+import { clusterTrust } from "../cluster-trust.ts";
 import type { NodeGraph } from "../discover.ts";
 import { AUTHORITY_FILES } from "../layout.ts";
 import type { RotationState } from "./state.ts";
@@ -33,6 +37,8 @@ export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
   readonly id: string;
   readonly targets: readonly string[];
   readonly compromised: boolean;
+  /** The brought CA may be one that vouches for a named serving certificate. */
+  readonly allowClientCa?: boolean | undefined;
 }
 
 /** Makes the new CAs and keys, in memory. */
@@ -43,6 +49,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
       fix: "start it there, and join it here with: kubetrust rotate-ca --from FILE",
     });
   }
+  requireSoundClock(node, request.now);
   const olds = targets.filter((name) => name !== "sa").map((name) => replaceable(node, name, brought !== undefined));
   if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
   const old = targets.includes("sa") ? tokenKeyOf(node) : undefined;
@@ -50,6 +57,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === "ca" && !compromised }))),
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
+  for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
   const tokens = old && next && { old, next };
   return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
@@ -63,7 +71,7 @@ export function trustedWith(node: NodeGraph, { location }: Authority): readonly 
 export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
   const { certDir, alsoUpdate = [] } = node.options;
   const paths = alsoUpdate.map((path) => node.files.nodePath(path));
-  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths };
+  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths, marked: true };
 }
 
 export function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
@@ -72,6 +80,7 @@ export function replaceable(node: NodeGraph, name: string, isBrought: boolean): 
     (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
   );
   if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
+  if (authority.key) requireOnePurpose(node, name, authority.key);
   if (name === "etcd-ca" && !node.materials.has("etcd-server")) {
     throw new KubetrustError("etcd is external, so the trust of its members is out of reach", {
       fix: "name the others: kubetrust rotate-ca ca front-proxy-ca sa",
@@ -99,5 +108,35 @@ export function tokenKeyOf(node: NodeGraph): KeyObject {
       },
     );
   }
+  requireOnePurpose(node, "sa", key);
   return key;
+}
+
+/** Some hand-made clusters sign tokens with the key of their CA or API server. A new key would break the other use. */
+function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void {
+  const id = keyId(key);
+  const other = [...node.materials.values()].find((each) =>
+    each.kind === "token-keys"
+      ? name !== "sa" && each.keys.some((token) => keyId(token) === id)
+      : each.kind !== "bundle" && each.name !== name && each.certificate.keyId === id,
+  );
+  if (!other) return;
+  throw new KubetrustError(`${name} and ${other.name} have the same key, so ${name} can't be rotated by itself`, {
+    fix: other.kind === "credential" ? `give ${other.name} a key of its own, in a file of its own` : undefined,
+  });
+}
+
+/** Throws if a CA that was brought is another of the cluster's, or vouches for a named certificate and is not allowed to. */
+function requireFit(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
+  if (next.key) requireOnePurpose(node, name, next.key);
+  const served = clusterTrust(node, { clusterCa: [], named: [] }).named.find(({ certificates: [leaf, ...sent] }) =>
+    holds(issuersOf(leaf, [...sent, next.certificate]), next),
+  );
+  if (!served || allowClientCa) return;
+  throw new InputError(
+    `"${next.certificate.subject}" vouches for the serving certificate in ${served.source}; as ${name}, it would let in every client that it has signed, too`,
+    {
+      fix: "bring a CA that is made for this cluster alone; or, if this one is meant to sign its clients, add --allow-client-ca",
+    },
+  );
 }

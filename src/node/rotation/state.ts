@@ -1,14 +1,19 @@
 // Where a node stands in a rotation. It is apart from the backups, so it is never pruned.
-import { rmSync } from "node:fs";
+import { renameSync, rmSync } from "node:fs";
+import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../input/errors.ts";
+import type { AnchorChoices } from "../../trust/rotation/anchors.ts";
 import type { Rotation, Stage } from "../../trust/rotation/model.ts";
+import { keyId, privateKeysIn } from "../../x509/key.ts";
 import { discoverNode, type NodeGraph } from "../discover.ts";
 import type { NodeFiles } from "../files.ts";
+import { hashOf } from "../journal.ts";
+import { keysLostBy, requireKeysKept } from "../key-guard.ts";
 import { causeOf } from "../read-file.ts";
-import { readState, statePath, writeState } from "../state.ts";
+import { makePrivateFolder, ROTATION_STATE, readState, statePath, syncFolder, writeState } from "../state.ts";
 import { decodeRotation, encodeRotation } from "./format.ts";
 
-export interface RotationState {
+export interface RotationState extends AnchorChoices {
   readonly rotation: Rotation;
   /** The last stage that was begun. */
   readonly stage: Stage;
@@ -24,11 +29,24 @@ export interface RotationState {
   readonly ignore?: readonly string[] | undefined;
   readonly certDir?: string | undefined;
   readonly alsoUpdate: readonly string[];
+  /** The node's files bear a mark for as long as they are in this rotation. Release 0.1.0 set none. */
+  readonly marked?: boolean | undefined;
+  /** It was made from the files and the CA that the user named, so its new CA may be older than the rotation. */
+  readonly recovered?: boolean | undefined;
+  /** The record of pending restarts may be lost, so this stage restarts all that read the rotated files. */
+  readonly unknownRestarts?: boolean | undefined;
+}
+
+/** For a message: where a node stands. */
+export function describeState(state: RotationState | undefined): string {
+  if (!state) return "in no rotation";
+  return `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage} of rotation ${state.rotation.id}`;
 }
 
 type Stored = Omit<RotationState, "rotation"> & { readonly version: 1; readonly rotation: unknown };
 
-const pathOf = (files: NodeFiles): string => statePath(files, "rotation.json");
+const pathOf = (files: NodeFiles): string => statePath(files, ROTATION_STATE);
+const asideFolder = (files: NodeFiles): string => statePath(files, "set-aside");
 
 export function readRotation(files: NodeFiles): RotationState | undefined {
   const stored = readState<Stored>(files, pathOf(files), 1);
@@ -37,16 +55,38 @@ export function readRotation(files: NodeFiles): RotationState | undefined {
 
 /** Undefined ends the rotation, and with it the last copy of the keys that went out of use. Needs the lock. */
 export function saveRotation(files: NodeFiles, state: RotationState | undefined): void {
+  const stored: Stored | undefined = state && { version: 1, ...state, rotation: encodeRotation(state.rotation, "all") };
+  requireKeysKept(files, [{ path: files.realPath(pathOf(files)), content: JSON.stringify(stored) }], state?.certDir);
   try {
-    const stored: Stored | undefined = state && {
-      version: 1,
-      ...state,
-      rotation: encodeRotation(state.rotation, "all"),
-    };
     if (stored) writeState(files, pathOf(files), stored);
     else for (const end of [".new", ""]) rmSync(files.hostPath(pathOf(files)) + end, { force: true });
   } catch (cause) {
     throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, { cause });
+  }
+}
+
+/** Moves the state out of the way, with its keys, and returns where it is now. Needs the lock. */
+export function setRotationAside(files: NodeFiles, { id }: Rotation): string {
+  const path = join(asideFolder(files), `rotation-${id}-${hashOf(files.read(pathOf(files)))?.slice(0, 8)}.json`);
+  try {
+    const folder = makePrivateFolder(files, asideFolder(files));
+    renameSync(files.hostPath(pathOf(files)), files.hostPath(path));
+    for (const each of [folder, dirname(folder)]) syncFolder(each);
+    return path;
+  } catch (cause) {
+    throw new KubetrustError(`cannot move ${pathOf(files)} to ${path}: ${causeOf(cause)}`, { cause });
+  }
+}
+
+export function setAsideStates(files: NodeFiles): string[] {
+  return files.list(asideFolder(files)).map((name) => join(asideFolder(files), name));
+}
+
+/** Deletes the states that were set aside with one of these leaked keys, unless one holds the last copy of another. */
+export function purgeSetAside(files: NodeFiles, leaked: readonly string[]): void {
+  for (const path of setAsideStates(files).map((each) => files.realPath(each))) {
+    const holdsLeaked = privateKeysIn(files.read(path) ?? "").some((key) => leaked.includes(keyId(key)));
+    if (holdsLeaked && keysLostBy(files, [{ path }]).length === 0) rmSync(files.hostPath(path));
   }
 }
 

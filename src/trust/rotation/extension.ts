@@ -6,6 +6,7 @@ import { detailsOf } from "../../x509/details.ts";
 import { identityOf } from "../../x509/identity.ts";
 import { timeFault } from "../../x509/verify.ts";
 import { distinct } from "../bundle.ts";
+import { requireSoundClock } from "../clock.ts";
 import { selfSign } from "../issuing.ts";
 import {
   type Authority,
@@ -37,6 +38,8 @@ export async function planExtension(
   authorities: readonly Authority[],
   request: ExtensionRequest,
 ): Promise<ExtensionPlan> {
+  const leaving = request.brought && authorities.map(({ certificate }) => certificate);
+  requireSoundClock(graph, request.now, { leaving });
   const extended = authorities.map((authority) => ({ ...authority, certificate: successor(authority, request) }));
   const bundles = allOf(graph, "bundle").flatMap((bundle) => withExtended(bundle, extended));
   const after = withMaterials(graph, [...extended, ...bundles]);

@@ -26,7 +26,7 @@ export interface Rotation {
   /** Only signed progress of a control-plane node counts. Absent from a rotation that kubetrust 0.1.0 began. */
   readonly signedProgress?: boolean | undefined;
   readonly authorities: readonly Succession[];
-  /** The service-account signing keys, both private. */
+  /** The service-account signing keys. One is only the public half if the node has lost it, or never had it. */
   readonly tokens?: { readonly old: KeyObject; readonly next: KeyObject } | undefined;
 }
 

@@ -1,10 +1,10 @@
 // The rotation planner. It plans the way from whatever the graph holds to what a stage should hold, so the same call
 // starts a stage, resumes it after a crash, and repairs what kubeadm undid.
-import { createPublicKey, type KeyObject } from "node:crypto";
+import type { KeyObject } from "node:crypto";
 import { MINUTE, YEAR } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
 import type { Certificate } from "../../x509/certificate.ts";
-import { keyId } from "../../x509/key.ts";
+import { keyId, publicHalf } from "../../x509/key.ts";
 import { canonicalBundle, missingFrom } from "../bundle.ts";
 import { authorityEnd, issuedAt } from "../lifetime.ts";
 import {
@@ -19,9 +19,10 @@ import {
   type TrustGraph,
   withMaterials,
 } from "../model.ts";
-import { type Plan, restartsFor, waitFor } from "../plan.ts";
+import { afterSteps, type Plan, restartsFor, type Step, waitFor } from "../plan.ts";
 import { nextKey, reissue } from "../reissue.ts";
 import { repairsFor } from "../repair.ts";
+import { isNamed, isOwn, isRotated } from "./anchors.ts";
 import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
 
 export interface StageRequest {
@@ -30,6 +31,8 @@ export interface StageRequest {
   readonly issued?: readonly Credential[] | undefined;
   /** Credentials that the user gives up. */
   readonly ignore?: readonly string[] | undefined;
+  /** The key ids of other CAs and keys that `retire` drops too. */
+  readonly dropCas?: readonly string[] | undefined;
   readonly keepKey?: ((credential: Credential) => boolean) | undefined;
 }
 
@@ -53,10 +56,54 @@ export async function planStage(
   stage: Stage,
   request: StageRequest,
 ): Promise<StagePlan> {
+  const spreading = planSpreading(graph, rotation, stage);
+  const plan = await planWrite(afterSteps(graph, spreading), rotation, stage, request);
+  return { ...plan, steps: [...spreading, ...plan.steps] };
+}
+
+/**
+ * kubeadm cuts a kubeconfig down to the CA that signs. Before the other one takes over, the kubeconfig must get it
+ * back, and its reader must have loaded it.
+ */
+function planSpreading(graph: TrustGraph, rotation: Rotation, stage: Stage): Step[] {
+  const { signer, other } = STANCES[stage];
+  const changing = rotation.authorities.filter((succession) => {
+    const authority = find(graph, "authority", succession.name);
+    return authority?.key && holds([authority.certificate], succession[other]);
+  });
+  const materials = allOf(graph, "bundle").flatMap((bundle) => {
+    const { certificates } = bundle;
+    const lacking = changing.filter((each) => holds(certificates, each[other]) && !holds(certificates, each[signer]));
+    const added = lacking.map((each) => each[signer].certificate);
+    return added.length > 0 ? [{ ...bundle, certificates: canonicalBundle([...certificates, ...added]) }] : [];
+  });
+  if (materials.length === 0) return [];
+  const names = materials.map(({ name }) => name);
+  const restarts = restartsFor(graph, names);
+  const reason = "they lack the CA that is about to sign";
+  return [{ action: "write", materials, reason }, ...restarts, ...waitFor(graph, names, restarts)];
+}
+
+/** The trust stores and service-account keys that a stage changes. */
+export function trustChanges(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  dropCas: readonly string[] | undefined,
+): (Bundle | TokenKeys)[] {
+  return [...trustStores(graph, rotation, stage, dropCas), ...tokenKeys(graph, rotation, stage, dropCas)];
+}
+
+async function planWrite(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
   const { now, issued = [], ignore = [] } = request;
   const { signer, other } = STANCES[stage];
-  const stores = trustStores(graph, rotation, stage);
-  const signers = rotation.authorities.flatMap((succession) => signerFor(graph, succession.name, succession[signer]));
+  const stores = trustChanges(graph, rotation, stage, request.dropCas);
+  const signers = rotation.authorities.flatMap((succession) => signerFor(graph, succession, stage));
   const trusting = withMaterials(graph, [...stores, ...signers, ...issued]);
 
   const stale = rotation.authorities.flatMap((succession) =>
@@ -81,14 +128,7 @@ export async function planStage(
   const named = new Set([...stale.map(({ credential }) => credential.name), ...issued.map(({ name }) => name)]);
   const renewed = withMaterials(trusting, reissued);
   const followers = [undefined, named].flatMap((names) => repairsFor(renewed, names, now));
-  const all = [
-    ...stores,
-    ...signers,
-    ...tokenKeys(graph, rotation, stage),
-    ...issued,
-    ...reissued,
-    ...followers.map(({ material }) => material),
-  ];
+  const all = [...stores, ...signers, ...issued, ...reissued, ...followers.map(({ material }) => material)];
   const materials = [...new Map(all.map((material) => [material.name, material])).values()];
 
   const felt = materials.filter((material) => !isReordered(graph, material)).map(({ name }) => name);
@@ -132,12 +172,27 @@ export function trustFor(
   return isSame ? certificates : next;
 }
 
+function isDropped(id: string, rotation: Rotation, stage: Stage, dropCas: readonly string[] | undefined): boolean {
+  return stage === "retire" && isNamed(id, dropCas) && !isOwn(id, rotation);
+}
+
+/** One of the rotation's trust stores, without the other CAs that the user drops at `retire`. */
+export function withoutDropped(
+  certificates: readonly Certificate[],
+  rotation: Rotation,
+  stage: Stage,
+  dropCas: readonly string[] | undefined,
+): readonly Certificate[] {
+  const kept = certificates.filter(({ keyId: id }) => !isDropped(id, rotation, stage, dropCas));
+  return kept.length < certificates.length && isRotated(certificates, rotation) ? kept : certificates;
+}
+
 /** The roots above an old CA leave files that decide who is a client. In a kubeconfig, a named certificate may need them. */
-function trustStores(graph: TrustGraph, { authorities }: Rotation, stage: Stage): Bundle[] {
+function trustStores(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): Bundle[] {
   return allOf(graph, "bundle").flatMap((bundle) => {
-    const certificates = authorities.reduce(
+    const certificates = rotation.authorities.reduce(
       (held, succession) => trustFor(held, succession, stage, bundle.location.entry === undefined),
-      bundle.certificates,
+      withoutDropped(bundle.certificates, rotation, stage, dropCas),
     );
     return certificates === bundle.certificates ? [] : [{ ...bundle, certificates }];
   });
@@ -150,8 +205,9 @@ function isReordered(graph: TrustGraph, material: Material): boolean {
   return missingFrom(old, material.certificates).length + missingFrom(material.certificates, old).length === 0;
 }
 
-function signerFor(graph: TrustGraph, name: string, { certificate, chain, crossSigned, key }: Generation): Authority[] {
-  const authority = find(graph, "authority", name);
+function signerFor(graph: TrustGraph, succession: Succession, stage: Stage): Authority[] {
+  const { certificate, chain, crossSigned, key } = succession[STANCES[stage].signer];
+  const authority = find(graph, "authority", succession.name);
   if (!authority || !key || (authority.key && authority.certificate.keyId === certificate.keyId)) return [];
   return [{ ...authority, certificate, chain, crossSigned, key }];
 }
@@ -171,19 +227,29 @@ async function reissueUnder(
   return reissue(credential, to, { key, validity, now });
 }
 
-function tokenKeys(graph: TrustGraph, { tokens }: Rotation, stage: Stage): TokenKeys[] {
+function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): TokenKeys[] {
+  const { tokens } = rotation;
   if (!tokens) return [];
   const { theOther } = STANCES[stage];
   const [signer, other] = [tokens[STANCES[stage].signer], tokens[STANCES[stage].other]];
   const has = (keys: readonly KeyObject[], key: KeyObject): boolean => keys.some((each) => keyId(each) === keyId(key));
   return allOf(graph, "token-keys").flatMap((stored) => {
-    if (!has(stored.keys, signer) && !has(stored.keys, other)) return [];
+    const kept = stored.keys.filter((key) => !isDropped(keyId(key), rotation, stage, dropCas));
+    if (!has(stored.keys, signer) && !has(stored.keys, other) && kept.length === stored.keys.length) return [];
     const added = [signer, ...(theOther === "add" ? [other] : [])].filter((key) => !has(stored.keys, key));
-    const accepted = [...stored.keys, ...added.map((key) => createPublicKey(key))].filter(
-      (key) => theOther !== "drop" || !has([other], key),
-    );
-    const material = { ...stored, keys: stored.keys[0]?.type === "private" ? [signer] : accepted };
-    return sameContent(material, stored) ? [] : [material];
+    const accepted = [...kept, ...added.map(publicHalf)].filter((key) => theOther !== "drop" || !has([other], key));
+    const signs = stored.keys[0]?.type === "private";
+    const material = { ...stored, keys: signs ? [signer] : accepted };
+    if (sameContent(material, stored)) return [];
+    if (signs && signer.type !== "private") throw keyIsGone("sa", stage);
+    return [material];
+  });
+}
+
+export function keyIsGone(name: string, stage: Stage): KubetrustError {
+  const isBack = STANCES[stage].signer === "old";
+  return new KubetrustError(`cannot ${stage}: the key of the ${isBack ? "old" : "new"} ${name} is not on this node`, {
+    fix: isBack ? "go forward with: kubetrust rotate-ca --resume" : "go back with: kubetrust rotate-ca --abort",
   });
 }
 

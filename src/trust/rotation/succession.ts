@@ -1,15 +1,18 @@
 // The new CA: made here or brought by the user, and cross-signed by the old where that is possible.
 import type { KeyObject } from "node:crypto";
-import { formatStamp, MINUTE } from "../../input/duration.ts";
+import { formatStamp, formatTime, MINUTE } from "../../input/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../input/errors.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { detailsOf, type Usage } from "../../x509/details.ts";
 import { authorityIdentity, identityOf, leafIdentity } from "../../x509/identity.ts";
 import { generateKey, type KeyType, successorType } from "../../x509/key.ts";
 import { verifyChain } from "../../x509/verify.ts";
+import { requireSoundClock } from "../clock.ts";
 import { issue, selfSign } from "../issuing.ts";
-import type { Authority } from "../model.ts";
-import type { Generation, Succession } from "./model.ts";
+import { authorityEnd } from "../lifetime.ts";
+import type { Authority, TrustGraph } from "../model.ts";
+import { type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+import { trustedBy } from "./position.ts";
 
 export interface SuccessionRequest {
   readonly validity: number;
@@ -41,6 +44,18 @@ export async function succeed(
     if (!(error instanceof KubetrustError)) throw error;
     return { name, old, next, notCrossSigned: messageOf(error) };
   }
+}
+
+/** Refuses a stage while the clock can't be believed, or that would leave the node with a signer that has ended. */
+export function requireUsableDates(graph: TrustGraph, { authorities }: Rotation, stage: Stage, now: Date): void {
+  const news = authorities.map(({ next }) => next.certificate);
+  requireSoundClock(graph, now, stage === "revert" || stage === "withdraw" ? { leaving: news } : { incoming: news });
+  const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
+  const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
+  if (!ended || STANCES[stage].signer !== "next" || !isUsed) return;
+  throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {
+    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, go back with: kubetrust rotate-ca --abort`,
+  });
 }
 
 /** Its name differs from the old one's, since some clients pick an issuer by name alone. */

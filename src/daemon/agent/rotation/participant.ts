@@ -1,5 +1,6 @@
 // This node's part in one CARotation: the step that is due, and the report of it.
 import { withApi } from "../../../cluster/rotation/api.ts";
+import { endRotation } from "../../../cluster/rotation/end.ts";
 import { type Hold, holdBefore } from "../../../cluster/rotation/holds.ts";
 import { ownReport, peersOf, reportStage } from "../../../cluster/rotation/peers.ts";
 import {
@@ -12,7 +13,6 @@ import {
 } from "../../../cluster/rotation/resources.ts";
 import { QUORUM } from "../../../cluster/rotation/restarts.ts";
 import { OLD_CA, offeredKeyId, verifySuccessor } from "../../../cluster/rotation/sealing.ts";
-import { endRotation } from "../../../cluster/rotation/stage.ts";
 import { earliest, formatTime, later, MINUTE, parseDuration, SECOND } from "../../../input/duration.ts";
 import { KubetrustError, messageOf } from "../../../input/errors.ts";
 import type { NodeGraph } from "../../../node/discover.ts";

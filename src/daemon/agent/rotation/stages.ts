@@ -1,9 +1,10 @@
 // The agent's way into a stage, and how it keeps a paused one whole.
-import { enterStage, type StageOptions } from "../../../cluster/rotation/stage.ts";
+import { anchorHold, enterStage, type StageOptions } from "../../../cluster/rotation/stage.ts";
 import type { NodeGraph } from "../../../node/discover.ts";
 import { processOf } from "../../../node/restart.ts";
+import { currentRotation, requireSameState, situationOf } from "../../../node/rotation/current.ts";
 import { planNodeStage } from "../../../node/rotation/plan.ts";
-import { type RotationState, rotatingNode } from "../../../node/rotation/state.ts";
+import { type RotationState, readRotation, rotatingNode } from "../../../node/rotation/state.ts";
 import { upgradeSign } from "../../../node/upgrade.ts";
 import type { Stage } from "../../../trust/rotation/model.ts";
 import type { Context } from "../duty.ts";
@@ -34,11 +35,19 @@ export class Stages {
     const { node, log, metrics } = this.#context;
     const upgrade = upgradeSign(node.files, new Date());
     if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
+    const known = readRotation(node.files);
+    // Only a person can end this hold, so the node takes no turn for it.
+    const isRetiring = known && stage === "retire" && known.stage !== stage;
+    const undecided = isRetiring && (await anchorHold(rotatingNode(node.files, known), known, options));
+    if (undecided) return `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)`;
     // What is not running can't be missed, so it needs no turn.
     const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.obstacle();
     if (rival) return rival;
     try {
-      const { state, outcome } = await enterStage(node.files, stage, options, first);
+      const requireAsPlanned = (stored: RotationState | undefined): void => requireSameState(known, stored);
+      const entered = await enterStage(node.files, stage, { ...options, requireAsPlanned }, first);
+      if (entered.hold) return entered.hold.message;
+      const { state, outcome } = entered;
       for (const { component } of outcome.restarted) metrics.restarts.inc({ component });
       log.info({ rotation: state.rotation.id, stage }, "completed a stage");
       return undefined;
@@ -48,12 +57,13 @@ export class Stages {
   }
 
   /** Repairs what kubeadm has undone of a completed stage. Returns what that has to wait for, if anything. */
-  async keepWhole(state: RotationState | undefined): Promise<string | undefined> {
+  async keepWhole(stored: RotationState | undefined): Promise<string | undefined> {
     const { node, log } = this.#context;
     const { graph } = node;
+    const state = await this.#current(stored);
     if (!state?.completedAt || graph === this.#whole) return undefined;
-    const { rotation, stage, ignore } = state;
-    const request = { now: new Date(), ignore, keepKey: (): boolean => true };
+    const { rotation, stage, ignore, dropCas } = state;
+    const request = { now: new Date(), ignore, dropCas, keepKey: (): boolean => true };
     const { steps, pending } = await planNodeStage(rotatingNode(node.files, state), rotation, stage, request);
     if (steps.length + pending.length === 0) {
       this.#whole = graph;
@@ -66,6 +76,15 @@ export class Stages {
     this.#repairs.record();
     log.info({ rotation: rotation.id, stage }, "repaired a paused rotation");
     return undefined;
+  }
+
+  /** The state, if the files agree with it. Any doubt is settled under the lock, since another run may be writing. */
+  async #current(stored: RotationState | undefined): Promise<RotationState | undefined> {
+    const { node, log } = this.#context;
+    const { graph, files } = node;
+    if (situationOf(graph, stored).kind === "known") return stored;
+    const lookup = { certDir: graph.options.certDir, warn: (message: string): void => log.warn(message) };
+    return await node.locked(async () => currentRotation(files, lookup));
   }
 
   close(): Promise<void> {

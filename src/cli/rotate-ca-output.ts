@@ -1,0 +1,211 @@
+// What `rotate-ca` says: before it asks, when it stops, and for `--status`.
+import type { RunResult } from "../cluster/rotation/run.ts";
+import { printable } from "../input/text.ts";
+import { discoverNode, type NodeGraph } from "../node/discover.ts";
+import type { NodeFiles } from "../node/files.ts";
+import { settleSituation } from "../node/rotation/current.ts";
+import { othersAfterRetire } from "../node/rotation/outcome.ts";
+import type { StagePreview } from "../node/rotation/plan.ts";
+import { lostTrack } from "../node/rotation/recovery.ts";
+import type { RotationState } from "../node/rotation/state.ts";
+import { factsOf } from "../node/status.ts";
+import { describeEnd, endNotice } from "../trust/clock.ts";
+import { authorityEnd } from "../trust/lifetime.ts";
+import { allOf } from "../trust/model.ts";
+import type { Notice } from "../trust/plan.ts";
+import {
+  type Anchor,
+  type AnchorChoices,
+  anchorsOf,
+  describeAnchor,
+  isNamed,
+  keyIdsOf,
+  mergeChoices,
+  nameAnchor,
+  shortId,
+} from "../trust/rotation/anchors.ts";
+import { type Rotation, STANCES, type Stage, targetsOf } from "../trust/rotation/model.ts";
+import { keyId } from "../x509/key.ts";
+import { reportOutcome } from "./change-options.ts";
+import type { RotateFlags } from "./rotate-ca-flags.ts";
+import { formatTable, note, printNotice, printResult, warn } from "./terminal.ts";
+
+export const PURPOSES: Readonly<Record<Stage, string>> = {
+  prepare: "create the new CA; the old CA still signs",
+  trust: "trust both everywhere",
+  switch: "sign with the new, and reissue every certificate",
+  retire: "stop trusting the old",
+  revert: "sign with the old again",
+  withdraw: "stop trusting the new",
+};
+
+/** The CAs that sign once the node has gone as far as it can from `stage`, each with its end. */
+function endsOf({ authorities }: Rotation, stage: Stage): { name: string; end: Date; fix: string }[] {
+  const side = stage === "revert" || stage === "withdraw" ? "old" : "next";
+  return authorities.map(({ name, [side]: generation }) => ({
+    name: `the ${side === "old" ? "old" : "new"} ${name}`,
+    end: authorityEnd(generation),
+    fix: `in a duration, m is minutes and d is days; after the rotation, this gives a later end: kubetrust rotate-ca ${name} --extend`,
+  }));
+}
+
+function formatEnds(rotation: Rotation, stage: Stage): string {
+  const now = new Date();
+  return endsOf(rotation, stage)
+    .map(({ name, end }) => `${printable(name).replace("the", "The")} ends at ${describeEnd(end, now)}.\n`)
+    .join("");
+}
+
+export function formatPreview({ rotation, stage }: RotationState, plan: readonly StagePreview[]): string {
+  const lines = plan.flatMap(({ phase, steps }) => [
+    `${phase}: ${PURPOSES[phase]}`,
+    ...steps.map((step) => `  ${step}`),
+  ]);
+  return lines.map((line) => `${printable(line)}\n`).join("") + formatEnds(rotation, plan[0]?.phase ?? stage);
+}
+
+export function consequencesOf(
+  node: NodeGraph,
+  state: RotationState,
+  stages: readonly Stage[],
+  given: AnchorChoices,
+): Notice[] {
+  const { rotation, notCrossSigned } = state;
+  const ends = endsOf(rotation, stages[0] ?? state.stage).flatMap((each) => endNotice(each, new Date()) ?? []);
+  if (stages.includes("withdraw"))
+    return [{ message: "client certificates and tokens that were issued since switch will stop working" }, ...ends];
+  const has = (name: string): boolean => targetsOf(rotation).includes(name);
+  const choices = mergeChoices(state, given);
+  const unnamed = othersAfterRetire(node, rotation, choices).filter((each) => !isNamed(each.keyId, choices.keepCas));
+  const messages = [
+    notCrossSigned &&
+      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
+    has("ca") &&
+      "from retire on, client certificates that were handed out earlier will stop working, in every copy of admin.conf too",
+    has("sa") && "from retire on, service-account tokens that were issued earlier will stop working",
+    rotation.compromised &&
+      has("ca") &&
+      "nothing is cross-signed: from switch on, running pods and kubeconfigs elsewhere fail until they get the new CA",
+    rotation.compromised &&
+      "the leaked key is accepted until retire, and a rotation can't undo what was done with it: Secrets that were read, accounts, bindings and workloads that were made, or copies of the key in your own backups",
+    rotation.compromised &&
+      unnamed.length > 0 &&
+      `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
+    ...anchorsOf(node)
+      .filter((anchor) => isNamed(anchor.keyId, choices.dropCas))
+      .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
+  ];
+  return [...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])), ...ends];
+}
+
+export function describe({ rotation, stage }: RotationState): object {
+  const now = new Date();
+  return {
+    id: rotation.id,
+    targets: targetsOf(rotation),
+    compromised: rotation.compromised,
+    phase: stage,
+    authorities: rotation.authorities.map(({ name, old, next }) => ({
+      name,
+      old: factsOf(old.certificate, now),
+      new: factsOf(next.certificate, now),
+      crossSigned: next.crossSigned !== undefined,
+    })),
+  };
+}
+
+function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
+  return { keyId: id, subject: certificate?.subject ?? null, paths };
+}
+
+/** What `kubeadm join --discovery-token-ca-cert-hash` takes: that of the CA which signs now. */
+function joinPin({ authorities }: Rotation, stage: Stage): string | undefined {
+  const cluster = authorities.find(({ name }) => name === "ca");
+  return cluster && `sha256:${cluster[STANCES[stage].signer].certificate.keyId}`;
+}
+
+function summaryOf({ state: { rotation, stage, recovered, completedAt }, finished }: RunResult): string {
+  const names = printable(targetsOf(rotation).join(", "));
+  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
+  if (stage !== "retire") return `Aborted: back on the old ${names}.`;
+  // The CA that remains may be the one that has signed all along.
+  return recovered
+    ? `Retired ${keyIdsOf(rotation, "old").map(shortId).join(", ")} from ${names}.`
+    : `Rotated ${names}.`;
+}
+
+export function report(run: RunResult, flags: RotateFlags): void {
+  const { state, finished, hold, outcomes, ending } = run;
+  const { rotation, stage } = state;
+  const pin = joinPin(rotation, stage);
+  const restarted = outcomes.flatMap((outcome) => outcome.restarted);
+  const owed = outcomes.at(-1)?.owed ?? [];
+  const { kept = [], unchecked = [] } = ending ?? {};
+  const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
+  printResult(
+    flags.output,
+    { ...result, kept: kept.map(anchorFacts), unchecked },
+    () => `${summaryOf(run)}\n${pin ? `Join pin: --discovery-token-ca-cert-hash ${pin}\n` : ""}`,
+  );
+  process.stderr.write(formatEnds(rotation, stage));
+  for (const anchor of kept) note(`still trusted, and not part of the rotation: ${describeAnchor(anchor)}`);
+  for (const reason of unchecked) note(`not checked: ${reason}`);
+  reportOutcome({ changed: [], restarted: [], served: [], owed });
+  if (hold) {
+    printNotice(hold);
+    process.exitCode = 1;
+  } else if (!finished) note("go on with: kubetrust rotate-ca --resume");
+  const isBridged = rotation.authorities.some(({ next }) => next.crossSigned && next.key);
+  if (finished && stage === "retire" && isBridged) {
+    note(
+      "clients that know only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
+    );
+  }
+}
+
+/** What the node trusts beside its own signers. */
+function besideSigners(node: NodeGraph): Anchor[] {
+  const signers = [
+    ...allOf(node, "authority").map(({ certificate }) => certificate.keyId),
+    ...allOf(node, "token-keys").flatMap(({ keys }) => keys.filter(({ type }) => type === "private").map(keyId)),
+  ];
+  return anchorsOf(node).filter((anchor) => !signers.includes(anchor.keyId));
+}
+
+/** For `--resume` on a node that is in no rotation. */
+export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
+  const kept = besideSigners(node);
+  printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
+  for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+}
+
+export function showRotation(files: NodeFiles, flags: RotateFlags): void {
+  const node = discoverNode(files, { certDir: flags.certDir });
+  const situation = settleSituation(files, { certDir: flags.certDir, dryRun: true, warn });
+  const state = situation.kind === "known" ? situation.state : undefined;
+  const lost = situation.kind === "untracked" ? lostTrack(node, situation.rotation, situation.cause) : undefined;
+  const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
+  const result = {
+    rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
+    untracked: lost ? { message: lost.message, fix: lost.fix } : null,
+    trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
+  };
+  const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
+    shortId(id),
+    certificate?.subject ?? "(service-account key)",
+    others.includes(id) ? "no" : "yes",
+    more.length > 0 ? `${path} and ${more.length} more` : path,
+  ]);
+  const where = state && `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage}`;
+  const summary = state
+    ? `Rotation ${state.rotation.id} of ${printable(targetsOf(state.rotation).join(", "))} is ${where}.`
+    : lost
+      ? "A rotation is under way, but no state says how far it has come."
+      : "No rotation is under way.";
+  printResult(
+    flags.output,
+    result,
+    () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
+  );
+  if (lost) warn(lost.message, lost.fix);
+}
