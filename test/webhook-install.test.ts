@@ -183,6 +183,11 @@ test("a corporate CA in the manifests signs and passes unchanged, whatever was i
     assert.ok(certificatesIn(bundlesOf(stdout)[0])[0].equals(ca.certificate));
     assert.match(stderr, /warning: the CA in Secret ns\/webhook-serving-ca ends at/);
   }
+  writeFileSync(join(home, "corporate.yaml"), stream(given));
+  const stale = await install("", "-f", "own.yaml", "--reuse", "corporate.yaml");
+  assert.deepEqual([stale.status, stale.stdout], [1, ""]);
+  assert.match(stale.stderr, /would overwrite the installed one/);
+
   // Without that Secret, a new CA would overwrite it when the output is applied.
   const [serving] = secretsOf(await ok(install(stream(hook, given))));
   writeFileSync(join(home, "serving.yaml"), stream(serving));

@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 65s
+// takes: 80s
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { readFileSync, statSync, writeFileSync } from "node:fs";

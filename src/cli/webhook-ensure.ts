@@ -6,11 +6,11 @@ import {
   describeClaim,
   listTargets,
   type Pass,
-  planInCluster,
   readWebhookSecrets,
   reconcileWebhook,
   serviceToClaim,
 } from "../cluster/webhook.ts";
+import { planInCluster } from "../cluster/webhook-survey.ts";
 import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
 import { DAY, formatTime, SECOND } from "../input/duration.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";

@@ -102,7 +102,7 @@ function secretFix({ namespace, name, managedBy }: TlsSecret): string {
     return `see that its WebhookCertificate is ready or its renewer runs: kubectl get events -n ${namespace}`;
   }
   const create = `kubectl create secret tls -n ${namespace} ${name} --cert tls.crt --key tls.key`;
-  return `store a new pair: ${create} --dry-run=client -o yaml | kubectl apply -f -`;
+  return `store a new pair: ${create} --dry-run=client -o yaml | kubectl apply --server-side --force-conflicts -f -`;
 }
 
 function bundleFix({ service, injector, unverified, host }: Target, secrets: readonly TlsSecret[]): string {

@@ -2,20 +2,18 @@ import { earliest, later, SECOND } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import type { Finding } from "../trust/findings.ts";
 import type { Move } from "../trust/webhook-moves.ts";
-import type { Refusal, Restrictions, WebhookObjects } from "../trust/webhook-owners.ts";
+import type { Refusal } from "../trust/webhook-owners.ts";
 import {
   describeMove,
   immediate,
   isStore,
-  planWebhook,
   type StoreMove,
   secretAfter,
   slotOf,
   type WebhookPlan,
 } from "../trust/webhook-plan.ts";
-import { needsHandshake } from "../trust/webhook-retiring.ts";
-import { type KeyPair, readCaSecret, readServingSecret, type WebhookCa } from "../trust/webhook-secrets.ts";
-import { ownTargets, serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
+import type { KeyPair, WebhookCa } from "../trust/webhook-secrets.ts";
+import { ownTargets, type WebhookSettings } from "../trust/webhook-settings.ts";
 import {
   annotationsOf,
   describeTarget,
@@ -47,19 +45,17 @@ import {
   type Secret,
   VALIDATING_WEBHOOKS,
 } from "./resources.ts";
-import { presentedCertificates } from "./webhook-server.ts";
+import { planInCluster, type SurveyOptions } from "./webhook-survey.ts";
 
 /** The kinds that have a caBundle. */
 export const TARGET_RESOURCES: readonly Resource[] = [MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, CRDS, API_SERVICES];
 
-export interface PassOptions {
+export interface PassOptions extends SurveyOptions {
   /**
    * Those that point at the Service, perhaps from a cache that is behind. They must have been read before the pass
    * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
    */
   readonly targets: readonly Target[];
-  /** The targets of every Service. Asked only before a certificate is replaced that may serve another one too. */
-  readonly allTargets?: (() => Promise<readonly Target[]>) | undefined;
   /** Asked about each Secret that exists. A refusal stops the pass before any write. */
   readonly refuseSecret?: ((secret: Secret) => Refusal | undefined) | undefined;
   /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
@@ -70,7 +66,6 @@ export interface PassOptions {
   readonly onWrite?: ((resource: Resource, object: ApiObject, change: Change) => void) | undefined;
   /** Stops the pass before its next write. */
   readonly signal?: AbortSignal | undefined;
-  readonly clock?: (() => Date) | undefined;
 }
 
 export interface Change {
@@ -117,34 +112,6 @@ export async function listTargets(client: ApiClient, settings?: WebhookSettings)
     return found;
   });
   return (await Promise.all(lists)).flat();
-}
-
-/** Plans for these objects, and looks at the server and at other Services' targets where the plan depends on them. */
-export async function planInCluster(
-  client: PassClient,
-  settings: WebhookSettings,
-  read: WebhookObjects,
-  options: Pick<PassOptions, "allTargets" | "clock"> & Restrictions,
-): Promise<WebhookPlan> {
-  const { allTargets, clock = (): Date => new Date() } = options;
-  const plan = (objects: WebhookObjects): Promise<WebhookPlan> =>
-    planWebhook(settings, { ...objects, serverTime: client.serverTime() }, clock(), options);
-  const first = await plan(read);
-  if (!first.ca) return first;
-  const names = [...settings.names.map(({ value }) => value), ...read.targets.map(({ host }) => host)];
-  const mayBeShared =
-    first.moves.length > 0 &&
-    readServingSecret(read.secret).value?.certificate.sans.some(({ value }) => !names.includes(value));
-  const isInDoubt =
-    (first.moves.length > 0 || first.ca.retiring.length > 0) &&
-    needsHandshake(readCaSecret(read.caSecret, read.secret).value, first.targets);
-  if (!mayBeShared && !isInDoubt) return first;
-  const otherTargets = mayBeShared ? await allTargets?.() : undefined;
-  return await plan({
-    ...read,
-    otherTargets: otherTargets?.filter(({ service }) => service !== serviceKey(settings)),
-    presented: isInDoubt ? await presentedCertificates(client, settings, first.targets) : undefined,
-  });
 }
 
 export interface WebhookSecrets {

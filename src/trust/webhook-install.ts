@@ -139,7 +139,15 @@ function withGivenCa({ files, installed, settings }: InstallRequest): WebhookObj
   const { caSecret } = webhookObjectsIn(files, settings);
   const { value, fault } = readCaSecret(caSecret);
   const isForeign = value ? value.isForeign : damagedCaRefusal("", fault, { ...installed, caSecret });
-  return isForeign ? { ...installed, caSecret } : installed;
+  if (isForeign) return { ...installed, caSecret };
+  const wouldOverwrite = Object.keys(dataOf(caSecret)).some((field) => /^(ca|tls)\.(crt|key)$/.test(field));
+  if (wouldOverwrite && readCaSecret(installed.caSecret).value?.isForeign) {
+    throw new KubetrustError(
+      `the manifests' Secret ${settings.caSecret} would overwrite the installed one, whose CA kubetrust did not make`,
+      { fix: "remove that Secret from the manifests" },
+    );
+  }
+  return installed;
 }
 
 /** Without the metadata of a live object, so that the output is the same wherever the Secrets were found. */

@@ -10,11 +10,12 @@ import { timeFault } from "../x509/verify.ts";
 import { distinct, missingFrom } from "./bundle.ts";
 import type { Finding } from "./findings.ts";
 import { BACKDATING } from "./lifetime.ts";
-import { type Bundle, type Credential, graphOf, type Link, type TrustGraph } from "./model.ts";
-import { afterSteps, brokenLinks, type Plan, requireSafe, type Step } from "./plan.ts";
+import { afterSteps, brokenLinks, type Plan, requireSafe } from "./plan.ts";
 import { requireKeysKept } from "./secret-keys.ts";
 import { replaceableKeys, warnFrom } from "./webhook-custody.ts";
-import { afterMove, type Context, type Move, nextDue, nextMove, type WebhookState } from "./webhook-moves.ts";
+import { asPlan, graphFor } from "./webhook-graph.ts";
+import { nextDue } from "./webhook-issuing.ts";
+import { afterMove, type Context, type Move, nextMove, type WebhookState } from "./webhook-moves.ts";
 import { claims, type Restrictions, type WebhookObjects } from "./webhook-owners.ts";
 import { keptCaWarning, type Presented } from "./webhook-retiring.ts";
 import {
@@ -155,7 +156,7 @@ export async function planWebhook(
   return { moves, problems, ca, leaf, targets: writable, next, discards, blocked };
 }
 
-/** Refuses to issue, or to count a wait, by a clock that the API server's contradicts. A caBundle is still restored. */
+/** Refuses to issue, or to count a wait, by a clock that the API server's contradicts. */
 function requireSoundClock(moves: readonly Move[], serverTime: Date | undefined, now: Date): void {
   if (!serverTime) return;
   const isAhead = now > later(serverTime, BACKDATING);
@@ -255,72 +256,4 @@ async function movesToRest(start: WebhookState, context: Context, from: Date): P
   throw new KubetrustError(
     `the plan for Secret ${context.settings.secret} never comes to rest, so nothing was changed`,
   );
-}
-
-type Read = (caBundle: string) => readonly Certificate[];
-
-function credentialOf({ namespace, secret }: WebhookSettings, leaf: KeyPair): Credential {
-  const at = (key: string): Credential["location"] => ({ path: `secret:${namespace}/${secret}:${key}` });
-  return {
-    ...leaf,
-    kind: "credential",
-    name: secret,
-    location: at("tls.crt"),
-    keyLocation: at("tls.key"),
-    renewer: "kubetrust",
-  };
-}
-
-function bundleOf(target: Target, certificates: readonly Certificate[]): Bundle {
-  const name = describeTarget(target);
-  return { kind: "bundle", name, location: { path: name }, certificates };
-}
-
-/** The server may present a replaced leaf for the grace period, and an API server use a replaced bundle briefly. */
-function graphFor(
-  settings: WebhookSettings,
-  leaf: KeyPair | undefined,
-  all: readonly Target[],
-  read: Read,
-): TrustGraph {
-  const targets = all.filter(({ unverified }) => !unverified);
-  const bundles = targets.map((target) => bundleOf(target, read(target.caBundle)));
-  const presenter = `Service ${settings.service}`;
-  const verifier = (target: Target): string => `the API server, for ${describeTarget(target)}`;
-  return graphOf(
-    leaf ? [credentialOf(settings, leaf), ...bundles] : bundles,
-    [
-      { name: presenter, reloads: new Map([[settings.secret, settings.grace]]) },
-      ...targets.map((target) => ({
-        name: verifier(target),
-        reloads: new Map([[describeTarget(target), settings.propagation]]),
-      })),
-    ],
-    targets.map(
-      (target): Link => ({
-        presenter,
-        credential: settings.secret,
-        verifier: verifier(target),
-        bundle: describeTarget(target),
-        usage: "server",
-        name: target.host,
-      }),
-    ),
-  );
-}
-
-function asPlan(settings: WebhookSettings, moves: readonly Move[], read: Read): Plan {
-  const steps = moves.flatMap((move): Step[] => {
-    const { reason } = move;
-    if (move.action === "wait") return [move];
-    if (move.action === "inject") {
-      return [
-        { action: "write", reason, materials: move.targets.map((target) => bundleOf(target, read(move.caBundle))) },
-      ];
-    }
-    const isNewLeaf = move.action === "store-leaf" && move.issued;
-    return isNewLeaf ? [{ action: "write", reason, materials: [credentialOf(settings, move.leaf)] }] : [];
-  });
-  // A certificate that ends in the middle of the plan would have ended without it.
-  return { steps, intends: (_, fault): boolean => fault.code === "expired" };
 }

@@ -259,6 +259,13 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     assert.match(await lab.secretText("out", "value"), /PRIVATE KEY/);
     const visible = [await lab.events(), await lab.read(bundle), await lab.configMap("out"), controller.stderr];
     assert.doesNotMatch(JSON.stringify(visible), /hunter2|BEGIN EC/);
+
+    // A render replaces its own copies of keys, and no other key.
+    await render({ cas: { root: both.root } }, secret, "worker", "Current", /./);
+    assert.doesNotMatch(await lab.secretText("out", "value"), /PRIVATE KEY/);
+    const own = await lab.putSecret("own", { value: formatPrivateKey(b.key) }, { [MANAGED_BY]: "TrustBundle/trust" });
+    await render({ cas: { root: both.root } }, { secret: { name: "own" } }, "worker", "InvalidInput", /would destroy/);
+    assert.deepEqual(await lab.read(own), own);
   });
 
   test("the schema refuses what cannot be meant, and a namespace's editor cannot write the status", async () => {
