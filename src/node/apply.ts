@@ -191,7 +191,9 @@ class Run {
       try {
         obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(consumer));
         if (obstacle) return;
-        await whileDrained(node, consumer, this.#options, async () => {
+        // An API server that is not healthy has left its load balancer already.
+        const drain = this.#healthy.has("kube-apiserver") && this.#options.drain;
+        await whileDrained(node, consumer, { ...this.#options, drain }, async () => {
           obstacle = await this.#replaceProcess(consumer, reason);
         });
         if (obstacle) return;

@@ -69,7 +69,7 @@ async function closeApiPort(
   } catch (error) {
     obstacle = messageOf(error);
   }
-  progress?.(`${API} stays in its load balancer while ${consumer} restarts, so a few requests may fail: ${obstacle}`);
+  progress?.(`${API} can't leave its load balancer, so a few requests may fail: ${obstacle}`);
   return undefined;
 }
 
@@ -83,7 +83,7 @@ export async function whileDrained(
   const port = drain === false ? undefined : await closeApiPort(node, consumer, progress);
   if (!port) return await restart();
   try {
-    progress?.(`taking ${API} out of its load balancer before ${consumer} restarts`);
+    progress?.(`taking ${API} out of its load balancer before ${consumer === API ? "it" : consumer} restarts`);
     await sleep(DRAIN_TIME);
     await restart();
     if (consumer !== API) await untilFine(() => ailment(node, API), RECONNECT_TIME);

@@ -4,7 +4,16 @@
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 import { parse } from "yaml";
-import { type Cluster, ok, type Process, request, startCluster, startRequestLoop, until } from "../harness/lab.ts";
+import {
+  type Cluster,
+  ok,
+  type Process,
+  program,
+  request,
+  startCluster,
+  startRequestLoop,
+  until,
+} from "../harness/lab.ts";
 import { assertNoErrors, logged, restarted, startAgent } from "./running.ts";
 
 const BOTH = ["kube-controller-manager", "kube-scheduler"];
@@ -107,7 +116,7 @@ test("an API server leaves the load balancer before it stops, and busy clients n
   await plane.ready();
 });
 
-test("--no-drain leaves the firewall alone, and so does an API server that has a shutdown delay", async () => {
+test("a failed restart opens the port, and it stays open with --no-drain, without nft, or with a shutdown delay", async () => {
   const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
   const firewallAtRestart = async (...args: string[]) => {
     const command = "nft list ruleset >/run/ruleset; false";
@@ -117,6 +126,13 @@ test("--no-drain leaves the firewall alone, and so does an API server that has a
   assert.match(await firewallAtRestart(), /6443/);
   assert.equal(await firewallOf(node), "");
   assert.equal(await firewallAtRestart("--no-drain"), "");
+
+  // Without nft, the restart goes ahead and says what that costs.
+  node.install("nft", "echo 'Operation not permitted' >&2; exit 1");
+  const { stderr } = await node.kubetrust(["restart", "kube-apiserver", "--restart-command", "false"]);
+  assert.match(stderr, /a few requests may fail: cannot run nft: Operation not permitted\n.*command ended with 1/s);
+  node.install("nft", `exec ${program("nft")} "$@"`);
+
   plane.grace = 0;
   node.setFlags("kube-apiserver", { "shutdown-delay-duration": "10s" });
   await plane.ready();

@@ -72,6 +72,8 @@ export function startPod(node: LabNode, pod: Pod): Process {
   const args = pod.args
     .filter((arg) => pod.component !== "etcd" || !NEWER_ETCD_FLAGS.test(arg))
     .map((arg) => (process.env.LAB_LEAN && arg.startsWith("--controllers=*") ? FEW_CONTROLLERS : arg));
+  // From 3.5 this is the default, and a member that restarts on a busy machine does not force an election.
+  if (pod.component === "etcd" && /^3\.[5-9]/.test(pod.version)) args.unshift("--pre-vote=true");
   // The process has the component's plain name, as in a container.
   const argv = ["bash", "-c", 'exec -a "$0" "$@"', pod.component, existsSync(exact) ? exact : pod.component, ...args];
   const mounts = pod.mounts.filter(([, target]) => target.startsWith("/etc/kubernetes")).flat();
