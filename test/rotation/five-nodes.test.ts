@@ -1,5 +1,5 @@
 // needs: control-plane, haproxy, helm, nft
-// takes: 200s
+// takes: 520s
 // One CARotation of everything, on three control-plane nodes and two workers, under reads and writes.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
