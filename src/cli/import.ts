@@ -9,7 +9,7 @@ import { type Ending, endNotice } from "../trust/clock.ts";
 import { type Delivery, planImport } from "../trust/import.ts";
 import { afterSteps } from "../trust/plan.ts";
 import { selectNames } from "../trust/selection.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { parsePrivateKey } from "../x509/key.ts";
 import type { San } from "../x509/names.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
@@ -40,7 +40,7 @@ export function define(command: Command): void {
 
 function readDelivery(source: string, keyFile: string | undefined): Delivery {
   const bytes = readBytes(source);
-  const certificates = parseCertificates(bytes, source);
+  const certificates = parseAllCertificates(bytes, source);
   if (keyFile !== undefined) return { source, certificates, key: parsePrivateKey(readBytes(keyFile), keyFile) };
   return { source, certificates, key: bytes.includes("PRIVATE KEY-----") ? parsePrivateKey(bytes, source) : undefined };
 }

@@ -6,7 +6,7 @@ import { readNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { type CreateRequest, createKubeconfig, type Pair } from "../node/kubeconfig-create.ts";
 import { MAX_BYTES, readBytes } from "../node/read-file.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { type KeyType, parsePrivateKey } from "../x509/key.ts";
 import { addClusterOptions, type ClusterOptions } from "./cluster-options.ts";
 import { reportEnds } from "./ends.ts";
@@ -86,7 +86,7 @@ async function readPair(source: string, keySource: string | undefined, access: C
   const key = keyFrom === undefined ? certificates : await readSource(keyFrom, ["tls.key", "ca.key"], access);
   return {
     source: certificates.source,
-    certificates: parseCertificates(certificates.bytes, certificates.source),
+    certificates: parseAllCertificates(certificates.bytes, certificates.source),
     key: parsePrivateKey(key.bytes, key.source),
   };
 }

@@ -12,7 +12,7 @@ import { readRotation } from "../node/rotation/state.ts";
 import { installedBetween } from "../trust/installed.ts";
 import { allOf, withMaterials } from "../trust/model.ts";
 import { afterSteps } from "../trust/plan.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { type ChangeFlags, changeOptionsOf, printChange } from "./change-options.ts";
 import { endFields, reportEnds } from "./ends.ts";
 import type { NodeOptions } from "./options.ts";
@@ -27,7 +27,7 @@ export interface CaStartFlags extends NodeOptions, ChangeFlags {
 export async function repairCaStart(names: readonly string[], flags: CaStartFlags): Promise<void> {
   const source = flags.newCert;
   const brought =
-    source === undefined ? undefined : { source, certificates: parseCertificates(readBytes(source), source) };
+    source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<CaStartPlan> => {
     if (readRotation(node.files)) {
       throw new KubetrustError("a rotation is under way, and it would put the present certificates back", {

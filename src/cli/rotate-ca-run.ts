@@ -18,7 +18,7 @@ import { type RotationState, readRotation, rotatingNode, saveRotation } from "..
 import { isNamed, keyIdsOf, mergeChoices } from "../trust/rotation/anchors.ts";
 import { type Rotation, type Stage, targetsOf } from "../trust/rotation/model.ts";
 import { requireUsableDates } from "../trust/rotation/succession.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { parsePrivateKey } from "../x509/key.ts";
 import { changeOptionsOf } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
@@ -100,7 +100,7 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
       ? undefined
       : {
           source,
-          certificates: parseCertificates(readBytes(source), source),
+          certificates: parseAllCertificates(readBytes(source), source),
           key: parsePrivateKey(readBytes(newKey), newKey),
         };
   const now = new Date();
@@ -130,7 +130,8 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
     });
   }
   if (isAborting && !flags.resume) warn(`this goes on with the abort of rotation ${rotation.id}, and rotates nothing`);
-  const brought = flags.newCert === undefined ? undefined : parseCertificates(readBytes(flags.newCert), flags.newCert);
+  const brought =
+    flags.newCert === undefined ? undefined : parseAllCertificates(readBytes(flags.newCert), flags.newCert);
   const isOther =
     (typed.length > 0 && parseTargets(typed).join(", ") !== names) ||
     (flags.compromised && !rotation.compromised && !abort) ||

@@ -19,7 +19,7 @@ import { describeEnd, endNotice } from "../trust/clock.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../trust/rotation/extension.ts";
-import { parseCertificates } from "../x509/certificate.ts";
+import { parseAllCertificates } from "../x509/certificate.ts";
 import { changeOptionsOf, printChange } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
 import { discoveryOf, type RotateFlags } from "./rotate-ca-flags.ts";
@@ -68,7 +68,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   if (typed.includes("sa")) throw new InputError("the service-account key has no end to extend");
   const source = flags.newCert;
   const brought =
-    source === undefined ? undefined : { source, certificates: parseCertificates(readBytes(source), source) };
+    source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
     requireNoRotation(files, flags);
     const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);

@@ -13,7 +13,7 @@ import { formatCertificates, parseCertificates } from "../x509/certificate.ts";
 import { detailsOf } from "../x509/details.ts";
 import { leafIdentity } from "../x509/identity.ts";
 import { parsePrivateKey } from "../x509/key.ts";
-import { formatPem, parsePem } from "../x509/pem.ts";
+import { formatPem, parsePem, requireOnlyPem } from "../x509/pem.ts";
 import { clientTrustOf, outsideAuthorities } from "./client-trust.ts";
 import { clusterTrust } from "./cluster-trust.ts";
 import type { NodeGraph } from "./discover.ts";
@@ -129,6 +129,7 @@ export function planCleanPem(node: NodeGraph, typed: string): Plan {
   if (blocks.some(({ encrypted }) => encrypted))
     throw new InputError(`${path} holds an encrypted key, which Kubernetes cannot read`);
   if (!blocks.some(({ flaw }) => flaw)) return { steps: [] };
+  requireOnlyPem(required(node, path), path);
   const signing = node.signingFlags.find((flag) => files.realPath(flag.path) === files.realPath(path));
   if (signing && blocks.length > 1) {
     throw new InputError(`--${signing.flag} reads ${path}, and must find one certificate there`, {

@@ -28,7 +28,7 @@ async function interruptions(build, node, args) {
 /** Today's build ends with the very CAs and key that the release made. */
 async function assertFinishes(node) {
   const { authorities, tokens } = stateOf(node).rotation;
-  await rotate(today, node);
+  await rotate(today, node, "--resume");
   assertStock(node, stock);
   assert.deepEqual(keysOf(node).toSorted(), [...authorities.map(({ next }) => next.key), tokens.next].toSorted());
   assert.deepEqual(

@@ -117,6 +117,11 @@ test("comments are no cause for a refusal, and a node's file is read as Go reads
   node.write(`${PKI}/ca.crt`, joined(node.read(`${PKI}/ca.crt`), "a note\n", b.certificate.der), 0o644);
   await ok(node.kubeadm(["certs", "renew", "apiserver", "--config", node.kubeadmConfig]));
   await ok(node.kubetrust(["renew"]));
+
+  // What installs or rewrites certificates takes no such file.
+  const mixed = file(joined(`\ufeff${A}`, b.certificate.der));
+  for (const line of [`import ${mixed}`, `rotate-ca --extend --yes --new-cert ${mixed}`, `repair pem ${mixed}`])
+    assert.match((await node.kubetrust(line.split(" "))).stderr, /binary data/, line);
 });
 
 test("--into shows when each new CA ends, and warns only if that is soon", async () => {
