@@ -119,6 +119,7 @@ describe("after a wrong clock", { concurrency: 2 }, () => {
     await assertValidNow(node, ["etcd/server", "front-proxy-client"]);
     assert.equal(certificateOf(node, "etcd/server").validTo, end);
 
+    assert.match((await node.kubetrust(["doctor"])).stdout, /kubetrust repair ca-start ca$/m);
     await ok(node.kubetrust(fixIn(refused.stderr)));
     await assertValidNow(node);
     assert.deepEqual([pairOf(node, "ca")[1], certificateOf(node, "ca").validTo], [key, future.validTo]);

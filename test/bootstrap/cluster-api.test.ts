@@ -15,6 +15,7 @@ import {
   keyPem,
   kube,
   named,
+  ONLY_ENDS,
   pem,
   root,
   TOKEN,
@@ -244,6 +245,6 @@ test("the guide leaves both control planes pointing at a complete config", async
       parseAllDocuments(again.stdout).map((document) => document.toJS().data),
       stored,
     );
-    assert.equal(again.stderr, "");
+    assert.match(again.stderr, ONLY_ENDS);
   }
 });

@@ -17,6 +17,7 @@ import {
   ignitionFiles,
   keyPem,
   kube,
+  ONLY_ENDS,
   pem,
   root,
   TOKEN,
@@ -119,7 +120,8 @@ test("a kube-ca that is not at its default is a warning, one that was named is a
   assert.equal(diff.status, 1);
   assert.match(diff.stdout, /^\/etc\/kubernetes\/ca.crt: the certificate "CN=kube-ca" .* is only in late\n$/);
   const byDefault = await render(cwd, "machineconfig");
-  assert.deepEqual(byDefault, { status: 0, stdout: late, stderr: "" });
+  assert.deepEqual([byDefault.status, byDefault.stdout], [0, late]);
+  assert.match(byDefault.stderr, ONLY_ENDS);
   assert.equal(await ok(kubetrust(["bootstrap", "diff", "-", "late"], { cwd, stdin: late })), "");
   assert.equal(
     await ok(render(cwd, "cloud-init", "--hash")),
@@ -136,7 +138,9 @@ test("the example's CAs are made only on request, stored, and never replaced", a
   assert.equal(fs.existsSync(join(cwd, "tls")), false);
   const first = await ok(render(cwd, "k8s-snap", "--create-cas"));
   assert.equal(fs.statSync(join(cwd, "tls/root-ca.key")).mode & 0o777, 0o600);
-  assert.deepEqual(await render(cwd, "k8s-snap", "--create-cas"), { status: 0, stdout: first, stderr: "" });
+  const again = await render(cwd, "k8s-snap", "--create-cas");
+  assert.deepEqual([again.status, again.stdout], [0, first]);
+  assert.match(again.stderr, ONLY_ENDS);
 
   // What the renderer generates by itself is what the provider generated in the reported case.
   writeFiles(cwd, { "generated.yaml": example("generated.yaml") });
@@ -159,7 +163,8 @@ test("the OpenShift example passes the checks with a server that the kube-ca sig
     "tls/bootstrap-token": TOKEN,
   };
   const whole = await render(folderWith({}, files), "machineconfig", "--role", "worker");
-  assert.deepEqual([whole.status, whole.stderr], [0, ""]);
+  assert.equal(whole.status, 0);
+  assert.match(whole.stderr, ONLY_ENDS);
   const without = await render(folderWith({}, { ...files, "tls/kube-ca.crt": undefined }), "machineconfig");
   assert.deepEqual([without.status, without.stdout], [2, ""]);
   assert.match(without.stderr, /no kube-ca at .*\nerror: a kubeconfig will not trust its server/);

@@ -59,3 +59,6 @@ export function ignitionFiles(config): Record<string, string> {
     config.storage.files.map(({ path, contents }) => [path, atob(contents.source.split(",")[1])]),
   );
 }
+
+/** All that a render without a warning says: when its certificates end. */
+export const ONLY_ENDS = /^((each of )?the (CA|certificate) ".*" ends at \S+, in \w+\n)+$/;

@@ -109,7 +109,10 @@ function blameAuthority(
   const sync = isOldCopy ? syncFix(exam, trusted.name) : undefined;
   if (sync) return { subject, fix: sync };
   if (code === "expired") return { subject, fix: extendFix(exam, authority, where) };
-  if (code === "not-yet-valid") return { subject, fix: clockFix(exam) };
+  if (code === "not-yet-valid") {
+    const reissue = authority?.key && certificate.isSelfSigned && command(exam, "repair", "ca-start", authority.name);
+    return { subject, fix: reissue ? `${clockFix(exam)}; if both are right by now, run: ${reissue}` : clockFix(exam) };
+  }
   return { subject, fix: `have "${shown.certificate.subject}" issued under a CA that is fit for it` };
 }
 
