@@ -138,7 +138,10 @@ for (const release of releases) {
         await ensure(today, lab, SHORT);
         assert.deepEqual([await lab.trusted(), both.length], [both, 2]);
         const leaf = await lab.leaf();
-        await ensure(today, lab, SHORT, withFault({ LAB_CLOCK: "360000" }).env);
+        await until(async () => {
+          await ensure(today, lab, [...SHORT, "--grace", "1s"]);
+          return (await lab.trusted()).length === 1;
+        }, "the old CA to go");
         assert.equal(await assertSettled(lab), next);
         assert.equal((await lab.leaf()).fingerprint256, leaf.fingerprint256);
       });
