@@ -38,7 +38,8 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
 
 /** The node, with the user's own copy of `admin.conf`: it would stop working, and they have most likely forgotten it. */
 export function discoveryOf(files: NodeFiles, { certDir, alsoUpdate = [] }: RotateFlags): DiscoveryOptions {
-  discoverNode(files, { certDir, alsoUpdate });
+  // A file that the user names must be a copy.
+  if (alsoUpdate.length > 0) discoverNode(files, { certDir, alsoUpdate });
   const own = adminCopies(files, certDir, [join(homedir(), ".kube/config")]);
   return { certDir, alsoUpdate: [...new Set([...alsoUpdate, ...own].map((path) => files.nodePath(path)))] };
 }

@@ -5,7 +5,7 @@ import { InputError, KubetrustError } from "../input/errors.ts";
 import { decodeText } from "../input/text.ts";
 import { parseYaml, stringAt } from "../input/yaml.ts";
 import { withNode } from "../node/apply.ts";
-import { discoverNode } from "../node/discover.ts";
+import { discoverNode, type NodeGraph } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { readBytes } from "../node/read-file.ts";
 import { settleSituation } from "../node/rotation/current.ts";
@@ -15,6 +15,7 @@ import { previewStages } from "../node/rotation/plan.ts";
 import { lostTrack, namesNew, planRetirement } from "../node/rotation/recovery.ts";
 import { newRotation, parseTargets } from "../node/rotation/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../node/rotation/state.ts";
+import { statePath } from "../node/state.ts";
 import { isNamed, keyIdsOf, mergeChoices } from "../trust/rotation/anchors.ts";
 import { type Rotation, type Stage, targetsOf } from "../trust/rotation/model.ts";
 import { requireUsableDates } from "../trust/rotation/succession.ts";
@@ -41,13 +42,15 @@ interface Start {
 }
 
 export async function rotate(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
-  const found = discoverNode(files, { certDir: flags.certDir });
+  const read = (): NodeGraph => discoverNode(files, { certDir: flags.certDir });
+  // A mistyped root must not gain a state folder.
+  if (!files.exists(statePath(files))) read();
   // This ends an interrupted write, so that the plan is made from whole files.
   const start = await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
     const chosen = await chooseStart(files, typed, flags);
     return chosen && { ...chosen, node: rotatingNode(files, chosen.state), stored: readRotation(files) };
   });
-  if (!start) return reportNothingToResume(found, flags);
+  if (!start) return reportNothingToResume(read(), flags);
   const { state, node, abort } = start;
   const choices = { keepCas: flags.keepCa, dropCas: flags.dropCa };
   requireOthers(state.rotation, flags);

@@ -1,15 +1,18 @@
 // needs: control-plane
-// takes: 150s
+// takes: 180s
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { rmSync } from "node:fs";
 import https from "node:https";
 import { after, before, test } from "node:test";
 import { parse, stringify } from "yaml";
 import * as lab from "../harness/lab.ts";
+import { makeAuthority } from "../harness/pki.ts";
 import { certificateOf, certificatesIn, json, PKI, pairOf, withFault } from "../node/tree.ts";
 import { assertStock, casIn, clusterInfo, configMap, pinOf, prints } from "./checks.ts";
 
 const { ok, readClient, request, startRequestLoop, until } = lab;
+const AUTHENTICATION = "extension-apiserver-authentication";
 let node;
 let stock;
 let plane;
@@ -199,5 +202,31 @@ test("etcd's CA, the front proxy's and the service-account key rotate with no lo
   ];
   assert.deepEqual(prints(certificatesIn(published)), casIn(node, "front-proxy-ca"));
   assert.notDeepEqual(casIn(node, "front-proxy-ca"), oldProxy);
+  assertStock(node, stock);
+});
+
+test("a leaked CA whose rotation has lost its state lets no client in once it is named, nor does a CA that was dropped", async () => {
+  const leaked = readClient(node);
+  const statusOfLeaked = async () =>
+    (await request(`${leaked.server}/api`, { ...leaked.options, ca: node.read(`${PKI}/ca.crt`) })).status;
+  // Only the API holds this one, as after a rotation by hand long ago.
+  const forgotten = makeAuthority("forgotten").certificate;
+  const published = async () => (await configMap(node, "kube-system", AUTHENTICATION))["client-ca-file"];
+  const patch = JSON.stringify({ data: { "client-ca-file": (await published()) + forgotten.pem } });
+  await ok(node.kubectl(["patch", "configmap", "-n", "kube-system", AUTHENTICATION, "-p", patch]));
+
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--compromised", "--until", "switch"]));
+  rmSync(node.path("/var/lib/kubetrust"), { recursive: true });
+  const refusal = await node.kubetrust(["rotate-ca", "--yes", "--compromised"]);
+  assert.deepEqual([refusal.status, await statusOfLeaked()], [1, 200]);
+  const [, fix] = /(kubetrust rotate-ca --retire \w+)/.exec(refusal.stderr);
+  const held = await node.run([...fix.split(" "), "--yes"]);
+  assert.match(held.stderr, /error: .*"CN=forgotten" .* in configmap:kube-system\/extension-apiserver-authentication/);
+
+  const done = await json(node, "rotate-ca", "--yes", "--resume", "--drop-ca", forgotten.keyId);
+  assert.deepEqual([done.finished, done.kept, await statusOfLeaked()], [true, [], 401]);
+  assert.deepEqual(done.unchecked, ["kube-apiserver was shown no client of the old ca, whose key is not here"]);
+  assert.deepEqual(prints(certificatesIn(await published())), casIn(node));
+  assert.deepEqual(plane.crashes, []);
   assertStock(node, stock);
 });

@@ -42,7 +42,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<En
     const elsewhere = isOnline ? await withApi(before, (client) => otherPublishedCas(client, rotation)) : [];
 
     // The wait for the API's copies may have been long.
-    const node = rotatingNode(files, state);
+    const node = isOnline ? rotatingNode(files, state) : before;
     const { kept, unchecked } = await requireRetired(node, state, elsewhere);
     const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER))].map((path) => ({
       path,

@@ -85,8 +85,9 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     if (entered.hold) return { state, finished: false, hold: entered.hold, outcomes };
     [state, known, first, trusted] = [entered.state, entered.state, undefined, undefined];
     outcomes.push(entered.outcome);
+    if (options.offline) continue;
     const node = rotatingNode(files, state);
-    if (!options.offline) await withApi(node, (client) => reportStage(client, node, entered.state));
+    await withApi(node, (client) => reportStage(client, node, entered.state));
   }
   if (!isLast(state.stage)) return { state, finished: false, outcomes };
   const hold = await outwait(options, () => holdAtEnd(files, state, options));

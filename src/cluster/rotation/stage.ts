@@ -129,7 +129,10 @@ export function enterStage(
     await requireHealthy(after, awaited, `after ${stage}`, options);
     await probeStage(after, rotation, stage, awaited);
     // kubeadm may have written during the restarts.
-    await requireReached(rediscover(node), rotation, stage, { ...request, now: new Date() });
+    await requireReached(awaited.length > 0 ? rediscover(node) : after, rotation, stage, {
+      ...request,
+      now: new Date(),
+    });
     if (after.apiServer && !options.offline)
       await withApi(after, (client) => followStage(client, after, rotation, stage, choices.dropCas));
 

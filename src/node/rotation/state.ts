@@ -93,6 +93,7 @@ export function purgeSetAside(files: NodeFiles, leaked: readonly string[]): void
 /** Those of these kubeconfigs that hold a copy of this node's `admin.conf`. */
 export function adminCopies(files: NodeFiles, certDir: string | undefined, paths: readonly string[]): string[] {
   return paths.filter((path) => {
+    if (!files.exists(files.nodePath(path))) return false;
     try {
       discoverNode(files, { certDir, alsoUpdate: [path] });
       return true;
