@@ -65,6 +65,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # The cluster CA, against which the control plane's signatures are checked.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -77,6 +77,19 @@ spec:
                   type: array
                   maxItems: 1000
                   items: { type: string, maxLength: 320 }
+                keepCAs:
+                  description: With compromised, the key ids of other CAs in the trust stores that stay there.
+                  type: array
+                  maxItems: 100
+                  items: { type: string, maxLength: 128 }
+                dropCAs:
+                  description: The key ids of other CAs that leave the trust stores at retire.
+                  type: array
+                  maxItems: 100
+                  items: { type: string, maxLength: 128 }
+                progressDeadline:
+                  description: How long a node may be waited for without progress before the rotation is Held. By default 15m.
+                  {{- include "kubetrust.duration" . | nindent 18 }}
             status:
               type: object
               properties:
@@ -92,6 +105,10 @@ spec:
                 offer: { type: string, description: "The new cluster CA, signed by the old one's key." }
                 request: { type: string, description: "A control-plane node's signed request for the new keys." }
                 sealedBy: { type: string, description: The node whose report answers the request. }
+                offeredBy: { type: string, description: The node that made the new keys. }
+                signedProgress: { type: boolean, description: Only signed progress of a control-plane node counts. }
+                lastProgressTime: { type: string, format: date-time, description: When the rotation last moved. }
+                progressDigest: { type: string, description: Where it has stood since then. }
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -126,6 +143,8 @@ spec:
                 complete: { type: boolean }
                 ended: { type: boolean, description: The node has tidied up after its last stage. }
                 problem: { type: string, maxLength: 1024, description: What keeps the node from going on. }
+                progress: { type: string, maxLength: 16384, description: "The stage, and the key ids that the node trusts and presents, as a JWT." }
+                heartbeatTime: { type: string, format: date-time }
                 offer: { type: string, maxLength: 65536 }
                 request: { type: string, maxLength: 4096 }
                 sealed: { type: string, maxLength: 262144, description: "The new keys, as a JWE to one control-plane agent." }

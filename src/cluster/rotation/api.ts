@@ -38,6 +38,16 @@ export async function withApi<T>(
   }
 }
 
+/** A node as it was read, with its way to the API. */
+export interface NodeAccess {
+  readonly graph: NodeGraph;
+  api<T>(use: (client: ApiClient) => Promise<T>, role?: NodeRole): Promise<T>;
+}
+
+export function accessOf(graph: NodeGraph): NodeAccess {
+  return { graph, api: (use, role) => withApi(graph, use, role) };
+}
+
 /** A control plane that has never run has no API to ask, and no nodes that joined it. */
 export async function hasNeverRun(node: NodeGraph): Promise<boolean> {
   const etcd = node.pods.get("etcd");

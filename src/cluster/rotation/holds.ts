@@ -5,18 +5,22 @@ import type { NodeFiles } from "../../node/files.ts";
 import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Notice } from "../../trust/plan.ts";
-import { permits } from "../../trust/rotation/gate.ts";
-import { holds, isLast, STANCES, type Stage } from "../../trust/rotation/model.ts";
+import { blockers, isWayBack, unfinished } from "../../trust/rotation/gate.ts";
+import { holds, isLast, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
+import { keyChangesOf } from "../../trust/rotation/observation.ts";
 import { ApiClient } from "../client.ts";
 import { serverOf } from "../node-client.ts";
-import { withApi } from "./api.ts";
+import { accessOf, type NodeAccess } from "./api.ts";
 import { clusterInfoCas, laggingCopy, legacyTokens } from "./copies.ts";
-import { type Peer, peersOf } from "./peers.ts";
+import { type CheckedPeer, checkPeer, isPlausible, peersOf, progressOf, reportStage } from "./peers.ts";
+import { progressVerifiers } from "./signed-progress.ts";
 
 /** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
 /** Enough for tokens of the default lifetime. A leaked key must not be accepted for a day for the sake of others. */
 const USUAL_TOKEN_REFRESH = HOUR;
+
+const RESUME = "kubetrust rotate-ca --resume";
 
 export interface Hold extends Notice {
   /** The nodes that are waited for. */
@@ -44,48 +48,138 @@ export function listed(names: readonly string[]): string {
   return names.length > 10 ? `${names.slice(0, 10).join(", ")} and ${names.length - 10} more` : names.join(", ");
 }
 
-export function stageOf({ report }: Peer, { rotation }: RotationState): Stage | undefined {
-  return report?.id === rotation.id ? report.stage : undefined;
+/** What an agent knows beyond a person who rotates by hand. */
+export interface GateOptions extends HoldOptions {
+  /** Control-plane nodes that may lack their label. */
+  readonly controlPlanes?: readonly string[] | undefined;
+  /** Every node is expected to report. */
+  readonly allReport?: boolean | undefined;
+  /** Given at the last moment before a stage. It tells the others of that stage or, without one, takes that back. */
+  readonly announce?: ((next?: Stage) => Promise<unknown>) | undefined;
 }
 
-/** Why the node, which has completed `state.stage`, can't enter `stage` yet. `peers` are without the ignored ones. */
-export async function holdBefore(
-  node: NodeGraph,
+/** Why a node that is rotated by hand can't enter `stage` yet. With `isImminent`, no hold means that it enters it now. */
+export function holdAt(
+  files: NodeFiles,
   state: RotationState,
   stage: Stage,
-  peers: readonly Peer[],
   options: HoldOptions,
+  isImminent = false,
 ): Promise<Hold | undefined> {
-  const behind = peers.filter((peer) => !permits(stageOf(peer, state), stage)).map(({ name }) => name);
-  if (behind.length > 0) return nodesHold(behind, stage);
-  if (!node.apiServer) return isLast(stage) && !options.offline ? await workerHold(node, state, stage) : undefined;
-  if (stage === "switch") return await switchHold(node, state, options);
-  if (!isLast(stage)) return undefined;
-  return (await tokenHold(node, state, stage, options)) ?? timeHold(node, state, peers, options);
+  const node = accessOf(rotatingNode(files, state));
+  const announce = (next?: Stage): Promise<unknown> => node.api((api) => reportStage(api, node.graph, state, next));
+  return holdBefore(node, state, stage, isImminent ? { ...options, announce } : options).catch((error: unknown) => {
+    // The way back must be open when the rotation itself has taken the API down.
+    if (stage === "revert" && !hasCompletedSwitch(state)) return undefined;
+    throw error;
+  });
 }
 
-function nodesHold(nodes: readonly string[], stage: Stage): Hold {
-  const names = listed(nodes);
-  if (stage === "revert")
-    return {
-      nodes,
-      message: `${names} has retired the old CA, so the only way is forward`,
-      fix: "kubetrust rotate-ca",
-    };
-  const [needed, command] =
-    stage === "withdraw"
-      ? ["gone back to the old signer", "--abort"]
-      : stage === "switch"
-        ? ["completed trust", "--from FILE"]
-        : ["completed switch", ""];
-  const handOver =
-    stage === "switch" ? "kubetrust rotate-ca --export FILE here (--export-public for workers); then " : "";
+/** Why a node that is rotated by hand can't tidy up yet. */
+export function holdAtEnd(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
+  return holdBeforeEnd(accessOf(rotatingNode(files, state)), state, options);
+}
+
+/** Why the node, which is at `state.stage`, can't enter `stage` yet. */
+export async function holdBefore(
+  node: NodeAccess,
+  state: RotationState,
+  stage: Stage,
+  options: GateOptions,
+): Promise<Hold | undefined> {
+  const [{ graph }, { offline, announce }] = [node, options];
+  if (stage === "trust") return undefined;
+  if (!graph.apiServer) return isLast(stage) && !offline ? await workerHold(graph, state, stage) : undefined;
+  const context = { changes: keyChangesOf(state.rotation), own: progressOf(graph, state) };
+  const peers = await checkedPeers(node, state.rotation, options);
+  // Offline, the user vouches for the other nodes on the way back.
+  const behind = offline && isWayBack(stage) ? [] : blockers(stage, peers, context);
+  const hold = nodesHold(behind, stage) ?? (await clusterHold(node, state, stage, peers, options));
+  if (hold || offline || !announce || !hasCompletedSwitch(state)) return hold;
+
+  // Retire and revert exclude each other. Of two nodes that both announce before they look, one sees the other.
+  await announce(stage);
+  const rival = nodesHold(blockers(stage, await checkedPeers(node, state.rotation, options), context), stage);
+  if (rival) await announce();
+  return rival;
+}
+
+/** kubeadm-config is the whole cluster's, so its signing flag goes back only when no node needs it. */
+export async function holdBeforeEnd(
+  node: NodeAccess,
+  { rotation, stage }: RotationState,
+  options: GateOptions,
+): Promise<Hold | undefined> {
+  // A node that has withdrawn the new keys has only the old one to sign with, and tidying up changes no trust.
+  const compromised = rotation.compromised && stage === "retire";
+  const peers = await checkedPeers(node, { ...rotation, compromised }, options);
+  const context = { changes: keyChangesOf(rotation), allReport: options.allReport };
+  const behind = unfinished(stage, options.offline ? [] : peers, context);
+  if (behind.length === 0) return undefined;
+  const nodes = behind.map(({ name }) => name);
   return {
     nodes,
     setting: "ignore",
-    message: `the cluster has other nodes, and these have not ${needed}: ${names}`,
-    fix: `${handOver}kubetrust rotate-ca${command && ` ${command}`} on each; then run this again. Give up a node with --ignore NAME`,
+    message: `${stage} is complete here, but not on ${listed(nodes)}${unprovenAmong(behind)}`,
+    fix: `complete it there, then tidy up here with: ${RESUME}`,
   };
+}
+
+function hasCompletedSwitch({ stage, completedAt }: RotationState): boolean {
+  return stage === "switch" && completedAt !== undefined;
+}
+
+async function checkedPeers(node: NodeAccess, rotation: Rotation, options: GateOptions): Promise<CheckedPeer[]> {
+  const keys = progressVerifiers(node.graph, rotation);
+  const checked: CheckedPeer[] = [];
+  for (const peer of await peersOf(node.graph, options, node.api)) {
+    const controlPlane = peer.controlPlane || options.controlPlanes?.includes(peer.name) === true;
+    checked.push(await checkPeer({ ...peer, controlPlane }, rotation, keys));
+  }
+  return checked;
+}
+
+function unprovenAmong(peers: readonly CheckedPeer[]): string {
+  const names = peers.filter(({ isUnproven }) => isUnproven).map(({ name }) => name);
+  if (names.length === 0) return "";
+  return ` (the progress of ${listed(names)} is not signed for this rotation: an older kubetrust wrote it, or someone else did)`;
+}
+
+function nodesHold(peers: readonly CheckedPeer[], stage: Stage): Hold | undefined {
+  if (peers.length === 0) return undefined;
+  const nodes = peers.map(({ name }) => name);
+  const retired = stage === "revert" ? peers.filter(({ status }) => status).map(({ name }) => name) : [];
+  if (retired.length > 0) {
+    const message = `${listed(retired)} has retired the old CA, or has begun to, so the only way is forward`;
+    return { nodes: retired, message, fix: RESUME };
+  }
+  const join = "kubetrust rotate-ca --from FILE";
+  const steps: Partial<Record<Stage, readonly [needed: string, command: string]>> = {
+    switch: ["completed trust", `kubetrust rotate-ca --export FILE here (--export-public for workers); then ${join}`],
+    revert: ["said whether they still trust the old CA", `${RESUME} --until switch`],
+    withdraw: ["gone back to the old signer", "kubetrust rotate-ca --abort"],
+  };
+  const [needed, there] = steps[stage] ?? ["completed switch", RESUME];
+  const isAnySilent = stage !== "switch" && peers.some(({ status }) => !status);
+  const first = isAnySilent ? ` (on one that joined the cluster meanwhile, first ${join} --until switch)` : "";
+  return {
+    nodes,
+    setting: "ignore",
+    message: `the cluster has other nodes, and these have not ${needed}: ${listed(nodes)}${unprovenAmong(peers)}`,
+    fix: `${there} on each${first}; then here: ${stage === "revert" ? "kubetrust rotate-ca --abort" : RESUME}. Give up a node with --ignore NAME`,
+  };
+}
+
+async function clusterHold(
+  node: NodeAccess,
+  state: RotationState,
+  stage: Stage,
+  peers: readonly CheckedPeer[],
+  options: HoldOptions,
+): Promise<Hold | undefined> {
+  if (stage === "switch") return await switchHold(node, state, options);
+  if (!isLast(stage)) return undefined;
+  return (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
 }
 
 /** A worker may read no other Node. The old CA leaves cluster-info only once every node has been seen to switch. */
@@ -100,11 +194,11 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
     message: published
       ? `no control-plane node has completed ${stage} yet`
       : "the cluster has no cluster-info, which tells a worker how far the others are",
-    fix: `complete ${stage} on the control plane, then run this again${published ? "" : " with --offline"}`,
+    fix: `complete ${stage} on the control plane, then here: ${RESUME}${published ? "" : " --offline"}`,
   };
 }
 
-async function switchHold(node: NodeGraph, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
+async function switchHold(node: NodeAccess, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
   const { rotation, notCrossSigned, running } = state;
   const cluster = rotation.authorities.find(({ name }) => name === "ca");
   const isUnbridged = cluster !== undefined && !cluster.next.crossSigned;
@@ -112,23 +206,23 @@ async function switchHold(node: NodeGraph, state: RotationState, options: HoldOp
     return {
       setting: "clientsReady",
       message: `the old CA can't cross-sign the new one${notCrossSigned ? ` (${notCrossSigned})` : ""}, so clients that know only the old will fail from switch on`,
-      fix: "restart the pods that use the API, and update kubeconfigs elsewhere; then run this again with --clients-ready",
+      fix: `restart the pods that use the API, and update kubeconfigs elsewhere; then: ${RESUME} --clients-ready`,
     };
   }
   if (options.offline) return undefined;
   const withPods = isUnbridged && running.includes("kube-controller-manager");
-  const lagging = await withApi(node, (client) => laggingCopy(client, rotation, "trust", withPods));
+  const lagging = await node.api((client) => laggingCopy(client, rotation, "trust", withPods));
   return lagging ? { brief: true, message: `${lagging} does not hold the new CA yet` } : undefined;
 }
 
 async function tokenHold(
-  node: NodeGraph,
+  node: NodeAccess,
   { rotation }: RotationState,
   stage: Stage,
   options: HoldOptions,
 ): Promise<Hold | undefined> {
   if (options.offline || !rotation.tokens) return undefined;
-  const all = await withApi(node, (client) => legacyTokens(client, rotation, stage));
+  const all = await node.api((client) => legacyTokens(client, rotation, stage));
   const names = all.filter((name) => !options.ignore?.includes(name) && !options.ignore?.includes("legacy-tokens"));
   if (names.length === 0) return undefined;
   return {
@@ -138,63 +232,38 @@ async function tokenHold(
   };
 }
 
-function timeHold(
-  node: NodeGraph,
+async function timeHold(
+  node: NodeAccess,
   state: RotationState,
-  peers: readonly Peer[],
-  { settle }: HoldOptions,
-): Hold | undefined {
-  const { rotation, running, switchedAt } = state;
+  peers: readonly CheckedPeer[],
+  { settle, offline }: HoldOptions,
+): Promise<Hold | undefined> {
+  const [{ rotation, running, switchedAt }, { graph }] = [state, node];
   if (switchedAt === undefined || (running.length === 0 && settle === undefined)) return undefined;
   // This node's own kubelet has restarted, which ended the connection to it. Those to other kubelets may be open still.
   const reachesOthers = peers.length > 0 && rotation.authorities.some(({ name }) => name === "ca");
   const [usual, why] = rotation.tokens
     ? [rotation.compromised ? USUAL_TOKEN_REFRESH : TOKEN_REFRESH, "pods may still hold tokens from the earlier key"]
     : [
-        reachesOthers ? reloadDelay(node, node.apiServer?.kubeletClient ?? "") : 0,
+        reachesOthers ? reloadDelay(graph, graph.apiServer?.kubeletClient ?? "") : 0,
         "connections may still use the earlier certificates",
       ];
-  const others = peers.filter((peer) => peer.controlPlane && stageOf(peer, state) === state.stage);
-  const last = Math.max(Date.parse(switchedAt), ...others.map(({ report }) => Number(report?.at)));
-  const until = later(new Date(last), settle ?? usual);
-  if (until <= new Date()) return undefined;
+  // A time from a clock that was ahead would never come. The node's annotation has the time at which that was noticed.
+  const own =
+    isPlausible(switchedAt, new Date()) || offline
+      ? switchedAt
+      : (await node.api((client) => reportStage(client, graph, state)))?.completedAt;
+  const others = peers.flatMap(({ controlPlane, status }) =>
+    controlPlane && status?.stage === state.stage ? [status.completedAt] : [],
+  );
+  const now = new Date();
+  const times = [own, ...others].filter((time) => isPlausible(time, now)).map((time) => Date.parse(time));
+  const until = later(new Date(Math.max(0, ...times)), settle ?? usual);
+  if (until <= now) return undefined;
   return {
     until,
     setting: "settle",
     message: `${why} until ${formatTime(until)}`,
-    fix: "run this again then, or shorten the wait with --settle DURATION",
-  };
-}
-
-export async function holdAt(
-  files: NodeFiles,
-  state: RotationState,
-  stage: Stage,
-  options: HoldOptions,
-): Promise<Hold | undefined> {
-  if (stage === "trust") return undefined;
-  const node = rotatingNode(files, state);
-  // The way back must be open when the rotation itself has taken the API down.
-  const peers = await peersOf(node, options).catch((error: unknown) => {
-    if (stage === "revert" && !(state.stage === "switch" && state.completedAt)) return [];
-    throw error;
-  });
-  return holdBefore(node, state, stage, peers, options);
-}
-
-/** kubeadm-config is the whole cluster's, so its signing flag goes back only when no node needs it. */
-export async function holdAtEnd(
-  files: NodeFiles,
-  state: RotationState,
-  options: HoldOptions,
-): Promise<Hold | undefined> {
-  const nodes = (await peersOf(rotatingNode(files, state), options))
-    .filter((peer) => peer.controlPlane && !isLast(stageOf(peer, state) ?? state.stage))
-    .map(({ name }) => name);
-  if (nodes.length === 0) return undefined;
-  return {
-    nodes,
-    message: `${state.stage} is complete here, but not on ${listed(nodes)}`,
-    fix: "complete it there, then run this once more to tidy up",
+    fix: `run ${RESUME} then, or shorten the wait with --settle DURATION`,
   };
 }

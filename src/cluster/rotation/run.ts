@@ -74,11 +74,11 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   const outcomes: Outcome[] = [];
   let state = start;
   for (const stage of stagesAhead(start, options)) {
-    const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options);
+    const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options, true);
     const isNext = stage !== state.stage;
     // No wait brings a decision about other CAs, so that is asked for first.
     const undecided = isNext && stage === "retire" && (await anchorHold(rotatingNode(files, state), state, options));
-    const hold = undecided || (isNext ? await outwait(options, () => admit(state)) : undefined);
+    const hold = undecided || (isNext ? await outwait(options, () => holdAt(files, state, stage, options)) : undefined);
     if (hold) return { state, finished: false, hold, outcomes };
     if (first || isNext || !state.completedAt) options.onStage?.(stage);
     const entered = await enterStage(files, stage, { ...options, requireAsPlanned, admit }, first);

@@ -5,9 +5,10 @@ import { decodeJwt } from "jose";
 import { makeAuthority, makeCredential, newKey } from "../../../test/harness/pki.ts";
 import { YEAR } from "../../input/duration.ts";
 import { decodeRotation } from "../../node/rotation/format.ts";
+import { keyChangesOf } from "../../trust/rotation/observation.ts";
 import { succeed } from "../../trust/rotation/succession.ts";
 import { generateKey, keyId } from "../../x509/key.ts";
-import { offeredKeyId, openKeys, sealKeys, signOffer, signRequest, verifyOffer, verifySuccessor } from "./sealing.ts";
+import { offeredChanges, openKeys, sealKeys, signOffer, signRequest, verifyOffer, verifySuccessor } from "./sealing.ts";
 
 const id = "one";
 const ca = makeAuthority("ca");
@@ -35,7 +36,7 @@ for (const type of ["RSA-2048", "ECDSA-P256", "ECDSA-P384"] as const) {
 test("an offer names the new keys and holds none", async () => {
   const offer = await signOffer(rotation, ca.key);
   assert.doesNotMatch(JSON.stringify(decodeJwt(offer)), /PRIVATE/);
-  assert.equal(offeredKeyId(offer, "sa"), keyId(rotation.tokens.next));
+  assert.deepEqual(offeredChanges(offer), keyChangesOf(rotation));
   const { authorities } = decodeRotation(await verifyOffer(id, offer, [trusted]), "the offer");
   assert.ok(authorities[0].next.certificate.equals(succession.next.certificate));
 });
@@ -69,4 +70,18 @@ test("a node that knows only one CA can tell whether that is the new one", async
 test("nothing is sealed when the old key has leaked", async () => {
   const request = await signRequest(id, newKey(), ca.key);
   await assert.rejects(sealKeys({ ...rotation, compromised: true }, request, ca.key), /has leaked/);
+});
+
+test("a holder of the new key is given the old ones too, also when those have leaked", async () => {
+  const [recipient, key] = [newKey(), succession.next.key];
+  const sealed = await sealKeys(
+    { ...rotation, compromised: true },
+    await signRequest(id, recipient, key, true),
+    ca.key,
+  );
+  const { authorities, tokens } = decodeRotation(
+    await openKeys(id, sealed, recipient, createPublicKey(key)),
+    "the seal",
+  );
+  assert.deepEqual([authorities[0].old.key, tokens.old].map(keyId), [ca.key, rotation.tokens.old].map(keyId));
 });

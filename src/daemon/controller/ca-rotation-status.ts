@@ -1,71 +1,81 @@
-// A CARotation's status, from the cluster's Nodes and their reports.
-import type { ApiObject } from "../../cluster/resources.ts";
+// A CARotation's status, from the reports that can be believed.
 import { listed } from "../../cluster/rotation/holds.ts";
-import { isControlPlane } from "../../cluster/rotation/peers.ts";
-import {
-  type CARotation,
-  type CARotationReport,
-  involvesWorkers,
-  type Report,
-  type RotationStatus,
-} from "../../cluster/rotation/resources.ts";
-import { digestOf, offeredKeyId } from "../../cluster/rotation/sealing.ts";
-import { formatTime } from "../../input/duration.ts";
+import type { CARotation, RotationStatus } from "../../cluster/rotation/resources.ts";
+import { digestOf, offeredChanges } from "../../cluster/rotation/sealing.ts";
+import { formatDuration, formatTime, MINUTE, parseDuration } from "../../input/duration.ts";
 import { printable } from "../../input/text.ts";
+import { isWayBack } from "../../trust/rotation/gate.ts";
 import { STANCES } from "../../trust/rotation/model.ts";
-import { isWayBack, type Member, type Progress, planProgress } from "../../trust/rotation/progress.ts";
+import { type Progress, planProgress } from "../../trust/rotation/progress.ts";
+import type { Reading, Reporter } from "./ca-rotation-reports.ts";
 import type { Condition } from "./declared.ts";
 
 export interface Assessment {
-  readonly status: Partial<RotationStatus> & Pick<RotationStatus, "state">;
+  readonly status: { readonly [Field in keyof RotationStatus]?: RotationStatus[Field] | undefined } & Pick<
+    RotationStatus,
+    "state"
+  >;
   readonly reason: string;
   readonly message: string;
 }
 
-interface Reporter extends Member {
-  readonly report?: Report | undefined;
+interface Verdict {
+  readonly state: RotationStatus["state"];
+  readonly reason: string;
+  readonly message: string;
+  /** The nodes that it is about. */
+  readonly nodes: readonly Reporter[];
 }
-
-type Verdict = readonly [state: RotationStatus["state"], reason: string, message: string];
 
 /** Every agent is sent the status, so it must not grow with the cluster. */
 const MOST_NAMES = 20;
+/** A control-plane node's stage has up to five restarts, of which each may take minutes. */
+const PROGRESS_DEADLINE = 15 * MINUTE;
+/** An agent that is waited for reports every two minutes, or every five while it fails. */
+const LONGEST_SILENCE = 7 * MINUTE;
+
+const GIVE_UP = "or give the node up in spec.ignore";
+const namesOf = (nodes: readonly Reporter[]): string => listed(nodes.map(({ name }) => name));
 
 export function queuedBehind({ metadata }: CARotation): Assessment {
-  return { status: { state: "Queued" }, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
+  const status = {
+    state: "Queued",
+    stage: undefined,
+    turn: undefined,
+    workers: undefined,
+    waitingFor: undefined,
+  } as const;
+  return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
 }
 
-export function assess(
-  rotation: CARotation,
-  nodes: readonly ApiObject[],
-  reports: readonly CARotationReport[],
-): Assessment {
+export function assess(rotation: CARotation, reading: Reading, now: Date): Assessment {
   const { metadata, spec, status: before } = rotation;
-  const ours = reports.filter(({ report }) => report.rotation === metadata.uid);
-  const reportOf = new Map(ours.map((each) => [each.metadata.name, each.report]));
-  const [ignored, withWorkers] = [new Set(spec.ignore), involvesWorkers(rotation)];
-  const members = nodes
-    .map(
-      ({ metadata: node }): Reporter => ({
-        name: node.name,
-        controlPlane: isControlPlane(node),
-        report: reportOf.get(node.name),
-        isNew: String(node.creationTimestamp) > String(metadata.creationTimestamp),
-      }),
-    )
-    .filter(({ name, controlPlane }) => !ignored.has(name) && (controlPlane || withWorkers));
+  const { members, departed, offer, offeredBy, signedProgress } = reading;
   const planes = members.filter(({ controlPlane }) => controlPlane);
-  if (planes.length === 0 && !spec.abort) {
+  if (planes.length === 0 && (offer || !spec.abort)) {
     const message = "no Node that takes part has the label node-role.kubernetes.io/control-plane";
     return { status: { state: "Held", turn: undefined }, reason: "NoControlPlane", message };
   }
 
-  const progress = planProgress(members, spec, before?.turn);
+  const changes = offeredChanges(offer);
+  const progress = planProgress({ members, departed, changes, turn: before?.turn }, spec);
   const { stage, turn, workers } = progress;
-  const offer = before?.offer ?? planes.find(({ report }) => report?.offer)?.report?.offer;
-  const request = turn === undefined ? undefined : reportOf.get(turn)?.request;
-  const pin = workers && STANCES[workers].signer === "next" ? offeredKeyId(offer, "ca") : undefined;
-  const [state, reason, message] = verdictOf(progress, members);
+  const asker = planes.find(({ name }) => name === turn);
+  const request = asker?.report?.request;
+  const sealedBy = request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
+  const needsKeys = offer && asker?.status && !asker.status.stage && !sealedBy && (request || asker.problem);
+  const present = (needsKeys && keysVerdict(asker, reading, request)) || verdictOf(progress, members);
+
+  const standing = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
+  const progressDigest = digestOf(standing.join()).slice(0, 16);
+  // A time in the future is from a clock that was wrong.
+  const last = before?.progressDigest === progressDigest ? Date.parse(before.lastProgressTime ?? "") : Number.NaN;
+  const since = last <= now.getTime() ? new Date(last) : now;
+  const deadline = spec.progressDeadline === undefined ? PROGRESS_DEADLINE : parseDuration(spec.progressDeadline);
+  const isOverdue = now.getTime() - since.getTime() >= deadline;
+  const { state, reason, message, nodes } = (isOverdue && stalledVerdict(present, deadline, now)) || present;
+
+  const pin = workers && STANCES[workers].signer === "next" ? changes.find(({ name }) => name === "ca") : undefined;
   const status = {
     state,
     stage,
@@ -73,45 +83,110 @@ export function assess(
     workers,
     controlPlanes: planes.map(({ name }) => name).sort(),
     completed: `${progress.completed}/${members.length}`,
-    waitingFor: progress.awaited.toSorted().slice(0, MOST_NAMES),
-    joinPin: pin && `sha256:${pin}`,
+    // Those that the message is about come first, since a node that finds itself here reports again.
+    waitingFor: [...new Set([...nodes, ...present.nodes].map(({ name }) => name).concat(progress.awaited))].slice(
+      0,
+      MOST_NAMES,
+    ),
+    joinPin: pin && `sha256:${pin.next}`,
     offer,
+    offeredBy,
     request,
-    sealedBy: request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name,
+    sealedBy,
+    signedProgress: signedProgress || undefined,
+    lastProgressTime: formatTime(since),
+    progressDigest,
   };
-  const isTooLate = spec.abort && stage === "retire";
-  const remarks = [
-    ...(isTooLate ? ["the abort came after retire had begun"] : []),
-    ...(!spec.abort && isWayBack(stage)
-      ? [`a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`]
-      : []),
-  ];
-  return { status, reason, message: [message, ...remarks].join("; ") };
+  return { status, reason, message: [message, ...remarksOn(progress, rotation, state)].join("; ") };
 }
 
-function verdictOf({ state, stage, awaited }: Progress, members: readonly Reporter[]): Verdict {
-  if (state === "paused") return ["Paused", "Paused", `every node has completed ${stage}; change spec.until to go on`];
+function remarksOn({ stage, lost }: Progress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
+  return [
+    spec.abort && !isWayBack(stage) && "the abort came after retire had begun",
+    !spec.abort && isWayBack(stage) && `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
+    lost.length > 0 && `these say that they have dropped the old CA, and must join the cluster again: ${listed(lost)}`,
+  ].filter((remark) => typeof remark === "string");
+}
+
+/** While a control-plane node waits for the keys, the rotation depends on those that have them. */
+function keysVerdict(
+  asker: Reporter,
+  { members, offeredBy }: Reading,
+  request: string | undefined,
+): Verdict | undefined {
+  const others = members.filter((member) => member.controlPlane && member !== asker);
+  const holders = others.filter(({ status }) => !status || (status.stage && !status.ended));
+  if (holders.length > 0) return request ? waitingFor(holders, `hand the keys to ${asker.name}`) : undefined;
+  const fix = "bring that node back, or set spec.abort and make another CARotation";
+  const message = `${offeredBy ?? "a node that has left"} made the new keys, and no node that takes part has them (fix: ${fix})`;
+  const nodes = offeredBy ? [{ name: offeredBy, controlPlane: true }] : [];
+  return { state: "Held", reason: "KeysLost", message, nodes };
+}
+
+function verdictOf({ state, stage, awaited, lost }: Progress, members: readonly Reporter[]): Verdict {
+  const settled = (reason: "Paused" | "Rotated" | "Aborted", message: string): Verdict => ({
+    state: reason,
+    reason,
+    message,
+    nodes: [],
+  });
+  if (state === "paused") return settled("Paused", `every node has completed ${stage}; change spec.until to go on`);
   if (state === "ended") {
     return stage === "retire"
-      ? ["Rotated", "Rotated", "every node has retired the old keys"]
-      : ["Aborted", "Aborted", "every node is back on the old keys"];
+      ? settled("Rotated", "every node has retired the old keys")
+      : settled("Aborted", `every ${lost.length > 0 ? "other " : ""}node is back on the old keys`);
   }
   const names = new Set(awaited);
-  const waited = members.filter(({ name }) => names.has(name)).sort((a, b) => (a.name < b.name ? -1 : 1));
-  const absent = waited.filter(({ report }) => !report).map(({ name }) => name);
+  const waited = members.filter(({ name }) => names.has(name));
+  return waitingFor(waited, state === "ending" ? "tidy up" : `complete ${stage}`);
+}
+
+function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
+  const waited = awaited.toSorted((a, b) => (a.name < b.name ? -1 : 1));
+  const held = (reason: string, nodes: readonly Reporter[], message: string): Verdict => ({
+    state: "Held",
+    reason,
+    message,
+    nodes,
+  });
+  const unverified = waited.filter(({ isUnverified }) => isUnverified);
+  if (unverified.length > 0) {
+    const fix = `upgrade kubetrust there if it is older than the controller, or find out who wrote the report, ${GIVE_UP}`;
+    return held("NodesUnverified", unverified, `the report of ${namesOf(unverified)} can't be verified (fix: ${fix})`);
+  }
+  const absent = waited.filter(({ status }) => !status);
   if (absent.length > 0) {
-    const fix = "run kubetrust agent --ca-rotation there, or give the node up in spec.ignore";
-    return ["Held", "NodesAbsent", `no agent has reported from ${listed(absent)} (fix: ${fix})`];
+    const fix = `run kubetrust agent --ca-rotation there, ${GIVE_UP}`;
+    return held("NodesAbsent", absent, `no agent has reported from ${namesOf(absent)} (fix: ${fix})`);
   }
-  const troubled = waited.filter(({ report }) => report?.problem);
-  const problem = troubled[0]?.report?.problem;
+  const troubled = waited.filter(({ problem }) => problem);
+  const problem = troubled[0]?.problem;
   if (problem) {
-    const alike = troubled.filter(({ report }) => report?.problem === problem).map(({ name }) => name);
+    const alike = troubled.filter((each) => each.problem === problem);
     const others = troubled.length > alike.length ? `; ${troubled.length - alike.length} more report another` : "";
-    return ["Held", "NodesHeld", `${listed(alike)}: ${printable(problem)}${others}`];
+    return held("NodesHeld", troubled, `${namesOf(alike)}: ${printable(problem)}${others}`);
   }
-  const what = state === "ending" ? "tidy up" : `complete ${stage}`;
-  return ["Progressing", "Progressing", `waiting for ${listed(waited.map(({ name }) => name))} to ${what}`];
+  return {
+    state: "Progressing",
+    reason: "Progressing",
+    message: `waiting for ${namesOf(waited)} to ${what}`,
+    nodes: waited,
+  };
+}
+
+/** Past the deadline, only a node that still reports what holds it has an excuse. */
+function stalledVerdict({ reason, message, nodes }: Verdict, deadline: number, now: Date): Verdict | undefined {
+  const isSilent = ({ report }: Reporter): boolean =>
+    Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > LONGEST_SILENCE;
+  const stalled = reason === "Progressing" ? nodes : reason === "NodesHeld" ? nodes.filter(isSilent) : [];
+  if (stalled.length === 0) return undefined;
+  const fix = `check that the node and its agent run, ${GIVE_UP}`;
+  return {
+    state: "Held",
+    reason: "NodesStalled",
+    message: `no progress on ${namesOf(stalled)} for ${formatDuration(deadline)} (fix: ${fix}); before that: ${message}`,
+    nodes: stalled,
+  };
 }
 
 /** `Complete` carries the message whatever the state; `Held` and `Paused` are for alerts and `kubectl wait`. */

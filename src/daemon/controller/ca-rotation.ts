@@ -1,8 +1,11 @@
 // Drives CARotations. The controller holds no key: it reads the nodes' reports, and says whose turn it is.
+import type { KeyObject } from "node:crypto";
+import { isConflict } from "../../cluster/client.ts";
 import { keyOf } from "../../cluster/informer.ts";
-import type { ApiObject } from "../../cluster/resources.ts";
+import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../cluster/resources.ts";
 import { isControlPlane, NODES } from "../../cluster/rotation/peers.ts";
 import {
+  activeRotation,
   CA_ROTATIONS,
   type CARotation,
   type CARotationReport,
@@ -10,12 +13,19 @@ import {
   ROTATION_REPORTS,
   type RotationStatus,
 } from "../../cluster/rotation/resources.ts";
-import { assess, conditionsOf, queuedBehind } from "./ca-rotation-status.ts";
+import { SECOND } from "../../input/duration.ts";
+import { parseCertificates } from "../../x509/certificate.ts";
+import { readReports } from "./ca-rotation-reports.ts";
+import { type Assessment, assess, conditionsOf, queuedBehind } from "./ca-rotation-status.ts";
 import { Declarations, type Declared } from "./declared.ts";
 import type { Context, Reconciler, Work } from "./reconciler.ts";
 
-type Stored = CARotation & Declared<CARotation["spec"], RotationStatus>;
+type Stored = Declared<CARotation["spec"], Omit<RotationStatus, "conditions">>;
 
+/** API servers publish their client CAs here. */
+const AUTHENTICATION = { namespace: "kube-system", name: "extension-apiserver-authentication" };
+/** No watch tells when a deadline has passed. */
+const DEADLINE_CHECK = 15 * SECOND;
 /** Every agent hears each change of status, so reports are gathered for this many milliseconds a node. */
 const GATHERING = 1;
 
@@ -44,23 +54,56 @@ function start(context: Context): Work {
   reports.subscribe(wake);
   nodes.subscribe((current, previous) => {
     size += Number(!previous) - Number(!current);
-    if (!current || !previous || isControlPlane(current.metadata) !== isControlPlane(previous.metadata)) wake();
+    const [now, before] = [current?.metadata, previous?.metadata];
+    if (!now || !before || now.uid !== before.uid || isControlPlane(now) !== isControlPlane(before)) wake();
   });
   rotations.informer.subscribe((current) => (!current || isOver(current)) && wake());
 
-  async function reconcile(key: string): Promise<undefined> {
+  async function clusterKeys(): Promise<KeyObject[]> {
+    const pem = (await context.client.get<ConfigMap>(CONFIG_MAPS, AUTHENTICATION))?.data?.["client-ca-file"];
+    return parseCertificates(pem ?? "", `ConfigMap ${keyOf(AUTHENTICATION)}`).map(({ publicKey }) => publicKey);
+  }
+
+  async function assessActive(rotation: Stored): Promise<Assessment> {
+    const among = async (all: readonly ApiObject[]): Promise<Assessment> =>
+      assess(rotation, await readReports(rotation, all, reports.values(), clusterKeys), new Date());
+    const assessment = await among(nodes.values());
+    if (assessment.status.state !== "Rotated" && assessment.status.state !== "Aborted") return assessment;
+    // The end is final, so it must not rest on a watch that has yet to tell of a Node.
+    return await among((await context.client.list(NODES, { metadataOnly: true })).items);
+  }
+
+  async function reconcileOne(key: string): Promise<number | undefined> {
     const rotation = rotations.get(key);
-    if (!rotation || isOver(rotation)) return;
-    const rank = ({ status, metadata }: Stored): string =>
-      `${status?.stage ? 0 : 1} ${metadata.creationTimestamp} ${metadata.name}`;
-    const first = unfinished().reduce((best, each) => (rank(each) < rank(best) ? each : best), rotation);
-    const assessment = first === rotation ? assess(rotation, nodes.values(), reports.values()) : queuedBehind(first);
-    const { status, message } = assessment;
+    if (!rotation || isOver(rotation)) return undefined;
+    const active = activeRotation(unfinished()) ?? rotation;
+    const assessment = active === rotation ? await assessActive(rotation) : queuedBehind(active);
+    const { status, reason, message } = assessment;
     const { generation } = rotation.metadata;
-    const conditions = conditionsOf(assessment, generation, rotation.status?.conditions ?? []);
-    await rotations.store(rotation, { ...status, observedGeneration: generation, conditions });
-    if (status.state === rotation.status?.state && status.stage === rotation.status?.stage) return;
-    await context.events.record(rotation, status.state === "Held" ? "Warning" : "Normal", assessment.reason, message);
+    const before = rotation.status?.conditions ?? [];
+    const fields = {
+      ...status,
+      observedGeneration: generation,
+      conditions: conditionsOf(assessment, generation, before),
+    };
+    try {
+      // A leader that has been deposed must not bring an older turn back.
+      await rotations.store(rotation, fields, { ifUnchanged: true });
+    } catch (error) {
+      if (isConflict(error)) return SECOND;
+      throw error;
+    }
+    if (reason !== before[0]?.reason || status.stage !== rotation.status?.stage)
+      await context.events.record(rotation, status.state === "Held" ? "Warning" : "Normal", reason, message);
+    return status.state === "Rotated" || status.state === "Aborted" ? undefined : DEADLINE_CHECK;
+  }
+
+  /** One pass at a time, so that two rotations that are created together don't both start. */
+  let passes: Promise<unknown> = Promise.resolve();
+  function reconcile(key: string): Promise<number | undefined> {
+    const pass = passes.then(() => reconcileOne(key));
+    passes = pass.catch(() => undefined);
+    return pass;
   }
 
   return { keys: () => rotations.keys(), reconcile };

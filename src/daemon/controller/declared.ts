@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
-import { ApiError, isConflict } from "../../cluster/client.ts";
+import { ApiError, isConflict, type PatchOperation } from "../../cluster/client.ts";
 import { type Informer, keyOf } from "../../cluster/informer.ts";
 import { type ApiObject, type Resource, resource } from "../../cluster/resources.ts";
 import { formatTime, SECOND } from "../../input/duration.ts";
@@ -143,15 +143,20 @@ export class Declarations<T extends Declared> {
     return stored;
   }
 
-  /** Sets these fields of the status, unless they are so already. One that is undefined is removed. */
-  async store(object: T, fields: object): Promise<T> {
+  /**
+   * Sets these fields of the status, unless they are so already. One that is undefined is removed.
+   * With `ifUnchanged`, the write fails with a conflict if the object has changed since it was read.
+   */
+  async store(object: T, fields: object, { ifUnchanged = false }: { ifUnchanged?: boolean } = {}): Promise<T> {
     const status: unknown = JSON.parse(JSON.stringify({ ...object.status, ...fields }));
     if (isDeepStrictEqual(status, object.status)) return object;
-    const operations = [
+    const { uid, resourceVersion } = object.metadata;
+    const operations: PatchOperation[] = [
       // Never onto another resource that has taken this name since.
-      { op: "test", path: "/metadata/uid", value: object.metadata.uid },
+      { op: "test", path: "/metadata/uid", value: uid },
       { op: "add", path: "/status", value: status },
-    ] as const;
+    ];
+    if (ifUnchanged) operations.push({ op: "replace", path: "/metadata/resourceVersion", value: resourceVersion });
     const { client } = this.#context;
     const kind = this.informer.resource;
     try {

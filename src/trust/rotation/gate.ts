@@ -1,15 +1,124 @@
-// The order in which the nodes of a cluster may go through a rotation.
-import type { Stage } from "./model.ts";
+// The order in which the nodes of a cluster may go through a rotation, for a CARotation and by hand alike.
+//
+// A node may sign with a key only once all trust it, and stop trusting a key only once none presents it. Both follow
+// from what each node's files show. A node's own word adds only what files can't show: its direction, and whether its
+// processes have loaded the files.
+import { PHASES, STANCES, type Stage } from "./model.ts";
+import { type KeyChange, type KeyUse, keyUse, type Observation } from "./observation.ts";
 
-/**
- * Whether another node, which has completed `theirs` (undefined: nothing), lets this one enter `stage`.
- * A node may sign with a CA only once all trust it, and stop trusting one only once none presents it.
- */
-export function permits(theirs: Stage | undefined, stage: Stage): boolean {
-  if (stage === "switch") return theirs === "trust" || theirs === "switch" || theirs === "retire";
-  if (stage === "retire") return theirs === "switch" || theirs === "retire";
-  if (stage === "revert") return theirs !== "retire";
-  if (stage === "withdraw")
-    return theirs === undefined || theirs === "prepare" || theirs === "revert" || theirs === "withdraw";
-  return true;
+/** What one node says of itself. */
+export interface NodeStatus {
+  /** The last stage that it has begun or is about to begin; absent until it has the new CA. */
+  readonly stage?: Stage | undefined;
+  readonly complete?: boolean | undefined;
+  /** It has tidied up after its last stage. */
+  readonly ended?: boolean | undefined;
+  /** It has signed with the new keys at some time, so other nodes may hold certificates from them. */
+  readonly hasSwitched?: boolean | undefined;
+  /** Absent from what kubetrust 0.1.0 wrote. */
+  readonly seen?: Observation | undefined;
+}
+
+export interface Member {
+  readonly name: string;
+  readonly controlPlane: boolean;
+  /** Absent while it has said nothing of this rotation that can be believed. */
+  readonly status?: NodeStatus | undefined;
+}
+
+export interface GateContext {
+  readonly changes: readonly KeyChange[];
+  /** The node that asks. */
+  readonly own?: NodeStatus | undefined;
+  /** Every node is expected to report, so silence never means that a node has nothing to undo. */
+  readonly allReport?: boolean | undefined;
+}
+
+const WAY_BACK: readonly Stage[] = ["revert", "withdraw"];
+
+export function isWayBack(stage: Stage | undefined): boolean {
+  return stage !== undefined && WAY_BACK.includes(stage);
+}
+
+/** The stages of the direction that `stage` belongs to. */
+export function wayOf(stage: Stage): readonly Stage[] {
+  return isWayBack(stage) ? WAY_BACK : PHASES;
+}
+
+/** Whether `stage` is `goal`, or comes before it in the same direction. */
+export function isWithin(stage: Stage, goal: Stage | undefined): boolean {
+  return goal !== undefined && wayOf(stage).indexOf(stage) <= wayOf(stage).indexOf(goal);
+}
+
+/** A worker has a part only in the cluster CA. */
+function changesOn({ controlPlane }: Member, changes: readonly KeyChange[]): readonly KeyChange[] {
+  return controlPlane ? changes : changes.filter(({ name }) => name === "ca");
+}
+
+function useOf(member: Member, changes: readonly KeyChange[], side: "old" | "next"): KeyUse {
+  const { seen, stage = "prepare" } = member.status ?? {};
+  if (seen) return keyUse(seen, changesOn(member, changes), side);
+  const { signer, theOther } = STANCES[stage];
+  if (side === signer) return { trusted: true, kept: true, presented: true };
+  return { trusted: theOther === "add", kept: theOther === "add" || stage === "revert", presented: false };
+}
+
+/** Whether the node trusts and presents what `stage` leaves behind, with nothing of that still under way. */
+export function shows(member: Member, stage: Stage, changes: readonly KeyChange[]): boolean {
+  const { status } = member;
+  if (!status?.stage && !status?.seen) return false;
+  if (status.stage && !status.complete && isWithin(status.stage, stage)) return false;
+  const [old, next] = [useOf(member, changes, "old"), useOf(member, changes, "next")];
+  if (stage === "prepare") return true;
+  if (stage === "trust") return next.trusted;
+  if (stage === "switch") return next.trusted && !old.presented;
+  if (stage === "retire") return next.trusted && !old.presented && !old.kept;
+  // Processes hold the new certificates for as long as a switch that has begun is not undone.
+  const isBack = !next.presented && status.stage !== "switch" && status.stage !== "retire";
+  return stage === "revert" ? isBack : isBack && !next.kept;
+}
+
+/** Whether the node has stopped trusting the old keys, or is about to. It can't go back then. */
+export function hasRetired(member: Member, changes: readonly KeyChange[]): boolean {
+  if (!member.status) return false;
+  const [old, next] = [useOf(member, changes, "old"), useOf(member, changes, "next")];
+  const isRetiring = member.status.stage === "retire" && !member.status.complete;
+  return isRetiring || (next.trusted && !old.kept && !old.presented && next.presented);
+}
+
+/** The other nodes for whose sake a control-plane node must not enter `stage` yet. */
+export function blockers<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
+  const { changes, own, allReport = false } = context;
+  const members = others.filter((member) => changesOn(member, changes).length > 0 || changes.length === 0);
+  if (stage === "switch" || stage === "retire") {
+    const needed = stage === "switch" ? "trust" : "switch";
+    return members.filter((member) => isWayBack(member.status?.stage) || !shows(member, needed, changes));
+  }
+  const planes = members.filter(({ controlPlane }) => controlPlane);
+  if (stage === "revert") {
+    // No node retires before this one has switched. After that, one that is silent may have.
+    const mayHaveRetired = own?.stage === "switch" && own.complete === true;
+    return planes.filter((plane) => (plane.status ? hasRetired(plane, changes) : mayHaveRetired));
+  }
+  if (stage !== "withdraw") return [];
+
+  const switched = [own, ...planes.map(({ status }) => status)].filter((status) => status?.hasSwitched);
+  // A node that joins once the new CA is being withdrawn can't come by a certificate from it.
+  const isNewInUse = switched.length > 0 && !switched.some((each) => each?.stage === "withdraw" && each.complete);
+  return members.filter((member) => {
+    const { status, controlPlane } = member;
+    if (!status) return allReport || isNewInUse;
+    // Waiting can't save a worker that has dropped the old CA.
+    if (!controlPlane && hasRetired(member, changes)) return false;
+    // One that trusts the new CA and has not turned back may take up a certificate from it at any moment.
+    return !shows(member, "revert", changes) || (status.stage === "trust" && (controlPlane || isNewInUse));
+  });
+}
+
+/** The control-plane nodes that have not completed the last `stage`. They may still need the keys and flags of others. */
+export function unfinished<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
+  const isSilenceFine = stage === "withdraw" && !context.allReport;
+  return others.filter(
+    (member) => member.controlPlane && (member.status ? !shows(member, stage, context.changes) : !isSilenceFine),
+  );
 }

@@ -1,92 +1,95 @@
+// Whole clusters, with the agents' and the controller's code, are in test/rotation/simulation.test.ts.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import fc from "fast-check";
-import { permits } from "./gate.ts";
-import { isLast, mayFollow, PHASES } from "./model.ts";
-import { isWayBack, planProgress, stageFor } from "./progress.ts";
+import { blockers, unfinished } from "./gate.ts";
+import { planProgress, stageFor } from "./progress.ts";
 
-const plane = (name, report?) => ({ name, controlPlane: true, report });
-const worker = (name, report?) => ({ name, controlPlane: false, report });
-const done = (stage) => ({ stage, complete: true });
+const changes = [{ name: "ca", old: "old", next: "new" }];
+const FILES = {
+  prepare: { stores: [["old"]], signers: ["old"] },
+  trust: { stores: [["new", "old"]], signers: ["old"] },
+  switch: { stores: [["new", "old"]], signers: ["new"] },
+  retire: { stores: [["new"]], signers: ["new"] },
+  revert: { stores: [["new", "old"]], signers: ["old"] },
+  withdraw: { stores: [["old"]], signers: ["old"] },
+};
+const plane = (name, status?) => ({ name, controlPlane: true, status });
+const worker = (name, status?) => ({ name, controlPlane: false, status });
+const done = (stage, more = {}) => ({ stage, complete: true, seen: FILES[stage], ...more });
+const waitsFor = (stage, others, own?) => blockers(stage, others, { changes, own }).map(({ name }) => name);
+const plan = (members, goal, more = {}) => planProgress({ members, changes, ...more }, goal);
 
-const scenarios = fc.record({
-  planes: fc.integer({ min: 1, max: 5 }),
-  workers: fc.nat(4),
-  until: fc.option(fc.constantFrom(...PHASES), { nil: undefined, freq: 2 }),
-  abortAt: fc.option(fc.nat(400), { freq: 2 }),
-  dice: fc.infiniteStream(fc.nat(999)),
+test("the gate goes by what a node's files show, whatever stage it names", () => {
+  const oneStoreLacks = { stores: [["new", "old"], ["old"]], signers: ["old"] };
+  const oneCertificateIsOld = { ...FILES.switch, signers: ["new", "old"] };
+  const others = [worker("a", done("switch", { seen: oneStoreLacks })), worker("b", { seen: FILES.trust })];
+  assert.deepEqual(waitsFor("switch", others), ["a"]);
+  const later = [
+    plane("c", done("retire", { seen: oneCertificateIsOld })),
+    worker("d", done("trust", { seen: FILES.switch })),
+  ];
+  assert.deepEqual(waitsFor("retire", later), ["c"]);
 });
 
-test("however steps, late reports and an abort interleave, no node gets ahead and one control plane works at a time", () => {
-  const endings = new Set();
-  const run = ({ planes, workers, until, abortAt, dice }) => {
-    const members = [
-      ...Array.from({ length: planes }, (_, index) => plane(`cp${index}`)),
-      ...Array.from({ length: workers }, (_, index) => worker(`worker${index}`)),
-    ].map((member) => ({ ...member, actual: {}, completed: undefined }));
-    let wishes = { until, abort: false };
-    let orders = planProgress(members, wishes);
-    for (let tick = 0; tick < 5000 && orders.state !== "ended"; tick++) {
-      if (tick === abortAt) wishes = { until, abort: true };
-      if (tick === abortAt || dice.next().value % 3 === 0) orders = planProgress(members, wishes, orders.turn);
-      const member = members[dice.next().value % members.length];
-      const { actual, controlPlane, name } = member;
-      // A node reports what it has done before it does more, but the others may act first.
-      if (member.report !== actual) member.report = actual;
-      else if (actual.complete && isLast(actual.stage)) {
-        if (orders.workers === actual.stage && !actual.ended) member.actual = { ...actual, ended: true };
-      } else if (!actual.stage && isWayBack(orders.stage)) member.actual = { ...done("withdraw"), ended: true };
-      else {
-        const mayJoin = controlPlane ? orders.turn === name : orders.workers !== undefined;
-        const stage = actual.stage ? stageFor(member, actual, orders, wishes) : mayJoin && "prepare";
-        if (!stage) continue;
-        assert.ok(!actual.stage || mayFollow(actual.stage, actual.complete, stage));
-        for (const other of members.filter((each) => each !== member)) {
-          assert.ok(
-            stage === actual.stage || permits(other.completed, stage),
-            `${name} enters ${stage} with ${other.name} at ${other.completed}`,
-          );
-          assert.ok(!(controlPlane && other.controlPlane && other.actual.complete === false));
-        }
-        const complete = dice.next().value % 3 > 0;
-        member.actual = { stage, complete };
-        if (complete) member.completed = stage;
-      }
-    }
-    const ending = `${orders.state} ${orders.stage}`;
-    endings.add(ending);
-    const expected = until && until !== "retire" ? `paused ${until}` : "ended retire";
-    assert.ok(ending === expected || (wishes.abort && ending === "ended withdraw"), ending);
-    assert.ok(members.every(({ actual }) => (actual.stage ?? "withdraw") === orders.stage));
-  };
-  fc.assert(fc.property(scenarios, run), { seed: 7, numRuns: 120 });
-  assert.equal(endings.size, 5);
+test("a node with other new keys lets nobody switch", () => {
+  const seen = { stores: [["another", "old"]], signers: ["old"] };
+  assert.deepEqual(waitsFor("switch", [plane("a", done("trust", { seen }))]), ["a"]);
+});
+
+test("files that processes have yet to load do not count, nor those of a node on its way back", () => {
+  const others = [plane("a", done("trust", { complete: false })), plane("b", done("revert"))];
+  assert.deepEqual(waitsFor("switch", [...others, plane("c", done("switch", { complete: false }))]), ["a", "b"]);
+});
+
+test("a worker has no part in a rotation that leaves the cluster CA alone", () => {
+  const context = { changes: [{ ...changes[0], name: "sa" }] };
+  assert.deepEqual(blockers("switch", [worker("a"), plane("b")], context), [plane("b")]);
+});
+
+test("only a control-plane node closes the way back, as soon as it is about to retire", () => {
+  const aboutTo = done("retire", { complete: false, seen: FILES.switch });
+  assert.deepEqual(waitsFor("revert", [worker("a", done("retire")), plane("b", aboutTo)]), ["b"]);
+  assert.deepEqual(waitsFor("withdraw", [worker("a", done("retire"))], done("revert", { hasSwitched: true })), []);
+});
+
+test("withdraw waits for a silent or lagging worker only if the new CA has signed", () => {
+  const others = [worker("silent"), worker("lagging", done("trust")), worker("back", done("revert"))];
+  assert.deepEqual(waitsFor("withdraw", others, done("revert")), []);
+  assert.deepEqual(waitsFor("withdraw", others, done("revert", { hasSwitched: true })), ["silent", "lagging"]);
+});
+
+test("a node tidies up only when no control-plane node trusts the CA that goes", () => {
+  const others = [
+    plane("a", done("retire", { seen: FILES.switch })),
+    plane("b"),
+    plane("c", done("retire")),
+    worker("d"),
+  ];
+  assert.deepEqual(unfinished("retire", others, { changes }), others.slice(0, 2));
 });
 
 test("nothing begins while a node is silent or unfit", () => {
-  const members = [plane("cp1", {}), worker("silent"), worker("unfit", { problem: "no" })];
-  const { state, turn, awaited } = planProgress(members, {});
+  const fit = { seen: FILES.prepare };
+  const members = [plane("cp1", fit), worker("silent"), { ...worker("unfit", fit), problem: "no" }];
+  const { state, turn, awaited } = plan(members, {}, { changes: [] });
   assert.deepEqual([state, turn, awaited], ["starting", undefined, ["silent", "unfit"]]);
 });
 
-test("a worker that claims to have retired the old CA does not stop an abort", () => {
-  const members = [plane("cp1", done("trust")), worker("liar", done("retire"))];
-  assert.equal(planProgress(members, { abort: true }).stage, "revert");
-});
-
-test("an abort comes too late once a control-plane node has begun retire", () => {
-  const members = [plane("cp1", { stage: "retire", complete: false }), plane("cp2", done("switch"))];
-  const { stage, turn } = planProgress(members, { abort: true });
+test("an abort comes too late once a control-plane node has begun retire, even if its Node is gone", () => {
+  const [first, second] = [plane("cp1", done("retire", { complete: false })), plane("cp2", done("switch"))];
+  const { stage, turn } = plan([first, second], { abort: true });
   assert.deepEqual([stage, turn], ["retire", "cp1"]);
+  assert.equal(plan([second], { abort: true }, { departed: [first] }).stage, "retire");
 });
 
-test("a silent node holds an abort only if it joined the cluster meanwhile", () => {
-  const members = [plane("cp1", done("revert")), worker("old"), { ...worker("new"), isNew: true }];
-  assert.deepEqual(planProgress(members, { abort: true }).awaited, ["new"]);
+test("no turn goes to a node that the gate would hold", () => {
+  const members = [plane("cp1", done("switch")), plane("cp2", done("trust")), worker("late", { seen: FILES.prepare })];
+  const { turn, awaited, workers } = plan(members, {}, { turn: "cp2" });
+  assert.deepEqual([turn, awaited, workers], [undefined, ["late"], "trust"]);
 });
 
-test("orders can take a node neither past until nor back without an abort", () => {
-  const ordered = (stage, wishes) => stageFor(plane("cp1"), done("trust"), { stage, turn: "cp1" }, wishes);
-  assert.deepEqual([ordered("switch", {}), ordered("switch", { until: "trust" })], ["switch", undefined]);
-  assert.deepEqual([ordered("revert", { abort: true }), ordered("revert", {})], ["revert", undefined]);
+test("an assignment can take a node neither past until nor back without an abort", () => {
+  const assigned = (stage, goal) => stageFor(plane("cp1", done("trust")), { stage, turn: "cp1" }, goal);
+  assert.deepEqual([assigned("switch", {}), assigned("switch", { until: "trust" })], ["switch", undefined]);
+  assert.deepEqual([assigned("revert", { abort: true }), assigned("revert", {})], ["revert", undefined]);
 });

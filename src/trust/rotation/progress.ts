@@ -1,80 +1,87 @@
-// Who goes next in a cluster's rotation. It follows from the nodes' reports alone, so a controller may restart at will.
-import { isLast, PHASES, type Phase, type Stage, stageAfter } from "./model.ts";
+// Who goes next in a CARotation. It follows from the nodes' reports alone, so a controller may restart at will.
+import { blockers, hasRetired, isWayBack, isWithin, type Member, type NodeStatus, shows, wayOf } from "./gate.ts";
+import { isLast, type Phase, type Stage, stageAfter } from "./model.ts";
+import type { KeyChange } from "./observation.ts";
 
-/** How far one node has come. */
-export interface Standing {
-  /** The last stage that it has begun; absent until it has the new CA. */
-  readonly stage?: Stage | undefined;
-  readonly complete?: boolean | undefined;
-  /** It has tidied up after its last stage. */
-  readonly ended?: boolean | undefined;
-  /** What keeps it from going on. */
-  readonly problem?: string | undefined;
-}
-
-export interface Member {
-  readonly name: string;
-  readonly controlPlane: boolean;
-  /** Absent while its agent has said nothing of this rotation. */
-  readonly report?: Standing | undefined;
-  /** It joined the cluster meanwhile, so it may have the new CA without ever having reported. */
-  readonly isNew?: boolean | undefined;
-}
-
-export interface Wishes {
+/** The part of a CARotation's spec that says how far to go. */
+export interface Goal {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
 }
 
 /** What the nodes are told. */
-export interface Orders {
+export interface Assignment {
   readonly stage: Stage;
-  /** The one control-plane node that may enter `stage`. */
+  /** The one control-plane node that may go towards `stage`. */
   readonly turn?: string | undefined;
   /** How far workers may go: the last stage that the whole control plane has completed. */
   readonly workers?: Stage | undefined;
 }
 
-export interface Progress extends Orders {
+export interface Participation extends Member {
+  /** What keeps it from going on. */
+  readonly problem?: string | undefined;
+}
+
+export interface ClusterView {
+  /** Without the ignored nodes. */
+  readonly members: readonly Participation[];
+  /** None until a node has offered the new keys. */
+  readonly changes: readonly KeyChange[];
+  /** The last turn that was given. */
+  readonly turn?: string | undefined;
+  /** Control-plane nodes that have reported, and whose Node has been deleted since. They may register again. */
+  readonly departed?: readonly Member[] | undefined;
+}
+
+export interface Progress extends Assignment {
   readonly state: "starting" | "running" | "paused" | "ending" | "ended";
   /** The nodes on which the next step depends. */
   readonly awaited: readonly string[];
   /** How many nodes have completed `stage`. */
   readonly completed: number;
+  /** Workers that an abort can't bring back, since they say that they have dropped the old CA. */
+  readonly lost: readonly string[];
 }
 
-const WAY_BACK: readonly Stage[] = ["revert", "withdraw"];
-
-export function isWayBack(stage: Stage | undefined): boolean {
-  return stage !== undefined && WAY_BACK.includes(stage);
+/** Only the control plane's word decides this: a worker speaks for itself alone. */
+function goesBack(planes: readonly Member[], { changes, departed = [] }: ClusterView, { abort }: Goal): boolean {
+  if (planes.some((plane) => hasRetired(plane, changes))) return false;
+  if (planes.some(({ status }) => isWayBack(status?.stage) && !status?.ended)) return true;
+  if (departed.some((plane) => hasRetired(plane, changes))) return false;
+  return abort === true || planes.some(({ status }) => isWayBack(status?.stage));
 }
 
-/** Whether `stage` is `goal`, or comes before it in the same direction. */
-function isWithin(stage: Stage, goal: Stage | undefined): boolean {
-  const way: readonly Stage[] = isWayBack(stage) ? WAY_BACK : PHASES;
-  return goal !== undefined && way.indexOf(stage) <= way.indexOf(goal);
-}
+export function planProgress(view: ClusterView, goal: Goal): Progress {
+  const { changes, turn } = view;
+  const planes = view.members.filter(({ controlPlane }) => controlPlane).sort((a, b) => (a.name < b.name ? -1 : 1));
+  const isAborted = goesBack(planes, view, goal);
+  const lost = new Set(view.members.filter((member) => isAborted && hasRetired(member, changes)));
+  const members = view.members.filter((member) => !lost.has(member));
+  const isOffered = changes.length > 0;
 
-function hasCompleted({ report, isNew }: Member, stage: Stage): boolean {
-  // A node reports before it changes anything, so a silent one has nothing to undo.
-  if (!report) return isWayBack(stage) && !isNew;
-  return isWithin(stage, report.stage) && (report.stage !== stage || report.complete === true);
-}
-
-/** `members` are without the ignored nodes. `turn` is the last one that was given. */
-export function planProgress(members: readonly Member[], { until, abort }: Wishes, turn?: string): Progress {
-  const planes = members.filter(({ controlPlane }) => controlPlane).sort((a, b) => (a.name < b.name ? -1 : 1));
-  // Only the control plane's word moves a rotation on: a worker can hold it, and no more.
-  const begun = new Set(planes.map(({ report }) => report?.stage));
-  const isAborted = !begun.has("retire") && (abort === true || WAY_BACK.some((stage) => begun.has(stage)));
-  const way: readonly Stage[] = isAborted ? WAY_BACK : PHASES;
+  function hasCompleted(member: Member, stage: Stage): boolean {
+    // Before the offer, only the node whose turn it is can have anything to undo.
+    if (!member.status) return isAborted && !isOffered && member.name !== turn;
+    return isWithin(stage, member.status.stage) && shows(member, stage, changes);
+  }
   const behindAt = (stage: Stage): Member[] => members.filter((member) => !hasCompleted(member, stage));
-  const pausesAt = (stage: Stage): boolean => !isAborted && until !== undefined && isWithin(until, stage);
+  const blockersOf = (stage: Stage, plane?: Member): Member[] =>
+    blockers(
+      stage,
+      members.filter((member) => member !== plane),
+      { changes, own: plane?.status, allReport: isOffered },
+    );
+  function mayLeave(stage: Stage): boolean {
+    if (!isAborted) return !(goal.until && isWithin(goal.until, stage)) && behindAt(stage).length === 0;
+    return planes.every((plane) => hasCompleted(plane, stage)) && blockersOf("withdraw").length === 0;
+  }
 
+  const way = wayOf(isAborted ? "revert" : "prepare");
+  const begun = way.findLast((each) => planes.some(({ status }) => status?.stage === each));
   // A node that never had the new CA has completed the whole way back, so that is always walked from its start.
-  let stage: Stage = isAborted ? "revert" : (way.findLast((each) => begun.has(each)) ?? "prepare");
-  for (let next = stageAfter(stage); next && !pausesAt(stage) && behindAt(stage).length === 0; next = stageAfter(stage))
-    stage = next;
+  let stage: Stage = isAborted ? "revert" : (begun ?? "prepare");
+  for (let next = stageAfter(stage); next && mayLeave(stage); next = stageAfter(stage)) stage = next;
 
   const behind = behindAt(stage);
   const workers = way.findLast((each) => planes.length > 0 && planes.every((plane) => hasCompleted(plane, each)));
@@ -84,33 +91,54 @@ export function planProgress(members: readonly Member[], { until, abort }: Wishe
     workers,
     awaited: awaited.map(({ name }) => name),
     completed: members.length - behind.length,
+    lost: [...lost].map(({ name }) => name),
   });
-  const unready =
-    stage === "prepare" && !begun.has(stage) && !turn ? members.filter(({ report }) => !report || report.problem) : [];
+  const isStarting = !isAborted && !begun && !turn && !isOffered;
+  const unready = isStarting ? members.filter(({ status, problem }) => !status || problem) : [];
   if (unready.length > 0) return result("starting", unready);
 
-  // A node that may be in the middle of a restart keeps its turn, also when the direction changes.
   const due = planes.filter((plane) => !hasCompleted(plane, stage));
-  const next = due.find(({ name }) => name === turn) ?? due.find(({ report }) => report?.complete === false) ?? due[0];
+  const obstacles = (plane: Member): Member[] => {
+    const next = plane.status && stageAhead(plane.status, isAborted);
+    return next && next !== plane.status?.stage ? blockersOf(next, plane) : [];
+  };
+  const next = nextInTurn(
+    due.filter((plane) => obstacles(plane).length === 0),
+    way,
+    turn,
+  );
   if (next) return { ...result("running", [next]), turn: next.name };
-  if (behind.length > 0) return result("running", behind);
+  if (due.length > 0) return result("running", [...new Set(due.flatMap(obstacles))]);
+  if (behind.length > 0) return result("running", stage === "revert" ? blockersOf("withdraw") : behind);
   if (!isLast(stage)) return result("paused", []);
-  const untidy = members.filter(({ report }) => report && !report.ended);
+  const untidy = members.filter(({ status }) => status && !status.ended);
   return result(untidy.length > 0 ? "ending" : "ended", untidy);
 }
 
-/** The stage that a node which has the new CA should enter now, if any. The orders can't take it past the wishes. */
-export function stageFor(
-  { name, controlPlane }: Member,
-  { stage, complete }: Standing & { readonly stage: Stage },
-  orders: Orders,
-  { until, abort }: Wishes,
-): Stage | undefined {
+/** A node that may be in the middle of a restart keeps its turn. Otherwise the one that is furthest behind goes. */
+function nextInTurn(able: readonly Member[], way: readonly Stage[], turn: string | undefined): Member | undefined {
+  const rank = ({ status }: Member): number => {
+    if (!status?.stage) return -1;
+    return status.complete ? way.indexOf(status.stage) : -2;
+  };
+  return able.toSorted((a, b) => rank(a) - rank(b) || Number(b.name === turn) - Number(a.name === turn))[0];
+}
+
+/** The stage that a node enters next in this direction, which is its own while that is not complete. */
+function stageAhead({ stage, complete }: NodeStatus, isAborted: boolean): Stage | undefined {
+  if (!stage) return undefined;
+  if (isAborted && !isWayBack(stage)) return isLast(stage) ? undefined : "revert";
+  return complete ? stageAfter(stage) : stage;
+}
+
+/** The stage that a node which has the new CA should enter now, if any. No assignment takes it past the spec. */
+export function stageFor(member: Member, assignment: Assignment, { until, abort }: Goal): Stage | undefined {
+  const { name, controlPlane, status = {} } = member;
+  const hasTurn = controlPlane && assignment.turn === name;
   // One that was given up and has come back follows the others, as workers do.
-  const goal = controlPlane && orders.turn === name ? orders.stage : orders.workers;
-  if (abort && isWayBack(goal) && !isWayBack(stage)) return isLast(stage) ? undefined : "revert";
-  if (!complete) return stage;
-  const next = stageAfter(stage);
-  if (!next || !isWithin(next, goal)) return undefined;
+  const goal = hasTurn ? assignment.stage : assignment.workers;
+  const next = stageAhead(status, abort === true && isWayBack(goal));
+  if (!next || next === status.stage) return next;
+  if (!isWithin(next, goal)) return undefined;
   return isWayBack(next) || isWithin(next, until ?? "retire") ? next : undefined;
 }

@@ -8,7 +8,7 @@ import { linkFaults } from "../links.ts";
 import { allOf, graphOf, withMaterials } from "../model.ts";
 import { afterSteps, brokenLinks } from "../plan.ts";
 import { reissue } from "../reissue.ts";
-import { permits } from "./gate.ts";
+import { blockers } from "./gate.ts";
 import { PHASES, STANCES } from "./model.ts";
 import { planStage } from "./stage.ts";
 import { succeed } from "./succession.ts";
@@ -109,6 +109,12 @@ async function planOn(graph, node, rotation, stage) {
   const signer = { ...ca, ...successions[0][STANCES[stage].signer] };
   const issued = pending.map((each) => reissue(each, signer, { key: each.key, validity: YEAR, now }));
   return planStage(seen, { ...rotation, authorities }, stage, { now, issued });
+}
+
+/** Whether the gate lets a node enter `stage` beside one that has completed `theirs`. */
+function permits(theirs, stage) {
+  const other = { name: "other", controlPlane: true, status: { stage: theirs ?? "prepare", complete: true } };
+  return blockers(stage, [other], { changes: [] }).length === 0;
 }
 
 const scenarios = fc.record({

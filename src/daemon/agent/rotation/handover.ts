@@ -1,6 +1,6 @@
 // How a node comes by the new CAs of a CARotation, and how a control-plane node passes them on.
-import type { KeyObject } from "node:crypto";
-import { withApi } from "../../../cluster/rotation/api.ts";
+import { createPublicKey, type KeyObject } from "node:crypto";
+import type { NodeAccess } from "../../../cluster/rotation/api.ts";
 import { peersOf, requireOnlyOne } from "../../../cluster/rotation/peers.ts";
 import {
   type CARotation,
@@ -10,37 +10,50 @@ import {
 } from "../../../cluster/rotation/resources.ts";
 import {
   digestOf,
-  newKeyIds,
-  offeredKeyId,
+  offeredChanges,
   openKeys,
   sealKeys,
   signOffer,
   signRequest,
+  UntrustedMessage,
   verifyOffer,
 } from "../../../cluster/rotation/sealing.ts";
+import { oldClusterCa } from "../../../cluster/rotation/signed-progress.ts";
 import { parseValidity } from "../../../input/duration.ts";
 import { KubetrustError } from "../../../input/errors.ts";
 import type { NodeGraph } from "../../../node/discover.ts";
 import { joinRotation } from "../../../node/rotation/join.ts";
 import { authorityOf, newRotation, parseTargets, trustedWith } from "../../../node/rotation/start.ts";
 import type { RotationState } from "../../../node/rotation/state.ts";
+import { allOf } from "../../../trust/model.ts";
 import type { Rotation } from "../../../trust/rotation/model.ts";
-import { generateKey } from "../../../x509/key.ts";
+import { keyChangesOf } from "../../../trust/rotation/observation.ts";
+import { generateKey, keyId } from "../../../x509/key.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
-export function proofKey(node: NodeGraph, rotation?: Rotation): KeyObject {
-  const { key } = rotation?.authorities.find(({ name }) => name === "ca")?.old ?? authorityOf(node, "ca");
+export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
+  const key = oldClusterCa(node, rotation)?.key;
   if (key) return key;
   throw new KubetrustError("the cluster CA's key is not on this node, so it can't prove itself to the others", {
     fix: "rotate by hand, with kubetrust rotate-ca",
   });
 }
 
+/** The offer's new key, if the node's own files hold it: after the end, or on a node that joined after switch. */
+export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObject | undefined {
+  const [first] = offeredChanges(status?.offer);
+  const keys = [
+    ...allOf(node, "authority").map(({ key }) => key),
+    ...allOf(node, "token-keys").map(({ keys }) => keys[0]),
+  ];
+  return keys.find((key) => key?.type === "private" && keyId(key) === first?.next);
+}
+
 /** Two nodes with different new CAs must not both go on. */
 export function requireOffered(rotation: Rotation, { status }: CARotation): void {
-  const offer = status?.offer;
-  if (!offer || Object.entries(newKeyIds(rotation)).every(([name, id]) => offeredKeyId(offer, name) === id)) return;
-  throw new KubetrustError("this node has other new keys than the rotation offers", {
+  const offered = offeredChanges(status?.offer).map(({ next }) => next);
+  if (!status?.offer || keyChangesOf(rotation).every(({ next }) => offered.includes(next))) return;
+  throw new UntrustedMessage("this node has other new keys than the rotation offers", {
     fix: "abort the rotation, and make another",
   });
 }
@@ -49,7 +62,7 @@ export function requireOffered(rotation: Rotation, { status }: CARotation): void
 export class Handover {
   readonly id: string;
   /** Never stored, so that a copy of the API's content is worthless once this process has forgotten it. */
-  #asked: { readonly key: KeyObject; readonly request: string } | undefined;
+  #asked: { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject } | undefined;
   #offer: string | undefined;
   #answer: Pick<Report, "sealed" | "sealedFor"> = {};
 
@@ -63,39 +76,45 @@ export class Handover {
     this.#asked = undefined;
     if (!node.apiServer) return {};
     if (!status?.offer) {
-      this.#offer ??= await signOffer(rotation, proofKey(node, rotation));
+      this.#offer ??= await signOffer(rotation, clusterKey(node, rotation));
       return { offer: this.#offer };
     }
     const { request } = status;
     if (!request) return {};
     const sealedFor = digestOf(request);
     if (this.#answer.sealedFor !== sealedFor)
-      this.#answer = { sealed: await sealKeys(rotation, request, proofKey(node, rotation)), sealedFor };
+      this.#answer = { sealed: await sealKeys(rotation, request, oldClusterCa(node, rotation)?.key), sealedFor };
     return this.#answer;
   }
 
-  /** The state with which the node enters the rotation, or undefined while it has to wait for others. */
-  async obtain(node: NodeGraph, resource: CARotation): Promise<RotationState | undefined> {
+  /** Whether a person has to carry the keys here. Whoever has the leaked key could sign an offer or a request too. */
+  isByHand(node: NodeGraph, resource: CARotation): boolean {
     const { spec, status } = resource;
-    const offer = status?.offer;
-    if (!offer) return node.apiServer ? await this.#make(node, resource) : undefined;
-    // Whoever has the leaked key could sign an offer too.
-    if (spec.compromised) return undefined;
-    const encoded = node.apiServer ? await this.#receive(node, resource) : await this.#verify(node, offer);
+    return spec.compromised === true && status?.offer !== undefined && !installedNewKey(node, resource);
+  }
+
+  /** The state with which the node enters the rotation, or undefined while it has to wait for others. */
+  async obtain(node: NodeAccess, resource: CARotation): Promise<RotationState | undefined> {
+    const [{ graph }, offer] = [node, resource.status?.offer];
+    if (!offer) return graph.apiServer && !resource.spec.abort ? await this.#make(node, resource) : undefined;
+    if (this.isByHand(graph, resource)) return undefined;
+    const encoded = graph.apiServer ? await this.#receive(node, resource) : await this.#verify(graph, offer);
     if (encoded === undefined) return undefined;
-    const state = joinRotation(node, encoded, `CARotation ${resource.metadata.name}`);
+    const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
     return state;
   }
 
-  async #make(node: NodeGraph, { spec }: CARotation): Promise<RotationState> {
+  async #make({ graph, api }: NodeAccess, { spec }: CARotation): Promise<RotationState> {
     const { id } = this;
-    const peers = await peersOf(node, { ignore: spec.ignore });
-    const maker = peers.find(({ report }) => report?.id === id);
-    if (maker) throw new KubetrustError(`${maker.name} has this rotation's keys already, but their offer is missing`);
+    const peers = await peersOf(graph, { ignore: spec.ignore }, api);
+    const maker = peers.find(
+      ({ controlPlane, annotation }) => controlPlane && annotation?.id === id && annotation.stage,
+    );
+    if (maker) throw new UntrustedMessage(`${maker.name} has this rotation's keys already, but their offer is missing`);
     const { keyType, compromised = false } = spec;
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
-    const state = await newRotation(node, { id, targets, validity, keyType, compromised, now: new Date() });
+    const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
     requireOnlyOne(peers, state);
     return state;
   }
@@ -103,25 +122,21 @@ export class Handover {
   /** A worker that joined the cluster after switch has the new CA first, and the one that signed the offer after it. */
   #verify(node: NodeGraph, offer: string): Promise<unknown> {
     const own = authorityOf(node, "ca");
-    const cas = own.certificate.keyId === offeredKeyId(offer, "ca") ? trustedWith(node, own) : [own.certificate];
-    return verifyOffer(
-      this.id,
-      offer,
-      cas.map(({ publicKey }) => publicKey),
-    );
+    const isLate = offeredChanges(offer).some(({ next }) => next === own.certificate.keyId);
+    const keys = (isLate ? trustedWith(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
+    return verifyOffer(this.id, offer, keys);
   }
 
-  async #receive(node: NodeGraph, { status }: CARotation): Promise<unknown> {
+  async #receive({ graph, api }: NodeAccess, resource: CARotation): Promise<unknown> {
     if (!this.#asked) {
-      const key = await generateKey("ECDSA-P256");
-      this.#asked = { key, request: await signRequest(this.id, key, proofKey(node)) };
+      const [key, newKey] = [await generateKey("ECDSA-P256"), installedNewKey(graph, resource)];
+      const proof = newKey ?? clusterKey(graph);
+      this.#asked = { key, proof, request: await signRequest(this.id, key, proof, newKey && true) };
     }
-    const { key, request } = this.#asked;
+    const [{ key, proof, request }, { status }] = [this.#asked, resource];
     const name = status?.request === request ? status.sealedBy : undefined;
-    const answer = name
-      ? await withApi(node, (client) => client.get<CARotationReport>(ROTATION_REPORTS, { name }))
-      : undefined;
-    const sealed = answer?.report.sealed;
-    return sealed ? await openKeys(this.id, sealed, key, authorityOf(node, "ca").certificate.publicKey) : undefined;
+    const answer = name ? await api((client) => client.get<CARotationReport>(ROTATION_REPORTS, { name })) : undefined;
+    const sealed = answer?.report.sealedFor === digestOf(request) ? answer.report.sealed : undefined;
+    return sealed ? await openKeys(this.id, sealed, key, createPublicKey(proof)) : undefined;
   }
 }

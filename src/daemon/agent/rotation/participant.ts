@@ -1,210 +1,228 @@
-// This node's part in one CARotation: the step that is due, and the report of it.
-import { withApi } from "../../../cluster/rotation/api.ts";
-import { endRotation } from "../../../cluster/rotation/end.ts";
-import { type Hold, holdBefore } from "../../../cluster/rotation/holds.ts";
-import { ownReport, peersOf, reportStage } from "../../../cluster/rotation/peers.ts";
-import {
-  CA_ROTATIONS,
-  type CARotation,
-  involvesWorkers,
-  isOver,
-  type Report,
-  ROTATION_REPORTS,
-} from "../../../cluster/rotation/resources.ts";
+// This node's part in a CARotation: the step that is due.
+import { ApiError } from "../../../cluster/client.ts";
+import { type GateOptions, type Hold, holdBefore, holdBeforeEnd } from "../../../cluster/rotation/holds.ts";
+import { activeRotation, type CARotation, involvesWorkers, isOver } from "../../../cluster/rotation/resources.ts";
 import { QUORUM } from "../../../cluster/rotation/restarts.ts";
-import { OLD_CA, offeredKeyId, verifySuccessor } from "../../../cluster/rotation/sealing.ts";
-import { earliest, formatTime, later, MINUTE, parseDuration, SECOND } from "../../../input/duration.ts";
+import { UntrustedMessage } from "../../../cluster/rotation/sealing.ts";
+import type { NodeProgress } from "../../../cluster/rotation/signed-progress.ts";
+import { earliest, later, MINUTE, parseDuration, SECOND } from "../../../input/duration.ts";
 import { KubetrustError, messageOf } from "../../../input/errors.ts";
-import type { NodeGraph } from "../../../node/discover.ts";
 import { nodeNameOf } from "../../../node/kubelet-identity.ts";
-import { quorumObstacle } from "../../../node/quorum.ts";
-import { processOf } from "../../../node/restart.ts";
-import { authorityOf, trustedWith } from "../../../node/rotation/start.ts";
-import { type RotationState, readRotation } from "../../../node/rotation/state.ts";
-import { allOf, find } from "../../../trust/model.ts";
+import type { RotationState } from "../../../node/rotation/state.ts";
+import { isWayBack } from "../../../trust/rotation/gate.ts";
 import { isLast, type Stage } from "../../../trust/rotation/model.ts";
-import { isWayBack, type Orders, type Standing, stageFor } from "../../../trust/rotation/progress.ts";
-import { keyId } from "../../../x509/key.ts";
-import type { Context, Progress } from "../duty.ts";
-import { Handover, proofKey, requireOffered } from "./handover.ts";
-import type { Stages } from "./stages.ts";
+import { type Assignment, stageFor } from "../../../trust/rotation/progress.ts";
+import type { Log } from "../../log.ts";
+import type { Progress } from "../duty.ts";
+import { clusterKey, Handover, requireOffered } from "./handover.ts";
+import type { Machine, NodeReading } from "./machine.ts";
+import { isMissed, REWRITE, Reporter } from "./reporter.ts";
 
 interface Step extends Progress {
   readonly problem?: string | undefined;
 }
 
 const LONGEST_PROBLEM = 1024;
+const RETRY = 3 * SECOND;
+/** API servers restart in a rotation. One that stays away for longer than this is a failure. */
+const LONGEST_OUTAGE = 3 * MINUTE;
 
-const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? 3 * SECOND : 0) });
+const TAKEN_BACK = "it was taken back by hand (fix: set spec.abort, or give the node up in spec.ignore)";
+
+const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? RETRY : 0) });
 const withFix = (message: string, fix: string | undefined): string => (fix ? `${message} (fix: ${fix})` : message);
 
-export class Participant {
-  readonly id: string;
-  readonly #context: Context;
-  readonly #stages: Stages;
-  readonly #handover: Handover;
-  /** What the API has been told, so that nothing is written twice. */
-  readonly #told = { report: "", stage: "" };
-  #problem: string | undefined;
-  #isHeld = false;
-  /** A person has taken this node back by hand, which the agent must not undo. */
-  #wasAborted = false;
+function isOutage(error: unknown): boolean {
+  if (error instanceof ApiError) return error.status === 429 || (error.status ?? 500) >= 500;
+  return error instanceof KubetrustError && isOutage(error.cause);
+}
 
-  constructor(context: Context, stages: Stages, id: string) {
+/** A function that takes one step in whichever of the cluster's CARotations is this node's. */
+export function follower(machine: Machine, log: Log): (rotations: readonly CARotation[]) => Promise<Progress> {
+  let participant: Participant | undefined;
+  return async (rotations) => {
+    if (rotations.length === 0) return {};
+    const node = machine.read();
+    // The one that the node is in, even if that has ended without it; or else the one that is under way.
+    const own = rotations.find(({ metadata, status }) => metadata.uid === node.state?.rotation.id && status?.stage);
+    const resource = own ?? activeRotation(rotations);
+    if (!resource || !(node.graph.apiServer || involvesWorkers(resource))) return {};
+    const { uid, generation } = resource.metadata;
+    const { stage, turn, workers, observedGeneration } = resource.status ?? {};
+    // An assignment from before the last change of the spec may be what that change was meant to stop.
+    if (!uid || !stage || (observedGeneration !== generation && !isOver(resource))) return {};
+    if (participant?.id !== uid) participant = new Participant(machine, log, uid);
+    return await participant.advance(resource, { stage, turn, workers });
+  };
+}
+
+class Participant {
+  readonly id: string;
+  readonly #machine: Machine;
+  readonly #log: Log;
+  readonly #handover: Handover;
+  readonly #reporter: Reporter;
+  #problem: string | undefined;
+  #refusal: string | undefined;
+  #isHeld = false;
+  #outageSince: number | undefined;
+
+  constructor(machine: Machine, log: Log, id: string) {
     this.id = id;
-    this.#context = context;
-    this.#stages = stages;
+    this.#machine = machine;
+    this.#log = log;
     this.#handover = new Handover(id);
+    this.#reporter = new Reporter(id);
   }
 
   /** Takes one step at most. The node reports before it too, so it never changes without the cluster knowing of it. */
-  async advance(resource: CARotation, orders: Orders): Promise<Progress> {
+  async advance(resource: CARotation, assignment: Assignment): Promise<Progress> {
     try {
-      const unfit = isWayBack(orders.stage) ? undefined : this.#unfitness(resource);
-      if (!this.#told.report && !unfit) await this.#report(resource);
-      const step = unfit ? { problem: unfit } : await this.#step(resource, orders);
-      if (step.problem && step.problem !== this.#problem) this.#context.log.info({ reason: step.problem }, "held");
-      this.#problem = step.problem;
-      await this.#report(resource);
-      return step;
+      const { problem, next } = await this.#attempt(resource, assignment).catch((error: unknown): Step => {
+        if (!(error instanceof UntrustedMessage)) throw error;
+        return { problem: withFix(error.message, error.fix) };
+      });
+      if (problem && problem !== this.#problem) this.#log.info({ reason: problem }, "held");
+      this.#problem = problem;
+      const name = await this.#report(resource);
+      this.#outageSince = undefined;
+      return { next: next ?? (isMissed(resource, name) ? later(new Date(), REWRITE) : undefined) };
     } catch (error) {
+      if (isOutage(error)) {
+        this.#outageSince ??= Date.now();
+        this.#log.warn({ error }, "the API does not answer; trying again");
+        if (Math.abs(Date.now() - this.#outageSince) < LONGEST_OUTAGE) return { next: later(new Date(), RETRY) };
+      }
       this.#problem = withFix(messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
       await this.#report(resource).catch(() => undefined);
       throw error;
     }
   }
 
-  /** Why this node could not see the rotation through. Its first report says so, and then no other node begins. */
-  #unfitness(resource: CARotation): string | undefined {
-    const { node, settings } = this.#context;
-    const [{ files, graph }, { spec, status }] = [node, resource];
-    const [name, rotation] = [nodeNameOf(graph), readRotation(files)?.rotation];
-    if (rotation && rotation.id !== this.id)
-      return `it is in rotation ${rotation.id}; finish or abort that with kubetrust rotate-ca`;
-    if (graph.apiServer && !status?.controlPlanes?.includes(name) && !spec.ignore?.includes(name))
-      return "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
-    if (graph.apiServer) proofKey(graph, rotation);
-    if (!settings.restart) return "its agent runs with --no-restart";
-    const reachesKubelet = files.root === "/" || settings.restartCommand !== undefined;
-    if (involvesWorkers(resource) && !reachesKubelet && processOf(graph, "kubelet"))
-      return "its agent can't restart the kubelet under --root; run it on the node itself, or give --restart-command";
-    return undefined;
+  async #attempt(resource: CARotation, assignment: Assignment): Promise<Step> {
+    const node = this.#machine.read();
+    const { state } = node;
+    const isElsewhere = state !== undefined && state.rotation.id !== this.id;
+    const unfit = isElsewhere
+      ? `it is in rotation ${state.rotation.id}; finish that with kubetrust rotate-ca --resume, or --abort it`
+      : this.#unfitness(node, resource);
+    // A node's first report says so, and then no other node begins.
+    if (unfit && !isWayBack(assignment.stage)) return { problem: unfit };
+    if (isElsewhere) return {};
+    if (!this.#reporter.hasReported) await this.#report(resource);
+    return state ? await this.#step(node, state, resource, assignment) : await this.#join(node, resource, assignment);
   }
 
-  async #step(resource: CARotation, orders: Orders): Promise<Step> {
-    const { files, graph } = this.#context.node;
-    const state = readRotation(files);
-    if (state && state.rotation.id !== this.id) return {};
-    const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined };
-    const { spec } = resource;
-    if (!state) return await this.#join(resource, orders, member.name);
-    if (!isWayBack(orders.stage)) requireOffered(state.rotation, resource);
+  /** Why this node could not see the rotation through. */
+  #unfitness({ graph, state }: NodeReading, resource: CARotation): string | undefined {
+    const [name, { spec, status }] = [nodeNameOf(graph), resource];
+    if (graph.apiServer && !status?.controlPlanes?.includes(name) && !spec.ignore?.includes(name) && !isOver(resource))
+      return "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
+    if (graph.apiServer && !state) clusterKey(graph);
+    return this.#machine.limitation(resource);
+  }
 
-    const options = this.#stages.options(spec.ignore);
-    const complete = state.completedAt !== undefined;
-    if (complete && isLast(state.stage)) {
-      if (orders.workers !== state.stage) return {};
-      // Afterwards nothing on the node would say so.
-      await this.#report(resource);
-      await endRotation(files, options);
-      return {};
-    }
-    const stage = stageFor(member, { stage: state.stage, complete }, orders, spec);
+  async #step(node: NodeReading, state: RotationState, resource: CARotation, assignment: Assignment): Promise<Step> {
+    const [{ graph }, { spec }] = [node, resource];
+    if (!isWayBack(assignment.stage)) requireOffered(state.rotation, resource);
+    const status = { stage: state.stage, complete: state.completedAt !== undefined };
+    if (isWayBack(state.stage) && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: TAKEN_BACK };
+    if (status.complete && isLast(state.stage))
+      return assignment.workers === state.stage ? await this.#end(node, state, resource) : {};
+
+    const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined, status };
+    const stage = stageFor(member, assignment, spec);
     if (!stage) return {};
-    const hold = stage === state.stage ? undefined : await this.#hold(graph, state, stage, resource);
-    if (!hold && this.#isHeld) {
-      // A stage takes minutes, in which the rotation should not seem held.
-      this.#problem = undefined;
-      await this.#report(resource);
-    }
-    this.#isHeld = hold !== undefined;
-    if (!hold) return soon(await this.#stages.enter(stage, options));
-    const problem = withFix(hold.message, hold.setting && `see spec.${hold.setting}`);
-    const again = later(new Date(), hold.until ? MINUTE : hold.setting && !hold.nodes ? 30 * SECOND : 3 * SECOND);
-    return { problem, next: earliest(again, hold.until ?? again) };
+    // Workers follow the control plane, and a switch too early only gets them a certificate that they refuse.
+    const hold = stage === state.stage || !graph.apiServer ? undefined : await this.#hold(node, state, stage, resource);
+    if (hold) return this.#waitFor(hold);
+    // A stage takes minutes, in which the rotation should not seem held.
+    if (this.#isHeld) await this.#announce(resource, undefined);
+    const announce = (next?: Stage): Promise<void> => this.#announce(resource, next);
+    // The wait for the Lease may have been long.
+    const admit = (current: RotationState): Promise<Hold | undefined> =>
+      holdBefore(this.#machine.read(), current, stage, { ...this.#gateOptions(resource), announce });
+    return soon(await this.#machine.enter(stage, spec, graph.apiServer ? { admit } : {}));
+  }
+
+  async #end(node: NodeReading, state: RotationState, resource: CARotation): Promise<Step> {
+    const options = { ...this.#gateOptions(resource), allReport: true };
+    const hold = isOver(resource) ? undefined : await holdBeforeEnd(node, state, options);
+    if (hold) return this.#waitFor(hold);
+    // Afterwards nothing on the node would say so.
+    await this.#report(resource);
+    await this.#machine.end(resource.spec);
+    return {};
   }
 
   /** Each node judges for itself, by the Nodes' own annotations, so that the controller can't skip a wait. */
-  async #hold(node: NodeGraph, state: RotationState, stage: Stage, resource: CARotation): Promise<Hold | undefined> {
+  async #hold(node: NodeReading, state: RotationState, stage: Stage, resource: CARotation): Promise<Hold | undefined> {
+    const mayLoseQuorum = resource.spec.ignore?.includes(QUORUM) || isWayBack(stage);
+    const unsafe = mayLoseQuorum ? undefined : await this.#machine.quorumObstacle();
+    return unsafe ? { message: unsafe } : await holdBefore(node, state, stage, this.#gateOptions(resource));
+  }
+
+  #gateOptions(resource: CARotation): GateOptions {
     const { ignore, clientsReady, settle } = resource.spec;
-    // Workers follow the control plane, and a switch too early only gets them a certificate that they refuse.
-    if (!node.apiServer) return undefined;
-    const unsafe = ignore?.includes(QUORUM) || isWayBack(stage) ? undefined : await quorumObstacle(node);
-    if (unsafe) return { message: unsafe };
-    const all = await peersOf(node, { ignore });
-    const peers = all.filter(({ controlPlane }) => controlPlane || involvesWorkers(resource));
-    const options = { ignore, clientsReady, settle: settle === undefined ? undefined : parseDuration(settle) };
-    return await holdBefore(node, state, stage, peers, options);
+    return {
+      ignore,
+      clientsReady,
+      settle: settle === undefined ? undefined : parseDuration(settle),
+      controlPlanes: resource.status?.controlPlanes,
+    };
   }
 
-  async #join(resource: CARotation, orders: Orders, name: string): Promise<Step> {
-    const { graph } = this.#context.node;
-    const { spec, status } = resource;
-    if (endOf(graph, resource) || isOver(resource)) return {};
-    if (spec.compromised && status?.offer) {
+  #waitFor(hold: Hold): Step {
+    this.#isHeld = true;
+    const problem = withFix(hold.message, hold.setting && `see spec.${hold.setting}`);
+    const again = later(new Date(), hold.until ? MINUTE : hold.setting && !hold.nodes ? 30 * SECOND : RETRY);
+    return { problem, next: earliest(again, hold.until ?? again) };
+  }
+
+  async #join(node: NodeReading, resource: CARotation, assignment: Assignment): Promise<Step> {
+    const [{ graph }, { spec }] = [node, resource];
+    if (isOver(resource)) return {};
+    const { stage: end } = await this.#reporter.progress(node, resource);
+    if (end === "withdraw" && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: TAKEN_BACK };
+    if (end) return {};
+    if (this.#handover.isByHand(graph, resource)) {
       const [flag, from] = graph.apiServer ? ["--export", "keys"] : ["--export-public", "CA"];
-      return {
-        problem: `it needs the new ${from} by hand: kubetrust rotate-ca ${flag} FILE on the first control-plane node, then here: kubetrust rotate-ca --from FILE --until prepare`,
-        next: later(new Date(), 3 * SECOND),
-      };
+      return soon(
+        `it needs the new ${from} by hand: kubetrust rotate-ca ${flag} FILE on the first control-plane node, then here: kubetrust rotate-ca --from FILE --until prepare`,
+      );
     }
-    if (graph.apiServer ? orders.turn !== name || spec.abort : !orders.workers) return {};
-    const last = await withApi(graph, (client) => ownReport(client, graph));
-    this.#wasAborted = last?.id === this.id && last.stage === "withdraw";
-    if (this.#wasAborted) return {};
-    const first = await this.#handover.obtain(graph, resource);
+    if (graph.apiServer ? assignment.turn !== nodeNameOf(graph) : !assignment.workers) return {};
+    const first = await this.#handover.obtain(node, resource);
     if (!first) return {};
-    const stage = isWayBack(orders.stage) ? "revert" : first.stage;
-    return soon(await this.#stages.enter(stage, this.#stages.options(spec.ignore), { ...first, stage }));
+    // A control-plane node starts where its files are, and so passes the gate on its way back.
+    const stage = isWayBack(assignment.stage) && !graph.apiServer ? "revert" : first.stage;
+    return soon(await this.#machine.enter(stage, spec, { first: { ...first, stage } }));
   }
 
-  async #report(resource: CARotation): Promise<void> {
-    const { files, graph } = this.#context.node;
-    const stored = readRotation(files);
-    const state = stored?.rotation.id === this.id ? stored : undefined;
-    const end = state ? undefined : this.#wasAborted ? "withdraw" : endOf(graph, resource);
-    const standing: Standing = state
-      ? { stage: state.stage, complete: state.completedAt !== undefined }
-      : { stage: end, complete: end && true, ended: end && true };
-    const { stage, complete } = standing;
-    if (stage && complete && this.#told.stage !== stage) {
-      const completedAt = state?.completedAt ?? formatTime(new Date());
-      const reached = { rotation: { id: this.id }, stage, completedAt };
-      // The control plane takes a Node's annotation for a fact, so that can't rest on an offer that anyone may have made.
-      if (end === "retire" && !graph.apiServer)
-        await verifySuccessor(this.id, resource.status?.offer ?? "", authorityOf(graph, "ca").certificate.publicKey);
-      if (end !== "retire" || !graph.apiServer) await withApi(graph, (client) => reportStage(client, graph, reached));
-      this.#told.stage = stage;
-    }
+  async #announce(resource: CARotation, next: Stage | undefined): Promise<void> {
+    this.#problem = undefined;
+    this.#isHeld = false;
+    await this.#report(resource, next && { stage: next, complete: false, completedAt: undefined });
+  }
+
+  /** Returns the node's name. */
+  async #report(resource: CARotation, intent?: NodeProgress): Promise<string> {
+    const read = this.#machine.read();
+    const node = read.state?.rotation.id === this.id ? read : { ...read, state: undefined };
     let refusal: string | undefined;
-    const messages = await this.#handover.messages(graph, state?.rotation, resource).catch((error: unknown) => {
-      refusal = messageOf(error);
-    });
-    const problem = (this.#problem ?? refusal)?.slice(0, LONGEST_PROBLEM);
-    const report: Report = { rotation: this.id, ...standing, ...(!end && messages), problem };
-    if (JSON.stringify(report) === this.#told.report) return;
-    if (refusal) this.#context.log.warn({ reason: refusal }, "refused a request for the new keys");
-    const { apiVersion, kind } = CA_ROTATIONS;
-    const ownerReferences = [{ apiVersion, kind, name: resource.metadata.name, uid: this.id }];
-    const metadata = { name: nodeNameOf(graph), ownerReferences };
-    await withApi(graph, (client) => client.apply(ROTATION_REPORTS, { metadata, report }), "kubelet");
-    this.#told.report = JSON.stringify(report);
+    const refuse = (error: unknown): undefined => {
+      if (!(error instanceof KubetrustError) || isOutage(error)) throw error;
+      refusal = withFix(error.message, error.fix);
+    };
+    const progress = (await this.#reporter.progress(node, resource).catch(refuse)) ?? {};
+    const messages = await this.#handover.messages(node.graph, node.state?.rotation, resource).catch(refuse);
+    if (refusal && refusal !== this.#refusal) this.#log.warn({ reason: refusal }, "refused a message in the API");
+    this.#refusal = refusal;
+    const details = {
+      ...(!progress.ended && messages),
+      problem: (this.#problem ?? refusal)?.slice(0, LONGEST_PROBLEM),
+    };
+    await this.#reporter.publish(node, resource, { ...progress, ...intent }, details);
+    return nodeNameOf(node.graph);
   }
-}
-
-/** For a node that has no state of the rotation: the last stage, if its files are already as that would leave them. */
-function endOf(node: NodeGraph, { spec, status }: CARotation): Stage | undefined {
-  const offered = (name: string): string | undefined => offeredKeyId(status?.offer, name);
-  const trusted = node.apiServer ? [] : trustedWith(node, authorityOf(node, "ca")).map((each) => each.keyId);
-  // A worker that joined the cluster meanwhile was given both CAs.
-  if (["ca", OLD_CA].every((name) => trusted.includes(offered(name) ?? ""))) return undefined;
-  if (spec.abort && isWayBack(status?.stage)) return "withdraw";
-  const signerOf = (name: string): string | undefined => {
-    if (name !== "sa") return find(node, "authority", name)?.certificate.keyId;
-    const key = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
-    return key && keyId(key);
-  };
-  const names = node.apiServer ? spec.targets : ["ca"];
-  const isNew = status?.offer !== undefined && names.every((name) => signerOf(name) === offered(name));
-  return isNew ? "retire" : undefined;
 }

@@ -1,0 +1,153 @@
+// Which of the nodes' reports on a CARotation can be believed.
+import type { KeyObject } from "node:crypto";
+import type { ApiObject, Metadata } from "../../cluster/resources.ts";
+import { isControlPlane } from "../../cluster/rotation/peers.ts";
+import {
+  type CARotation,
+  type CARotationReport,
+  involvesWorkers,
+  type Report,
+} from "../../cluster/rotation/resources.ts";
+import { offeredChanges, offeredSigners, unverified, verified } from "../../cluster/rotation/sealing.ts";
+import { decodeProgress, isProven } from "../../cluster/rotation/signed-progress.ts";
+import { stringAt } from "../../input/yaml.ts";
+import { type Member, type NodeStatus, shows } from "../../trust/rotation/gate.ts";
+import type { Participation } from "../../trust/rotation/progress.ts";
+import { keyId } from "../../x509/key.ts";
+
+export interface Reporter extends Participation {
+  /** Present only if it is believed. */
+  readonly report?: Report | undefined;
+  /** It has a report without the signature, or the progress, that this rotation requires. */
+  readonly isUnverified?: boolean | undefined;
+}
+
+export interface Reading {
+  readonly members: readonly Reporter[];
+  readonly departed: readonly Member[];
+  readonly offer: string | undefined;
+  readonly offeredBy: string | undefined;
+  readonly signedProgress: boolean;
+}
+
+interface Checked {
+  /** What the result depends on, besides the report. */
+  readonly uid: string | undefined;
+  readonly offer: string | undefined;
+  readonly isSigned: boolean;
+  readonly status: NodeStatus | undefined;
+}
+
+/** Reports are checked once each, since a pass runs for every few that change. */
+const checked = new WeakMap<Report, Checked>();
+
+/** `clusterKeys` gives the public keys of the cluster's client CAs. It is asked only until there is an offer. */
+export async function readReports(
+  rotation: CARotation,
+  nodes: readonly ApiObject[],
+  reports: readonly CARotationReport[],
+  clusterKeys: () => Promise<KeyObject[]>,
+): Promise<Reading> {
+  const { metadata, spec, status: before } = rotation;
+  const ignored = new Set(spec.ignore);
+  const ours = reports.filter(
+    ({ metadata: { name }, report }) => report.rotation === metadata.uid && !ignored.has(name),
+  );
+  const reportOf = new Map(ours.map((each) => [each.metadata.name, each.report]));
+  const present = nodes.map((node) => node.metadata).filter(({ name }) => !ignored.has(name));
+  const takesPart = ({ controlPlane }: Member): boolean => controlPlane || involvesWorkers(rotation);
+  // Only the controller writes a status, and this one never gives a stage without the mark.
+  if (before?.stage && !before.signedProgress) return readUnsigned(rotation, present, reportOf, takesPart);
+
+  const anchors = before?.offer ? [] : await clusterKeys();
+  const { offer, offeredBy } = before?.offer ? before : await firstOffer(rotation, present, reportOf, anchors);
+  const signers = offeredSigners(offer);
+  const changes = offeredChanges(offer);
+
+  async function check({ name, uid }: Metadata, report: Report): Promise<Checked> {
+    const [id = "", token = ""] = [metadata.uid, report.progress];
+    const status = decodeProgress(id, { name, uid }, token);
+    // With a leaked key, a node that has no new one can say no more than that it has nothing but the old.
+    const said = decodeProgress(id, { name, uid: stringAt(unverified(token), "uid") }, token);
+    const isUntouched = shows({ name, controlPlane: true, status: said }, "withdraw", changes);
+    const mayUseOld = !spec.compromised || (isUntouched && (!said?.stage || said.ended));
+    const keys = [signers?.next ?? [], mayUseOld ? (signers?.cluster ?? anchors) : []].flat();
+    const result = { uid, offer, status, isSigned: await isProven(id, name, token, keys) };
+    if (offer || token.endsWith(".")) checked.set(report, result);
+    return result;
+  }
+
+  const members: Reporter[] = [];
+  for (const node of present) {
+    const [{ name, uid }, report] = [node, reportOf.get(node.name)];
+    reportOf.delete(name);
+    const known = report && checked.get(report);
+    const result = known && known.uid === uid && known.offer === offer ? known : report && (await check(node, report));
+    // A Node that has registered again has lost its label.
+    const controlPlane = isControlPlane(node) || result?.isSigned === true;
+    const hasBadOffer = !offer && report?.offer !== undefined;
+    const isUnverified = report && (!report.progress || (controlPlane && (!result?.isSigned || hasBadOffer)));
+    const status = isUnverified ? undefined : result?.status;
+    members.push({
+      name,
+      controlPlane,
+      status,
+      isUnverified,
+      report: status && report,
+      problem: status && report?.problem,
+    });
+  }
+  const departed: Member[] = [];
+  for (const [name, report] of reportOf) {
+    const { isSigned, status } = await check({ name, uid: stringAt(unverified(report.progress), "uid") }, report);
+    if (isSigned) departed.push({ name, controlPlane: true, status });
+  }
+  return { members: members.filter(takesPart), departed, offer, offeredBy, signedProgress: true };
+}
+
+/** The first offer that the cluster CA has signed, of keys for just these targets that nobody uses yet. */
+async function firstOffer(
+  { metadata: { uid = "" }, spec }: CARotation,
+  nodes: readonly Metadata[],
+  reportOf: ReadonlyMap<string, Report>,
+  anchors: readonly KeyObject[],
+): Promise<Partial<Pick<Reading, "offer" | "offeredBy">>> {
+  const inUse = (): string[] => [
+    ...anchors.map(keyId),
+    ...nodes
+      .filter(isControlPlane)
+      .flatMap((node) => decodeProgress(uid, node, reportOf.get(node.name)?.progress)?.seen?.signers ?? []),
+  ];
+  for (const { name } of nodes) {
+    const offer = reportOf.get(name)?.offer;
+    const [signers, changes] = [offeredSigners(offer), offeredChanges(offer)];
+    if (!offer || !signers || !anchors.some((anchor) => keyId(anchor) === keyId(signers.cluster))) continue;
+    const isWhole =
+      changes
+        .map((change) => change.name)
+        .sort()
+        .join() === spec.targets.toSorted().join();
+    const isNew = keyId(signers.next) === changes[0]?.next && !changes.some(({ next }) => inUse().includes(next));
+    if (isWhole && isNew && (await verified("offer", uid, offer, [signers.cluster]))) return { offer, offeredBy: name };
+  }
+  return {};
+}
+
+/** The rules of kubetrust 0.1.0, for a rotation that it began: a report is believed as it stands. */
+function readUnsigned(
+  { status: before }: CARotation,
+  nodes: readonly Metadata[],
+  reportOf: ReadonlyMap<string, Report>,
+  takesPart: (member: Member) => boolean,
+): Reading {
+  const members = nodes.map((node): Reporter => {
+    const report = reportOf.get(node.name);
+    const { stage, complete, ended, problem } = report ?? {};
+    // Such a report does not say whether the node has switched, so it is taken that it may have.
+    const status = report && { stage, complete, ended, hasSwitched: true };
+    return { name: node.name, controlPlane: isControlPlane(node), status, report, problem };
+  });
+  const maker = members.find(({ controlPlane, report }) => controlPlane && report?.offer);
+  const { offer, offeredBy } = before?.offer ? before : { offer: maker?.report?.offer, offeredBy: maker?.name };
+  return { members: members.filter(takesPart), departed: [], offer, offeredBy, signedProgress: false };
+}
