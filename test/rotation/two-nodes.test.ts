@@ -1,13 +1,16 @@
 // needs: control-plane, haproxy, helm
-// takes: 130s
+// takes: 200s
 // One control-plane node and a worker: a rotation by hand, and the guards and side ways of a CARotation.
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
 import { after, before, test } from "node:test";
+import { Registry } from "prom-client";
+import { Informer } from "../../src/cluster/informer.ts";
 import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/cluster/rotation/resources.ts";
 import { signOffer, signRequest } from "../../src/cluster/rotation/sealing.ts";
+import { Declarations } from "../../src/daemon/controller/declared.ts";
 import { parseCertificates } from "../../src/x509/certificate.ts";
-import { logged, startAgent } from "../agent/running.ts";
+import { assertNoErrors, startAgent } from "../agent/running.ts";
 import { installChart, installedController } from "../harness/chart.ts";
 import { createWorker, ok, registerNode, until } from "../harness/lab.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
@@ -31,8 +34,13 @@ after(() => cluster.stop());
 const rotate = (on, ...args) => on.kubetrust(["rotate-ca", "--yes", ...args]);
 const asKubelet = (on, args, options?) => on.kubectl([...args, "--kubeconfig=/etc/kubernetes/kubelet.conf"], options);
 
-async function carryPublicPart() {
-  worker.write("/root/rotation.json", await ok(rotate(node, "--export-public", "-")));
+const annotate = (name, value) =>
+  ok(node.kubectl(["annotate", "--overwrite", "node", name, `kubetrust.dev/rotation=${value}`]));
+const annotationOf = (name) =>
+  ok(node.kubectl(["get", "node", name, "-o", "jsonpath={.metadata.annotations.kubetrust\\.dev/rotation}"]));
+
+async function carryPublicPart(to = worker) {
+  to.write("/root/rotation.json", await ok(rotate(node, "--export-public", "-")));
 }
 
 async function assertFollows(each) {
@@ -66,6 +74,7 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
   const agent = startAgent(node, []);
   await agent.printed(/repaired a paused rotation/);
   await agent.stop();
+  assertNoErrors(agent);
   assert.match(node.read(MANAGER), /ca\.crt\.signer/);
   assert.deepEqual(prints(trustedBy(node, "admin.conf")), casIn(node));
 
@@ -78,9 +87,53 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
   await assertFollows(worker);
 });
 
+test("by hand, only signed progress moves a rotation on, and an abort waits for the workers that need it", async () => {
+  const old = casIn(node);
+  await ok(rotate(node, "--until", "trust"));
+  await carryPublicPart();
+  await ok(rotate(worker, "--from", "rotation.json", "--until", "trust"));
+  const genuine = await annotationOf("cp1");
+  const [id, , time] = genuine.split(" ");
+  const metadata = { name: "cp2", labels: { "node-role.kubernetes.io/control-plane": "" } };
+  await ok(
+    node.kubectl(["create", "-f", "-"], { stdin: JSON.stringify({ apiVersion: "v1", kind: "Node", metadata }) }),
+  );
+  for (const forged of [`${id} trust ${time}`, genuine]) {
+    await annotate("cp2", forged);
+    assert.match(
+      (await rotate(node, "--resume")).stderr,
+      /not completed trust: cp2 \(the progress of cp2 is not signed/,
+    );
+  }
+  await ok(node.kubectl(["delete", "node", "cp2"]));
+  await ok(rotate(node, "--resume", "--until", "switch"));
+
+  const late = await createWorker(node, { name: "joiner", address: "198.51.100.27", ownNetwork: true });
+  await registerNode(node, late);
+  await annotate("worker1", `${id} retire ${time}`);
+  const held = await rotate(node, "--abort", "--settle", "1s");
+  assert.match(held.stderr, /have not gone back to the old signer: joiner\n/);
+  assert.equal(casIn(node).length, 2);
+  await carryPublicPart(late);
+  await ok(rotate(late, "--from", "rotation.json", "--until", "switch"));
+  await until(
+    async () => /has completed withdraw yet/.test((await rotate(late, "--abort")).stderr),
+    "the old CA to sign",
+  );
+  assert.match(await ok(rotate(node, "--resume", "--settle", "1s")), /^Aborted/);
+  assert.deepEqual(casIn(node), old);
+  for (const each of [worker, late]) {
+    await ok(rotate(each, "--abort"));
+    await assertFollows(each);
+  }
+  await ok(node.kubectl(["delete", "node", "joiner"]));
+});
+
 test("with agents", async (t) => {
   const chart = await installChart(node, ["caRotation.enabled=true"]);
-  const agents = [node, worker].map(rotatingAgent);
+  const everyAgent = [];
+  const agentOn = (each) => everyAgent[everyAgent.push(rotatingAgent(each)) - 1];
+  const agents = [node, worker].map(agentOn);
   const old = casIn(node);
   const rotation = await declareRotation(node, "first", { until: "switch" });
   const reportOf = async (name) => (await rotation.admin((api) => api.get(ROTATION_REPORTS, { name })))?.report;
@@ -92,7 +145,7 @@ test("with agents", async (t) => {
         subresource: "status",
       }),
     );
-  const orders = { observedGeneration: 1, stage: "prepare", controlPlanes: ["cp1"] };
+  const orders = { observedGeneration: 1, stage: "prepare", controlPlanes: ["cp1"], signedProgress: true };
 
   await t.test("only a node itself writes its report, and no worker reads one or gives orders", async () => {
     const stdin = (name) =>
@@ -142,16 +195,36 @@ test("with agents", async (t) => {
     await until(async () => /not completed trust: worker1/.test((await reportOf("cp1")).problem), "a hold", 120_000);
   });
 
+  await t.test("a status that was worked out from an older version is refused", async () => {
+    const stale = await rotation.read();
+    await dictate({ ...stale.status, turn: undefined });
+    await withKubeconfig(chart.kubeconfig, async (client) => {
+      const context = { client, registry: new Registry(), inform: (kind) => new Informer(client, kind) };
+      const rotations = new Declarations(context, CA_ROTATIONS, undefined);
+      await assert.rejects(rotations.store(stale, { stage: "switch" }, { ifUnchanged: true }), { status: 409 });
+    });
+    assert.equal((await rotation.read()).status.turn, undefined);
+  });
+
   let controller = await chart.start();
-  await t.test("a worker that joins after switch takes part, and an abort brings all back", async () => {
+  await t.test("a report that is deleted, or whose Node registers again, is written anew", async () => {
     await rotation.reaches("Paused", /completed switch/);
+    await rotation.admin((api) => api.delete(ROTATION_REPORTS, { name: "cp1" }));
+    await ok(node.kubectl(["delete", "node", "worker1"]));
+    await registerNode(node, worker);
+    await until(() => reportOf("cp1"), "cp1's report");
+    await until(async () => / switch /.test(await annotationOf("worker1")), "worker1's annotation");
+    assert.equal((await rotation.reaches("Paused")).completed, "2/2");
+  });
+
+  await t.test("a worker that joins after switch takes part, and an abort brings all back", async () => {
     await (await declareRotation(node, "eager", {})).reaches("Queued");
     await rotation.admin((api) => api.delete(CA_ROTATIONS, { name: "eager" }));
     await assert.rejects(rotation.patch({ targets: ["sa"] }), /cannot change/);
     const late = await createWorker(node, { name: "late", address: "198.51.100.29", ownNetwork: true });
     await registerNode(node, late);
     await rotation.reaches("Held", /no agent has reported from late /);
-    const agent = rotatingAgent(late);
+    const agent = agentOn(late);
     await rotation.reaches("Paused");
     await rotation.patch({ abort: true, settle: "1s" });
     await rotation.reaches("Aborted");
@@ -176,10 +249,13 @@ test("with agents", async (t) => {
     await agents[1].stop();
     await second.patch({ until: null, settle: "1s" });
     await second.reaches("Progressing", /waiting for worker1 to complete retire/);
+    await second.patch({ progressDeadline: "1s" });
+    await second.reaches("Held", /^no progress on worker1 for 1s/);
+    await second.patch({ progressDeadline: null });
     // This one has never known the old CA.
     const last = await createWorker(node, { name: "last", address: "198.51.100.28", ownNetwork: true });
     await registerNode(node, last);
-    agents.splice(1, 1, rotatingAgent(worker), rotatingAgent(last));
+    agents.splice(1, 1, agentOn(worker), agentOn(last));
     await second.reaches("Rotated");
     assert.notDeepEqual(casIn(node), old);
     assert.ok(!node.exists(`${PKI}/ca-cross-signed.crt`));
@@ -194,10 +270,10 @@ test("with agents", async (t) => {
     await agents[0].stop();
     await ok(rotate(node, "--abort"));
     await third.patch({ until: null });
-    agents[0] = rotatingAgent(node);
+    agents[0] = agentOn(node);
     await third.reaches("Aborted", /aborted by hand/);
     assertStock(node, stock);
   });
   for (const each of [controller, ...agents]) await each.stop();
-  for (const { error } of agents.flatMap((agent) => logged(agent, "failed"))) t.diagnostic(error.message);
+  assertNoErrors(...everyAgent);
 });

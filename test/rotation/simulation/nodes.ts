@@ -1,0 +1,149 @@
+// Nodes in memory: real certificates and keys in a trust graph, which the real stage planner changes.
+import assert from "node:assert/strict";
+import { createPublicKey } from "node:crypto";
+import { followEnd, followStage } from "../../../src/cluster/rotation/copies.ts";
+import { formatTime, YEAR } from "../../../src/input/duration.ts";
+import { allOf, find, graphOf, withMaterials } from "../../../src/trust/model.ts";
+import { afterSteps } from "../../../src/trust/plan.ts";
+import { reissue } from "../../../src/trust/reissue.ts";
+import { isLast, mayFollow, STANCES } from "../../../src/trust/rotation/model.ts";
+import { planStage } from "../../../src/trust/rotation/stage.ts";
+import { makeAuthority, makeCredential, newKey } from "../../harness/pki.ts";
+
+/** Each CA of a control-plane node, and the certificate that stands for all that it signs there. */
+export const LEAVES = { ca: "apiserver", "etcd-ca": "etcd-server", "front-proxy-ca": "front-proxy-client" };
+
+/** Every simulated cluster starts with the same keys, and all its leaves share one. */
+const [leafKey, tokenKey] = [newKey(), newKey()];
+const authorities = Object.keys(LEAVES).map((name) => makeAuthority(name));
+const issued = new WeakMap();
+
+function leaf(name: string, commonName: string, issuer) {
+  if (!issued.has(issuer.certificate)) issued.set(issuer.certificate, new Map());
+  const known = issued.get(issuer.certificate);
+  if (!known.has(commonName)) known.set(commonName, makeCredential(name, issuer, { commonName, key: leafKey }));
+  return known.get(commonName);
+}
+
+const bundleOf = ({ name, location }, certificates) => ({
+  kind: "bundle",
+  name: `${name}.crt`,
+  location,
+  certificates,
+});
+const tokenKeys = (name, key) => ({ kind: "token-keys", name, location: { path: `/${name}` }, keys: [key] });
+
+/** What `kubeadm init` makes, and `kubeadm join --control-plane` copies. */
+export const FIRST_KEYS = graphOf(
+  [
+    ...authorities.flatMap((each) => [each, bundleOf(each, [each.certificate])]),
+    tokenKeys("sa.key", tokenKey),
+    tokenKeys("sa.pub", createPublicKey(tokenKey)),
+  ],
+  [],
+  [],
+);
+
+function nodeGraph(materials, apiServer) {
+  return { ...graphOf(materials, [], []), apiServer, pods: new Map(), options: {}, signingFlags: [], clients: [] };
+}
+
+/** `donor` is the graph whose CAs and keys it copies. `signer` is the CA of the controller-manager that leads. */
+export function controlPlaneGraph(name: string, donor, signer) {
+  const shared = [...donor.materials.values()].filter(({ kind }) => kind !== "credential");
+  const leaves = allOf(donor, "authority").map((each) => leaf(LEAVES[each.name], name, each));
+  return nodeGraph([...shared, ...leaves, leaf("kubelet-client", `system:node:${name}`, signer)], { named: [] });
+}
+
+/** `trusted` are the CAs in cluster-info. */
+export function workerGraph(name: string, trusted, signer) {
+  const ca = { ...authorities[0], certificate: trusted[0], key: undefined };
+  return nodeGraph([ca, bundleOf(ca, trusted), leaf("kubelet-client", `system:node:${name}`, signer)], undefined);
+}
+
+/** What a stage needs of the world around the node. */
+export interface Surroundings {
+  api(use): Promise<unknown>;
+  /** A point at which others may act, and at which the process may be killed. */
+  pause(): Promise<void>;
+  /** The CA with which the controller-manager that leads signs. */
+  signer(): unknown;
+  restarted(node: SimulatedNode): void;
+}
+
+export class SimulatedNode {
+  readonly name: string;
+  /** Its files, and what its processes have loaded of them. */
+  disk;
+  loaded;
+  state;
+  isAlive = true;
+  /** The operator has deleted its Node for good, or put it in `spec.ignore`. */
+  isGivenUp = false;
+  /** The cluster could not know the truth about it for a while, so it has no claim to be kept connected. */
+  isUnprotected = false;
+
+  constructor(name: string, graph) {
+    this.name = name;
+    this.disk = graph;
+    this.loaded = graph;
+  }
+
+  get controlPlane(): boolean {
+    return this.disk.apiServer !== undefined;
+  }
+
+  /** The steps of `enterStage`, on the graph instead of files. Returns what to wait for, if anything. */
+  async enter(stage, { first, admit }, around: Surroundings): Promise<string | undefined> {
+    const before = this.state ?? first;
+    const isRepeat = before.stage === stage;
+    assert.ok(
+      mayFollow(before.stage, before.completedAt !== undefined, stage),
+      `${this.name}: ${before.stage} to ${stage}`,
+    );
+    const { rotation } = before;
+    const request = { now: new Date(), keepKey: () => true };
+    let plan = await planStage(this.disk, rotation, stage, request);
+    if (plan.pending.length > 0) {
+      const signer = around.signer();
+      if (!signer.certificate.equals(rotation.authorities[0][STANCES[stage].signer].certificate))
+        return "the controller-manager still signs with the other CA";
+      const fresh = plan.pending.map((each) =>
+        reissue(each, signer, { key: each.key, validity: YEAR, now: request.now }),
+      );
+      await around.pause();
+      plan = await planStage(this.disk, rotation, stage, { ...request, issued: fresh });
+    }
+    const hold = isRepeat ? undefined : await admit?.(before);
+    if (hold) return hold.message;
+    const switchedAt = stage === "switch" && !isRepeat ? formatTime(new Date()) : before.switchedAt;
+    this.state = { ...before, stage, switchedAt, completedAt: isRepeat ? before.completedAt : undefined };
+    await around.pause();
+    if (plan.steps.length > 0) this.disk = this.#reread(afterSteps(this.disk, plan.steps));
+    await around.pause();
+    if (this.loaded !== this.disk) {
+      this.loaded = this.disk;
+      around.restarted(this);
+    }
+    if (this.controlPlane) await around.api((client) => followStage(client, this.disk, rotation, stage));
+    const completedAt = this.state.completedAt ?? formatTime(new Date());
+    this.state = { ...this.state, completedAt, switchedAt: switchedAt && (isLast(stage) ? switchedAt : completedAt) };
+    return undefined;
+  }
+
+  async end(around: Surroundings): Promise<void> {
+    const { rotation, stage, completedAt } = this.state;
+    assert.ok(isLast(stage) && completedAt, `${this.name} ends at ${stage}`);
+    if (this.controlPlane) await around.api((client) => followEnd(client, this.disk, rotation, stage));
+    this.state = undefined;
+  }
+
+  /** On a worker, the CA is whichever comes first in its file. */
+  #reread(graph) {
+    if (this.controlPlane) return { ...this.disk, materials: graph.materials };
+    const [certificate] = find(graph, "bundle", "ca.crt").certificates;
+    return withMaterials({ ...this.disk, materials: graph.materials }, [
+      { ...find(graph, "authority", "ca"), certificate },
+    ]);
+  }
+}
