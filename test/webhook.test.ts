@@ -349,8 +349,10 @@ describe("what kubetrust did not make", { concurrency: true }, () => {
     const { nextRun } = await ensure();
     await until(() => Date.now() > Date.parse(nextRun) + 1000, "the grace period to pass");
     // What is seen counts for more than the user's word.
-    const { problems } = await ensure("--drop-foreign-cas");
-    assert.deepEqual([problems.map(({ code }) => code), await isTrusted()], [["ca-kept"], true]);
+    for (const flags of [[], ["--drop-foreign-cas"]]) {
+      const { problems } = await ensure(...flags);
+      assert.deepEqual([await isTrusted(), problems.map(({ code }) => code)], [true, ["ca-kept"]]);
+    }
     await loop.more(3);
     assert.deepEqual((await loop.stop()).failures, []);
 

@@ -238,6 +238,8 @@ class Reconciliation {
    * the Secrets, and for a certificate from another CA, the targets that were believed to trust that CA.
    */
   async #requireUnchanged(move: Move, targets: readonly Target[]): Promise<void> {
+    // Filling an empty caBundle takes nothing away, and calls fail until it is done.
+    if (move.action === "inject" && move.targets.every(({ caBundle }) => caBundle === "")) return;
     const { namespace } = this.#settings;
     for (const slot of ["secret", "caSecret"] as const) {
       if (isStore(move) && slotOf(move) === slot) continue;

@@ -121,8 +121,10 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     const own = { [MANAGED_BY]: "WebhookCertificate/hook" };
     await lab.putSecret(TLS, { "ca.crt": foreign }, own);
     await lab.putSecret(CA, { ...pairAt("ca", makeAuthority("editor")), "retiring.crt": foreign }, own);
-    await lab.reaches(await lab.certificate(), "NotPermitted", /ValidatingWebhookConfiguration copied/);
-    assert.deepEqual(await lab.caBundles(hook), [btoa(foreign)]);
+    const certificate = await lab.certificate();
+    const { reason, message } = await until(async () => conditionOf(await lab.read(certificate)), "a verdict");
+    assert.deepEqual([reason, await lab.caBundles(hook)], ["NotPermitted", [btoa(foreign)]]);
+    assert.match(message, /ValidatingWebhookConfiguration copied/);
   });
 
   test("a corporate issuer signs for those that its Secret names, and its near end is a warning", async () => {
