@@ -1,4 +1,5 @@
 // What `rotate-ca` says: before it asks, when it stops, and for `--status`.
+import { listed } from "../cluster/rotation/holds.ts";
 import type { RunResult } from "../cluster/rotation/run.ts";
 import { printable } from "../input/text.ts";
 import { discoverNode, type NodeGraph } from "../node/discover.ts";
@@ -124,10 +125,16 @@ function joinPin({ authorities }: Rotation, stage: Stage): string | undefined {
   return cluster && `sha256:${cluster[STANCES[stage].signer].certificate.keyId}`;
 }
 
-function summaryOf({ state: { rotation, stage, recovered, completedAt }, finished }: RunResult): string {
+function summaryOf({
+  state: { rotation, stage, recovered, completedAt },
+  finished,
+  workersBehind = [],
+}: RunResult): string {
   const names = printable(targetsOf(rotation).join(", "));
   if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
   if (stage !== "retire") return `Aborted: back on the old ${names}.`;
+  if (workersBehind.length > 0)
+    return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must follow.`;
   // The CA that remains may be the one that has signed all along.
   return recovered
     ? `Retired ${keyIdsOf(rotation, "old").map(shortId).join(", ")} from ${names}.`
@@ -135,7 +142,7 @@ function summaryOf({ state: { rotation, stage, recovered, completedAt }, finishe
 }
 
 export function report(run: RunResult, flags: RotateFlags): void {
-  const { state, finished, hold, outcomes, ending } = run;
+  const { state, finished, hold, outcomes, ending, workersBehind = [] } = run;
   const { rotation, stage } = state;
   const pin = joinPin(rotation, stage);
   const restarted = outcomes.flatMap((outcome) => outcome.restarted);
@@ -144,12 +151,17 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
   printResult(
     flags.output,
-    { ...result, kept: kept.map(anchorFacts), unchecked },
+    { ...result, kept: kept.map(anchorFacts), unchecked, workersBehind },
     () => `${summaryOf(run)}\n${pin ? `Join pin: --discovery-token-ca-cert-hash ${pin}\n` : ""}`,
   );
   process.stderr.write(formatEnds(rotation, stage));
   for (const anchor of kept) note(`still trusted, and not part of the rotation: ${describeAnchor(anchor)}`);
   for (const reason of unchecked) note(`not checked: ${reason}`);
+  if (workersBehind.length > 0)
+    warn(
+      `the kubelets of ${listed(workersBehind)} may still accept the old CA`,
+      "on each, run: kubetrust rotate-ca --resume",
+    );
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);

@@ -80,7 +80,7 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
 
   assert.match((await rotate(node)).stderr, /these have not completed switch: worker1\n/);
   assert.match((await rotate(worker)).stderr, /no control-plane node has completed retire yet/);
-  await ok(rotate(node, "--settle", "1s"));
+  assert.match(await ok(rotate(node, "--settle", "1s")), /^This node has retired the old ca; worker1 must follow\./);
   await ok(rotate(worker));
   assert.notDeepEqual(casIn(node), old);
   assertStock(node, stock);

@@ -108,7 +108,11 @@ test("a state that is restored after its rotation has ended brings no CA back", 
 test("without its state, a rotation of a leaked key is not called done until the user has named that key", async () => {
   const node = await pausedAt("switch", "all", "--compromised");
   const signer = node.read(`${PKI}/ca.key`);
+  node.write("/root/secret.json", await ok(rotate(node, "--export", "-")));
   loseState(node);
+  const rejoined = node.clone();
+  await ok(rotate(rejoined, "--from", "secret.json"));
+  assertStock(rejoined, stock);
   for (const args of [["--compromised"], ["--resume"], ["--abort"], ["--extend"]]) {
     const { stdout, stderr } = await refused(node, args, new RegExp(`"CN=kubernetes" \\(key id ${oldId}\\)`));
     assert.match(stderr, new RegExp(`fix: .*kubetrust rotate-ca --retire ${oldId}\n`));

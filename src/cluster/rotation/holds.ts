@@ -5,7 +5,7 @@ import type { NodeFiles } from "../../node/files.ts";
 import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Notice } from "../../trust/plan.ts";
-import { blockers, isWayBack, unfinished } from "../../trust/rotation/gate.ts";
+import { blockers, isWayBack, shows, unfinished } from "../../trust/rotation/gate.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { keyChangesOf } from "../../trust/rotation/observation.ts";
 import { ApiClient } from "../client.ts";
@@ -78,6 +78,15 @@ export function holdAt(
 /** Why a node that is rotated by hand can't tidy up yet. */
 export function holdAtEnd(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
   return holdBeforeEnd(accessOf(rotatingNode(files, state)), state, options);
+}
+
+/** The workers that have not said that they dropped the old cluster CA. Their kubelets may still accept its clients. */
+export async function workersBehind(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<string[]> {
+  const { rotation, stage } = state;
+  if (options.offline || stage !== "retire" || !rotation.authorities.some(({ name }) => name === "ca")) return [];
+  const peers = await checkedPeers(accessOf(rotatingNode(files, state)), rotation, options);
+  const changes = keyChangesOf(rotation);
+  return peers.filter((peer) => !peer.controlPlane && !shows(peer, stage, changes)).map(({ name }) => name);
 }
 
 /** Why the node, which is at `state.stage`, can't enter `stage` yet. */

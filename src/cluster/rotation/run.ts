@@ -11,7 +11,7 @@ import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { isLast, PHASES, type Phase, type Stage, stageAfter } from "../../trust/rotation/model.ts";
 import { withApi } from "./api.ts";
 import { endRotation } from "./end.ts";
-import { type Hold, type HoldOptions, holdAt, holdAtEnd } from "./holds.ts";
+import { type Hold, type HoldOptions, holdAt, holdAtEnd, listed, workersBehind } from "./holds.ts";
 import { peersOf, reportStage, requireOnlyOne } from "./peers.ts";
 import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
 
@@ -42,6 +42,8 @@ export interface RunResult {
   readonly outcomes: readonly Outcome[];
   /** What the check of the end state found, once the rotation is finished. */
   readonly ending?: Ending | undefined;
+  /** The workers that have yet to retire the old CA, though this node is finished. */
+  readonly workersBehind?: readonly string[] | undefined;
 }
 
 /** The stages that a run would go through. It begins by making sure of the one that the node is at. */
@@ -90,9 +92,24 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     await withApi(node, (client) => reportStage(client, node, entered.state));
   }
   if (!isLast(state.stage)) return { state, finished: false, outcomes };
-  const hold = await outwait(options, () => holdAtEnd(files, state, options));
+  let behind: string[] = [];
+  const hold = await outwait(options, async () => {
+    const unfinished = await holdAtEnd(files, state, options);
+    behind = unfinished ? [] : await workersBehind(files, state, options);
+    return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedOn(behind) : undefined);
+  });
   if (hold) return { state, finished: false, hold, outcomes };
-  return { state, finished: true, outcomes, ending: await endRotation(files, { ...options, requireAsPlanned }) };
+  const ending = await endRotation(files, { ...options, requireAsPlanned });
+  return { state, finished: true, outcomes, ending, workersBehind: behind };
+}
+
+function leakedOn(nodes: readonly string[]): Hold {
+  return {
+    nodes,
+    setting: "ignore",
+    message: `retire is complete here, but the kubelets of ${listed(nodes)} may still accept the leaked CA`,
+    fix: "run kubetrust rotate-ca --resume on each, and then here. Give up a node with --ignore NAME",
+  };
 }
 
 async function outwait(

@@ -1,12 +1,14 @@
 // How a node enters a rotation that another node has begun.
 import { formatTime } from "../../input/duration.ts";
 import { InputError } from "../../input/errors.ts";
+import { stringAt } from "../../input/yaml.ts";
 import { allOf } from "../../trust/model.ts";
 import { holds, type Stage, type Succession } from "../../trust/rotation/model.ts";
 import { keyChangesOf, keyUse, observe } from "../../trust/rotation/observation.ts";
 import { keyId } from "../../x509/key.ts";
 import type { NodeGraph } from "../discover.ts";
 import { decodeRotation } from "./format.ts";
+import { readMark } from "./mark.ts";
 import { authorityOf, replaceable, stateOf, tokenKeyOf, trustedWith } from "./start.ts";
 import type { RotationState } from "./state.ts";
 
@@ -16,7 +18,11 @@ import type { RotationState } from "./state.ts";
  */
 export function joinRotation(node: NodeGraph, encoded: unknown, source: string): RotationState {
   const ownTokenKey = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
-  const handed = decodeRotation(encoded, source, ownTokenKey);
+  // A node that has switched and then lost its state knows the old key's public half from its mark.
+  const marked = readMark(node);
+  const lostTokenKey = marked?.id === stringAt(encoded, "id") ? marked?.tokens?.old : undefined;
+  const isReplaced = lostTokenKey && ownTokenKey && keyId(lostTokenKey) !== keyId(ownTokenKey);
+  const handed = decodeRotation(encoded, source, isReplaced ? lostTokenKey : ownTokenKey);
   const authorities = handed.authorities
     .filter(({ name }) => node.apiServer || node.materials.has(name))
     .map((succession) => ownPart(node, succession, source));
