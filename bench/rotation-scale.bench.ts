@@ -1,16 +1,19 @@
-// takes: 20s
-// Simulated nodes: no API server runs. The controller's and the agents' own functions make each decision.
+// takes: 60s
+// Large clusters, without an API server. rotation-writes.bench.ts counts the requests that a real one gets.
 import assert from "node:assert/strict";
-import { isDeepStrictEqual } from "node:util";
+import { signOffer } from "../src/cluster/rotation/sealing.ts";
+import { encodeProgress } from "../src/cluster/rotation/signed-progress.ts";
+import { readReports } from "../src/daemon/controller/ca-rotation-reports.ts";
 import { assess } from "../src/daemon/controller/ca-rotation-status.ts";
 import { YEAR } from "../src/input/duration.ts";
 import { graphOf } from "../src/trust/model.ts";
 import { afterSteps, brokenLinks } from "../src/trust/plan.ts";
-import { isLast } from "../src/trust/rotation/model.ts";
-import { stageFor } from "../src/trust/rotation/progress.ts";
+import { PHASES, STANCES } from "../src/trust/rotation/model.ts";
 import { planStage } from "../src/trust/rotation/stage.ts";
 import { succeed } from "../src/trust/rotation/succession.ts";
 import { makeAuthority, makeBundle, makeCredential, newKey } from "../test/harness/pki.ts";
+import { progress } from "../test/harness/progress.ts";
+import { SimulatedCluster } from "../test/rotation/simulation/cluster.ts";
 import { report, usage } from "./measure.ts";
 
 const NODES = 5000;
@@ -18,51 +21,60 @@ const PLANES = 3;
 /** How many reports the controller gathers for one pass. It waits 5 s at this size, so this is a slow cluster. */
 const BATCH = 100;
 
-/** A whole rotation. Gives the controller's time, and how often a report, a Node or the status changed. */
-function simulate(count: number) {
-  const rotation = {
-    metadata: { name: "all", uid: "id" },
-    spec: { targets: ["ca"], validity: "10y" },
-    status: undefined,
-  };
-  const members = Array.from({ length: count }, (_, index) => ({ name: `node${index}`, controlPlane: index < PLANES }));
+const [ca, now] = [makeAuthority("ca"), new Date()];
+const authorities = [await succeed(ca, { validity: YEAR, crossSign: true, now })];
+const rotation = { id: "id", compromised: false, authorities };
+
+/** The controller's time for a whole rotation, in which each node reports as its agent would. */
+async function planningTime(): Promise<number> {
+  const resource = { metadata: { name: "all", uid: "id" }, spec: { targets: ["ca"] }, status: undefined };
   const role = { "node-role.kubernetes.io/control-plane": "" };
-  const nodes = members.map(({ name, controlPlane }) => ({ metadata: { name, labels: controlPlane ? role : {} } }));
-  const reports = new Map();
-  let [planning, writes] = [0, 0];
-
-  function nextReport(member) {
-    const [standing, orders] = [reports.get(member.name)?.report, rotation.status];
-    if (!standing) return {};
-    if (standing.ended) return undefined;
-    if (standing.stage && isLast(standing.stage))
-      return orders.workers === standing.stage ? { ...standing, ended: true } : undefined;
-    const mayJoin = member.controlPlane ? orders.turn === member.name : orders.workers;
-    const stage = standing.stage ? stageFor(member, standing, orders, {}) : mayJoin && "prepare";
-    return stage && { stage, complete: true };
-  }
-
-  while (rotation.status?.state !== "Rotated") {
-    const started = performance.now();
-    const { status } = assess(rotation, nodes, [...reports.values()]);
-    planning += performance.now() - started;
-    const isNews = !isDeepStrictEqual(status, rotation.status);
-    rotation.status = status;
-    // Its message changes with each pass, so each is counted as a write.
-    writes++;
-    let moved = 0;
-    for (const member of members) {
-      const next = moved < BATCH && nextReport(member);
-      if (!next) continue;
-      moved++;
-      reports.set(member.name, { metadata: { name: member.name }, report: { rotation: "id", ...next } });
-      // A completed stage is also noted on the Node.
-      writes += next.stage && !next.ended ? 2 : 1;
+  const nodes = Array.from({ length: NODES }, (_, index) => ({
+    metadata: { name: `node${index}`, uid: `uid${index}`, labels: index < PLANES ? role : {} },
+  }));
+  const [offer, reports] = [await signOffer(rotation, ca.key), new Map()];
+  const idOf = (side) => authorities[0][side].certificate.keyId;
+  const steps = [
+    {},
+    ...PHASES.map((stage) => ({ stage, complete: true })),
+    { stage: "retire", complete: true, ended: true },
+  ];
+  let planning = 0;
+  for (const step of steps) {
+    const { signer, other, theOther } = STANCES[step.stage ?? "prepare"];
+    const seen = { stores: [(theOther === "add" ? [signer, other] : [signer]).map(idOf)], signers: [idOf(signer)] };
+    for (const [index, { metadata }] of nodes.entries()) {
+      const token = await encodeProgress("id", metadata, { ...step, seen }, index < PLANES ? ca.key : undefined);
+      const offered = index === 0 && step.stage === "prepare" ? offer : undefined;
+      reports.set(metadata.name, { metadata, report: { rotation: "id", progress: token, offer: offered } });
+      if (index >= PLANES && (index + 1) % BATCH !== 0) continue;
+      const started = performance.now();
+      const reading = await readReports(resource, nodes, [...reports.values()], async () => [ca.certificate.publicKey]);
+      resource.status = assess(resource, reading, now).status;
+      planning += performance.now() - started;
     }
-    assert.ok(isNews || moved > 0, `stuck at ${JSON.stringify(status)}`);
   }
-  return { planning, writes };
+  assert.equal(resource.status.state, "Rotated");
+  return planning;
 }
+
+/** The write requests that the real participants and controller send in a whole rotation, for each node. */
+async function writesPerNode(nodes: number): Promise<number> {
+  const cluster = new SimulatedCluster({ controlPlanes: PLANES, workers: nodes - PLANES });
+  cluster.declare("all");
+  await cluster.reaches("all", "Rotated");
+  cluster.close();
+  progress(`${nodes} nodes`);
+  return cluster.api.calls.filter(({ method }) => method !== "GET").length / nodes;
+}
+
+report({ what: "rotation of 5,000 nodes: all the controller's planning", ours: await planningTime(), max: 5000 });
+report({
+  what: "rotation of 5,000 nodes: the controller's memory",
+  ours: usage(process.pid).peakMemory,
+  unit: "MB",
+  max: 500,
+});
 
 /** Every kubelet against every API server, in both directions. */
 function clusterGraph(ca) {
@@ -86,29 +98,19 @@ function clusterGraph(ca) {
   return graphOf(materials, consumers, links);
 }
 
-const [small, large] = [simulate(NODES / 10), simulate(NODES)];
-report({ what: "rotation of 5,000 nodes: all the controller's planning", ours: large.planning, max: 5000 });
-report({
-  what: "rotation of 5,000 nodes: API writes a node",
-  ours: large.writes / NODES,
-  unit: "writes",
-  baseline: { name: "of 500 nodes", value: small.writes / (NODES / 10) },
-  maxRatio: 1.05,
-});
-report({
-  what: "rotation of 5,000 nodes: the controller's memory",
-  ours: usage(process.pid).peakMemory,
-  unit: "MB",
-  max: 500,
-});
-
 // No node plans more than its own graph. This is the same planner and check, given the whole cluster as one.
-const [ca, now] = [makeAuthority("ca"), new Date()];
 const graph = clusterGraph(ca);
-const authorities = [await succeed(ca, { validity: YEAR, crossSign: true, now })];
 const started = performance.now();
-const plan = await planStage(graph, { id: "id", compromised: false, authorities }, "trust", { now });
+const plan = await planStage(graph, rotation, "trust", { now });
 assert.deepEqual(brokenLinks(graph, plan, now), []);
 report({ what: "5,000 nodes as one graph: plan and check trust", ours: performance.now() - started, max: 5000 });
 assert.equal(afterSteps(graph, plan.steps).materials.get(`kubelet${NODES - 1}/ca.crt`).certificates.length, 2);
 report({ what: "5,000 nodes as one graph: memory", ours: usage(process.pid).peakMemory, unit: "MB", max: 500 });
+
+report({
+  what: "rotation of 200 simulated nodes: write requests a node",
+  ours: await writesPerNode(200),
+  unit: "writes",
+  baseline: { name: "of 50 nodes", value: await writesPerNode(50) },
+  maxRatio: 1.05,
+});

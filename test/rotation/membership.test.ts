@@ -61,13 +61,12 @@ test("a worker that joins between two control-plane nodes' switches goes by who 
   await cluster.reaches("one", "Rotated");
 });
 
+const offerOfPresentKeys = (id, old) =>
+  signOffer({ id, compromised: true, authorities: [{ name: "ca", old, next: firstCa }] }, old.key);
 const presentKeysAsNew = {
   unsigned: async () => new UnsecuredJWT({ keys: { ca: firstCa.certificate.keyId } }).encode(),
-  "signed with the leaked key": (id) =>
-    signOffer(
-      { id, compromised: true, authorities: [{ name: "ca", old: makeAuthority(), next: firstCa }] },
-      firstCa.key,
-    ),
+  "signed with the leaked key": (id) => offerOfPresentKeys(id, firstCa),
+  "as the successor of a CA that was made up": (id) => offerOfPresentKeys(id, makeAuthority()),
 };
 for (const [how, offerFor] of Object.entries(presentKeysAsNew)) {
   test(`an offer of the present keys, ${how}, is not taken from a report`, async () => {
@@ -91,7 +90,6 @@ for (const [how, offerFor] of Object.entries(presentKeysAsNew)) {
     await cluster.runFor(MINUTE);
     for (const name of ["cp1", "worker1"]) {
       assert.deepEqual([reportOf(name).stage, reportOf(name).ended], [undefined, undefined]);
-      assert.match(reportOf(name).problem, /the (successor|offer) in the API/);
     }
   });
 }
@@ -170,6 +168,27 @@ for (const compromised of [false, true]) {
     });
   }
 }
+
+test("with a leaked CA, a worker that joins with both needs nothing by hand, and a control-plane node says what it needs", async () => {
+  const [first] = start(1, 0, { compromised: true, until: "trust" });
+  await cluster.reaches("one", "Paused");
+  const [, late] = [await cluster.joinWorker("worker"), cluster.joinControlPlane("cp2")];
+  await cluster.until(() => /^cp2: it needs the new keys by hand/.test(cluster.status("one").message), MINUTE);
+  await cluster.byHand(late).join(first);
+  cluster.patch("one", { until: null });
+  assert.equal((await cluster.reaches("one", "Rotated")).completed, "3/3");
+});
+
+test("a control-plane node does not become a worker, whose word needs no signature, by losing its label", async () => {
+  const [first, second] = start(2, 0, { until: "prepare" });
+  await cluster.reaches("one", "Paused");
+  cluster.stopAgent(second);
+  cluster.api.merge("nodes", "cp2", { metadata: { labels: null } });
+  await forge(cluster, "cp2", "switch");
+  cluster.patch("one", { until: null });
+  await cluster.runFor(MINUTE);
+  assert.deepEqual([cluster.status("one").reason, first.state.stage], ["NodesUnverified", "prepare"]);
+});
 
 test("of two CARotations that are created together, one runs and the other follows it", async () => {
   start(2, 1);

@@ -105,14 +105,20 @@ export async function verifySuccessor(id: string, offer: string, ca: KeyObject):
   await verify("successor", id, stringAt(unverified(offer), "successor") ?? "", [ca]);
 }
 
+/** A rotation has one offer, and asks about it in every step. */
+let lastOffer: { readonly offer: string | undefined; readonly changes: readonly KeyChange[] } | undefined;
+
 /** The key ids in an offer, in the order of its targets. Unverified: they may be compared with keys on disk, and no more. */
-export function offeredChanges(offer: string | undefined): KeyChange[] {
+export function offeredChanges(offer: string | undefined): readonly KeyChange[] {
+  if (lastOffer && lastOffer.offer === offer) return lastOffer.changes;
   const claims = unverified(offer);
-  return ["ca", "etcd-ca", "front-proxy-ca", "sa"].flatMap((name) => {
+  const changes = ["ca", "etcd-ca", "front-proxy-ca", "sa"].flatMap((name) => {
     const next = stringAt(claims, "keys", name);
     const old = name === "ca" ? stringAt(claims, "keys", OLD_CA) : stringAt(claims, "oldKeys", name);
     return next ? [{ name, old, next }] : [];
   });
+  lastOffer = { offer, changes };
+  return changes;
 }
 
 /** The public keys of the cluster CA that signed an offer, and of its new key. Unverified, and absent from 0.1.0's. */

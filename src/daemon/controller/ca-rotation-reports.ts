@@ -12,6 +12,7 @@ import { offeredChanges, offeredSigners, unverified, verified } from "../../clus
 import { decodeProgress, isProven } from "../../cluster/rotation/signed-progress.ts";
 import { stringAt } from "../../input/yaml.ts";
 import { type Member, type NodeStatus, shows } from "../../trust/rotation/gate.ts";
+import type { KeyChange } from "../../trust/rotation/observation.ts";
 import type { Participation } from "../../trust/rotation/progress.ts";
 import { keyId } from "../../x509/key.ts";
 
@@ -67,12 +68,12 @@ export async function readReports(
   async function check({ name, uid }: Metadata, report: Report): Promise<Checked> {
     const [id = "", token = ""] = [metadata.uid, report.progress];
     const status = decodeProgress(id, { name, uid }, token);
-    // With a leaked key, a node that has no new one can say no more than that it has nothing but the old.
-    const said = decodeProgress(id, { name, uid: stringAt(unverified(token), "uid") }, token);
-    const isUntouched = shows({ name, controlPlane: true, status: said }, "withdraw", changes);
-    const mayUseOld = !spec.compromised || (isUntouched && (!said?.stage || said.ended));
-    const keys = [signers?.next ?? [], mayUseOld ? (signers?.cluster ?? anchors) : []].flat();
-    const result = { uid, offer, status, isSigned: await isProven(id, name, token, keys) };
+    const isByNew = await isProven(id, name, token, signers ? [signers.next] : []);
+    const isSigned = isByNew || (await isProven(id, name, token, signers ? [signers.cluster] : anchors));
+    const isByLeaked = spec.compromised && isSigned && !isByNew;
+    const result =
+      isByLeaked && status ? { uid, offer, ...withLeakedKey(status, changes) } : { uid, offer, status, isSigned };
+    // The cluster's CAs may change between two passes, and an offer's keys can't.
     if (offer || token.endsWith(".")) checked.set(report, result);
     return result;
   }
@@ -83,8 +84,7 @@ export async function readReports(
     reportOf.delete(name);
     const known = report && checked.get(report);
     const result = known && known.uid === uid && known.offer === offer ? known : report && (await check(node, report));
-    // A Node that has registered again has lost its label.
-    const controlPlane = isControlPlane(node) || result?.isSigned === true;
+    const controlPlane = isKnownControlPlane(rotation, node) || result?.isSigned === true;
     const hasBadOffer = !offer && report?.offer !== undefined;
     const isUnverified = report && (!report.progress || (controlPlane && (!result?.isSigned || hasBadOffer)));
     const status = isUnverified ? undefined : result?.status;
@@ -103,6 +103,20 @@ export async function readReports(
     if (isSigned) departed.push({ name, controlPlane: true, status });
   }
   return { members: members.filter(takesPart), departed, offer, offeredBy, signedProgress: true };
+}
+
+/** A Node that has registered again has lost its label, and whoever may patch it can take that away. */
+function isKnownControlPlane({ status }: CARotation, node: Metadata): boolean {
+  return isControlPlane(node) || status?.controlPlanes?.includes(node.name) === true;
+}
+
+/** A node without the new keys has only the leaked one to sign with. That can't show any step towards them. */
+function withLeakedKey(status: NodeStatus, changes: readonly KeyChange[]): Pick<Checked, "isSigned" | "status"> {
+  const isUntouched = shows({ name: "", controlPlane: true, status }, "withdraw", changes);
+  if (isUntouched && (!status.stage || (status.stage === "withdraw" && status.ended)))
+    return { isSigned: true, status };
+  // One that joined the cluster meanwhile trusts the new CA already, and waits for its keys like any other.
+  return { isSigned: !status.stage, status: {} };
 }
 
 /** The first offer that the cluster CA has signed, of keys for just these targets that nobody uses yet. */
@@ -135,17 +149,18 @@ async function firstOffer(
 
 /** The rules of kubetrust 0.1.0, for a rotation that it began: a report is believed as it stands. */
 function readUnsigned(
-  { status: before }: CARotation,
+  rotation: CARotation,
   nodes: readonly Metadata[],
   reportOf: ReadonlyMap<string, Report>,
   takesPart: (member: Member) => boolean,
 ): Reading {
+  const before = rotation.status;
   const members = nodes.map((node): Reporter => {
     const report = reportOf.get(node.name);
     const { stage, complete, ended, problem } = report ?? {};
     // Such a report does not say whether the node has switched, so it is taken that it may have.
     const status = report && { stage, complete, ended, hasSwitched: true };
-    return { name: node.name, controlPlane: isControlPlane(node), status, report, problem };
+    return { name: node.name, controlPlane: isKnownControlPlane(rotation, node), status, report, problem };
   });
   const maker = members.find(({ controlPlane, report }) => controlPlane && report?.offer);
   const { offer, offeredBy } = before?.offer ? before : { offer: maker?.report?.offer, offeredBy: maker?.name };

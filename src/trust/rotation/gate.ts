@@ -55,9 +55,24 @@ function changesOn({ controlPlane }: Member, changes: readonly KeyChange[]): rea
   return controlPlane ? changes : changes.filter(({ name }) => name === "ca");
 }
 
-function useOf(member: Member, changes: readonly KeyChange[], side: "old" | "next"): KeyUse {
-  const { seen, stage = "prepare" } = member.status ?? {};
-  if (seen) return keyUse(seen, changesOn(member, changes), side);
+type Uses = readonly [old: KeyUse, next: KeyUse];
+
+/** The controller asks about each of thousands of reports several times in every pass. */
+const known = new WeakMap<Observation, { changes: readonly KeyChange[]; controlPlane: boolean; uses: Uses }>();
+
+function usesOf(member: Member, changes: readonly KeyChange[]): Uses {
+  const [{ controlPlane }, { seen, stage = "prepare" }] = [member, member.status ?? {}];
+  if (!seen) return [impliedUse(stage, "old"), impliedUse(stage, "next")];
+  const last = known.get(seen);
+  if (last?.changes === changes && last.controlPlane === controlPlane) return last.uses;
+  const own = changesOn(member, changes);
+  const uses = [keyUse(seen, own, "old"), keyUse(seen, own, "next")] as const;
+  known.set(seen, { changes, controlPlane, uses });
+  return uses;
+}
+
+/** kubetrust 0.1.0 names only its stage, which then has to stand for its files. */
+function impliedUse(stage: Stage, side: "old" | "next"): KeyUse {
   const { signer, theOther } = STANCES[stage];
   if (side === signer) return { trusted: true, kept: true, presented: true };
   return { trusted: theOther === "add", kept: theOther === "add" || stage === "revert", presented: false };
@@ -68,7 +83,7 @@ export function shows(member: Member, stage: Stage, changes: readonly KeyChange[
   const { status } = member;
   if (!status?.stage && !status?.seen) return false;
   if (status.stage && !status.complete && isWithin(status.stage, stage)) return false;
-  const [old, next] = [useOf(member, changes, "old"), useOf(member, changes, "next")];
+  const [old, next] = usesOf(member, changes);
   if (stage === "prepare") return true;
   if (stage === "trust") return next.trusted;
   if (stage === "switch") return next.trusted && !old.presented;
@@ -81,7 +96,7 @@ export function shows(member: Member, stage: Stage, changes: readonly KeyChange[
 /** Whether the node has stopped trusting the old keys, or is about to. It can't go back then. */
 export function hasRetired(member: Member, changes: readonly KeyChange[]): boolean {
   if (!member.status) return false;
-  const [old, next] = [useOf(member, changes, "old"), useOf(member, changes, "next")];
+  const [old, next] = usesOf(member, changes);
   const isRetiring = member.status.stage === "retire" && !member.status.complete;
   return isRetiring || (next.trusted && !old.kept && !old.presented && next.presented);
 }
@@ -89,7 +104,8 @@ export function hasRetired(member: Member, changes: readonly KeyChange[]): boole
 /** The other nodes for whose sake a control-plane node must not enter `stage` yet. */
 export function blockers<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
   const { changes, own, allReport = false } = context;
-  const members = others.filter((member) => changesOn(member, changes).length > 0 || changes.length === 0);
+  const involvesWorkers = changes.length === 0 || changes.some(({ name }) => name === "ca");
+  const members = others.filter(({ controlPlane }) => controlPlane || involvesWorkers);
   if (stage === "switch" || stage === "retire") {
     const needed = stage === "switch" ? "trust" : "switch";
     return members.filter((member) => isWayBack(member.status?.stage) || !shows(member, needed, changes));

@@ -1,7 +1,7 @@
 // One random life of a CARotation: what happens to the cluster meanwhile, and an operator who does what the status says.
 import assert from "node:assert/strict";
 import { activeRotation } from "../../../src/cluster/rotation/resources.ts";
-import { encodeProgress } from "../../../src/cluster/rotation/signed-progress.ts";
+import { encodeProgress, newKeyIdOf } from "../../../src/cluster/rotation/signed-progress.ts";
 import { formatTime, MINUTE } from "../../../src/input/duration.ts";
 import { PHASES } from "../../../src/trust/rotation/model.ts";
 import { newKey } from "../../harness/pki.ts";
@@ -151,6 +151,14 @@ function resolve(cluster: SimulatedCluster, name: string): boolean {
     assert.ok(!living.some((node) => node.controlPlane && node.state), `a node has the keys, but: ${message}`);
     cluster.patch(name, { abort: true });
     return !spec.abort;
+  }
+  if (/has other new keys than the rotation offers/.test(message) && !spec.abort) {
+    assert.ok(
+      new Set(cluster.nodes.flatMap(({ state }) => (state ? newKeyIdOf(state.rotation) : []))).size > 1,
+      message,
+    );
+    cluster.patch(name, { abort: true });
+    return true;
   }
   const words = message.split(/[\s,:;()]+/);
   const dead = present(cluster).filter((node) => !node.isAlive && words.includes(node.name));

@@ -17,16 +17,19 @@ import {
   signRequest,
   UntrustedMessage,
   verifyOffer,
+  verifySuccessor,
 } from "../../../cluster/rotation/sealing.ts";
 import { oldClusterCa } from "../../../cluster/rotation/signed-progress.ts";
 import { parseValidity } from "../../../input/duration.ts";
 import { KubetrustError } from "../../../input/errors.ts";
 import type { NodeGraph } from "../../../node/discover.ts";
+import { encodeRotation } from "../../../node/rotation/format.ts";
 import { joinRotation } from "../../../node/rotation/join.ts";
 import { authorityOf, newRotation, parseTargets, trustedWith } from "../../../node/rotation/start.ts";
 import type { RotationState } from "../../../node/rotation/state.ts";
+import { issuersOf } from "../../../trust/bundle.ts";
 import { allOf } from "../../../trust/model.ts";
-import type { Rotation } from "../../../trust/rotation/model.ts";
+import type { Rotation, Succession } from "../../../trust/rotation/model.ts";
 import { keyChangesOf } from "../../../trust/rotation/observation.ts";
 import { generateKey, keyId } from "../../../x509/key.ts";
 
@@ -47,6 +50,19 @@ export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObj
     ...allOf(node, "token-keys").map(({ keys }) => keys[0]),
   ];
   return keys.find((key) => key?.type === "private" && keyId(key) === first?.next);
+}
+
+/** The offer's old and new cluster CA, if the node trusts both. */
+function installedCas(node: NodeGraph, offer: string): Succession | undefined {
+  const [ids] = offeredChanges(offer);
+  const trusted = trustedWith(node, authorityOf(node, "ca"));
+  const [old, next] = [ids?.old, ids?.next].map((id) => trusted.find((each) => each.keyId === id));
+  if (!old || !next || old === next) return undefined;
+  return {
+    name: "ca",
+    old: { certificate: old, chain: issuersOf(old, trusted) },
+    next: { certificate: next, chain: [] },
+  };
 }
 
 /** Two nodes with different new CAs must not both go on. */
@@ -90,7 +106,8 @@ export class Handover {
   /** Whether a person has to carry the keys here. Whoever has the leaked key could sign an offer or a request too. */
   isByHand(node: NodeGraph, resource: CARotation): boolean {
     const { spec, status } = resource;
-    return spec.compromised === true && status?.offer !== undefined && !installedNewKey(node, resource);
+    if (!spec.compromised || !status?.offer) return false;
+    return node.apiServer ? !installedNewKey(node, resource) : !installedCas(node, status.offer);
   }
 
   /** The state with which the node enters the rotation, or undefined while it has to wait for others. */
@@ -98,7 +115,9 @@ export class Handover {
     const [{ graph }, offer] = [node, resource.status?.offer];
     if (!offer) return graph.apiServer && !resource.spec.abort ? await this.#make(node, resource) : undefined;
     if (this.isByHand(graph, resource)) return undefined;
-    const encoded = graph.apiServer ? await this.#receive(node, resource) : await this.#verify(graph, offer);
+    const forWorker = (): Promise<unknown> =>
+      resource.spec.compromised ? this.#fromOwnFiles(graph, offer) : this.#verify(graph, offer);
+    const encoded = await (graph.apiServer ? this.#receive(node, resource) : forWorker());
     if (encoded === undefined) return undefined;
     const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
@@ -125,6 +144,15 @@ export class Handover {
     const isLate = offeredChanges(offer).some(({ next }) => next === own.certificate.keyId);
     const keys = (isLate ? trustedWith(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
     return verifyOffer(this.id, offer, keys);
+  }
+
+  /** For a worker that joined the cluster with both CAs. The offer says only which goes, and both must have signed it. */
+  async #fromOwnFiles(node: NodeGraph, offer: string): Promise<unknown> {
+    const [{ id }, succession] = [this, installedCas(node, offer)];
+    if (!succession) return undefined;
+    await verifyOffer(id, offer, [succession.old.certificate.publicKey]);
+    await verifySuccessor(id, offer, succession.next.certificate.publicKey);
+    return encodeRotation({ id, compromised: true, authorities: [succession] }, "none");
   }
 
   async #receive({ graph, api }: NodeAccess, resource: CARotation): Promise<unknown> {

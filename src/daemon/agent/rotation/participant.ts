@@ -28,6 +28,7 @@ const RETRY = 3 * SECOND;
 const LONGEST_OUTAGE = 3 * MINUTE;
 
 const TAKEN_BACK = "it was taken back by hand (fix: set spec.abort, or give the node up in spec.ignore)";
+const UNLABELLED = "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
 
 const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? RETRY : 0) });
 const withFix = (message: string, fix: string | undefined): string => (fix ? `${message} (fix: ${fix})` : message);
@@ -35,6 +36,11 @@ const withFix = (message: string, fix: string | undefined): string => (fix ? `${
 function isOutage(error: unknown): boolean {
   if (error instanceof ApiError) return error.status === 429 || (error.status ?? 500) >= 500;
   return error instanceof KubetrustError && isOutage(error.cause);
+}
+
+function isUnlabelled({ graph }: NodeReading, resource: CARotation): boolean {
+  const known = [...(resource.status?.controlPlanes ?? []), ...(resource.spec.ignore ?? [])];
+  return graph.apiServer !== undefined && !known.includes(nodeNameOf(graph)) && !isOver(resource);
 }
 
 /** A function that takes one step in whichever of the cluster's CARotations is this node's. */
@@ -114,11 +120,9 @@ class Participant {
   }
 
   /** Why this node could not see the rotation through. */
-  #unfitness({ graph, state }: NodeReading, resource: CARotation): string | undefined {
-    const [name, { spec, status }] = [nodeNameOf(graph), resource];
-    if (graph.apiServer && !status?.controlPlanes?.includes(name) && !spec.ignore?.includes(name) && !isOver(resource))
-      return "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
-    if (graph.apiServer && !state) clusterKey(graph);
+  #unfitness(node: NodeReading, resource: CARotation): string | undefined {
+    if (isUnlabelled(node, resource)) return UNLABELLED;
+    if (node.graph.apiServer && !node.state) clusterKey(node.graph);
     return this.#machine.limitation(resource);
   }
 
@@ -185,6 +189,8 @@ class Participant {
     const { stage: end } = await this.#reporter.progress(node, resource);
     if (end === "withdraw" && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: TAKEN_BACK };
     if (end) return {};
+    // On the way back too, it needs a turn.
+    if (isUnlabelled(node, resource)) return { problem: UNLABELLED };
     if (this.#handover.isByHand(graph, resource)) {
       const [flag, from] = graph.apiServer ? ["--export", "keys"] : ["--export-public", "CA"];
       return soon(
