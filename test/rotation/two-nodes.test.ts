@@ -115,7 +115,7 @@ test("by hand, only signed progress moves a rotation on, and an abort waits for 
   assert.match(held.stderr, /have not gone back to the old signer: joiner\n/);
   assert.equal(casIn(node).length, 2);
   await carryPublicPart(late);
-  await ok(rotate(late, "--from", "rotation.json", "--until", "switch"));
+  await ok(rotate(late, "--from", "rotation.json", "--until", "prepare"));
   await until(
     async () => /has completed withdraw yet/.test((await rotate(late, "--abort")).stderr),
     "the old CA to sign",

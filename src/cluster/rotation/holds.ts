@@ -170,7 +170,7 @@ function nodesHold(peers: readonly CheckedPeer[], stage: Stage): Hold | undefine
   };
   const [needed, there] = steps[stage] ?? ["completed switch", RESUME];
   const isAnySilent = stage !== "switch" && peers.some(({ status }) => !status);
-  const first = isAnySilent ? ` (on one that joined the cluster meanwhile, first ${join} --until switch)` : "";
+  const first = isAnySilent ? ` (on one that joined the cluster meanwhile, first ${join} --until prepare)` : "";
   return {
     nodes,
     setting: "ignore",

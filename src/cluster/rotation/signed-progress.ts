@@ -7,6 +7,7 @@ import { find, type TrustGraph } from "../../trust/model.ts";
 import type { NodeStatus } from "../../trust/rotation/gate.ts";
 import { type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { keyChangesOf } from "../../trust/rotation/observation.ts";
+import { keyTypeOf } from "../../x509/key.ts";
 import type { Metadata } from "../resources.ts";
 import { newKeyOf, sign, unverified, verified } from "./sealing.ts";
 
@@ -32,9 +33,10 @@ export function oldClusterCa(
   return rotation?.authorities.find(({ name }) => name === "ca")?.old ?? find(graph, "authority", "ca");
 }
 
-/** The key with which a control-plane node signs its progress. */
+/** The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024. */
 export function progressKey(graph: TrustGraph, rotation: Rotation): KeyObject | undefined {
-  return (rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.key) ?? newKeyOf(rotation);
+  const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.key;
+  return old && keyTypeOf(old) ? old : newKeyOf(rotation);
 }
 
 /** The public keys whose signature shows a control-plane node of this rotation. A key that has leaked shows nothing. */

@@ -7,7 +7,7 @@ import { type Certificate, formatCertificates, parseCertificates } from "../../x
 import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } from "../../x509/key.ts";
 
 /**
- * Which private keys go with it. A node has its own old ones, so those never travel.
+ * Which private keys go with it. The old ones travel only to a control-plane node that joined after switch.
  * `public` has none, but unlike `none` it has the public halves of the service-account keys.
  */
 export type KeyScope = "all" | "new" | "none" | "public";
