@@ -1,8 +1,10 @@
 // Nodes in memory: real certificates and keys in a trust graph, which the real stage planner changes.
 import assert from "node:assert/strict";
 import { createPublicKey } from "node:crypto";
+import { fileURLToPath } from "node:url";
 import { followEnd, followStage } from "../../../src/cluster/rotation/copies.ts";
 import { formatTime, YEAR } from "../../../src/input/duration.ts";
+import { NodeFiles } from "../../../src/node/files.ts";
 import { allOf, find, graphOf, withMaterials } from "../../../src/trust/model.ts";
 import { afterSteps } from "../../../src/trust/plan.ts";
 import { reissue } from "../../../src/trust/reissue.ts";
@@ -44,8 +46,19 @@ export const FIRST_KEYS = graphOf(
   [],
 );
 
+/** A root without any of a node's files, for the code that looks for one that is not in the graph. */
+const place = { files: new NodeFiles(fileURLToPath(new URL(".", import.meta.url))), certDir: "/pki" };
+
 function nodeGraph(materials, apiServer) {
-  return { ...graphOf(materials, [], []), apiServer, pods: new Map(), options: {}, signingFlags: [], clients: [] };
+  return {
+    ...graphOf(materials, [], []),
+    ...place,
+    apiServer,
+    pods: new Map(),
+    options: {},
+    signingFlags: [],
+    clients: [],
+  };
 }
 
 /** `donor` is the graph whose CAs and keys it copies. `signer` is the CA of the controller-manager that leads. */
