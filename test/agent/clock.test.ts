@@ -12,6 +12,7 @@ import {
   certificateOf,
   certificatesIn,
   DAY,
+  editConf,
   json,
   LEAF_FILES,
   PKI,
@@ -59,7 +60,9 @@ describe("after a wrong clock", { concurrency: 2 }, () => {
       const node = stock.clone();
       node.write(COPY, node.read("/etc/kubernetes/admin.conf"));
       const lifetime = `${validity / MINUTE}m`;
-      const agent = ["agent", "--once", "--validity", lifetime, "--kubelet-validity", lifetime, "--also-update", COPY];
+      // A short lifetime for kubelets lets minutes matter. Without one, only its dates get that certificate replaced.
+      const kubelets = validity < YEAR ? ["--kubelet-validity", lifetime] : [];
+      const agent = ["agent", "--once", "--validity", lifetime, ...kubelets, "--also-update", COPY];
       await ok(at(shift, node, ...agent));
       for (const name of ["apiserver", CURRENT]) await assert.rejects(assertValidNow(node, [name]));
 
@@ -92,6 +95,17 @@ describe("after a wrong clock", { concurrency: 2 }, () => {
       restarts.map(({ since }) => Date.parse(since) <= Date.now()),
       [true, true, true],
     );
+  });
+
+  test("a kubelet.conf that embeds a certificate from the future is pointed at the kubelet's own", async () => {
+    const [node, source] = [stock.clone(), stock.clone()];
+    redate(source, CURRENT, 100, 465);
+    editConf(node, "kubelet.conf", ({ config }) => {
+      const data = btoa(source.read(CURRENT));
+      config.users[0].user = { "client-certificate-data": data, "client-key-data": data };
+    });
+    await ok(node.kubetrust(["agent", "--once"]));
+    assert.match(node.read("/etc/kubernetes/kubelet.conf"), new RegExp(`client-certificate: ${CURRENT}`));
   });
 
   test("a worker whose certificate is not valid yet says what to do", async () => {

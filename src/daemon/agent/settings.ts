@@ -23,11 +23,12 @@ export function needingService({ listen, caRotation }: AgentOptions): Notice[] {
 }
 
 /** Settings that another setting turns off. */
-export function idleSettings({ restart, restartCommand, lease }: AgentSettings): Notice[] {
+export function idleSettings({ restart, restartCommand, lease, drain }: AgentSettings): Notice[] {
   const fix = "leave out one of the two";
   return [
     ...when(!restart && restartCommand !== undefined, "--restart-command does nothing with --no-restart", fix),
     ...when(!restart && !lease, "--no-lease does nothing with --no-restart", fix),
+    ...when(!restart && drain === false, "--no-drain does nothing with --no-restart", fix),
   ];
 }
 
