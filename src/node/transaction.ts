@@ -222,6 +222,9 @@ function finish(files: NodeFiles, journal: Journal): void {
     removeChange(files, pendingFolder(files));
     return;
   }
+  // A state folder that was restored may lack the folder of backups, or have this very change in it.
+  makePrivateFolder(files, statePath(files, "backups"));
+  removeChange(files, backupFolder(files, journal.id));
   fs.renameSync(files.hostPath(pendingFolder(files)), files.hostPath(backupFolder(files, journal.id)));
   pruneBackups(files);
 }

@@ -31,7 +31,7 @@ export const event = weighted(
   [2, fc.record({ kubeadm: fc.constantFrom("all", "admin.conf", "controller-manager.conf", "apiserver") })],
   [2, fc.record({ days: fc.constantFrom(0, -2, 300, 400, 4000) })],
   [2, fc.record({ loseState: fc.constant(true) })],
-  [3, fc.record({ restoreState: fc.nat(50) })],
+  [3, fc.record({ restoreState: fc.nat(50), onTop: fc.boolean() })],
   [3, fc.record({ followFix: fc.nat(1) })],
   [1, fc.record({ prune: fc.constant(true) })],
 );

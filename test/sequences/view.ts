@@ -5,7 +5,7 @@ import { dirname, join } from "node:path";
 import { CONFS, CURRENT, confPath, LEAF_FILES, PKI } from "../node/tree.ts";
 
 export const STATE = "/var/lib/kubetrust";
-export const STEMS = { ca: "ca", "etcd-ca": "etcd/ca", "front-proxy-ca": "front-proxy-ca" };
+const STEMS = { ca: "ca", "etcd-ca": "etcd/ca", "front-proxy-ca": "front-proxy-ca" };
 export const TARGETS = [...Object.keys(STEMS), "sa"];
 
 /** By node path, each file's text, or where a link leads. */
