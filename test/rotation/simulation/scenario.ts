@@ -35,9 +35,14 @@ export async function forge(cluster: SimulatedCluster, name: string, stage: stri
 
 /** Each returns the node that it has befallen, or true; or nothing if it can't happen now. `later` puts off an action. */
 const EVENTS = {
-  async "a worker joins"(cluster) {
-    const count = present(cluster).filter((node) => !node.controlPlane).length;
-    return count < MOST_WORKERS && (await cluster.joinWorker(`late${cluster.nodes.length}`));
+  async "a worker joins"(cluster, later) {
+    if (present(cluster).filter((node) => !node.controlPlane).length >= MOST_WORKERS) return undefined;
+    const node = await cluster.joinWorker(`late${cluster.nodes.length}`);
+    if (cluster.random() < 0.5) return node;
+    // Its agent is installed some time after.
+    cluster.stopAgent(node);
+    later(() => node.isAlive && cluster.startAgent(node));
+    return node;
   },
   "a control-plane node joins"(cluster) {
     const count = present(cluster).filter((node) => node.controlPlane).length;
