@@ -6,7 +6,7 @@ import { afterEach, test } from "node:test";
 import { UnsecuredJWT } from "jose";
 import { holdBefore } from "../../src/cluster/rotation/holds.ts";
 import { reportStage } from "../../src/cluster/rotation/peers.ts";
-import { signOffer } from "../../src/cluster/rotation/sealing.ts";
+import { digestOf, sealKeys, signOffer } from "../../src/cluster/rotation/sealing.ts";
 import { formatTime, HOUR, later, MINUTE, YEAR } from "../../src/input/duration.ts";
 import { newRotation } from "../../src/node/rotation/start.ts";
 import { find } from "../../src/trust/model.ts";
@@ -93,6 +93,25 @@ for (const [how, offerFor] of Object.entries(presentKeysAsNew)) {
     }
   });
 }
+
+test("whoever has the leaked key can't hand a node a CA by passing that key off as the new one", async () => {
+  const [node] = start(1, 0, { compromised: true, targets: ["ca", "etcd-ca"] });
+  cluster.controller = undefined;
+  const id = cluster.api.get("carotations", "one").metadata.uid;
+  const theirs = { name: "etcd-ca", old: find(FIRST_KEYS, "authority", "etcd-ca"), next: makeAuthority("theirs") };
+  const rotation = { id, compromised: true, authorities: [{ name: "ca", old: firstCa, next: firstCa }, theirs] };
+  const offer = await signOffer(rotation, firstCa.key);
+  const status = { observedGeneration: 1, stage: "trust", turn: "cp1", controlPlanes: ["cp1"], offer };
+  cluster.api.merge("carotations", "one", { status });
+  await cluster.until(() => reportOf("cp1")?.request);
+  const { request } = reportOf("cp1");
+  const report = { rotation: id, sealed: await sealKeys(rotation, request, undefined), sealedFor: digestOf(request) };
+  cluster.api.put("carotationreports", { metadata: { name: "theirs" }, report });
+  cluster.api.merge("carotations", "one", { status: { request, sealedBy: "theirs" } });
+  await cluster.runFor(MINUTE);
+  assert.match(reportOf("cp1").problem, /^the sealed keys in the API are not those/);
+  assert.equal(node.state, undefined);
+});
 
 for (const [whose, key, compromised] of [
   ["nobody", undefined, false],

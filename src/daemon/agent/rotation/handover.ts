@@ -30,7 +30,8 @@ import type { RotationState } from "../../../node/rotation/state.ts";
 import { issuersOf } from "../../../trust/bundle.ts";
 import { allOf } from "../../../trust/model.ts";
 import type { Rotation, Succession } from "../../../trust/rotation/model.ts";
-import { keyChangesOf } from "../../../trust/rotation/observation.ts";
+import { type KeyChange, keyChangesOf } from "../../../trust/rotation/observation.ts";
+import { positionsOf } from "../../../trust/rotation/position.ts";
 import { generateKey, keyId } from "../../../x509/key.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
@@ -67,10 +68,23 @@ function installedCas(node: NodeGraph, offer: string): Succession | undefined {
 
 /** Two nodes with different new CAs must not both go on. */
 export function requireOffered(rotation: Rotation, { status }: CARotation): void {
-  const offered = offeredChanges(status?.offer).map(({ next }) => next);
-  if (!status?.offer || keyChangesOf(rotation).every(({ next }) => offered.includes(next))) return;
+  const offered = offeredChanges(status?.offer);
+  const isOffered = ({ name, next }: KeyChange): boolean =>
+    offered.some((each) => each.name === name && each.next === next);
+  if (!status?.offer || keyChangesOf(rotation).every(isOffered)) return;
   throw new UntrustedMessage("this node has other new keys than the rotation offers", {
     fix: "abort the rotation, and make another",
+  });
+}
+
+/**
+ * Only the offer says that the key with which a latecomer asks is a new one, and it may as well have leaked. So the
+ * answer may bring the private halves of keys that the node trusts already, and nothing else.
+ */
+function requireNothingNew(node: NodeGraph, rotation: Rotation): void {
+  if (positionsOf(node, rotation).every(({ position }) => position === "switched")) return;
+  throw new UntrustedMessage("the sealed keys in the API are not those that this node joined the cluster with", {
+    fix: "find out who wrote them, and abort the rotation",
   });
 }
 
@@ -78,7 +92,9 @@ export function requireOffered(rotation: Rotation, { status }: CARotation): void
 export class Handover {
   readonly id: string;
   /** Never stored, so that a copy of the API's content is worthless once this process has forgotten it. */
-  #asked: { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject } | undefined;
+  #asked:
+    | { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject; readonly isLate: boolean }
+    | undefined;
   #offer: string | undefined;
   #answer: Pick<Report, "sealed" | "sealedFor"> = {};
 
@@ -121,6 +137,7 @@ export class Handover {
     if (encoded === undefined) return undefined;
     const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
+    if (graph.apiServer && this.#asked?.isLate) requireNothingNew(graph, state.rotation);
     return state;
   }
 
@@ -159,7 +176,8 @@ export class Handover {
     if (!this.#asked) {
       const [key, newKey] = [await generateKey("ECDSA-P256"), installedNewKey(graph, resource)];
       const proof = newKey ?? clusterKey(graph);
-      this.#asked = { key, proof, request: await signRequest(this.id, key, proof, newKey && true) };
+      const isLate = newKey !== undefined;
+      this.#asked = { key, proof, isLate, request: await signRequest(this.id, key, proof, isLate) };
     }
     const [{ key, proof, request }, { status }] = [this.#asked, resource];
     const name = status?.request === request ? status.sealedBy : undefined;
