@@ -2,15 +2,18 @@
 //
 // On SIGTERM an API server answers 503 on the connections that it has just accepted. `--shutdown-delay-duration` would
 // avoid that, but kubeadm does not set it, and a running process can't be given a flag. So the port is closed first.
+import { lookup } from "node:dns/promises";
+import { networkInterfaces } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
 import { MINUTE, SECOND } from "../input/duration.ts";
 import { messageOf } from "../input/errors.ts";
-import { listAt } from "../input/yaml.ts";
+import { listAt, stringAt, valueAt } from "../input/yaml.ts";
+import { type Endpoint, parseServer } from "../kubeconfig/read.ts";
 import { find } from "../trust/model.ts";
 import type { NodeGraph } from "./discover.ts";
 import { type ClosedPort, refuseNewConnections } from "./firewall.ts";
-import { getJson } from "./handshake.ts";
-import { ailment } from "./health.ts";
+import { type Dial, getJson, statusOf } from "./handshake.ts";
+import { ailment, readinessPath } from "./health.ts";
 import { processOf, type RestartOptions, untilFine } from "./restart.ts";
 import { endpointOf } from "./servers.ts";
 import { flagOf } from "./static-pod.ts";
@@ -36,23 +39,45 @@ function interruptsApi(node: NodeGraph, consumer: string): boolean {
   return consumer === "etcd" && !flagOf(pod, "etcd-servers")?.includes(",");
 }
 
-/** Each API server that is ready keeps its address in the `kubernetes` Service. Not knowing counts as being alone. */
-async function hasOtherApiServers(node: NodeGraph): Promise<boolean> {
-  const endpoint = endpointOf(node, API);
+function isOwnAddress(node: NodeGraph, address: string): boolean {
+  const held = Object.values(networkInterfaces()).flatMap((each) => each ?? []);
+  return address === flagOf(node.pods.get(API), "advertise-address") || held.some((each) => each.address === address);
+}
+
+/** Whether the cluster's endpoint is this very server, as with a virtual IP that the node holds and no proxy behind it. */
+async function isDialledDirectly(node: NodeGraph, { port }: Endpoint): Promise<boolean> {
+  const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;
+  const endpoint = server === undefined ? undefined : parseServer(server);
+  if (endpoint?.port !== port) return false;
+  return (await lookup(endpoint.host, { all: true })).some(({ address }) => isOwnAddress(node, address));
+}
+
+/** Each API server keeps its address in the `kubernetes` Service, where that of a dead one stays for a while. */
+async function otherApiServers(node: NodeGraph, endpoint: Endpoint): Promise<Dial[]> {
   const credentials = node.clients.flatMap(({ credential }) => find(node, "credential", credential) ?? []);
-  if (!endpoint) return false;
-  let addresses: readonly unknown[] = [];
+  let servers: Dial[] = [];
   await untilFine(async () => {
     for (const credential of credentials) {
       const path = "/api/v1/namespaces/default/endpoints/kubernetes";
       const { status, body } = await getJson({ ...endpoint, credential }, path);
       if (status === 401 || status === 403) continue;
-      addresses = listAt(body, "subsets").flatMap((subset) => listAt(subset, "addresses"));
+      servers = listAt(body, "subsets").flatMap((subset) => {
+        const hosts = listAt(subset, "addresses").flatMap((each) => stringAt(each, "ip") ?? []);
+        return hosts.map((host) => ({ host, port: Number(valueAt(subset, "ports", 0, "port")), credential }));
+      });
       return status < 500 ? undefined : `it answers ${status}`;
     }
     return undefined;
   }, RECONNECT_TIME);
-  return addresses.length > 1;
+  return servers.filter(({ host }) => !isOwnAddress(node, host));
+}
+
+/** Without a load balancer and another server that is ready, a closed port would only make the outage longer. */
+async function canOthersServe(node: NodeGraph, endpoint: Endpoint): Promise<boolean> {
+  if (await isDialledDirectly(node, endpoint)) return false;
+  const others = await otherApiServers(node, endpoint);
+  const statuses = await Promise.all(others.map((dial) => statusOf(dial, readinessPath(node)).catch(() => undefined)));
+  return statuses.includes(200);
 }
 
 /** Undefined if the restart needs no drain, or can't have one. It never rejects: a drain must not stop a restart. */
@@ -62,7 +87,8 @@ async function closeApiPort(
   progress?: (message: string) => void,
 ): Promise<ClosedPort | undefined> {
   const endpoint = endpointOf(node, API);
-  if (!endpoint || !interruptsApi(node, consumer) || !(await hasOtherApiServers(node))) return undefined;
+  if (!endpoint || !interruptsApi(node, consumer)) return undefined;
+  if (!(await canOthersServe(node, endpoint).catch(() => false))) return undefined;
   let obstacle = "the firewall is out of reach under --root";
   try {
     if (node.files.root === "/") return await refuseNewConnections(endpoint, LONGEST_DRAIN);

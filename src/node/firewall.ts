@@ -1,5 +1,6 @@
 // Closes a TCP port to new connections with nftables, in such a way that nothing can leave it closed.
 import { execFile } from "node:child_process";
+import { isIPv4, isIPv6 } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 import { SECOND } from "../input/duration.ts";
 import { codeOf, KubetrustError } from "../input/errors.ts";
@@ -17,16 +18,24 @@ export interface ClosedPort {
   reopen(): Promise<void>;
 }
 
+/**
+ * The server calls itself at `host`, and so do our health checks. A load balancer on this machine dials the node's
+ * address, so that is closed to it too where the two differ. Another program may have the port on another address.
+ */
+function exemptions(host: string): string {
+  if (host === "127.0.0.1" || host === "::1") return "ip daddr 127.0.0.0/8 return; ip6 daddr ::1 return";
+  if (isIPv4(host)) return `iif lo return; meta nfproto ipv6 return; ip daddr != ${host} return`;
+  if (isIPv6(host)) return `iif lo return; meta nfproto ipv4 return; ip6 daddr != ${host} return`;
+  throw new KubetrustError("the server's bind address is not an IP address");
+}
+
 /** nft applies a script as one transaction, so replacing the table leaves no gap. */
 function closingScript({ host, port }: Endpoint): string {
-  // The server calls itself at `host`, and so do our health checks. A load balancer on this machine dials the node's
-  // address, so that is closed too where the two differ.
-  const isLoopback = host === "127.0.0.1" || host === "::1";
   return `${REMOVE_TABLE}table inet kubetrust {
   set closed { type inet_service; flags timeout; elements = { ${port} timeout ${LEASE_SECONDS}s }; }
   chain input {
     type filter hook input priority -10; policy accept;
-    ${isLoopback ? "ip daddr 127.0.0.0/8 return; ip6 daddr ::1 return" : "iif lo return"}
+    ${exemptions(host)}
     tcp dport @closed tcp flags & (syn | ack) == syn reject with tcp reset
   }
 }\n`;

@@ -40,10 +40,14 @@ function unless(status: number): string | undefined {
   return status === 200 ? undefined : `its health check answers ${status}`;
 }
 
+export function readinessPath(node: NodeGraph): string {
+  return isAtLeast(node.pods.get("kube-apiserver")?.version, 1, 16) ? "/readyz" : "/healthz";
+}
+
 /** Its readiness includes etcd's acceptance of its client certificate. */
 async function apiAilment(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
   if (!isOwn(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
-  const path = isAtLeast(node.pods.get("kube-apiserver")?.version, 1, 16) ? "/readyz" : "/healthz";
+  const path = readinessPath(node);
   const anonymous = await statusOf(endpoint, path);
   if (anonymous !== 401 && anonymous !== 403) return unless(anonymous);
   const credential = find(node, "credential", node.apiServer?.kubeletClient);

@@ -87,6 +87,14 @@ const isReachable = (node) =>
     () => false,
   );
 
+/** The rules in force when the restart is asked for. The restart then fails, so the server goes on running. */
+async function firewallAtRestart(node, ...args: string[]): Promise<string> {
+  node.write("/run/ruleset", "no restart was asked for");
+  const command = "nft list ruleset >/run/ruleset; false";
+  await node.kubetrust(["restart", "kube-apiserver", "--restart-command", command, ...args]);
+  return node.read("/run/ruleset");
+}
+
 test("an API server's port opens again by itself when kubetrust is killed while it is closed", async () => {
   const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
   plane.clearEvents();
@@ -118,14 +126,9 @@ test("an API server leaves the load balancer before it stops, and busy clients n
 
 test("a failed restart opens the port, and it stays open with --no-drain, without nft, or with a shutdown delay", async () => {
   const [node, plane] = [cluster.nodes[2], cluster.planes[2]];
-  const firewallAtRestart = async (...args: string[]) => {
-    const command = "nft list ruleset >/run/ruleset; false";
-    await node.kubetrust(["restart", "kube-apiserver", "--restart-command", command, ...args]);
-    return node.read("/run/ruleset");
-  };
-  assert.match(await firewallAtRestart(), /6443/);
+  assert.match(await firewallAtRestart(node), /6443/);
   assert.equal(await firewallOf(node), "");
-  assert.equal(await firewallAtRestart("--no-drain"), "");
+  assert.equal(await firewallAtRestart(node, "--no-drain"), "");
 
   // Without nft, the restart goes ahead and says what that costs.
   node.install("nft", "echo 'Operation not permitted' >&2; exit 1");
@@ -136,7 +139,7 @@ test("a failed restart opens the port, and it stays open with --no-drain, withou
   plane.grace = 0;
   node.setFlags("kube-apiserver", { "shutdown-delay-duration": "10s" });
   await plane.ready();
-  assert.equal(await firewallAtRestart(), "");
+  assert.equal(await firewallAtRestart(node), "");
 });
 
 test("with the API out of reach, a node renews and restarts without the Lease", async () => {
@@ -148,4 +151,17 @@ test("with the API out of reach, a node renews and restarts without the Lease", 
   assert.match(result.stderr, /the Lease can't be reached.*going ahead without the Lease/s);
   assert.deepEqual(plane.restarts, BOTH);
   assertNoErrors(result);
+});
+
+test("there is no drain where the node holds the cluster's address, or no other API server answers", async () => {
+  const [[node], [, ...others]] = [cluster.nodes, cluster.planes];
+  const [path, stock] = ["/etc/kubernetes/admin.conf", node.read("/etc/kubernetes/admin.conf")];
+  await ok(node.run(["ip", "address", "add", "198.51.100.99/32", "dev", "eth0"]));
+  node.write(path, stock.replace(cluster.url, "https://198.51.100.99:6443"));
+  assert.equal(await firewallAtRestart(node), "");
+  node.write(path, stock.replace(cluster.url, "https://198.51.100.98:6443"));
+  assert.match(await firewallAtRestart(node), /6443/);
+  // Their addresses stay in the Service, since they get no chance to remove them.
+  for (const plane of others) process.kill(plane.pid("kube-apiserver"), "SIGSTOP");
+  assert.equal(await firewallAtRestart(node), "");
 });
