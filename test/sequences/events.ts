@@ -4,7 +4,7 @@ import fc from "fast-check";
 import { ok } from "../harness/lab.ts";
 import { DAY } from "../node/tree.ts";
 import { clock } from "./terminal.ts";
-import { TARGETS } from "./view.ts";
+import { STATE, TARGETS } from "./view.ts";
 import type { World } from "./world.ts";
 
 const weighted = (...choices) => fc.oneof(...choices.map(([weight, arbitrary]) => ({ weight, arbitrary })));
@@ -31,6 +31,7 @@ export const event = weighted(
   [2, fc.record({ kubeadm: fc.constantFrom("all", "admin.conf", "controller-manager.conf", "apiserver") })],
   [2, fc.record({ days: fc.constantFrom(0, -2, 300, 400, 4000) })],
   [2, fc.record({ loseState: fc.constant(true) })],
+  [1, fc.record({ loseRotation: fc.constant(true), prune: fc.boolean() })],
   [3, fc.record({ restoreState: fc.nat(50), onTop: fc.boolean() })],
   [3, fc.record({ followFix: fc.nat(1) })],
   [1, fc.record({ prune: fc.constant(true) })],
@@ -52,9 +53,15 @@ export async function happen(world: World, each): Promise<void> {
   if (each.together) await world.runTogether(...each.together);
   if (each.prompt) await world.run(each.prompt, { atPrompt: async () => void (await world.run(each.meanwhile)) });
   if (each.loseState) world.replaceState(new Map(), "the state folder is lost");
+  if (each.loseRotation) {
+    const rest = [...world.view.disk].filter(([path]) => path !== `${STATE}/rotation.json`);
+    world.replaceState(new Map(rest), "rotation.json is lost");
+  }
   if (each.restoreState !== undefined && savedStates.length > 0) {
     const index = each.restoreState % savedStates.length;
-    world.replaceState(savedStates[index], `the state folder is restored from ${savedStates.length - index} steps ago`);
+    const state = new Map([...(each.onTop ? world.view.disk : []), ...savedStates[index]]);
+    const age = savedStates.length - index;
+    world.replaceState(state, `the state folder of ${age} steps ago is restored${each.onTop ? " on top" : ""}`);
   }
   if (each.days !== undefined) {
     clock.shift = each.days * DAY;
