@@ -19,6 +19,7 @@ import { describeEnd, endNotice } from "../trust/clock.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../trust/rotation/extension.ts";
+import { isWayBack } from "../trust/rotation/gate.ts";
 import { parseAllCertificates } from "../x509/certificate.ts";
 import { changeOptionsOf, printChange } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
@@ -134,8 +135,11 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
     });
   const [path = "", keys] =
     flags.export === undefined ? [flags.exportPublic, "none" as const] : [flags.export, "new" as const];
-  if (state.stage === "revert" || state.stage === "withdraw")
-    throw new KubetrustError(`rotation ${state.rotation.id} is being aborted, so no other node should join it`);
+  if (isWayBack(state.stage)) {
+    warn(
+      `rotation ${state.rotation.id} is being aborted, so only a node that joined the cluster meanwhile needs this: there, run kubetrust rotate-ca --from FILE --until prepare, and then --abort`,
+    );
+  }
   if (flags.dryRun) {
     const what = `rotation ${state.rotation.id}, with${keys === "new" ? " its new private" : "out"} keys`;
     note(`Dry run: nothing was written. It would write ${what}, to ${path === "-" ? "standard output" : path}.`);

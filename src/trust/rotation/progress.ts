@@ -118,8 +118,9 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
 /** A node that may be in the middle of a restart keeps its turn. Otherwise the one that is furthest behind goes. */
 function nextInTurn(able: readonly Member[], way: readonly Stage[], turn: string | undefined): Member | undefined {
   const rank = ({ status }: Member): number => {
-    if (!status?.stage) return -1;
-    return status.complete ? way.indexOf(status.stage) : -2;
+    // One that lacks the keys may be unable to prove itself to the others, whose gates would then wait for it.
+    if (!status?.stage) return -2;
+    return status.complete ? way.indexOf(status.stage) : -3;
   };
   return able.toSorted((a, b) => rank(a) - rank(b) || Number(b.name === turn) - Number(a.name === turn))[0];
 }
