@@ -122,9 +122,10 @@ const EVENTS = {
 };
 
 /** What needs no thought: going on from a pause, and carrying a leaked CA's successor to a node that asks for it. */
-async function attend(cluster: SimulatedCluster, name: string): Promise<boolean> {
+async function attend(cluster: SimulatedCluster, name: string, duringPause): Promise<boolean> {
   const { state, reason, message, waitingFor } = cluster.status(name);
   if (state === "Paused" && cluster.api.get("carotations", name).spec.until) {
+    await duringPause();
     cluster.patch(name, { until: null });
     return true;
   }
@@ -197,7 +198,7 @@ export async function simulate(seed: number): Promise<Result> {
   const spec = {
     targets: targets.length > 0 ? targets : ["sa"],
     compromised: chance(0.2),
-    until: chance(0.2) ? cluster.pick(PHASES.slice(0, -1)) : undefined,
+    until: chance(0.3) ? cluster.pick([...PHASES.slice(0, -1), "switch"]) : undefined,
   };
   // A status with a stage and without the mark of signed progress is that of kubetrust 0.1.0.
   cluster.declare("one", spec, chance(0.1) ? { state: "Progressing", stage: "prepare" } : undefined);
@@ -212,16 +213,20 @@ export async function simulate(seed: number): Promise<Result> {
   };
   const events = [];
   const kinds = Array.from({ length: cluster.pick([1, 2, 3, 4, 6, 9]) }, () => cluster.pick(Object.keys(EVENTS)));
-  for (const kind of [...kinds, ...(chance(0.25) ? ["the operator aborts"] : [])]) {
-    schedule(span, async () => {
-      const subject = await EVENTS[kind](cluster, (action) => schedule(span / 3, action));
-      if (!subject) return;
-      events.push(kind);
-      cluster.history.push(`* ${kind}${subject.name ? `: ${subject.name}` : ""}`);
-    });
+  async function happen(kind: string): Promise<void> {
+    const subject = await EVENTS[kind](cluster, (action) => schedule(span / 3, action));
+    if (!subject) return;
+    events.push(kind);
+    cluster.history.push(`* ${kind}${subject.name ? `: ${subject.name}` : ""}`);
+  }
+  for (const kind of [...kinds, ...(chance(0.2) ? ["the operator aborts"] : [])]) schedule(span, () => happen(kind));
+  // A pause may last days, and is where an operator decides.
+  async function duringPause(): Promise<void> {
+    for (const kind of ["a worker joins", "a control-plane node joins", "the operator aborts"])
+      if (chance(0.4)) await happen(kind);
   }
   try {
-    return { ending: await live(cluster, agenda), events, controlPlanes, workers };
+    return { ending: await live(cluster, agenda, duringPause), events, controlPlanes, workers };
   } catch (cause) {
     const story = [JSON.stringify({ controlPlanes, workers, spec }), ...cluster.history.slice(-80)].join("\n  ");
     throw new Error(`seed ${seed}: ${cause.message}\n  ${story}`, { cause });
@@ -230,7 +235,7 @@ export async function simulate(seed: number): Promise<Result> {
   }
 }
 
-async function live(cluster: SimulatedCluster, agenda): Promise<string> {
+async function live(cluster: SimulatedCluster, agenda, duringPause): Promise<string> {
   for (let steps = 0; steps < 100_000; steps++) {
     const over = cluster.api.list("carotations").find(({ status }) => status?.conditions?.[0].status === "True");
     if (over) return over.status.state;
@@ -241,7 +246,7 @@ async function live(cluster: SimulatedCluster, agenda): Promise<string> {
       cluster.changedAt = Date.now();
     } else if (!(await cluster.step())) {
       const { name } = rotationOf(cluster).metadata;
-      if (await attend(cluster, name)) continue;
+      if (await attend(cluster, name, duringPause)) continue;
       if (quiet < DEADLINE) cluster.idle();
       else if (resolve(cluster, name)) cluster.changedAt = Date.now();
       else return "KeysLost";
