@@ -1,7 +1,7 @@
 // The one rule for a node's signing keys: nothing removes the last copy of a CA or service-account key that is in use.
 // It reads the node for itself, so that it holds whatever a plan or a state file believes.
 import type { KeyObject } from "node:crypto";
-import { KubetrustError } from "../input/errors.ts";
+import { InputError, KubetrustError } from "../input/errors.ts";
 import { allOf } from "../trust/model.ts";
 import { keyId, privateKeysIn } from "../x509/key.ts";
 import { type NodeGraph, readNode } from "./discover.ts";
@@ -24,7 +24,19 @@ function signingKeyPaths(node: NodeGraph): string[] {
     ...node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []),
     // A CA whose certificate can't be read is no material, but its key is as precious.
     ...Object.values(AUTHORITY_FILES).map((stem) => `${node.certDir}/${stem}.key`),
-  ].map((path) => node.files.realPath(path));
+  ]
+    .filter((path) => isReadable(node.files, path))
+    .map((path) => node.files.realPath(path));
+}
+
+/** A key that is out of this run's reach, as root's are for another user, can't be replaced by it or count as a copy. */
+function isReadable(files: NodeFiles, path: string): boolean {
+  try {
+    return files.read(path) !== undefined;
+  } catch (error) {
+    if (error instanceof InputError) return false;
+    throw error;
+  }
 }
 
 function keysAt(files: NodeFiles, path: string): KeyObject[] {
@@ -33,6 +45,8 @@ function keysAt(files: NodeFiles, path: string): KeyObject[] {
 
 /** By key id, what each key is in use as: it signs here, or something here trusts what it has signed. */
 function keysInUse(node: NodeGraph): Map<string, string> {
+  // A trust store may pin a self-signed serving certificate, whose key is no CA's.
+  const leaves = new Set(allOf(node, "credential").map(({ certificate }) => certificate.keyId));
   return new Map([
     ...signingKeyPaths(node).flatMap((path) =>
       keysAt(node.files, path).map((key) => [keyId(key), `the signing key in ${path}`] as const),
@@ -41,7 +55,9 @@ function keysInUse(node: NodeGraph): Map<string, string> {
       keys.map((key) => [keyId(key), `a service-account key that ${location.path} holds`] as const),
     ),
     ...allOf(node, "bundle").flatMap(({ certificates, location }) =>
-      certificates.map((ca) => [ca.keyId, `the key of "${ca.subject}", which ${location.path} trusts`] as const),
+      certificates
+        .filter((ca) => !leaves.has(ca.keyId))
+        .map((ca) => [ca.keyId, `the key of "${ca.subject}", which ${location.path} trusts`] as const),
     ),
   ]);
 }

@@ -16,7 +16,7 @@ import { createNode, ok } from "../harness/lab.ts";
 import { newKey } from "../harness/pki.ts";
 import { PKI } from "./tree.ts";
 
-const stock = await createNode();
+const stock = await createNode({ kubelet: true });
 const INFO = { command: "test", reason: "test", keep: true, restarts: [] };
 const copiesOf = (node, key) => Object.entries(node.snapshot()).filter(([, text]) => text.includes(key.split("\n")[1]));
 
@@ -32,6 +32,20 @@ test("no write replaces or removes a signing key, even beside a CA file that can
   }
   assert.deepEqual(node.snapshot(), before);
   assert.ok(commit(new NodeFiles(node.root), [{ path: `${PKI}/apiserver.key`, content: undefined }], INFO));
+});
+
+test("a leaf gets a new key though a trust store pins it, or a signing key can't be read", async () => {
+  const node = stock.clone();
+  const [served, pins] = ["/var/lib/kubelet/pki/kubelet", `${PKI}/kubelets.crt`];
+  node.write(pins, node.read(`${served}.crt`) + node.read(`${PKI}/ca.crt`));
+  node.setFlags("kube-apiserver", { "kubelet-certificate-authority": pins });
+  await ok(node.kubetrust(["renew", "kubelet-serving"]));
+  assert.notEqual(node.read(`${served}.key`), stock.read(`${served}.key`));
+
+  fs.rmSync(node.path(`${PKI}/front-proxy-ca.key`));
+  fs.mkdirSync(node.path(`${PKI}/front-proxy-ca.key`));
+  await ok(node.kubetrust(["renew", "apiserver"]));
+  assert.notEqual(node.read(`${PKI}/apiserver.key`), stock.read(`${PKI}/apiserver.key`));
 });
 
 test("a rotation's state is not removed while it has the only copy of a key that is trusted", async () => {
