@@ -1,14 +1,13 @@
 // `repair ca-start`: the way out after a rotation, an extension or `init` ran under a clock that was ahead.
 import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
 import { editClusterInfo } from "../cluster/rotation/copies.ts";
-import { KubetrustError, messageOf } from "../input/errors.ts";
-import { changeNode } from "../node/apply.ts";
-import { type CaStartPlan, planCaStart, withEarlierStarts } from "../node/ca-start.ts";
+import { messageOf } from "../input/errors.ts";
+import { changeNode, withNode } from "../node/apply.ts";
+import { type CaStartPlan, planCaStart, updateRotation, withEarlierStarts } from "../node/ca-start.ts";
 import { type NodeGraph, rediscover } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { readBytes } from "../node/read-file.ts";
 import { authorityOf } from "../node/rotation/start.ts";
-import { readRotation } from "../node/rotation/state.ts";
 import { installedBetween } from "../trust/installed.ts";
 import { allOf, withMaterials } from "../trust/model.ts";
 import { afterSteps } from "../trust/plan.ts";
@@ -29,16 +28,13 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   const brought =
     source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<CaStartPlan> => {
-    if (readRotation(node.files)) {
-      throw new KubetrustError("a rotation is under way, and it would put the present certificates back", {
-        fix: "if a clock that was ahead made its new CA, go back with: kubetrust rotate-ca --abort",
-      });
-    }
     const named = names.length > 0 ? names.map((name) => authorityOf(node, name)) : allOf(node, "authority");
     return planCaStart(node, named, { brought, now: new Date() });
   };
   const files = new NodeFiles(flags.root);
-  const { node, plan, outcome } = await changeNode(files, flags, planner, changeOptionsOf("repair", flags));
+  const options = changeOptionsOf("repair", flags);
+  const { node, plan, outcome } = await changeNode(files, flags, planner, options);
+  if (!flags.dryRun) await withNode(files, options, async () => updateRotation(files, plan, new Date()));
   const now = new Date();
   const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));
   const warnings = [...plan.warnings, ...(plan.steps.length > 0 && node.apiServer ? [OTHER_COPIES] : [])];

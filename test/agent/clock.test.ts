@@ -156,6 +156,22 @@ describe("after a wrong clock", { concurrency: 2 }, () => {
     assert.equal(other.read(`${PKI}/ca.crt`), node.read(`${PKI}/ca.crt`));
   });
 
+  for (const [phase, way] of [
+    ["trust", "--abort"],
+    ["switch", "--resume"],
+  ]) {
+    test(`a rotation at ${phase} whose CAs are both from the future ends with the fix and ${way}`, async () => {
+      const node = stock.clone();
+      await ok(at(30 * DAY, node, "rotate-ca", "--yes"));
+      await ok(at(30 * DAY, node, "rotate-ca", "--yes", "--until", phase));
+      const key = pairOf(node, "ca")[1];
+      await ok(node.kubetrust(fixIn((await node.kubetrust(["rotate-ca", "--yes", way])).stderr)));
+      await ok(node.kubetrust(["rotate-ca", "--yes", way]));
+      assert.deepEqual([certificatesIn(node.read(`${PKI}/ca.crt`)).length, pairOf(node, "ca")[1]], [1, key]);
+      await assertValidNow(node);
+    });
+  }
+
   test("a CA that a rotation made in the past has ended, and the fix repairs that", async () => {
     const node = stock.clone();
     await ok(at(-3 * YEAR, node, "renew"));
