@@ -23,6 +23,7 @@ import {
   keyIdsOf,
   mergeChoices,
   nameAnchor,
+  otherAnchors,
   shortId,
 } from "../trust/rotation/anchors.ts";
 import { type Rotation, STANCES, type Stage, targetsOf } from "../trust/rotation/model.ts";
@@ -92,7 +93,7 @@ export function consequencesOf(
     rotation.compromised &&
       unnamed.length > 0 &&
       `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
-    ...anchorsOf(node)
+    ...otherAnchors(node, rotation)
       .filter((anchor) => isNamed(anchor.keyId, choices.dropCas))
       .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
   ];
@@ -131,6 +132,7 @@ function summaryOf({
   workersBehind = [],
 }: RunResult): string {
   const names = printable(targetsOf(rotation).join(", "));
+  if (!names) return "The rotation replaces nothing that this node holds.";
   if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
   if (stage !== "retire") return `Aborted: back on the old ${names}.`;
   if (workersBehind.length > 0)
@@ -189,6 +191,18 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
   const kept = besideSigners(node);
   printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
   for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+  reportUndropped(node, flags.dropCa);
+}
+
+/** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
+export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
+  for (const anchor of besideSigners(node).filter(({ keyId: id }) => isNamed(id, dropCas))) {
+    printNotice({
+      message: `${describeAnchor(anchor)} is still trusted: --drop-ca reaches only the trust stores that a rotation changes`,
+      fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
+    });
+    process.exitCode = 1;
+  }
 }
 
 export function showRotation(files: NodeFiles, flags: RotateFlags): void {

@@ -31,6 +31,7 @@ import {
   PURPOSES,
   report,
   reportNothingToResume,
+  reportUndropped,
 } from "./rotate-ca-output.ts";
 import { note, printResult, warn } from "./terminal.ts";
 
@@ -77,7 +78,9 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
     note(`[${stages.indexOf(stage) + 1}/${stages.length}] ${stage}: ${PURPOSES[stage]}`);
   const progress = (message: string): void => note(`      ${message}`);
   const shown: Shown = start;
-  report(await runRotation(files, state, { ...flags, ...choices, abort, shown, progress, onStage, offline }), flags);
+  const run = await runRotation(files, state, { ...flags, ...choices, abort, shown, progress, onStage, offline });
+  report(run, flags);
+  if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
 }
 
 /** Undefined if there is nothing to resume. */

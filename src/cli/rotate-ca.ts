@@ -53,7 +53,13 @@ export function define(command: Command): void {
     .option("--new-key <file>", "the key of --new-cert")
     .option("--allow-client-ca", "let --new-cert be a CA that vouches for a named serving certificate")
     .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
-    .addOption(keyIdOption("--drop-ca <key-id>", "another CA that retire drops too"))
+    .addOption(
+      keyIdOption("--drop-ca <key-id>", "another CA that retire drops too").conflicts([
+        "abort",
+        "extend",
+        "dropCrossSigned",
+      ]),
+    )
     .addOption(
       keyIdOption("--retire <key-id>", "the CA to retire where two are trusted, as after the state was lost").conflicts(
         [...MODES, "newCert", "newKey", "keyType"],

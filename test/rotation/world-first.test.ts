@@ -5,7 +5,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
 import { formatPrivateKey } from "../../src/x509/key.ts";
-import { createNode, ok, scratch, until } from "../harness/lab.ts";
+import { createNode, createWorker, ok, scratch, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import { certificateOf, certificatesIn, DAY, json, PKI, timeLeft, trustedBy, withFault } from "../node/tree.ts";
 import { assertStock, casIn, pinOf } from "./checks.ts";
@@ -181,6 +181,27 @@ test("another CA in a trust store is kept and listed, unless it has issued the o
   assert.match(done.stdout, /^Rotated/);
   assert.match(done.stderr, /still trusted.*"CN=people".*clients\.crt/);
   assert.equal(certificatesIn(node.read(`${PKI}/clients.crt`)).length, 2);
+});
+
+test("--drop-ca does not succeed while that CA is trusted outside the rotation", async () => {
+  const node = stock.clone();
+  const { certificate } = makeAuthority("other");
+  node.write(`${PKI}/etcd/ca.crt`, node.read(`${PKI}/etcd/ca.crt`) + certificate.pem);
+  const rotated = await rotate(node, "front-proxy-ca", "--drop-ca", certificate.keyId);
+  assert.equal(rotated.status, 1);
+  await refused(node, ["--resume", "--drop-ca", certificate.keyId], /"CN=other" .*etcd\/ca\.crt is still trusted/);
+  await ok(rotate(node, .../fix: kubetrust rotate-ca (--retire \w+)/.exec(rotated.stderr)[1].split(" ")));
+  assert.equal(node.read(`${PKI}/etcd/ca.crt`), stock.read(`${PKI}/etcd/ca.crt`));
+  await ok(rotate(node, "--resume", "--drop-ca", certificate.keyId));
+});
+
+test("a worker goes through a rotation that replaces nothing of its own", async () => {
+  const worker = await createWorker(stock);
+  worker.write("/root/public.json", await ok(rotate(await pausedAt("prepare", "sa"), "--export-public", "-")));
+  const before = worker.snapshot("/etc");
+  await ok(rotate(worker, "--offline", "--from", "public.json", "--until", "trust"));
+  assert.match(await ok(rotate(worker, "--offline", "--resume")), /^The rotation replaces nothing/);
+  assert.deepEqual(worker.snapshot("/etc"), before);
 });
 
 test("every file of service-account keys loses the old key", async () => {

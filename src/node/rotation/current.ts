@@ -38,7 +38,8 @@ export function situationOf(node: NodeGraph, state: RotationState | undefined): 
   if (!state)
     return marked ? { kind: "untracked", rotation: marked, cause: "its state is missing" } : { kind: "known", state };
   const { rotation, stage, completedAt } = state;
-  if (isUnreadable(node, rotation)) return { kind: "known", state };
+  // A worker has no part in a rotation that leaves the cluster CA alone, so none of its files can disagree.
+  if (targetsOf(rotation).length === 0 || isUnreadable(node, rotation)) return { kind: "known", state };
   const positions = positionsOf(node, rotation);
   const fits = positions.every((each) => fitsStage(each, stage, completedAt !== undefined));
   if (marked?.id === rotation.id || positions.some(trustsBoth)) {
