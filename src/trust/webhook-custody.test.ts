@@ -181,6 +181,31 @@ describe("a CA whose certificate was never in the serving Secret", () => {
     assert.equal(trusts(world, root), false);
   });
 
+  const hasCaAlready = {
+    "kubetrust's CA and no certificate": async () => Object.assign(await installed(), { secret: undefined }),
+    "kubetrust's CA and another Service's certificate": async () => {
+      const world = new World({ service: "other" });
+      world.targets = [];
+      await world.pass();
+      world.ask({});
+      return world;
+    },
+    "a foreign CA and a certificate that no pod mounts": () =>
+      Object.assign(new World(), {
+        caSecret: secret(pairAt("tls", makeAuthority("corporate"))),
+        secret: secret(pairAt("tls", serving(makeAuthority("unused"), "hook.ns.svc"))),
+      }),
+  };
+  for (const [name, make] of Object.entries(hasCaAlready)) {
+    test(`stays when the Secrets hold ${name}`, async () => {
+      const world = await make();
+      world.targets = [target("a", { service, caBundle: base64(root.certificate.pem) })];
+      assert.deepEqual([codes(await world.settle()), trusts(world, root), world.faults()], [["ca-kept"], true, []]);
+      world.ask({ dropForeignCas: true });
+      assert.deepEqual([codes(await world.settle()), trusts(world, root)], [[], false]);
+    });
+  }
+
   test("goes at the user's word", async () => {
     const world = await held();
     world.ask({ dropForeignCas: true });

@@ -8,7 +8,7 @@ import { missingFrom } from "./bundle.ts";
 import { authorityEnd, BACKDATING, dueAt } from "./lifetime.ts";
 import { isOwnCa } from "./webhook-authority.ts";
 import { isIssuedBy, newCa, newLeaf, outlasts, renewLeaf } from "./webhook-issuing.ts";
-import { anchorOf, isSuperseded, type Presented, relianceOf, stillNeeded } from "./webhook-retiring.ts";
+import { anchorOf, isSuperseded, type Presented, relianceOf, stillNeeded, unreplacedCa } from "./webhook-retiring.ts";
 import { caBundleOf, type KeyPair, type Reading, trustAnchor, type WebhookCa } from "./webhook-secrets.ts";
 import type { WebhookSettings } from "./webhook-settings.ts";
 import type { Target } from "./webhook-targets.ts";
@@ -107,10 +107,11 @@ async function decide(state: WebhookState, context: Context, now: Date): Promise
   const anchor = found?.equals(trustAnchor(ca)) ? undefined : found;
   const caBundle = caBundleOf(ca);
   const stale = staleTargets(state, caBundle);
+  const untouched = state.injected === undefined ? stale : [];
   const inUse =
     anchor && missingFrom(ca.retiring, [anchor]).length > 0
       ? anchor
-      : relianceOf(ca, state.injected === undefined ? stale : [], context.presented(now), now);
+      : (relianceOf(ca, untouched, context.presented(now), now) ?? unreplacedCa(ca, untouched, leaf, now));
   if (inUse) {
     const reason = "keep trusting the CA of the certificate in use";
     return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, inUse], progress: undefined }, reason };

@@ -21,6 +21,7 @@ import { keptCaWarning, type Presented } from "./webhook-retiring.ts";
 import {
   authoritiesIn,
   certificatesIn,
+  foreignCaSecretOf,
   formatCaSecret,
   formatServingSecret,
   type KeyPair,
@@ -230,7 +231,7 @@ function stateOf(
   targets: readonly Target[],
   knownAuthorities: Context["knownAuthorities"],
 ): WebhookState {
-  if (!leaf.value && ca.value?.isForeign) {
+  if (ca.value?.isForeign && (!leaf.value || foreignCaSecretOf(secret) === undefined)) {
     // The state was lost with the certificate, or there never was one. A server may rely on anything that is trusted.
     const retiring = missingFrom([trustAnchor(ca.value)], knownAuthorities());
     return { ca: { value: { ...ca.value, retiring, progress: undefined } }, leaf, leafBundle: undefined, targets };

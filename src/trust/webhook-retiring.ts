@@ -1,10 +1,11 @@
 // When a former CA may leave the caBundles. The passing of time proves that only for a certificate that kubetrust replaced.
 import type { Certificate } from "../x509/certificate.ts";
+import { coversHost } from "../x509/names.ts";
 import { verifyChain } from "../x509/verify.ts";
 import { missingFrom } from "./bundle.ts";
 import type { Finding } from "./findings.ts";
 import { isOwnCa } from "./webhook-authority.ts";
-import { certificatesIn, trustAnchor, type WebhookCa } from "./webhook-secrets.ts";
+import { certificatesIn, type KeyPair, trustAnchor, type WebhookCa } from "./webhook-secrets.ts";
 import { serviceKey, type WebhookSettings } from "./webhook-settings.ts";
 import type { Target } from "./webhook-targets.ts";
 
@@ -63,12 +64,32 @@ export function relianceOf(
 ): Certificate | undefined {
   const others = outside(ca, presented, now).filter((each) => !anchorOf(each, ca.retiring, now));
   if (others.length === 0) return undefined;
-  const trusted = targets.flatMap(({ caBundle }) => {
+  const trusted = trustedBy(targets, ca);
+  return others.map((each) => anchorOf(each, trusted, now)).find((anchor) => anchor !== undefined);
+}
+
+/**
+ * A CA that these targets are about to lose, although the stored certificate has never served them. If calls through
+ * them work, the server has a certificate from somewhere else.
+ */
+export function unreplacedCa(
+  ca: WebhookCa,
+  targets: readonly Target[],
+  leaf: KeyPair | undefined,
+  now: Date,
+): Certificate | undefined {
+  const unserved = targets.filter(({ host }) => !coversHost(leaf?.certificate.sans ?? [], host));
+  return missingFrom([trustAnchor(ca), ...ca.retiring], trustedBy(unserved, ca)).find(
+    ({ notAfter }) => notAfter >= now,
+  );
+}
+
+function trustedBy(targets: readonly Target[], ca: WebhookCa): Certificate[] {
+  return targets.flatMap(({ caBundle }) => {
     const bundle = certificatesIn(caBundle);
     // Beside the stored CA, another of kubetrust's is one that a rotation has just dropped.
     return bundle.some((each) => each.equals(trustAnchor(ca))) ? bundle.filter((each) => !isOwnCa(each)) : bundle;
   });
-  return others.map((each) => anchorOf(each, trusted, now)).find((anchor) => anchor !== undefined);
 }
 
 export function keptCaWarning({ subject: name }: Certificate, settings: WebhookSettings): Finding {
