@@ -443,6 +443,29 @@ test("a certificate is not stored once the CA or a target that its plan read has
   assert.ok((await pass(racing)).leaf.certificate.isSignedBy(corporate.certificate));
 });
 
+test("a rotation goes on past a target that may only be listed, and past a refused webhook beside its own", async () => {
+  const lab = await setUp("listed");
+  const { service } = lab;
+  const caBundle = base64(makeAuthority("Theirs").certificate.pem);
+  await lab.create(
+    configuration("Mutating", "listed", "nowhere", [{ service }]),
+    configuration("Validating", "listed", "nowhere", [{ service }, { service, caBundle }]),
+  );
+  const settings = webhookSettings({ namespace: "listed", service: "hook", grace: 1000 });
+  const refuseTarget = (target) =>
+    target.caBundle === caBundle ? { code: "theirs", message: "", fix: "" } : undefined;
+  const pass = async (own = client) => reconcileWebhook(own, settings, { targets: await lab.targets(), refuseTarget });
+  await pass();
+  await deleteSecret(client, { namespace: "listed", name: CA });
+  const { next } = await pass();
+  await until(() => Date.now() > next, "the wait to end");
+  const narrow = intercepted(({ path }) => {
+    if (path.includes("mutatingwebhookconfigurations/")) throw new ApiError("forbidden", 403);
+  });
+  const { ca, leaf } = await pass(narrow);
+  assert.ok(leaf.certificate.isSignedBy(ca.certificate));
+});
+
 test("a wrong clock issues nothing, and what one did issue is repaired", async (t) => {
   const lab = await setUp("clock");
   await lab.create(configuration("Validating", "clock", "clock", [{ service: lab.service }]));

@@ -148,6 +148,9 @@ export function describeClaim({ metadata }: ApiObject): string {
 
 const versionOf = (object: ApiObject | undefined): string | undefined => object?.metadata.resourceVersion;
 
+const resourceOf = (target: Target | undefined): Resource | undefined =>
+  TARGET_RESOURCES.find(({ kind }) => kind === target?.kind);
+
 const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
 
 function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
@@ -251,9 +254,15 @@ class Reconciliation {
     const changed: Target[] = [];
     for (const key of byObject(targets).keys()) {
       const [first] = this.#targets.get(key) ?? [];
-      const resource = TARGET_RESOURCES.find(({ kind }) => kind === first?.kind);
+      const resource = resourceOf(first);
       if (!first || !resource) continue;
-      const current = this.#retarget(first, await this.#client.get(resource, { name: first.name }));
+      const object = await this.#client.get(resource, { name: first.name }).catch((error: unknown) => {
+        // A renewer may only list a target that was added after its rights were given. Its list then has to do.
+        if (error instanceof ApiError && error.status === 403) return null;
+        throw error;
+      });
+      if (object === null || versionOf(object) === first.resourceVersion) continue;
+      const current = this.#retarget(first, object);
       this.#targets.set(key, current);
       changed.push(...current.filter(({ caBundle }) => caBundle !== move.caBundle));
     }
@@ -283,7 +292,7 @@ class Reconciliation {
   async #inject(key: string, { targets, caBundle }: Extract<Move, { action: "inject" }>): Promise<void> {
     this.#options.signal?.throwIfAborted();
     const [first] = this.#targets.get(key) ?? [];
-    const resource = TARGET_RESOURCES.find(({ kind }) => kind === first?.kind);
+    const resource = resourceOf(first);
     if (!first || !resource) return;
     const own = targets.filter((target) => objectOf(target) === key);
     const ref = { name: first.name };
