@@ -5,6 +5,7 @@ import { type Additions, type Appended, appendToBundle, requireClientCaAllowed }
 import type { Notice } from "../trust/plan.ts";
 import { formatCertificates } from "../x509/certificate.ts";
 import { privateKeysIn } from "../x509/key.ts";
+import { textAroundPem } from "../x509/pem.ts";
 import { type ApiClient, isConflict } from "./client.ts";
 import type { ApiObject } from "./resources.ts";
 import { contentsOf, type Reference, resourceOf } from "./sources.ts";
@@ -56,6 +57,12 @@ function planObjectAppend(
   const where = `${reference.kind}:${reference.namespace}/${reference.name}`;
   const path = `${where}:${key}`;
   const appended = appendToBundle(contents.get(key), path, additions);
+  // The certificates may be part of a configuration, and an object has no backup.
+  if (appended.changed && /^\s*[^\s#]/m.test(textAroundPem(contents.get(key) ?? ""))) {
+    throw new InputError(`${path} holds other text beside its certificates, which a bundle would lose`, {
+      fix: `name another key, such as ${where}:ca-bundle.crt; or, if that text is only comments, start each line of it with #`,
+    });
+  }
 
   // A certificate beside its own key is an identity, and what follows it is read as its chain.
   const stored = [...appended.certificates, ...appended.dropped].filter((each) => !appended.added.includes(each));

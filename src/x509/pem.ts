@@ -68,12 +68,17 @@ const OTHER_FORMS: readonly (readonly [pattern: RegExp, what: string, fix: strin
   ],
 ];
 
-/** Go passes over all that stands between PEM blocks. This refuses input where that is more than comments. */
-export function requireOnlyPem(input: string | Uint8Array, source: string): void {
+/** The input with its PEM blocks blanked out, so that the rest keeps its line numbers. */
+export function textAroundPem(input: string | Uint8Array): string {
   const text = typeof input === "string" ? input : decodeText(input);
-  const around = text.replace(/-----BEGIN ([A-Z0-9 ]{1,40})-----.*?-----END \1-----/gs, (block) =>
+  return text.replace(/-----BEGIN ([A-Z0-9 ]{1,40})-----.*?-----END \1-----/gs, (block) =>
     block.replace(/[^\n]+/g, ""),
   );
+}
+
+/** Go passes over all that stands between PEM blocks. This refuses input where that is more than comments. */
+export function requireOnlyPem(input: string | Uint8Array, source: string): void {
+  const around = textAroundPem(input);
   for (const [pattern, what, fix] of OTHER_FORMS) {
     const index = around.search(pattern);
     if (index < 0) continue;

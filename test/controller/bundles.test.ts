@@ -305,7 +305,7 @@ describe("bundle --into an object", () => {
     assert.deepEqual((await lab.configMap("new")).data, { "roots.pem": pem(a, b) });
     await client.apply(CONFIG_MAPS, {
       metadata: { namespace: "into", name: "binary" },
-      binaryData: { cas: btoa(pem(a)) },
+      binaryData: { cas: btoa(`# A comment may go.\n${pem(a)}`) },
     });
     await ok(add(pem(b), "configmap:into/binary"));
     assert.deepEqual((await lab.configMap("binary")).binaryData, { cas: btoa(pem(a, b)) });
@@ -317,12 +317,14 @@ describe("bundle --into an object", () => {
   test("a private key, its certificate and other data are refused", async () => {
     const lab = await inNamespace(client, "into-refused");
     const both = pem(a) + formatPrivateKey(a.key);
-    const before = await lab.putSecret("s", { ...old.data, both, password: "x", "client-ca-file": pem(next.root) });
+    const others = { password: "x", "config.toml": `token = "x"\nca = """\n${pem(a)}"""\n` };
+    const before = await lab.putSecret("s", { ...old.data, ...others, both, "client-ca-file": pem(next.root) });
     const causes = {
       "tls.key": /PRIVATE KEY" block/,
       both: /PRIVATE KEY" block/,
       "tls.crt": /private key in tls.key/,
       password: /no PEM/,
+      "config.toml": /other text beside its certificates/,
       "client-ca-file": /--allow-client-ca/,
     };
     for (const [key, cause] of Object.entries(causes)) {
