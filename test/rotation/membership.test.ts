@@ -261,6 +261,23 @@ for (const name of ["cp2", "worker1"]) {
   });
 }
 
+test("the last message names the nodes that were given up, and the control-plane nodes that left", async () => {
+  start(2, 2, { until: "trust" });
+  await cluster.reaches("one", "Paused");
+  cluster.remove(cluster.node("cp2"));
+  cluster.kill(Object.assign(cluster.node("worker2"), { isGivenUp: true }));
+  cluster.patch("one", { until: null, ignore: ["worker2", "legacy-tokens"] });
+  assert.match((await cluster.reaches("one", "Rotated")).message, /^every other node .* old keys: cp2, worker2$/);
+});
+
+test("a deadline that the schema allows and that is too long holds a rotation, and says so", async () => {
+  start(1, 0, { progressDeadline: "999y" });
+  await cluster.until(() => cluster.status("one").state === "Held", MINUTE);
+  assert.match(cluster.status("one").message, /999y is longer than the limit/);
+  cluster.patch("one", { progressDeadline: "99y" });
+  await cluster.reaches("one", "Rotated");
+});
+
 test("a node that waits for a good reason is not taken for dead, until it dies", async () => {
   const [first] = start(1, 0, { settle: "24h" });
   await cluster.runFor(HOUR);

@@ -19,7 +19,7 @@ import { CONFIG_MAPS, type ConfigMap, type ObjectRef, SECRETS, type Secret } fro
 const MANAGER = "kube-controller-manager";
 const CLUSTER_INFO = { namespace: "kube-public", name: "cluster-info" };
 const ROOT_CA = { namespace: "kube-system", name: "kube-root-ca.crt" };
-const AUTHENTICATION = { namespace: "kube-system", name: "extension-apiserver-authentication" };
+export const AUTHENTICATION: ObjectRef = { namespace: "kube-system", name: "extension-apiserver-authentication" };
 const AUTHENTICATION_KEYS: Readonly<Record<string, string>> = {
   ca: "client-ca-file",
   "front-proxy-ca": "requestheader-client-ca-file",

@@ -26,6 +26,8 @@ export interface Reporter extends Participation {
 export interface Reading {
   readonly members: readonly Reporter[];
   readonly departed: readonly Member[];
+  /** The Nodes in `spec.ignore` that would have had a part. */
+  readonly givenUp: readonly string[];
   readonly offer: string | undefined;
   readonly offeredBy: string | undefined;
   readonly signedProgress: boolean;
@@ -57,8 +59,14 @@ export async function readReports(
   const reportOf = new Map(ours.map((each) => [each.metadata.name, each.report]));
   const present = nodes.map((node) => node.metadata).filter(({ name }) => !ignored.has(name));
   const takesPart = ({ controlPlane }: Member): boolean => controlPlane || involvesWorkers(rotation);
+  const givenUp = nodes
+    .filter((node) => ignored.has(node.metadata.name))
+    .map((node): Member => ({ name: node.metadata.name, controlPlane: isControlPlane(node.metadata) }))
+    .filter(takesPart)
+    .map(({ name }) => name);
   // Only the controller writes a status, and this one never gives a stage without the mark.
-  if (before?.stage && !before.signedProgress) return readUnsigned(rotation, present, reportOf, takesPart);
+  if (before?.stage && !before.signedProgress)
+    return { ...readUnsigned(rotation, present, reportOf, takesPart), givenUp };
 
   const anchors = before?.offer ? [] : await clusterKeys();
   const { offer, offeredBy } = before?.offer ? before : await firstOffer(rotation, present, reportOf, anchors);
@@ -102,7 +110,7 @@ export async function readReports(
     const { isSigned, status } = await check({ name, uid: stringAt(unverified(report.progress), "uid") }, report);
     if (isSigned) departed.push({ name, controlPlane: true, status });
   }
-  return { members: members.filter(takesPart), departed, offer, offeredBy, signedProgress: true };
+  return { members: members.filter(takesPart), departed, givenUp, offer, offeredBy, signedProgress: true };
 }
 
 /** A Node that has registered again has lost its label, and whoever may patch it can take that away. */
@@ -153,7 +161,7 @@ function readUnsigned(
   nodes: readonly Metadata[],
   reportOf: ReadonlyMap<string, Report>,
   takesPart: (member: Member) => boolean,
-): Reading {
+): Omit<Reading, "givenUp"> {
   const before = rotation.status;
   const members = nodes.map((node): Reporter => {
     const report = reportOf.get(node.name);

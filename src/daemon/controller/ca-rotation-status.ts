@@ -8,7 +8,7 @@ import { isWayBack } from "../../trust/rotation/gate.ts";
 import { STANCES } from "../../trust/rotation/model.ts";
 import { type Progress, planProgress } from "../../trust/rotation/progress.ts";
 import type { Reading, Reporter } from "./ca-rotation-reports.ts";
-import type { Condition } from "./declared.ts";
+import { type Condition, describeFault } from "./declared.ts";
 
 export interface Assessment {
   readonly status: { readonly [Field in keyof RotationStatus]?: RotationStatus[Field] | undefined } & Pick<
@@ -48,6 +48,11 @@ export function queuedBehind({ metadata }: CARotation): Assessment {
   return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
 }
 
+/** For a spec that can't be read, or a right that the controller lacks. The last assignment stands. */
+export function unassessed(fault: unknown): Assessment {
+  return { status: { state: "Held" }, reason: "CannotAssess", message: describeFault(fault) };
+}
+
 export function assess(rotation: CARotation, reading: Reading, now: Date): Assessment {
   const { metadata, spec, status: before } = rotation;
   const { members, departed, offer, offeredBy, signedProgress } = reading;
@@ -64,7 +69,7 @@ export function assess(rotation: CARotation, reading: Reading, now: Date): Asses
   const request = asker?.report?.request;
   const sealedBy = request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
   const needsKeys = offer && asker?.status && !asker.status.stage && !sealedBy && (request || asker.problem);
-  const present = (needsKeys && keysVerdict(asker, reading, request)) || verdictOf(progress, members);
+  const present = (needsKeys && keysVerdict(asker, reading, request)) || verdictOf(progress, reading);
 
   const standing = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
   const progressDigest = digestOf(standing.join()).slice(0, 16);
@@ -123,7 +128,7 @@ function keysVerdict(
   return { state: "Held", reason: "KeysLost", message, nodes };
 }
 
-function verdictOf({ state, stage, awaited, lost }: Progress, members: readonly Reporter[]): Verdict {
+function verdictOf({ state, stage, awaited, lost }: Progress, { members, departed, givenUp }: Reading): Verdict {
   const settled = (reason: "Paused" | "Rotated" | "Aborted", message: string): Verdict => ({
     state: reason,
     reason,
@@ -132,9 +137,14 @@ function verdictOf({ state, stage, awaited, lost }: Progress, members: readonly 
   });
   if (state === "paused") return settled("Paused", `every node has completed ${stage}; change spec.until to go on`);
   if (state === "ended") {
+    const left = departed.filter(({ status }) => status?.stage !== stage || !status.complete);
+    const unseen = [...left.map(({ name }) => name), ...givenUp].sort();
+    const every = `every ${lost.length + unseen.length > 0 ? "other " : ""}node`;
+    const remark = (keys: string): string =>
+      unseen.length > 0 ? `; these were given up or have left, and may still trust the ${keys}: ${listed(unseen)}` : "";
     return stage === "retire"
-      ? settled("Rotated", "every node has retired the old keys")
-      : settled("Aborted", `every ${lost.length > 0 ? "other " : ""}node is back on the old keys`);
+      ? settled("Rotated", `${every} has retired the old keys${remark("old keys")}`)
+      : settled("Aborted", `${every} is back on the old keys${remark("new keys")}`);
   }
   const names = new Set(awaited);
   const waited = members.filter(({ name }) => names.has(name));

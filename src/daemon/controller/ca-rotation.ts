@@ -1,8 +1,9 @@
 // Drives CARotations. The controller holds no key: it reads the nodes' reports, and says whose turn it is.
 import type { KeyObject } from "node:crypto";
-import { isConflict } from "../../cluster/client.ts";
+import { ApiError, isConflict } from "../../cluster/client.ts";
 import { keyOf } from "../../cluster/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../cluster/resources.ts";
+import { AUTHENTICATION } from "../../cluster/rotation/copies.ts";
 import { isControlPlane, NODES } from "../../cluster/rotation/peers.ts";
 import {
   activeRotation,
@@ -14,16 +15,15 @@ import {
   type RotationStatus,
 } from "../../cluster/rotation/resources.ts";
 import { SECOND } from "../../input/duration.ts";
+import { InputError } from "../../input/errors.ts";
 import { parseCertificates } from "../../x509/certificate.ts";
 import { readReports } from "./ca-rotation-reports.ts";
-import { type Assessment, assess, conditionsOf, queuedBehind } from "./ca-rotation-status.ts";
+import { type Assessment, assess, conditionsOf, queuedBehind, unassessed } from "./ca-rotation-status.ts";
 import { Declarations, type Declared } from "./declared.ts";
 import type { Context, Reconciler, Work } from "./reconciler.ts";
 
 type Stored = Declared<CARotation["spec"], Omit<RotationStatus, "conditions">>;
 
-/** API servers publish their client CAs here. */
-const AUTHENTICATION = { namespace: "kube-system", name: "extension-apiserver-authentication" };
 /** No watch tells when a deadline has passed. */
 const DEADLINE_CHECK = 15 * SECOND;
 /** Every agent hears each change of status, so reports are gathered for this many milliseconds a node. */
@@ -77,13 +77,20 @@ function start(context: Context): Work {
     const rotation = rotations.get(key);
     if (!rotation || isOver(rotation)) return undefined;
     const active = activeRotation(unfinished()) ?? rotation;
-    const assessment = active === rotation ? await assessActive(rotation) : queuedBehind(active);
-    const { status, reason, message } = assessment;
     const { generation } = rotation.metadata;
+    let [assessment, observedGeneration] = [queuedBehind(active), generation];
+    try {
+      if (active === rotation) assessment = await assessActive(rotation);
+    } catch (error) {
+      if (!(error instanceof InputError || (error instanceof ApiError && error.status === 403))) throw error;
+      // Agents follow an assignment only while it is of the present spec, which this one may not be.
+      [assessment, observedGeneration] = [unassessed(error), rotation.status?.observedGeneration];
+    }
+    const { status, reason, message } = assessment;
     const before = rotation.status?.conditions ?? [];
     const fields = {
       ...status,
-      observedGeneration: generation,
+      observedGeneration,
       conditions: conditionsOf(assessment, generation, before),
     };
     try {

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
-import { ApiError, isConflict, type PatchOperation } from "../../cluster/client.ts";
+import { ApiError, isConflict, type PatchOperation, unchangedSince } from "../../cluster/client.ts";
 import { type Informer, keyOf } from "../../cluster/informer.ts";
 import { type ApiObject, type Resource, resource } from "../../cluster/resources.ts";
 import { formatTime, SECOND } from "../../input/duration.ts";
@@ -156,7 +156,7 @@ export class Declarations<T extends Declared> {
       { op: "test", path: "/metadata/uid", value: uid },
       { op: "add", path: "/status", value: status },
     ];
-    if (ifUnchanged) operations.push({ op: "replace", path: "/metadata/resourceVersion", value: resourceVersion });
+    if (ifUnchanged) operations.push(unchangedSince(resourceVersion));
     const { client } = this.#context;
     const kind = this.informer.resource;
     try {
