@@ -5,7 +5,7 @@ import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
 import { editClusterInfo } from "../cluster/rotation/copies.ts";
 import { InputError, KubetrustError, messageOf } from "../input/errors.ts";
 import { shellQuote } from "../input/text.ts";
-import { changeNode } from "../node/apply.ts";
+import { changeNode, withNode } from "../node/apply.ts";
 import { discoverNode, type NodeGraph, rediscover } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { causeOf, readBytes } from "../node/read-file.ts";
@@ -13,10 +13,11 @@ import { currentRotation, requireSameTrust } from "../node/rotation/current.ts";
 import { formatHandover } from "../node/rotation/format.ts";
 import { planChainDrop } from "../node/rotation/plan.ts";
 import { authorityOf, parseTargets } from "../node/rotation/start.ts";
-import type { RotationState } from "../node/rotation/state.ts";
+import { followReissue, type RotationState } from "../node/rotation/state.ts";
 import { factsOf } from "../node/status.ts";
 import { describeEnd, endNotice } from "../trust/clock.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
+import type { Authority } from "../trust/model.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../trust/rotation/extension.ts";
 import { isWayBack } from "../trust/rotation/gate.ts";
@@ -32,12 +33,20 @@ function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState |
   return currentRotation(files, { certDir, dryRun: true });
 }
 
-function requireNoRotation(files: NodeFiles, flags: RotateFlags): void {
-  const state = rotationOf(files, flags);
+function requireNoRotation(state: RotationState | undefined): void {
   if (!state) return;
   throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
     fix: "finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort",
   });
+}
+
+/** Once a CA that signs has ended, a rotation may have no way forward or back until that is extended. */
+function hasEnded(authority: Authority, state: RotationState | undefined): boolean {
+  // An interrupted extension leaves the earlier certificate in the state.
+  const recorded = (state?.rotation.authorities ?? [])
+    .flatMap(({ old, next }) => [old, next])
+    .filter(({ certificate }) => certificate.keyId === authority.certificate.keyId);
+  return [authority, ...recorded].some((each) => authorityEnd(each) <= new Date());
 }
 
 /** Asks about a plan. Returns a planner that refuses a node whose CAs are no longer those that the user was asked about. */
@@ -71,14 +80,12 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const brought =
     source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
-    requireNoRotation(files, flags);
+    const state = rotationOf(files, flags);
     const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);
     const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
-    return planExtension(
-      node,
-      names.map((name) => authorityOf(node, name)),
-      { validity: flags.validity, brought, now: new Date() },
-    );
+    const named = names.map((name) => authorityOf(node, name));
+    if (!named.some((each) => hasEnded(each, state))) requireNoRotation(state);
+    return planExtension(node, named, { validity: flags.validity, brought, now: new Date() });
   };
   const discovery = discoveryOf(files, flags);
   const ask = (shown: ExtensionPlan): Promise<void> => {
@@ -87,7 +94,12 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     return confirm("Extend?");
   };
   const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
-  const { node, plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("extend", flags));
+  const options = changeOptionsOf("extend", flags);
+  const { node, plan, outcome } = await changeNode(files, discovery, approved, options);
+  if (!flags.dryRun && rotationOf(files, flags)) {
+    await withNode(files, options, async () => followReissue(files, plan.extended));
+    warn("a rotation is still under way", "go on with: kubetrust rotate-ca --resume");
+  }
   const rows = plan.extended.map((each) => [
     each.name,
     formatDate(authorityEnd(authorityOf(node, each.name))),
@@ -116,7 +128,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
 
 export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<void> {
   const planner = (node: NodeGraph): Plan => {
-    requireNoRotation(files, flags);
+    requireNoRotation(rotationOf(files, flags));
     return planChainDrop(node);
   };
   const discovery = { certDir: flags.certDir };

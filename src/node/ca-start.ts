@@ -5,14 +5,11 @@ import { selfSign } from "../trust/issuing.ts";
 import { type Authority, allOf, type Credential, type Material, withMaterials } from "../trust/model.ts";
 import { type FileWrite, type Plan, restartsFor } from "../trust/plan.ts";
 import { lifetimeInDoubt, planRenewal, type RenewalPlan } from "../trust/renewal.ts";
-import type { Generation } from "../trust/rotation/model.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../x509/certificate.ts";
 import { detailsOf } from "../x509/details.ts";
 import { identityOf } from "../x509/identity.ts";
 import { timeFault } from "../x509/verify.ts";
 import type { NodeGraph } from "./discover.ts";
-import type { NodeFiles } from "./files.ts";
-import { readRotation, saveRotation } from "./rotation/state.ts";
 import { SIGNER } from "./signing-duration.ts";
 
 export interface CaStartRequest {
@@ -71,23 +68,6 @@ export async function planCaStart(
     authorities,
     warnings: renewal?.warnings ?? [],
   };
-}
-
-/** A rotation that is under way takes the repaired certificates, or it would put its own back. Needs the lock. */
-export function updateRotation(files: NodeFiles, { authorities }: CaStartPlan, now: Date): void {
-  const state = readRotation(files);
-  if (!state) return;
-  const valid = authorities.flatMap(({ certificate, chain }) => [certificate, ...chain]);
-  const repaired = (generation: Generation): Generation => {
-    const [certificate = generation.certificate] = withEarlierStarts([generation.certificate], valid, now);
-    return { ...generation, certificate, chain: withEarlierStarts(generation.chain, valid, now) };
-  };
-  const successions = state.rotation.authorities.map(({ name, old, next }) => ({
-    name,
-    old: repaired(old),
-    next: repaired(next),
-  }));
-  saveRotation(files, { ...state, rotation: { ...state.rotation, authorities: successions } });
 }
 
 /** `certificates`, with each one that is not valid yet replaced by a valid certificate of the same CA. */

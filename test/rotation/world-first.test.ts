@@ -250,6 +250,20 @@ test("a clock before the present CA's start is refused, and so is going on to a 
   assertStock(node, stock);
 });
 
+test("a rotation whose old and new CAs have both ended goes on after --extend", async () => {
+  const node = stock.clone();
+  const at = (days, ...args) =>
+    node.kubetrust(["rotate-ca", "--yes", ...args], withFault({ LAB_CLOCK: String(days * DAY) }));
+  await ok(at(3640, "--validity", "1d", "--until", "switch"));
+  const key = node.read(`${PKI}/ca.key`);
+  assert.match((await at(3640, "--extend")).stderr, /error: rotation \S+ is under way/);
+  assert.match((await at(3660, "--resume")).stderr, /fix: .*kubetrust rotate-ca ca --extend/);
+  await ok(at(3660, "ca", "--extend"));
+  assert.match(await ok(at(3660, "--resume")), /^Rotated ca/);
+  assert.deepEqual([casIn(node).length, node.read(`${PKI}/ca.key`)], [1, key]);
+  for (const name of ["ca", "apiserver", "admin.conf"]) assert.ok(timeLeft(node, name) > 4000 * DAY, name);
+});
+
 test("after an interrupted abort, a command that asks for new keys fails and says why", async () => {
   const node = await pausedAt("switch");
   const killed = await node.kubetrust(["rotate-ca", "--yes", "--abort"], withFault({ LAB_FAULT: "rename:2" }));

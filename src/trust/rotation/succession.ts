@@ -10,7 +10,7 @@ import { verifyChain } from "../../x509/verify.ts";
 import { requireSoundClock } from "../clock.ts";
 import { issue, selfSign } from "../issuing.ts";
 import { authorityEnd } from "../lifetime.ts";
-import type { Authority, TrustGraph } from "../model.ts";
+import { type Authority, find, type TrustGraph } from "../model.ts";
 import { type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
 import { trustedBy } from "./position.ts";
 
@@ -53,8 +53,10 @@ export function requireUsableDates(graph: TrustGraph, { authorities }: Rotation,
   const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
   const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
   if (!ended || STANCES[stage].signer !== "next" || !isUsed) return;
+  const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
+  const extension = signs ? `give the CA a later end with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
   throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {
-    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, go back with: kubetrust rotate-ca --abort`,
+    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort`,
   });
 }
 
