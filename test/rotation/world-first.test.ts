@@ -195,6 +195,17 @@ test("--drop-ca does not succeed while that CA is trusted outside the rotation",
   await ok(rotate(node, "--resume", "--drop-ca", certificate.keyId));
 });
 
+test("--retire never lets in the clients of the CA that it is to retire", async () => {
+  const node = stock.clone();
+  const { certificate } = makeAuthority("leaked");
+  node.write(`${PKI}/clients.crt`, node.read(`${PKI}/ca.crt`));
+  node.setFlags("kube-apiserver", { "client-ca-file": `${PKI}/clients.crt` });
+  node.write(`${PKI}/ca.crt`, node.read(`${PKI}/ca.crt`) + certificate.pem);
+  const { stderr } = await refused(node, ["--retire", certificate.keyId], /clients\.crt would let its clients in/);
+  await ok(rotate(node, .../fix: .*kubetrust rotate-ca (.*)/.exec(stderr)[1].split(" ")));
+  assert.equal(casIn(node).length, 1);
+});
+
 test("a worker goes through a rotation that replaces nothing of its own", async () => {
   const worker = await createWorker(stock);
   worker.write("/root/public.json", await ok(rotate(await pausedAt("prepare", "sa"), "--export-public", "-")));

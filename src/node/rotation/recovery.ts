@@ -7,6 +7,7 @@ import { type Anchor, anchorsOf, isNamed, keyIdsOf, nameAnchor, shortId } from "
 import { type Generation, holds, type Rotation, type Succession, targetsOf } from "../../trust/rotation/model.ts";
 import { fitsStage, positionsOf, STAGE_AT } from "../../trust/rotation/position.ts";
 import { keyId, privateKeysIn } from "../../x509/key.ts";
+import { clientTrustOf } from "../client-trust.ts";
 import type { NodeGraph } from "../discover.ts";
 import { backupFolder, backupIds } from "../journal.ts";
 import { ROTATION_STATE, statePath } from "../state.ts";
@@ -185,7 +186,26 @@ export function planRetirement(
       fix: untracked ? lostTrackFix(node) : "retire one CA at a time",
     });
   }
+  if (!untracked && stage === "switch") requireNoNewClients(node, rotation);
   return { abort, state: { ...stateOf(node, rotation), stage, recovered: true } };
+}
+
+/** `switch` puts both CAs in every trust store. One that is to be retired must not gain clients by that. */
+function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
+  for (const { name, old, next } of authorities) {
+    const store = clientTrustOf(node).find(
+      ({ bundle }) => holds(bundle.certificates, next) && !holds(bundle.certificates, old),
+    );
+    if (!store) continue;
+    const { certificate } = old;
+    const anchor = nameAnchor({ keyId: certificate.keyId, certificate });
+    throw new KubetrustError(
+      `cannot retire ${anchor} this way: meanwhile, ${store.bundle.location.path} would let its clients in`,
+      {
+        fix: `drop it in a rotation: kubetrust rotate-ca ${name} --drop-ca ${shortId(certificate.keyId)}`,
+      },
+    );
+  }
 }
 
 function lostTrackFix(node: NodeGraph): string {
