@@ -12,7 +12,8 @@ const PATIENCE = 20 * SECOND;
 
 /**
  * Runs `use` as the node's administrator, or on a worker as its kubelet. It must be safe to repeat: it is run again
- * after a conflict, and while an API server that has just restarted is not yet behind its load balancer.
+ * after a conflict, while an API server that has just restarted is not yet behind its load balancer, and after a refusal,
+ * since each API server learns of a new Role or binding in its own time.
  */
 export async function withApi<T>(
   node: NodeGraph,
@@ -27,7 +28,7 @@ export async function withApi<T>(
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
       const stronger = graph.clients.filter(({ name }) => name === "super-admin.conf");
-      const passes = isConflict(error) || (error.status ?? 500) >= 500;
+      const passes = isConflict(error) || error.status === 403 || (error.status ?? 500) >= 500;
       if (error.status === 403 && graph === node && role === "administrator" && stronger.length > 0)
         graph = { ...node, clients: stronger };
       else if (passes && performance.now() - start < PATIENCE) await sleep(SECOND / 2);
