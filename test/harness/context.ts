@@ -1,6 +1,6 @@
 // What the runner hands to the suite that it starts.
 import { existsSync, mkdtempSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { homedir, tmpdir } from "node:os";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 
@@ -9,6 +9,9 @@ export const repository = fileURLToPath(new URL("../..", import.meta.url));
 
 /** The built command. */
 export const cli = join(repository, "dist/kubetrust.cjs");
+
+/** Holds what is installed or built once. */
+export const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kubetrust");
 
 export interface Context {
   /** Holds bin/ (the declared programs, first on PATH), logs/ and tmp/. */

@@ -1,9 +1,9 @@
 // What a suite may name in its `// needs:` line, and how the runner provides it.
 import { execFileSync, spawnSync } from "node:child_process";
 import { existsSync, mkdirSync, readdirSync } from "node:fs";
-import { homedir } from "node:os";
 import { delimiter, join } from "node:path";
-import { repository } from "./context.ts";
+import { cache, repository } from "./context.ts";
+import { debianFolder, installDebian } from "./debian.ts";
 import { buildRelease, RELEASES, releaseProgram } from "./releases.ts";
 
 /** Program name to absolute path. */
@@ -47,6 +47,7 @@ const PINNED: Record<string, Pinned> = {
       ...servers("1.34.3"),
     },
   },
+  "kubernetes-1.33": olderKubeadm("1.33.4"),
   "kubernetes-1.29": olderKubeadm("1.29.4"),
   "kubernetes-1.25": olderKubeadm("1.25.3"),
   "kubernetes-1.15": {
@@ -82,12 +83,16 @@ const DEBIAN: Record<string, string> = {
   chromium: "chromium",
   "cloud-init": "cloud-init",
   curl: "curl",
+  debootstrap: "debootstrap",
   haproxy: "haproxy",
   "ignition-validate": "ignition",
   ip: "iproute2",
+  "linux.uml": "user-mode-linux",
+  "mkfs.ext4": "e2fsprogs",
   nft: "nftables",
   openssl: "openssl",
   promtool: "prometheus",
+  ssh: "openssh-client",
   "systemd-analyze": "systemd",
   time: "time",
 };
@@ -95,6 +100,8 @@ const DEBIAN: Record<string, string> = {
 const IMPLIED: Record<string, string[]> = {
   "control-plane": ["kubernetes"],
   kubernetes: ["openssl"],
+  machines: ["kubernetes", "etcd-3.5", "node-24", "linux.uml", "mkfs.ext4", "ssh"],
+  "etcd-3.5": ["debootstrap"],
   "kubernetes-1.29": ["kubernetes"],
   "kubernetes-1.25": ["kubernetes"],
   "kubernetes-1.15": ["kubernetes-1.25"],
@@ -108,9 +115,9 @@ function onPath(name: string): string | undefined {
   return folders.map((folder) => join(folder, name)).find((path) => existsSync(path));
 }
 
-/** For `.ci/run`, which installs them. */
-export function missingDebianPackages(): string[] {
-  return Object.entries(DEBIAN).flatMap(([name, debianPackage]) => (onPath(name) ? [] : [debianPackage]));
+/** The packages of those `programs` that are not on PATH, for `.ci/run` and `test:nodes` to install. */
+export function missingDebianPackages(programs = Object.keys(DEBIAN)): string[] {
+  return programs.flatMap((name) => (onPath(name) ? [] : [DEBIAN[name]!]));
 }
 
 /** @public For `.ci/run`, which does this while apt runs. */
@@ -126,8 +133,6 @@ const INSTALL = `
   rm -rf "$folder" "$folder.partial"
   micromamba create --quiet --yes --prefix "$folder.partial" --override-channels --channel conda-forge "$@"
   mv "$folder.partial" "$folder"`;
-
-const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kubetrust");
 
 function installed(pinned: Pinned): string {
   const folder = join(cache, pinned.folder);
@@ -180,14 +185,20 @@ function provideReleases(): Programs {
   return Object.fromEntries(built);
 }
 
+function provideDebianEtcd(): Programs {
+  if (!installDebian()) throw new Missing("debootstrap could not install Debian 13, which needs root");
+  return Object.fromEntries(["etcd", "etcdctl"].map((name) => [`${name}-3.5.16`, join(debianFolder, "usr/bin", name)]));
+}
+
 function provideOne(need: string, workspace: string): Programs {
-  if (need === "control-plane") return {};
+  if (need === "control-plane" || need === "machines") return {};
+  if (need === "etcd-3.5") return provideDebianEtcd();
   if (need === "packed") return providePacked(workspace);
   if (need === "releases") return provideReleases();
   if (PINNED[need]) return providePinned(PINNED[need]);
   if (!DEBIAN[need]) {
-    const known = ["control-plane", "packed", "releases", ...Object.keys(PINNED), ...Object.keys(DEBIAN)];
-    throw new Error(`unknown need "${need}"; the known ones are ${known.join(", ")}`);
+    const known = new Set(["packed", "releases", ...Object.keys({ ...IMPLIED, ...PINNED, ...DEBIAN })]);
+    throw new Error(`unknown need "${need}"; the known ones are ${[...known].join(", ")}`);
   }
   const path = onPath(need);
   if (!path) throw new Missing(`${need} is not on PATH; on Debian: apt-get install ${DEBIAN[need]}`);

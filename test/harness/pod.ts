@@ -59,16 +59,16 @@ const MOUNT_VOLUMES = `
   mount -n --rbind "$view" /etc/kubernetes
   exec "$@"`;
 
-/** Flags that kubeadm writes for an etcd newer than the 3.4 that conda-forge and Debian have. */
+/** Flags that kubeadm writes for etcd 3.6, which neither conda-forge nor Debian has. */
 const NEWER_ETCD_FLAGS = /^--(feature-gates|watch-progress-notify-interval)=/;
 
 /** Those that bear on trust, and those that make a pod. The others take long to start, at every restart. */
 const FEW_CONTROLLERS =
   "--controllers=bootstrapsigner,clusterrole-aggregation,csrapproving,csrsigning,deployment,replicaset,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
 
-/** Starts the binary of the image's version if the suite declared that, and the default one otherwise. */
+/** Starts the binary of the image's version, or etcd 3.5, if the suite declared that, and the default one otherwise. */
 export function startPod(node: LabNode, pod: Pod): Process {
-  const exact = join(context().folder, "bin", `${pod.component}-${pod.version}`);
+  const exact = join(context().folder, "bin", `${pod.component}-${pod.component === "etcd" ? "3.5.16" : pod.version}`);
   const args = pod.args
     .filter((arg) => pod.component !== "etcd" || !NEWER_ETCD_FLAGS.test(arg))
     .map((arg) => (process.env.LAB_LEAN && arg.startsWith("--controllers=*") ? FEW_CONTROLLERS : arg));
