@@ -570,6 +570,26 @@ test("of three replicas that start at once, one wins, and only the stored CA is 
   ]);
 });
 
+test("a mistyped --service or a forgotten --ca-secret changes nothing", async () => {
+  const lab = await setUp("slips");
+  const corporate = makeAuthority("Corporate", { notAfter: new Date(Date.now() + 100 * 86_400_000) });
+  const hook = configuration("Validating", "slips", "slips", [{ service: lab.service }]);
+  await lab.create(secretObject("slips", "corp", pairAt("tls", corporate)), hook);
+  assert.match(await ok(lab.ensure("--ca-secret", "corp")), /well before then, store the next CA in corp/);
+  const refused = async (flags, pattern) => {
+    const before = await lab.secret("manager-serving-cert");
+    const { status, stderr } = await lab.ensure(...flags);
+    assert.match(stderr, pattern);
+    assert.deepEqual([status, await lab.secret("manager-serving-cert")], [1, before]);
+    return stderr;
+  };
+  await refused(["--ca-secret", "crop"], /fix: .*--ca-secret corp;/);
+  const [, words, patch] = /kubectl (patch .* -p) '(.*)'/.exec(await refused([], /fix: .*--ca-secret corp;/));
+  await ok(node.kubectl([...words.split(" "), patch]));
+  await ok(lab.ensure("--grace", "1s"));
+  await refused(["--service", "mistyped"], /error: .*nothing in the cluster points at the Service slips\/mistyped/);
+});
+
 test("a renamed Service gets a new leaf under the same CA", async (t) => {
   const lab = await setUp("renamed");
   await ok(kubetrust(["webhook", "ensure", "-n", "renamed", "--service", "former"], { env: { KUBECONFIG } }));

@@ -89,7 +89,9 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
     else printError(new KubetrustError(message, { fix }));
   }
   if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
-  if (targets > 0 || problems.length > 0) return;
+  // A target that is refused or passed over does point at the Service.
+  if (targets > 0 || problems.some(({ severity, code }) => severity === "error" || code === "unverified-target"))
+    return;
   warn(
     `nothing in the cluster points at the Service ${serviceKey(settings)}`,
     `check --namespace and --service; annotate a URL webhook with ${OPT_IN}=${serviceKey(settings)}`,
@@ -154,18 +156,21 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
   reportProblems(problems, targets.length, settings);
   if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
+  // Under a CA that kubetrust does not replace, no run can renew a certificate that ends with it.
+  const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityEnd(ca);
   const result = {
     changes,
     problems,
     targets: targets.map(describeTarget),
     notAfter: leaf ? formatTime(leaf.certificate.notAfter) : null,
     caNotAfter: ca ? formatTime(authorityEnd(ca)) : null,
-    nextRun: next ? formatTime(next) : null,
+    nextRun: next && !(needsNextCa && next >= authorityEnd(ca)) ? formatTime(next) : null,
   };
   printResult(options.output, result, () => {
     if (!leaf) return "";
     const then = waiting ? "drop the old CA" : "renew";
-    const outlook = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
+    const again = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
+    const outlook = needsNextCa ? `; well before then, store the next CA in ${settings.caSecret} and run again` : again;
     return `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}\n`;
   });
 }

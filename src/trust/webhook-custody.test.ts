@@ -106,7 +106,28 @@ test("when every target is refused, a first run writes nothing", async () => {
   assert.deepEqual([codes(plan), plan.moves], [["other-injector"], []]);
 });
 
+test("a Service that nothing points at does not get the certificate of one that works", async () => {
+  const world = await installed();
+  [world.otherTargets, world.targets] = [world.targets, []];
+  world.ask({ service: "hoko" });
+  const plan = await world.pass();
+  assert.deepEqual([codes(plan), plan.moves], [["foreign-secret"], []]);
+});
+
 describe("a foreign CA", () => {
+  test("is not left for one of kubetrust's by a wrong Secret name, but only once its record is removed", async () => {
+    const world = await underCa(pairAt("tls", issuing, root));
+    world.ask({ caSecret: "mistyped", takeOver: true });
+    for (const caSecret of [(await installed()).caSecret, undefined]) {
+      world.caSecret = caSecret;
+      const plan = await world.pass();
+      assert.deepEqual([codes(plan), plan.moves], [["foreign-secret"], []]);
+    }
+    delete world.secret.data["kubetrust.json"];
+    await world.settle();
+    assert.deepEqual([trusted(world).map(isOwnCa), world.faults()], [[true], []]);
+  });
+
   test("renews the certificate up to its own end, warns from its last third, and is never written", async () => {
     const world = await underCa(pairAt("ca", issuing, root), { immutable: true });
     const { caSecret } = world;
@@ -208,6 +229,8 @@ describe("a CA whose certificate was never in the serving Secret", () => {
 
   test("goes at the user's word", async () => {
     const world = await held();
+    const [{ fix }] = (await world.pass()).problems;
+    assert.match(fix, /ensure -n ns --service hook --secret \S+ --ca-secret \S+ --drop-foreign-cas$/);
     world.ask({ dropForeignCas: true });
     assert.deepEqual([codes(await world.pass()), trusts(world, root)], [[], false]);
   });

@@ -1,5 +1,6 @@
 // Whose certificates and keys a webhook's two Secrets hold. It is judged from their content, never from a label.
 import { formatTime } from "../input/duration.ts";
+import { shellQuote } from "../input/text.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import { coversHost } from "../x509/names.ts";
 import { verifyChain } from "../x509/verify.ts";
@@ -9,7 +10,15 @@ import { authorityEnd, dueAt } from "./lifetime.ts";
 import { dataOf, keysInSecret } from "./secret-keys.ts";
 import { hasOwnIssuer, isOwnCa } from "./webhook-authority.ts";
 import type { Refusal, WebhookObjects } from "./webhook-owners.ts";
-import { authoritiesIn, certificatesIn, type KeyPair, servingFields, type WebhookCa } from "./webhook-secrets.ts";
+import {
+  authoritiesIn,
+  certificatesIn,
+  foreignCaSecretOf,
+  type KeyPair,
+  SERVING_STATE,
+  servingFields,
+  type WebhookCa,
+} from "./webhook-secrets.ts";
 import { serviceKey, type WebhookSettings } from "./webhook-settings.ts";
 import { describeTarget } from "./webhook-targets.ts";
 
@@ -128,19 +137,46 @@ export function servingSecretRefusal(
     }
   }
 
-  // Another Service's targets would not be given the new CA.
-  if (!leaf || hasOwnIssuer(leaf.certificate) || (ca && leaf.certificate.isSignedBy(ca.certificate))) return undefined;
+  if (!leaf) return undefined;
   const other = objects.otherTargets?.find(({ caBundle, host }) => {
     const trust = { roots: certificatesIn(caBundle), intermediates: leaf.chain };
     return verifyChain(leaf.certificate, { ...trust, usage: "server", name: host, now }).faults.length === 0;
   });
-  return (
-    other &&
-    refuse(
-      `also serves ${other.host}, for ${describeTarget(other)}`,
-      "give each Service a Secret of its own, and name this one's with --secret",
-    )
+  if (!other) return undefined;
+  // A change would serve nobody, and could only harm the Service that works. The name is most likely mistyped.
+  if (objects.targets.length === 0) {
+    return refuse(
+      `serves ${other.host}, while nothing in the cluster points at the Service ${serviceKey(settings)}`,
+      "check --service; for a new Service, name Secrets of its own with --secret and --ca-secret; to rename one, first add its new name with --san",
+    );
+  }
+  // Another Service's targets would not be given the new CA.
+  if (hasOwnIssuer(leaf.certificate) || (ca && leaf.certificate.isSignedBy(ca.certificate))) return undefined;
+  return refuse(
+    `also serves ${other.host}, for ${describeTarget(other)}`,
+    "give each Service a Secret of its own, and name this one's with --secret",
   );
+}
+
+/** Why kubetrust's own CA may not take over from one that the user brought. A flag that is left out must not do that. */
+export function issuerChangeRefusal(
+  subject: string,
+  { namespace, secret, caSecret }: WebhookSettings,
+  servingSecret: unknown,
+  ca: WebhookCa | undefined,
+): Refusal | undefined {
+  const issuer = foreignCaSecretOf(servingSecret);
+  if (issuer === undefined || issuer === caSecret || ca?.isForeign) return undefined;
+  return {
+    code: "foreign-secret",
+    message: `${subject} is signed for by the CA in the Secret ${issuer}, which kubetrust did not make, and ${caSecret} holds no such CA`,
+    fix: `name that Secret with --ca-secret ${shellQuote(issuer)}; or, to move to a CA that kubetrust makes, first run: ${releaseCommand(namespace, secret)}`,
+  };
+}
+
+/** Removes the serving Secret's record of its foreign CA. */
+export function releaseCommand(namespace: string, secret: string): string {
+  return `kubectl patch secret -n ${namespace} ${secret} -p '{"data":{"${SERVING_STATE}":null}}'`;
 }
 
 function isIn(ca: WebhookCa | undefined, certificate: Certificate): boolean {

@@ -1,6 +1,13 @@
 import { valueAt } from "../input/yaml.ts";
 import type { Finding } from "./findings.ts";
-import { damagedCaRefusal, foreignCaRefusal, foreignCaWarning, servingSecretRefusal } from "./webhook-custody.ts";
+import {
+  damagedCaRefusal,
+  foreignCaRefusal,
+  foreignCaWarning,
+  issuerChangeRefusal,
+  releaseCommand,
+  servingSecretRefusal,
+} from "./webhook-custody.ts";
 import type { Presented } from "./webhook-retiring.ts";
 import {
   certificatesIn,
@@ -107,6 +114,7 @@ export function claims(
     secret,
     (subject) =>
       servingSecretRefusal(subject, settings, objects, { ca, leaf }, now) ??
+      issuerChangeRefusal(subject, settings, secret, ca) ??
       ownedBy(secretOwner(secret), subject, settings) ??
       immutable(settings.secret, secret, subject),
   );
@@ -118,7 +126,7 @@ export function claims(
       severity: "error",
       subject,
       message: `${subject} is not found, and it held a CA that kubetrust did not make`,
-      fix: "restore it; or, to have kubetrust make a CA, name another Secret with --ca-secret",
+      fix: `restore it; or, to have kubetrust make a CA, run: ${releaseCommand(settings.namespace, settings.secret)}`,
     });
   }
   const blocked = problems.length > 0;

@@ -92,6 +92,11 @@ function trustedBy(targets: readonly Target[], ca: WebhookCa): Certificate[] {
   });
 }
 
+/** The flags that make another run concern the same Service and Secrets. */
+function namingFlags({ namespace, service, secret, caSecret }: WebhookSettings): string {
+  return `-n ${namespace} --service ${service} --secret ${secret} --ca-secret ${caSecret}`;
+}
+
 export function keptCaWarning({ subject: name }: Certificate, settings: WebhookSettings): Finding {
   const subject = `Service ${serviceKey(settings)}`;
   return {
@@ -99,6 +104,6 @@ export function keptCaWarning({ subject: name }: Certificate, settings: WebhookS
     severity: "warning",
     subject,
     message: `the CA "${name}" stays in the caBundles until ${subject} is seen to present only the certificate in the Secret ${settings.secret}`,
-    fix: `have the pods mount ${settings.secret}, or name their Secret with --secret; if they do, and the Service can't be reached from here, run: kubetrust webhook ensure --drop-foreign-cas`,
+    fix: `have the pods mount ${settings.secret}, or name their Secret with --secret; if they do, and the Service can't be reached from here, run: kubetrust webhook ensure ${namingFlags(settings)} --drop-foreign-cas`,
   };
 }

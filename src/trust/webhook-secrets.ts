@@ -10,7 +10,7 @@ import { annotationsOf, type Injector, serviceCaMarks } from "./webhook-targets.
 
 const STATE_VERSION = 1;
 /** Where the serving Secret holds the state for a CA whose own Secret is never written. */
-const SERVING_STATE = "kubetrust.json";
+export const SERVING_STATE = "kubetrust.json";
 const PHASES = ["published", "switched", "held"] as const;
 
 /** The last thing that was seen to be done in a CA rotation. The next step waits from `since`. */
