@@ -2,9 +2,10 @@ import type { Command } from "commander";
 import { CA_KEYS, parseReference, readSource, readTrustSources, type TrustSources } from "../cluster/sources.ts";
 import { formatTime } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
-import { count } from "../input/text.ts";
+import { count, shellQuote } from "../input/text.ts";
 import type { Outcome } from "../node/apply.ts";
 import { type AppendPlan, planAppend } from "../node/bundle-file.ts";
+import { NodeFiles } from "../node/files.ts";
 import { canonicalBundle, distinct } from "../trust/bundle.ts";
 import { type Additions, unexpired } from "../trust/bundle-append.ts";
 import { describeEnd, endNotice } from "../trust/clock.ts";
@@ -73,6 +74,7 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
   const { into, dropExpired, allowClientCa } = flags;
   if (into === "-")
     throw new InputError("--into needs a file, Secret or ConfigMap", { fix: "to print the bundle, leave it out" });
+  if (into !== undefined) refuseKubectlStyle(into, flags);
   const now = new Date();
   const dropBefore = dropExpired ? now : undefined;
   const inputs = await readInputs(sources, flags);
@@ -99,6 +101,17 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
   for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
   if (plan.steps.length === 0) note(`${path} holds all of these already`);
   for (const { message, fix } of warnings) warn(message, fix);
+}
+
+/** `secret/name` is a path too. It is taken for one only where that folder exists. */
+function refuseKubectlStyle(into: string, { root }: Flags): void {
+  const [, folder, rest = ""] = /^((?:secrets?|configmaps?|cm)(?:\.v1\.?)?)\/(.+)$/i.exec(into) ?? [];
+  const files = new NodeFiles(root);
+  if (folder === undefined || files.exists(files.nodePath(folder))) return;
+  const reference = `${/^s/i.test(folder) ? "secret" : "configmap"}:${rest.includes("/") ? "" : "NAMESPACE/"}${rest}`;
+  throw new InputError(`"${into}" does not name an object, and there is no folder ${folder}`, {
+    fix: `write it as ${shellQuote(reference)}; if a file of that name is meant, write ${shellQuote(`./${into}`)}`,
+  });
 }
 
 async function append(

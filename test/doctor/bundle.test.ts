@@ -141,7 +141,9 @@ test("a reference to an object is never taken for the name of a file", async () 
     "import secret:ns/name",
     "agent --once --ca secret:ns/name",
     "webhook ensure --service hook --cert-dir secret:ns/name",
-    ...["secret:name", "secrets:ns/name", "cm:ns/name"].map((target) => `bundle ${file(A)} --into ${target}`),
+    ...["secret:name", "secrets:ns/name", "cm:ns/name", "secret/name", "configmap/ns/name"].map(
+      (target) => `bundle ${file(A)} --into ${target}`,
+    ),
   ];
   for (const line of lines) {
     const { status, stderr } = await kubetrust(line.split(" "), { cwd });
@@ -151,6 +153,10 @@ test("a reference to an object is never taken for the name of a file", async () 
   assert.deepEqual(readdirSync(cwd), []);
   await ok(kubetrust(["bundle", file(A), "--into", "./secret:name"], { cwd }));
   assert.equal(readFileSync(join(cwd, "secret:name"), "utf8"), A);
+  for (const target of ["./secrets/a.pem", "secrets/b.pem"]) {
+    await ok(kubetrust(["bundle", file(A), "--into", target], { cwd }));
+    assert.equal(readFileSync(join(cwd, target), "utf8"), A);
+  }
 });
 
 test("an expired CA is dropped only on request", async () => {
