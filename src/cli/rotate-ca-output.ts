@@ -5,8 +5,9 @@ import { printable } from "../input/text.ts";
 import { discoverNode, type NodeGraph } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { settleSituation } from "../node/rotation/current.ts";
+import { leakInUse } from "../node/rotation/leaked.ts";
 import { othersAfterRetire } from "../node/rotation/outcome.ts";
-import type { StagePreview } from "../node/rotation/plan.ts";
+import { type StagePreview, strayKubeletNotice } from "../node/rotation/plan.ts";
 import { lostTrack } from "../node/rotation/recovery.ts";
 import type { RotationState } from "../node/rotation/state.ts";
 import { factsOf } from "../node/status.ts";
@@ -26,7 +27,7 @@ import {
   otherAnchors,
   shortId,
 } from "../trust/rotation/anchors.ts";
-import { type Rotation, STANCES, type Stage, targetsOf } from "../trust/rotation/model.ts";
+import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../trust/rotation/model.ts";
 import { keyId } from "../x509/key.ts";
 import { reportOutcome } from "./change-options.ts";
 import type { RotateFlags } from "./rotate-ca-flags.ts";
@@ -66,6 +67,18 @@ export function formatPreview({ rotation, stage }: RotationState, plan: readonly
   return lines.map((line) => `${printable(line)}\n`).join("") + formatEnds(rotation, plan[0]?.phase ?? stage);
 }
 
+/** What going back means where the old keys have leaked. */
+function leakKept(rotation: Rotation): Notice[] {
+  const names = targetsOf(rotation).join(", ");
+  if (!rotation.compromised || !names) return [];
+  return [
+    {
+      message: `the key of the old ${names} has leaked, and going back leaves it in use: whoever has it is still trusted`,
+      fix: `once every node is back, start again on a control-plane node: ${repeatCommand(rotation)}`,
+    },
+  ];
+}
+
 export function consequencesOf(
   node: NodeGraph,
   state: RotationState,
@@ -74,11 +87,16 @@ export function consequencesOf(
 ): Notice[] {
   const { rotation, notCrossSigned } = state;
   const ends = endsOf(rotation, stages[0] ?? state.stage).flatMap((each) => endNotice(each, new Date()) ?? []);
-  if (stages.includes("withdraw"))
-    return [{ message: "client certificates and tokens that were issued since switch will stop working" }, ...ends];
+  if (stages.includes("withdraw")) {
+    // Where the state was lost, the new keys may have signed before an abort that was interrupted.
+    const mayHaveSigned = state.stage === "switch" || state.switchedAt !== undefined || state.recovered;
+    const message = "client certificates and tokens that were issued since switch will stop working";
+    return [...leakKept(rotation), ...(mayHaveSigned ? [{ message }] : []), ...ends];
+  }
   const has = (name: string): boolean => targetsOf(rotation).includes(name);
   const choices = mergeChoices(state, given);
   const unnamed = othersAfterRetire(node, rotation, choices).filter((each) => !isNamed(each.keyId, choices.keepCas));
+  const stray = strayKubeletNotice(node, rotation);
   const messages = [
     notCrossSigned &&
       `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
@@ -97,7 +115,11 @@ export function consequencesOf(
       .filter((anchor) => isNamed(anchor.keyId, choices.dropCas))
       .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
   ];
-  return [...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])), ...ends];
+  return [
+    ...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])),
+    ...(stray ? [stray] : []),
+    ...ends,
+  ];
 }
 
 export function describe({ rotation, stage }: RotationState): object {
@@ -164,6 +186,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
       `the kubelets of ${listed(workersBehind)} may still accept the old CA`,
       "on each, run: kubetrust rotate-ca --resume",
     );
+  if (finished && stage === "withdraw") for (const { message, fix } of leakKept(rotation)) warn(message, fix);
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);
@@ -191,6 +214,11 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
   const kept = besideSigners(node);
   printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
   for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+  // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
+  for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
+    if (!anchorsOf(node).some((anchor) => isNamed(anchor.keyId, [id])))
+      warn(`no CA or key that this node trusts has the key id ${id}`);
+  }
   reportUndropped(node, flags.dropCa);
 }
 
@@ -210,10 +238,12 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const situation = settleSituation(files, { certDir: flags.certDir, dryRun: true, warn });
   const state = situation.kind === "known" ? situation.state : undefined;
   const lost = situation.kind === "untracked" ? lostTrack(node, situation.rotation, situation.cause) : undefined;
+  const leaked = situation.kind === "known" ? situation.leaked : [];
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
+    leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
   };
   const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
@@ -225,13 +255,14 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const where = state && `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage}`;
   const summary = state
     ? `Rotation ${state.rotation.id} of ${printable(targetsOf(state.rotation).join(", "))} is ${where}.`
-    : lost
-      ? "A rotation is under way, but no state says how far it has come."
+    : situation.kind === "untracked"
+      ? `A rotation is under way, but ${situation.cause}.`
       : "No rotation is under way.";
   printResult(
     flags.output,
     result,
     () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
   );
-  if (lost) warn(lost.message, lost.fix);
+  const problem = leaked.length > 0 ? leakInUse(node, leaked) : lost;
+  if (problem) warn(problem.message, problem.fix);
 }

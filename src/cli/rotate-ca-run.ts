@@ -11,19 +11,21 @@ import { readBytes } from "../node/read-file.ts";
 import { settleSituation } from "../node/rotation/current.ts";
 import { handoverContent } from "../node/rotation/format.ts";
 import { joinRotation } from "../node/rotation/join.ts";
+import { leakInUse } from "../node/rotation/leaked.ts";
 import { previewStages } from "../node/rotation/plan.ts";
 import { lostTrack, namesNew, planRetirement } from "../node/rotation/recovery.ts";
 import { newRotation, parseTargets } from "../node/rotation/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../node/rotation/state.ts";
 import { statePath } from "../node/state.ts";
-import { isNamed, keyIdsOf, mergeChoices } from "../trust/rotation/anchors.ts";
-import { type Rotation, type Stage, targetsOf } from "../trust/rotation/model.ts";
+import { mergeChoices } from "../trust/rotation/anchors.ts";
+import { costOfAbort, type Stage, targetsOf } from "../trust/rotation/model.ts";
 import { requireUsableDates } from "../trust/rotation/succession.ts";
 import { parseAllCertificates } from "../x509/certificate.ts";
 import { parsePrivateKey } from "../x509/key.ts";
 import { changeOptionsOf } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
 import { discoveryOf, type RotateFlags } from "./rotate-ca-flags.ts";
+import { requireIgnorable, requireOthers } from "./rotate-ca-names.ts";
 import {
   consequencesOf,
   describe,
@@ -54,8 +56,9 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   if (!start) return reportNothingToResume(read(), flags);
   const { state, node, abort } = start;
   const choices = { keepCas: flags.keepCa, dropCas: flags.dropCa };
-  requireOthers(state.rotation, flags);
   const stages = stagesAhead(state, { ...flags, abort });
+  await requireOthers(node, state, flags);
+  await requireIgnorable(node, state, flags);
   const now = new Date();
   requireUsableDates(node, state.rotation, stages.at(-1) ?? state.stage, now);
   const { dropCas } = mergeChoices(state, choices);
@@ -93,6 +96,16 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
   if (retire) return { ...planRetirement(node, untracked?.rotation, retire, compromised), isNew: true };
   if (untracked && (from === undefined || stringAt(readHandover(from), "id") !== untracked.rotation.id))
     throw lostTrack(node, untracked.rotation, untracked.cause);
+  const leaked = situation.kind === "known" ? situation.leaked : [];
+  if (leaked.length > 0 && from === undefined) {
+    const replaces = (name: string): boolean => parseTargets(typed).includes(name);
+    // An ordinary rotation would have the leaked key cross-sign, and would keep it in the backups.
+    if (flags.resume || flags.abort || (!compromised && leaked.some(({ name }) => replaces(name))))
+      throw leakInUse(node, leaked);
+    const left = leaked.filter(({ name }) => !replaces(name));
+    const { message, fix } = leakInUse(node, left);
+    if (left.length > 0) warn(message, fix);
+  }
   if (flags.resume) return undefined;
   if (flags.abort) throw new KubetrustError("no rotation is under way on this node");
   if (from !== undefined) {
@@ -145,21 +158,11 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
     (flags.from !== undefined && stringAt(readHandover(flags.from), "id") !== rotation.id);
   if (isOther) {
     throw new InputError(`another rotation is under way: ${rotation.id}, of ${names}, at ${stage}`, {
-      fix: "finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort",
+      fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
   const wider = { ...state, alsoUpdate: [...state.alsoUpdate, ...added] };
   if (added.length > 0 && !flags.dryRun) saveRotation(files, wider);
   return { state: wider, isNew: false, abort };
-}
-
-/** `--keep-ca` and `--drop-ca` are about other CAs. The rotation's own follow its direction. */
-function requireOthers(rotation: Rotation, { keepCa = [], dropCa = [] }: RotateFlags): void {
-  const own = [...keyIdsOf(rotation, "old"), ...keyIdsOf(rotation, "next")];
-  const mistaken = [...keepCa, ...dropCa].find((typed) => own.some((id) => isNamed(id, [typed])));
-  if (mistaken)
-    throw new InputError(`${mistaken} is one of the rotation's own keys, and can't be kept or dropped by name`);
-  const both = keepCa.find((kept) => isNamed(kept, dropCa) || dropCa.some((dropped) => isNamed(dropped, [kept])));
-  if (both) throw new InputError(`${both} is given to both --keep-ca and --drop-ca`);
 }

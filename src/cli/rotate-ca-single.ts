@@ -21,6 +21,7 @@ import type { Authority } from "../trust/model.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../trust/rotation/extension.ts";
 import { isWayBack } from "../trust/rotation/gate.ts";
+import { costOfAbort } from "../trust/rotation/model.ts";
 import { parseAllCertificates } from "../x509/certificate.ts";
 import { changeOptionsOf, printChange } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
@@ -36,7 +37,7 @@ function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState |
 function requireNoRotation(state: RotationState | undefined): void {
   if (!state) return;
   throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
-    fix: "finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort",
+    fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(state.rotation)}`,
   });
 }
 

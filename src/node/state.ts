@@ -61,11 +61,12 @@ export function writeState(files: NodeFiles, path: string, state: { readonly ver
   syncFolder(dirname(target));
 }
 
-/** A JSON state file of the given format version, or undefined if there is none. */
+/** A JSON state file of the given format version, or undefined if there is none. `fix` is for a damaged one. */
 export function readState<T extends { readonly version: number }>(
   files: NodeFiles,
   path: string,
   version: T["version"],
+  fix = "move it away, then check the node with: kubetrust doctor",
 ): T | undefined {
   const text = files.readText(path);
   if (text === undefined) return undefined;
@@ -81,5 +82,5 @@ export function readState<T extends { readonly version: number }>(
     ? new KubetrustError(`${path} has format version ${found}, and this kubetrust reads version ${version}`, {
         fix: "use the kubetrust that wrote it, or a newer one",
       })
-    : new KubetrustError(`${path} is damaged`, { fix: "move it away, then check the node with: kubetrust doctor" });
+    : new KubetrustError(`${path} is damaged`, { fix });
 }

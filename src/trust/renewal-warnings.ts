@@ -1,6 +1,6 @@
 // What a user should know about a renewal that is about to be made.
 
-import { earliest, formatDuration, formatTime, later, YEAR } from "../input/duration.ts";
+import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../input/duration.ts";
 import { shellQuote } from "../input/text.ts";
 import { describeKey } from "../x509/key.ts";
 import { coversHost } from "../x509/names.ts";
@@ -121,6 +121,8 @@ function slowReload(graph: TrustGraph, { name, certificate }: Credential, now: D
   return [{ message: `${name} is reread only every ${formatDuration(delay)}, so it may expire before it is loaded` }];
 }
 
+const MINUTES = ". In a duration, m is minutes: if you meant months, renew again now, as with --validity 180d";
+
 function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date): Notice[] {
   const short = renewed
     .map(({ after }) => after)
@@ -135,7 +137,7 @@ function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date
   return [
     {
       message: `${what} will stop working at ${describeEnd(end, now)}, unless renewal runs again before then`,
-      fix: "renew unattended: see kubetrust schedule --help",
+      fix: `renew unattended: see kubetrust schedule --help${end < later(now, HOUR) ? MINUTES : ""}`,
     },
   ];
 }

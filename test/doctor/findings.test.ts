@@ -395,11 +395,12 @@ describe("a printed fix ends its finding", { concurrency: 2 }, () => {
   }
 });
 
-test("docs/doctor.md lists the codes that are tested here and against a running node, and no other", () => {
+test("docs/doctor.md lists the codes that are tested here, against a running node or with a rotation, and no other", () => {
   const listed = [
     ...readFileSync(join(repository, "docs/doctor.md"), "utf8").matchAll(/^\| `([a-z-]+)` +\| (error|warning)/gm),
   ];
-  const tested = new Set([...CASES.map(({ code }) => code), "stale-in-memory", "unreachable", "unauthorized"]);
+  const elsewhere = ["stale-in-memory", "unreachable", "unauthorized", "rotation-state", "leaked-key"];
+  const tested = new Set([...CASES.map(({ code }) => code), ...elsewhere]);
   assert.deepEqual(listed.map(([, code]) => code).sort(), [...tested].sort());
 });
 

@@ -187,6 +187,8 @@ test("--drop-ca does not succeed while that CA is trusted outside the rotation",
   const node = stock.clone();
   const { certificate } = makeAuthority("other");
   node.write(`${PKI}/etcd/ca.crt`, node.read(`${PKI}/etcd/ca.crt`) + certificate.pem);
+  await refused(node, ["front-proxy-ca", "--drop-ca", certificate.keyId], /not "CN=other" .*\n.*--retire/);
+  node.write(`${PKI}/front-proxy-ca.crt`, node.read(`${PKI}/front-proxy-ca.crt`) + certificate.pem);
   const rotated = await rotate(node, "front-proxy-ca", "--drop-ca", certificate.keyId);
   assert.equal(rotated.status, 1);
   await refused(node, ["--resume", "--drop-ca", certificate.keyId], /"CN=other" .*etcd\/ca\.crt is still trusted/);

@@ -6,6 +6,7 @@ import type { NodeFiles } from "../../node/files.ts";
 import { pruneBackups } from "../../node/pruning.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
 import { requireFitting } from "../../node/rotation/current.ts";
+import { recordLeak } from "../../node/rotation/leaked.ts";
 import { saveMark } from "../../node/rotation/mark.ts";
 import { type Ending, requireRetired } from "../../node/rotation/outcome.ts";
 import { SIGNER } from "../../node/rotation/plan.ts";
@@ -50,6 +51,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<En
     }));
     commit(files, signers, { command: COMMAND, reason: "kubeadm's layout again", keep: false, restarts: [] });
     if (rotation.compromised && stage === "retire") {
+      recordLeak(files, rotation);
       // Every backup holds the leaked key, or what it has signed.
       pruneBackups(files, 0);
       purgeSetAside(files, keyIdsOf(rotation, "old"));

@@ -17,10 +17,12 @@ import type { Check, Diagnosis, Examination } from "./examination.ts";
 import { checkDamage, checkModes, checkProxyName, checkSigningFlags } from "./files.ts";
 import { checkHorizon, checkOutlives } from "./lifetimes.ts";
 import { checkCredentials, checkLinks } from "./links.ts";
+import { checkRotation } from "./rotation.ts";
 import { checkClientTrust, checkCrossSigned, checkDrift, checkInsecure } from "./trust.ts";
 
 /** In the order of their findings, within one severity. */
 const CHECKS: readonly Check[] = [
+  checkRotation,
   checkDamage,
   checkLinks,
   checkCredentials,

@@ -1,7 +1,8 @@
 // The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
 import { shellQuote } from "../../input/text.ts";
 import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../trust/distribution.ts";
-import { type Authority, type Credential, find, type Link, type Location } from "../../trust/model.ts";
+import { authorityEnd } from "../../trust/lifetime.ts";
+import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../trust/model.ts";
 import { isRemote } from "../cluster-trust.ts";
 import { LEAVES } from "../layout.ts";
 import { flagOf } from "../static-pod.ts";
@@ -44,7 +45,12 @@ function isOutside({ trust }: Examination, { certificate }: Credential): boolean
 export function renewFix(exam: Examination, credential: Credential): string {
   const { name, renewer, location, keyLocation, certificate } = credential;
   const advice = adviceFor(RENEW_ADVICE, exam.distribution).join("; ");
-  if (isRenewable(exam, credential)) return command(exam, "renew", name);
+  if (isRenewable(exam, credential)) {
+    const authority = find(exam.node, "authority", credential.authority);
+    // A CA that has ended signs nothing. Its extension also renews what has expired.
+    const isStuck = authority && authorityEnd(authority) < exam.now && certificate.notAfter < exam.now;
+    return isStuck ? extendFix(exam, authority, authority.location) : command(exam, "renew", name);
+  }
   if (isRemote(credential) || name.startsWith("sni:")) {
     return isOutside(exam, credential)
       ? `have "${certificate.issuer}" issue a new certificate, and put it in place of ${location.path}`
@@ -113,7 +119,14 @@ export function initFix(exam: Examination, lost: string): string | undefined {
 }
 
 export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {
-  return authority?.key && exam.distribution === "kubeadm"
-    ? command(exam, "rotate-ca", authority.name, "--extend")
-    : `get that CA's next certificate from its owner, and put it in ${where.path}`;
+  if (!authority?.key || exam.distribution !== "kubeadm")
+    return `get that CA's next certificate from its owner, and put it in ${where.path}`;
+  // kubeadm's CAs end together, and the API server does not come back while one of them is left out.
+  const names = allOf(exam.node, "authority")
+    .filter(
+      ({ name, key, certificate }) =>
+        name === authority.name || (key && certificate.isSelfSigned && certificate.notAfter < exam.now),
+    )
+    .map(({ name }) => name);
+  return command(exam, "rotate-ca", ...names, "--extend");
 }

@@ -6,6 +6,7 @@ import { isLast, type Rotation, targetsOf } from "../../trust/rotation/model.ts"
 import { fitsStage, positionsOf, trustsBoth } from "../../trust/rotation/position.ts";
 import { discoverNode, type NodeGraph } from "../discover.ts";
 import type { NodeFiles } from "../files.ts";
+import { type LeakedSigner, leakedSigners } from "./leaked.ts";
 import { readMark } from "./mark.ts";
 import { lostTrack } from "./recovery.ts";
 import { describeState, type RotationState, readRotation, setRotationAside } from "./state.ts";
@@ -59,20 +60,35 @@ export interface Lookup {
   readonly warn?: ((message: string) => void) | undefined;
 }
 
+/** `leaked` are the node's signers whose keys have leaked, while no rotation is under way. */
+export type Settled =
+  | Extract<Situation, { kind: "untracked" }>
+  | (Extract<Situation, { kind: "known" }> & { readonly leaked: readonly LeakedSigner[] });
+
 /** The node's situation, once a stale state is out of the way. */
-export function settleSituation(files: NodeFiles, lookup: Lookup): Exclude<Situation, { kind: "stale" }> {
+export function settleSituation(files: NodeFiles, lookup: Lookup): Settled {
   const state = readRotation(files);
-  const situation = situationOf(nodeOf(files, state, lookup), state);
-  if (situation.kind !== "stale") return situation;
+  const node = nodeOf(files, state, lookup);
+  const situation = situationOf(node, state);
+  if (situation.kind === "untracked") return situation;
+  if (situation.kind === "known") return { ...situation, leaked: state ? [] : leakedSigners(node) };
   const { rotation } = situation.state;
   const fate = lookup.dryRun ? "will be set aside" : `was moved to ${setRotationAside(files, rotation)}`;
   lookup.warn?.(
-    `this node's files are not in rotation ${rotation.id} of ${targetsOf(rotation).join(", ")}: it has ended, or was another cluster's. Its state ${fate}`,
+    `this node's files are not in rotation ${rotation.id} of ${targetsOf(rotation).join(", ")}: ${whyStale(node, rotation)}. Its state ${fate}`,
   );
-  const marked = markedRotation(discoverNode(files, { certDir: lookup.certDir }));
+  const present = discoverNode(files, { certDir: lookup.certDir });
+  const marked = markedRotation(present);
   return marked
     ? { kind: "untracked", rotation: marked, cause: "the state was another rotation's" }
-    : { kind: "known", state: undefined };
+    : { kind: "known", state: undefined, leaked: leakedSigners(present, rotation) };
+}
+
+function whyStale(node: NodeGraph, rotation: Rotation): string {
+  if (!positionsOf(node, rotation).some(({ position }) => position === "before"))
+    return "it has ended, or was another cluster's";
+  const cause = "they were restored from before it, or it was aborted";
+  return rotation.compromised ? `${cause}, so the key that has leaked is in use again` : cause;
 }
 
 /** The folder that a state names may be gone, with the cluster that it was of. */

@@ -7,6 +7,7 @@ import {
   afterSteps,
   describeStep,
   type FileWrite,
+  type Notice,
   type Plan,
   type Restart,
   requireSafe,
@@ -23,6 +24,7 @@ import {
   type Stage,
   type Succession,
 } from "../../trust/rotation/model.ts";
+import { trustedBy } from "../../trust/rotation/position.ts";
 import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../../trust/rotation/stage.ts";
 import { formatCertificates, parseCertificates } from "../../x509/certificate.ts";
 import { formatPrivateKey } from "../../x509/key.ts";
@@ -55,7 +57,8 @@ export async function planNodeStage(
     const authority = find(node, "authority", name);
     return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
   });
-  if (keyless) throw keyIsGone(keyless.name, stage);
+  if (keyless) throw keyIsGone(keyless.name, rotation, stage);
+  if (stage === "switch" && !request.ignore?.includes("kubelet.conf")) requireOwnKubeletFile(node, rotation);
   // etcd rereads its files for each connection, and two renames are not atomic.
   const keepKey = ({ name }: Credential): boolean => !rotation.compromised && name.includes("etcd");
   const plan = await planStage(node, rotation, stage, { keepKey, ...request });
@@ -91,6 +94,28 @@ export async function planNodeStage(
   const repair: Step[] =
     left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they follow the signer" }] : [];
   return { ...plan, steps: [...first, ...repair] };
+}
+
+/** Why the kubelet's own file will not follow the rotation, if so: `kubeadm init` leaves an earlier cluster's in place. */
+export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): Notice | undefined {
+  const [cluster, kubelet] = [
+    authorities.find(({ name }) => name === "ca"),
+    find(node, "credential", "kubelet-client"),
+  ];
+  if (!cluster || !kubelet) return undefined;
+  const cas = [cluster.old.certificate, cluster.next.certificate, ...trustedBy(node, "ca")];
+  if (cas.some((ca) => [kubelet.certificate, ...kubelet.chain].some((each) => each.isSignedBy(ca)))) return undefined;
+  return {
+    message: `${kubelet.location.path} is not signed by this cluster's CA, and may be left from an earlier cluster`,
+    fix: "give the kubelet a certificate of this cluster first: kubetrust renew kubelet",
+  };
+}
+
+/** At `switch`, a kubelet.conf that embeds a certificate is pointed at the kubelet's own file. */
+function requireOwnKubeletFile(node: NodeGraph, rotation: Rotation): void {
+  const isEmbedded = allOf(node, "credential").some(({ copyOf }) => copyOf === "kubelet-client");
+  const stray = isEmbedded ? strayKubeletNotice(node, rotation) : undefined;
+  if (stray) throw new KubetrustError(`cannot switch: ${stray.message}`, stray);
 }
 
 function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succession): boolean {

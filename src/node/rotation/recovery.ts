@@ -4,7 +4,14 @@ import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../input/errors.ts";
 import { allOf } from "../../trust/model.ts";
 import { type Anchor, anchorsOf, isNamed, keyIdsOf, nameAnchor, shortId } from "../../trust/rotation/anchors.ts";
-import { type Generation, holds, type Rotation, type Succession, targetsOf } from "../../trust/rotation/model.ts";
+import {
+  costOfAbort,
+  type Generation,
+  holds,
+  type Rotation,
+  type Succession,
+  targetsOf,
+} from "../../trust/rotation/model.ts";
 import { fitsStage, positionsOf, STAGE_AT } from "../../trust/rotation/position.ts";
 import { keyId, privateKeysIn } from "../../x509/key.ts";
 import { clientTrustOf } from "../client-trust.ts";
@@ -75,7 +82,7 @@ function waysOut(node: NodeGraph, rotation: Rotation): string {
     forward
       ? `${forward}, so it can go on only with another control-plane node's export, given to --from`
       : `to finish it, retire the old: ${command("old")}`,
-    ...(back ? [] : [`to go back, retire the new: ${command("next")}`]),
+    ...(back ? [] : [`to go back, retire the new: ${command("next")}${costOfAbort(rotation)}`]),
   ].join("; ");
 }
 

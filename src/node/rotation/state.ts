@@ -2,8 +2,9 @@
 import { renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../input/errors.ts";
+import { shellQuote } from "../../input/text.ts";
 import type { AnchorChoices } from "../../trust/rotation/anchors.ts";
-import type { Generation, Rotation, Stage } from "../../trust/rotation/model.ts";
+import { type Generation, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { keyId, privateKeysIn } from "../../x509/key.ts";
 import { discoverNode, type NodeGraph } from "../discover.ts";
 import type { NodeFiles } from "../files.ts";
@@ -12,6 +13,7 @@ import { keysLostBy, requireKeysKept } from "../key-guard.ts";
 import { causeOf } from "../read-file.ts";
 import { makePrivateFolder, ROTATION_STATE, readState, statePath, syncFolder, writeState } from "../state.ts";
 import { decodeRotation, encodeRotation } from "./format.ts";
+import { recordLeak } from "./leaked.ts";
 
 export interface RotationState extends AnchorChoices {
   readonly rotation: Rotation;
@@ -49,8 +51,26 @@ const pathOf = (files: NodeFiles): string => statePath(files, ROTATION_STATE);
 const asideFolder = (files: NodeFiles): string => statePath(files, "set-aside");
 
 export function readRotation(files: NodeFiles): RotationState | undefined {
-  const stored = readState<Stored>(files, pathOf(files), 1);
-  return stored && { ...stored, rotation: decodeRotation(stored.rotation, pathOf(files)) };
+  const path = pathOf(files);
+  const fix = damageFix(files);
+  const stored = readState<Stored>(files, path, 1, fix);
+  if (!stored) return undefined;
+  try {
+    if (!Object.hasOwn(STANCES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))
+      throw new InputError("it does not say where the node stands");
+    return { ...stored, rotation: decodeRotation(stored.rotation, path) };
+  } catch (cause) {
+    if (cause instanceof InputError) throw new KubetrustError(`${path} is damaged: ${cause.message}`, { cause, fix });
+    throw cause;
+  }
+}
+
+/** A recovery looks for keys in the states that are set aside, so it finds those that can still be read. */
+function damageFix(files: NodeFiles): string {
+  const [path, folder] = [pathOf(files), asideFolder(files)].map((each) => shellQuote(files.hostPath(each)));
+  const status = `kubetrust rotate-ca --status${files.root === "/" ? "" : ` --root ${shellQuote(files.root)}`}`;
+  const warning = "it holds private keys, perhaps their only copy, so do not delete or share it";
+  return `mkdir -p -m 700 ${folder} && mv --backup=numbered ${path} ${folder}/ && ${status} # ${warning}`;
 }
 
 /** Undefined ends the rotation, and with it the last copy of the keys that went out of use. Needs the lock. */
@@ -83,8 +103,12 @@ export function followReissue(files: NodeFiles, reissued: readonly Generation[])
 }
 
 /** Moves the state out of the way, with its keys, and returns where it is now. Needs the lock. */
-export function setRotationAside(files: NodeFiles, { id }: Rotation): string {
-  const path = join(asideFolder(files), `rotation-${id}-${hashOf(files.read(pathOf(files)))?.slice(0, 8)}.json`);
+export function setRotationAside(files: NodeFiles, rotation: Rotation): string {
+  recordLeak(files, rotation);
+  const path = join(
+    asideFolder(files),
+    `rotation-${rotation.id}-${hashOf(files.read(pathOf(files)))?.slice(0, 8)}.json`,
+  );
   try {
     const folder = makePrivateFolder(files, asideFolder(files));
     renameSync(files.hostPath(pathOf(files)), files.hostPath(path));

@@ -68,3 +68,15 @@ export function targetsOf({ authorities, tokens }: Rotation): string[] {
 export function holds(certificates: readonly Certificate[], { certificate }: Pick<Generation, "certificate">): boolean {
   return certificates.some((each) => each.keyId === certificate.keyId);
 }
+
+/** The command that begins a rotation of the same leaked keys anew. */
+export function repeatCommand(rotation: Rotation): string {
+  return `kubetrust rotate-ca ${targetsOf(rotation).join(" ")} --compromised`;
+}
+
+/** A clause to follow any advice to go back. It is empty unless the old keys have leaked. */
+export function costOfAbort(rotation: Rotation): string {
+  return rotation.compromised
+    ? `, but the old key has leaked, so after going back you must run: ${repeatCommand(rotation)}`
+    : "";
+}

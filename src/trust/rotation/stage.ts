@@ -23,7 +23,16 @@ import { afterSteps, type Plan, restartsFor, type Step, waitFor } from "../plan.
 import { nextKey, reissue } from "../reissue.ts";
 import { repairsFor } from "../repair.ts";
 import { isNamed, isOwn, isRotated } from "./anchors.ts";
-import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+import {
+  costOfAbort,
+  type Generation,
+  holds,
+  isLast,
+  type Rotation,
+  STANCES,
+  type Stage,
+  type Succession,
+} from "./model.ts";
 
 export interface StageRequest {
   readonly now: Date;
@@ -241,15 +250,17 @@ function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?
     const signs = stored.keys[0]?.type === "private";
     const material = { ...stored, keys: signs ? [signer] : accepted };
     if (sameContent(material, stored)) return [];
-    if (signs && signer.type !== "private") throw keyIsGone("sa", stage);
+    if (signs && signer.type !== "private") throw keyIsGone("sa", rotation, stage);
     return [material];
   });
 }
 
-export function keyIsGone(name: string, stage: Stage): KubetrustError {
+export function keyIsGone(name: string, rotation: Rotation, stage: Stage): KubetrustError {
   const isBack = STANCES[stage].signer === "old";
   return new KubetrustError(`cannot ${stage}: the key of the ${isBack ? "old" : "new"} ${name} is not on this node`, {
-    fix: isBack ? "go forward with: kubetrust rotate-ca --resume" : "go back with: kubetrust rotate-ca --abort",
+    fix: isBack
+      ? "go forward with: kubetrust rotate-ca --resume"
+      : `go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
   });
 }
 

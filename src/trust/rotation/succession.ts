@@ -11,7 +11,7 @@ import { requireSoundClock } from "../clock.ts";
 import { issue, selfSign } from "../issuing.ts";
 import { authorityEnd } from "../lifetime.ts";
 import { type Authority, find, type TrustGraph } from "../model.ts";
-import { type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+import { costOfAbort, type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
 import { trustedBy } from "./position.ts";
 
 export interface SuccessionRequest {
@@ -47,7 +47,8 @@ export async function succeed(
 }
 
 /** Refuses a stage while the clock can't be believed, or that would leave the node with a signer that has ended. */
-export function requireUsableDates(graph: TrustGraph, { authorities }: Rotation, stage: Stage, now: Date): void {
+export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage: Stage, now: Date): void {
+  const { authorities } = rotation;
   const news = authorities.map(({ next }) => next.certificate);
   requireSoundClock(graph, now, stage === "revert" || stage === "withdraw" ? { leaving: news } : { incoming: news });
   const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
@@ -56,7 +57,7 @@ export function requireUsableDates(graph: TrustGraph, { authorities }: Rotation,
   const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
   const extension = signs ? `give the CA a later end with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
   throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {
-    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort`,
+    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
   });
 }
 
