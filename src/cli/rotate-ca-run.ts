@@ -8,7 +8,7 @@ import { withNode } from "../node/apply.ts";
 import { discoverNode, type NodeGraph } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { readBytes } from "../node/read-file.ts";
-import { settleSituation } from "../node/rotation/current.ts";
+import { requireSameState, settleSituation } from "../node/rotation/current.ts";
 import { handoverContent } from "../node/rotation/format.ts";
 import { joinRotation } from "../node/rotation/join.ts";
 import { leakInUse } from "../node/rotation/leaked.ts";
@@ -76,6 +76,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const verb = stages.includes("withdraw") ? "Abort the rotation of" : "Rotate";
   if (!flags.yes) await confirm(`${verb} ${targetsOf(state.rotation).join(", ")}?`);
 
+  await storeAlsoUpdate(files, start, state, flags);
   const offline = flags.offline || (await hasNeverRun(node));
   const onStage = (stage: Stage): void =>
     note(`[${stages.indexOf(stage) + 1}/${stages.length}] ${stage}: ${PURPOSES[stage]}`);
@@ -162,7 +163,20 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
-  const wider = { ...state, alsoUpdate: [...state.alsoUpdate, ...added] };
-  if (added.length > 0 && !flags.dryRun) saveRotation(files, wider);
-  return { state: wider, isNew: false, abort };
+  return { state: { ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, isNew: false, abort };
+}
+
+/** Stores the kubeconfigs that a resumed rotation gains, once nothing has refused the run. */
+async function storeAlsoUpdate(
+  files: NodeFiles,
+  shown: Shown,
+  { alsoUpdate }: RotationState,
+  flags: RotateFlags,
+): Promise<void> {
+  if (shown.isNew || alsoUpdate.length === shown.stored?.alsoUpdate.length) return;
+  await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
+    const stored = readRotation(files);
+    requireSameState(shown.stored, stored);
+    if (stored) saveRotation(files, { ...stored, alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])] });
+  });
 }

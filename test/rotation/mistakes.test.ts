@@ -1,5 +1,5 @@
 // needs: kubernetes
-// takes: 40s
+// takes: 60s
 // An operator's slips around a rotation: a mistyped name, a restored backup, a damaged state.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
@@ -44,6 +44,20 @@ test("a key id or an --ignore name that names nothing is refused before any writ
   const unseen = await rotate(node, "--offline", "--dry-run", "--ignore", "worker1");
   assert.match(unseen.stderr, /warning: --ignore "worker1" .* not looked up/);
   assert.equal(unseen.status, 0);
+});
+
+test("a resumed rotation takes on a further kubeconfig only once the run is accepted", async () => {
+  const [node, copy] = [stock.clone(), "/etc/kubernetes/copy.conf"];
+  await ok(rotate(node, "--until", "prepare"));
+  node.write(copy, node.read("/etc/kubernetes/admin.conf"));
+  const [before, args] = [node.snapshot(), ["--resume", "--also-update", copy]];
+  assert.equal((await rotate(node, ...args, "--drop-ca", "0123456789")).status, 2);
+  assert.equal((await node.kubetrust(["rotate-ca", ...args], { stdin: "n\n" })).status, 2);
+  assert.deepEqual(node.snapshot(), before);
+  await ok(rotate(node, ...args));
+  const trustIn = (path) => /certificate-authority-data: .*/.exec(node.read(path))[0];
+  assert.equal(trustIn(copy), trustIn("/etc/kubernetes/admin.conf"));
+  assert.notDeepEqual(casIn(node), casIn(stock));
 });
 
 test("going back from a leaked key's rotation says that the key is in use, and so does the advice to", async () => {
