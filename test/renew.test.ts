@@ -62,8 +62,8 @@ describe("under a running control plane", () => {
     );
     const order = plane.events.map(({ kind, component }) => `${kind} ${component}`);
     assert.deepEqual(
-      order,
-      CLIENTS.flatMap((component) => [`restart ${component}`, `start ${component}`]),
+      order.toSorted(),
+      ["restart", "start"].flatMap((kind) => CLIENTS.map((component) => `${kind} ${component}`)),
     );
 
     const listed = JSON.parse(await ok(node.kubeadm(["certs", "check-expiration", "-o", "json"]))).certificates;
@@ -75,6 +75,28 @@ describe("under a running control plane", () => {
     );
     await assertControllersWork(node, "renewed");
     assertWhole(node);
+  });
+
+  test("the controller-manager and the scheduler restart together, and only the one that fails is named", async () => {
+    plane.clearEvents();
+    plane.restartDelay = 60_000;
+    const names = ["controller-manager.conf", "scheduler.conf"];
+    const before = names.map((name) => pairOf(node, name));
+    const renewal = node.spawn(["kubetrust", "renew", ...names, "--restart-timeout", "30s"]);
+    await renewal.printed(/restarting kube-scheduler/);
+    assert.deepEqual(plane.restarts, []);
+    await plane.stop("kube-scheduler");
+    plane.restartDelay = 300;
+    await renewal.printed(/rolling back/);
+    plane.start("kube-scheduler");
+    const { status, stderr } = await renewal.wait();
+    assert.equal(status, 1);
+    assert.match(stderr, /error: kube-scheduler did not restart: [^;]*; rolled back\n.*log of kube-scheduler/);
+    assert.deepEqual(
+      names.map((name) => pairOf(node, name)),
+      before,
+    );
+    assert.equal(plane.restarts.filter((each) => each === "kube-controller-manager").length, 2);
   });
 
   test("an owed restart survives a kill of kubetrust", async () => {

@@ -1,10 +1,10 @@
-// Carries out a plan on this machine: writes through the transaction, restarts one at a time, then handshakes.
+// Carries out a plan on this machine: writes through the transaction, restarts in batches, then handshakes.
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import { formatDuration, formatTime, SECOND } from "../input/duration.ts";
 import { KubetrustError, messageOf } from "../input/errors.ts";
 import { heldUntil, reloadDelay } from "../trust/lifetime.ts";
-import { afterSteps, type Plan, requireSafe, type Step, writtenPaths } from "../trust/plan.ts";
+import { afterSteps, type Plan, type Restart, requireSafe, type Step, writtenPaths } from "../trust/plan.ts";
 import { Assumptions } from "./assumptions.ts";
 import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "./discover.ts";
 import { whileDrained } from "./drain.ts";
@@ -12,17 +12,21 @@ import type { NodeFiles } from "./files.ts";
 import { handshake } from "./handshake.ts";
 import { healthyConsumers, isOwn } from "./health.ts";
 import type { ChangeInfo, Journal } from "./journal.ts";
+import { loadKubeletClient } from "./kubelet-client.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { type Debt, owe, owedRestarts, settle } from "./owed.ts";
 import { handOverLeadership, quorumLoss } from "./quorum.ts";
 import { awaitedComponents, settleRecovered } from "./recovery.ts";
 import { awaitNewProcess, processOf, type RestartOptions, requestRestart, setFlags, untilFine } from "./restart.ts";
+import { inBatches, kubeletFirst } from "./restart-order.ts";
 import { planRollback, type RollbackPlan } from "./rollback.ts";
 import { endpointOf, type Server, serversOf } from "./servers.ts";
 import { requireStartable, restartFault } from "./startup.ts";
 import { fileWrites } from "./store.ts";
 import { commit, recover } from "./transaction.ts";
+
+type RestartSome = (consumers: readonly string[]) => Promise<void>;
 
 export interface ChangeOptions extends RestartOptions {
   /** For the journal. */
@@ -32,8 +36,10 @@ export interface ChangeOptions extends RestartOptions {
   /** Plans and checks, without the lock and without a write. */
   readonly dryRun?: boolean | undefined;
   readonly progress?: ((message: string) => void) | undefined;
-  /** Wraps each restart and its wait, so that nodes can take turns. If it does not call `restart`, that stays owed. */
-  readonly inTurn?: ((consumer: string, restart: () => Promise<void>) => Promise<void>) | undefined;
+  /** Wraps each batch of restarts and its wait, so that nodes can take turns. What it does not restart stays owed. */
+  readonly inTurn?: ((batch: readonly string[], restart: RestartSome) => Promise<void>) | undefined;
+  /** Told of each restart as it ends well, though another of its batch may yet fail. */
+  readonly onRestart?: ((restart: Outcome["restarted"][number]) => void) | undefined;
   /** Restarts etcd though the cluster can't spare its member. With `inTurn`, that is the caller's to judge. */
   readonly riskQuorum?: boolean | undefined;
   /** False keeps the new files when a component fails: a rotation has its own way back. */
@@ -94,6 +100,14 @@ export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOpti
   return run.outcome;
 }
 
+type Due = Debt & Pick<Restart, "isInterim">;
+type Result = { readonly confirmed: boolean } | { readonly obstacle: string } | { readonly error: string };
+
+interface Failure {
+  readonly consumer: string;
+  readonly message: string;
+}
+
 class Run {
   readonly outcome: Outcome = noOutcome();
   readonly #options: ChangeOptions;
@@ -104,9 +118,13 @@ class Run {
    * not break them, so they hold up no other restart and cause no rollback. But it can't succeed while they are down.
    */
   readonly #unrecovered = new Map<string, string | undefined>();
+  /** The consumers whose restart this run has dealt with, and those of them that it has tried to make. */
+  readonly #considered = new Set<string>();
   readonly #attempted = new Set<string>();
   #node: NodeGraph;
   #last: Journal | undefined;
+  /** Set once the API server's kubelet client certificate has changed. It goes on beside the restarts. */
+  #loading: Promise<void> | undefined;
 
   constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string>) {
     this.#node = node;
@@ -126,25 +144,42 @@ class Run {
     }
     const running = await this.#runningServers();
 
+    let due: Restart[] = [];
+    // A wait counts from the write before it, so the time of the restarts in between is a part of it.
+    let since = performance.now();
+    const restartDue = async (): Promise<void> => {
+      for (const batch of inBatches(due)) await this.#restart(batch);
+      // A restart writes to manifests.
+      if (due.length > 0) assumptions.accept([...this.#node.pods.values()].map(({ path }) => path));
+      due = [];
+    };
     for (const [index, step] of steps.entries()) {
-      if (step.action === "write") this.#write(step, steps.slice(index + 1), assumptions);
-      else if (step.action === "restart") {
-        await this.#restart(step);
-        // A restart writes to manifests.
-        assumptions.accept([...this.#node.pods.values()].map(({ path }) => path));
-      } else if (this.#healthy.size > 0) {
-        this.#options.progress?.(`waiting ${formatDuration(step.duration)}: ${step.reason}`);
-        await sleep(step.duration);
+      if (step.action === "restart") {
+        due.push(step);
+        continue;
       }
+      await restartDue();
+      if (step.action === "write") this.#write(step, steps.slice(index + 1), assumptions);
+      else await this.#wait(step.duration - (performance.now() - since), step.reason);
+      since = performance.now();
     }
-    const left = (): Debt[] => owedRestarts(this.#node.files).filter(({ consumer }) => !this.#attempted.has(consumer));
-    for (const { name } of this.#node.consumers) {
-      const debt = left().find(({ consumer }) => consumer === name);
-      if (debt) await this.#restart(debt);
+    await restartDue();
+    for (const batch of inBatches(this.#node.consumers.map(({ name }) => ({ consumer: name })))) {
+      const left = owedRestarts(this.#node.files).filter(({ consumer }) => !this.#considered.has(consumer));
+      await this.#restart(batch.flatMap(({ consumer }) => left.filter((debt) => debt.consumer === consumer)));
     }
+    await this.#loading;
+    // The first try may have found the kubelet away.
+    if (this.#loading && this.#attempted.has("kubelet")) await loadKubeletClient(this.#node);
     for (const before of running) await this.#confirm(before);
     // With turns, the caller watches the recovery and does other work meanwhile.
     if (this.#options.restart !== false && !this.#options.inTurn) await this.#awaitRecoveries();
+  }
+
+  async #wait(duration: number, reason: string): Promise<void> {
+    if (duration <= 0 || this.#healthy.size === 0) return;
+    this.#options.progress?.(`waiting ${formatDuration(Math.ceil(duration / SECOND) * SECOND)}: ${reason}`);
+    await sleep(duration);
   }
 
   #write(step: Extract<Step, { action: "write" }>, following: readonly Step[], assumptions: Assumptions): void {
@@ -166,6 +201,8 @@ class Run {
     this.#last = journal;
     this.outcome.backup = journal.id;
     this.outcome.changed.push(...journal.files.map(({ path }) => path));
+    const isForKubelets = step.materials.some(({ name }) => name === node.apiServer?.kubeletClient);
+    if (isForKubelets && this.#healthy.has("kube-apiserver")) this.#loading = loadKubeletClient(this.#node);
   }
 
   #debt({ consumer, reason, flags }: Debt): Debt {
@@ -174,10 +211,37 @@ class Run {
     return { consumer, reason, flags, port, until: end && formatTime(end), wasHealthy };
   }
 
-  async #restart({ consumer, reason, flags }: Debt): Promise<void> {
-    const node = this.#node;
+  /** Restarts one batch, and waits for all of it. */
+  async #restart(batch: readonly Due[]): Promise<void> {
+    if (batch.length === 0) return;
     const { restart = true, inTurn } = this.#options;
-    this.#attempted.add(consumer);
+    for (const debt of batch) this.#record(debt);
+    const results = new Map<string, Result>();
+    const run: RestartSome = (consumers) =>
+      this.#replaceAll(
+        batch.filter(({ consumer }) => consumers.includes(consumer)),
+        results,
+      );
+    const consumers = batch.map(({ consumer }) => consumer);
+    if (restart) await (inTurn ? inTurn(consumers, run) : run(consumers));
+
+    const failures: Failure[] = [];
+    for (const { consumer, reason, isInterim } of batch) {
+      const result = results.get(consumer) ?? { obstacle: restart ? "it is held back" : "restarts are turned off" };
+      if ("error" in result) failures.push({ consumer, message: `${consumer} did not restart: ${result.error}` });
+      else if (isInterim) continue;
+      else if ("obstacle" in result) this.outcome.owed.push({ component: consumer, reason, ...result });
+      else this.outcome.restarted.push({ component: consumer, ...result });
+    }
+    // Without its kubelet, no static pod restarts.
+    const [first, ...others] = kubeletFirst(failures);
+    if (!first) return;
+    const culprits = first.consumer === "kubelet" ? [first] : [first, ...others];
+    await this.#fail(first.consumer, culprits.map(({ message }) => message).join("; "));
+  }
+
+  #record({ consumer, reason, flags }: Debt): void {
+    const [node, { restart = true }] = [this.#node, this.#options];
     const debt = owedRestarts(node.files).find((each) => each.consumer === consumer);
     const hasRecovered = debt?.wasHealthy === false && restart && this.#healthy.has(consumer);
     if (!debt || hasRecovered || (flags && !isDeepStrictEqual(flags, debt.flags))) {
@@ -185,40 +249,52 @@ class Run {
     }
     // Where nothing runs, new flags restart nothing.
     if (flags && !restart && processOf(node, consumer) === undefined) setFlags(node, consumer, flags);
-    let obstacle: string | undefined = restart ? "it is held back" : "restarts are turned off";
-    const run = async (): Promise<void> => {
-      const confirmed = this.#healthy.has(consumer);
-      try {
-        obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(consumer));
-        if (obstacle) return;
-        // An API server that is not healthy has left its load balancer already.
-        const drain = this.#healthy.has("kube-apiserver") && this.#options.drain;
-        await whileDrained(node, consumer, { ...this.#options, drain }, async () => {
-          obstacle = await this.#replaceProcess(consumer, reason);
-        });
-        if (obstacle) return;
-      } catch (error) {
-        await this.#fail(consumer, `${consumer} did not restart: ${messageOf(error)}`);
-      }
-      if (!this.#unrecovered.has(consumer)) settle(node.files, consumer);
-      this.outcome.restarted.push({ component: consumer, confirmed });
-    };
-    if (restart) await (inTurn ? inTurn(consumer, run) : run());
-    if (obstacle) this.outcome.owed.push({ component: consumer, reason, obstacle });
+    this.#considered.add(consumer);
   }
 
-  /** Returns why that can't be done from here, if it can't. */
-  async #replaceProcess(consumer: string, reason: string): Promise<string | undefined> {
+  /** Asks for one restart after the other, since two restart commands may not bear each other, and waits for all. */
+  async #replaceAll(batch: readonly Due[], results: Map<string, Result>): Promise<void> {
+    const waits: Promise<unknown>[] = [];
+    for (const due of kubeletFirst(batch)) {
+      const { consumer } = due;
+      await new Promise<void>((onAsked) => {
+        const ended = this.#replace(due, onAsked).catch((error: unknown): Result => ({ error: messageOf(error) }));
+        waits.push(ended.then((result) => results.set(consumer, result)).then(() => onAsked()));
+      });
+      // The change is about to be rolled back, or a pod would be stopped that no kubelet starts again.
+      const isDecisive = consumer === "kubelet" || this.#options.rollBack !== false;
+      if (isDecisive && "error" in (results.get(consumer) ?? {})) break;
+    }
+    await Promise.all(waits);
+  }
+
+  async #replace({ consumer, reason, flags, isInterim }: Due, onAsked: () => void): Promise<Result> {
     const node = this.#node;
-    const { progress, restartTimeout } = this.#options;
-    const [old, isHealthy] = [processOf(node, consumer), this.#healthy.has(consumer)];
-    if (consumer === "etcd" && old && isHealthy) await handOverLeadership(node, progress);
-    const obstacle = await requestRestart(node, consumer, this.#options);
-    if (obstacle) return obstacle;
-    progress?.(`restarting ${consumer}: ${reason}`);
-    if (isHealthy) await awaitNewProcess(node, consumer, old, restartTimeout);
-    else if (this.#unrecovered.has(consumer)) this.#unrecovered.set(consumer, old);
-    return undefined;
+    const { progress, restartTimeout, onRestart } = this.#options;
+    let obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(consumer));
+    if (obstacle) return { obstacle };
+    this.#attempted.add(consumer);
+    const confirmed = this.#healthy.has(consumer);
+    if (isInterim && flags) {
+      setFlags(node, consumer, flags);
+      return { confirmed: false };
+    }
+    // An API server that is not healthy has left its load balancer already.
+    const drain = this.#healthy.has("kube-apiserver") && this.#options.drain;
+    await whileDrained(node, consumer, { ...this.#options, drain }, async () => {
+      const old = processOf(node, consumer);
+      if (consumer === "etcd" && old && confirmed) await handOverLeadership(node, progress);
+      obstacle = await requestRestart(node, consumer, this.#options);
+      if (obstacle) return;
+      progress?.(`restarting ${consumer}: ${reason}`);
+      onAsked();
+      if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);
+      else if (this.#unrecovered.has(consumer)) this.#unrecovered.set(consumer, old);
+    });
+    if (obstacle) return { obstacle };
+    if (!this.#unrecovered.has(consumer)) settle(node.files, consumer);
+    onRestart?.({ component: consumer, confirmed });
+    return { confirmed };
   }
 
   async #awaitRecoveries(): Promise<void> {
@@ -268,7 +344,7 @@ class Run {
       );
     let complaint = await check();
     if (complaint && !this.#attempted.has(consumer)) {
-      await this.#restart({ consumer, reason: complaint });
+      await this.#restart([{ consumer, reason: complaint }]);
       if (isOwed() || !this.#healthy.has(consumer)) return;
       complaint = await check();
     }

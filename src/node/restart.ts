@@ -100,7 +100,7 @@ export async function untilFine(
     const complaint = await check().catch(messageOf);
     const elapsed = performance.now() - start;
     if (complaint === undefined || elapsed >= timeout) return complaint;
-    await sleep(Math.min(100 + elapsed / 20, SECOND));
+    await sleep(Math.min(100 + elapsed / 20, SECOND / 2));
   }
 }
 

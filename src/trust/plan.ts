@@ -29,6 +29,8 @@ export type Step = { readonly reason: string } & (
       readonly consumer: string;
       /** For its manifest. A change there is a restart, so they are written by the restart and not before it. */
       readonly flags?: FlagChanges | undefined;
+      /** Only the flags are set, and nothing is waited for, since a later step restarts this consumer anyway. */
+      readonly isInterim?: boolean | undefined;
     }
   | { readonly action: "wait"; readonly duration: number }
 );
@@ -64,7 +66,7 @@ export function describeStep(step: Step): string {
   const flags = Object.entries(step.flags ?? {}).map(([name, value]) =>
     value === null ? ` without --${name}` : ` with --${name}=${value}`,
   );
-  return `restart ${step.consumer}${flags.join(",")}: ${step.reason}`;
+  return `${step.isInterim ? "configure" : "restart"} ${step.consumer}${flags.join(",")}: ${step.reason}`;
 }
 
 /** The files that a step writes. */
@@ -156,7 +158,7 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
 
   for (const [index, step] of plan.steps.entries()) {
     if (step.action === "wait") elapsed += step.duration;
-    if (step.action === "restart") {
+    if (step.action === "restart" && !step.isInterim) {
       held.delete(step.consumer);
       restartedAt.set(step.consumer, index);
     }

@@ -29,6 +29,7 @@ export async function startKubeletRequests(node: LabNode, limit?: number) {
   const call = () => ({ path: `/api/v1/nodes/${node.name}/proxy/healthz` });
   const loop = await startRequestLoop(node, { call, interval: 500, limit });
   // client-go closes every connection when it loads a new certificate, the one whose handshake loaded it included.
+  // kubetrust makes that handshake a second after its write, but this loop never pauses and may come first.
   const cut = () => loop.failures.filter((failure) => failure.includes("use of closed network connection"));
   return { serials, loop, cut, otherFailures: () => loop.failures.filter((failure) => !cut().includes(failure)) };
 }

@@ -42,7 +42,7 @@ test("a dry run shows every phase with its restarts, and no answer but yes start
   const { stdout, stderr } = await node.kubetrust(["rotate-ca", "all", "--dry-run"]);
   assert.match(
     stdout,
-    /prepare:.*--cluster-signing-cert-file=\S+signer.*trust:.*restart etcd.*switch:.*apiserver.*retire:.*restart kubelet/s,
+    /prepare:.*trust:.*--cluster-signing-cert-file=\S+signer.*write ca.crt.*restart etcd.*switch:.*apiserver.*retire:.*restart kubelet/s,
   );
   assert.match(stderr, /client certificates that were handed out earlier will stop working/);
   for (const stdin of ["", "no\n"]) assert.equal((await node.kubetrust(["rotate-ca"], { stdin })).status, 2);

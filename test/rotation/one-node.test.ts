@@ -74,10 +74,7 @@ async function startKubeletServer() {
   await restart();
   let restarts = 0;
   const timer = setInterval(() => restarts < node.systemctlCalls.length && ++restarts && restart(), 100).unref();
-  const ask = () => ok(node.kubectl(["get", "--raw", "/api/v1/nodes/cp1:10250/proxy/whoami"]));
-  // client-go closes the very connection in whose handshake it finds a new certificate.
-  const seen = () =>
-    ask().catch((error) => (/closed network connection/.test(error.message) ? ask() : Promise.reject(error)));
+  const seen = () => ok(node.kubectl(["get", "--raw", "/api/v1/nodes/cp1:10250/proxy/whoami"]));
   const stop = () => {
     clearInterval(timer);
     server.close().closeAllConnections();
@@ -96,7 +93,11 @@ test("the cluster CA rotates without a failed request, even for a client that tr
   await kubelet.seen();
   const oldKubectl = () => node.kubectl(["get", "namespaces", "--kubeconfig", node.path("/root/pod.conf")]);
 
-  await ok(node.kubetrust(["rotate-ca", "--yes", "--until", "trust"]));
+  const { stderr, status } = await node.kubetrust(["rotate-ca", "--yes", "--until", "trust"]);
+  assert.equal(status, 0, stderr);
+  // One batch serves prepare and trust, and nothing is waited for in the middle of it.
+  assert.match(stderr, /restarting kubelet.*\n *restarting kube-controller-manager.*\n *restarting kube-scheduler/);
+  assert.equal(stderr.match(/restarting /g).length, 3, stderr);
   assert.equal(certificatesIn(atob((await clusterInfo(node))["certificate-authority-data"])).length, 2);
   assert.match((await configMap(node, "kube-system", "kubeadm-config")).ClusterConfiguration, /ca\.crt\.signer/);
   assert.ok((await joinKubelet("during-trust")).verify(oldCa.publicKey));

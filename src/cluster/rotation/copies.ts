@@ -80,13 +80,13 @@ export async function followStage(
       return certificates;
     return trustFor(withoutDropped(certificates, rotation, stage, dropCas), cluster, stage, true);
   });
-  const moved = node.signingFlags.filter(({ path }) => path.endsWith(SIGNER));
-  if (isLast(stage) || moved.length === 0) return;
-  await setExtraArgs(
-    client,
-    MANAGER,
-    Object.fromEntries(moved.map(({ flag }) => [flag, flagOf(node.pods.get(MANAGER), flag)])),
-  );
+  // The copy may be there before the flag names it, and an upgrade must find the flag from trust's first write on.
+  const moved = node.signingFlags.flatMap(({ flag, path }) => {
+    const value = flagOf(node.pods.get(MANAGER), flag);
+    if (path.endsWith(SIGNER)) return [[flag, value]];
+    return value && node.files.exists(path + SIGNER) ? [[flag, value + SIGNER]] : [];
+  });
+  if (!isLast(stage) && moved.length > 0) await setExtraArgs(client, MANAGER, Object.fromEntries(moved));
 }
 
 /** After every control-plane node has completed the last stage. */

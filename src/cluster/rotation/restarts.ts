@@ -29,9 +29,12 @@ export function whileQuorumIsSafe(
     }
   }
 
-  return (consumer, restart) => {
-    const isGuarded = (consumer === "etcd" || consumer === "kube-apiserver") && !ignore?.includes(QUORUM);
-    const guarded = isGuarded ? (): Promise<void> => clear(consumer).then(restart) : restart;
-    return inTurn ? inTurn(consumer, guarded) : guarded();
+  return (batch, restart) => {
+    const guarded = async (consumers: readonly string[]): Promise<void> => {
+      const servers = consumers.filter((consumer) => consumer === "etcd" || consumer === "kube-apiserver");
+      if (!ignore?.includes(QUORUM)) for (const server of servers) await clear(server);
+      await restart(consumers);
+    };
+    return inTurn ? inTurn(batch, guarded) : guarded(batch);
   };
 }

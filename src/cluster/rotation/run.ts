@@ -75,7 +75,8 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
 
   const outcomes: Outcome[] = [];
   let state = start;
-  for (const stage of stagesAhead(start, options)) {
+  const stages = stagesAhead(start, options);
+  for (const [index, stage] of stages.entries()) {
     const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options, true);
     const isNext = stage !== state.stage;
     // No wait brings a decision about other CAs, so that is asked for first.
@@ -83,7 +84,12 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     const hold = undecided || (isNext ? await outwait(options, () => holdAt(files, state, stage, options)) : undefined);
     if (hold) return { state, finished: false, hold, outcomes };
     if (first || isNext || !state.completedAt) options.onStage?.(stage);
-    const entered = await enterStage(files, stage, { ...options, requireAsPlanned, admit }, first);
+    const entered = await enterStage(
+      files,
+      stage,
+      { ...options, requireAsPlanned, admit, next: stages[index + 1] },
+      first,
+    );
     if (entered.hold) return { state, finished: false, hold: entered.hold, outcomes };
     [state, known, first, trusted] = [entered.state, entered.state, undefined, undefined];
     outcomes.push(entered.outcome);

@@ -40,6 +40,7 @@ import { whileQuorumIsSafe } from "./restarts.ts";
 export interface StageOptions
   extends Omit<ChangeOptions, "command" | "dryRun" | "restart">,
     Pick<HoldOptions, "ignore" | "offline">,
+    Pick<StageRequest, "next">,
     AnchorChoices {
   /** Called under the lock with the stored state. It throws if that is not what the caller decided on. */
   readonly requireAsPlanned?: ((stored: RotationState | undefined) => void) | undefined;
@@ -74,7 +75,7 @@ export function enterStage(
     const undecided = stage === "retire" && !isRepeat ? await anchorHold(node, before, options) : undefined;
     if (undecided) return { hold: undecided };
 
-    const request = { ignore: options.ignore, dropCas: choices.dropCas };
+    const request = { ignore: options.ignore, dropCas: choices.dropCas, next: options.next };
     let plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date() });
     if (plan.pending.length > 0) {
       const issued = await requestAll(node, plan.pending, rotation, stage, options);

@@ -1,11 +1,12 @@
 import { isDeepStrictEqual } from "node:util";
 import { later, SECOND } from "../../input/duration.ts";
 import { KubetrustError } from "../../input/errors.ts";
-import { applyPlan } from "../../node/apply.ts";
+import { applyPlan, type Outcome } from "../../node/apply.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
 import { quorumObstacle } from "../../node/quorum.ts";
 import { checkRecoveries, settleRecovered } from "../../node/recovery.ts";
 import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
+import { inBatches } from "../../node/restart-order.ts";
 import { restartFault } from "../../node/startup.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
 import { governed } from "../../trust/policy.ts";
@@ -32,34 +33,34 @@ export function restartDuty(context: Context): Duty {
   }
 
   /** One component that does not come back must not use up the time of the others, or of the next renewal. */
-  function timeoutFor(consumer: string): number {
+  function timeoutFor(...consumers: readonly string[]): number {
     const ends = [
-      ...debts().flatMap((debt) => (debt.consumer !== consumer && debt.until ? Date.parse(debt.until) : [])),
+      ...debts().flatMap((debt) => (!consumers.includes(debt.consumer) && debt.until ? Date.parse(debt.until) : [])),
       ...governed(node.graph).map(({ certificate }) => certificate.notAfter.getTime()),
     ];
     const left = Math.min(...ends.map((end) => end - Date.now()).filter((time) => time > 0));
     return Math.min(settings.restartTimeout ?? RESTART_TIMEOUT, Math.max(left / 2, 10 * SECOND));
   }
 
-  /** Returns why this can't be done from here, if it can't. */
-  function restart(name: string): Promise<string | undefined> {
+  /** Restarts these together. Returns those that can't be restarted from here. */
+  function restart(names: readonly string[]): Promise<Outcome["owed"]> {
     return node.locked(async (options) => {
-      const { restarted, owed } = await applyPlan(
+      const { owed } = await applyPlan(
         node.graph,
         { steps: [] },
         {
           ...options,
           restartCommand: settings.restartCommand,
-          restartTimeout: timeoutFor(name),
+          restartTimeout: timeoutFor(...names),
           drain: settings.drain,
-          inTurn: async (consumer, perform) => (consumer === name ? await perform() : undefined),
+          inTurn: (batch, perform) => perform(batch.filter((consumer) => names.includes(consumer))),
+          onRestart: ({ component, confirmed }) => {
+            log.info({ component, confirmed }, "restarted");
+            metrics.restarts.inc({ component });
+          },
         },
       );
-      for (const { component, confirmed } of restarted) {
-        log.info({ component, confirmed }, "restarted");
-        metrics.restarts.inc({ component });
-      }
-      return owed.find(({ component }) => component === name)?.obstacle;
+      return owed.filter(({ component }) => names.includes(component));
     });
   }
 
@@ -101,26 +102,36 @@ export function restartDuty(context: Context): Duty {
     const unstartable: KubetrustError[] = [];
     let wait: string | undefined;
     let upgrade: string | undefined;
-    for (const debt of settings.restart ? debts() : []) {
+    const mayRestart = async (debt: Owed): Promise<boolean> => {
       const { consumer } = debt;
       const fault = restartFault(node.graph, consumer);
       if (fault) {
         unstartable.push(new KubetrustError(`${consumer} needs a restart, but ${fault.message}`, fault));
-        continue;
+        return false;
       }
-      if (await isStillStarting(debt)) continue;
+      if (await isStillStarting(debt)) return false;
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
       const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
       const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));
       if (obstacle && !isUrgent(debt, new Date())) {
         wait = obstacle;
-        continue;
+        return false;
       }
       if (obstacle) log.warn({ component: consumer, obstacle }, "expiry is near, so the restart goes ahead");
-      recovering.set(consumer, { since: performance.now(), restarted: debt });
-      const why = await restart(consumer).catch((error: unknown) => void failures.push(error));
-      if (why) impossible.push(`${consumer} is owed a restart, but ${why}`);
+      return true;
+    };
+    for (const batch of inBatches(settings.restart ? debts() : [])) {
+      const names: string[] = [];
+      for (const debt of batch) {
+        if (!(await mayRestart(debt))) continue;
+        recovering.set(debt.consumer, { since: performance.now(), restarted: debt });
+        names.push(debt.consumer);
+      }
+      if (names.length === 0) continue;
+      const owed = await restart(names).catch((error: unknown) => void failures.push(error));
+      for (const { component, obstacle } of owed ?? [])
+        impossible.push(`${component} is owed a restart, but ${obstacle}`);
     }
     // The turn is kept after a failure, so that the other nodes leave theirs running for as long as they can.
     if (failures.length > 0) throw failures[0];

@@ -86,7 +86,10 @@ export async function planNodeStage(
     });
   }
   const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
-  const first = moveSigner(node, moved);
+  // Its own restart must come first of all, or it would start on its new flags while the API server is away.
+  const restartsNext = plan.steps.find((step) => step.action === "restart")?.consumer === MANAGER;
+  // Until trust, the CA's file holds one certificate, and the controller-manager can go on signing from it.
+  const first = [...copySigner(node, moved), ...(request.next === "trust" ? [] : useSigner(node, moved, restartsNext))];
   const write = plan.steps.findLast((step) => step.action === "write");
   if (write)
     return { ...plan, steps: [...first, ...plan.steps.map((step) => (step === write ? { ...write, files } : step))] };
@@ -160,15 +163,20 @@ function flagValues(
   return Object.fromEntries(flags.map(({ flag }) => [flag, edit(flagOf(node.pods.get(MANAGER), flag) ?? "")]));
 }
 
-function moveSigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
+function copySigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
   const content = find(node, "authority", "ca")?.certificate.pem;
+  const files = changed(
+    node,
+    moved.map(({ path }) => ({ path, content, mode: 0o644 })),
+  );
+  return files.length > 0 ? [{ action: "write", materials: [], files, reason: "the signer alone" }] : [];
+}
+
+/** The flags come before the second CA, so that the controller-manager could start after a kill at any point. */
+function useSigner(node: NodeGraph, moved: readonly SigningFlag[], isInterim: boolean): Step[] {
   if (moved.length === 0) return [];
-  const files = [...new Set(moved.map(({ path }) => path))].map((path) => ({ path, content, mode: 0o644 }));
   const flags = flagValues(node, moved, (value) => value + SIGNER);
-  return [
-    { action: "write", materials: [], files, reason: "the signer alone" },
-    { action: "restart", consumer: MANAGER, flags, reason: "it can't sign from a file with two CAs" },
-  ];
+  return [{ action: "restart", consumer: MANAGER, flags, isInterim, reason: "it can't sign from a file with two CAs" }];
 }
 
 function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: readonly SigningFlag[]): Step[] {
@@ -216,8 +224,9 @@ export async function previewStages(
   const previews: StagePreview[] = [];
   const ignore = [...(request.ignore ?? [])];
   let current = node;
-  for (const stage of stages) {
-    const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, keepKey: () => true });
+  for (const [index, stage] of stages.entries()) {
+    const next = stages[index + 1];
+    const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, next, keepKey: () => true });
     requireSafe(current, plan, request.now);
     requireStartable(current, plan);
     const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);

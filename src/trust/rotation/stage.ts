@@ -42,6 +42,8 @@ export interface StageRequest {
   readonly ignore?: readonly string[] | undefined;
   /** The key ids of other CAs and keys that `retire` drops too. */
   readonly dropCas?: readonly string[] | undefined;
+  /** The stage that this run enters next. A restart that it makes anyway is left to it. */
+  readonly next?: Stage | undefined;
   readonly keepKey?: ((credential: Credential) => boolean) | undefined;
 }
 
