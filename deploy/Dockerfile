@@ -7,11 +7,11 @@ COPY . .
 RUN npm run build
 
 # Of the same Debian release as the image, whose libc is all that flock needs.
-FROM debian:12-slim AS tools
+FROM debian:13-slim AS tools
 
 # The command is one file without native code, so the image needs only Node, and flock for the agent's lock on a node:
 # no shell, no package manager.
-FROM gcr.io/distroless/nodejs24-debian12:nonroot
+FROM gcr.io/distroless/nodejs24-debian13:nonroot
 COPY --from=build /src/dist/kubetrust.cjs /app/kubetrust.cjs
 COPY --from=tools /usr/bin/flock /usr/bin/flock
 COPY --from=build /src/dist/THIRD-PARTY-NOTICES.txt /app/

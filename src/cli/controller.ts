@@ -5,7 +5,7 @@ import { serviceCa } from "../daemon/controller/service-ca.ts";
 import { trustBundles } from "../daemon/controller/trust-bundle.ts";
 import { webhookCertificates } from "../daemon/controller/webhook-certificate.ts";
 import { createLog, LOG_LEVELS, type LogLevel } from "../daemon/log.ts";
-import { type ListenAddress, parseListenAddress } from "../daemon/server.ts";
+import { type ListenAddress, OUTAGE_LIMIT, parseListenAddress } from "../daemon/server.ts";
 import { DAY, formatDuration, HOUR, SECOND } from "../input/duration.ts";
 import { InputError } from "../input/errors.ts";
 import { addClusterOptions, type ClusterOptions, openCluster } from "./cluster-options.ts";
@@ -16,6 +16,7 @@ interface Options extends ClusterOptions {
   readonly serviceCa?: boolean;
   readonly caRotation?: boolean;
   readonly listen: ListenAddress;
+  readonly outageLimit: number;
   readonly leaseName: string;
   readonly leaseDuration: number;
   readonly resync: number;
@@ -35,6 +36,13 @@ export function define(command: Command): void {
       parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
         parseListenAddress(":8080"),
         ":8080",
+      ),
+    )
+    .addOption(
+      durationOption(
+        "--outage-limit <duration>",
+        "how long the API server may be out of reach before /healthz fails",
+        formatDuration(OUTAGE_LIMIT),
       ),
     )
     .option("--lease-name <name>", "the Lease through which replicas choose their leader", "kubetrust-controller")
@@ -69,7 +77,7 @@ function requireWithin(flag: string, value: number, least: number, most: number)
 }
 
 async function run(options: Options): Promise<void> {
-  const { watchNamespace, listen, resync, workers } = options;
+  const { watchNamespace, listen, outageLimit, resync, workers } = options;
   requireWithin("--lease-duration", options.leaseDuration, 2 * SECOND, HOUR);
   requireWithin("--resync", resync, SECOND, DAY);
   const { connection, namespace } = await openCluster(options);
@@ -85,5 +93,8 @@ async function run(options: Options): Promise<void> {
   ];
   const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
   const log = createLog(options.logLevel);
-  await runController({ connection, reconcilers, watchNamespace, listen, resync, workers, lease, log }, stop.signal);
+  await runController(
+    { connection, reconcilers, watchNamespace, listen, outageLimit, resync, workers, lease, log },
+    stop.signal,
+  );
 }

@@ -33,6 +33,7 @@ interface Options extends WebhookOptions {
   readonly dryRun?: boolean;
   readonly certDir?: string;
   readonly listen?: ListenAddress;
+  readonly outageLimit?: number;
   readonly resync?: number;
   readonly timeout: number;
   readonly output: OutputFormat;
@@ -55,6 +56,12 @@ export function defineEnsure(command: Command): void {
     .addOption(
       parsedOption("--listen <address>", "with --watch: serve /healthz, /readyz and /metrics", parseListenAddress),
     )
+    .addOption(
+      durationOption(
+        "--outage-limit <duration>",
+        "with --listen: how long the API server may be out of reach before /healthz fails (default: 15m)",
+      ),
+    )
     .addOption(durationOption("--resync <duration>", "with --watch: how often all is read afresh (default: 10m)"))
     .addOption(durationOption("--timeout <duration>", "how long a failing request is tried again", "30s"))
     .option("--dry-run", "print the plan, and change nothing")
@@ -69,8 +76,9 @@ export function defineEnsure(command: Command): void {
 }
 
 async function run(options: Options): Promise<void> {
-  const { watch, listen, resync, certDir } = options;
+  const { watch, listen, outageLimit, resync, certDir } = options;
   if (!watch && (listen || resync !== undefined)) throw new InputError("--listen and --resync need --watch");
+  if (!listen && outageLimit !== undefined) throw new InputError("--outage-limit needs --listen");
   if (resync !== undefined && (resync < SECOND || resync > DAY)) throw new InputError("--resync must be from 1s to 1d");
   const { client, namespace } = await openCluster(options);
   const settings = settingsFrom(options, namespace);
@@ -78,7 +86,7 @@ async function run(options: Options): Promise<void> {
     const { runRenewer } = await import("../daemon/webhook-renewer.ts");
     const stop = new AbortController();
     for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
-    return await runRenewer(client, settings, { listen, resync, certDir }, stop.signal);
+    return await runRenewer(client, settings, { listen, outageLimit, resync, certDir }, stop.signal);
   }
   await (options.dryRun ? printPlan : ensureOnce)(client, settings, options);
 }

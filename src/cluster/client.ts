@@ -3,7 +3,7 @@ import { InputError } from "../input/errors.ts";
 import { isMapping, stringAt, valueAt } from "../input/yaml.ts";
 import { requireKeysKept } from "../trust/secret-keys.ts";
 import { type ApiObject, describeObject, type Metadata, type ObjectRef, type Resource, SECRETS } from "./resources.ts";
-import { ApiError, type ApiRequest, type Connection, parseJson, refusal, Transport } from "./transport.ts";
+import { ApiError, type ApiRequest, type Connection, type Outage, parseJson, refusal, Transport } from "./transport.ts";
 
 export { ApiError, type Connection };
 
@@ -224,6 +224,11 @@ export class ApiClient {
   /** What the API server's clock says, once it has answered a request. */
   serverTime(): Date | undefined {
     return this.#transport.serverTime();
+  }
+
+  /** Undefined unless the latest request got no answer, or was refused for its credentials. */
+  outage(): Outage | undefined {
+    return this.#transport.outage();
   }
 
   /** Any request whose answer is a JSON object, such as `/version`. */

@@ -69,9 +69,19 @@ const readText = (path: string): string => decodeText(readBytes(path));
 function inCluster(env: NodeJS.ProcessEnv, folder: string): Found | undefined {
   const { KUBERNETES_SERVICE_HOST: host, KUBERNETES_SERVICE_PORT: port } = env;
   if (!host || !port || !existsSync(join(folder, "token"))) return undefined;
-  const connection = {
+  const caFile = join(folder, "ca.crt");
+  let ca = readText(caFile);
+  const connection: Connection = {
     server: `https://${isIPv6(host) ? `[${host}]` : host}:${port}`,
-    ca: readText(join(folder, "ca.crt")),
+    ca,
+    reloadCa(): string {
+      try {
+        ca = readText(caFile) || ca;
+      } catch {
+        // The kubelet is replacing the volume's files, and the next request finds the new ones.
+      }
+      return ca;
+    },
     refresh: cached(async () => ({ token: readText(join(folder, "token")) })),
   };
   return { connection, namespace: env.POD_NAMESPACE || readText(join(folder, "namespace")).trim() };

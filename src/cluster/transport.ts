@@ -20,6 +20,8 @@ export interface Connection extends Credentials {
   readonly server: string;
   /** PEM. As in Go, an intermediate is a trust anchor too. The system's CAs if left out. */
   readonly ca?: string | undefined;
+  /** The present content of a `ca` that changes, such as a mounted one. Asked before each request. */
+  readonly reloadCa?: (() => string) | undefined;
   readonly tlsServerName?: string | undefined;
   readonly insecureSkipTlsVerify?: boolean | undefined;
   /** Credentials that change, such as a mounted token or a plugin's. Asked before each request; `refused` after a 401. */
@@ -43,6 +45,14 @@ export interface ApiRequest {
   readonly accept?: string | undefined;
   readonly timeout?: number | undefined;
   readonly signal?: AbortSignal | undefined;
+}
+
+/** A time in which the server has answered no request, or has refused the credentials of each. */
+export interface Outage {
+  /** In milliseconds. */
+  readonly duration: number;
+  /** Why the latest request failed. */
+  readonly reason: string;
 }
 
 const FIXES: Readonly<Record<number, string>> = {
@@ -87,7 +97,8 @@ export class Transport {
   readonly #connection: Connection;
   readonly #target: { host: string; port: number; prefix: string };
   readonly #open = new Set<AbortController>();
-  #pool: { agent: Agent; certificate: string | undefined } | undefined;
+  #pool: { agent: Agent; certificate: string | undefined; ca: string | undefined } | undefined;
+  #failing: { since: number; reason: string } | undefined;
   #closed = false;
   #lastDate: { time: number; heard: number } | undefined;
 
@@ -111,10 +122,13 @@ export class Transport {
     try {
       yield* await this.#succeed(call, action, controller.signal);
     } catch (error) {
-      if (error instanceof KubetrustError) throw error;
       const cause: unknown = controller.signal.aborted ? controller.signal.reason : error;
-      const { host, port } = this.#target;
       const why = messageOf(cause) || codeOf(cause);
+      const wasHeard = error instanceof ApiError && error.status !== 401;
+      if (!wasHeard && !call.signal?.aborted)
+        this.#failing = { since: this.#failing?.since ?? performance.now(), reason: String(why) };
+      if (error instanceof KubetrustError) throw error;
+      const { host, port } = this.#target;
       throw new ApiError(`cannot ${action} at ${host}:${port}: ${why}`, undefined, undefined, cause);
     } finally {
       clearTimeout(timer);
@@ -130,6 +144,10 @@ export class Transport {
   /** The server's own time, from the Date header of its last answer. It does not depend on this machine's clock. */
   serverTime(): Date | undefined {
     return this.#lastDate && new Date(this.#lastDate.time + performance.now() - this.#lastDate.heard);
+  }
+
+  outage(): Outage | undefined {
+    return this.#failing && { duration: performance.now() - this.#failing.since, reason: this.#failing.reason };
   }
 
   close(): void {
@@ -148,6 +166,7 @@ export class Transport {
       const time = Date.parse(response.headers.date ?? "");
       if (!Number.isNaN(time)) this.#lastDate = { time, heard: performance.now() };
       const status = response.statusCode ?? 0;
+      if (status !== 401) this.#failing = undefined;
       if (status >= 200 && status < 300) return response;
       const error = refusal(action, status, parseJson(await readAll(response)));
       if (status === 401 && refresh && attempt === 1) {
@@ -192,8 +211,9 @@ export class Transport {
   }
 
   #agent({ certificate, key }: Credentials): Agent {
-    if (this.#pool && this.#pool.certificate === certificate) return this.#pool.agent;
-    const { ca, tlsServerName, insecureSkipTlsVerify } = this.#connection;
+    const ca = this.#connection.reloadCa?.() ?? this.#connection.ca;
+    if (this.#pool && this.#pool.certificate === certificate && this.#pool.ca === ca) return this.#pool.agent;
+    const { tlsServerName, insecureSkipTlsVerify } = this.#connection;
     const name = tlsServerName ?? this.#target.host;
     try {
       const agent = new Agent({
@@ -204,7 +224,7 @@ export class Transport {
         checkServerIdentity: (_, peer): Error | undefined => checkServerIdentity(name, peer),
         rejectUnauthorized: !insecureSkipTlsVerify,
       });
-      this.#pool = { agent, certificate };
+      this.#pool = { agent, certificate, ca };
       return agent;
     } catch (cause) {
       throw new InputError(`cannot use the client certificate and key: ${messageOf(cause)}`);

@@ -2,7 +2,8 @@ import { once } from "node:events";
 import { createServer, type IncomingMessage } from "node:http";
 import type { AddressInfo } from "node:net";
 import type { Registry } from "prom-client";
-import { SECOND } from "../input/duration.ts";
+import type { ApiClient } from "../cluster/client.ts";
+import { formatDuration, MINUTE, SECOND } from "../input/duration.ts";
 import { codeOf, InputError, KubetrustError, messageOf } from "../input/errors.ts";
 
 export interface ListenAddress {
@@ -24,6 +25,21 @@ export function parseListenAddress(text: string): ListenAddress {
 
 /** Why the check fails, or undefined while all is well. */
 type Check = () => string | undefined;
+
+/**
+ * Longer than any restart of a control plane. A container that has run for ten minutes is also restarted without the
+ * kubelet's back-off, so it is there when the API server comes back.
+ */
+export const OUTAGE_LIMIT: number = 15 * MINUTE;
+
+/** Fails once `client` has been cut off from the API server for `limit` without a break. */
+export function cutOffCheck(client: ApiClient, limit = OUTAGE_LIMIT): Check {
+  return () => {
+    const outage = client.outage();
+    if (!outage || outage.duration < limit) return undefined;
+    return `cut off from the API server for ${formatDuration(outage.duration)}: ${outage.reason}`;
+  };
+}
 
 export interface ServerOptions {
   readonly listen: ListenAddress;

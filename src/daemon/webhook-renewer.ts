@@ -7,12 +7,14 @@ import { authorityEnd } from "../trust/lifetime.ts";
 import { formatKeyPair, type KeyPair } from "../trust/webhook-secrets.ts";
 import { serviceKey, type WebhookSettings } from "../trust/webhook-settings.ts";
 import { createLog } from "./log.ts";
-import { type ListenAddress, startServer } from "./server.ts";
+import { cutOffCheck, type ListenAddress, startServer } from "./server.ts";
 import { keepWebhook } from "./webhook.ts";
 
 export interface RenewerOptions {
   readonly listen?: ListenAddress | undefined;
   readonly resync?: number | undefined;
+  /** How long the API server may be out of reach before /healthz fails. */
+  readonly outageLimit?: number | undefined;
   readonly certDir?: string | undefined;
 }
 
@@ -61,7 +63,8 @@ export async function runRenewer(
   const unready = (): string | undefined =>
     isWritten && last?.leaf && last.leaf.certificate.notAfter > new Date() ? undefined : lastError;
 
-  const server = listen && (await startServer({ listen, registry, unready }));
+  const unhealthy = cutOffCheck(client, options.outageLimit);
+  const server = listen && (await startServer({ listen, registry, unhealthy, unready }));
   log.info({ port: server?.port }, "started");
   signal.addEventListener("abort", () => client.close());
   await keepWebhook(

@@ -1,5 +1,6 @@
 import { SECOND } from "../input/duration.ts";
 import type { Mapping } from "../input/yaml.ts";
+import { RELOADS_CA } from "./rotation/pods.ts";
 import type { WebhookSettings } from "./webhook-settings.ts";
 import { TARGET_KINDS, type Target } from "./webhook-targets.ts";
 
@@ -98,7 +99,11 @@ export function renewerObjects(settings: WebhookSettings, targets: readonly Targ
       apiVersion: "apps/v1",
       kind: "Deployment",
       metadata: local,
-      spec: { replicas: 1, selector: { matchLabels: selector }, template: { metadata: { labels }, spec: pod } },
+      spec: {
+        replicas: 1,
+        selector: { matchLabels: selector },
+        template: { metadata: { labels, annotations: { [RELOADS_CA]: "true" } }, spec: pod },
+      },
     },
   ];
 }

@@ -83,6 +83,8 @@ test("the chart's DaemonSet renews with only its own mounts and capabilities", a
     JSON.parse(await ok(node.kubectl(["-n", "kubetrust", "get", kind, "kubetrust-agent", "-o", "json"])));
   const { containers, volumes } = (await get("daemonset")).spec.template.spec;
   const [{ args, volumeMounts, securityContext, ports, livenessProbe }] = containers;
+  const kubelets = volumeMounts.find(({ mountPath }) => mountPath === "/host/var/lib/kubelet");
+  assert.equal(kubelets.mountPropagation, "HostToContainer");
   const root = scratch("pod");
   fs.writeFileSync(join(root, "agent.yaml"), (await get("configmap")).data["agent.yaml"]);
 

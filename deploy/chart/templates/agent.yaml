@@ -69,8 +69,9 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/kubetrust, readOnly: true }
             - { name: state, mountPath: /host/var/lib/kubetrust }
+            # Other pods' volumes are mounted under /var/lib/kubelet. A private copy of those mounts would keep them busy.
             {{- range $index, $path := $values.hostPaths }}
-            - { name: host-{{ $index }}, mountPath: {{ printf "/host%s" $path | quote }} }
+            - { name: host-{{ $index }}, mountPath: {{ printf "/host%s" $path | quote }}, mountPropagation: HostToContainer }
             {{- end }}
       volumes:
         - { name: config, configMap: { name: {{ $name }} } }

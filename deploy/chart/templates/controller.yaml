@@ -19,10 +19,8 @@ spec:
     metadata:
       labels:
         {{- merge (fromYaml $labels) $values.podLabels | toYaml | nindent 8 }}
-      {{- with $values.podAnnotations }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- merge (dict) $values.podAnnotations (dict "kubetrust.dev/reloads-ca" "true") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false

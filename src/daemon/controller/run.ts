@@ -5,13 +5,15 @@ import { Registry } from "prom-client";
 import { ApiClient } from "../../cluster/client.ts";
 import { Lease } from "../../cluster/lease.ts";
 import { messageOf } from "../../input/errors.ts";
-import { type ListenAddress, startServer } from "../server.ts";
+import { cutOffCheck, type ListenAddress, startServer } from "../server.ts";
 import { createMetrics } from "./metrics.ts";
 import { Term, type TermOptions } from "./term.ts";
 
 export interface ControllerOptions extends TermOptions {
   readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
   readonly listen: ListenAddress;
+  /** How long the API server may be out of reach before /healthz fails. */
+  readonly outageLimit: number;
 }
 
 /**
@@ -25,6 +27,8 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
   let term: Term | undefined;
   let leader: string | undefined;
   let leaseFault: string | undefined = "the Lease has not been read yet";
+  // A request that hangs must leave time for another before the lease runs out.
+  const client = new ApiClient({ ...connection, timeout: options.lease.duration / 3 });
 
   const server = await startServer({
     listen: options.listen,
@@ -32,6 +36,8 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
       contentType: metrics.registry.contentType,
       metrics: (): Promise<string> => Registry.merge([metrics.registry, ...(term ? [term.registry] : [])]).metrics(),
     },
+    // Leader or not, a replica asks for the Lease every few seconds.
+    unhealthy: cutOffCheck(client, options.outageLimit),
     unready: (): string | undefined => {
       if (!term) return leaseFault;
       return term.unsynced.length > 0 ? `not yet listed: ${term.unsynced.join(", ")}` : undefined;
@@ -39,8 +45,6 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
   });
   log.info({ identity, port: server.port, reconcilers: options.reconcilers.map(({ name }) => name) }, "started");
 
-  // A request that hangs must leave time for another before the lease runs out.
-  const client = new ApiClient({ ...connection, timeout: options.lease.duration / 3 });
   const lease = new Lease(client, {
     ...options.lease,
     identity,
