@@ -70,7 +70,10 @@ async function run(flags: Flags): Promise<void> {
   const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, { certDir: flags.certDir });
   const given = await readTrustSources(flags);
   const now = new Date();
-  const report = await examine(node, { ...flags, now, given, trustFlags: trustFlagsOf(flags) });
+  const local = await examine(node, { ...flags, now, given, trustFlags: trustFlagsOf(flags) });
+  const asksApi = flags.live && flags.kubeconfig === undefined;
+  const more = asksApi ? await (await import("./cross-signed.ts")).checkPublishedCrossSigned(node, flags.timeout) : [];
+  const report = { ...local, diagnoses: [...local.diagnoses, ...more] };
   const findings = orderFindings(report.diagnoses);
   for (const text of report.notes) note(`note: ${text}`);
   if (flags.output === "html") {

@@ -34,6 +34,9 @@ export function define(command: Command): void {
     .action(async (names: string[], flags: CaStartFlags) =>
       (await import("./repair-ca-start.ts")).repairCaStart(names, flags),
     );
+  add("cross-signed", "Send the cross-signed CA, on a node that joined after a rotation", "cross-signed").action(
+    async (flags: Flags) => repair(flags, (await import("./cross-signed.ts")).planCrossSigned),
+  );
   add("signer", "Give the controller-manager's signing flags a file with one certificate", "signer").action(
     (flags: Flags) => repair(flags, planSigner),
   );

@@ -3,15 +3,16 @@
 import { writeFileSync } from "node:fs";
 import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
 import { editClusterInfo } from "../cluster/rotation/copies.ts";
+import { outwait } from "../cluster/rotation/run.ts";
 import { InputError, KubetrustError, messageOf } from "../input/errors.ts";
 import { shellQuote } from "../input/text.ts";
 import { changeNode, withNode } from "../node/apply.ts";
 import { discoverNode, type NodeGraph, rediscover } from "../node/discover.ts";
 import type { NodeFiles } from "../node/files.ts";
 import { causeOf, readBytes } from "../node/read-file.ts";
+import { planChainDrop } from "../node/rotation/cross-signed.ts";
 import { currentRotation, requireSameTrust } from "../node/rotation/current.ts";
 import { formatHandover } from "../node/rotation/format.ts";
-import { planChainDrop } from "../node/rotation/plan.ts";
 import { authorityOf, parseTargets } from "../node/rotation/start.ts";
 import { followReissue, type RotationState } from "../node/rotation/state.ts";
 import { factsOf } from "../node/status.ts";
@@ -25,6 +26,7 @@ import { costOfAbort } from "../trust/rotation/model.ts";
 import { parseAllCertificates } from "../x509/certificate.ts";
 import { changeOptionsOf, printChange } from "./change-options.ts";
 import { confirm } from "./confirm.ts";
+import { clusterDropOf } from "./cross-signed.ts";
 import { discoveryOf, type RotateFlags } from "./rotate-ca-flags.ts";
 import { formatTable, note, warn } from "./terminal.ts";
 import { formatDate } from "./times.ts";
@@ -134,10 +136,21 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   };
   const discovery = { certDir: flags.certDir };
   const ask = (): Promise<void> => confirm("Pods and kubeconfigs that know only the earlier CA will fail. Go on?");
-  const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
+  const node = discoverNode(files, discovery);
+  const isServed = planner(node).steps.length > 0;
+  const cluster = await clusterDropOf(node, flags);
+  const hold = cluster && !flags.dryRun && (await outwait({ wait: flags.wait, progress: note }, cluster.hold));
+  if (hold) throw new KubetrustError(hold.message, { fix: hold.fix });
+  const approved = await confirmed(node, planner, ask, flags);
+  // This comes first, or the agent would put back what is dropped.
+  if (!flags.dryRun) await cluster?.unpublish();
   const { plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("drop-cross-signed", flags));
   if (plan.steps.length === 0) note("no cross-signed CA is served");
-  printChange(flags, plan, outcome);
+  const foreseen = flags.dryRun ? await cluster?.hold() : undefined;
+  printChange(flags, plan, outcome, foreseen && { pods: foreseen.pods });
+  if (foreseen) warn(`it would be held: ${foreseen.message}`, foreseen.fix);
+  if (isServed && flags.offline && node.apiServer)
+    warn("pods were not checked, and an agent may put the cross-signed CA back", "run this again without --offline");
 }
 
 export function exportRotation(files: NodeFiles, flags: RotateFlags): void {

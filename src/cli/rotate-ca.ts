@@ -67,14 +67,14 @@ export function define(command: Command): void {
     )
     .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
     .addOption(keyTypeOption("that of the old CA"))
-    .option("--clients-ready", "go past trust though the old CA can't cross-sign the new")
+    .option("--clients-ready", "every client has the new CA: go on without a cross-signed one, or drop it")
     .addOption(
       durationOption(
         "--settle <duration>",
         "the time between switch and retire (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
       ),
     )
-    .addOption(listOption("--ignore <name>", "a node, credential or token Secret to give up"))
+    .addOption(listOption("--ignore <name>", "a node, credential, token Secret or pod to give up"))
     .addOption(
       listOption("--also-update <kubeconfig>", "a copy of admin.conf that follows, as ~/.kube/config does by itself"),
     )
@@ -87,7 +87,7 @@ export function define(command: Command): void {
     )
     .addOption(mode("--export-public <file>", "write the rotation without keys, for workers", ...asksNothing))
     .addOption(mode("--from <file>", "join the rotation that another node has exported", "newCert", "newKey"))
-    .option("--wait", "wait for other nodes and for tokens, instead of stopping there")
+    .option("--wait", "wait for other nodes, tokens and pods, instead of stopping there")
     .option("--offline", "ask nothing of the API server; you vouch for the other nodes")
     .addOption(
       mode("--drop-cross-signed", "stop serving the chain for clients that know only an earlier CA", ...asksNothing),

@@ -72,7 +72,10 @@ export async function requestKubeletCredential(
       fix: "compare this machine's clock with the control plane's",
     });
   }
-  return { ...credential, certificate, key, chain: issuersOf(certificate, rest).filter((each) => !each.isSelfSigned) };
+  // The built-in signer returns only the leaf, so a cross-signed CA is kept from the earlier chain.
+  const earlier = credential.chain.filter((each) => !timeFault(each, new Date()));
+  const chain = issuersOf(certificate, rest.length > 0 ? rest : earlier).filter((each) => !each.isSelfSigned);
+  return { ...credential, certificate, key, chain };
 }
 
 async function signed(client: ApiClient, kind: Resource, name: string, order: KubeletOrder): Promise<Certificates> {

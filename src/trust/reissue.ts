@@ -43,7 +43,7 @@ export async function nextKey(graph: TrustGraph, credential: Credential, choice:
 export function chainFor(
   leaf: Certificate,
   earlier: readonly Certificate[],
-  authority: Authority,
+  authority: Pick<Authority, "crossSigned">,
   now: Date,
 ): Certificate[] {
   const serves = detailsOf(leaf).usages.includes("server");

@@ -40,7 +40,7 @@ function staleCopy(graph: TrustGraph, copy: Credential, named: boolean, now: Dat
 }
 
 /** kubeadm's renewal drops the cross-signed CA that a server sends for clients of the earlier CA. */
-function strippedChain(graph: TrustGraph, credential: Credential, now: Date): Repair | undefined {
+export function strippedChain(graph: TrustGraph, credential: Credential, now: Date): Repair | undefined {
   const authority = find(graph, "authority", credential.authority);
   const { certificate, renewer } = credential;
   if (!authority?.crossSigned || renewer !== "kubetrust" || !certificate.isSignedBy(authority.certificate))

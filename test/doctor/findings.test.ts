@@ -399,7 +399,14 @@ test("docs/doctor.md lists the codes that are tested here, against a running nod
   const listed = [
     ...readFileSync(join(repository, "docs/doctor.md"), "utf8").matchAll(/^\| `([a-z-]+)` +\| (error|warning)/gm),
   ];
-  const elsewhere = ["stale-in-memory", "unreachable", "unauthorized", "rotation-state", "leaked-key"];
+  const elsewhere = [
+    "stale-in-memory",
+    "unreachable",
+    "unauthorized",
+    "rotation-state",
+    "leaked-key",
+    "cross-signed-missing",
+  ];
   const tested = new Set([...CASES.map(({ code }) => code), ...elsewhere]);
   assert.deepEqual(listed.map(([, code]) => code).sort(), [...tested].sort());
 });

@@ -58,6 +58,20 @@ async function joinKubelet(name) {
   return certificate;
 }
 
+/** Says, as a kubelet would, that a pod's container has run since `time`. */
+function setStart(name, time) {
+  const container = { name: "main", image: "x", imageID: "x", ready: true, restartCount: 0 };
+  const status = { phase: "Running", containerStatuses: [{ ...container, state: { running: { startedAt: time } } }] };
+  return ok(node.kubectl(["patch", "pod", name, "--subresource=status", "-p", JSON.stringify({ status })]));
+}
+
+async function runPod(name, time, metadata = {}, more = {}) {
+  const spec = { serviceAccountName: "client", containers: [{ name: "main", image: "x" }], ...more };
+  const stdin = JSON.stringify({ apiVersion: "v1", kind: "Pod", metadata: { name, ...metadata }, spec });
+  await ok(node.kubectl(["create", "-f", "-"], { stdin }));
+  await setStart(name, time);
+}
+
 /** Stands in for the kubelet's server, which can't run here. Its restart, like a real one, ends open connections. */
 async function startKubeletServer() {
   const [cert, key] = ["crt", "key"].map((end) => node.read(`/var/lib/kubelet/pki/kubelet.${end}`));
@@ -82,7 +96,8 @@ async function startKubeletServer() {
   return { seen, stop };
 }
 
-test("the cluster CA rotates without a failed request, even for a client that trusts only the old CA", async () => {
+test("the cluster CA rotates without a failed request, even for a client that trusts only the old CA", async (t) => {
+  const beforeTrust = new Date();
   const [oldCa, oldAdmin] = [certificateOf(node, "ca"), readClient(node)];
   node.write("/root/pod.conf", withToken(parse(node.read(node.adminKubeconfig)).clusters[0].cluster, token));
   const loops = [
@@ -137,8 +152,48 @@ test("the cluster CA rotates without a failed request, even for a client that tr
   await ok(node.kubetrust(["renew", "apiserver"]));
   await ok(oldKubectl());
 
+  await t.test(
+    "a node without the cross-signed CA, as kubeadm join leaves one, takes it from the cluster",
+    async () => {
+      const missing = async () =>
+        JSON.parse((await node.kubetrust(["doctor", "--live", "-o", "json"])).stdout).findings.find(
+          ({ code }) => code === "cross-signed-missing",
+        );
+      const mends = [
+        async () => node.run(["sh", "-c", (await missing()).fix]),
+        () => node.kubetrust(["agent", "--once"]),
+      ];
+      for (const mend of mends) {
+        rmSync(node.path(`${PKI}/ca-cross-signed.crt`));
+        await ok(node.kubeadm(["certs", "renew", "apiserver", "--config", node.kubeadmConfig]));
+        await until(async () => /unknown authority/.test((await oldKubectl()).stderr), "the chain to be gone");
+        await ok(mend());
+        await until(() => ok(oldKubectl()), "the chain to be served again");
+        assert.equal(await missing(), undefined);
+      }
+    },
+  );
+
   const { findings } = await json(node, "doctor");
-  await ok(node.run(["sh", "-c", findings.find(({ code }) => code === "cross-signed-chain").fix]));
+  const { fix } = findings.find(({ code }) => code === "cross-signed-chain");
+  await t.test("pods that are older than trust hold the drop", async () => {
+    await runPod("kube-proxy", beforeTrust);
+    await runPod("forgotten", beforeTrust);
+    await runPod("young", new Date());
+    await runPod("tokenless", beforeTrust, {}, { automountServiceAccountToken: false });
+    await runPod("rereading", beforeTrust, { annotations: { "kubetrust.dev/reloads-ca": "true" } });
+    const held = await node.run(["sh", "-c", fix]);
+    assert.equal(held.status, 1);
+    assert.match(held.stderr, /may know only the earlier CA: default\/forgotten, default\/kube-proxy\n/);
+    await ok(oldKubectl());
+    const holding = async (...flags) =>
+      (await json(node, "rotate-ca", "--drop-cross-signed", "--dry-run", ...flags)).pods;
+    assert.deepEqual(await holding("--ignore", "default/forgotten"), ["default/kube-proxy"]);
+    assert.equal(await holding("--clients-ready"), undefined);
+    for (const name of ["kube-proxy", "forgotten"]) await setStart(name, new Date());
+  });
+  await ok(node.run(["sh", "-c", fix]));
+  await ok(node.kubetrust(["agent", "--once"]));
   await until(async () => /unknown authority/.test((await oldKubectl()).stderr), "the chain to be dropped");
   assert.ok(!(await json(node, "doctor")).findings.some(({ code }) => code === "cross-signed-chain"));
 });

@@ -3,7 +3,9 @@
 // One control-plane node and a worker: a rotation by hand, and the guards and side ways of a CARotation.
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
+import { rmSync, writeFileSync } from "node:fs";
 import { after, before, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { Registry } from "prom-client";
 import { Informer } from "../../src/cluster/informer.ts";
 import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/cluster/rotation/resources.ts";
@@ -12,7 +14,7 @@ import { Declarations } from "../../src/daemon/controller/declared.ts";
 import { parseCertificates } from "../../src/x509/certificate.ts";
 import { assertNoErrors, startAgent } from "../agent/running.ts";
 import { installChart, installedController } from "../harness/chart.ts";
-import { createWorker, ok, registerNode, until } from "../harness/lab.ts";
+import { createWorker, ok, registerNode, run, scratch, until } from "../harness/lab.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 import { CURRENT, certificateOf, PKI, trustedBy } from "../node/tree.ts";
 import { assertStock, casIn, prints } from "./checks.ts";
@@ -43,6 +45,17 @@ async function carryPublicPart(to = worker) {
   to.write("/root/rotation.json", await ok(rotate(node, "--export-public", "-")));
 }
 
+/** Approves the kubelets' requests, as an administrator would, until `command` has ended. */
+async function approving<T>(command: Promise<T>): Promise<T> {
+  const ended = command.then(() => true);
+  while (!(await Promise.race([ended, sleep(500)]))) {
+    const listing = ["get", "csr", "-o", "name", "--field-selector=spec.signerName=kubernetes.io/kubelet-serving"];
+    const names = (await ok(node.kubectl(listing))).split("\n").filter(Boolean);
+    if (names.length > 0) await node.kubectl(["certificate", "approve", ...names]);
+  }
+  return await command;
+}
+
 async function assertFollows(each) {
   assert.deepEqual(casIn(each), casIn(node));
   assert.ok(certificateOf(each, CURRENT).verify(certificateOf(node, "ca").publicKey));
@@ -52,6 +65,9 @@ async function assertFollows(each) {
 
 test("by hand, each node waits for the other, and an agent keeps the paused stage whole", async () => {
   const old = casIn(node);
+  const oldCa = scratch();
+  writeFileSync(`${oldCa}/ca.crt`, node.read(`${PKI}/ca.crt`));
+  await ok(approving(worker.kubetrust(["renew", "kubelet-serving"])));
   const alone = await rotate(node);
   assert.equal(alone.status, 1);
   assert.match(alone.stderr, /these have not completed trust: worker1\n/);
@@ -79,12 +95,22 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
   assert.deepEqual(prints(trustedBy(node, "admin.conf")), casIn(node));
 
   assert.match((await rotate(node)).stderr, /these have not completed switch: worker1\n/);
-  assert.match((await rotate(worker)).stderr, /no control-plane node has completed retire yet/);
+  assert.match((await approving(rotate(worker))).stderr, /no control-plane node has completed retire yet/);
   assert.match(await ok(rotate(node, "--settle", "1s")), /^This node has retired the old ca; worker1 must follow\./);
   await ok(rotate(worker));
   assert.notDeepEqual(casIn(node), old);
   assertStock(node, stock);
   await assertFollows(worker);
+
+  const serving = worker.path("/var/lib/kubelet/pki/kubelet.crt");
+  const asOldClient = () => run(["openssl", "verify", "-CAfile", `${oldCa}/ca.crt`, "-untrusted", serving, serving]);
+  await ok(asOldClient());
+  await ok(approving(worker.kubetrust(["renew", "kubelet-serving"])));
+  await ok(asOldClient());
+  await ok(rotate(worker, "--drop-cross-signed"));
+  assert.match((await asOldClient()).stderr, /unable to get local issuer/);
+  // The tests below have nobody to approve a serving certificate.
+  rmSync(serving);
 });
 
 test("by hand, only signed progress moves a rotation on, and an abort waits for the workers that need it", async () => {

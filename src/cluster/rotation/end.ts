@@ -22,6 +22,7 @@ import { keyIdsOf, mergeChoices } from "../../trust/rotation/anchors.ts";
 import { isLast } from "../../trust/rotation/model.ts";
 import { withApi } from "./api.ts";
 import { followEnd, laggingCopy, otherPublishedCas } from "./copies.ts";
+import { publishCrossSigned } from "./cross-signed.ts";
 import { COMMAND, type StageOptions } from "./stage.ts";
 
 /**
@@ -80,6 +81,7 @@ async function endInApi(node: NodeGraph, state: RotationState, options: StageOpt
       fix: `check that a controller-manager leads, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
     });
   }
+  if (stage === "retire") await withApi(node, (client) => publishCrossSigned(client, state));
   const left = hasPublisher ? undefined : await check(true);
   return left ? [`${left} has not followed yet, and no controller-manager runs here to publish it`] : [];
 }

@@ -118,8 +118,9 @@ function leakedOn(nodes: readonly string[]): Hold {
   };
 }
 
-async function outwait(
-  { wait, progress }: RunOptions,
+/** The hold that remains after what is short, or with `wait` all, has been waited for. */
+export async function outwait(
+  { wait, progress }: Pick<RunOptions, "wait" | "progress">,
   check: () => Promise<Hold | undefined>,
 ): Promise<Hold | undefined> {
   const start = performance.now();

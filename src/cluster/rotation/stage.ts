@@ -26,7 +26,7 @@ import {
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Credential } from "../../trust/model.ts";
 import { describeStep } from "../../trust/plan.ts";
-import { nextKey } from "../../trust/reissue.ts";
+import { chainFor, nextKey } from "../../trust/reissue.ts";
 import { type AnchorChoices, mergeChoices } from "../../trust/rotation/anchors.ts";
 import { isLast, mayFollow, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import type { StageRequest } from "../../trust/rotation/stage.ts";
@@ -143,6 +143,7 @@ export function enterStage(
     const state = {
       ...begun,
       completedAt,
+      trustedAt: stage === "trust" ? completedAt : before.trustedAt,
       switchedAt: hasSwitched ? completedAt : switchedAt,
       unknownRestarts: undefined,
     };
@@ -218,7 +219,7 @@ async function requestAll(
   stage: Stage,
   options: StageOptions,
 ): Promise<Credential[] | Hold> {
-  const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer].certificate);
+  const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer]);
   const issued: Credential[] = [];
   for (const credential of pending) {
     if (!credential.name.startsWith("kubelet") || options.offline) {
@@ -231,13 +232,15 @@ async function requestAll(
     }
     const order = { key: await nextKey(node, credential, {}), progress: options.progress };
     const fresh = await withApi(node, (client) => requestKubeletCredential(client, credential, order));
-    if (!signers.some((signer) => fresh.certificate.isSignedBy(signer))) {
+    const signer = signers.find(({ certificate }) => fresh.certificate.isSignedBy(certificate));
+    if (!signer) {
       return {
         message: `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
         fix: `complete ${stage} on every control-plane node, then run: kubetrust rotate-ca --resume`,
       };
     }
-    issued.push(fresh);
+    // The CSR API returns no cross-signed CA.
+    issued.push({ ...fresh, chain: chainFor(fresh.certificate, fresh.chain, signer, new Date()) });
   }
   return issued;
 }

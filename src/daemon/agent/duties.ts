@@ -4,6 +4,7 @@ import type { Context, Duty, Progress } from "./duty.ts";
 import { loopbackDuty } from "./loopback.ts";
 import { renewalDuty } from "./renewal.ts";
 import { restartDuty } from "./restarts.ts";
+import { crossSignedDuty } from "./rotation/cross-signed.ts";
 import { rotationDuty } from "./rotation/duty.ts";
 import { signingDuty } from "./signing.ts";
 import { trustDuty } from "./trust.ts";
@@ -18,6 +19,8 @@ export function dutiesOf(context: Context): Duty[] {
     signingDuty(context),
     loopbackDuty(context),
     restartDuty(context),
+    // It may wait for an API server that the restarts have yet to bring back.
+    crossSignedDuty(context),
     reserveDuty(context),
   ];
 }

@@ -9,7 +9,7 @@ import { flagOf } from "../static-pod.ts";
 import type { Examination } from "./examination.ts";
 
 /** A kubetrust command for the node that is being examined. */
-export function command({ node }: Examination, ...words: readonly string[]): string {
+export function command({ node }: Pick<Examination, "node">, ...words: readonly string[]): string {
   const { files, options, certDir } = node;
   const where = [
     ...(files.root === "/" ? [] : ["--root", files.root]),

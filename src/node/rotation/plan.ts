@@ -8,7 +8,6 @@ import {
   describeStep,
   type FileWrite,
   type Notice,
-  type Plan,
   type Restart,
   requireSafe,
   restartsFor,
@@ -239,21 +238,4 @@ export async function previewStages(
     current = plan.steps.reduce(afterStep, current);
   }
   return previews;
-}
-
-/** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
-export function planChainDrop(node: NodeGraph): Plan {
-  const authority = find(node, "authority", "ca");
-  const crossSigned = authority?.crossSigned ?? [];
-  const materials = allOf(node, "credential").flatMap((credential) => {
-    const chain = credential.chain.filter((each) => !crossSigned.some((crossed) => crossed.equals(each)));
-    return chain.length < credential.chain.length ? [{ ...credential, chain }] : [];
-  });
-  if (!authority?.crossSigned) return { steps: [] };
-  const files = [{ path: crossSignedPath(authority.location.path), content: undefined }];
-  const restarts = restartsFor(
-    node,
-    materials.map(({ name }) => name),
-  );
-  return { steps: [{ action: "write", materials, files, reason: "no client needs the earlier CA" }, ...restarts] };
 }

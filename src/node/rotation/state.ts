@@ -21,6 +21,8 @@ export interface RotationState extends AnchorChoices {
   readonly stage: Stage;
   /** When that stage was first complete; absent until then. */
   readonly completedAt?: string | undefined;
+  /** When `trust` was complete. Pods that are older may know only the old cluster CA. */
+  readonly trustedAt?: string | undefined;
   /** When the signer last changed. What the earlier one issued may be in use for a while after. */
   readonly switchedAt?: string | undefined;
   /** The consumers that were healthy at some point of the rotation. Each stage must leave them so. */
