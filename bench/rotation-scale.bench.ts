@@ -13,6 +13,7 @@ import { planStage } from "../src/trust/rotation/stage.ts";
 import { succeed } from "../src/trust/rotation/succession.ts";
 import { makeAuthority, makeBundle, makeCredential, newKey } from "../test/harness/pki.ts";
 import { progress } from "../test/harness/progress.ts";
+import { MemoryApi } from "../test/rotation/simulation/api.ts";
 import { SimulatedCluster } from "../test/rotation/simulation/cluster.ts";
 import { report, usage } from "./measure.ts";
 
@@ -39,6 +40,7 @@ async function planningTime(): Promise<number> {
     ...PHASES.map((stage) => ({ stage, complete: true })),
     { stage: "retire", complete: true, ended: true },
   ];
+  const client = new MemoryApi().client("controller");
   let planning = 0;
   for (const step of steps) {
     const { signer, other, theOther } = STANCES[step.stage ?? "prepare"];
@@ -50,7 +52,7 @@ async function planningTime(): Promise<number> {
       if (index >= PLANES && (index + 1) % BATCH !== 0) continue;
       const started = performance.now();
       const reading = await readReports(resource, nodes, [...reports.values()], async () => [ca.certificate.publicKey]);
-      resource.status = assess(resource, reading, now).status;
+      resource.status = (await assess(client, resource, reading, now)).status;
       planning += performance.now() - started;
     }
   }

@@ -3,6 +3,7 @@ import { hasNeverRun, withApi } from "../cluster/rotation/api.ts";
 import { legacyTokens, otherPublishedCas } from "../cluster/rotation/copies.ts";
 import { peersOf } from "../cluster/rotation/peers.ts";
 import { QUORUM } from "../cluster/rotation/restarts.ts";
+import { STALE_TOKENS } from "../cluster/rotation/stale-tokens.ts";
 import { InputError, KubetrustError } from "../input/errors.ts";
 import { suggestion } from "../input/suggest.ts";
 import type { NodeGraph } from "../node/discover.ts";
@@ -74,7 +75,7 @@ export async function requireIgnorable(node: NodeGraph, state: RotationState, fl
   if (!flags.ignore?.length) return;
   const here = [...allOf(node, "credential"), ...node.damage, ...(await peersOf(node, { offline: true }))];
   // A node that was given up at an earlier stage may have been deleted since.
-  const known = [QUORUM, "legacy-tokens", ...here.map(({ name }) => name), ...(state.ignore ?? [])];
+  const known = [QUORUM, "legacy-tokens", STALE_TOKENS, ...here.map(({ name }) => name), ...(state.ignore ?? [])];
   const unknown = flags.ignore.filter((name) => !known.includes(name));
   if (unknown.length === 0) return;
   const inCluster = await ignorableInCluster(node, state, flags);

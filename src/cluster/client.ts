@@ -17,6 +17,8 @@ export interface ListOptions {
   readonly fieldSelector?: string | undefined;
   /** The server sends only `metadata`. */
   readonly metadataOnly?: boolean | undefined;
+  /** The API server may answer from its cache, which can lag a little, and in one page. */
+  readonly fromCache?: boolean | undefined;
   readonly pageSize?: number | undefined;
   readonly signal?: AbortSignal | undefined;
 }
@@ -119,9 +121,11 @@ export class ApiClient {
     const { apiVersion, kind } = resource;
     let next: string | undefined;
     do {
+      const resourceVersion = options.fromCache && next === undefined ? 0 : undefined;
+      const query = { labelSelector, fieldSelector, resourceVersion, limit: pageSize, continue: next };
       const page = await this.json<{ items?: T[] | null }>({
         method: "GET",
-        path: pathOf(resource, { namespace }, { labelSelector, fieldSelector, limit: pageSize, continue: next }),
+        path: pathOf(resource, { namespace }, query),
         accept: metadataOnly ? metadataAs("PartialObjectMetadataList") : undefined,
         action: `list ${resource.plural}${namespace ? ` in ${namespace}` : ""}`,
         signal,

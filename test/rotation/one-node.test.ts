@@ -1,10 +1,12 @@
 // needs: control-plane
 // takes: 180s
 import assert from "node:assert/strict";
+import { createPrivateKey } from "node:crypto";
 import { once } from "node:events";
 import { rmSync } from "node:fs";
 import https from "node:https";
 import { after, before, test } from "node:test";
+import { decodeJwt, decodeProtectedHeader, SignJWT } from "jose";
 import { parse, stringify } from "yaml";
 import * as lab from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
@@ -231,6 +233,14 @@ test("etcd's CA, the front proxy's and the service-account key rotate with no lo
   };
   await ok(node.kubectl(["create", "-f", "-"], { stdin: JSON.stringify(secret) }));
   await until(() => ok(node.kubectl(["get", "secret", "legacy", "-o", "jsonpath={.data.token}"])), "the legacy token");
+  // A pod's token as it is an hour after it was issued.
+  const claims = decodeJwt(token);
+  const stale = await new SignJWT({
+    ...claims,
+    "kubernetes.io": { ...claims["kubernetes.io"], warnafter: claims.iat - 1 },
+  })
+    .setProtectedHeader(decodeProtectedHeader(token))
+    .sign(createPrivateKey(node.read(`${PKI}/sa.key`)));
   const [oldEtcd, oldProxy] = [pairOf(node, "etcd/healthcheck-client"), casIn(node, "front-proxy-ca")];
   const loop = await startRequestLoop(node, { writes: true, interval: 200 });
 
@@ -245,7 +255,12 @@ test("etcd's CA, the front proxy's and the service-account key rotate with no lo
     /error: pods may still hold tokens from the earlier key until /,
   );
 
-  await ok(node.kubetrust(["rotate-ca", "--yes", "--settle", "1s"]));
+  assert.equal(await statusFor(stale), 200);
+  const held = await node.kubetrust(["rotate-ca", "--yes", "--settle", "1s"]);
+  assert.match(held.stderr, /error: clients that do not reread their token .* have called https:/);
+  assert.equal(await statusFor(token), 200);
+
+  await ok(node.kubetrust(["rotate-ca", "--yes", "--settle", "1s", "--ignore", "stale-tokens"]));
   await loop.stop();
   assert.deepEqual(await loop.lostWrites(), []);
   assert.deepEqual([await statusFor(token), await statusFor(fresh)], [401, 200]);

@@ -1,5 +1,5 @@
 // needs: control-plane, haproxy, helm
-// takes: 200s
+// takes: 280s
 // One control-plane node and a worker: a rotation by hand, and the guards and side ways of a CARotation.
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
@@ -8,6 +8,7 @@ import { after, before, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Registry } from "prom-client";
 import { Informer } from "../../src/cluster/informer.ts";
+import { ENDPOINT_SLICES, PODS } from "../../src/cluster/resources.ts";
 import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/cluster/rotation/resources.ts";
 import { signOffer, signRequest } from "../../src/cluster/rotation/sealing.ts";
 import { Declarations } from "../../src/daemon/controller/declared.ts";
@@ -288,6 +289,44 @@ test("with agents", async (t) => {
     assertStock(node, stock);
     await assertFollows(worker);
     assert.match(await ok(node.kubectl(["get", "carotation", "second"])), /second +\["ca"\] +Rotated +retire +3\/3 /);
+  });
+
+  await t.test("a worker waits for a Service's other endpoint, and its batch for its pod", async () => {
+    const batched = await declareRotation(node, "batched", { until: "prepare", ignore: ["late"], maxUnavailable: 2 });
+    for (const maxUnavailable of [0, "0%", "101%", "two"])
+      await assert.rejects(batched.patch({ maxUnavailable }), { status: 422 });
+    const metadata = { namespace: "default", name: "web", labels: { "kubernetes.io/service-name": "web" } };
+    const setEndpoints = (ready) => {
+      const endpoints = [
+        { addresses: ["192.0.2.201"], nodeName: "worker1" },
+        { addresses: ["192.0.2.202"], nodeName: "last", conditions: { ready } },
+      ];
+      return batched.admin((api) => api.apply(ENDPOINT_SLICES, { metadata, addressType: "IPv4", endpoints }));
+    };
+    const setReady = (status) => {
+      const conditions = [{ type: "Ready", status, lastTransitionTime: new Date() }];
+      const patch = { status: { phase: "Running", startTime: "2020-01-01T00:00:00Z", conditions } };
+      return batched.admin((api) => api.mergePatch(PODS, metadata, patch, { subresource: "status" }));
+    };
+    const containers = [{ name: "web", image: "web", readinessProbe: { tcpSocket: { port: 80 } } }];
+    await batched.admin((api) => api.create(PODS, { metadata, spec: { nodeName: "worker1", containers } }));
+    await setReady("True");
+    await setEndpoints(false);
+    await batched.reaches("Paused");
+    await batched.patch({ until: "trust" });
+    await batched.reaches("Progressing", /ready endpoint on another node: default\/web on worker1$/);
+    assert.equal(casIn(worker).length, 1);
+    await setEndpoints(true);
+    await until(() => casIn(worker).length === 2, "worker1 to trust the new CA", 60_000);
+    await setReady("False");
+    await batched.patch({ progressDeadline: "1s" });
+    const { batch } = await batched.reaches("Held", /Ready again: default\/web on worker1 \(fix/);
+    assert.deepEqual(batch.nodes, ["worker1"]);
+    await batched.admin((api) => api.delete(PODS, metadata));
+    await batched.patch({ progressDeadline: null });
+    await batched.reaches("Paused");
+    await batched.patch({ abort: true });
+    await batched.reaches("Aborted");
   });
 
   await t.test("a node that was taken back by hand stays so", async () => {

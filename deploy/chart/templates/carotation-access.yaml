@@ -65,6 +65,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # A batch of workers spares each Service a ready endpoint, and ends when its pods are Ready again.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   # The cluster CA, against which the control plane's signatures are checked.
   - apiGroups: [""]
     resources: [configmaps]

@@ -73,7 +73,7 @@ spec:
                   description: Go past trust though the old CA can't cross-sign the new.
                   type: boolean
                 ignore:
-                  description: Nodes, credentials and token Secrets (NAMESPACE/NAME) to give up; also legacy-tokens and etcd-quorum.
+                  description: Nodes, credentials, token Secrets (NAMESPACE/NAME), pod/NAMESPACE/NAME and service/NAMESPACE/NAME to give up; also legacy-tokens, stale-tokens and etcd-quorum.
                   type: array
                   maxItems: 1000
                   items: { type: string, maxLength: 320 }
@@ -87,6 +87,11 @@ spec:
                   type: array
                   maxItems: 100
                   items: { type: string, maxLength: 128 }
+                maxUnavailable:
+                  description: How many workers restart their kubelets at once, as a number or a percentage. By default 10%, and at least one.
+                  x-kubernetes-int-or-string: true
+                  minimum: 1
+                  pattern: ^([1-9][0-9]?|100)%$
                 progressDeadline:
                   description: How long a node may be waited for without progress before the rotation is Held. By default 15m.
                   {{- include "kubetrust.duration" . | nindent 18 }}
@@ -97,6 +102,16 @@ spec:
                 state: { type: string, enum: [Queued, Progressing, Held, Paused, Rotated, Aborted] }
                 stage: &stage { type: string, enum: [prepare, trust, switch, retire, revert, withdraw] }
                 workers: *stage
+                batch:
+                  description: The workers that may restart their kubelets.
+                  type: object
+                  required: [nodes]
+                  properties:
+                    stage: *stage
+                    nodes: { type: array, items: { type: string } }
+                    startTime: { type: string, format: date-time }
+                    restartTime: { type: string, format: date-time, description: Since when only their pods are waited for. }
+                    passedOver: { type: array, items: { type: string }, description: Workers that did nothing in their batch. }
                 turn: { type: string, description: The control-plane node that may enter the stage. }
                 completed: { type: string, description: How many nodes have completed the stage. }
                 waitingFor: { type: array, items: { type: string }, description: The first 20 nodes that are waited for. }

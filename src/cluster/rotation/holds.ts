@@ -5,7 +5,7 @@ import type { NodeFiles } from "../../node/files.ts";
 import { type RotationState, rotatingNode } from "../../node/rotation/state.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Notice } from "../../trust/plan.ts";
-import { blockers, isWayBack, shows, unfinished } from "../../trust/rotation/gate.ts";
+import { blockers, hasRetired, isWayBack, shows, unfinished } from "../../trust/rotation/gate.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { keyChangesOf } from "../../trust/rotation/observation.ts";
 import { ApiClient } from "../client.ts";
@@ -14,6 +14,7 @@ import { accessOf, type NodeAccess } from "./api.ts";
 import { clusterInfoCas, laggingCopy, legacyTokens } from "./copies.ts";
 import { type CheckedPeer, checkPeer, isPlausible, peersOf, progressOf, reportStage } from "./peers.ts";
 import { progressVerifiers } from "./signed-progress.ts";
+import { STALE_TOKENS, staleTokenHold } from "./stale-tokens.ts";
 
 /** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
@@ -188,7 +189,12 @@ async function clusterHold(
 ): Promise<Hold | undefined> {
   if (stage === "switch") return await switchHold(node, state, options);
   if (!isLast(stage)) return undefined;
-  return (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
+  const hold = (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
+  if (hold || stage !== "retire" || options.offline || !state.rotation.tokens) return hold;
+  // Once one API server refuses the old key, waiting saves no client.
+  const changes = keyChangesOf(state.rotation);
+  if (peers.some((peer) => peer.controlPlane && peer.status?.complete && hasRetired(peer, changes))) return undefined;
+  return options.ignore?.includes(STALE_TOKENS) ? undefined : await staleTokenHold(node, state.rotation.id);
 }
 
 /** A worker may read no other Node. The old CA leaves cluster-info only once every node has been seen to switch. */

@@ -14,10 +14,10 @@ export interface RotationSpec extends Goal {
   readonly compromised?: boolean;
   readonly clientsReady?: boolean;
   readonly settle?: string;
-  readonly ignore?: readonly string[];
   readonly keepCAs?: readonly string[];
   readonly dropCAs?: readonly string[];
   readonly progressDeadline?: string;
+  readonly maxUnavailable?: number | string;
 }
 
 /** The controller writes it, and agents take nothing in it on trust but whose turn it is. */

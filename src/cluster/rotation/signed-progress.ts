@@ -12,8 +12,6 @@ import type { Metadata } from "../resources.ts";
 import { newKeyOf, sign, unverified, verified } from "./sealing.ts";
 
 export interface NodeProgress extends NodeStatus {
-  /** When the stage was complete, by the node's clock. */
-  readonly completedAt?: string | undefined;
   /** The id of the rotation's first new key. It names the rotation for a node that has had to rebuild its state. */
   readonly newKey?: string | undefined;
 }

@@ -10,6 +10,7 @@ import {
 } from "../../cluster/rotation/resources.ts";
 import { offeredChanges, offeredSigners, unverified, verified } from "../../cluster/rotation/sealing.ts";
 import { decodeProgress, isProven } from "../../cluster/rotation/signed-progress.ts";
+import { MINUTE } from "../../input/duration.ts";
 import { stringAt } from "../../input/yaml.ts";
 import { type Member, type NodeStatus, shows } from "../../trust/rotation/gate.ts";
 import type { KeyChange } from "../../trust/rotation/observation.ts";
@@ -31,6 +32,13 @@ export interface Reading {
   readonly offer: string | undefined;
   readonly offeredBy: string | undefined;
   readonly signedProgress: boolean;
+}
+
+/** An agent that is waited for reports every two minutes, or every five while it fails. */
+const LONGEST_SILENCE = 7 * MINUTE;
+
+export function isSilent({ report }: Reporter, now: Date): boolean {
+  return Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > LONGEST_SILENCE;
 }
 
 interface Checked {

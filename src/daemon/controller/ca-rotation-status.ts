@@ -1,4 +1,5 @@
 // A CARotation's status, from the reports that can be believed.
+import type { ApiClient } from "../../cluster/client.ts";
 import { listed } from "../../cluster/rotation/holds.ts";
 import type { CARotation, RotationStatus } from "../../cluster/rotation/resources.ts";
 import { digestOf, offeredChanges } from "../../cluster/rotation/sealing.ts";
@@ -6,8 +7,9 @@ import { formatDuration, formatTime, MINUTE, parseDuration } from "../../input/d
 import { printable } from "../../input/text.ts";
 import { isWayBack } from "../../trust/rotation/gate.ts";
 import { STANCES } from "../../trust/rotation/model.ts";
-import { type Progress, planProgress } from "../../trust/rotation/progress.ts";
-import type { Reading, Reporter } from "./ca-rotation-reports.ts";
+import type { Progress } from "../../trust/rotation/progress.ts";
+import { type BatchedProgress, planInBatches } from "./ca-rotation-batches.ts";
+import { isSilent, type Reading, type Reporter } from "./ca-rotation-reports.ts";
 import { type Condition, describeFault } from "./declared.ts";
 
 export interface Assessment {
@@ -25,14 +27,14 @@ interface Verdict {
   readonly message: string;
   /** The nodes that it is about. */
   readonly nodes: readonly Reporter[];
+  /** How it is held after the deadline, if the nodes' agents are not the cause. */
+  readonly overdue?: { readonly reason: string; readonly fix: string } | undefined;
 }
 
 /** Every agent is sent the status, so it must not grow with the cluster. */
 const MOST_NAMES = 20;
 /** A control-plane node's stage has up to five restarts, of which each may take minutes. */
 const PROGRESS_DEADLINE = 15 * MINUTE;
-/** An agent that is waited for reports every two minutes, or every five while it fails. */
-const LONGEST_SILENCE = 7 * MINUTE;
 
 const GIVE_UP = "or give the node up in spec.ignore";
 const namesOf = (nodes: readonly Reporter[]): string => listed(nodes.map(({ name }) => name));
@@ -43,6 +45,7 @@ export function queuedBehind({ metadata }: CARotation): Assessment {
     stage: undefined,
     turn: undefined,
     workers: undefined,
+    batch: undefined,
     waitingFor: undefined,
   } as const;
   return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
@@ -53,9 +56,14 @@ export function unassessed(fault: unknown): Assessment {
   return { status: { state: "Held" }, reason: "CannotAssess", message: describeFault(fault) };
 }
 
-export function assess(rotation: CARotation, reading: Reading, now: Date): Assessment {
+export async function assess(
+  client: ApiClient,
+  rotation: CARotation,
+  reading: Reading,
+  now: Date,
+): Promise<Assessment> {
   const { metadata, spec, status: before } = rotation;
-  const { members, departed, offer, offeredBy, signedProgress } = reading;
+  const { members, offer, offeredBy, signedProgress } = reading;
   const planes = members.filter(({ controlPlane }) => controlPlane);
   if (planes.length === 0 && (offer || !spec.abort)) {
     const message = "no Node that takes part has the label node-role.kubernetes.io/control-plane";
@@ -63,13 +71,14 @@ export function assess(rotation: CARotation, reading: Reading, now: Date): Asses
   }
 
   const changes = offeredChanges(offer);
-  const progress = planProgress({ members, departed, changes, turn: before?.turn }, spec);
-  const { stage, turn, workers } = progress;
+  const progress = await planInBatches(client, rotation, reading, now);
+  const { stage, turn, workers, batch } = progress;
   const asker = planes.find(({ name }) => name === turn);
   const request = asker?.report?.request;
   const sealedBy = request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
   const needsKeys = offer && asker?.status && !asker.status.stage && !sealedBy && (request || asker.problem);
-  const present = (needsKeys && keysVerdict(asker, reading, request)) || verdictOf(progress, reading);
+  const present =
+    (needsKeys && keysVerdict(asker, reading, request)) || withBatch(verdictOf(progress, reading), progress, reading);
 
   const standing = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
   const progressDigest = digestOf(standing.join()).slice(0, 16);
@@ -86,6 +95,7 @@ export function assess(rotation: CARotation, reading: Reading, now: Date): Asses
     stage,
     turn,
     workers,
+    batch,
     controlPlanes: planes.map(({ name }) => name).sort(),
     completed: `${progress.completed}/${members.length}`,
     // Those that the message is about come first, since a node that finds itself here reports again.
@@ -151,6 +161,40 @@ function verdictOf({ state, stage, awaited, lost }: Progress, { members, departe
   return waitingFor(waited, state === "ending" ? "tidy up" : `complete ${stage}`);
 }
 
+/** Of the workers that are waited for, names those that have had their chance, or else what holds them all up. */
+function withBatch(
+  verdict: Verdict,
+  { batch, obstacles, dueWorkers, turn, workers }: BatchedProgress,
+  { members }: Reading,
+): Verdict {
+  if (!batch || turn) return verdict;
+  const among = (names: readonly string[]): Reporter[] => {
+    const wanted = new Set(names);
+    return members.filter(({ name }) => wanted.has(name)).sort((a, b) => (a.name < b.name ? -1 : 1));
+  };
+  const [first] = obstacles;
+  if (first) {
+    const each = listed(obstacles.map(({ name, node }) => `${name} on ${node}`).sort());
+    const giveUp = `or add ${first.kind}/NAMESPACE/NAME to spec.ignore`;
+    const [message, reason, fix] =
+      first.kind === "pod"
+        ? [`waiting for these pods to be Ready again: ${each}`, "PodsNotReady", `mend or delete them, ${giveUp}`]
+        : [
+            `waiting for these Services to have a ready endpoint on another node: ${each}`,
+            "LastReadyEndpoint",
+            `mend their other pods, ${giveUp}`,
+          ];
+    if (verdict.state === "Held") return { ...verdict, message: `${verdict.message}; also ${message}` };
+    const nodes = among(obstacles.map(({ node }) => node));
+    return { state: "Progressing", reason: "Progressing", message, nodes, overdue: { reason, fix } };
+  }
+  if (verdict.state !== "Progressing") return verdict;
+  const due = new Set(dueWorkers);
+  const called = among([...batch.nodes, ...(batch.passedOver ?? [])].filter((name) => due.has(name)));
+  if (called.length > 0) return waitingFor(called, `complete ${workers}`);
+  return batch.nodes.length > 0 ? waitingFor(among(batch.nodes), "report on their pods") : verdict;
+}
+
 function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
   const waited = awaited.toSorted((a, b) => (a.name < b.name ? -1 : 1));
   const held = (reason: string, nodes: readonly Reporter[], message: string): Verdict => ({
@@ -185,10 +229,14 @@ function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
 }
 
 /** Past the deadline, only a node that still reports what holds it has an excuse. */
-function stalledVerdict({ reason, message, nodes }: Verdict, deadline: number, now: Date): Verdict | undefined {
-  const isSilent = ({ report }: Reporter): boolean =>
-    Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > LONGEST_SILENCE;
-  const stalled = reason === "Progressing" ? nodes : reason === "NodesHeld" ? nodes.filter(isSilent) : [];
+function stalledVerdict(
+  { reason, message, nodes, overdue }: Verdict,
+  deadline: number,
+  now: Date,
+): Verdict | undefined {
+  if (overdue) return { state: "Held", reason: overdue.reason, message: `${message} (fix: ${overdue.fix})`, nodes };
+  const silent = reason === "NodesHeld" ? nodes.filter((node) => isSilent(node, now)) : [];
+  const stalled = reason === "Progressing" ? nodes : silent;
   if (stalled.length === 0) return undefined;
   const fix = `check that the node and its agent run, ${GIVE_UP}`;
   return {

@@ -66,7 +66,7 @@ function start(context: Context): Work {
 
   async function assessActive(rotation: Stored): Promise<Assessment> {
     const among = async (all: readonly ApiObject[]): Promise<Assessment> =>
-      assess(rotation, await readReports(rotation, all, reports.values(), clusterKeys), new Date());
+      assess(context.client, rotation, await readReports(rotation, all, reports.values(), clusterKeys), new Date());
     const assessment = await among(nodes.values());
     if (assessment.status.state !== "Rotated" && assessment.status.state !== "Aborted") return assessment;
     // The end is final, so it must not rest on a watch that has yet to tell of a Node.

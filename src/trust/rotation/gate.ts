@@ -11,6 +11,8 @@ export interface NodeStatus {
   /** The last stage that it has begun or is about to begin; absent until it has the new CA. */
   readonly stage?: Stage | undefined;
   readonly complete?: boolean | undefined;
+  /** When it completed that stage, by its own clock. */
+  readonly completedAt?: string | undefined;
   /** It has tidied up after its last stage. */
   readonly ended?: boolean | undefined;
   /** It has signed with the new keys at some time, so other nodes may hold certificates from them. */

@@ -1,4 +1,5 @@
 // Who goes next in a CARotation. It follows from the nodes' reports alone, so a controller may restart at will.
+import { type Batch, isInBatch } from "./batches.ts";
 import { blockers, hasRetired, isWayBack, isWithin, type Member, type NodeStatus, shows, wayOf } from "./gate.ts";
 import { isLast, type Phase, type Stage, stageAfter } from "./model.ts";
 import type { KeyChange } from "./observation.ts";
@@ -7,6 +8,8 @@ import type { KeyChange } from "./observation.ts";
 export interface Goal {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
+  /** The nodes in it are given up. */
+  readonly ignore?: readonly string[] | undefined;
 }
 
 /** What the nodes are told. */
@@ -16,6 +19,8 @@ export interface Assignment {
   readonly turn?: string | undefined;
   /** How far workers may go: the last stage that the whole control plane has completed. */
   readonly workers?: Stage | undefined;
+  /** Which of them may go now. Without it, all may. */
+  readonly batch?: Batch | undefined;
 }
 
 export interface Participation extends Member {
@@ -32,12 +37,16 @@ export interface ClusterView {
   readonly turn?: string | undefined;
   /** Control-plane nodes that have reported, and whose Node has been deleted since. They may register again. */
   readonly departed?: readonly Member[] | undefined;
+  /** A batch of workers has not ended. Only the start of an abort goes ahead of that. */
+  readonly hasOpenBatch?: boolean | undefined;
 }
 
 export interface Progress extends Assignment {
   readonly state: "starting" | "running" | "paused" | "ending" | "ended";
   /** The nodes on which the next step depends. */
   readonly awaited: readonly string[];
+  /** The workers that have to restart their kubelets to come as far as workers may. */
+  readonly dueWorkers: readonly string[];
   /** How many nodes have completed `stage`. */
   readonly completed: number;
   /** Workers that an abort can't bring back, since they say that they have dropped the old CA. */
@@ -53,7 +62,7 @@ function goesBack(planes: readonly Member[], { changes, departed = [] }: Cluster
 }
 
 export function planProgress(view: ClusterView, goal: Goal): Progress {
-  const { changes, turn } = view;
+  const { changes, turn, hasOpenBatch = false } = view;
   const planes = view.members.filter(({ controlPlane }) => controlPlane).sort((a, b) => (a.name < b.name ? -1 : 1));
   const isAborted = goesBack(planes, view, goal);
   const lost = new Set(view.members.filter((member) => isAborted && hasRetired(member, changes)));
@@ -73,6 +82,7 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
       { changes, own: plane?.status, allReport: isOffered },
     );
   function mayLeave(stage: Stage): boolean {
+    if (!isAborted && hasOpenBatch) return false;
     if (!isAborted) return !(goal.until && isWithin(goal.until, stage)) && behindAt(stage).length === 0;
     return planes.every((plane) => hasCompleted(plane, stage)) && blockersOf("withdraw").length === 0;
   }
@@ -85,11 +95,14 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
 
   const behind = behindAt(stage);
   const workers = way.findLast((each) => planes.length > 0 && planes.every((plane) => hasCompleted(plane, each)));
+  const behindWorkers = !workers || workers === "prepare" ? [] : workers === stage ? behind : behindAt(workers);
+  const dueWorkers = behindWorkers.map(({ name }) => name);
   const result = (state: Progress["state"], awaited: readonly Member[]): Progress => ({
     state,
     stage,
     workers,
     awaited: awaited.map(({ name }) => name),
+    dueWorkers,
     completed: members.length - behind.length,
     lost: [...lost].map(({ name }) => name),
   });
@@ -98,6 +111,7 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
   if (unready.length > 0) return result("starting", unready);
 
   const due = planes.filter((plane) => !hasCompleted(plane, stage));
+  if (hasOpenBatch && (stage !== "revert" || due.length === 0)) return result("running", behindWorkers);
   const obstacles = (plane: Member): Member[] => {
     const next = plane.status && stageAhead(plane.status, isAborted);
     return next && next !== plane.status?.stage ? blockersOf(next, plane) : [];
@@ -132,14 +146,20 @@ function stageAhead({ stage, complete }: NodeStatus, isAborted: boolean): Stage 
   return complete ? stageAfter(stage) : stage;
 }
 
+/** Whether a worker may restart its kubelet now. One that is given up is in no batch, and follows when it can. */
+export function mayRestart(name: string, { workers, batch }: Partial<Assignment>, { ignore }: Goal): boolean {
+  return isInBatch(name, workers, batch) || ignore?.includes(name) === true;
+}
+
 /** The stage that a node which has the new CA should enter now, if any. No assignment takes it past the spec. */
-export function stageFor(member: Member, assignment: Assignment, { until, abort }: Goal): Stage | undefined {
+export function stageFor(member: Member, assignment: Assignment, spec: Goal): Stage | undefined {
+  const { until, abort } = spec;
   const { name, controlPlane, status = {} } = member;
   const hasTurn = controlPlane && assignment.turn === name;
   // One that was given up and has come back follows the others, as workers do.
   const goal = hasTurn ? assignment.stage : assignment.workers;
   const next = stageAhead(status, abort === true && isWayBack(goal));
   if (!next || next === status.stage) return next;
-  if (!isWithin(next, goal)) return undefined;
+  if (!isWithin(next, goal) || !(controlPlane || mayRestart(name, assignment, spec))) return undefined;
   return isWayBack(next) || isWithin(next, until ?? "retire") ? next : undefined;
 }

@@ -98,14 +98,20 @@ export class MemoryApi {
       const call = { user, method: request.method, plural, name };
       return network(call, () => this.#answer(call, namespace, request));
     };
+    // Only /metrics is read as text, and no client here holds a stale token.
+    client.text = async () => "";
     return client;
   }
 
-  #answer(call: Call, namespace: string | undefined, { body, contentType, action }) {
+  #answer(call: Call, namespace: string | undefined, { path, body, contentType, action }) {
     this.calls.push(call);
     const { method, plural, name } = call;
     if (method === "POST") return body;
-    if (name === undefined) return { items: this.list(plural), metadata: { resourceVersion: String(this.version) } };
+    if (name === undefined) {
+      const [, node] = /spec\.nodeName%3D([^&]+)/.exec(path) ?? [];
+      const items = this.list(plural).filter(({ spec }) => !node || spec.nodeName === node);
+      return { items, metadata: { resourceVersion: String(this.version) } };
+    }
     const patch = body && JSON.parse(JSON.stringify(body));
     if (contentType === "application/apply-patch+yaml") return this.put(plural, patch);
     const stored = this.get(plural, name, namespace);

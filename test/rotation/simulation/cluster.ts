@@ -14,6 +14,7 @@ import { type Call, MemoryApi } from "./api.ts";
 import { controlPlaneGraph, FIRST_KEYS, SimulatedNode, workerGraph } from "./nodes.ts";
 import { brokenLink, untruth } from "./oracle.ts";
 import { Agent, Controller } from "./processes.ts";
+import type { Workloads } from "./workloads.ts";
 
 export const CONTROL_PLANE = { "node-role.kubernetes.io/control-plane": "" };
 const AUTHENTICATION = { namespace: "kube-system", name: "extension-apiserver-authentication" };
@@ -39,6 +40,8 @@ export class SimulatedCluster {
   leaseHolder: Agent | undefined;
   /** The node whose controller-manager leads. Without one, any may. */
   leader: SimulatedNode | undefined;
+  /** Without them, no pod runs. */
+  workloads: Workloads | undefined;
   interleaving: number;
   loss: number;
   /** What has happened, for the message of a failure. */
@@ -129,7 +132,10 @@ export class SimulatedCluster {
 
   surroundings(client, pause = async () => undefined) {
     const api = (use) => use(client).catch((error) => (isConflict(error) ? api(use) : Promise.reject(error)));
-    const restarted = (node) => node.controlPlane && this.#publishClientCas();
+    const restarted = (node, isResumed) => {
+      if (node.controlPlane) this.#publishClientCas();
+      else if (!isResumed) this.workloads?.restarted(node);
+    };
     return { api, pause, restarted, signer: () => this.#signer() };
   }
 

@@ -81,7 +81,8 @@ export interface Surroundings {
   pause(): Promise<void>;
   /** The CA with which the controller-manager that leads signs. */
   signer(): unknown;
-  restarted(node: SimulatedNode): void;
+  /** A stage that is resumed had its turn before it was interrupted. */
+  restarted(node: SimulatedNode, isResumed: boolean): void;
 }
 
 export class SimulatedNode {
@@ -114,6 +115,7 @@ export class SimulatedNode {
       mayFollow(before.stage, before.completedAt !== undefined, stage),
       `${this.name}: ${before.stage} to ${stage}`,
     );
+    const isResumed = isRepeat && this.state !== undefined;
     const { rotation } = before;
     const request = { now: new Date(), keepKey: () => true };
     let plan = await planStage(this.disk, rotation, stage, request);
@@ -136,7 +138,7 @@ export class SimulatedNode {
     await around.pause();
     if (this.loaded !== this.disk) {
       this.loaded = this.disk;
-      around.restarted(this);
+      around.restarted(this, isResumed);
     }
     if (this.controlPlane) await around.api((client) => followStage(client, this.disk, rotation, stage));
     const completedAt = this.state.completedAt ?? formatTime(new Date());

@@ -53,7 +53,8 @@ abstract class Process {
 
   protected client(user: string) {
     return this.cluster.api.client(user, async (call, send) => {
-      await this.pause();
+      // Several nodes' pods are asked for at once, and a process can pause at only one point.
+      if (call.plural !== "pods") await this.pause();
       return this.cluster.deliver(call, send);
     });
   }

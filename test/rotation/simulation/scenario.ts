@@ -6,6 +6,7 @@ import { formatTime, MINUTE } from "../../../src/input/duration.ts";
 import { PHASES } from "../../../src/trust/rotation/model.ts";
 import { newKey } from "../../harness/pki.ts";
 import { CONTROL_PLANE, SimulatedCluster } from "./cluster.ts";
+import { Workloads } from "./workloads.ts";
 
 const [MOST_CONTROL_PLANES, MOST_WORKERS] = [3, 20];
 /** The default deadline, and a few of the clock's longest strides. */
@@ -199,7 +200,15 @@ export async function simulate(seed: number): Promise<Result> {
     targets: targets.length > 0 ? targets : ["sa"],
     compromised: chance(0.2),
     until: chance(0.3) ? cluster.pick([...PHASES.slice(0, -1), "switch"]) : undefined,
+    maxUnavailable: cluster.pick([undefined, 2, "50%", "100%"]),
   };
+  if (workers > 0 && chance(0.7)) {
+    cluster.workloads = new Workloads(cluster);
+    for (const name of ["a", "b"]) {
+      const nodes = Array.from({ length: 3 }, () => `worker${1 + Math.floor(cluster.random() * workers)}`);
+      cluster.workloads.addService(name, [...new Set(nodes)]);
+    }
+  }
   // A status with a stage and without the mark of signed progress is that of kubetrust 0.1.0.
   cluster.declare("one", spec, chance(0.1) ? { state: "Progressing", stage: "prepare" } : undefined);
   if (chance(0.15)) cluster.declare("another", spec);

@@ -1,7 +1,13 @@
 // This node's part in a CARotation: the step that is due.
 import { ApiError } from "../../../cluster/client.ts";
 import { type GateOptions, type Hold, holdBefore, holdBeforeEnd } from "../../../cluster/rotation/holds.ts";
-import { activeRotation, type CARotation, involvesWorkers, isOver } from "../../../cluster/rotation/resources.ts";
+import {
+  activeRotation,
+  CA_ROTATIONS,
+  type CARotation,
+  involvesWorkers,
+  isOver,
+} from "../../../cluster/rotation/resources.ts";
 import { QUORUM } from "../../../cluster/rotation/restarts.ts";
 import { UntrustedMessage } from "../../../cluster/rotation/sealing.ts";
 import type { NodeProgress } from "../../../cluster/rotation/signed-progress.ts";
@@ -11,7 +17,7 @@ import { nodeNameOf } from "../../../node/kubelet-identity.ts";
 import type { RotationState } from "../../../node/rotation/state.ts";
 import { isWayBack } from "../../../trust/rotation/gate.ts";
 import { isLast, type Stage } from "../../../trust/rotation/model.ts";
-import { type Assignment, stageFor } from "../../../trust/rotation/progress.ts";
+import { type Assignment, mayRestart, stageFor } from "../../../trust/rotation/progress.ts";
 import type { Log } from "../../log.ts";
 import type { Progress } from "../duty.ts";
 import { clusterKey, Handover, requireOffered } from "./handover.ts";
@@ -29,6 +35,8 @@ const LONGEST_OUTAGE = 3 * MINUTE;
 
 const TAKEN_BACK = "it was taken back by hand (fix: set spec.abort, or give the node up in spec.ignore)";
 const UNLABELLED = "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
+
+const NOT_CALLED = "it is not in the present batch";
 
 const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? RETRY : 0) });
 const withFix = (message: string, fix: string | undefined): string => (fix ? `${message} (fix: ${fix})` : message);
@@ -54,11 +62,11 @@ export function follower(machine: Machine, log: Log): (rotations: readonly CARot
     const resource = own ?? activeRotation(rotations);
     if (!resource || !(node.graph.apiServer || involvesWorkers(resource))) return {};
     const { uid, generation } = resource.metadata;
-    const { stage, turn, workers, observedGeneration } = resource.status ?? {};
+    const { stage, turn, workers, batch, observedGeneration } = resource.status ?? {};
     // An assignment from before the last change of the spec may be what that change was meant to stop.
     if (!uid || !stage || (observedGeneration !== generation && !isOver(resource))) return {};
     if (participant?.id !== uid) participant = new Participant(machine, log, uid);
-    return await participant.advance(resource, { stage, turn, workers });
+    return await participant.advance(resource, { stage, turn, workers, batch });
   };
 }
 
@@ -146,7 +154,17 @@ class Participant {
     // The wait for the Lease may have been long.
     const admit = (current: RotationState): Promise<Hold | undefined> =>
       holdBefore(this.#machine.read(), current, stage, { ...this.#gateOptions(resource), announce });
-    return soon(await this.#machine.enter(stage, spec, graph.apiServer ? { admit } : {}));
+    const wait = await this.#machine.enter(stage, spec, { admit: graph.apiServer ? admit : () => this.#batchHold() });
+    return wait === NOT_CALLED ? { next: later(new Date(), RETRY) } : soon(wait);
+  }
+
+  /** The wait for a certificate may have been long, or the watch behind, and the batch may have gone on meanwhile. */
+  async #batchHold(): Promise<Hold | undefined> {
+    const { graph, api } = this.#machine.read();
+    const { items } = await api((client) => client.list<CARotation>(CA_ROTATIONS));
+    const current = items.find(({ metadata }) => metadata.uid === this.id);
+    const isCalled = current && mayRestart(nodeNameOf(graph), current.status ?? {}, current.spec);
+    return isCalled ? undefined : { message: NOT_CALLED };
   }
 
   async #end(node: NodeReading, state: RotationState, resource: CARotation): Promise<Step> {
@@ -198,6 +216,8 @@ class Participant {
       );
     }
     if (graph.apiServer ? assignment.turn !== nodeNameOf(graph) : !assignment.workers) return {};
+    // On the way forward, a worker starts where its files are, which restarts nothing.
+    if (!graph.apiServer && isWayBack(assignment.stage) && !mayRestart(nodeNameOf(graph), assignment, spec)) return {};
     const first = await this.#handover.obtain(node, resource);
     if (!first) return {};
     // A control-plane node starts where its files are, and so passes the gate on its way back.
