@@ -3,7 +3,7 @@
 // An hour of 15-minute certificates under load: npm run soak. SOAK_MINUTES sets another length.
 import { setTimeout as sleep } from "node:timers/promises";
 import { logged, startAgent } from "../test/agent/running.ts";
-import { requireWorkingControllers, startKubeletRequests } from "../test/agent/workload.ts";
+import { requireWorkingControllers, startKubeletServer } from "../test/agent/workload.ts";
 import { createNode, startControlPlane, startRequestLoop } from "../test/harness/lab.ts";
 import { percentile, report, usage } from "./measure.ts";
 
@@ -19,7 +19,8 @@ const loop = await startRequestLoop(node, {
   interval: 500,
   limit,
 });
-const kubelet = await startKubeletRequests(node, limit);
+const kubelet = await startKubeletServer(node, limit);
+const toKubelet = await kubelet.startLoop();
 const agent = startAgent(node, ["--validity", "15m", "--listen", "127.0.0.1:9793", "--textfile", "/run/agent.prom"]);
 await agent.printed(/"renewed"/);
 
@@ -30,16 +31,15 @@ while (performance.now() - samples[0]!.at < duration) {
   samples.push({ ...usage(agent.pid), at: performance.now(), log: agent.stderr.length });
 }
 await requireWorkingControllers(node, "last");
-await Promise.all([loop.stop(), kubelet.loop.stop()]);
+await Promise.all([loop.stop(), toKubelet.stop()]);
 
 const count = (what: string, ours: number, max?: number) => report({ what: `soak: ${what}`, ours, unit: "", max });
 const isServer = (component: string) => component === "etcd" || component === "kube-apiserver";
 count("API requests", loop.requests);
 count("failed API requests", loop.failed, 0);
 count("lost writes", (await loop.lostWrites()).length, 0);
-count("requests to the kubelet", kubelet.loop.requests);
-count("of those, cut as the API server loaded a new certificate", kubelet.cut().length, kubelet.serials.size - 1);
-count("of those, failed otherwise", kubelet.loop.failed - kubelet.cut().length, 0);
+count("requests to the kubelet", toKubelet.requests);
+count("failed requests to the kubelet", toKubelet.failed, 0);
 count("client certificates that the kubelet saw", kubelet.serials.size);
 count("certificates renewed", logged(agent, "renewed").length);
 count("failures of the agent", logged(agent, "failed").length, 0);
@@ -67,7 +67,7 @@ report({ what: "soak: share of a core at rest", ours: share(steps.filter(({ quie
 report({ what: "soak: share of a core, renewals included", ours: share(steps), unit: "%" });
 
 const trouble = logged(agent).filter(({ level }) => level !== "info");
-for (const line of [...loop.failures, ...kubelet.loop.failures, ...trouble.map((each) => JSON.stringify(each))])
+for (const line of [...loop.failures, ...toKubelet.failures, ...trouble.map((each) => JSON.stringify(each))])
   console.error(line);
 console.error(
   `memory in MB, each minute: ${samples.flatMap(({ memory }, index) => (index % 4 ? [] : memory.toFixed(1))).join(" ")}`,

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { logged, startAgent } from "./agent/running.ts";
-import { requireWorkingControllers, startKubeletRequests } from "./agent/workload.ts";
+import { requireWorkingControllers, startKubeletServer } from "./agent/workload.ts";
 import { createNode, ok, startControlPlane, startRequestLoop } from "./harness/lab.ts";
 import { CONFS, certificateOf, timeLeft } from "./node/tree.ts";
 
@@ -18,10 +18,13 @@ test("a control plane lives through three lifetimes of 90-second certificates", 
   const plane = await startControlPlane(node, { fill: true });
   const pids = ["etcd", "kube-apiserver"].map((name) => plane.pid(name));
   const loop = await startRequestLoop(node, { kubeconfig: "/etc/kubernetes/admin.conf", writes: true, interval: 400 });
-  const kubelet = await startKubeletRequests(node);
+  const kubelet = await startKubeletServer(node);
+  await (await kubelet.startLoop()).stop();
 
   const agent = startAgent(node, ["--validity", "90s"]);
   await agent.printed(/"renewed"/);
+  // That was the only renewal of the API server's certificate for kubelets, which cuts the requests that are under way.
+  const toKubelet = await kubelet.startLoop();
   const seen = new Map([...LEAVES, ...CONFS].map((name) => [name, new Set<string>()]));
   for (const end = Date.now() + 270_000; Date.now() < end; await sleep(2000)) {
     for (const [name, serials] of seen) {
@@ -33,9 +36,8 @@ test("a control plane lives through three lifetimes of 90-second certificates", 
   await requireWorkingControllers(node, "last");
 
   assert.deepEqual((await loop.stop()).failures, []);
-  await kubelet.loop.stop();
-  assert.deepEqual(kubelet.otherFailures(), []);
-  assert.ok(kubelet.cut().length < kubelet.serials.size, kubelet.cut().join("\n"));
+  assert.deepEqual((await toKubelet.stop()).failures, []);
+  assert.equal(kubelet.serials.size, 2);
   assert.deepEqual(await loop.lostWrites(), []);
   assert.ok(loop.requests > 300, `only ${loop.requests} requests`);
   for (const [name, serials] of seen) assert.ok(serials.size >= 5, `${name} had only ${serials.size} certificates`);

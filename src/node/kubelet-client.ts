@@ -13,6 +13,8 @@ import { endpointOf } from "./servers.ts";
 
 /** client-go reads the files at most once a second. */
 const CACHE_TIME = 1.1 * SECOND;
+/** Short, so that someone else's request is seldom the first after that second. */
+const PAUSE = 10;
 
 /** The API server dials anew for a request that asks for an upgrade. Any other may go over an open connection. */
 const UPGRADE = { connection: "Upgrade", upgrade: "SPDY/3.1" };
@@ -26,18 +28,28 @@ async function someNode(node: NodeGraph, dial: Dial): Promise<string | undefined
   }
 }
 
+/** Asks until a request fails, as the one that loads the certificate does, or until the files must have been read. */
+async function askUntilLoaded(dial: Dial, target: string): Promise<number> {
+  const end = performance.now() + CACHE_TIME;
+  for (;;) {
+    const isLast = performance.now() >= end;
+    const status = await statusOf(dial, `/api/v1/nodes/${encodeURIComponent(target)}/proxy/healthz`, UPGRADE);
+    if (status !== 200 || isLast) return status;
+    await sleep(PAUSE);
+  }
+}
+
 /** Call it after the files have changed. It never rejects: without a kubelet to dial, no request can fail either. */
 export async function loadKubeletClient(node: NodeGraph): Promise<void> {
   const endpoint = endpointOf(node, "kube-apiserver");
   if (!endpoint) return;
-  await sleep(CACHE_TIME);
   try {
     // The first has the right to `nodes/proxy`, or no kubelet would serve it. But the API server need not trust its CA.
     for (const name of [node.apiServer?.kubeletClient, "admin.conf"]) {
       const dial = { ...endpoint, credential: find(node, "credential", name) };
       const target = await someNode(node, dial);
       if (target === undefined) continue;
-      const status = await statusOf(dial, `/api/v1/nodes/${encodeURIComponent(target)}/proxy/healthz`, UPGRADE);
+      const status = await askUntilLoaded(dial, target);
       if (status !== 401 && status !== 403) return;
     }
   } catch {

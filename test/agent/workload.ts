@@ -6,10 +6,10 @@ import type { TLSSocket } from "node:tls";
 import { type LabNode, ok, startRequestLoop, until } from "../harness/lab.ts";
 
 /**
- * Requests that the API server passes on to a kubelet. A real one can't serve here, so a TLS server stands in. It
+ * For requests that the API server passes on to a kubelet. A real one can't serve here, so a TLS server stands in. It
  * refuses a client certificate that the cluster's CA does not vouch for now, and ends each connection after one request.
  */
-export async function startKubeletRequests(node: LabNode, limit?: number) {
+export async function startKubeletServer(node: LabNode, limit?: number) {
   const serials = new Set<string>();
   const pki = "/var/lib/kubelet/pki";
   const tls = {
@@ -27,11 +27,7 @@ export async function startKubeletRequests(node: LabNode, limit?: number) {
   const status = { daemonEndpoints: { kubeletEndpoint: { Port: (server.address() as AddressInfo).port } } };
   await ok(node.kubectl(["patch", "node", node.name, "--subresource=status", "-p", JSON.stringify({ status })]));
   const call = () => ({ path: `/api/v1/nodes/${node.name}/proxy/healthz` });
-  const loop = await startRequestLoop(node, { call, interval: 500, limit });
-  // client-go closes every connection when it loads a new certificate, the one whose handshake loaded it included.
-  // kubetrust makes that handshake a second after its write, but this loop never pauses and may come first.
-  const cut = () => loop.failures.filter((failure) => failure.includes("use of closed network connection"));
-  return { serials, loop, cut, otherFailures: () => loop.failures.filter((failure) => !cut().includes(failure)) };
+  return { serials, startLoop: () => startRequestLoop(node, { call, interval: 500, limit }) };
 }
 
 /** A new Deployment gets a pod from the controller-manager, and the scheduler gives its verdict on that. */
