@@ -3,6 +3,7 @@ import type { Command } from "commander";
 import { formatDuration } from "../input/duration.ts";
 import { count, printable } from "../input/text.ts";
 import type { ChangeOptions, Outcome } from "../node/apply.ts";
+import { KUBELET_STOPPED } from "../node/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../node/restart.ts";
 import { describeStep, type Plan } from "../trust/plan.ts";
 import { durationOption } from "./options.ts";
@@ -71,7 +72,11 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
   }
   for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);
   for (const [index, { component, reason, obstacle }] of owed.entries()) {
-    const fix = index === owed.length - 1 ? "run kubetrust restart, with --restart-command where needed" : undefined;
+    const advice =
+      obstacle === KUBELET_STOPPED
+        ? "systemctl start kubelet && kubetrust restart"
+        : "run kubetrust restart, with --restart-command where needed";
+    const fix = index === owed.length - 1 ? advice : undefined;
     warn(`${component} is owed a restart (${obstacle}): ${reason}`, fix);
   }
 }

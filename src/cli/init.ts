@@ -9,7 +9,7 @@ import { readNode } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { planInit } from "../node/init.ts";
 import { afterStep } from "../node/preview.ts";
-import type { Version } from "../node/static-pod.ts";
+import { type Version, versionOf } from "../node/static-pod.ts";
 import { installedBetween } from "../trust/installed.ts";
 import type { Notice } from "../trust/plan.ts";
 import type { KeyType } from "../x509/key.ts";
@@ -56,7 +56,7 @@ export function define(command: Command): void {
     .option("--dns-domain <domain>", "the Services' domain", "cluster.local")
     .option("--cluster-name <name>", "the cluster's name in kubeconfigs", "kubernetes")
     .addOption(
-      parsedOption("--kubernetes-version <version>", "before 1.29, administrators are in system:masters", parseVersion),
+      parsedOption("--kubernetes-version <version>", "give the subjects of this version's kubeadm", parseVersion),
     )
     .option("--external-etcd", "write nothing for etcd")
     .addOption(keyTypeOption("that of the cluster CA, or RSA-2048"))
@@ -80,9 +80,9 @@ function parsePort(text: string): number {
 }
 
 function parseVersion(text: string): Version {
-  const [, major, minor] = /^v?(\d+)\.(\d+)(?:[.+-].*)?$/.exec(text.trim()) ?? [];
-  if (!major) throw new InputError(`"${text}" is not a version`, { fix: "write it like 1.34 or v1.34.3" });
-  return [Number(major), Number(minor)];
+  const [, major, minor, patch] = /^v?(\d+)\.(\d+)(?:\.(\d+))?(?:[.+-].*)?$/.exec(text.trim()) ?? [];
+  if (!major || !minor) throw new InputError(`"${text}" is not a version`, { fix: "write it like 1.34 or v1.34.3" });
+  return versionOf(major, minor, patch);
 }
 
 async function run(options: Options): Promise<void> {

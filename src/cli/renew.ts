@@ -2,6 +2,7 @@ import { type Command, Option } from "commander";
 import { changeNode } from "../node/apply.ts";
 import type { NodeGraph } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
+import { staleCopies } from "../node/user-copies.ts";
 import { allOf } from "../trust/model.ts";
 import { afterSteps, type Notice } from "../trust/plan.ts";
 import type { RenewalPlan } from "../trust/renewal.ts";
@@ -90,7 +91,8 @@ async function run(names: readonly string[], options: Options, command: Command)
   const installed = installedBy(node, plan);
   // The table and the plan's own warnings speak of what was renewed.
   const others = installed.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
-  const warnings = [...plan.warnings, ...sans.warnings, ...unusedFlags(node, selected, options)];
+  const copies = staleCopies(afterSteps(node, plan.steps), now).map(({ message, fix }) => ({ message, fix }));
+  const warnings = [...plan.warnings, ...copies, ...sans.warnings, ...unusedFlags(node, selected, options)];
   const result = {
     renewed: renewalResults(renewed, now),
     repaired,

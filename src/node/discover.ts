@@ -11,6 +11,7 @@ import {
 import type { NodeFiles } from "./files.ts";
 import type { KubeletSettings } from "./kubelet.ts";
 import { COMPONENTS, type Component, KUBERNETES_DIR } from "./layout.ts";
+import { type OtherPod, readOtherPods } from "./other-pods.ts";
 import { GraphReader } from "./reader.ts";
 import { Site } from "./site.ts";
 import type { StaticPod } from "./static-pod.ts";
@@ -33,6 +34,8 @@ export interface NodeGraph extends TrustGraph {
   /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
   readonly isDetached: boolean;
   readonly pods: ReadonlyMap<Component, StaticPod>;
+  /** The static pods of other programs that mount a material, by their names as consumers. */
+  readonly otherPods: ReadonlyMap<string, OtherPod>;
   readonly kubelet: KubeletSettings;
   /** Undefined on a worker. */
   readonly apiServer: ApiServer | undefined;
@@ -53,14 +56,17 @@ export function readNode(files: NodeFiles, options: DiscoveryOptions = {}): Node
   for (const path of options.alsoUpdate ?? []) clients.push(...readAdminCopies(site, apiServer, path));
   const { certDir, isDetached, pods, kubelet } = site;
   const signingFlags = apiServer && !site.isDetached ? readSigningFlags(site) : [];
+  const own = [...COMPONENTS, "kubelet"];
+  const otherPods = readOtherPods(reader, site.otherPods, certDir, own);
   return {
-    ...reader.graph([...COMPONENTS, "kubelet"]),
+    ...reader.graph([...own, ...otherPods.keys()]),
     files,
     contents,
     options,
     certDir,
     isDetached,
     pods,
+    otherPods,
     kubelet,
     apiServer,
     clients,

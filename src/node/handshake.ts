@@ -1,5 +1,5 @@
 import type { KeyObject } from "node:crypto";
-import { type IncomingMessage, request } from "node:http";
+import { type IncomingMessage, type RequestOptions, request } from "node:http";
 import { isIP } from "node:net";
 import { text } from "node:stream/consumers";
 import { connect, type TLSSocket } from "node:tls";
@@ -20,13 +20,15 @@ export interface Dial extends Endpoint {
         readonly key?: KeyObject | undefined;
       }
     | undefined;
+  /** The application protocol to ask for (ALPN). */
+  readonly protocol?: string | undefined;
   /** For the whole exchange; 5 seconds by default. */
   readonly timeout?: number | undefined;
 }
 
 /** Runs `use` on a new TLS connection. Nothing is verified here: `verifyChain` judges what the server presents. */
-function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T>): Promise<T> {
-  const { host, port, serverName = host, credential, timeout = 5 * SECOND } = dial;
+export function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T>): Promise<T> {
+  const { host, port, serverName = host, credential, protocol, timeout = 5 * SECOND } = dial;
   return new Promise<T>((resolve, reject) => {
     const socket = connect({
       host,
@@ -36,6 +38,7 @@ function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T
         cert: formatCertificates([credential.certificate, ...credential.chain]),
         key: formatPrivateKey(credential.key),
       }),
+      ...(protocol && { ALPNProtocols: [protocol] }),
       rejectUnauthorized: false,
       // With no CAs of its own, Node adds nothing from the host's trust store to the chain that it reports.
       ca: [],
@@ -96,26 +99,27 @@ interface JsonAnswer {
   readonly body?: unknown;
 }
 
-function exchangeJson(dial: Dial, method: string, path: string, body?: object): Promise<JsonAnswer> {
-  return withConnection(dial, async (socket) => {
-    const response = await new Promise<IncomingMessage>((resolve, reject) => {
-      request({ path, method, createConnection: () => socket }, resolve)
-        .on("error", reject)
-        .end(body && JSON.stringify(body));
-    });
-    const [status, content] = [response.statusCode ?? 0, await text(response)];
-    return status === 200 ? { status, body: JSON.parse(content) } : { status };
+async function exchangeJson(options: RequestOptions, body?: object): Promise<JsonAnswer> {
+  const response = await new Promise<IncomingMessage>((resolve, reject) => {
+    request(options, resolve)
+      .on("error", reject)
+      .end(body && JSON.stringify(body));
   });
+  const [status, content] = [response.statusCode ?? 0, await text(response)];
+  return status === 200 ? { status, body: JSON.parse(content) } : { status };
 }
 
 /** The answer to a GET. It sends no token either. */
 export function getJson(dial: Dial, path: string): Promise<JsonAnswer> {
-  return exchangeJson(dial, "GET", path);
+  return withConnection(dial, (socket) => exchangeJson({ path, createConnection: () => socket }));
 }
 
-/** The answer to a POST. It sends no token either. */
-export function postJson(dial: Dial, path: string, body: object): Promise<JsonAnswer> {
-  return exchangeJson(dial, "POST", path, body);
+/** The answer to a POST, without TLS if `isPlain`. It sends no token either. */
+export function postJson(dial: Dial & { readonly isPlain?: boolean }, path: string, body: object): Promise<JsonAnswer> {
+  const { host, port, isPlain, timeout = 5 * SECOND } = dial;
+  const post = { path, method: "POST" };
+  if (isPlain) return exchangeJson({ ...post, host, port, agent: false, signal: AbortSignal.timeout(timeout) }, body);
+  return withConnection(dial, (socket) => exchangeJson({ ...post, createConnection: () => socket }, body));
 }
 
 /** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */

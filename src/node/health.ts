@@ -4,6 +4,7 @@ import { issuersOf } from "../trust/bundle.ts";
 import { allOf, find } from "../trust/model.ts";
 import type { Certificates } from "../x509/certificate.ts";
 import type { NodeGraph } from "./discover.ts";
+import { memberAilment } from "./etcd-client.ts";
 import { handshake, statusOf } from "./handshake.ts";
 import { listenerOn } from "./listeners.ts";
 import { isAtLeast } from "./reload.ts";
@@ -24,7 +25,7 @@ export async function ailment(node: NodeGraph, consumer: string): Promise<string
   if (!endpoint) return "it has no port to check it on";
   if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;
   try {
-    if (consumer === "etcd") return unless(await statusOf({ ...endpoint, credential: etcdClient(node) }, "/health"));
+    if (consumer === "etcd") return await memberAilment({ ...endpoint, credential: etcdClient(node) });
     return await (consumer === "kube-apiserver" ? apiAilment(node, endpoint) : clientAilment(node, consumer, endpoint));
   } catch (error) {
     return messageOf(error);

@@ -16,6 +16,7 @@ import { formatCertificates } from "../x509/certificate.ts";
 import { authorityIdentity, type LeafProfile, leafIdentity } from "../x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, parsePrivateKey, successorType } from "../x509/key.ts";
 import type { NodeGraph } from "./discover.ts";
+import { requireJoinableTokenKey } from "./kubeadm-versions.ts";
 import { AUTHORITY_FILES, type AuthorityName, KUBERNETES_DIR, LEAVES, type LeafName } from "./layout.ts";
 import {
   AUTHORITY_SUBJECTS,
@@ -203,6 +204,7 @@ class Tree {
       });
     }
     const key = stored ? parsePrivateKey(stored, keyPath) : await generateKey(this.#keyType);
+    if (!stored) requireJoinableTokenKey(key, this.#request.version);
     if (files.exists(publicPath)) return { name: "sa", action: "kept" };
     const materials: Material[] = [
       { kind: "token-keys", name: "sa.pub", location: { path: publicPath }, keys: [createPublicKey(key)] },

@@ -107,7 +107,10 @@ export function planSync(node: NodeGraph, request: SyncRequest): SyncPlan {
   }
 
   const restarts = node.consumers
-    .filter(({ name }) => readers.has(name))
+    .filter(
+      ({ name, reloads }) =>
+        readers.has(name) || (node.otherPods.has(name) && materials.some((each) => reloads.has(each.name))),
+    )
     .map(({ name }): Step => ({ action: "restart", consumer: name, reason: "it does not reload its kubeconfig" }));
   const write: Step = { action: "write", materials, reason: "every client trusts the same CAs" };
   return {

@@ -26,9 +26,16 @@ export function listenerOn(port: number | undefined): string | undefined {
     });
   }
   const inode = inodes.get(port);
-  return inode === undefined
-    ? undefined
-    : `${readFileSync("/proc/sys/kernel/random/boot_id", "latin1").trim()}/${inode}`;
+  return inode === undefined ? undefined : `${bootId()}/${inode}`;
+}
+
+function bootId(): string {
+  return readFileSync("/proc/sys/kernel/random/boot_id", "latin1").trim();
+}
+
+/** Whether a process that `listenerOn` has named is one of this boot. */
+export function isOfThisBoot(process: string): boolean {
+  return process.startsWith(`${bootId()}/`);
 }
 
 /** An empty table is the slowest to read: the kernel walks all its buckets to find that out. */

@@ -4,7 +4,7 @@ import { formatTime } from "../input/duration.ts";
 import { KubetrustError } from "../input/errors.ts";
 import type { FlagChanges } from "../trust/plan.ts";
 import type { NodeFiles } from "./files.ts";
-import { listenerOn } from "./listeners.ts";
+import { isOfThisBoot, listenerOn } from "./listeners.ts";
 import { causeOf } from "./read-file.ts";
 import { readState, statePath, writeState } from "./state.ts";
 
@@ -42,8 +42,8 @@ function recorded(files: NodeFiles): readonly Owed[] {
 
 /** A restart that someone else has made meanwhile, or a reboot, counts, unless it had flags to bring. */
 function isOwed({ port, process, flags }: Owed): boolean {
-  const current = process === undefined ? undefined : listenerOn(port);
-  return flags !== undefined || current === undefined || current === process;
+  if (flags !== undefined || process === undefined) return true;
+  return isOfThisBoot(process) && (listenerOn(port) ?? process) === process;
 }
 
 function isAwaited({ wasHealthy, process }: Owed): boolean {
@@ -93,6 +93,16 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
     });
   }
   save(files, [...owed.values()]);
+}
+
+/** For a consumer that is known not to run: it needs no restart. If it was healthy, it must still be seen so again. */
+export function excuse(files: NodeFiles, consumer: string): void {
+  const excused = (each: Owed): Owed => ({ ...each, flags: undefined, wasHealthy: isAwaited(each), process: "none" });
+  const restarts = unsettled(files).map((each) => (each.consumer === consumer ? excused(each) : each));
+  save(
+    files,
+    restarts.filter((each) => each.consumer !== consumer || each.wasHealthy),
+  );
 }
 
 export function settle(files: NodeFiles, consumer: string): void {

@@ -4,6 +4,7 @@ import { type Endpoint, parseServer } from "../kubeconfig/read.ts";
 import type { LeafProfile } from "../x509/identity.ts";
 import { firstAddress, parseSan, type San } from "../x509/names.ts";
 import type { NodeGraph } from "./discover.ts";
+import { bindsKubeletClient } from "./kubeadm-versions.ts";
 import { nodeNameOf } from "./kubelet-identity.ts";
 import type { AuthorityName, LeafName } from "./layout.ts";
 import { isAtLeast } from "./reload.ts";
@@ -51,6 +52,7 @@ export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfi
     `kubernetes.default.svc.${dnsDomain}`,
   ];
   const names = [nodeName, ...inCluster, service, local.host, ...(shared ? [shared.host] : [])];
+  const kubeletGroups = bindsKubeletClient(identity.version) ? [] : [adminGroup(identity)];
   const etcd: LeafProfile = {
     commonName: nodeName,
     sans: [nodeName, "localhost", local.host, "127.0.0.1", "::1"].map(parseSan),
@@ -59,7 +61,7 @@ export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfi
   return {
     apiserver: { commonName: "kube-apiserver", sans: [...names.map(parseSan), ...identity.sans], usages: ["server"] },
     "apiserver-etcd-client": client("kube-apiserver-etcd-client"),
-    "apiserver-kubelet-client": client("kube-apiserver-kubelet-client", adminGroup(identity)),
+    "apiserver-kubelet-client": client("kube-apiserver-kubelet-client", ...kubeletGroups),
     "etcd-healthcheck-client": client("kube-etcd-healthcheck-client"),
     "etcd-peer": etcd,
     "etcd-server": etcd,

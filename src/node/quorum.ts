@@ -3,9 +3,10 @@ import { KubetrustError, messageOf } from "../input/errors.ts";
 import { listAt, stringAt, valueAt } from "../input/yaml.ts";
 import { parseServer } from "../kubeconfig/read.ts";
 import type { NodeGraph } from "./discover.ts";
-import { postJson, statusOf } from "./handshake.ts";
+import { memberAilment } from "./etcd-client.ts";
+import { postJson } from "./handshake.ts";
 import { processOf } from "./restart.ts";
-import { endpointOf, etcdClient } from "./servers.ts";
+import { etcdClient, etcdGateway } from "./servers.ts";
 
 interface Voter {
   readonly id: string;
@@ -21,7 +22,7 @@ interface Membership {
 }
 
 async function ask(node: NodeGraph, path: string, body: object = {}): Promise<unknown> {
-  const dial = { host: "", port: 0, ...endpointOf(node, "etcd"), credential: etcdClient(node) };
+  const dial = { ...etcdGateway(node), credential: etcdClient(node) };
   let answer = await postJson(dial, `/v3/${path}`, body);
   // Before 3.4.
   if (answer.status === 404) answer = await postJson(dial, `/v3beta/${path}`, body);
@@ -29,11 +30,10 @@ async function ask(node: NodeGraph, path: string, body: object = {}): Promise<un
   return answer.body;
 }
 
-/** `/health` reads through the leader, so a member that is cut off or far behind fails it. */
 async function isHealthy(node: NodeGraph, member: unknown): Promise<boolean> {
   for (const url of listAt(member, "clientURLs")) {
     const dial = { ...parseServer(String(url)), credential: etcdClient(node) };
-    if ((await statusOf(dial, "/health").catch(() => undefined)) === 200) return true;
+    if ((await memberAilment(dial).catch(messageOf)) === undefined) return true;
   }
   return false;
 }

@@ -4,7 +4,9 @@
 const API_CLIENTS: ReadonlySet<string> = new Set(["kube-controller-manager", "kube-scheduler", "kubelet"]);
 
 function groupOf(consumer: string): string {
-  return API_CLIENTS.has(consumer) ? "clients" : consumer;
+  if (consumer === "etcd" || consumer === "kube-apiserver") return consumer;
+  // A pod such as kube-vip may hold the address that the clients are checked on, so it is not in their batch.
+  return API_CLIENTS.has(consumer) ? "clients" : "other pods";
 }
 
 /** Splits restarts, in their order, into batches. A batch starts when the one before it is healthy. */

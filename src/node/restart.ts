@@ -48,10 +48,14 @@ export async function requestRestart(
       throw error;
     }
   }
-  const marked = editManifest(node, consumer, (text, path) =>
+  return markForRestart(node, consumer, flags) ? undefined : "it has no static-pod manifest";
+}
+
+/** Changes a static pod's manifest so that the kubelet recreates it. False if there is none. */
+export function markForRestart(node: NodeGraph, consumer: string, flags?: FlagChanges): boolean {
+  return editManifest(node, consumer, (text, path) =>
     withRestartMark(flags ? withFlags(text, path, flags) : text, path, new Date()),
   );
-  return marked ? undefined : "it has no static-pod manifest";
 }
 
 /** The kubelet recreates a running pod whose flags change. */
@@ -60,7 +64,7 @@ export function setFlags(node: NodeGraph, consumer: string, flags: FlagChanges):
 }
 
 function editManifest(node: NodeGraph, consumer: string, edit: (text: string, path: string) => string): boolean {
-  const path = node.pods.get(consumer as Component)?.path;
+  const path = (node.pods.get(consumer as Component) ?? node.otherPods.get(consumer))?.path;
   const manifest = path && node.files.readText(path);
   if (!path || !manifest) return false;
   const content = edit(manifest, path);

@@ -24,6 +24,16 @@ function etcdEndpoint(node: NodeGraph, flag: string, port: number): Endpoint {
   return { host: dialable(url?.hostname), port: url ? Number(url.port || 443) : port };
 }
 
+/** Where this node's etcd member serves its JSON gateway. */
+export function etcdGateway(node: NodeGraph): Endpoint & { readonly isPlain?: boolean } {
+  const flag = "listen-client-http-urls";
+  const urls = (flagOf(node.pods.get("etcd"), flag) ?? "").split(",").flatMap((url) => URL.parse(url.trim()) ?? []);
+  if (urls.some(({ protocol }) => protocol === "https:")) return etcdEndpoint(node, flag, 443);
+  const plain = urls.find(({ protocol }) => protocol === "http:");
+  if (plain) return { host: dialable(plain.hostname), port: Number(plain.port || 80), isPlain: true };
+  return etcdEndpoint(node, "listen-client-urls", 2379);
+}
+
 /** Where a consumer of the graph listens on this machine. */
 export function endpointOf(node: NodeGraph, consumer: string): Endpoint | undefined {
   if (consumer === "etcd") return etcdEndpoint(node, "listen-client-urls", 2379);

@@ -1,17 +1,20 @@
 import { basename, dirname, join, relative } from "node:path";
 import { InputError } from "../input/errors.ts";
 import { decodeText } from "../input/text.ts";
+import { skimYaml } from "../input/yaml-skim.ts";
 import { type KubeletSettings, readKubeletSettings } from "./kubelet.ts";
 import { COMPONENTS, type Component, DEFAULT_CERT_DIR } from "./layout.ts";
+import { type OtherPod, otherPodOf } from "./other-pods.ts";
 import type { GraphReader } from "./reader.ts";
 import { reloadRule, type Use } from "./reload.ts";
-import { flagOf, parseStaticPod, pathOnNode, type StaticPod } from "./static-pod.ts";
+import { flagOf, parseStaticPod, pathOnNode, type StaticPod, staticPodOf } from "./static-pod.ts";
 
 /** Says which file each process of a node reads: what its manifest names, or else kubeadm's default. */
 export class Site {
   readonly reader: GraphReader;
   readonly kubelet: KubeletSettings;
   readonly pods: ReadonlyMap<Component, StaticPod>;
+  readonly otherPods: readonly OtherPod[];
   readonly certDir: string;
   /** `--cert-dir` names a folder beside the node's own: none of the node's kubeconfigs or processes belong to it. */
   readonly isDetached: boolean;
@@ -21,7 +24,7 @@ export class Site {
     const { files } = reader;
     this.reader = reader;
     this.kubelet = readKubeletSettings(reader);
-    const pods = readPods(reader, this.kubelet.manifestsDir);
+    const { pods, others } = readPods(reader, this.kubelet.manifestsDir);
     const apiServer = pods.get("kube-apiserver");
     const clientCa = flagOf(apiServer, "client-ca-file");
     this.#ownCertDir = apiServer && clientCa ? dirname(pathOnNode(apiServer, clientCa)) : DEFAULT_CERT_DIR;
@@ -35,6 +38,7 @@ export class Site {
       files.realPath(this.certDir) !== files.realPath(this.#ownCertDir) &&
       files.exists(join(this.#ownCertDir, "ca.crt"));
     this.pods = this.isDetached ? new Map() : pods;
+    this.otherPods = this.isDetached ? [] : others;
   }
 
   /** A node path, moved along if `--cert-dir` says that the certificate folder is elsewhere. */
@@ -82,17 +86,21 @@ export class Site {
 }
 
 /** Like the kubelet, reads every file whose name does not start with a dot. kubeadm's own names count first. */
-function readPods(reader: GraphReader, folder: string): Map<Component, StaticPod> {
+function readPods(reader: GraphReader, folder: string): { pods: Map<Component, StaticPod>; others: OtherPod[] } {
   const pods = new Map<Component, StaticPod>();
+  const others: OtherPod[] = [];
   const names = (reader.attempt(folder, { path: folder }, () => reader.files.list(folder)) ?? []).filter(
     (name) => !name.startsWith("."),
   );
   const usual = COMPONENTS.map((component) => `${component}.yaml`).filter((name) => names.includes(name));
   for (const name of new Set([...usual, ...names])) {
     const path = join(folder, name);
+    const unusual = usual.includes(name) ? undefined : readManifest(reader, path);
     const pod = usual.includes(name)
       ? reader.parse(path, { path }, (bytes) => parseStaticPod(decodeText(bytes), path))
-      : otherPod(reader, path);
+      : staticPodOf(unusual, path);
+    const other = pod ? undefined : otherPodOf(unusual, path);
+    if (other) others.push(other);
     const first = pod && pods.get(pod.component);
     if (pod && !first) pods.set(pod.component, pod);
     if (!first) continue;
@@ -104,13 +112,13 @@ function readPods(reader: GraphReader, folder: string): Map<Component, StaticPod
       fix: `move ${path} out of ${folder}`,
     });
   }
-  return pods;
+  return { pods, others };
 }
 
 /** Other people's static pods are not ours to judge. */
-function otherPod(reader: GraphReader, path: string): StaticPod | undefined {
+function readManifest(reader: GraphReader, path: string): unknown {
   try {
-    return parseStaticPod(reader.files.readText(path) ?? "", path);
+    return skimYaml(reader.files.readText(path) ?? "", path);
   } catch (error) {
     if (error instanceof InputError) return undefined;
     throw error;

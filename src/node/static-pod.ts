@@ -7,8 +7,11 @@ import { COMPONENTS, type Component } from "./layout.ts";
 
 export type Flags = ReadonlyMap<string, readonly string[]>;
 
-/** Major and minor. */
-export type Version = readonly [number, number];
+export type Version = readonly [major: number, minor: number, patch?: number];
+
+export function versionOf(major: string, minor: string, patch: string | undefined): Version {
+  return patch === undefined ? [Number(major), Number(minor)] : [Number(major), Number(minor), Number(patch)];
+}
 
 export interface StaticPod {
   readonly component: Component;
@@ -57,26 +60,34 @@ function mainContainer(pod: unknown): Mapping | undefined {
   return listAt(pod, "spec", "containers").filter(isMapping).find(componentOf);
 }
 
-/** Undefined for a pod that is not part of the control plane. */
-export function parseStaticPod(text: string, path: string): StaticPod | undefined {
-  const pod = skimYaml(text, path);
-  const container = mainContainer(pod);
-  const component = componentOf(container);
-  if (!component) return undefined;
-  const [, major, minor] = /:v?(\d+)\.(\d+)[^/:]*(?:@.*)?$/.exec(stringAt(container, "image") ?? "") ?? [];
-  const mounts = listAt(container, "volumeMounts").flatMap((mount): [string, string][] => {
+/** Container path to node path, for each of a container's host volumes. */
+export function mountsOf(pod: unknown, container: unknown): [string, string][] {
+  return listAt(container, "volumeMounts").flatMap((mount): [string, string][] => {
     const volume = listAt(pod, "spec", "volumes").find((each) => valueAt(each, "name") === valueAt(mount, "name"));
     const [inside, outside] = [stringAt(mount, "mountPath"), stringAt(volume, "hostPath", "path")];
     return inside && outside ? [[resolve("/", inside), resolve("/", outside, stringAt(mount, "subPath") ?? "")]] : [];
   });
+}
+
+/** Undefined for a pod that is not part of the control plane. */
+export function parseStaticPod(text: string, path: string): StaticPod | undefined {
+  return staticPodOf(skimYaml(text, path), path);
+}
+
+export function staticPodOf(pod: unknown, path: string): StaticPod | undefined {
+  const container = mainContainer(pod);
+  const component = componentOf(container);
+  if (!component) return undefined;
+  const image = stringAt(container, "image") ?? "";
+  const [, major, minor, patch] = /:v?(\d+)\.(\d+)(?:\.(\d+))?[^/:]*(?:@.*)?$/.exec(image) ?? [];
   return {
     component,
     path,
-    version: major ? [Number(major), Number(minor)] : undefined,
+    version: major && minor ? versionOf(major, minor, patch) : undefined,
     flags: parseFlags(
       [...listAt(container, "command"), ...listAt(container, "args")].filter((word) => typeof word === "string"),
     ),
-    mounts: mounts.sort(([a], [b]) => b.length - a.length),
+    mounts: mountsOf(pod, container).sort(([a], [b]) => b.length - a.length),
   };
 }
 

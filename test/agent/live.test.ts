@@ -32,19 +32,22 @@ test("a node that was off past expiry heals at boot, by the lines of its unit", 
   for (const name of ["ca", "etcd/ca", "front-proxy-ca"]) redate(node, name, -30, 3650);
   for (const name of [...Object.keys(LEAF_FILES), ...CONFS, CURRENT]) redate(node, name, -3, -2);
   const unit = await ok(node.kubetrust(["schedule", "--every", "2h", "--validity", "6h"]));
+  node.setKubeletUnit("not started");
   await ok(node.run(commandOf(unit, "ExecStartPre")));
+  node.setKubeletUnit("active");
   // systemd would wait for ever on a restart of the kubelet, which is ordered after this line.
   assert.deepEqual(node.systemctlCalls, []);
   assert.ok(timeLeft(node, CURRENT) > 0);
 
   const agent = node.spawn(commandOf(unit, "ExecStart"));
   plane = await startControlPlane(node, { fill: true });
-  await restarted(agent, "kubelet");
-  await plane.ready();
   await requireWorkingControllers(node, "healed");
   await ok(node.kubectl(["--kubeconfig", "/etc/kubernetes/kubelet.conf", "get", "node", node.name]));
   await agent.stop();
   assert.deepEqual(logged(agent, "failed"), []);
+  // All of them started after the write.
+  assert.deepEqual([logged(agent, "restarted"), node.systemctlCalls], [[], []]);
+  assert.deepEqual((await json(node, "status")).owedRestarts, []);
 });
 
 test("an agent that was killed after writing makes the restarts when it is back", async () => {

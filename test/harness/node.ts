@@ -65,7 +65,10 @@ export class LabNode {
 
     this.install("kubetrust", `exec "${process.execPath}" "${cli}" "$@"`);
     this.install("sudo", 'exec "$@"');
-    this.install("systemctl", `echo "$*" >>"${this.#aside}/systemctl"; [ "$1" != is-active ] || echo active`);
+    const show = `[ "$1" != show ] || exec cat "${this.#aside}/unit"`;
+    const record = `echo "$*" >>"${this.#aside}/systemctl"; [ "$1" != is-active ] || echo active`;
+    this.install("systemctl", `${show}; ${record}`);
+    this.setKubeletUnit("active");
     fs.writeFileSync(join(this.#aside, "systemctl"), "");
   }
 
@@ -116,7 +119,17 @@ export class LabNode {
     fs.writeFileSync(join(this.#aside, "bin", name), `#!/bin/sh\n${script}\n`, { mode: 0o755 });
   }
 
-  /** The arguments of each call so far to the node's `systemctl`, a stand-in that only succeeds. */
+  /** What the node's `systemctl show` says of the kubelet. "not started" is the state early in a boot. */
+  setKubeletUnit(state: "active" | "stopped" | "not started"): void {
+    const properties = [
+      "LoadState=loaded",
+      `ActiveState=${state === "active" ? "active" : "inactive"}`,
+      `InactiveExitTimestampMonotonic=${state === "not started" ? 0 : 9_000_000}`,
+    ];
+    fs.writeFileSync(join(this.#aside, "unit"), `${properties.join("\n")}\n`);
+  }
+
+  /** The arguments of each call so far to the node's `systemctl`, a stand-in that only succeeds. `show` is left out. */
   get systemctlCalls(): string[] {
     return fs.readFileSync(join(this.#aside, "systemctl"), "utf8").split("\n").slice(0, -1);
   }

@@ -9,6 +9,7 @@ import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../nod
 import { type NodeGraph, rediscover } from "../../node/discover.ts";
 import type { NodeFiles } from "../../node/files.ts";
 import { ailment, healthyConsumers } from "../../node/health.ts";
+import { KUBELET_STOPPED, kubeletState } from "../../node/kubelet-unit.ts";
 import { awaitedComponents } from "../../node/recovery.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
 import { admitted, changedMeanwhile, requireFitting } from "../../node/rotation/current.ts";
@@ -85,6 +86,8 @@ export function enterStage(
     if (before.unknownRestarts) plan = withAllRestarts(node, plan, rotation);
     const change = { ...options, command: COMMAND, rollBack: false };
     await applyPlan(node, plan, { ...change, dryRun: true });
+
+    await requireKubelet(node, options);
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isOn = before.running.some((name) => processOf(node, name));
@@ -194,6 +197,14 @@ async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage,
       fix: "once that has ended, run: kubetrust rotate-ca --resume",
     },
   );
+}
+
+/** Containers outlive their kubelet, and no stage can be completed while they can't be restarted. */
+async function requireKubelet(node: NodeGraph, options: StageOptions): Promise<void> {
+  if (!node.consumers.some(({ name }) => processOf(node, name)) || !(await kubeletState(node, options))) return;
+  throw new KubetrustError(`${KUBELET_STOPPED}, so the static pods that still run can't be restarted`, {
+    fix: "systemctl start kubelet, and then run this again",
+  });
 }
 
 async function requireHealthy(

@@ -3,7 +3,9 @@ import { earliest, formatTime, HOUR, later, SECOND } from "../../input/duration.
 import { KubetrustError } from "../../input/errors.ts";
 import type { NodeGraph } from "../../node/discover.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
+import { staleCopies } from "../../node/user-copies.ts";
 import { allOf } from "../../trust/model.ts";
+import type { Notice } from "../../trust/plan.ts";
 import { governed, OVERLONG, renewalTime, requestFor } from "../../trust/policy.ts";
 import type { RenewalPlan } from "../../trust/renewal.ts";
 import type { Context, Duty, Progress } from "./duty.ts";
@@ -19,11 +21,23 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
   let repairs = new Repairs();
   /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
   let askSignerAt = 0;
+  let copies: { readonly graph: NodeGraph; readonly notices: readonly Notice[] } | undefined;
   const tell = createTeller(log);
 
   function overlong(graph: NodeGraph, now: Date): string[] {
     const { alsoDue } = requestFor(graph, settings, now, true);
     return governed(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
+  }
+
+  /** Looked for only when the node's files have changed, since each copy takes a reading of the whole node. */
+  function copyNotices(graph: NodeGraph, now: Date): readonly Notice[] {
+    if (copies?.graph === graph) return copies.notices;
+    const notices = staleCopies(graph, now).map(({ message, fix }) => ({
+      message,
+      fix: `${fix} # and give the agent that --also-update too`,
+    }));
+    copies = { graph, notices };
+    return notices;
   }
 
   function planner(graph: NodeGraph): Promise<RenewalPlan> {
@@ -46,7 +60,8 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
 
     const [{ graph }, now] = [node, new Date()];
     // That the cluster will stop unless renewal runs again is no news here.
-    tell([...settingNotices(graph, settings), ...plan.warnings.filter(({ fix }) => !fix?.includes("schedule"))]);
+    const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("schedule"));
+    tell([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
     const [error, ...others] = [...plan.errors, ...node.lostCopies];
     if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
     const left = overlong(graph, now);

@@ -112,7 +112,8 @@ export function restartDuty(context: Context): Duty {
       if (await isStillStarting(debt)) return false;
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
-      const needsTurn = !upgrade && processOf(node.graph, consumer) !== undefined;
+      const mayRun = node.graph.otherPods.has(consumer) || processOf(node.graph, consumer) !== undefined;
+      const needsTurn = !upgrade && mayRun;
       const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));
       if (obstacle && !isUrgent(debt, new Date())) {
         wait = obstacle;

@@ -15,7 +15,7 @@ import { GraphReader } from "../reader.ts";
 import { Site } from "../site.ts";
 import type { Check, Diagnosis, Examination } from "./examination.ts";
 import { checkDamage, checkModes, checkProxyName, checkSigningFlags } from "./files.ts";
-import { checkHorizon, checkOutlives } from "./lifetimes.ts";
+import { checkHorizon, checkOutlives, checkUserCopies } from "./lifetimes.ts";
 import { checkCredentials, checkLinks } from "./links.ts";
 import { checkRotation } from "./rotation.ts";
 import { checkClientTrust, checkCrossSigned, checkDrift, checkInsecure } from "./trust.ts";
@@ -31,6 +31,7 @@ const CHECKS: readonly Check[] = [
   checkClientTrust,
   checkInsecure,
   checkHorizon,
+  checkUserCopies,
   checkOutlives,
   checkDrift,
   checkCrossSigned,

@@ -6,6 +6,7 @@ import { linkFaults } from "../../trust/links.ts";
 import { allOf, type Credential, find } from "../../trust/model.ts";
 import type { Certificate } from "../../x509/certificate.ts";
 import { timeFault } from "../../x509/verify.ts";
+import { staleCopies } from "../user-copies.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, extendFix, isRenewable, renewFix, syncFix } from "./fixes.ts";
 
@@ -42,6 +43,14 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
     });
   });
   return [...leaves, ...authorities];
+}
+
+/** Only warnings, because the cluster does not depend on a person's copy of admin.conf. */
+export function checkUserCopies({ node, lone, now, horizon }: Examination): Diagnosis[] {
+  return (lone ? [] : staleCopies(node, now)).flatMap(({ copy: { certificate, location }, message, fix }) => {
+    const code = certificate.notAfter < now ? "expired" : endsSoon(certificate, now, horizon) && "expires-soon";
+    return code ? { code, severity: "warning", subject: location.path, message, fix } : [];
+  });
 }
 
 /** With this certificate the API server calls itself. No file holds it. */

@@ -203,7 +203,7 @@ export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rota
     node,
     rotated.map(({ name }) => name),
   )
-    .filter(({ consumer }) => !planned.has(consumer) && processOf(node, consumer))
+    .filter(({ consumer }) => !planned.has(consumer) && (node.otherPods.has(consumer) || processOf(node, consumer)))
     .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
   return { ...plan, steps: [...plan.steps, ...restarts] };
 }

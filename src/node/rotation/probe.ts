@@ -10,6 +10,7 @@ import { leafIdentity } from "../../x509/identity.ts";
 import { generateKey } from "../../x509/key.ts";
 import { timeFault } from "../../x509/verify.ts";
 import type { NodeGraph } from "../discover.ts";
+import { memberAccepts } from "../etcd-client.ts";
 import { statusOf } from "../handshake.ts";
 import { untilFine } from "../restart.ts";
 import { endpointOf } from "../servers.ts";
@@ -41,7 +42,7 @@ async function accepts(node: NodeGraph, server: string, authority: string, gener
   const chain = generation.certificate.isSelfSigned ? [] : [generation.certificate, ...generation.chain];
   const dial = { host: "", port: 0, ...endpointOf(node, server), credential: { certificate, chain, key } };
   // etcd refuses in the handshake, and the API server in its answer.
-  if (server === "etcd") return statusOf(dial, "/version").then(Boolean, () => false);
+  if (server === "etcd") return memberAccepts(dial);
   return (await statusOf(dial, "/api", proxy && { [userHeader(node) ?? ""]: PROBE_USER })) !== 401;
 }
 

@@ -12,6 +12,7 @@ import type { Certificate } from "../../x509/certificate.ts";
 import { generateKey, keyId, successorType } from "../../x509/key.ts";
 import { clusterTrust } from "../cluster-trust.ts";
 import type { NodeGraph } from "../discover.ts";
+import { requireJoinableTokenKey } from "../kubeadm-versions.ts";
 import { AUTHORITY_FILES } from "../layout.ts";
 import type { RotationState } from "./state.ts";
 
@@ -59,6 +60,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
   ]);
   for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
+  if (next) requireJoinableTokenKey(next, node.pods.get("kube-apiserver")?.version);
   const tokens = old && next && { old, next };
   return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
 }
