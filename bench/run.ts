@@ -53,8 +53,9 @@ const node = flags["node-24"] ? provide(["node-24"], workspace)["node-24"]! : pr
 if (node !== process.execPath) execFileSync(node, ["scripts/build.mjs"], { stdio: "inherit" });
 const rows: Row[] = [];
 const broken: string[] = [];
-// The soak takes an hour, so it runs only when it is named.
-const isChosen = (name: string) => (names.length === 0 ? name !== "soak" : names.includes(name));
+/** These take from twenty minutes to an hour, so they run only when they are named. */
+const LONG = ["soak", "real-node"];
+const isChosen = (name: string) => (names.length === 0 ? !LONG.includes(name) : names.includes(name));
 for (const file of all.filter((file) => isChosen(nameOf(file)))) {
   console.error(`running ${file}`);
   try {

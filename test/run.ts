@@ -71,7 +71,7 @@ async function runSuite(suite: Suite, node?: string): Promise<void> {
     node,
     nodeOptions,
     patience: Number(flags.patience) || undefined,
-    storage: "memory",
+    storage: suite.needs.includes("machines") ? "disk" : "memory",
   });
   const count = (name: string) => Number(new RegExp(`^# ${name} (\\d+)$`, "m").exec(report)?.[1] ?? 0);
   const [passed, failed] = [count("pass"), count("fail") + count("cancelled")];

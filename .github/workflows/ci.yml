@@ -15,7 +15,7 @@ concurrency:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     container:
       # The suites use Debian's programs, and make namespaces and mounts of their own.
       image: node:20-bookworm

@@ -1,8 +1,9 @@
-// Runs the ```sh blocks of a Markdown page word for word, with the `kubetrust` of a packed install.
+// Runs the ```sh blocks of a Markdown page word for word, with the `kubetrust` of a packed install, or a machine's own.
 import { readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { program, repository, scratch } from "./context.ts";
-import type { LabNode } from "./node.ts";
+import type { Machine } from "./machines/machine.ts";
+import { LabNode } from "./node.ts";
 import { type Result, type RunOptions, run } from "./process.ts";
 
 interface Block {
@@ -14,7 +15,7 @@ interface Block {
 
 interface GuideOptions extends Pick<RunOptions, "cwd" | "env" | "timeout"> {
   /** Type the commands on this node. Otherwise they run in `cwd`, by default a new folder. */
-  node?: LabNode | ((block: Block) => LabNode);
+  node?: LabNode | Machine | ((block: Block) => LabNode);
   /** Chooses blocks; all by default. */
   only?: (block: Block) => boolean;
   /** Called before each block, to make true what the text says has happened by then. */
@@ -40,7 +41,6 @@ const SHELL = `. "$0"; trap '{ export -p; printf "cd %q\\n" "$PWD"; } >"$0"' EXI
 
 /** Runs the page's blocks in order. Throws at the first command that fails, and when there is no block. */
 export async function runGuide(page: string, options: GuideOptions = {}): Promise<(Block & Result)[]> {
-  const packed = program("kubetrust");
   const blocks = readBlocks(page).filter(options.only ?? (() => true));
   if (blocks.length === 0) throw new Error(`${page} has no sh block to run`);
   const [folder, home] = [scratch("guide"), scratch("home")];
@@ -48,8 +48,12 @@ export async function runGuide(page: string, options: GuideOptions = {}): Promis
   for (const block of blocks) {
     await options.before?.(block);
     const node = typeof options.node === "function" ? options.node(block) : options.node;
-    node?.install("kubetrust", `exec "${packed}" "$@"`);
-    const [state, script] = [join(folder, `${node?.pid ?? "local"}.state`), join(folder, `line-${block.line}.sh`)];
+    if (node instanceof LabNode) node.install("kubetrust", `exec "${program("kubetrust")}" "$@"`);
+    else if (!node) program("kubetrust");
+    const [state, script] = [
+      join(folder, `${node instanceof LabNode ? node.pid : (node?.name ?? "local")}.state`),
+      join(folder, `line-${block.line}.sh`),
+    ];
     writeFileSync(state, "", { flag: "a" });
     writeFileSync(script, block.script);
     const argv = ["bash", "-c", SHELL, state, script];

@@ -39,3 +39,13 @@ export function plugIn(pid: number, address: string): void {
   ip([`link add name port${pid} type veth peer name eth0 netns ${pid}`, `link set port${pid} master lab0 up`]);
   ip(["link set lo up", `address add ${address}/24 dev eth0`, "link set eth0 up"], pid);
 }
+
+const taps = new Set<string>();
+
+/** Adds a port named `name` to the bridge for a machine's kernel to open, and routes `pods` to its address. */
+export function plugInTap(name: string, address: string, pods: string): void {
+  if (taps.has(name)) return;
+  addBridge();
+  ip([`tuntap add ${name} mode tap vnet_hdr`, `link set ${name} master lab0 up`, `route add ${pods} via ${address}`]);
+  taps.add(name);
+}

@@ -1,8 +1,7 @@
 // A client that keeps calling the API server while a test changes things under it.
 import { randomBytes } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { LabNode } from "./node.ts";
-import { type Client, readClient, request } from "./request.ts";
+import { type Client, type KubeconfigHolder, readClient, request } from "./request.ts";
 import { until } from "./until.ts";
 
 const CONFIG_MAPS = "/api/v1/namespaces/default/configmaps";
@@ -49,7 +48,7 @@ export class RequestLoop {
   readonly #prefix = `loop-${randomBytes(4).toString("hex")}`;
   #state: "running" | "stopping" | "stopped" = "running";
 
-  constructor(node: LabNode, options: LoopOptions) {
+  constructor(node: KubeconfigHolder, options: LoopOptions) {
     const first = readClient(node, options.kubeconfig);
     this.#options = options;
     this.#client = options.fixed ? () => first : () => readClient(node, options.kubeconfig);
@@ -125,7 +124,7 @@ export class RequestLoop {
 }
 
 /** Starts a loop, and returns once its first request has succeeded. */
-export async function startRequestLoop(node: LabNode, options: LoopOptions = {}): Promise<RequestLoop> {
+export async function startRequestLoop(node: KubeconfigHolder, options: LoopOptions = {}): Promise<RequestLoop> {
   const loop = new RequestLoop(node, options);
   await loop.more(1);
   if (loop.failed === 0) return loop;

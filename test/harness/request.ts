@@ -6,7 +6,6 @@ import { dirname, resolve } from "node:path";
 import { text } from "node:stream/consumers";
 import tls from "node:tls";
 import { parse } from "yaml";
-import type { LabNode } from "./node.ts";
 
 export interface Response {
   status: number;
@@ -44,10 +43,16 @@ export interface Client {
   options: https.RequestOptions;
 }
 
+/** Whoever holds kubeconfigs: a node, or an administrator outside the cluster. */
+export interface KubeconfigHolder {
+  adminKubeconfig: string;
+  read(path: string): string;
+}
+
 const parsed = new Map();
 
 /** The server and credentials of a kubeconfig's current context. Independent of the product's reader, which it judges. */
-export function readClient(node: LabNode, path = node.adminKubeconfig): Client {
+export function readClient(node: KubeconfigHolder, path = node.adminKubeconfig): Client {
   const text = node.read(path);
   if (!parsed.has(text)) parsed.set(text, parse(text));
   const config = parsed.get(text);

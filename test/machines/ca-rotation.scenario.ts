@@ -1,0 +1,115 @@
+// needs: machines, helm
+// takes: 2400s
+import assert from "node:assert/strict";
+import { assertNoErrors } from "../agent/running.ts";
+import { deployChart } from "../harness/machines/chart.ts";
+import type { MachineCluster } from "../harness/machines/cluster.ts";
+import type { Machine } from "../harness/machines/machine.ts";
+import { installKubetrust } from "../harness/machines/product.ts";
+import { agentLog, assertHealthy, scenario } from "../harness/machines/scenario.ts";
+import { assertLogsWork, assertNewServiceWorks, startWitnesses } from "../harness/machines/witnesses.ts";
+import { ok } from "../harness/process.ts";
+import { progress } from "../harness/progress.ts";
+
+const ROTATION = "/apis/kubetrust.dev/v1alpha1/carotations/everything";
+const KEYS = ["ca", "etcd/ca", "front-proxy-ca", "sa"].map((name) => `/etc/kubernetes/pki/${name}.key`);
+
+async function startAgent(machine: Machine): Promise<void> {
+  await installKubetrust(machine);
+  await ok(machine.kubetrust(["schedule", "--ca-rotation", "--install"]));
+}
+
+/** Sets the spec, and gives the status once the rotation is in `state`. */
+async function rotate(cluster: MachineCluster, spec: object, state: string, stage: string) {
+  await cluster.apply({
+    apiVersion: "kubetrust.dev/v1alpha1",
+    kind: "CARotation",
+    metadata: { name: "everything" },
+    spec: { targets: ["ca", "etcd-ca", "front-proxy-ca", "sa"], settle: "1m", ...spec },
+  });
+  return cluster.until(
+    async () => {
+      const { status } = await cluster.get(ROTATION);
+      const summary = `${status.state} ${status.stage} ${status.completed}: ${status.conditions[0].message}`;
+      progress(summary.replace(/\d{2}:\d{2}\S*/g, ""));
+      if (status.state !== state || status.stage !== stage) throw new Error(summary);
+      return status;
+    },
+    `the rotation to be ${state} at ${stage}`,
+    1_200_000,
+  );
+}
+
+scenario("a CARotation of all four targets, while workers join", { worker: true }, async (cluster, step) => {
+  const controlPlane = cluster.first;
+  const digests = async () => (await controlPlane.sh('sha256sum "$@"', ...KEYS)).trim().split("\n");
+  const before = await digests();
+  await step("the chart and the agents are installed", async () => {
+    await Promise.all([
+      deployChart(cluster, "install", ["caRotation.enabled=true"]),
+      ...cluster.machines.map(startAgent),
+    ]);
+  });
+  const witnesses = await step("the pods start", () => startWitnesses(cluster));
+
+  await step("prepare and trust", () => rotate(cluster, { until: "trust" }, "Paused", "trust"));
+  const latecomer = await step("a worker joins in the middle", async () => {
+    const machine = await cluster.bootBlank("w2");
+    await cluster.join(machine);
+    await startAgent(machine);
+    await cluster.ready();
+    return machine;
+  });
+  await step("switch", () => rotate(cluster, { until: "switch" }, "Paused", "switch"));
+
+  // A kubelet would replace its pods' tokens within the hour. One that starts does so at once.
+  await step("the pods get tokens from the new key", async () => {
+    for (const machine of cluster.machines) {
+      await machine.sh("systemctl restart kubelet");
+      await cluster.until(() => assertLogsWork(cluster).then(() => true), `the kubelet of ${machine.name}`);
+      await witnesses.recovered();
+    }
+    // client-go rereads its token once a minute.
+    await new Promise((resolve) => setTimeout(resolve, 70_000));
+  });
+  const { joinPin, completed } = await step("retire", () => rotate(cluster, {}, "Rotated", "retire"));
+  assert.equal(completed, "3/3");
+  assert.deepEqual(
+    (await digests()).filter((each) => before.includes(each)),
+    [],
+  );
+  await step("the witnesses", () => witnesses.assertUnharmed({ apiRestarts: true }));
+  assert.ok(witnesses.fewestEndpoints >= 1, "the Service always had a ready endpoint");
+  await assertLogsWork(cluster);
+  for (const machine of cluster.machines) assertNoErrors(await agentLog(machine));
+
+  await cluster.remove(latecomer);
+  await step("a worker joins with the printed hash", async () => {
+    await cluster.join(await cluster.bootBlank("w3"), { hash: joinPin });
+    await cluster.ready();
+  });
+
+  await step("--drop-cross-signed, once the kube-proxy pods of the old CA have restarted", async () => {
+    const drop = () => controlPlane.kubetrust(["rotate-ca", "--drop-cross-signed", "--yes"]);
+    const held = await drop();
+    assert.equal(held.status, 1);
+    const named = [...new Set(held.stderr.match(/kube-proxy-\w+/g))];
+    assert.equal(named.length, 2, held.stderr);
+    await ok(cluster.kubectl(["delete", "pod", "-n", "kube-system", ...named]));
+    await cluster.ready();
+    await ok(drop());
+  });
+  await step("kube-proxy and the controller work over new connections", async () => {
+    await controlPlane.sh("pkill -KILL -x kube-apiserver");
+    await cluster.ready();
+    await assertNewServiceWorks(cluster);
+    const metadata = { namespace: "default", name: "after" };
+    const spec = {
+      sources: [{ configMap: { name: "kube-root-ca.crt" } }],
+      targets: [{ configMap: { name: "after" } }],
+    };
+    await cluster.apply({ apiVersion: "kubetrust.dev/v1alpha1", kind: "TrustBundle", metadata, spec });
+    await cluster.until(() => cluster.get("/api/v1/namespaces/default/configmaps/after"), "the controller's ConfigMap");
+  });
+  await assertHealthy(controlPlane);
+});
