@@ -68,6 +68,7 @@ test("the kubelets' lifetime is set with one restart, recorded, and put back whe
   const isSet = () =>
     node.read("/etc/kubernetes/manifests/kube-controller-manager.yaml").includes("--cluster-signing-duration=15m");
   await restarted(agent, "kubelet");
+  await restarted(agent, "kube-controller-manager");
   assert.deepEqual([isSet(), plane.restarts], [true, ["kube-controller-manager"]]);
   assert.match(
     await ok(node.kubectl(["-n", "kube-system", "get", "cm", "kubeadm-config", "-o", "yaml"])),
