@@ -91,9 +91,13 @@ export async function recover(world: World): Promise<void> {
         assert.equal(world.view.trusted(target).length, 1, `${target} is left half rotated`);
       return;
     }
-    const fixes = printedFixes(world);
-    assert.ok(fixes.length > 0, "the refusal names no way out");
-    await world.run(fixes[0]);
+    // A fix may be refused too, with a fix of its own. Of two ways out, the second is the way back.
+    for (let [depth, goesBack] = [0, false]; depth < 3; depth++) {
+      const fix = printedFixes(world).at(goesBack ? -1 : 0);
+      assert.ok(fix, "the refusal names no way out");
+      if ((await world.run(fix)).status === "ok") break;
+      goesBack ||= fix.includes("--abort");
+    }
   }
   assert.fail("the printed fixes lead nowhere");
 }
