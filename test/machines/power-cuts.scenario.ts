@@ -30,7 +30,8 @@ scenario("a node comes back by itself from power cuts, and after 400 days", {}, 
 
   async function cutPowerDuring(args: string[]): Promise<void> {
     // A running agent would finish the change in the moment before the power goes.
-    await machine.sh("systemctl stop kubetrust-agent");
+    // containerd does not flush its records of pods' networks, and can't end a pod whose record is empty.
+    await machine.sh("systemctl stop kubetrust-agent; sync");
     const { stderr } = await machine.kubetrust(args, { env: { NODE_OPTIONS: "--require=/root/stop-halfway.cjs" } });
     const pair =
       "cd /etc/kubernetes/pki; openssl x509 -noout -pubkey -in apiserver.crt; openssl pkey -pubout -in apiserver.key";
@@ -63,6 +64,7 @@ scenario("a node comes back by itself from power cuts, and after 400 days", {}, 
   await step("the witnesses", () => witnesses.assertUnharmed());
   await assertHealthy(machine, "cross-signed-chain");
 
+  await machine.sh("sync");
   await machine.cutPower();
   // The host's clock stays, so from here on only the pod can verify the API server.
   cluster.verifiesServer = false;

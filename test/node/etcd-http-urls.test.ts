@@ -8,7 +8,8 @@ import { json } from "./tree.ts";
 
 const nodes: LabNode[] = [];
 let planes: ControlPlane[];
-const healthy = () => Promise.all(nodes.map((node) => until(() => ok(node.etcdctl(["endpoint", "health"])), "etcd")));
+const isHealthy = (node: LabNode) => ok(node.etcdctl(["endpoint", "health"])).then(() => true);
+const healthy = () => Promise.all(nodes.map((node) => until(() => isHealthy(node), `the etcd of ${node.name}`)));
 
 before(async () => {
   for (const n of [1, 2, 3]) {

@@ -37,9 +37,12 @@ export function programsOf(version: string): string {
   return dirname(fs.realpathSync(program(version === VERSION ? "kubeadm" : `kubeadm-${version}`)));
 }
 
-/** A machine that is switched off, on a copy of `disk`. */
+/** How many snapshots are being built. Their machines need whole disks, which are slow to copy. */
+let building = 0;
+
+/** A machine that is switched off, and will start from `disk`. */
 export function machineFrom(name: MachineName, disk: string): Machine {
-  return new Machine(name, disk, KEY);
+  return new Machine(name, disk, KEY, building > 0);
 }
 
 /**
@@ -50,7 +53,8 @@ export async function snapshot(name: string, build: () => Promise<Machine[]>): P
   const path = join(folder, name);
   if (!fs.existsSync(path)) {
     console.log(`building the snapshot "${name}"`);
-    const machines = await build();
+    building++;
+    const machines = await build().finally(() => building--);
     const partial = fs.mkdtempSync(`${path}.partial-`);
     for (const machine of machines.toReversed()) {
       await machine.shutDown();

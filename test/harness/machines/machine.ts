@@ -47,15 +47,20 @@ export class Machine {
   bootedAt = 0;
   readonly #folder = scratch("m");
   readonly #key: string;
+  readonly #drive: string;
   #kernel: { pid: number; ended: Promise<unknown> } | undefined;
 
-  /** The machine starts from a copy of `disk`, and lets root in with the SSH key in the file `key`. */
-  constructor(name: MachineName, disk: string, key: string) {
+  /**
+   * The machine starts from `disk`, which stays as it is, and lets root in with the SSH key in the file `key`. Its own
+   * disk holds only what it writes, unless it `isWhole`.
+   */
+  constructor(name: MachineName, disk: string, key: string, isWhole: boolean) {
     this.name = name;
     this.address = ADDRESSES[name];
     this.disk = join(this.#folder, "disk");
     this.#key = key;
-    execFileSync("cp", ["--sparse=always", disk, this.disk]);
+    this.#drive = isWhole ? this.disk : `${this.disk},${disk}`;
+    if (isWhole) execFileSync("cp", ["--sparse=always", disk, this.disk]);
     plugInTap(name, this.address, `10.244.${this.#number}.0/24`);
   }
 
@@ -72,7 +77,7 @@ export class Machine {
   async boot({ clock }: { clock?: Date } = {}): Promise<this> {
     this.bootedAt = clock?.getTime() ?? Date.now();
     const args = [
-      ...["mem=3G", `ubd0=${this.disk}`, "root=/dev/ubda", "rw", `uml_dir=${this.#folder}`, `hostfs=${tmpdir()}`],
+      ...["mem=3G", `ubd0=${this.#drive}`, "root=/dev/ubda", "rw", `uml_dir=${this.#folder}`, `hostfs=${tmpdir()}`],
       ...["con=null", "ssl=null", "con0=null,fd:1", `systemd.hostname=${this.name}`],
       `vec0:transport=tap,gro=1,ifname=${this.name},mac=02:00:00:00:01:${this.#number}`,
       ...(clock ? [`systemd.clock_usec=${clock.getTime()}000`] : []),
