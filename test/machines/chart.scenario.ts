@@ -35,7 +35,7 @@ class Operator {
     const client = { service: { namespace, name: "webhook" } };
     const admission = configuration("Validating", namespace, namespace, [client]);
     // The ConfigMap with the cluster's CA must be created before the webhook's pod can start.
-    admission.webhooks[0].objectSelector = { matchLabels: { checked: "yes" } };
+    admission.webhooks[0].objectSelector = { matchLabels: { checked: "always" } };
     return [
       { apiVersion: "v1", kind: "Namespace", metadata: { name: namespace } },
       ...webhookServer(namespace, "webhook", "manager-serving-cert"),
@@ -46,7 +46,7 @@ class Operator {
 
   /** Calls that the webhook must admit, in turn with calls that it must convert. */
   async startCalls() {
-    const metadata = { name: "probe", labels: { checked: "yes" } };
+    const metadata = { name: "probe", labels: { checked: "always" } };
     const calls = [
       { path: `/api/v1/namespaces/${this.namespace}/configmaps?dryRun=All`, json: { metadata } },
       {

@@ -11,10 +11,13 @@ import { assertLogsWork, startWitnesses } from "../harness/machines/witnesses.ts
 import { ok } from "../harness/process.ts";
 import { servedCertificate } from "../harness/request.ts";
 
+/** The kernel has no cpuset, the cluster has no CoreDNS, and the pause image lacks the program that kubeadm's Job runs. */
+const UNMET = ["SystemVerification", "CoreDNSUnsupportedPlugins", "CoreDNSMigration", "CreateJob"];
+
 async function upgrade(cluster: MachineCluster): Promise<void> {
   const machine = cluster.first;
   await installPrograms(machine, VERSION, ["kubeadm"]);
-  const apply = ["upgrade", "apply", `v${VERSION}`, "--yes", "--ignore-preflight-errors=SystemVerification"];
+  const apply = ["upgrade", "apply", `v${VERSION}`, "--yes", `--ignore-preflight-errors=${UNMET}`];
   await ok(machine.run(["kubeadm", ...apply], { log: "cp1-kubeadm", timeout: 1_200_000 }));
   await installPrograms(machine, VERSION, ["kubelet"]);
   await machine.sh("systemctl restart kubelet");

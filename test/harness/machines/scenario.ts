@@ -21,8 +21,7 @@ async function showState(cluster: MachineCluster | undefined): Promise<void> {
   console.log((await cluster?.kubectl(["get", "nodes,pods", "-A", "-o", "wide", "--request-timeout=20s"]))?.stdout);
 }
 
-async function waitForInspection(error: unknown): Promise<never> {
-  console.log(error);
+async function waitForInspection(): Promise<never> {
   for (const machine of switchedOn) console.log(`${machine.name} is kept running: ${machine.login}`);
   for (let minute = 0; ; minute++) await sleep(60_000).then(() => progress(`minute ${minute} of the inspection`));
 }
@@ -47,8 +46,9 @@ export function scenario(
       cluster = await step("the cluster boots", () => startMachines(options));
       await work(cluster, step, t);
     } catch (error) {
+      console.log(`--- the failure\n${(error as Error).message}`);
       await showState(cluster);
-      if (process.env.KEEP_MACHINES) await waitForInspection(error);
+      if (process.env.KEEP_MACHINES) await waitForInspection();
       throw error;
     } finally {
       for (const machine of switchedOn) await machine.cutPower();
