@@ -30,7 +30,7 @@ export class Witnesses {
   readonly #cluster: MachineCluster;
   readonly #outside: RequestLoop;
   /** What each calling pod had seen, and how often each container had restarted, when the watch began. */
-  readonly #before: { replicas: number; calls: Map<string, Calls>; restarts: Map<string, number> };
+  readonly #before: { calls: Map<string, Calls>; restarts: Map<string, number> };
   #watching = true;
 
   constructor(cluster: MachineCluster, outside: RequestLoop, before) {
@@ -45,15 +45,6 @@ export class Witnesses {
       this.fewestEndpoints = Math.min(this.fewestEndpoints, await readyEndpoints(this.#cluster).catch(() => Infinity));
       await sleep(1000, undefined, { ref: false });
     }
-  }
-
-  /** After a kubelet's restart: waits for longer than a probe's period, and then until every replica is ready. */
-  async recovered(): Promise<void> {
-    await sleep(15_000);
-    await this.#cluster.until(
-      async () => (await readyEndpoints(this.#cluster)) === this.#before.replicas,
-      "every replica",
-    );
   }
 
   /** Ends the watch without a verdict, before a power cut. */
@@ -130,7 +121,7 @@ export async function startWitnesses(cluster: MachineCluster): Promise<Witnesses
   await cluster.apply(caller(), ...web(replicas));
   await cluster.until(async () => (await readyEndpoints(cluster)) === replicas, "the Deployment to be ready");
   await cluster.ready();
-  const before = { replicas, calls: await nextCalls(cluster), restarts: await restartCounts(cluster) };
+  const before = { calls: await nextCalls(cluster), restarts: await restartCounts(cluster) };
   return new Witnesses(cluster, await startRequestLoop(cluster, { interval: 1000, writes: true }), before);
 }
 

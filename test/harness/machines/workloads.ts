@@ -25,7 +25,9 @@ function script(name: string) {
 
 /** One pod on every node, which calls the API through its Service. */
 export function caller(): object {
-  return controller("DaemonSet", "default", "caller", { containers: [script("caller")] });
+  const daemonSet = controller("DaemonSet", "default", "caller", { containers: [script("caller")] });
+  Object.assign(daemonSet.spec.template.metadata, { annotations: { "kubetrust.dev/reloads-ca": "true" } });
+  return daemonSet;
 }
 
 /** A Deployment and its Service, with each replica on another node. It does not use the API. */
