@@ -79,6 +79,15 @@ test("a pod that was not Ready before is not waited for, and the last ready endp
   await cluster.reaches("one", "Rotated");
 });
 
+test("nor is one that was Ready only for a moment after its kubelet's restart", async () => {
+  const workloads = start(2);
+  workloads.setReady("worker1", false, new Date(Date.now() - MINUTE));
+  await cluster.until(() => stageOf("worker1") === "trust");
+  for (const isReady of [true, false]) workloads.setReady("worker1", isReady);
+  await cluster.until(() => stageOf("worker2") === "trust", 5 * MINUTE);
+  await cluster.reaches("one", "Rotated");
+});
+
 test("neither a pod nor a Service stops an abort", async () => {
   const workloads = start(3);
   workloads.addService("pair", ["worker1", "worker2"]);

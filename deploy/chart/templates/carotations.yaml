@@ -111,6 +111,7 @@ spec:
                     nodes: { type: array, items: { type: string } }
                     startTime: { type: string, format: date-time }
                     restartTime: { type: string, format: date-time, description: Since when only their pods are waited for. }
+                    unreadyPods: { type: array, items: { type: string }, description: Pods that were not Ready when the batch began. }
                     passedOver: { type: array, items: { type: string }, description: Workers that did nothing in their batch. }
                 turn: { type: string, description: The control-plane node that may enter the stage. }
                 completed: { type: string, description: How many nodes have completed the stage. }

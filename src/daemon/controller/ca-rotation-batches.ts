@@ -15,6 +15,7 @@ import {
   nextBatch,
   type ServiceEndpoints,
   STATUS_LAG,
+  withUnreadyPods,
 } from "../../trust/rotation/batches.ts";
 import { isWayBack } from "../../trust/rotation/gate.ts";
 import { type Progress, planProgress } from "../../trust/rotation/progress.ts";
@@ -72,7 +73,8 @@ export async function planInBatches(
     return { ...progress, batch, obstacles: [] };
   }
   const services = reliable(await serviceEndpoints(client).catch(excused), reading, ignored, now);
-  return { ...progress, ...nextBatch(last, batchSize(workers.size, spec.maxUnavailable), services, context) };
+  const { batch, obstacles } = nextBatch(last, batchSize(workers.size, spec.maxUnavailable), services, context);
+  return { ...progress, batch: withUnreadyPods(batch, await podsOn(client, batch.nodes).catch(excused)), obstacles };
 }
 
 /** Without what is given up. Nor is an endpoint ready whose control-plane node has only just restarted its kubelet. */

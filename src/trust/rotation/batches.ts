@@ -12,6 +12,8 @@ export interface Batch {
   readonly startTime?: string | undefined;
   /** Since when none of them may restart any more, and only their pods are waited for. */
   readonly restartTime?: string | undefined;
+  /** Their pods that were not Ready when they were chosen, each as NAMESPACE/NAME. */
+  readonly unreadyPods?: readonly string[] | undefined;
   /** Workers that did nothing while they were in a batch. They come last, in this order. */
   readonly passedOver?: readonly string[] | undefined;
 }
@@ -67,6 +69,8 @@ export interface BatchStep {
 
 /** Every agent is sent the names. This is a tenth of the largest cluster that Kubernetes supports. */
 const LARGEST_BATCH = 500;
+/** Every agent is sent these names too. Beyond them, only the time of a pod's condition tells whether it was Ready. */
+const MOST_UNREADY_PODS = 200;
 /** Longer than a worker waits for its certificate, or for its kubelet, before it reports why. */
 const BATCH_PATIENCE = 6 * MINUTE;
 /** How long a kubelet that has restarted may take to say that its pods are not Ready. */
@@ -104,11 +108,21 @@ export function awaitRestarts(batch: Batch, { stage, due, isAborted, now }: Batc
   return { ...batch, restartTime: formatTime(now), passedOver: passedOver.slice(-LARGEST_BATCH) };
 }
 
+/**
+ * A new batch, with a record of the pods that it will not wait for. Their conditions can't tell that afterwards: a pod
+ * that crashes or fails its probe may be Ready for a moment when its kubelet starts.
+ */
+export function withUnreadyPods(batch: Batch, pods: readonly PodReadiness[]): Batch {
+  const names = pods.filter(({ isReady }) => !isReady).map(({ name }) => name);
+  return names.length > 0 ? { ...batch, unreadyPods: names.slice(0, MOST_UNREADY_PODS) } : batch;
+}
+
 /** After its restarts, a node leaves the batch when its pods that were Ready are Ready again. No pod stops an abort. */
 export function awaitPods(batch: Batch, pods: readonly PodReadiness[], { isAborted, now }: BatchContext): BatchStep {
   const isOver = isAborted && hasPassed(BATCH_PATIENCE, batch.restartTime, now);
   const start = Date.parse(batch.startTime ?? "");
-  const earlier = isOver ? [] : pods.filter(({ startTime }) => startTime < start);
+  const unready = new Set(batch.unreadyPods);
+  const earlier = isOver ? [] : pods.filter(({ name, startTime }) => startTime < start && !unready.has(name));
   const lost = earlier.filter(({ isReady, transitionTime }) => !isReady && transitionTime >= start);
   const isSettled = hasPassed(STATUS_LAG, batch.restartTime, now);
   const doubted = isSettled ? [] : earlier.filter(({ isReady, hasProbe }) => isReady && hasProbe);
