@@ -7,6 +7,7 @@ import type { NodeGraph } from "./discover.ts";
 import { memberAilment } from "./etcd-client.ts";
 import { handshake, statusOf } from "./handshake.ts";
 import { listenerOn } from "./listeners.ts";
+import { podAilment } from "./mirror-pod.ts";
 import { isAtLeast } from "./reload.ts";
 import { endpointOf, etcdClient } from "./servers.ts";
 
@@ -21,6 +22,8 @@ export function isOwn(node: NodeGraph, [leaf, ...chain]: Certificates): boolean 
 
 /** Why a consumer is not working, or undefined if it runs here and its credential is accepted. */
 export async function ailment(node: NodeGraph, consumer: string): Promise<string | undefined> {
+  const pod = node.otherPods.get(consumer);
+  if (pod) return await podAilment(node, pod).catch(messageOf);
   const endpoint = endpointOf(node, consumer);
   if (!endpoint) return "it has no port to check it on";
   if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;

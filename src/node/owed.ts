@@ -95,7 +95,7 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
   save(files, [...owed.values()]);
 }
 
-/** For a consumer that is known not to run: it needs no restart. If it was healthy, it must still be seen so again. */
+/** For a consumer whose next start reads the new files. If it was healthy, it must still be seen so again. */
 export function excuse(files: NodeFiles, consumer: string): void {
   const excused = (each: Owed): Owed => ({ ...each, flags: undefined, wasHealthy: isAwaited(each), process: "none" });
   const restarts = unsettled(files).map((each) => (each.consumer === consumer ? excused(each) : each));

@@ -108,14 +108,23 @@ export async function untilFine(
   }
 }
 
+/** As `untilFine`, but it rejects with the last complaint. */
+export async function awaitHealth(
+  check: () => Promise<string | undefined>,
+  timeout: number = RESTART_TIMEOUT,
+): Promise<void> {
+  const complaint = await untilFine(check, timeout);
+  if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
+}
+
 /** Waits for a process other than `old` whose credential is accepted. */
-export async function awaitNewProcess(
+export function awaitNewProcess(
   node: NodeGraph,
   consumer: string,
   old: string | undefined,
-  timeout: number = RESTART_TIMEOUT,
+  timeout?: number,
 ): Promise<void> {
-  const complaint = await untilFine(async () => {
+  return awaitHealth(async () => {
     const current = processOf(node, consumer);
     if (current !== undefined && current === old) return "its old process still runs";
     const trouble = await ailment(node, consumer);
@@ -124,5 +133,4 @@ export async function awaitNewProcess(
     await sleep(SECOND / 2);
     return processOf(node, consumer) === current ? undefined : "it keeps ending";
   }, timeout);
-  if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
 }

@@ -8,11 +8,12 @@ import type { NodeGraph } from "./discover.ts";
 import { whileDrained } from "./drain.ts";
 import { KUBELET_STOPPED, kubeletState } from "./kubelet-unit.ts";
 import type { Component } from "./layout.ts";
-import { watchMirrorPod } from "./mirror-pod.ts";
+import { podAilment, watchMirrorPod } from "./mirror-pod.ts";
 import type { OtherPod } from "./other-pods.ts";
 import { type Debt, excuse, owe, owedRestarts, settle } from "./owed.ts";
 import { handOverLeadership, quorumLoss } from "./quorum.ts";
 import {
+  awaitHealth,
   awaitNewProcess,
   markForRestart,
   processOf,
@@ -196,7 +197,7 @@ export class Restarter {
   /** Another program's static pod. A restart command knows only Kubernetes' own components, so its manifest serves. */
   async #replacePod(node: NodeGraph, pod: OtherPod, { consumer, reason }: Due, onAsked: () => void): Promise<Result> {
     const { progress, restartTimeout, onRestart } = this.#options;
-    const awaitSuccessor = this.#isKubeletStopped ? undefined : await watchMirrorPod(node, pod);
+    const check = await this.#successorCheck(node, pod, consumer);
     try {
       markForRestart(node, consumer);
     } catch (error) {
@@ -204,18 +205,27 @@ export class Restarter {
       throw error;
     }
     this.attempted.add(consumer);
-    // The kubelet takes it from here, and a second mark would not help a pod that does not come back.
-    settle(node.files, consumer);
+    // A second mark would not help a pod that does not come back. But one that worked stays on record until it has.
+    if (check) owe(node.files, [{ consumer, reason, wasHealthy: true }]);
+    excuse(node.files, consumer);
     progress?.(`restarting ${consumer}: ${reason}`);
     onAsked();
     try {
-      await awaitSuccessor?.(restartTimeout);
+      if (check) await awaitHealth(check, restartTimeout);
     } catch (error) {
-      return failure(consumer, error, true);
+      return failure(consumer, error, !this.unrecovered.has(consumer));
     }
-    const confirmed = awaitSuccessor !== undefined;
+    const confirmed = check !== undefined;
+    if (confirmed) settle(node.files, consumer);
     onRestart?.({ component: consumer, confirmed });
     return { confirmed };
+  }
+
+  /** Undefined if the pod is not waited for. The kubelet's own restart may just have taken a healthy one out of Ready. */
+  async #successorCheck(node: NodeGraph, pod: OtherPod, consumer: string): ReturnType<typeof watchMirrorPod> {
+    if (this.#isKubeletStopped) return undefined;
+    const check = await watchMirrorPod(node, pod);
+    return check ?? (this.healthy.has(consumer) ? () => podAilment(node, pod) : undefined);
   }
 
   /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */

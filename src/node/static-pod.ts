@@ -91,7 +91,7 @@ export function staticPodOf(pod: unknown, path: string): StaticPod | undefined {
   };
 }
 
-const RESTART_ANNOTATION = "kubetrust.dev/restarted-at";
+export const RESTART_ANNOTATION = "kubetrust.dev/restarted-at";
 
 /** The manifest with one annotation changed, which makes the kubelet recreate the pod. */
 export function withRestartMark(text: string, path: string, now: Date): string {

@@ -4,7 +4,7 @@
 import assert from "node:assert/strict";
 import { symlinkSync } from "node:fs";
 import { test } from "node:test";
-import { stringify } from "yaml";
+import { parse, stringify } from "yaml";
 import { API_ONLY, addAddress, createNode, type LabNode, ok, startControlPlane, until } from "../harness/lab.ts";
 import { json, PKI } from "./tree.ts";
 
@@ -87,4 +87,16 @@ test("a pod that holds the cluster's address restarts last, and is waited for", 
   assert.match(failed.stderr, /error: kube-vip did not restart: .*no new pod that is Ready; rolled back/);
   assert.equal(node.read(ADMIN), before);
   assert.deepEqual((await json(node, "status")).owedRestarts, []);
+
+  // No later run succeeds, and none restarts it again, until the pod of the present manifest is Ready.
+  const manifest = node.read(manifestOf("kube-vip"));
+  for (const args of [["restart"], ["agent", "--once"]]) {
+    const result = await node.kubetrust([...args, "--restart-timeout", "1s"]);
+    assert.equal(result.status, 1, result.stderr);
+    assert.match(result.stderr, /kube-vip has not recovered from its restart/);
+  }
+  assert.equal(node.read(manifestOf("kube-vip")), manifest);
+  const mark = "kubetrust.dev/restarted-at";
+  await kubectl("annotate", "pod", "kube-vip-cp1", `${mark}=${parse(manifest).metadata.annotations[mark]}`);
+  await ok(node.kubetrust(["restart", "--restart-timeout", "5s"]));
 });

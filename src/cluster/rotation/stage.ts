@@ -24,6 +24,7 @@ import {
   rotatingNode,
   saveRotation,
 } from "../../node/rotation/state.ts";
+import { endpointOf } from "../../node/servers.ts";
 import { reloadDelay } from "../../trust/lifetime.ts";
 import type { Credential } from "../../trust/model.ts";
 import { describeStep } from "../../trust/plan.ts";
@@ -93,7 +94,9 @@ export function enterStage(
     const isOn = before.running.some((name) => processOf(node, name));
     const healthy = await healthyConsumers(node);
     const restarting = awaitedComponents(node).map(({ consumer }) => consumer);
-    const running = [...new Set([...(isOn || restarting.length > 0 ? before.running : []), ...restarting, ...healthy])];
+    // Another program's pod may have been taken off the node since.
+    const earlier = before.running.filter((name) => endpointOf(node, name) || node.otherPods.has(name));
+    const running = [...new Set([...(isOn || restarting.length > 0 ? earlier : []), ...restarting, ...healthy])];
     // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
     const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
     const awaited = hasNoSwitchToUndo ? healthy : running;
@@ -112,7 +115,7 @@ export function enterStage(
       running: running.length > 0 ? running : before.running,
     };
     const isChosen = !isDeepStrictEqual(choices, mergeChoices(before, {}));
-    if (!isStored || !isRepeat || isChosen || running.length > before.running.length) saveRotation(files, begun);
+    if (!isStored || !isRepeat || isChosen || running.length > earlier.length) saveRotation(files, begun);
     saveMark(node, rotation);
 
     const outcome = await applyPlan(node, plan, {
