@@ -94,6 +94,11 @@ export function processOf(node: NodeGraph, consumer: string): string | undefined
   return listenerOn(endpointOf(node, consumer)?.port);
 }
 
+/** Whether a consumer may hold earlier files. Another program's pod has no port by which to see that it does not run. */
+export function mayBeRunning(node: NodeGraph, consumer: string): boolean {
+  return node.otherPods.has(consumer) || processOf(node, consumer) !== undefined;
+}
+
 /** Calls `check` until it has no complaint, or the time is up. Returns its last complaint. */
 export async function untilFine(
   check: () => Promise<string | undefined>,

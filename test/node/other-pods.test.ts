@@ -47,6 +47,20 @@ test("a pod restarts when a file that it mounts changes, and not for a mount of 
   assert.deepEqual((await json(node, "status")).owedRestarts, []);
 });
 
+test("a rotation stops at a pod whose manifest can't be marked", async () => {
+  const node = await createNode();
+  addPod(node, "kube-vip", ADMIN, ADMIN);
+  const [path, manifest] = [manifestOf("kube-vip"), node.read(manifestOf("kube-vip"))];
+  node.write(path, manifest.replace("metadata:\n", "metadata:\n  annotations: &shared { a: b }\n  labels: *shared\n"));
+  const { status, stderr } = await node.kubetrust(["rotate-ca", "--yes", "--offline"]);
+  assert.equal(status, 1, stderr);
+  assert.match(stderr, /trust is not complete: kube-vip must restart, but cannot change .*\n.*fix: correct /);
+
+  node.write(path, manifest);
+  await ok(node.kubetrust(["rotate-ca", "--resume", "--yes", "--offline"]));
+  assert.match(node.read(path), /restarted-at/);
+});
+
 test("a pod that holds the cluster's address restarts last, and is waited for", async (t) => {
   const [address, port] = ["192.0.2.99", 7443];
   addAddress(address);

@@ -11,7 +11,7 @@ import type { NodeFiles } from "../../node/files.ts";
 import { ailment, healthyConsumers } from "../../node/health.ts";
 import { KUBELET_STOPPED, kubeletState } from "../../node/kubelet-unit.ts";
 import { awaitedComponents } from "../../node/recovery.ts";
-import { processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
+import { mayBeRunning, processOf, RESTART_TIMEOUT, untilFine } from "../../node/restart.ts";
 import { admitted, changedMeanwhile, requireFitting } from "../../node/rotation/current.ts";
 import { saveMark } from "../../node/rotation/mark.ts";
 import { othersAfterRetire, undecidedAnchors } from "../../node/rotation/outcome.ts";
@@ -123,10 +123,12 @@ export function enterStage(
       expected: awaited,
       inTurn: whileQuorumIsSafe(node, options),
     });
-    const stuck = outcome.owed.find(({ component }) => processOf(node, component));
+    const stuck = outcome.owed.find(({ component }) => mayBeRunning(node, component));
     if (stuck) {
+      const pod = node.otherPods.get(stuck.component);
+      const remedy = pod ? `correct ${pod.path}` : "restart it yourself or give --restart-command";
       throw new KubetrustError(`${stage} is not complete: ${stuck.component} must restart, but ${stuck.obstacle}`, {
-        fix: "restart it yourself or give --restart-command, then run: kubetrust rotate-ca --resume",
+        fix: `${remedy}, then run: kubetrust rotate-ca --resume`,
       });
     }
     // The wait of an interrupted run is in no plan any more.

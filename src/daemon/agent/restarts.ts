@@ -5,7 +5,7 @@ import { applyPlan, type Outcome } from "../../node/apply.ts";
 import { type Owed, owedRestarts } from "../../node/owed.ts";
 import { quorumObstacle } from "../../node/quorum.ts";
 import { checkRecoveries, settleRecovered } from "../../node/recovery.ts";
-import { processOf, RESTART_TIMEOUT } from "../../node/restart.ts";
+import { mayBeRunning, RESTART_TIMEOUT } from "../../node/restart.ts";
 import { inBatches } from "../../node/restart-order.ts";
 import { restartFault } from "../../node/startup.ts";
 import { upgradeSign } from "../../node/upgrade.ts";
@@ -112,8 +112,7 @@ export function restartDuty(context: Context): Duty {
       if (await isStillStarting(debt)) return false;
       upgrade = upgradeSign(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
-      const mayRun = node.graph.otherPods.has(consumer) || processOf(node.graph, consumer) !== undefined;
-      const needsTurn = !upgrade && mayRun;
+      const needsTurn = !upgrade && mayBeRunning(node.graph, consumer);
       const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));
       if (obstacle && !isUrgent(debt, new Date())) {
         wait = obstacle;

@@ -18,7 +18,7 @@ import { trustChanges } from "../../trust/rotation/stage.ts";
 import { clientTrustOf } from "../client-trust.ts";
 import type { NodeGraph } from "../discover.ts";
 import { owedRestarts } from "../owed.ts";
-import { processOf } from "../restart.ts";
+import { mayBeRunning, processOf } from "../restart.ts";
 import { probeStage } from "./probe.ts";
 import type { RotationState } from "./state.ts";
 
@@ -68,7 +68,7 @@ export async function requireRetired(
   if (astray) throw unfinished(`another key signs for ${astray.name}`);
   const notice = stage === "retire" ? undecidedAnchors(node, kept, rotation, state) : undefined;
   if (notice) throw new KubetrustError(notice.message, notice);
-  const pending = owedRestarts(node.files).find(({ consumer }) => processOf(node, consumer));
+  const pending = owedRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
   if (pending) throw unfinished(`${pending.consumer} needs a restart`);
 
   const isOn = running.some((name) => processOf(node, name));

@@ -31,7 +31,7 @@ import type { SigningFlag } from "../control-plane.ts";
 import type { NodeGraph } from "../discover.ts";
 import { crossSignedPath } from "../layout.ts";
 import { afterStep } from "../preview.ts";
-import { processOf } from "../restart.ts";
+import { mayBeRunning, processOf } from "../restart.ts";
 import { requireStartable } from "../startup.ts";
 import { flagOf } from "../static-pod.ts";
 
@@ -203,7 +203,7 @@ export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rota
     node,
     rotated.map(({ name }) => name),
   )
-    .filter(({ consumer }) => !planned.has(consumer) && (node.otherPods.has(consumer) || processOf(node, consumer)))
+    .filter(({ consumer }) => !planned.has(consumer) && mayBeRunning(node, consumer))
     .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
   return { ...plan, steps: [...plan.steps, ...restarts] };
 }
