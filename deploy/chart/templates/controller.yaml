@@ -20,7 +20,7 @@ spec:
       labels:
         {{- merge (fromYaml $labels) $values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- merge (dict) $values.podAnnotations (dict "kubetrust.dev/reloads-ca" "true") | toYaml | nindent 8 }}
+        {{- merge (dict) (default (dict) $values.podAnnotations) (dict "kubetrust.dev/reloads-ca" "true") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
