@@ -225,7 +225,8 @@ export class Restarter {
   async #successorCheck(node: NodeGraph, pod: OtherPod, consumer: string): ReturnType<typeof watchMirrorPod> {
     if (this.#isKubeletStopped) return undefined;
     const check = await watchMirrorPod(node, pod);
-    return check ?? (this.healthy.has(consumer) ? () => podAilment(node, pod) : undefined);
+    if (check || !this.healthy.has(consumer)) return check;
+    return (): Promise<string | undefined> => podAilment(node, pod);
   }
 
   /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */

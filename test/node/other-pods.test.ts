@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 40s
+// takes: 55s
 // The static pods of other programs that mount a node's certificates.
 import assert from "node:assert/strict";
 import { symlinkSync } from "node:fs";
@@ -109,8 +109,11 @@ test("a pod that holds the cluster's address restarts last, and is waited for", 
     assert.equal(result.status, 1, result.stderr);
     assert.match(result.stderr, /kube-vip has not recovered from its restart/);
   }
+  const rotation = ["rotate-ca", "front-proxy-ca", "--yes", "--until", "prepare", "--restart-timeout", "3s"];
+  assert.match((await node.kubetrust(rotation)).stderr, /error: kube-vip is not healthy after prepare/);
   assert.equal(node.read(manifestOf("kube-vip")), manifest);
   const mark = "kubetrust.dev/restarted-at";
   await kubectl("annotate", "pod", "kube-vip-cp1", `${mark}=${parse(manifest).metadata.annotations[mark]}`);
   await ok(node.kubetrust(["restart", "--restart-timeout", "5s"]));
+  await ok(node.kubetrust([...rotation, "--resume"]));
 });
