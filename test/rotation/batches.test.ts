@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { afterEach, test } from "node:test";
 import { MINUTE } from "../../src/input/duration.ts";
 import { SimulatedCluster } from "./simulation/cluster.ts";
+import { forge } from "./simulation/scenario.ts";
 import { Workloads } from "./simulation/workloads.ts";
 
 let cluster: SimulatedCluster;
@@ -97,6 +98,16 @@ test("neither a pod nor a Service stops an abort", async () => {
   cluster.patch("one", { abort: true });
   await cluster.until(() => stageOf("cp1") === "revert", MINUTE);
   await cluster.reaches("one", "Aborted", 10 * MINUTE);
+});
+
+test("a worker whose report claims too much corrects it, and gets its place in an abort", async () => {
+  start(2, { maxUnavailable: 2 });
+  await cluster.until(() => stageOf("cp1") === "switch");
+  await cluster.until(() => cluster.node("worker2").state?.switchedAt && !cluster.status("one").batch.stage);
+  cluster.node("worker2").isUnprotected = true;
+  await forge(cluster, "worker2", "retire");
+  cluster.patch("one", { abort: true });
+  await cluster.reaches("one", "Aborted");
 });
 
 test("dead workers give up their places, are the ones that are named, and get a place when they are back", async () => {

@@ -24,7 +24,7 @@ export interface RotationSpec extends Goal {
 export interface RotationStatus extends Assignment {
   readonly observedGeneration: number | undefined;
   /** All have the same reason. */
-  readonly conditions?: readonly { readonly reason: string }[];
+  readonly conditions?: readonly { readonly reason: string; readonly message?: string }[];
   readonly state: "Queued" | "Progressing" | "Held" | "Paused" | "Rotated" | "Aborted";
   readonly controlPlanes: readonly string[];
   readonly completed: string;

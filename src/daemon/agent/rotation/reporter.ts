@@ -44,6 +44,16 @@ export function isMissed({ status }: CARotation, name: string): boolean {
   return (reason === "NodesAbsent" || reason === "NodesUnverified") && status?.waitingFor?.includes(name) === true;
 }
 
+/**
+ * Whether the rotation waits for this node. If its report claims too much, it is called to no batch and is not in
+ * `waitingFor`. Then only the control-plane node that it holds up names it, in the message.
+ */
+function isAwaited({ status }: CARotation, name: string): boolean {
+  if (status?.waitingFor?.includes(name)) return true;
+  const [condition] = status?.conditions ?? [];
+  return condition?.reason === "NodesHeld" && (condition.message ?? "").split(/[\s,:;()]+/).includes(name);
+}
+
 export class Reporter {
   readonly #id: string;
   /** What the API was last told, so that nothing is written twice. */
@@ -120,7 +130,7 @@ export class Reporter {
     const [{ graph, state }, { status }, id] = [node, resource, this.#id];
     const name = nodeNameOf(graph);
     const content = JSON.stringify([progress, details, status?.signedProgress]);
-    const patience = isMissed(resource, name) ? REWRITE : status?.waitingFor?.includes(name) ? HEARTBEAT : undefined;
+    const patience = isMissed(resource, name) ? REWRITE : isAwaited(resource, name) ? HEARTBEAT : undefined;
     const isDue = content !== this.#told?.content || (patience !== undefined && since(this.#told.at) >= patience);
     if (!isDue && since(this.#checkedAt) < HEARTBEAT) return;
 
