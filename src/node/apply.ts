@@ -14,7 +14,7 @@ import { loadKubeletClient } from "./kubelet-client.ts";
 import { listenerOn } from "./listeners.ts";
 import { withLock } from "./lock.ts";
 import { owedRestarts, settle } from "./owed.ts";
-import { awaitedComponents, settleRecovered } from "./recovery.ts";
+import { awaitedComponents, forgetRemovedPods, settleRecovered } from "./recovery.ts";
 import { untilFine } from "./restart.ts";
 import { inBatches } from "./restart-order.ts";
 import { type Due, Restarter, type RestarterOptions, type RestartFailure, type Restarts } from "./restarter.ts";
@@ -98,6 +98,7 @@ class Run {
   }
 
   async perform(steps: readonly Step[]): Promise<void> {
+    forgetRemovedPods(this.#node);
     const earlier = owedRestarts(this.#node.files);
     const awaited = this.#options.expected ? [] : awaitedComponents(this.#node);
     if (steps.length === 0 && earlier.length === 0 && awaited.length === 0) return;

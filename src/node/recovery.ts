@@ -1,6 +1,7 @@
 // Components that were healthy before a change, and that no run has seen healthy since their restart.
 import type { NodeGraph } from "./discover.ts";
 import { ailment } from "./health.ts";
+import { COMPONENTS } from "./layout.ts";
 import { awaitedRestarts, type Owed, owedRestarts, settle } from "./owed.ts";
 import { processOf } from "./restart.ts";
 
@@ -20,6 +21,14 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
       health.set(consumer, await ailment(node, consumer));
   }
   return health;
+}
+
+/** Drops what another program's pod is owed, once its manifest is gone or mounts nothing of ours. Needs the lock. */
+export function forgetRemovedPods(node: NodeGraph): void {
+  if (node.isDetached) return;
+  const known = new Set<string>([...COMPONENTS, "kubelet", ...node.otherPods.keys()]);
+  for (const { consumer } of [...owedRestarts(node.files), ...awaitedRestarts(node.files)])
+    if (!known.has(consumer)) settle(node.files, consumer);
 }
 
 /** Stops waiting for these healthy components, but for those that still need a restart. Needs the lock. */

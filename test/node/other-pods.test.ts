@@ -2,7 +2,7 @@
 // takes: 55s
 // The static pods of other programs that mount a node's certificates.
 import assert from "node:assert/strict";
-import { symlinkSync } from "node:fs";
+import { rmSync, symlinkSync } from "node:fs";
 import { test } from "node:test";
 import { parse, stringify } from "yaml";
 import { API_ONLY, addAddress, createNode, type LabNode, ok, startControlPlane, until } from "../harness/lab.ts";
@@ -59,6 +59,16 @@ test("a rotation stops at a pod whose manifest can't be marked", async () => {
   node.write(path, manifest);
   await ok(node.kubetrust(["rotate-ca", "--resume", "--yes", "--offline"]));
   assert.match(node.read(path), /restarted-at/);
+});
+
+test("a pod whose manifest is removed is owed nothing after the next run", async () => {
+  const node = await createNode();
+  addPod(node, "gone", ADMIN, "/kubeconfig");
+  await ok(node.kubetrust(["renew", "admin.conf", "--no-restart"]));
+  assert.equal((await json(node, "status")).owedRestarts.length, 1);
+  rmSync(node.path(manifestOf("gone")));
+  assert.deepEqual(await restartedBy(node, "restart"), []);
+  assert.deepEqual((await json(node, "status")).owedRestarts, []);
 });
 
 test("a pod that holds the cluster's address restarts last, and is waited for", async (t) => {

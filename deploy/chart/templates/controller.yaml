@@ -18,7 +18,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (fromYaml $labels) $values.podLabels | toYaml | nindent 8 }}
+        {{- merge (fromYaml $labels) (default (dict) $values.podLabels) | toYaml | nindent 8 }}
       annotations:
         {{- merge (dict) (default (dict) $values.podAnnotations) (dict "kubetrust.dev/reloads-ca" "true") | toYaml | nindent 8 }}
     spec:

@@ -191,6 +191,8 @@ async function clusterHold(
   if (!isLast(stage)) return undefined;
   const hold = (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
   if (hold || stage !== "retire" || options.offline || !state.rotation.tokens) return hold;
+  // Whoever has a leaked key could forge stale tokens, and so keep it trusted.
+  if (state.rotation.compromised) return undefined;
   // Once one API server refuses the old key, waiting saves no client.
   const changes = keyChangesOf(state.rotation);
   if (peers.some((peer) => peer.controlPlane && peer.status?.complete && hasRetired(peer, changes))) return undefined;
