@@ -10,9 +10,12 @@ const PODS = "/api/v1/namespaces/default/pods";
 const WEB_ENDPOINTS =
   "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name=web";
 
-/** How a request fails while the only API server, or its etcd, is stopping or starting. None of these is about trust. */
+/**
+ * How a request fails while the only API server, or its etcd, is stopping or starting. None of these is about trust:
+ * until it has read the role bindings, the server forbids everything to an administrator whom it has recognised.
+ */
 const OUTAGE =
-  /ECONNREFUSED|ECONNRESET|EPIPE|socket hang up|socket disconnected|no answer|: (429|500|503|504)\b|: 403 .*RBAC.* not found/;
+  /ECONNREFUSED|ECONNRESET|EPIPE|socket hang up|socket disconnected|no answer|: (429|500|503|504)\b|: 403 .*User \\"kubernetes-admin/;
 
 interface Calls {
   successes: number;
