@@ -197,6 +197,9 @@ export function report(run: RunResult, flags: RotateFlags): void {
     note(
       "clients that know only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
     );
+    note(
+      "kubeadm's renewal and upgrade cut those clients off, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
+    );
   }
 }
 

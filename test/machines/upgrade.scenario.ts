@@ -51,9 +51,14 @@ async function assertServedByNewCA(cluster: MachineCluster): Promise<void> {
 
 upgradeScenario("after a rotation", async (cluster, step) => {
   await step("rotate-ca", () => ok(cluster.first.kubetrust(["rotate-ca", "ca", "--yes", "--wait"])).then(() => {}));
+  // The rotation's last words ask for this, since kubeadm removes the cross-signed CA.
+  await step("kube-proxy restarts", async () => {
+    await ok(cluster.kubectl(["delete", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-proxy"]));
+    await cluster.ready();
+  });
   await step("the upgrade", () => upgrade(cluster));
   await assertServedByNewCA(cluster);
-  return ["cross-signed-chain"];
+  return ["cross-signed-missing"];
 });
 
 upgradeScenario("under the agent", async (cluster, step) => {

@@ -149,7 +149,8 @@ test("the cluster CA rotates without a failed request, even for a client that tr
     async () => /unknown authority/.test((await oldKubectl()).stderr),
     "kubeadm's renewal to strip the chain",
   );
-  await ok(node.kubetrust(["renew", "--if-due"]));
+  const stripped = (await json(node, "doctor")).findings.find(({ code }) => code === "cross-signed-missing");
+  await ok(node.run(["sh", "-c", stripped.fix]));
   await until(() => ok(oldKubectl()), "the chain to be served again");
   await ok(node.kubetrust(["renew", "apiserver"]));
   await ok(oldKubectl());

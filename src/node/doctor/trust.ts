@@ -3,6 +3,7 @@ import { formatTime } from "../../input/duration.ts";
 import { shellQuote } from "../../input/text.ts";
 import { linkFaults } from "../../trust/links.ts";
 import { find } from "../../trust/model.ts";
+import { strippedChain } from "../../trust/repair.ts";
 import { clientTrustOf, outsideAuthorities } from "../client-trust.ts";
 import type { Diagnosis, Examination } from "./examination.ts";
 import { command, fileWord, syncFix } from "./fixes.ts";
@@ -47,7 +48,13 @@ export function checkCrossSigned(exam: Examination): Diagnosis[] {
   const serving = find(exam.node, "credential", exam.node.apiServer?.serving);
   const crossSigned = find(exam.node, "authority", serving?.authority)?.crossSigned ?? [];
   const [sent] = (serving?.chain ?? []).filter((each) => crossSigned.some((crossed) => crossed.equals(each)));
-  if (!serving || !sent) return [];
+  if (!serving) return [];
+  if (!sent) {
+    if (!strippedChain(exam.node, serving, exam.now)) return [];
+    const message = `the API server no longer sends its CA cross-signed by "${crossSigned[0]?.issuer}", which kubeadm's renewal and upgrade remove. Pods and other clients that know only that earlier CA fail at their next connection`;
+    const fix = command(exam, "renew", serving.name, "--if-due");
+    return [{ code: "cross-signed-missing", severity: "warning", subject: serving.location.path, message, fix }];
+  }
   return [
     {
       code: "cross-signed-chain",
