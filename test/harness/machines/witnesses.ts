@@ -12,10 +12,11 @@ const WEB_ENDPOINTS =
 
 /**
  * How a request fails while the only API server, or its etcd, is stopping or starting. None of these is about trust:
- * until it has read the role bindings, the server forbids everything to an administrator whom it has recognised.
+ * until it has read the role bindings, the server forbids everything to a client that it has recognised.
+ * A pod's token that is not recognised gets 401.
  */
 const OUTAGE =
-  /ECONNREFUSED|ECONNRESET|EPIPE|socket hang up|socket disconnected|no answer|: (429|500|503|504)\b|: 403 .*User \\"kubernetes-admin/;
+  /ECONNREFUSED|ECONNRESET|EPIPE|socket hang up|socket disconnected|no answer|: (429|500|503|504)\b|: 403 .*User \\"kubernetes-admin|GET \/api: 403$/;
 
 interface Calls {
   successes: number;
