@@ -7,8 +7,8 @@ import { type CaStartPlan, planCaStart, withEarlierStarts } from "../node/ca-sta
 import { type NodeGraph, rediscover } from "../node/discover.ts";
 import { NodeFiles } from "../node/files.ts";
 import { readBytes } from "../node/read-file.ts";
+import { followReissue } from "../node/rotation/reissue.ts";
 import { authorityOf } from "../node/rotation/start.ts";
-import { followReissue } from "../node/rotation/state.ts";
 import { installedBetween } from "../trust/installed.ts";
 import { allOf, withMaterials } from "../trust/model.ts";
 import { afterSteps } from "../trust/plan.ts";
@@ -35,7 +35,7 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   const files = new NodeFiles(flags.root);
   const options = changeOptionsOf("repair", flags);
   const { node, plan, outcome } = await changeNode(files, flags, planner, options);
-  if (!flags.dryRun) await withNode(files, options, async () => followReissue(files, plan.authorities));
+  if (!flags.dryRun) await withNode(files, options, async () => followReissue(node, plan.authorities));
   const now = new Date();
   const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));
   const warnings = [...plan.warnings, ...(plan.steps.length > 0 && node.apiServer ? [OTHER_COPIES] : [])];

@@ -13,8 +13,9 @@ import { causeOf, readBytes } from "../node/read-file.ts";
 import { planChainDrop } from "../node/rotation/cross-signed.ts";
 import { currentRotation, requireSameTrust } from "../node/rotation/current.ts";
 import { formatHandover } from "../node/rotation/format.ts";
+import { followReissue } from "../node/rotation/reissue.ts";
 import { authorityOf, parseTargets } from "../node/rotation/start.ts";
-import { followReissue, type RotationState } from "../node/rotation/state.ts";
+import type { RotationState } from "../node/rotation/state.ts";
 import { factsOf } from "../node/status.ts";
 import { describeEnd, endNotice } from "../trust/clock.ts";
 import { authorityEnd } from "../trust/lifetime.ts";
@@ -100,7 +101,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const options = changeOptionsOf("extend", flags);
   const { node, plan, outcome } = await changeNode(files, discovery, approved, options);
   if (!flags.dryRun && rotationOf(files, flags)) {
-    await withNode(files, options, async () => followReissue(files, plan.extended));
+    await withNode(files, options, async () => followReissue(node, plan.extended));
     warn("a rotation is still under way", "go on with: kubetrust rotate-ca --resume");
   }
   const rows = plan.extended.map((each) => [

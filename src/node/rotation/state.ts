@@ -4,7 +4,7 @@ import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../input/errors.ts";
 import { shellQuote } from "../../input/text.ts";
 import type { AnchorChoices } from "../../trust/rotation/anchors.ts";
-import { type Generation, type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
+import { type Rotation, STANCES, type Stage } from "../../trust/rotation/model.ts";
 import { keyId, privateKeysIn } from "../../x509/key.ts";
 import { discoverNode, type NodeGraph } from "../discover.ts";
 import type { NodeFiles } from "../files.ts";
@@ -85,23 +85,6 @@ export function saveRotation(files: NodeFiles, state: RotationState | undefined)
   } catch (cause) {
     throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, { cause });
   }
-}
-
-/** Gives a rotation under way these reissued certificates of its CAs, or it would put its own back. Needs the lock. */
-export function followReissue(files: NodeFiles, reissued: readonly Generation[]): void {
-  const state = readRotation(files);
-  if (!state) return;
-  const present = (generation: Generation): Generation => {
-    const { certificate, chain } =
-      reissued.find((each) => each.certificate.keyId === generation.certificate.keyId) ?? generation;
-    return { ...generation, certificate, chain };
-  };
-  const authorities = state.rotation.authorities.map(({ name, old, next }) => ({
-    name,
-    old: present(old),
-    next: present(next),
-  }));
-  saveRotation(files, { ...state, rotation: { ...state.rotation, authorities } });
 }
 
 /** Moves the state out of the way, with its keys, and returns where it is now. Needs the lock. */
