@@ -22,6 +22,8 @@ export interface Reporter extends Participation {
   readonly report?: Report | undefined;
   /** It has a report without the signature, or the progress, that this rotation requires. */
   readonly isUnverified?: boolean | undefined;
+  /** That report names other new keys than the offer's. With `compromised`, those are what it signs with. */
+  readonly claimsOtherKeys?: boolean | undefined;
 }
 
 export interface Reading {
@@ -104,11 +106,13 @@ export async function readReports(
     const hasBadOffer = !offer && report?.offer !== undefined;
     const isUnverified = report && (!report.progress || (controlPlane && (!result?.isSigned || hasBadOffer)));
     const status = isUnverified ? undefined : result?.status;
+    const claimed = isUnverified ? decodeProgress(metadata.uid ?? "", node, report.progress)?.newKey : undefined;
     members.push({
       name,
       controlPlane,
       status,
       isUnverified,
+      claimsOtherKeys: offer !== undefined && claimed !== undefined && claimed !== changes[0]?.next,
       report: status && report,
       problem: status && report?.problem,
     });
@@ -180,5 +184,11 @@ function readUnsigned(
   });
   const maker = members.find(({ controlPlane, report }) => controlPlane && report?.offer);
   const { offer, offeredBy } = before?.offer ? before : { offer: maker?.report?.offer, offeredBy: maker?.name };
-  return { members: members.filter(takesPart), departed: [], offer, offeredBy, signedProgress: false };
+  // A node whose Node is deleted may go on with retire, and then the others can't go back.
+  const names = new Set(nodes.map(({ name }) => name));
+  const isAtRetire = before?.stage === "retire";
+  const departed = [...reportOf]
+    .filter(([name, { stage }]) => isAtRetire && stage === "retire" && !names.has(name))
+    .map(([name, { stage, complete }]): Member => ({ name, controlPlane: true, status: { stage, complete } }));
+  return { members: members.filter(takesPart), departed, offer, offeredBy, signedProgress: false };
 }

@@ -132,6 +132,9 @@ function keysVerdict(
   const others = members.filter((member) => member.controlPlane && member !== asker);
   const holders = others.filter(({ status }) => !status || (status.stage && !status.ended));
   if (holders.length > 0) return request ? waitingFor(holders, `hand the keys to ${asker.name}`) : undefined;
+  // Without signed progress, a node that has registered again counts as a worker until it has its label back.
+  const maker = members.find(({ name, controlPlane, status }) => name === offeredBy && !controlPlane && status?.stage);
+  if (maker?.problem) return waitingFor([maker], `hand the keys to ${asker.name}`);
   const fix = "bring that node back, or set spec.abort and make another CARotation";
   const message = `${offeredBy ?? "a node that has left"} made the new keys, and no node that takes part has them (fix: ${fix})`;
   const nodes = offeredBy ? [{ name: offeredBy, controlPlane: true }] : [];
@@ -203,6 +206,12 @@ function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
     message,
     nodes,
   });
+  const astray = waited.filter(({ claimsOtherKeys }) => claimsOtherKeys);
+  if (astray.length > 0) {
+    const cause = "is not signed with the rotation's keys, and says that the node has made others";
+    const fix = "if so, run kubetrust rotate-ca --abort there";
+    return held("NodesUnverified", astray, `the report of ${namesOf(astray)} ${cause} (fix: ${fix})`);
+  }
   const unverified = waited.filter(({ isUnverified }) => isUnverified);
   if (unverified.length > 0) {
     const fix = `upgrade kubetrust there if it is older than the controller, or find out who wrote the report, ${GIVE_UP}`;

@@ -50,6 +50,7 @@ export class SimulatedCluster {
   changedAt: number;
   readonly #seed: number;
   #draws = 0;
+  #hasFailed = false;
   #digest: Buffer;
   readonly #judged = new Map<SimulatedNode, unknown[]>();
   readonly #statuses = new Map<string, string>();
@@ -127,6 +128,7 @@ export class SimulatedCluster {
   failed(who: string, error: Error) {
     const cause = error instanceof ApiError ? error : error.cause;
     if (!(cause instanceof ApiError)) throw new Error(`${who} failed: ${error.message}`, { cause: error });
+    if (who.includes("controller")) this.#hasFailed = true;
     return { next: new Date(Date.now() + SECOND) };
   }
 
@@ -255,9 +257,10 @@ export class SimulatedCluster {
     return true;
   }
 
-  /** While nothing happens, the clock takes ever longer strides. */
+  /** While nothing happens, the clock takes ever longer strides, but none past the controller's next try. */
   idle(): void {
-    this.pass(Math.min(Math.max(SECOND, Date.now() - this.changedAt), 2 * MINUTE));
+    this.pass(this.#hasFailed ? SECOND : Math.min(Math.max(SECOND, Date.now() - this.changedAt), 2 * MINUTE));
+    this.#hasFailed = false;
   }
 
   /** Runs until the condition holds. Fails if nothing has changed for `patience`. */

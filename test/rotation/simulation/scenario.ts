@@ -140,7 +140,7 @@ async function attend(cluster: SimulatedCluster, name: string, duringPause): Pro
 }
 
 /** Nothing has moved for longer than the deadline, so the status must give a true cause. Returns false if it has no cure. */
-function resolve(cluster: SimulatedCluster, name: string): boolean {
+async function resolve(cluster: SimulatedCluster, name: string): Promise<boolean> {
   const { state, reason, message } = cluster.status(name);
   const { spec } = cluster.api.get("carotations", name);
   assert.equal(state, "Held", `no progress, and not Held: ${message}`);
@@ -168,6 +168,14 @@ function resolve(cluster: SimulatedCluster, name: string): boolean {
     return true;
   }
   const words = message.split(/[\s,:;()]+/);
+  const astray = living.find((node) => /has made others/.test(message) && node.state && words.includes(node.name));
+  if (astray) {
+    cluster.history.push(`the operator aborts by hand on ${astray.name}`);
+    const operator = cluster.byHand(astray);
+    for (const stage of ["revert", "withdraw"]) if (astray.state.stage !== "withdraw") await operator.enter(stage);
+    await operator.end();
+    return true;
+  }
   const dead = present(cluster).filter((node) => !node.isAlive && words.includes(node.name));
   assert.ok(dead.length > 0, `deadlock, or the wrong node is named: ${message}`);
   for (const node of dead) {
@@ -257,7 +265,7 @@ async function live(cluster: SimulatedCluster, agenda, duringPause): Promise<str
       const { name } = rotationOf(cluster).metadata;
       if (await attend(cluster, name, duringPause)) continue;
       if (quiet < DEADLINE) cluster.idle();
-      else if (resolve(cluster, name)) cluster.changedAt = Date.now();
+      else if (await resolve(cluster, name)) cluster.changedAt = Date.now();
       else return "KeysLost";
     }
   }
