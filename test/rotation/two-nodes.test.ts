@@ -339,6 +339,21 @@ test("with agents", async (t) => {
     await third.reaches("Aborted", /aborted by hand/);
     assertStock(node, stock);
   });
+
+  await t.test("a leaked key that is in use again is replaced only by a rotation with compromised", async () => {
+    const spec = { targets: ["front-proxy-ca"], until: "prepare" };
+    const leak = await declareRotation(node, "leak", { ...spec, compromised: true });
+    await leak.reaches("Paused");
+    await leak.patch({ abort: true, settle: "1s" });
+    await leak.reaches("Aborted");
+    await until(() => !node.exists(STATE), "the node to leave the aborted rotation");
+    const ordinary = await declareRotation(node, "ordinary", spec);
+    await ordinary.reaches("Held", /signs with a key that has leaked: front-proxy-ca .*spec\.compromised/);
+    assert.ok(!node.exists(STATE));
+    await ordinary.patch({ abort: true });
+    await ordinary.reaches("Aborted");
+    await (await declareRotation(node, "again", { ...spec, compromised: true })).reaches("Paused");
+  });
   for (const each of [controller, ...agents]) await each.stop();
   assertNoErrors(...everyAgent);
 });

@@ -5,7 +5,9 @@ import { type CARotation, involvesWorkers, type RotationSpec } from "../../../cl
 import type { StageOptions } from "../../../cluster/rotation/stage.ts";
 import { quorumObstacle } from "../../../node/quorum.ts";
 import { processOf } from "../../../node/restart.ts";
+import { leakedSigners, leakInUse } from "../../../node/rotation/leaked.ts";
 import { readMark } from "../../../node/rotation/mark.ts";
+import { parseTargets } from "../../../node/rotation/start.ts";
 import { type RotationState, readRotation, rotatingNode } from "../../../node/rotation/state.ts";
 import type { Stage } from "../../../trust/rotation/model.ts";
 import type { Context } from "../duty.ts";
@@ -26,7 +28,7 @@ export interface Entry extends Pick<StageOptions, "admit"> {
 /** The agent has the local machine. The simulation of whole clusters has machines in memory. */
 export interface Machine {
   read(): NodeReading;
-  /** Why the agent, as it was started, could not see this rotation through. */
+  /** Why this rotation must not run here, or why the agent, as it was started, could not see it through. */
   limitation(resource: CARotation): string | undefined;
   /** Why this node's etcd member must not stop now. */
   quorumObstacle(): Promise<string | undefined>;
@@ -54,7 +56,16 @@ export function localMachine({ node, settings }: Context, stages: Stages): Machi
     const reachesKubelet = files.root === "/" || settings.restartCommand !== undefined;
     if (involvesWorkers(resource) && !reachesKubelet && processOf(node.graph, "kubelet"))
       return "its agent can't restart the kubelet under --root; run it on the node itself, or give --restart-command";
-    return undefined;
+    return leakObstacle(resource.spec);
+  }
+
+  /** An ordinary rotation would have the leaked key cross-sign its successor, and vouch for it to the other nodes. */
+  function leakObstacle({ compromised, targets }: RotationSpec): string | undefined {
+    if (compromised || readRotation(files)) return undefined;
+    const leaked = leakedSigners(node.graph).filter(({ name }) => parseTargets(targets).includes(name));
+    if (leaked.length === 0) return undefined;
+    const fix = "set spec.abort, and create a CARotation with spec.compromised";
+    return `${leakInUse(node.graph, leaked).message} (fix: ${fix})`;
   }
 
   return {
