@@ -2,10 +2,10 @@
 // takes: 300s
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { ApiClient } from "../src/cluster/client.ts";
-import { connect } from "../src/cluster/connect.ts";
-import { followChanges } from "../src/cluster/informer.ts";
-import { resource, SECRETS, VALIDATING_WEBHOOKS } from "../src/cluster/resources.ts";
+import type { ApiClient } from "../src/system/kube/client.ts";
+import { connect } from "../src/system/kube/connect.ts";
+import { followChanges } from "../src/system/kube/informer.ts";
+import { resource, SECRETS, VALIDATING_WEBHOOKS } from "../src/system/kube/resources.ts";
 import { installChart, WEBHOOK_CERTIFICATES } from "../test/harness/chart.ts";
 import { API_ONLY, createNode, startControlPlane, until } from "../test/harness/lab.ts";
 import { configuration } from "../test/harness/webhook-objects.ts";

@@ -1,16 +1,16 @@
 // takes: 60s
 // Large clusters, without an API server. rotation-writes.bench.ts counts the requests that a real one gets.
 import assert from "node:assert/strict";
-import { signOffer } from "../src/cluster/rotation/sealing.ts";
-import { encodeProgress } from "../src/cluster/rotation/signed-progress.ts";
-import { readReports } from "../src/daemon/controller/ca-rotation-reports.ts";
-import { assess } from "../src/daemon/controller/ca-rotation-status.ts";
-import { YEAR } from "../src/input/duration.ts";
-import { graphOf } from "../src/trust/model.ts";
-import { afterSteps, brokenLinks } from "../src/trust/plan.ts";
-import { PHASES, STANCES } from "../src/trust/rotation/model.ts";
-import { planStage } from "../src/trust/rotation/stage.ts";
-import { succeed } from "../src/trust/rotation/succession.ts";
+import { YEAR } from "../src/core/base/duration.ts";
+import { graphOf } from "../src/core/trust/model.ts";
+import { afterSteps, brokenLinks } from "../src/core/trust/plan.ts";
+import { signOffer } from "../src/features/rotation/cluster/sealing.ts";
+import { encodeProgress } from "../src/features/rotation/cluster/signed-progress.ts";
+import { readReports } from "../src/features/rotation/controller/reports.ts";
+import { assess } from "../src/features/rotation/controller/status.ts";
+import { PHASES, STANCES } from "../src/features/rotation/plan/model.ts";
+import { planStage } from "../src/features/rotation/plan/stage.ts";
+import { succeed } from "../src/features/rotation/plan/succession.ts";
 import { makeAuthority, makeBundle, makeCredential, newKey } from "../test/harness/pki.ts";
 import { progress } from "../test/harness/progress.ts";
 import { MemoryApi } from "../test/rotation/simulation/api.ts";

@@ -18,7 +18,14 @@ const shared = {
   mainFields: ["module", "main"],
 };
 const results = await Promise.all([
-  build({ ...shared, entryPoints: ["src/cli/main.ts"], outdir: "dist", format: "esm", splitting: true, write: false }),
+  build({
+    ...shared,
+    entryPoints: ["src/programs/cli/main.ts"],
+    outdir: "dist",
+    format: "esm",
+    splitting: true,
+    write: false,
+  }),
   build({
     ...shared,
     entryPoints: ["src/index.ts"],

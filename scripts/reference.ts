@@ -2,8 +2,8 @@
 import { writeFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import type { Command } from "commander";
-import { examplesOf } from "../src/cli/options.ts";
-import { buildProgram } from "../src/cli/program.ts";
+import { examplesOf } from "../src/programs/cli/options/common.ts";
+import { buildProgram } from "../src/programs/cli/program.ts";
 
 export const REFERENCE: string = fileURLToPath(new URL("../docs/commands.md", import.meta.url));
 

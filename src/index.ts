@@ -1,9 +1,14 @@
-export { type MergeInput, type MergeResult, mergeBootstrapConfig, type ValueOrigin } from "./bootstrap/merge.ts";
-export type { WebhookEvent } from "./daemon/webhook.ts";
+export { KubetrustError } from "./core/base/errors.ts";
+export {
+  type MergeInput,
+  type MergeResult,
+  mergeBootstrapConfig,
+  type ValueOrigin,
+} from "./features/bootstrap/plan/config/merge.ts";
+export type { WebhookEvent } from "./features/webhook/keeper.ts";
 export {
   keepWebhookCertificate,
   type ServingKeyPair,
   type WebhookCertificate,
   type WebhookCertificateOptions,
-} from "./daemon/webhook-library.ts";
-export { KubetrustError } from "./input/errors.ts";
+} from "./features/webhook/library.ts";

@@ -5,9 +5,9 @@ import * as fs from "node:fs";
 import { dirname, resolve } from "node:path";
 import { test } from "node:test";
 import { fullName, leafCommands, REFERENCE, reference } from "../scripts/reference.ts";
-import { examplesOf } from "../src/cli/options.ts";
-import { formatKubeconfig } from "../src/kubeconfig/write.ts";
-import { formatPrivateKey } from "../src/x509/key.ts";
+import { formatKubeconfig } from "../src/core/kubeconfig/write.ts";
+import { formatPrivateKey } from "../src/core/x509/key.ts";
+import { examplesOf } from "../src/programs/cli/options/common.ts";
 import { kubetrust, ok, repository, run, scratch } from "./harness/lab.ts";
 import { makeAuthority, makeCredential } from "./harness/pki.ts";
 

@@ -4,9 +4,9 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
-import { connect } from "../src/cluster/connect.ts";
-import { SECRETS } from "../src/cluster/resources.ts";
-import { certificatesIn } from "../src/trust/webhook-secrets.ts";
+import { certificatesIn } from "../src/features/webhook/plan/secrets.ts";
+import { connect } from "../src/system/kube/connect.ts";
+import { SECRETS } from "../src/system/kube/resources.ts";
 import { compileAgainstPackage } from "./harness/consumer.ts";
 import {
   API_ONLY,

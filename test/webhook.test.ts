@@ -5,8 +5,15 @@ import { once } from "node:events";
 import { readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, describe, test } from "node:test";
-import { ApiError } from "../src/cluster/client.ts";
-import { connect } from "../src/cluster/connect.ts";
+import { DAY, later, YEAR } from "../src/core/base/duration.ts";
+import { formatPrivateKey, keyId } from "../src/core/x509/key.ts";
+import { listTargets, reconcileWebhook } from "../src/features/webhook/ensure.ts";
+import { keepWebhook } from "../src/features/webhook/keeper.ts";
+import { planWebhook, secretAfter } from "../src/features/webhook/plan/plan.ts";
+import { certificatesIn } from "../src/features/webhook/plan/secrets.ts";
+import { webhookSettings } from "../src/features/webhook/plan/settings.ts";
+import { ApiError } from "../src/system/kube/client.ts";
+import { connect } from "../src/system/kube/connect.ts";
 import {
   API_SERVICES,
   CONFIG_MAPS,
@@ -15,14 +22,7 @@ import {
   SECRETS,
   SERVICES,
   VALIDATING_WEBHOOKS,
-} from "../src/cluster/resources.ts";
-import { listTargets, reconcileWebhook } from "../src/cluster/webhook.ts";
-import { keepWebhook } from "../src/daemon/webhook.ts";
-import { DAY, later, YEAR } from "../src/input/duration.ts";
-import { planWebhook, secretAfter } from "../src/trust/webhook-plan.ts";
-import { certificatesIn } from "../src/trust/webhook-secrets.ts";
-import { webhookSettings } from "../src/trust/webhook-settings.ts";
-import { formatPrivateKey, keyId } from "../src/x509/key.ts";
+} from "../src/system/kube/resources.ts";
 import {
   API_ONLY,
   createNode,

@@ -4,8 +4,8 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
 import { parse, stringify } from "yaml";
-import { parseCertificates } from "../../src/x509/certificate.ts";
-import { parsePrivateKey } from "../../src/x509/key.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { parsePrivateKey } from "../../src/core/x509/key.ts";
 import {
   API_ONLY,
   addAddress,

@@ -3,7 +3,7 @@ import { generateKeyPairSync } from "node:crypto";
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { stringify } from "yaml";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 
 export const HOST = "api.demo.example.com";

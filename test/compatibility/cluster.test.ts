@@ -4,7 +4,7 @@
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
 import { test } from "node:test";
-import { connect } from "../../src/cluster/connect.ts";
+import { connect } from "../../src/system/kube/connect.ts";
 import { assertNoErrors } from "../agent/running.ts";
 import { inNamespace, pem } from "../controller/fixture.ts";
 import { helm, installedController } from "../harness/chart.ts";

@@ -4,12 +4,12 @@ import assert from "node:assert/strict";
 import { readdirSync } from "node:fs";
 import { after, describe, test } from "node:test";
 import { parse } from "yaml";
-import { appendToObject } from "../../src/cluster/bundle-object.ts";
-import { connect } from "../../src/cluster/connect.ts";
-import { CONFIG_MAPS, SECRETS } from "../../src/cluster/resources.ts";
-import { parseReference } from "../../src/cluster/sources.ts";
-import { formatKubeconfig } from "../../src/kubeconfig/write.ts";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { appendToObject } from "../../src/features/bundles/object.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { CONFIG_MAPS, SECRETS } from "../../src/system/kube/resources.ts";
+import { parseReference } from "../../src/system/kube/sources.ts";
 import { installChart } from "../harness/chart.ts";
 import {
   addHost,

@@ -4,11 +4,11 @@ import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, describe, test } from "node:test";
-import { isConflict } from "../../src/cluster/client.ts";
-import { connect } from "../../src/cluster/connect.ts";
-import { CONFIG_MAPS, resource, SECRETS } from "../../src/cluster/resources.ts";
-import { DAY, later } from "../../src/input/duration.ts";
-import { formatKubeconfig } from "../../src/kubeconfig/write.ts";
+import { DAY, later } from "../../src/core/base/duration.ts";
+import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
+import { isConflict } from "../../src/system/kube/client.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { CONFIG_MAPS, resource, SECRETS } from "../../src/system/kube/resources.ts";
 import { installedController } from "../harness/chart.ts";
 import {
   API_ONLY,

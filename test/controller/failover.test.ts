@@ -2,8 +2,8 @@
 // takes: 45s
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
-import { connect } from "../../src/cluster/connect.ts";
-import { parseCertificates } from "../../src/x509/certificate.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { connect } from "../../src/system/kube/connect.ts";
 import { installChart } from "../harness/chart.ts";
 import { API_ONLY, createNode, startControlPlane, startRequestLoop, until } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";

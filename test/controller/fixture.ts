@@ -1,9 +1,9 @@
 // Short ways to act on one namespace, as its administrator.
 
-import type { ApiClient } from "../../src/cluster/client.ts";
-import { CONFIG_MAPS, resource, SECRETS } from "../../src/cluster/resources.ts";
-import { formatCertificates } from "../../src/x509/certificate.ts";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatCertificates } from "../../src/core/x509/certificate.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import type { ApiClient } from "../../src/system/kube/client.ts";
+import { CONFIG_MAPS, resource, SECRETS } from "../../src/system/kube/resources.ts";
 import { until } from "../harness/lab.ts";
 import { applySecret } from "../harness/secrets.ts";
 

@@ -2,11 +2,11 @@
 // takes: 20s
 import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
-import { connect } from "../../src/cluster/connect.ts";
-import { CONFIG_MAPS, SECRETS } from "../../src/cluster/resources.ts";
-import { DAY, later } from "../../src/input/duration.ts";
-import { targetsOf } from "../../src/trust/webhook-targets.ts";
-import { parseCertificates } from "../../src/x509/certificate.ts";
+import { DAY, later } from "../../src/core/base/duration.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { CONFIG_MAPS, SECRETS } from "../../src/system/kube/resources.ts";
 import { CHART, helm, installChart } from "../harness/chart.ts";
 import { API_ONLY, createNode, kubetrust, ok, program, run, startControlPlane, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";

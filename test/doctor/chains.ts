@@ -3,10 +3,10 @@ import { sign } from "node:crypto";
 import { AsnConvert, OctetString } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
 import fc from "fast-check";
-import { DAY, later } from "../../src/input/duration.ts";
-import { Certificate } from "../../src/x509/certificate.ts";
-import { authorityIdentity, encodeExtension, leafIdentity } from "../../src/x509/identity.ts";
-import { signCertificate } from "../../src/x509/issue.ts";
+import { DAY, later } from "../../src/core/base/duration.ts";
+import { Certificate } from "../../src/core/x509/certificate.ts";
+import { authorityIdentity, encodeExtension, leafIdentity } from "../../src/core/x509/identity.ts";
+import { signCertificate } from "../../src/core/x509/issue.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 
 const NAME = "api.corp.example";

@@ -4,10 +4,10 @@ import { once } from "node:events";
 import { createServer } from "node:https";
 import type { AddressInfo } from "node:net";
 import { parse } from "yaml";
-import { formatKubeconfig } from "../../src/kubeconfig/write.ts";
-import type { Finding } from "../../src/trust/findings.ts";
-import { formatCertificates, parseCertificates } from "../../src/x509/certificate.ts";
-import { formatPrivateKey, parsePrivateKey } from "../../src/x509/key.ts";
+import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
+import type { Finding } from "../../src/core/trust/findings.ts";
+import { formatCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
+import { formatPrivateKey, parsePrivateKey } from "../../src/core/x509/key.ts";
 import type { LabNode, Result } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 

@@ -3,8 +3,8 @@
 // docs/guides/hosted-control-plane.md, with a real API server, HAProxy and kubelet.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { formatCertificates, parseCertificates } from "../../src/x509/certificate.ts";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import {
   addHost,
   bootstrapKubelet,

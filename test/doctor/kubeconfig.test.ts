@@ -4,9 +4,9 @@ import assert from "node:assert/strict";
 import { rmSync } from "node:fs";
 import { test } from "node:test";
 import { parse } from "yaml";
-import { HOUR } from "../../src/input/duration.ts";
-import { formatCertificates, parseCertificates } from "../../src/x509/certificate.ts";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { HOUR } from "../../src/core/base/duration.ts";
+import { formatCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { createNode, createWorker, LabNode, ok } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import {

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { renameSync, rmSync } from "node:fs";
 import { test } from "node:test";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { API_ONLY, createNode, ok, startControlPlane, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import { doctor, editFile, PKI, readPair, serve, writePair } from "./fixtures.ts";

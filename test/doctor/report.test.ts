@@ -7,7 +7,7 @@ import { join, resolve } from "node:path";
 import { after, test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { chromium } from "playwright-core";
-import { DAY, later } from "../../src/input/duration.ts";
+import { DAY, later } from "../../src/core/base/duration.ts";
 import { createNode, type LabNode, program, repository, scratch } from "../harness/lab.ts";
 import { makeCredential } from "../harness/pki.ts";
 import { addNamedCertificate, corporate, doctor, editFile, NAME, PKI, readPair, writePair } from "./fixtures.ts";

@@ -1,7 +1,7 @@
 // The chart, installed by real Helm, and its controller, run as a process with the chart's arguments and rights.
 import { join } from "node:path";
-import { connect } from "../../src/cluster/connect.ts";
-import { resource } from "../../src/cluster/resources.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { resource } from "../../src/system/kube/resources.ts";
 import { program, repository } from "./context.ts";
 import type { LabNode } from "./node.ts";
 import { ok, run, spawnKubetrust } from "./process.ts";

@@ -1,9 +1,9 @@
 // Certificates made in memory, for tests that need no real tree.
 import { generateKeyPairSync } from "node:crypto";
-import { later, YEAR } from "../../src/input/duration.ts";
-import { authorityIdentity, leafIdentity } from "../../src/x509/identity.ts";
-import { signCertificate } from "../../src/x509/issue.ts";
-import { parseSan } from "../../src/x509/names.ts";
+import { later, YEAR } from "../../src/core/base/duration.ts";
+import { authorityIdentity, leafIdentity } from "../../src/core/x509/identity.ts";
+import { signCertificate } from "../../src/core/x509/issue.ts";
+import { parseSan } from "../../src/core/x509/names.ts";
 
 export const newKey = () => generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
 

@@ -1,5 +1,5 @@
 // API objects that point at a Service. `client` is a clientConfig.
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 
 const ADMISSION = "admissionregistration.k8s.io/v1";
 

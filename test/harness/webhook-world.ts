@@ -1,9 +1,10 @@
 // A webhook's objects in memory, for tests of the planner.
-import { immediate, isStore, planWebhook, secretAfter, slotOf } from "../../src/trust/webhook-plan.ts";
-import { certificatesIn, readServingSecret } from "../../src/trust/webhook-secrets.ts";
-import { webhookSettings } from "../../src/trust/webhook-settings.ts";
-import { targetsOf } from "../../src/trust/webhook-targets.ts";
-import { verifyChain } from "../../src/x509/verify.ts";
+
+import { verifyChain } from "../../src/core/x509/verify.ts";
+import { immediate, isStore, planWebhook, secretAfter, slotOf } from "../../src/features/webhook/plan/plan.ts";
+import { certificatesIn, readServingSecret } from "../../src/features/webhook/plan/secrets.ts";
+import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
+import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
 import { configuration } from "./webhook-objects.ts";
 
 export const service = { namespace: "ns", name: "hook" };

@@ -5,7 +5,7 @@ import { X509Certificate } from "node:crypto";
 import * as fs from "node:fs";
 import { before, test } from "node:test";
 import { parse, stringify } from "yaml";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { createNode, createWorker, kubetrust, LabNode, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
 import * as tree from "./tree.ts";

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { type AddressInfo, connect, createServer } from "node:net";
 import { test } from "node:test";
-import { refuseNewConnections } from "../../src/node/firewall.ts";
+import { refuseNewConnections } from "../../src/system/host/firewall.ts";
 import { LabNode, ok, run, until } from "../harness/lab.ts";
 import { BRIDGE_ADDRESS } from "../harness/network.ts";
 

@@ -3,8 +3,8 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { before, test } from "node:test";
-import { changeNode } from "../../src/node/apply.ts";
-import { NodeFiles } from "../../src/node/files.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { changeNode } from "../../src/system/node/apply.ts";
 import { createNode, ok, until } from "../harness/lab.ts";
 import { assertWhole, certificateOf, editConf, json, PKI, redate, withFault } from "./tree.ts";
 

@@ -3,10 +3,10 @@ import assert from "node:assert/strict";
 import { createPrivateKey, X509Certificate } from "node:crypto";
 import { join } from "node:path";
 import { parse, stringify } from "yaml";
-import { parseCertificates } from "../../src/x509/certificate.ts";
-import { detailsOf } from "../../src/x509/details.ts";
-import { identityOf } from "../../src/x509/identity.ts";
-import { signCertificate } from "../../src/x509/issue.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { detailsOf } from "../../src/core/x509/details.ts";
+import { identityOf } from "../../src/core/x509/identity.ts";
+import { signCertificate } from "../../src/core/x509/issue.ts";
 import { type LabNode, ok, repository } from "../harness/lab.ts";
 
 export const PKI = "/etc/kubernetes/pki";

@@ -2,7 +2,7 @@
 // Workers' batches, one case at a time, in a simulated cluster. Its oracle checks their size and the Services.
 import assert from "node:assert/strict";
 import { afterEach, test } from "node:test";
-import { MINUTE } from "../../src/input/duration.ts";
+import { MINUTE } from "../../src/core/base/duration.ts";
 import { SimulatedCluster } from "./simulation/cluster.ts";
 import { forge } from "./simulation/scenario.ts";
 import { Workloads } from "./simulation/workloads.ts";

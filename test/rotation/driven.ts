@@ -1,8 +1,8 @@
 // A cluster with the chart, its controller and agents, as the suites of CARotation look at it.
 import { cpSync } from "node:fs";
-import { ApiClient } from "../../src/cluster/client.ts";
-import { connect } from "../../src/cluster/connect.ts";
-import { CA_ROTATIONS } from "../../src/cluster/rotation/resources.ts";
+import { CA_ROTATIONS } from "../../src/features/rotation/cluster/resources.ts";
+import { ApiClient } from "../../src/system/kube/client.ts";
+import { connect } from "../../src/system/kube/connect.ts";
 import { logged, startAgent } from "../agent/running.ts";
 import { API_ONLY, type Cluster, LabNode, type Process, startCluster, until } from "../harness/lab.ts";
 import { progress } from "../harness/progress.ts";

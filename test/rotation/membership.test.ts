@@ -4,12 +4,12 @@
 import assert from "node:assert/strict";
 import { afterEach, test } from "node:test";
 import { UnsecuredJWT } from "jose";
-import { holdBefore } from "../../src/cluster/rotation/holds.ts";
-import { reportStage } from "../../src/cluster/rotation/peers.ts";
-import { digestOf, sealKeys, signOffer } from "../../src/cluster/rotation/sealing.ts";
-import { formatTime, HOUR, later, MINUTE, YEAR } from "../../src/input/duration.ts";
-import { newRotation } from "../../src/node/rotation/start.ts";
-import { find } from "../../src/trust/model.ts";
+import { formatTime, HOUR, later, MINUTE, YEAR } from "../../src/core/base/duration.ts";
+import { find } from "../../src/core/trust/model.ts";
+import { reportStage } from "../../src/features/rotation/cluster/peers.ts";
+import { digestOf, sealKeys, signOffer } from "../../src/features/rotation/cluster/sealing.ts";
+import { holdBefore } from "../../src/features/rotation/holds.ts";
+import { newRotation } from "../../src/features/rotation/node/start.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 import { SimulatedCluster } from "./simulation/cluster.ts";
 import { FIRST_KEYS } from "./simulation/nodes.ts";

@@ -2,10 +2,10 @@
 // takes: 10s
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { CONFIG_MAPS } from "../../src/cluster/resources.ts";
-import { withApi } from "../../src/cluster/rotation/api.ts";
-import { discoverNode } from "../../src/node/discover.ts";
-import { NodeFiles } from "../../src/node/files.ts";
+import { withApi } from "../../src/features/rotation/cluster/api.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { CONFIG_MAPS } from "../../src/system/kube/resources.ts";
+import { discoverNode } from "../../src/system/layouts/discover.ts";
 import { API_ONLY, createNode, ok, startControlPlane } from "../harness/lab.ts";
 
 test("a rotating node tries again when a right that it needs arrives late", async (t) => {

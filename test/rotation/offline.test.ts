@@ -3,10 +3,10 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { before, test } from "node:test";
-import { runRotation } from "../../src/cluster/rotation/run.ts";
-import { NodeFiles } from "../../src/node/files.ts";
-import { readRotation } from "../../src/node/rotation/state.ts";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { readRotation } from "../../src/features/rotation/node/state.ts";
+import { runRotation } from "../../src/features/rotation/run.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
 import { createNode, createWorker, LabNode, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import * as tree from "../node/tree.ts";

@@ -4,7 +4,7 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { formatPrivateKey } from "../../src/x509/key.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { createNode, createWorker, ok, scratch, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import { certificateOf, certificatesIn, DAY, json, PKI, timeLeft, trustedBy, withFault } from "../node/tree.ts";

@@ -5,14 +5,14 @@ import crypto from "node:crypto";
 import fs from "node:fs";
 import { syncBuiltinESMExports } from "node:module";
 import { PassThrough } from "node:stream";
-import { buildProgram } from "../../src/cli/program.ts";
-import { dutiesOf } from "../../src/daemon/agent/duties.ts";
-import { runDuties } from "../../src/daemon/agent/loop.ts";
-import { AgentMetrics } from "../../src/daemon/agent/metrics.ts";
-import { WatchedNode } from "../../src/daemon/agent/watched-node.ts";
-import { createLog } from "../../src/daemon/log.ts";
-import { KubetrustError } from "../../src/input/errors.ts";
-import { NodeFiles } from "../../src/node/files.ts";
+import { KubetrustError } from "../../src/core/base/errors.ts";
+import { dutiesOf } from "../../src/programs/agent/duties.ts";
+import { buildProgram } from "../../src/programs/cli/program.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { runDuties } from "../../src/system/runtime/agent/loop.ts";
+import { AgentMetrics } from "../../src/system/runtime/agent/metrics.ts";
+import { WatchedNode } from "../../src/system/runtime/agent/watched-node.ts";
+import { createLog } from "../../src/system/runtime/log.ts";
 import { remembered } from "./view.ts";
 
 export interface Result {

@@ -4,7 +4,7 @@ import { once } from "node:events";
 import { openSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { shellQuote } from "../../../src/input/text.ts";
+import { shellQuote } from "../../../src/core/base/text.ts";
 import { cache, logFile, scratch } from "../context.ts";
 import { plugInTap } from "../network.ts";
 import { ok, type Process, type Result, type RunOptions, run, spawn } from "../process.ts";

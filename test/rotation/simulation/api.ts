@@ -1,8 +1,9 @@
 // A Kubernetes API in memory, behind the real client: versions, conflicts, the three kinds of patch, and a request log.
-import { ApiClient } from "../../../src/cluster/client.ts";
-import { keyOf } from "../../../src/cluster/informer.ts";
-import { refusal } from "../../../src/cluster/transport.ts";
-import { formatTime } from "../../../src/input/duration.ts";
+
+import { formatTime } from "../../../src/core/base/duration.ts";
+import { ApiClient } from "../../../src/system/kube/client.ts";
+import { keyOf } from "../../../src/system/kube/informer.ts";
+import { refusal } from "../../../src/system/kube/transport.ts";
 
 export interface Call {
   /** Who sent it. */

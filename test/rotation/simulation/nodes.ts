@@ -2,14 +2,14 @@
 import assert from "node:assert/strict";
 import { createPublicKey } from "node:crypto";
 import { fileURLToPath } from "node:url";
-import { followEnd, followStage } from "../../../src/cluster/rotation/copies.ts";
-import { formatTime, YEAR } from "../../../src/input/duration.ts";
-import { NodeFiles } from "../../../src/node/files.ts";
-import { allOf, find, graphOf, withMaterials } from "../../../src/trust/model.ts";
-import { afterSteps } from "../../../src/trust/plan.ts";
-import { reissue } from "../../../src/trust/reissue.ts";
-import { isLast, mayFollow, STANCES } from "../../../src/trust/rotation/model.ts";
-import { planStage } from "../../../src/trust/rotation/stage.ts";
+import { formatTime, YEAR } from "../../../src/core/base/duration.ts";
+import { reissue } from "../../../src/core/issuance/reissue.ts";
+import { allOf, find, graphOf, withMaterials } from "../../../src/core/trust/model.ts";
+import { afterSteps } from "../../../src/core/trust/plan.ts";
+import { followEnd, followStage } from "../../../src/features/rotation/cluster/copies.ts";
+import { isLast, mayFollow, STANCES } from "../../../src/features/rotation/plan/model.ts";
+import { planStage } from "../../../src/features/rotation/plan/stage.ts";
+import { NodeFiles } from "../../../src/system/host/files.ts";
 import { makeAuthority, makeCredential, newKey } from "../../harness/pki.ts";
 
 /** Each CA of a control-plane node, and the certificate that stands for all that it signs there. */

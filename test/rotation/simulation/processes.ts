@@ -1,10 +1,10 @@
 // The agents and the controller of a simulated cluster: the product's own code, run one step at a time.
 import { Registry } from "prom-client";
-import { CA_ROTATIONS } from "../../../src/cluster/rotation/resources.ts";
-import { follower } from "../../../src/daemon/agent/rotation/participant.ts";
-import { caRotations } from "../../../src/daemon/controller/ca-rotation.ts";
-import { EventRecorder } from "../../../src/daemon/controller/events.ts";
-import { MINUTE, SECOND } from "../../../src/input/duration.ts";
+import { MINUTE, SECOND } from "../../../src/core/base/duration.ts";
+import { follower } from "../../../src/features/rotation/agent/participant.ts";
+import { CA_ROTATIONS } from "../../../src/features/rotation/cluster/resources.ts";
+import { caRotations } from "../../../src/features/rotation/controller/reconciler.ts";
+import { EventRecorder } from "../../../src/system/runtime/controller/events.ts";
 import { LaggingInformer } from "./api.ts";
 import type { SimulatedCluster } from "./cluster.ts";
 import type { SimulatedNode } from "./nodes.ts";

@@ -1,9 +1,9 @@
 // One random life of a CARotation: what happens to the cluster meanwhile, and an operator who does what the status says.
 import assert from "node:assert/strict";
-import { activeRotation } from "../../../src/cluster/rotation/resources.ts";
-import { encodeProgress, newKeyIdOf } from "../../../src/cluster/rotation/signed-progress.ts";
-import { formatTime, MINUTE } from "../../../src/input/duration.ts";
-import { PHASES } from "../../../src/trust/rotation/model.ts";
+import { formatTime, MINUTE } from "../../../src/core/base/duration.ts";
+import { activeRotation } from "../../../src/features/rotation/cluster/resources.ts";
+import { encodeProgress, newKeyIdOf } from "../../../src/features/rotation/cluster/signed-progress.ts";
+import { PHASES } from "../../../src/features/rotation/plan/model.ts";
 import { newKey } from "../../harness/pki.ts";
 import { CONTROL_PLANE, SimulatedCluster } from "./cluster.ts";
 import { Workloads } from "./workloads.ts";

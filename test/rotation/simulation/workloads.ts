@@ -1,6 +1,6 @@
 // A pod with a readiness probe on each worker, the Services over them, and the oracle's rule for kubelet restarts.
 import assert from "node:assert/strict";
-import { formatTime, HOUR, later, SECOND } from "../../../src/input/duration.ts";
+import { formatTime, HOUR, later, SECOND } from "../../../src/core/base/duration.ts";
 import type { SimulatedCluster } from "./cluster.ts";
 import type { SimulatedNode } from "./nodes.ts";
 

@@ -1,0 +1,69 @@
+// Which certificates and CAs a change puts in place, and when they end.
+import { shellQuote } from "../base/text.ts";
+import { distinct, missingFrom } from "../trust/bundle.ts";
+import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
+import type { Certificate } from "../x509/certificate.ts";
+import type { Ending } from "./clock.ts";
+import { authorityEnd, effectiveEnd } from "./lifetime.ts";
+
+export interface Installed extends Ending {
+  readonly kind: "certificate" | "ca";
+  readonly subject: string;
+}
+
+/** The certificates that `after` has in a place where `before` had none or another. */
+export function installedBetween(before: TrustGraph, after: TrustGraph): Installed[] {
+  const authorities = [
+    ...allOf(after, "authority").flatMap(({ name, certificate }) =>
+      find(before, "authority", name)?.certificate.equals(certificate) ? [] : certificate,
+    ),
+    ...allOf(after, "bundle").flatMap(({ name, certificates }) =>
+      missingFrom(find(before, "bundle", name)?.certificates ?? [], certificates),
+    ),
+  ];
+  const credentials = allOf(after, "credential").filter(
+    ({ name, certificate }) => !find(before, "credential", name)?.certificate.equals(certificate),
+  );
+  return [
+    ...distinct(authorities).map((certificate) => installedCa(certificate, after)),
+    ...credentials.map((credential) => installedCredential(credential, after)),
+  ];
+}
+
+/** A CA goes by its name in `graph` if it has one there, and otherwise by its subject. */
+export function installedCa(certificate: Certificate, graph?: TrustGraph): Installed {
+  const { subject } = certificate;
+  const own = graph && allOf(graph, "authority").find((each) => each.certificate.equals(certificate));
+  if (own) {
+    const fix = `give the CA a later end with: kubetrust rotate-ca ${own.name} --extend`;
+    return { kind: "ca", name: own.name, subject, end: authorityEnd(own), fix };
+  }
+  const fix = "get its successor from whoever runs that CA, and add it in time";
+  return { kind: "ca", name: `the CA "${subject}"`, subject, end: certificate.notAfter, fix };
+}
+
+/** A certificate that is handed out, and that no graph keeps renewed. `chain` holds the CAs above it. */
+export function installedLeaf(name: string, certificate: Certificate, chain: readonly Certificate[]): Installed {
+  const fix = "nothing renews it, so replace it before then";
+  return { kind: "certificate", name, subject: certificate.subject, end: authorityEnd({ certificate, chain }), fix };
+}
+
+function installedCredential(credential: Credential, graph: TrustGraph): Installed {
+  const { name, certificate } = credential;
+  const end = effectiveEnd(graph, credential);
+  return { kind: "certificate", name, subject: certificate.subject, end, fix: renewalFix(credential, graph, end) };
+}
+
+function renewalFix(credential: Credential, graph: TrustGraph, end: Date): string {
+  const { name, renewer, certificate } = find(graph, "credential", credential.copyOf) ?? credential;
+  const authority = find(graph, "authority", credential.authority);
+  if (renewer === "kubelet") return "the kubelet renews it, for as long as it can reach the API server";
+  if (renewer === "nobody") return `get one from the cluster CA with: kubetrust renew ${shellQuote(name)}`;
+  if (renewer === "external") {
+    const cause = end < certificate.notAfter ? "a CA in its chain ends first; " : "";
+    return `${cause}ask its CA for another in time, with: kubetrust csr`;
+  }
+  return authority && end >= authorityEnd(authority)
+    ? `give its CA a later end with: kubetrust rotate-ca ${authority.name} --extend`
+    : "run kubetrust renew before then, or renew unattended: see kubetrust schedule --help";
+}

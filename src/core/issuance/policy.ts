@@ -1,0 +1,122 @@
+// What unattended renewal aims for: how long each certificate lives, and when it is replaced.
+
+import { endsWithAuthority, type RenewalRequest } from "../../features/renewal/plan/renewal.ts";
+import { earliest, formatDuration, HOUR, later, MINUTE, SECOND } from "../base/duration.ts";
+import { InputError } from "../base/errors.ts";
+import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
+import type { Notice } from "../trust/plan.ts";
+import { credentialDueAt, issuedAt, reloadDelay, shortestSafeLifetime } from "./lifetime.ts";
+
+export interface Policy {
+  readonly validity: number;
+  /** Exceptions to `validity`, by the credential's name. */
+  readonly lifetimes?: Readonly<Record<string, number>> | undefined;
+  /** Renew at this age, if that comes before a certificate is due. */
+  readonly every?: number | undefined;
+  readonly keepKey?: boolean | undefined;
+}
+
+export const OVERLONG = "it lasts longer than its lifetime here";
+
+/** Refuses an interval that leaves no time to renew and restart before a certificate ends. */
+export function requireWorkable({ validity, lifetimes = {}, every }: Policy): void {
+  if (every === undefined) return;
+  if (every < SECOND) throw new InputError("--every must be at least 1s");
+  for (const [name, lifetime] of [["certificates", validity] as const, ...Object.entries(lifetimes)]) {
+    if (lifetime - every >= Math.min(MINUTE, lifetime / 3)) continue;
+    const [interval, life] = [formatDuration(every), formatDuration(lifetime)];
+    throw new InputError(`renewing every ${interval} would let ${name} lapse: the lifetime is ${life}`, {
+      fix: `renew every ${formatDuration(lifetime / 3)}, or give a lifetime of ${formatDuration(3 * every)}`,
+    });
+  }
+}
+
+export function shortestLifetime({ validity, lifetimes = {} }: Policy): number {
+  return Math.min(validity, ...Object.values(lifetimes));
+}
+
+function askedLifetime(policy: Policy, { name }: Credential): number {
+  return policy.lifetimes?.[name] ?? policy.validity;
+}
+
+/** The lifetime that was asked for, or more if a consumer could not reload the certificate in time. */
+function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
+  return Math.max(askedLifetime(policy, credential), shortestSafeLifetime(reloadDelay(graph, credential.name)));
+}
+
+/** The credentials that a policy keeps renewed. */
+export function governed(graph: TrustGraph): Credential[] {
+  return allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "kubetrust" && !copyOf);
+}
+
+/** A certificate that was given a longer lifetime than the others is meant to change less often, too. */
+function intervalOf(policy: Policy, credential: Credential): number | undefined {
+  return askedLifetime(policy, credential) > policy.validity ? undefined : policy.every;
+}
+
+/** Counted from the certificate's own dates, so that it holds across restarts and suspensions without any state. */
+function intervalEnd(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
+  const { certificate, authority } = credential;
+  const every = intervalOf(policy, credential);
+  return every === undefined
+    ? undefined
+    : later(issuedAt(certificate, find(graph, "authority", authority)?.certificate), every);
+}
+
+/** When a governed credential is next replaced. Never, if only a later end of its CA would help. */
+export function renewalTime(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
+  const [first, ...others] = [
+    endsWithAuthority(graph, credential) ? [] : credentialDueAt(graph, credential),
+    intervalEnd(graph, policy, credential) ?? [],
+  ].flat();
+  return first && earliest(first, ...others);
+}
+
+/** `shorten` also replaces what outlasts its lifetime, as after `kubeadm certs renew` or a clock set back. */
+export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten: boolean): RenewalRequest {
+  const { keepKey = false } = policy;
+  const etcd = graph.consumers.find(({ name }) => name === "etcd")?.reloads;
+  return {
+    now,
+    ifDue: true,
+    validity: (credential) => lifetimeOf(graph, policy, credential),
+    // These are reread for each connection, which would fail between the two renames of a key and its certificate.
+    keepKey: ({ name }) => keepKey || name === "apiserver-etcd-client" || (etcd?.has(name) ?? false),
+    alsoDue(credential): string | undefined {
+      const end = intervalEnd(graph, policy, credential);
+      if (end && now >= end) return "its interval has passed";
+      const lifetime = lifetimeOf(graph, policy, credential);
+      const limit = later(now, lifetime + Math.min(lifetime / 10, HOUR));
+      return shorten && credential.certificate.notAfter > limit ? OVERLONG : undefined;
+    },
+  };
+}
+
+/** Where a node will not get exactly what the policy asks for. */
+export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
+  const { every = 0 } = policy;
+  const credentials = governed(graph);
+  const raised = credentials.flatMap((credential): Notice[] => {
+    const [asked, given] = [askedLifetime(policy, credential), lifetimeOf(graph, policy, credential)];
+    const [delay, name] = [formatDuration(reloadDelay(graph, credential.name)), credential.name];
+    const change = `it gets ${formatDuration(given)} instead of ${formatDuration(asked)}`;
+    return given > asked ? [{ message: `${name} is reread only every ${delay}, so ${change}` }] : [];
+  });
+  const early = credentials.filter((each) => 3 * (intervalOf(policy, each) ?? 0) > 2 * lifetimeOf(graph, policy, each));
+  const external = allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "external" && !copyOf);
+  const unused = Object.keys(policy.lifetimes ?? {}).flatMap((name): Notice[] => {
+    if (credentials.some((each) => each.name === name)) return [];
+    const renewer = find(graph, "credential", name)?.renewer;
+    const cause = renewer ? "the agent does not renew it when it is due" : "this node has no such certificate";
+    const fix = renewer === "kubelet" ? "set the kubelets' lifetime with --kubelet-validity" : "see kubetrust status";
+    return [{ message: `the lifetime of ${name} does nothing here: ${cause}`, fix }];
+  });
+  const about = (some: readonly Credential[], message: string, fix?: string): Notice[] =>
+    some.length > 0 ? [{ message: `${message}: ${some.map(({ name }) => name).join(", ")}`, fix }] : [];
+  return [
+    ...raised,
+    ...unused,
+    ...about(early, `renewed at two thirds of the lifetime, sooner than every ${formatDuration(every)}`),
+    ...about(external, "not renewed, because no CA with its key on this node signs them", "kubetrust csr"),
+  ];
+}

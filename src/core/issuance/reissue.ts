@@ -1,0 +1,72 @@
+// One credential's next certificate, and what must follow it. Renewal and rotation share this.
+import type { KeyObject } from "node:crypto";
+import { distinct, issuersOf } from "../trust/bundle.ts";
+import { type Authority, type Credential, locationsOf, type TrustGraph } from "../trust/model.ts";
+import type { Certificate } from "../x509/certificate.ts";
+import { detailsOf } from "../x509/details.ts";
+import { identityOf, withSans } from "../x509/identity.ts";
+import { generateKey, type KeyType, successorType } from "../x509/key.ts";
+import { issue } from "./issuing.ts";
+import type { SanChanges } from "./selection.ts";
+
+export interface KeyChoice {
+  readonly keepKey?: boolean | undefined;
+  readonly keyType?: KeyType | undefined;
+}
+
+/** The credential's key, unless that is missing or another certificate's. */
+export function usableKey({ certificate, key }: Credential): KeyObject | undefined {
+  return key && certificate.matchesKey(key) ? key : undefined;
+}
+
+/** The other material that reads this credential's key file, and would break if that changed. */
+export function keySharer(graph: TrustGraph, credential: Credential): string | undefined {
+  const { name, keyLocation } = credential;
+  const sharer = [...graph.materials.values()].find(
+    (other) =>
+      other.name !== name &&
+      other.kind !== "bundle" &&
+      locationsOf(other).some(({ path, entry }) => path === keyLocation.path && entry === keyLocation.entry),
+  );
+  return sharer?.name;
+}
+
+export async function nextKey(graph: TrustGraph, credential: Credential, choice: KeyChoice): Promise<KeyObject> {
+  const kept = choice.keepKey || keySharer(graph, credential) ? usableKey(credential) : undefined;
+  return kept ?? generateKey(choice.keyType ?? successorType(credential.certificate.publicKey));
+}
+
+/**
+ * What is sent after a leaf: those of its earlier chain that still vouch for it and, from a server,
+ * the CA's cross-signed certificates. Nothing that has expired.
+ */
+export function chainFor(
+  leaf: Certificate,
+  earlier: readonly Certificate[],
+  authority: Pick<Authority, "crossSigned">,
+  now: Date,
+): Certificate[] {
+  const serves = detailsOf(leaf).usages.includes("server");
+  const chain = distinct([...(serves ? (authority.crossSigned ?? []) : []), ...issuersOf(leaf, earlier)]);
+  return chain.filter(({ notAfter }) => notAfter > now);
+}
+
+export interface Reissue extends SanChanges {
+  readonly key: KeyObject;
+  readonly validity: number;
+  readonly now: Date;
+}
+
+/** The same identity under `authority`, for a new lifetime. */
+export function reissue(credential: Credential, authority: Authority, order: Reissue): Credential {
+  const { key, validity, now, addSans = [], removeSans = [] } = order;
+  const identity = withSans(identityOf(credential.certificate), addSans, removeSans);
+  const certificate = issue({ identity, key, validity, now }, authority);
+  return { ...credential, certificate, key, chain: chainFor(certificate, credential.chain, authority, now) };
+}
+
+/** A copy with its source's content. One that embeds what the kubelet rotates is pointed at that file instead. */
+export function following(copy: Credential, source: Credential): Credential {
+  const { certificate, chain, key, location, keyLocation } = source;
+  return { ...copy, certificate, chain, key, ...(source.renewer === "kubelet" && { location, keyLocation }) };
+}

@@ -1,0 +1,204 @@
+import { formatDuration, later } from "../base/duration.ts";
+import { KubetrustError } from "../base/errors.ts";
+import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
+import { describeLink, type Link, locationsOf, type Material, type TrustGraph, withMaterials } from "./model.ts";
+
+/** A whole file's new content. */
+export interface FileWrite {
+  readonly path: string;
+  /** Undefined removes the file. */
+  readonly content: Buffer | string | undefined;
+  /** For a file that does not exist yet; 0600 by default. One that exists keeps its mode. */
+  readonly mode?: number | undefined;
+  /** Files of one group, such as a key and its certificate, are only ever kept or put back together. */
+  readonly group?: string | undefined;
+}
+
+/** A program's flags by name, without the dashes. Null removes one. */
+export type FlagChanges = Readonly<Record<string, string | null>>;
+
+export type Step = { readonly reason: string } & (
+  | {
+      readonly action: "write";
+      readonly materials: readonly Material[];
+      /** Files that are written as given: those that hold no material, or whose exact bytes matter. */
+      readonly files?: readonly FileWrite[];
+    }
+  | {
+      readonly action: "restart";
+      readonly consumer: string;
+      /** For its manifest. A change there is a restart, so they are written by the restart and not before it. */
+      readonly flags?: FlagChanges | undefined;
+      /** Only the flags are set, and nothing is waited for, since a later step restarts this consumer anyway. */
+      readonly isInterim?: boolean | undefined;
+    }
+  | { readonly action: "wait"; readonly duration: number }
+);
+
+export type Restart = Extract<Step, { action: "restart" }>;
+
+export interface Plan {
+  readonly steps: readonly Step[];
+  /** The breaks that are the plan's declared purpose, such as retiring a CA or removing a name. */
+  readonly intends?: (link: Link, fault: LinkFault) => boolean;
+}
+
+/** Something that the user should know about a plan. */
+export interface Notice {
+  readonly message: string;
+  readonly fix?: string | undefined;
+}
+
+export interface Break {
+  readonly step: Step;
+  readonly link: Link;
+  readonly fault: LinkFault;
+}
+
+/** One line for a step. It names materials and never shows their content. */
+export function describeStep(step: Step): string {
+  if (step.action === "write") {
+    const held = new Set(step.materials.flatMap((each) => locationsOf(each).map(({ path }) => path)));
+    const others = (step.files ?? []).map(({ path }) => path).filter((path) => !held.has(path));
+    return `write ${[...step.materials.map(({ name }) => name), ...others].join(", ")}: ${step.reason}`;
+  }
+  if (step.action === "wait") return `wait ${formatDuration(step.duration)}: ${step.reason}`;
+  const flags = Object.entries(step.flags ?? {}).map(([name, value]) =>
+    value === null ? ` without --${name}` : ` with --${name}=${value}`,
+  );
+  return `${step.isInterim ? "configure" : "restart"} ${step.consumer}${flags.join(",")}: ${step.reason}`;
+}
+
+/** The files that a step writes. */
+export function writtenPaths(step: Step): string[] {
+  if (step.action !== "write") return [];
+  return [...step.materials.flatMap(locationsOf), ...(step.files ?? [])].map(({ path }) => path);
+}
+
+/** The graph once all the writes of `steps` are made. */
+export function afterSteps<G extends TrustGraph>(graph: G, steps: readonly Step[]): G {
+  return withMaterials(
+    graph,
+    steps.flatMap((step) => (step.action === "write" ? step.materials : [])),
+  );
+}
+
+/** A restart for each consumer that can't reload one of `materials`, in the graph's order of consumers. */
+export function restartsFor(graph: TrustGraph, materials: readonly string[]): Restart[] {
+  const changed = new Set(materials);
+  return graph.consumers.flatMap(({ name, reloads }): Restart[] => {
+    const stuck = [...reloads].filter(([material, reload]) => reload === "restart" && changed.has(material));
+    if (stuck.length === 0) return [];
+    return [
+      { action: "restart", consumer: name, reason: `it does not reload ${stuck.map(([each]) => each).join(", ")}` },
+    ];
+  });
+}
+
+/** One write of `materials`, then the restarts that it calls for. No step if there is nothing to write. */
+export function writeAndRestart(graph: TrustGraph, materials: readonly Material[], reason: string): Step[] {
+  if (materials.length === 0) return [];
+  const names = materials.map(({ name }) => name);
+  return [{ action: "write", materials, reason }, ...restartsFor(graph, names)];
+}
+
+/** A wait until the consumers that reload `materials` by themselves have all done so, if there are any. */
+export function waitFor(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
+  const restarted = new Set(restarts.map(({ consumer }) => consumer));
+  const lasting = new Set(graph.consumers.map(({ name }) => name).filter((name) => !restarted.has(name)));
+  const linksOf = indexBy(graph.links, (link) => [link.credential]);
+  const changed = new Set(
+    materials.filter((name) => linksOf.get(name)?.some((link) => !link.rereads || lasting.has(link.verifier)) ?? true),
+  );
+  let slowest: Step & { action: "wait" } = { action: "wait", duration: 0, reason: "" };
+  for (const { name, reloads } of graph.consumers.filter((consumer) => lasting.has(consumer.name))) {
+    for (const [material, duration] of reloads) {
+      if (duration === "restart" || duration <= slowest.duration || !changed.has(material)) continue;
+      slowest = { action: "wait", duration, reason: `${name} reloads ${material} by itself` };
+    }
+  }
+  return slowest.duration > 0 ? [slowest] : [];
+}
+
+/** Old content that a consumer may still hold, until the given time since the plan's start. */
+interface Held {
+  readonly material: Material;
+  readonly until: number;
+  /** The index of the step that replaced it. */
+  readonly replacedAt: number;
+}
+
+/**
+ * Applies a plan to a copy of the graph, and returns each link that worked before and can fail on the way.
+ * A link must hold for every mix of old and new content that its two ends may have in memory.
+ */
+export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
+  const linksOf = indexBy(graph.links, (link) => [link.credential, link.bundle]);
+  const readersOf = indexBy(graph.consumers, (consumer) => consumer.reloads.keys());
+  const stored = new Map(graph.materials);
+  const held = new Map<string, Held[]>();
+  const breaks = new Map<Link, Break>();
+  const restartedAt = new Map<string, number>();
+  let elapsed = 0;
+
+  const versions = (consumer: string, name: string, since = -1): (Material | undefined)[] => [
+    stored.get(name),
+    ...(held.get(consumer) ?? [])
+      .filter((old) => old.material.name === name && old.until > elapsed && old.replacedAt > since)
+      .map((old) => old.material),
+  ];
+  const firstFault = (link: Link): LinkFault | undefined =>
+    versions(link.presenter, link.credential, link.rereads ? restartedAt.get(link.verifier) : undefined)
+      .flatMap((shown) =>
+        versions(link.verifier, link.bundle).flatMap((trusted) =>
+          faultsBetween(link, shown, trusted, later(now, elapsed)),
+        ),
+      )
+      .find((fault) => !plan.intends?.(link, fault));
+
+  for (const [index, step] of plan.steps.entries()) {
+    if (step.action === "wait") elapsed += step.duration;
+    if (step.action === "restart" && !step.isInterim) {
+      held.delete(step.consumer);
+      restartedAt.set(step.consumer, index);
+    }
+    if (step.action !== "write") continue;
+    for (const material of step.materials) {
+      const old = stored.get(material.name);
+      stored.set(material.name, material);
+      for (const { name, reloads } of old ? (readersOf.get(material.name) ?? []) : []) {
+        const reload = reloads.get(material.name) ?? 0;
+        const until = reload === "restart" ? Infinity : elapsed + reload;
+        if (old) held.set(name, [...(held.get(name) ?? []), { material: old, until, replacedAt: index }]);
+      }
+    }
+    for (const link of new Set(step.materials.flatMap(({ name }) => linksOf.get(name) ?? []))) {
+      const fault = breaks.has(link) ? undefined : firstFault(link);
+      if (fault && linkFaults(graph, link, now).length === 0) breaks.set(link, { step, link, fault });
+    }
+  }
+  return [...breaks.values()];
+}
+
+/** Refuses a plan that would break a working link. */
+export function requireSafe(graph: TrustGraph, plan: Plan, now: Date): void {
+  const [first, ...others] = brokenLinks(graph, plan, now);
+  if (!first) return;
+  const more = others.length > 0 ? ` (and ${others.length} more)` : "";
+  throw new KubetrustError(
+    `refusing a change that would break a working link${more}: ${describeLink(first.link)}, but ${first.fault.message}`,
+    { fix: `nothing was changed; the step at fault is "${describeStep(first.step)}"` },
+  );
+}
+
+function indexBy<T>(items: readonly T[], keysOf: (item: T) => Iterable<string>): Map<string, T[]> {
+  const index = new Map<string, T[]>();
+  for (const item of items) {
+    for (const key of keysOf(item)) {
+      const list = index.get(key) ?? [];
+      list.push(item);
+      index.set(key, list);
+    }
+  }
+  return index;
+}

@@ -1,0 +1,133 @@
+import { type KeyObject, X509Certificate } from "node:crypto";
+import { InputError } from "../base/errors.ts";
+import { keyId } from "./key.ts";
+import { canonicalIp, type San } from "./names.ts";
+import { formatPem, parsePem, requireOnlyPem } from "./pem.ts";
+
+/**
+ * A read-only view of one certificate, with the fields that are cheap to read.
+ * Its extensions are in `detailsOf`, which loads the ASN.1 library.
+ */
+export class Certificate {
+  readonly notBefore: Date;
+  readonly notAfter: Date;
+  readonly publicKey: KeyObject;
+  readonly #x509: X509Certificate;
+  #signatures: Map<string, boolean> | undefined;
+  #fingerprint: string | undefined;
+  #keyId: string | undefined;
+
+  constructor(der: Uint8Array) {
+    this.#x509 = new X509Certificate(der);
+    // OpenSSL passes over a damaged key until it is asked for.
+    this.publicKey = this.#x509.publicKey;
+    this.notBefore = new Date(this.#x509.validFrom);
+    this.notAfter = new Date(this.#x509.validTo);
+    if (Number.isNaN(this.notBefore.getTime() + this.notAfter.getTime())) throw new RangeError("unreadable validity");
+  }
+
+  get der(): Buffer {
+    return this.#x509.raw;
+  }
+
+  get pem(): string {
+    return formatPem("CERTIFICATE", this.der);
+  }
+
+  /** The SHA-256 of the DER, in hex. */
+  get fingerprint(): string {
+    this.#fingerprint ??= this.#x509.fingerprint256.replaceAll(":", "").toLowerCase();
+    return this.#fingerprint;
+  }
+
+  /** The SHA-256 of the public key, in hex. A CA is identified by this, never by its name. */
+  get keyId(): string {
+    this.#keyId ??= keyId(this.publicKey);
+    return this.#keyId;
+  }
+
+  /** In hex. */
+  get serialNumber(): string {
+    return this.#x509.serialNumber.toLowerCase();
+  }
+
+  /** For display, such as `O=system:nodes, CN=system:node:cp1`. */
+  get subject(): string {
+    return (this.#x509.subject ?? "").replaceAll("\n", ", ");
+  }
+
+  get issuer(): string {
+    return (this.#x509.issuer ?? "").replaceAll("\n", ", ");
+  }
+
+  /** The DNS names and IP addresses among the alternative names. */
+  get sans(): San[] {
+    // Node writes a name as a JSON string, with its commas escaped, wherever plain text would be ambiguous.
+    return (this.#x509.subjectAltName ?? "").split(", ").flatMap((name): San[] => {
+      const [, type, text = ""] = /^(DNS|IP Address):(.*)$/s.exec(name) ?? [];
+      if (type === "DNS") return [{ type: "dns", value: text.startsWith('"') ? JSON.parse(text) : text }];
+      return type ? [{ type: "ip", value: canonicalIp(text) ?? text }] : [];
+    });
+  }
+
+  get isCA(): boolean {
+    return this.#x509.ca;
+  }
+
+  get isSelfSigned(): boolean {
+    return this.isSignedBy(this);
+  }
+
+  /** Whether this names `issuer` and carries its key's signature. `verifyChain` judges whether that is enough. */
+  isSignedBy(issuer: Certificate): boolean {
+    if (this.issuer !== issuer.subject) return false;
+    this.#signatures ??= new Map();
+    const signed = this.#signatures.get(issuer.fingerprint) ?? this.#x509.verify(issuer.publicKey);
+    this.#signatures.set(issuer.fingerprint, signed);
+    return signed;
+  }
+
+  matchesKey(privateKey: KeyObject): boolean {
+    return this.#x509.checkPrivateKey(privateKey);
+  }
+
+  equals(other: Certificate): boolean {
+    return this.fingerprint === other.fingerprint;
+  }
+}
+
+/** At least one certificate. */
+export type Certificates = readonly [Certificate, ...Certificate[]];
+
+/** Every certificate of a PEM file, in order, as Kubernetes reads them. Keys and all else are passed over. */
+export function parseCertificates(input: string | Uint8Array, source: string): Certificates {
+  const blocks = parsePem(input, source);
+  const unread = blocks.find(({ label }) => /^(PKCS7|TRUSTED CERTIFICATE|X509 CERTIFICATE)$/.test(label));
+  if (unread) {
+    throw new InputError(`${source} holds a "${unread.label}" block, which Kubernetes does not read`, {
+      fix: `convert it with: openssl ${unread.label === "PKCS7" ? "pkcs7 -print_certs" : "x509"}`,
+    });
+  }
+  const [first, ...rest] = blocks
+    .filter(({ label }) => label === "CERTIFICATE")
+    .map(({ der }, index) => {
+      try {
+        return new Certificate(der);
+      } catch (cause) {
+        throw new InputError(`${source}: certificate ${index + 1} is damaged`, { cause });
+      }
+    });
+  if (!first) throw new InputError(`${source} holds no certificate, only a "${blocks[0]?.label}" block`);
+  return [first, ...rest];
+}
+
+/** For input whose certificates are to be installed: one in another form than PEM is an error, and is never dropped. */
+export function parseAllCertificates(input: string | Uint8Array, source: string): Certificates {
+  const certificates = parseCertificates(input, source);
+  requireOnlyPem(input, source);
+  return certificates;
+}
+
+export function formatCertificates(certificates: readonly Certificate[]): string {
+  return certificates.map((certificate) => certificate.pem).join("");
+}

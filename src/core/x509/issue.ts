@@ -1,0 +1,122 @@
+import { createHash, type KeyObject, randomBytes, sign } from "node:crypto";
+import { AsnConvert } from "@peculiar/asn1-schema";
+import * as asn from "@peculiar/asn1-x509";
+import { KubetrustError } from "../base/errors.ts";
+import { Certificate } from "./certificate.ts";
+import { element, objectId, sequence, TAGS, tagged, time } from "./der.ts";
+import { type Details, detailsOf } from "./details.ts";
+import type { Identity } from "./identity.ts";
+import { describeKey, publicKeyInfo } from "./key.ts";
+import { formatPem } from "./pem.ts";
+
+export interface CertificateRequest {
+  readonly identity: Identity;
+  /** The holder's key, public or private. */
+  readonly key: KeyObject;
+  readonly notBefore: Date;
+  readonly notAfter: Date;
+  /** Defaults to the hash of the public key. A CA that is reissued with its key must keep the one it had. */
+  readonly subjectKeyId?: ArrayBuffer | undefined;
+}
+
+export interface Signer {
+  /** Left out for a self-signed certificate. */
+  readonly certificate?: Certificate;
+  readonly key: KeyObject;
+}
+
+/** What a CA that was just made gives to its leaves. Decoding it again would cost more than making it did. */
+const signedHere = new WeakMap<Certificate, Pick<Details, "rawSubject" | "subjectKeyId">>();
+
+/** Encodes and signs a certificate, and reads it back. Lifetimes are the caller's business: see `issuance/issuing.ts`. */
+export function signCertificate(
+  request: CertificateRequest,
+  signer: Signer,
+  random: Buffer = randomBytes(20),
+): Certificate {
+  const { identity, key } = request;
+  const issuer = signer.certificate && (signedHere.get(signer.certificate) ?? detailsOf(signer.certificate));
+  const subjectKeyId = request.subjectKeyId ?? keyIdentifier(key);
+  const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.key)) : subjectKeyId;
+  const extensions = [
+    ...holderExtensions(identity, key),
+    extension(asn.id_ce_subjectKeyIdentifier, element(TAGS.octets, subjectKeyId)),
+    extension(asn.id_ce_authorityKeyIdentifier, sequence(element(0x80, authorityKeyId))),
+  ];
+  // With its top bits set to 01, a serial is positive and minimal, and needs no 21st byte.
+  const serial = Buffer.from([((random[0] ?? 0) & 0x3f) | 0x40, ...random.subarray(1, 20)]);
+  const certificate = new Certificate(
+    signed(signer.key, [
+      tagged(0, element(TAGS.integer, Buffer.of(2))),
+      element(TAGS.integer, serial),
+      algorithmOf(signer.key).identifier,
+      issuer?.rawSubject ?? identity.rawSubject,
+      sequence(time(request.notBefore), time(request.notAfter)),
+      identity.rawSubject,
+      publicKeyInfo(key),
+      tagged(3, sequence(...extensions)),
+    ]),
+  );
+  if (!certificate.isSignedBy(signer.certificate ?? certificate)) {
+    throw new KubetrustError(`the new certificate for "${certificate.subject}" does not verify under its issuer`);
+  }
+  signedHere.set(certificate, { rawSubject: identity.rawSubject, subjectKeyId });
+  return certificate;
+}
+
+/** A PKCS#10 request, in PEM, that asks for `identity`. */
+export function signRequest(identity: Identity, key: KeyObject): string {
+  const extensions = sequence(...holderExtensions(identity, key));
+  const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
+  const fields = [
+    element(TAGS.integer, Buffer.of(0)),
+    identity.rawSubject,
+    publicKeyInfo(key),
+    tagged(0, extensionRequest),
+  ];
+  return formatPem("CERTIFICATE REQUEST", signed(key, fields));
+}
+
+function holderExtensions(identity: Identity, key: KeyObject): Buffer[] {
+  const { digitalSignature, keyEncipherment, keyCertSign } = asn.KeyUsageFlags;
+  const usual = digitalSignature | keyEncipherment | (identity.isCA ? keyCertSign : 0);
+  const asked = identity.keyUsage || usual;
+  // Only an RSA key can encipher.
+  const keyUsage = key.asymmetricKeyType === "rsa" ? asked : asked & ~keyEncipherment || digitalSignature;
+  const extensions = [
+    extension(asn.id_ce_keyUsage, AsnConvert.serialize(new asn.KeyUsage(keyUsage)), true),
+    ...identity.extensions.map(({ extnID, extnValue, critical }) => extension(extnID, extnValue.buffer, critical)),
+  ];
+  if (identity.alternativeNames.length === 0) return extensions;
+  const names = new asn.SubjectAlternativeName([...identity.alternativeNames]);
+  const subjectIsEmpty = identity.rawSubject.length === 2;
+  return [...extensions, extension(asn.id_ce_subjectAltName, AsnConvert.serialize(names), subjectIsEmpty)];
+}
+
+function extension(oid: string, value: Buffer | ArrayBuffer, critical = false): Buffer {
+  const flag = critical ? [element(TAGS.boolean, Buffer.of(0xff))] : [];
+  return sequence(objectId(oid), ...flag, element(TAGS.octets, value));
+}
+
+/** The first 160 bits of the SHA-256 of the public key's DER. */
+function keyIdentifier(key: KeyObject): ArrayBuffer {
+  return new Uint8Array(createHash("sha256").update(publicKeyInfo(key)).digest().subarray(0, 20)).buffer;
+}
+
+/** The signature algorithm that Go would choose for this key. */
+function algorithmOf(key: KeyObject): { identifier: Buffer; digest: string } {
+  const identifier = (oid: string, ...parameters: Buffer[]): Buffer => sequence(objectId(oid), ...parameters);
+  if (key.asymmetricKeyType === "rsa")
+    return { identifier: identifier("1.2.840.113549.1.1.11", element(TAGS.null)), digest: "sha256" };
+  const type = describeKey(key);
+  if (type === "ECDSA-P256") return { identifier: identifier("1.2.840.10045.4.3.2"), digest: "sha256" };
+  if (type === "ECDSA-P384") return { identifier: identifier("1.2.840.10045.4.3.3"), digest: "sha384" };
+  if (type === "ECDSA-P521") return { identifier: identifier("1.2.840.10045.4.3.4"), digest: "sha512" };
+  throw new KubetrustError(`cannot sign with a key of type ${type}`);
+}
+
+function signed(key: KeyObject, fields: readonly Buffer[]): Buffer {
+  const { identifier, digest } = algorithmOf(key);
+  const content = sequence(...fields);
+  return sequence(content, identifier, element(TAGS.bits, Buffer.of(0), sign(digest, content, key)));
+}

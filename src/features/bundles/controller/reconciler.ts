@@ -1,0 +1,195 @@
+import { earliest, formatTime, MINUTE, parseDuration } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { count, decodeText } from "../../../core/base/text.ts";
+import { isMapping } from "../../../core/base/yaml.ts";
+import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
+import { keysInSecret } from "../../../core/trust/secret-keys.ts";
+import { Certificate } from "../../../core/x509/certificate.ts";
+import { type ApiObject, describeObject, SECRETS } from "../../../system/kube/resources.ts";
+import { MANAGED_BY, nameIn, requireWritable } from "../../../system/runtime/controller/consent.ts";
+import {
+  customResource,
+  Declarations,
+  Refusal,
+  throwIfTransient,
+} from "../../../system/runtime/controller/declared.ts";
+import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import { Rewrites } from "../../../system/runtime/controller/rewrites.ts";
+import { dropAt, type Member, withOverlap } from "../plan/overlap.ts";
+import { renderedDestination } from "./render.ts";
+import { describeKey, readSources, type Supplied } from "./sources.ts";
+import { type AuthorityStatus, bytesAt, type TrustBundle } from "./spec.ts";
+import { type Destination, destinationOf } from "./targets.ts";
+
+export const trustBundles: Reconciler = { name: "TrustBundle", start };
+
+function start(context: Context): Work {
+  const bundles = new Declarations<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
+  const rewrites = new Map<string, { readonly spec: string; readonly history: Rewrites }>();
+  bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
+  return {
+    keys: (): string[] => bundles.keys(),
+    async reconcile(key, objects): Promise<number | undefined> {
+      const bundle = bundles.get(key);
+      if (!bundle) return void rewrites.delete(key);
+      // A changed spec starts afresh: it may be the very cure for a conflict.
+      const spec = `${bundle.metadata.uid} ${bundle.metadata.generation}`;
+      const known = rewrites.get(key);
+      const history = known?.spec === spec ? known.history : new Rewrites();
+      rewrites.set(key, { spec, history });
+      return await new Pass(context, bundles, bundle, objects, history).run();
+    },
+  };
+}
+
+class Pass {
+  readonly #context: Context;
+  readonly #bundles: Declarations<TrustBundle>;
+  readonly #objects: Objects;
+  readonly #rewrites: Rewrites;
+  readonly #now = new Date();
+  readonly #faults: unknown[] = [];
+  readonly #conflicts: string[] = [];
+  readonly #written = new Set<string>();
+  #bundle: TrustBundle;
+  #again = Infinity;
+
+  constructor(
+    context: Context,
+    bundles: Declarations<TrustBundle>,
+    bundle: TrustBundle,
+    objects: Objects,
+    rewrites: Rewrites,
+  ) {
+    this.#context = context;
+    this.#bundles = bundles;
+    this.#bundle = bundle;
+    this.#objects = objects;
+    this.#rewrites = rewrites;
+  }
+
+  async run(): Promise<number | undefined> {
+    const status = await this.#publish().catch((error: unknown) => void this.#faults.push(error));
+    const summary = `${count(status?.count ?? 0, "CA")} in ${count(this.#bundle.spec.targets.length, "target")}`;
+    await this.#bundles.report(this.#bundle, status, { summary, faults: this.#faults, conflicts: this.#conflicts });
+    throwIfTransient(this.#faults);
+    return this.#again === Infinity ? undefined : this.#again;
+  }
+
+  async #publish(): Promise<TrustBundle["status"]> {
+    const overlap = parseDuration(this.#bundle.spec.overlap);
+    const supplied = await readSources(this.#bundle, this.#objects);
+    const previous = (this.#bundle.status?.authorities ?? []).map(memberOf);
+    // To the second, as the status keeps it.
+    const now = new Date(formatTime(this.#now));
+    const members = withOverlap(previous, supplied.certificates, overlap, now);
+    const certificates = canonicalBundle(members.map(({ certificate }) => certificate));
+    const overdue = previous
+      .filter(({ certificate }) => !certificates.some((each) => each.equals(certificate)))
+      .map(({ certificate, leftAt = now }) => ({ certificate, leftAt }));
+    const statusOf = (list: readonly Member[]): AuthorityStatus[] => list.map((each) => describeMember(each, overlap));
+
+    // Recorded before any client can come to rely on it, so that a CA gets its overlap whenever this process dies.
+    const known = previous.map(({ certificate }) => certificate);
+    if (missingFrom(known, certificates).length > 0) {
+      this.#bundle = await this.#bundles.store(this.#bundle, { authorities: statusOf([...members, ...overdue]) });
+    }
+    const content = { certificates, dropped: overdue.map(({ certificate }) => certificate) };
+    for (const target of this.#bundle.spec.targets) {
+      try {
+        const destination = target.render
+          ? await renderedDestination(this.#bundle, target, target.render, certificates, this.#objects)
+          : destinationOf(target, content);
+        await this.#write(destination, supplied);
+      } catch (error) {
+        this.#faults.push(error);
+      }
+    }
+
+    for (const member of members) this.#wakeIn((dropAt(member, overlap)?.getTime() ?? Infinity) - Date.now());
+    const [end, ...ends] = supplied.certificates.map(({ notAfter }) => notAfter);
+    return {
+      // A kubeconfig loses only the CAs that are listed here, so they stay listed until every target is written.
+      authorities: statusOf(this.#faults.length > 0 ? [...members, ...overdue] : members),
+      count: certificates.length,
+      notAfter: end && formatTime(earliest(end, ...ends)),
+    };
+  }
+
+  async #write(destination: Destination, supplied: Supplied): Promise<void> {
+    const { resource, name, wanted } = destination;
+    const ref = { namespace: this.#bundle.metadata.namespace, name };
+    const existing = await this.#objects.get(resource, ref);
+    requireWritable(resource, ref, existing, this.#bundle);
+    const key = destination.keyIn(existing);
+    const place = describeKey(resource, ref, key);
+    if (supplied.keys.has(place)) throw new InputError(`${place} is both a source and a target`);
+    if (this.#written.has(place)) throw new InputError(`${place} is the place of two targets`);
+    this.#written.add(place);
+
+    const bytes = existing && bytesAt(existing, key);
+    const present = bytes && decodeText(bytes);
+    const text = destination.text(present, place);
+    const now = performance.now();
+    const pause = text === present ? 0 : this.#rewrites.pause(place, wanted, now);
+    if (text === present) this.#rewrites.holds(place, wanted, now);
+    else if (pause === 0) {
+      const object = this.#withText(destination, existing, key, text);
+      const copies = existing && destination.ownsKeys?.(existing, present ?? "") ? keysInSecret(existing) : [];
+      const discards = copies.filter(({ field }) => field === key).map(({ id }) => id);
+      await (existing ? this.#objects.replace(resource, object, { discards }) : this.#objects.create(resource, object));
+      this.#rewrites.wrote(place, wanted, existing, now);
+      await this.#context.events.record(this.#bundle, "Normal", existing ? "Updated" : "Created", `wrote ${place}`);
+      for (const warning of destination.warnings ?? []) {
+        await this.#context.events.record(this.#bundle, "Warning", "RenderWarning", warning);
+      }
+    }
+
+    const rival = this.#rewrites.rival(place);
+    if (rival === undefined) return;
+    this.#conflicts.push(`${rival} keeps rewriting ${place}, so it is repaired less and less often`);
+    this.#wakeIn(pause || MINUTE);
+    if (pause === 0) return;
+    throw new Refusal(
+      "Conflict",
+      `${describeObject(resource, ref)} does not hold the bundle: ${rival} keeps rewriting it`,
+      "give the CAs to that writer instead; on HyperShift, render a nodepool ConfigMap",
+    );
+  }
+
+  #withText(destination: Destination, existing: ApiObject | undefined, key: string, text: string): ApiObject {
+    const { resource, name, annotations } = destination;
+    const ref = { namespace: this.#bundle.metadata.namespace, name };
+    const metadata = existing?.metadata ?? { ...ref, annotations: { [MANAGED_BY]: nameIn(ref, this.#bundle) } };
+    const value = resource === SECRETS ? Buffer.from(text).toString("base64") : text;
+    return {
+      ...existing,
+      metadata: { ...metadata, annotations: { ...metadata.annotations, ...annotations } },
+      data: { ...(isMapping(existing?.data) && existing.data), [key]: value },
+    };
+  }
+
+  #wakeIn(delay: number): void {
+    this.#again = Math.min(this.#again, delay);
+  }
+}
+
+function memberOf({ certificate, leftAt }: AuthorityStatus): Member {
+  return {
+    certificate: new Certificate(Buffer.from(certificate, "base64")),
+    leftAt: leftAt === undefined ? undefined : new Date(leftAt),
+  };
+}
+
+function describeMember(member: Member, overlap: number): AuthorityStatus {
+  const { certificate, leftAt } = member;
+  const end = dropAt(member, overlap);
+  return {
+    subject: certificate.subject,
+    notAfter: formatTime(certificate.notAfter),
+    leftAt: leftAt && formatTime(leftAt),
+    dropAt: end && formatTime(end),
+    certificate: certificate.der.toString("base64"),
+  };
+}

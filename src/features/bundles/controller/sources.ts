@@ -1,0 +1,84 @@
+import { InputError } from "../../../core/base/errors.ts";
+import { type ServingCertificate, serverTrust } from "../../../core/trust/server-trust.ts";
+import { type Certificate, type Certificates, parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { type ApiObject, CONFIG_MAPS, describeObject, type Resource, SECRETS } from "../../../system/kube/resources.ts";
+import { CA_KEYS } from "../../../system/kube/sources.ts";
+import { Refusal } from "../../../system/runtime/controller/declared.ts";
+import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import { bytesAt, type Source, type TrustBundle } from "./spec.ts";
+
+/** With as many former ones, the bundle still fits in its own status and in a Secret. */
+const MAX_BYTES = 256 * 1024;
+
+export interface Supplied {
+  readonly certificates: readonly Certificate[];
+  /** Each key that was read, as `describeKey` gives it. */
+  readonly keys: ReadonlySet<string>;
+}
+
+export function describeKey(resource: Resource, ref: ApiObject["metadata"], key: string): string {
+  return `${describeObject(resource, ref)}, key ${key}`;
+}
+
+/** An object of the bundle's own namespace, which must exist. */
+export async function readOwn(
+  bundle: TrustBundle,
+  objects: Objects,
+  resource: Resource,
+  name: string,
+): Promise<ApiObject> {
+  const ref = { namespace: bundle.metadata.namespace, name };
+  const object = await objects.get(resource, ref);
+  if (!object) throw new InputError(`${describeObject(resource, ref)} does not exist`);
+  return object;
+}
+
+/** What the sources give. It is all or nothing: a CA is never dropped because its source could not be read. */
+export async function readSources(bundle: TrustBundle, objects: Objects): Promise<Supplied> {
+  const keys = new Set<string>();
+  const plain: Certificates[] = [];
+  const named: ServingCertificate[] = [];
+
+  /** Only parsed certificates leave the object. Not even its other keys are named. */
+  function certificatesIn(resource: Resource, object: ApiObject, wanted: readonly string[]): Certificates {
+    for (const key of wanted) {
+      const bytes = bytesAt(object, key);
+      if (!bytes) continue;
+      const source = describeKey(resource, object.metadata, key);
+      keys.add(source);
+      return parseAllCertificates(bytes, source);
+    }
+    throw new InputError(`${describeObject(resource, object.metadata)} has no key ${wanted.join(" or ")}`);
+  }
+
+  async function read({ configMap, secret, namedCertificate, inline }: Source, index: number): Promise<void> {
+    const ref = configMap ?? secret;
+    if (ref) {
+      const resource = configMap ? CONFIG_MAPS : SECRETS;
+      const object = await readOwn(bundle, objects, resource, ref.name);
+      plain.push(certificatesIn(resource, object, ref.key ? [ref.key] : CA_KEYS));
+    } else if (namedCertificate) {
+      const object = await readOwn(bundle, objects, SECRETS, namedCertificate.name);
+      named.push({
+        source: describeObject(SECRETS, object.metadata),
+        certificates: certificatesIn(SECRETS, object, ["tls.crt"]),
+        authorities: bytesAt(object, "ca.crt") && certificatesIn(SECRETS, object, ["ca.crt"]),
+      });
+    } else plain.push(parseAllCertificates(inline ?? "", `spec.sources[${index}].inline`));
+  }
+
+  try {
+    for (const [index, source] of bundle.spec.sources.entries()) await read(source, index);
+    const [clusterCa = [], ...others] = plain;
+    const inputs = { clusterCa, named, extra: others.flat(), pinLeaf: bundle.spec.pinLeaf };
+    const certificates = serverTrust(inputs);
+    if (certificates.reduce((sum, { der }) => sum + der.length, 0) > MAX_BYTES) {
+      throw new InputError("the sources hold more than the limit of 256 KiB of certificates, as DER");
+    }
+    return { certificates, keys };
+  } catch (error) {
+    if (!(error instanceof InputError)) throw error;
+    const fix = error.fix?.replace("with --ca", "as another source").replace("--pin-leaf", "spec.pinLeaf");
+    throw new Refusal("SourceUnreadable", error.message, fix);
+  }
+}

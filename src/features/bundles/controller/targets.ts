@@ -1,0 +1,97 @@
+import { InputError } from "../../../core/base/errors.ts";
+import { suggestion } from "../../../core/base/suggest.ts";
+import { decodeBase64, decodeText } from "../../../core/base/text.ts";
+import { type ClusterEntry, type Kubeconfig, parseKubeconfig, selectContext } from "../../../core/kubeconfig/read.ts";
+import { editKubeconfig } from "../../../core/kubeconfig/write.ts";
+import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
+import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
+import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "../../../system/kube/resources.ts";
+import { bytesAt, type Target } from "./spec.ts";
+
+/** What is to be published. */
+export interface Content {
+  /** Canonical, with the former CAs whose overlap still runs. */
+  readonly certificates: readonly Certificate[];
+  /** The former CAs whose overlap is over. */
+  readonly dropped: readonly Certificate[];
+}
+
+/** One key of a Secret or ConfigMap, and what belongs there. */
+export interface Destination {
+  readonly resource: Resource;
+  readonly name: string;
+  /** The key, which may depend on what the object holds. */
+  keyIn(existing: ApiObject | undefined): string;
+  /** Changes whenever the part of the text that is ours does. */
+  readonly wanted: string;
+  /** The text that belongs at the key, given what is there. `source` names the key in messages. */
+  text(present: string | undefined, source: string): string;
+  /** Whether the private keys in `present` are this destination's own earlier copies, which it may replace. */
+  ownsKeys?(existing: ApiObject, present: string): boolean;
+  readonly annotations?: Readonly<Record<string, string>>;
+  readonly warnings?: readonly string[];
+}
+
+/** Where kubeadm-like tools and HyperShift, and Cluster API, keep a kubeconfig. */
+const KUBECONFIG_KEYS = ["kubeconfig", "value"] as const;
+
+export function destinationOf({ configMap, secret, kubeconfig }: Target, content: Content): Destination {
+  const wanted = formatCertificates(content.certificates);
+  if (kubeconfig) {
+    return {
+      resource: SECRETS,
+      name: kubeconfig.name,
+      keyIn: (existing): string =>
+        kubeconfig.key ?? KUBECONFIG_KEYS.find((key) => existing && bytesAt(existing, key)) ?? KUBECONFIG_KEYS[0],
+      wanted,
+      text: (present, source): string => withAuthorities(present, source, kubeconfig.cluster, content),
+    };
+  }
+  const { name = "", key = "ca.crt" } = configMap ?? secret ?? {};
+  return {
+    resource: configMap ? CONFIG_MAPS : SECRETS,
+    name,
+    keyIn: (): string => key,
+    wanted,
+    text(present, source): string {
+      if (!/PRIVATE KEY-----|client-key-data/.test(present ?? "")) return wanted;
+      throw new InputError(`${source} holds a private key, which the bundle would replace`, {
+        fix: "name another key; for a kubeconfig, use a kubeconfig target",
+      });
+    },
+  };
+}
+
+/** The kubeconfig with the bundle in one cluster's CA data. A CA that the bundle never held stays. */
+function withAuthorities(text: string | undefined, source: string, name: string | undefined, content: Content): string {
+  if (text === undefined) {
+    throw new InputError(`${source} does not exist`, { fix: "store a kubeconfig there: only its CA data is managed" });
+  }
+  const cluster = chooseCluster(parseKubeconfig(text, source), name);
+  const { authorities } = cluster;
+  const where = `${source}: cluster "${cluster.name}"`;
+  if (cluster.insecureSkipTlsVerify) {
+    throw new InputError(`${where} has insecure-skip-tls-verify, and kubectl refuses CA data beside that`, {
+      fix: "remove that setting",
+    });
+  }
+  if (authorities && "path" in authorities) {
+    throw new InputError(`${where} takes its CAs from a file, which the controller cannot read`, {
+      fix: "embed them: kubectl config view --flatten",
+    });
+  }
+  const present = authorities ? parseCertificates(decodeBase64(authorities.data, where), where) : [];
+  const kept = missingFrom(content.dropped, present);
+  const pem = formatCertificates(canonicalBundle([...kept, ...content.certificates]));
+  if (authorities && decodeText(decodeBase64(authorities.data, where)) === pem) return text;
+  return editKubeconfig(text, source, [{ entry: cluster.name, field: "certificate-authority", pem }]);
+}
+
+function chooseCluster(config: Kubeconfig, name: string | undefined): ClusterEntry {
+  const [only, second] = config.clusters;
+  if (name === undefined) return only && !second ? only : selectContext(config).cluster;
+  const cluster = config.clusters.find((each) => each.name === name);
+  if (cluster) return cluster;
+  const names = config.clusters.map((each) => each.name);
+  throw new InputError(`${config.source} has no cluster "${name}"`, { fix: suggestion(name, names) });
+}

@@ -1,0 +1,63 @@
+import { InputError } from "../../core/base/errors.ts";
+import { find } from "../../core/trust/model.ts";
+import type { Notice, Plan } from "../../core/trust/plan.ts";
+import { type Certificate, parseAllCertificates } from "../../core/x509/certificate.ts";
+import type { NodeFiles } from "../../system/host/files.ts";
+import { readBytes } from "../../system/host/read-file.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
+import { createTeller } from "../../system/runtime/agent/notices.ts";
+import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { planSync } from "./kubeconfig-sync.ts";
+
+interface TrustPlan extends Plan {
+  readonly paths: readonly string[];
+  readonly warnings: readonly Notice[];
+}
+
+/** The CAs in the files of `--ca`. */
+export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] = []): Certificate[] {
+  return paths.flatMap((path) =>
+    parseAllCertificates(readBytes(files.hostPath(files.nodePath(path)), undefined, path), path),
+  );
+}
+
+/** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
+export function trustDuty({ node, settings, log }: Context): Duty {
+  const repairs = new Repairs();
+  const tell = createTeller(log);
+  let checked: NodeGraph | undefined;
+
+  function planner(graph: NodeGraph): TrustPlan {
+    const extra = readExtraAuthorities(graph.files, settings.ca);
+    try {
+      const { steps, entries, warnings } = planSync(graph, { paths: [], given: { clusterCa: [], named: [], extra } });
+      const paths = entries.filter(({ changed }) => changed).map(({ path }) => path);
+      if (paths.length > 0 && !repairs.allowed) throw repairs.conflict(paths.join(", "));
+      return { steps, paths, warnings };
+    } catch (error) {
+      // Such as a named certificate whose CA is not known: the clients may be fine, and trying again would not help.
+      if (!(error instanceof InputError)) throw error;
+      return {
+        steps: [],
+        paths: [],
+        warnings: [{ message: `CA data is not repaired: ${error.message}`, fix: error.fix }],
+      };
+    }
+  }
+
+  async function run(): Promise<Progress> {
+    const { graph } = node;
+    if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", "ca")) return {};
+    if (upgradeSign(node.files, new Date())) return {};
+    const { paths, warnings } = await node.change(planner);
+    tell(warnings);
+    for (const path of paths) log.info({ path, reason: "it lacked a CA that the other clients trust" }, "updated");
+    if (paths.length > 0) repairs.record();
+    checked = graph;
+    return {};
+  }
+
+  return { name: "trust", run };
+}

@@ -1,0 +1,185 @@
+// `kubeconfig create`: one CA set for every kind, and a credential for each.
+import type { KeyObject } from "node:crypto";
+import { formatTime, later } from "../../core/base/duration.ts";
+import { InputError } from "../../core/base/errors.ts";
+import { type Installed, installedCa, installedLeaf } from "../../core/issuance/installed.ts";
+import { type Issuer, issue } from "../../core/issuance/issuing.ts";
+import { authorityEnd } from "../../core/issuance/lifetime.ts";
+import { usableKey } from "../../core/issuance/reissue.ts";
+import { parseServer } from "../../core/kubeconfig/read.ts";
+import { formatKubeconfig } from "../../core/kubeconfig/write.ts";
+import { issuersOf } from "../../core/trust/bundle.ts";
+import { find } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import { requireCovered, type ServerTrustInputs, serverTrust } from "../../core/trust/server-trust.ts";
+import { type Certificate, type Certificates, formatCertificates } from "../../core/x509/certificate.ts";
+import { detailsOf } from "../../core/x509/details.ts";
+import { leafIdentity } from "../../core/x509/identity.ts";
+import { formatPrivateKey, generateKey, type KeyType, successorType } from "../../core/x509/key.ts";
+import { timeFault, verifyChain } from "../../core/x509/verify.ts";
+import { clusterTrust, isForeign } from "../../system/layouts/cluster-trust.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { servingCredential } from "../../system/layouts/kubeadm/control-plane.ts";
+
+/** Certificates with the key of one of them. */
+export interface Pair {
+  readonly source: string;
+  readonly certificates: Certificates;
+  readonly key: KeyObject;
+}
+
+interface Signing {
+  /** The administrator by default. */
+  readonly user?: { readonly commonName: string; readonly organizations: readonly string[] } | undefined;
+  readonly validity: number;
+  readonly keyType?: KeyType | undefined;
+  /** The node's cluster CA by default. */
+  readonly signer?: Pair | undefined;
+}
+
+export interface CreateRequest {
+  /** That of the node's own kubeconfigs by default. */
+  readonly server?: string | undefined;
+  readonly tlsServerName?: string | undefined;
+  readonly clusterName: string;
+  readonly given: ServerTrustInputs;
+  readonly credential: { readonly token: string } | { readonly pair: Pair } | Signing;
+  readonly now: Date;
+}
+
+interface Held {
+  readonly certificate: Certificate;
+  readonly chain: readonly Certificate[];
+  readonly key: KeyObject;
+}
+
+export async function createKubeconfig(
+  machine: NodeGraph,
+  request: CreateRequest,
+): Promise<{ text: string; installed: Installed[]; warnings: Notice[] }> {
+  const { clusterName, given, credential, now } = request;
+  const node = isForeign(machine, given) ? undefined : machine;
+  const trust = clusterTrust(machine, given);
+  if (trust.clusterCa.length === 0) {
+    const damage = machine.damage.find(({ name }) => name === "ca");
+    throw new InputError(damage?.message ?? "the cluster's CA is not on this machine", {
+      fix: damage?.fix ?? "give it with --cluster-ca, or check --root",
+    });
+  }
+  const unread = node?.damage.find(({ name }) => name.startsWith("sni:") && !node.materials.has(name));
+  if (unread) throw new InputError(`cannot tell the CA of a named certificate: ${unread.message}`, unread);
+
+  const usual = node?.clients.find(({ name }) => name === "admin.conf" || name.endsWith("kubelet.conf"))?.cluster;
+  const typed = request.server?.trim() ?? usual?.server;
+  if (typed === undefined)
+    throw new InputError("there is no kubeconfig here to take the server from", { fix: "give --server" });
+  const tlsServerName = request.tlsServerName ?? (request.server === undefined ? usual?.tlsServerName : undefined);
+  const { host } = parseServer(typed);
+  const authorities = serverTrust(trust);
+  const warnings = checkServer(node, trust, tlsServerName ?? host, authorities, now);
+  const base = {
+    clusterName,
+    server: typed.includes("://") ? typed : `https://${typed}`,
+    tlsServerName,
+    authorities: formatCertificates(authorities),
+  };
+  const installed = authorities.map((each) => installedCa(each, node));
+  if ("token" in credential)
+    return { text: formatKubeconfig({ ...base, userName: "kubelet-bootstrap", credential }), installed, warnings };
+
+  const { certificate, chain, key } =
+    "pair" in credential ? clientOf(credential.pair) : await signClient(node, credential, now, warnings);
+  const accepted = find(machine, "bundle", node?.apiServer?.clientCa)?.certificates;
+  const roots = accepted ?? [certificate];
+  const [fault] = verifyChain(certificate, { intermediates: chain, roots, usage: "client", now }).faults;
+  if (fault) throw new InputError(`the API server would refuse this client certificate: ${fault.message}`);
+  const pem = { certificate: formatCertificates([certificate, ...chain]), key: formatPrivateKey(key) };
+  return {
+    text: formatKubeconfig({ ...base, userName: detailsOf(certificate).commonName || "client", credential: pem }),
+    installed: [
+      installedLeaf(
+        "the client certificate",
+        certificate,
+        issuersOf(certificate, [...chain, ...roots, ...authorities]),
+      ),
+      ...installed,
+    ],
+    warnings,
+  };
+}
+
+/** Refuses a name that the server has no certificate for, and warns of any other fault of that certificate. */
+function checkServer(
+  node: NodeGraph | undefined,
+  trust: ServerTrustInputs,
+  name: string,
+  roots: readonly Certificate[],
+  now: Date,
+): Notice[] {
+  const own = node?.apiServer && find(node, "credential", servingCredential(node.apiServer, name));
+  const ownPaths = node?.apiServer?.named.map(({ credential }) => node.materials.get(credential)?.location.path) ?? [];
+  const serving = [
+    ...(own ? [[own.certificate, ...own.chain] as const] : []),
+    // The API server's own choice among its named certificates is made above.
+    ...trust.named.filter(({ source }) => !ownPaths.includes(source)).map(({ certificates }) => certificates),
+  ];
+  if (serving.length === 0) return [{ message: `no serving certificate is known here, so ${name} was not checked` }];
+  requireCovered(
+    name,
+    serving.map((certificates) => ({ certificates })),
+  );
+  const verdicts = serving.map(([leaf, ...intermediates]) =>
+    verifyChain(leaf, { intermediates, roots, usage: "server", name, now }),
+  );
+  const { faults = [] } = verdicts.find((each) => !each.faults.some(({ code }) => code === "name-mismatch")) ?? {};
+  return faults.map(({ message }) => ({
+    message: `this kubeconfig will refuse its server: ${message}`,
+    fix: "kubetrust doctor",
+  }));
+}
+
+function clientOf({ source, certificates, key }: Pair): Held {
+  const certificate = certificates.find((each) => each.matchesKey(key));
+  if (!certificate) throw new InputError(`the key that was given is not the key of any certificate in ${source}`);
+  return { certificate, chain: issuersOf(certificate, certificates), key };
+}
+
+async function signClient(node: NodeGraph | undefined, signing: Signing, now: Date, warnings: Notice[]): Promise<Held> {
+  const { user, validity, keyType, signer } = signing;
+  const issuer: Issuer | undefined = signer
+    ? { name: signer.source, ...clientOf(signer) }
+    : node && find(node, "authority", "ca");
+  const admin = node && find(node, "credential", "admin.conf");
+  if (!issuer?.key) {
+    const key = !user && admin && !timeFault(admin.certificate, now) ? usableKey(admin) : undefined;
+    if (!admin || !key) {
+      throw new InputError(
+        node?.damage.find(({ name }) => name === "ca")?.message ?? "the key of the cluster's CA is not here",
+        {
+          fix: "give the CA that signs clients with --signer and --signer-key",
+        },
+      );
+    }
+    warnings.push({
+      message: "the CA's key is not here, so this holds admin.conf's own certificate, with its lifetime",
+    });
+    return { ...admin, key };
+  }
+  // From 1.29 on, kubeadm's administrator is in a group that a role binding can rein in.
+  const subject =
+    user ??
+    (admin ? detailsOf(admin.certificate) : { commonName: "kubernetes-admin", organizations: ["system:masters"] });
+  const { commonName, organizations } = subject;
+  if (organizations.includes("system:masters")) {
+    warnings.push({ message: "system:masters bypasses authorization, and a client certificate can't be revoked" });
+  }
+  const end = authorityEnd(issuer);
+  const key = await generateKey(keyType ?? successorType(issuer.certificate.publicKey));
+  const certificate = issue(
+    { identity: leafIdentity({ commonName, organizations, usages: ["client"] }), key, validity, now },
+    issuer,
+  );
+  if (later(now, validity) > end)
+    warnings.push({ message: `the certificate ends early, with its CA, at ${formatTime(end)}` });
+  return { certificate, chain: issuer.certificate.isSelfSigned ? [] : [issuer.certificate], key };
+}

@@ -1,0 +1,171 @@
+// Every fault of every link, blamed on the file that must change.
+import { formatTime } from "../../../core/base/duration.ts";
+import { type LinkFault, linkFaults } from "../../../core/trust/links.ts";
+import { type Authority, allOf, type Bundle, type Credential, find, type Link } from "../../../core/trust/model.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
+import { expectedAuthority } from "../../../system/layouts/kubeadm/names.ts";
+import type { Diagnosis, Examination } from "../examination.ts";
+import { addNameFix, command, extendFix, fileWord, isRenewable, reissueFix, renewFix, syncFix } from "../fixes.ts";
+
+type Blame = Pick<Diagnosis, "subject" | "fix"> & { readonly message?: string; readonly detail?: string };
+
+export function checkLinks(exam: Examination): Diagnosis[] {
+  return exam.node.links.flatMap((link) =>
+    linkFaults(exam.node, link, exam.now).flatMap((fault): Diagnosis[] => {
+      // Damage is reported once, for its file.
+      const blame = fault.code === "missing" ? undefined : blameOf(exam, link, fault);
+      if (!blame) return [];
+      const { subject, fix, message = fault.message, detail = "" } = blame;
+      return [{ code: fault.code, severity: "error", subject, message: message + detail, fix, links: [link] }];
+    }),
+  );
+}
+
+/** Dates and keys, also of what no link on this node covers, such as a worker's client certificate. */
+export function checkCredentials(exam: Examination): Diagnosis[] {
+  const { node, now } = exam;
+  const linked = new Set(node.links.map(({ credential }) => credential));
+  const unlinked = allOf(node, "credential").filter(({ name }) => !linked.has(name));
+  return unlinked.flatMap((credential) => {
+    const { certificate, key, keyLocation, renewer } = credential;
+    const message = `the key in ${keyLocation.path} is not the key of "${certificate.subject}"`;
+    const faults: (LinkFault | undefined)[] = [
+      timeFault(certificate, now),
+      key && !certificate.matchesKey(key) ? { code: "key-mismatch", message } : undefined,
+    ];
+    return faults.flatMap((fault): Diagnosis[] => {
+      if (!fault) return [];
+      // Nothing here verifies a kubelet's self-signed certificate.
+      const severity = renewer === "nobody" && fault.code === "expired" ? "warning" : "error";
+      const explained = `${credential.name}: ${fault.message}`;
+      return [{ code: fault.code, severity, message: explained, ...blameCredential(exam, credential, fault) }];
+    });
+  });
+}
+
+function blameOf(exam: Examination, link: Link, fault: LinkFault): Blame | undefined {
+  const { materials } = exam.node;
+  const [shown, trusted] = [materials.get(link.credential), materials.get(link.bundle)];
+  if (!shown || !trusted) return undefined;
+  if (shown.kind !== "credential" || trusted.kind !== "bundle") {
+    const [from, to] = [shown, trusted].map(({ location }) => fileWord(exam, location.path));
+    const fix = `openssl pkey -pubout -in ${from} >>${to} && ${command(exam, "restart", "kube-apiserver")}`;
+    return { subject: trusted.location.path, fix };
+  }
+  if (fault.code === "name-mismatch") {
+    return { subject: shown.location.path, fix: addNameFix(exam, shown, link) };
+  }
+  if (fault.code === "unknown-authority") return blameUnknown(exam, link, shown, trusted);
+  const culprit = fault.certificate;
+  if (!culprit || culprit.equals(shown.certificate)) return blameCredential(exam, shown, fault);
+  return blameAuthority(exam, link, shown, trusted, { ...fault, certificate: culprit });
+}
+
+function blameCredential(exam: Examination, credential: Credential, { code }: LinkFault): Blame {
+  const subject = credential.location.path;
+  if (code === "wrong-usage" || code === "invalid-chain") return { subject, fix: reissueFix(exam, credential) };
+  if (code !== "not-yet-valid") return { subject, fix: renewFix(exam, credential) };
+  const fix = isRenewable(exam, credential)
+    ? `${renewFix(exam, credential)} # only if this machine's clock is right; check with: timedatectl`
+    : clockFix(exam);
+  return { subject, fix };
+}
+
+function clockFix({ now }: Examination): string {
+  return `correct the clock here, which says ${formatTime(now)}, or on the machine that issued it (timedatectl)`;
+}
+
+function accepts(
+  exam: Examination,
+  link: Link,
+  shown: Credential,
+  roots: readonly Certificate[],
+  code: string,
+): boolean {
+  const { faults } = verifyChain(shown.certificate, {
+    ...link,
+    usage: "server",
+    intermediates: shown.chain,
+    roots,
+    now: exam.now,
+  });
+  return !faults.some((fault) => fault.code === code || fault.code === "unknown-authority");
+}
+
+/** The fault lies in a CA of the chain. */
+function blameAuthority(
+  exam: Examination,
+  link: Link,
+  shown: Credential,
+  trusted: Bundle,
+  { code, certificate }: Required<LinkFault>,
+): Blame {
+  const isSent = shown.chain.some((each) => each.equals(certificate));
+  const authority = allOf(exam.node, "authority").find((each) => each.certificate.equals(certificate));
+  const where = authority?.location ?? (isSent ? shown : trusted).location;
+  const subject = where.path;
+  const isOldCopy = !authority && !isSent && link.usage === "server" && accepts(exam, link, shown, exam.wanted, code);
+  const sync = isOldCopy ? syncFix(exam, trusted.name) : undefined;
+  if (sync) return { subject, fix: sync };
+  if (code === "expired") return { subject, fix: extendFix(exam, authority, where) };
+  if (code === "not-yet-valid") {
+    const reissue = authority?.key && certificate.isSelfSigned && command(exam, "repair", "ca-start", authority.name);
+    return { subject, fix: reissue ? `${clockFix(exam)}; if both are right by now, run: ${reissue}` : clockFix(exam) };
+  }
+  return { subject, fix: `have "${shown.certificate.subject}" issued under a CA that is fit for it` };
+}
+
+/** Either the verifier lacks the right CA, or the certificate comes from a wrong one. */
+function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted: Bundle): Blame {
+  const { node } = exam;
+  const code = "unknown-authority";
+  const subject = trusted.location.path;
+  const toApiServer = link.usage === "server" && link.presenter === "kube-apiserver";
+  const sync = (...flags: string[]): string | undefined =>
+    toApiServer ? syncFix(exam, trusted.name, ...flags) : undefined;
+  const isOutside = shown.renewer === "external";
+
+  if (sync() && (isOutside || accepts(exam, link, shown, exam.wanted, code))) {
+    const inStore = exam.hostStore().find(({ certificates }) => accepts(exam, link, shown, certificates, code));
+    const detail = inStore
+      ? `. That CA is only in the host's trust store (${inStore.path}), which a kubeconfig with CA data never uses`
+      : "";
+    if (accepts(exam, link, shown, exam.wanted, code)) return { subject, detail, fix: sync() ?? "" };
+    if (inStore?.certificates.length === 1)
+      return { subject, detail, fix: sync("--ca", node.files.hostPath(inStore.path)) ?? "" };
+    // What an unverified server sends is never offered for trusting.
+    return { subject, detail, fix: `${sync("--ca", "CA_FILE")} # get that CA from the server's operator` };
+  }
+
+  const expected = find(node, "authority", expectedAuthority(shown.name));
+  if (expected && shown.certificate.isSignedBy(expected.certificate)) {
+    const source = node.files.hostPath(expected.location.path);
+    return { subject, fix: command(exam, "bundle", source, "--into", subject, "--allow-client-ca") };
+  }
+  if (shown.renewer === "nobody") {
+    const fix = command(exam, "renew", shown.name);
+    return { subject: shown.location.path, fix };
+  }
+  const strays = allOf(node, "credential").filter(
+    (each) =>
+      each.authority === expected?.name &&
+      isRenewable(exam, each) &&
+      !each.certificate.isSignedBy(expected?.certificate ?? each.certificate),
+  );
+  if (!expected || !strays.includes(shown)) return { subject: shown.location.path, fix: reissueFix(exam, shown) };
+  return strays.length > 1
+    ? blameReplaced(exam, expected, strays)
+    : { subject: shown.location.path, fix: renewFix(exam, shown) };
+}
+
+/** Several certificates from an earlier CA say that the CA's own file has changed, perhaps by mistake. */
+function blameReplaced(exam: Examination, { name, location }: Authority, strays: readonly Credential[]): Blame {
+  const names = strays.map((each) => each.name);
+  const sync = name === "ca" ? [command(exam, "kubeconfig", "sync", ...exam.trustFlags, "--no-restart")] : [];
+  return {
+    subject: location.path,
+    message: `the CA in ${location.path} is not the one that signed ${names.join(", ")}`,
+    fix: `${[...sync, command(exam, "renew", ...names)].join(" && ")} # only if it was replaced on purpose; otherwise restore it`,
+  };
+}

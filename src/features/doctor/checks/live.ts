@@ -1,0 +1,239 @@
+// Handshakes: what each server really presents, added to the graph for the same checks to judge.
+import { formatTime } from "../../../core/base/duration.ts";
+import { InputError, messageOf } from "../../../core/base/errors.ts";
+import { formatServer, parseServer, serverPrefix, verifiedName } from "../../../core/kubeconfig/read.ts";
+import { faultsBetween, linkFaults } from "../../../core/trust/links.ts";
+import { allOf, type Bundle, find, type Link, withMaterials } from "../../../core/trust/model.ts";
+import type { Certificates } from "../../../core/x509/certificate.ts";
+import { verifyChain } from "../../../core/x509/verify.ts";
+import { type Dial, handshake, verifiedStatusOf } from "../../../system/host/handshake.ts";
+import { readHostStore } from "../../../system/host/host-store.ts";
+import { listenerOn } from "../../../system/host/listeners.ts";
+import { remoteCredential, withLink } from "../../../system/layouts/cluster-trust.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { Client } from "../../../system/layouts/kubeadm/clients.ts";
+import { httpsUrls } from "../../../system/layouts/kubeadm/control-plane.ts";
+import type { Component } from "../../../system/layouts/kubeadm/names.ts";
+import { endpointOf, type Server, serversOf } from "../../../system/layouts/servers.ts";
+import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
+import { isOwn } from "../../../system/node/health.ts";
+import { LOOPBACK, readLoopback } from "../../../system/node/loopback.ts";
+import { checkRecoveries } from "../../../system/node/restart/recovery.ts";
+import type { Diagnosis, Examination } from "../examination.ts";
+import { command, newKubeconfigFix, renewFix } from "../fixes.ts";
+import { checkLoopback } from "./lifetimes.ts";
+
+const HOST_STORE = "the host's trust store";
+
+/** A connection that a client of this node makes. */
+interface Route {
+  readonly link: Omit<Link, "credential">;
+  readonly dial: Dial;
+  readonly client?: Client;
+}
+
+type Answer = Certificates | string;
+
+export interface Observation {
+  /** The graph, with the links as the handshakes showed them. */
+  readonly node: NodeGraph;
+  readonly diagnoses: readonly Diagnosis[];
+  /** What could not be checked. */
+  readonly notes: readonly string[];
+}
+
+export async function observe(exam: Examination, timeout: number): Promise<Observation> {
+  const notes: string[] = [];
+  const diagnoses: Diagnosis[] = [];
+  const [servers, routes] = [serversOf(exam.node), [...clientRoutes(exam, notes), ...etcdRoutes(exam.node)]];
+  const ask = ({ dial }: Route | Server): Promise<Answer> => handshake({ ...dial, timeout }).catch(messageOf);
+  const [own, answers] = await Promise.all([Promise.all(servers.map(ask)), Promise.all(routes.map(ask))]);
+
+  const stale = new Set<string>();
+  for (const [index, server] of servers.entries()) {
+    const answer = own[index] ?? "";
+    if (typeof answer === "string") diagnoses.push(silentServer(exam, server, answer));
+    else if (answer[0].equals(server.credential.certificate)) continue;
+    else if (exam.node.files.root !== "/" && !isOwn(exam.node, answer)) {
+      notes.push(`port ${server.dial.port} is served by another cluster than the one under --root`);
+    } else {
+      stale.add(answer[0].fingerprint);
+      diagnoses.push(staleServer(exam, server, answer));
+    }
+  }
+
+  diagnoses.push(...(await downComponents(exam, diagnoses)));
+
+  const loopback = await readLoopback(exam.node, timeout);
+  if (loopback) {
+    notes.push(
+      `${LOOPBACK}, in the API server's memory, ends at ${formatTime(loopback.notAfter)}; a restart renews it`,
+    );
+    diagnoses.push(...checkLoopback(exam, loopback));
+  }
+
+  let { node } = exam;
+  if (routes.some(({ link }) => link.bundle === HOST_STORE)) {
+    const certificates = readHostStore(node.files).flatMap((file) => file.certificates);
+    node = withMaterials(node, [{ kind: "bundle", name: HOST_STORE, location: { path: HOST_STORE }, certificates }]);
+  }
+  const asked: Promise<Diagnosis[]>[] = [];
+  for (const [index, route] of routes.entries()) {
+    const answer = answers[index] ?? "";
+    if (typeof answer === "string") {
+      diagnoses.push(silentRoute(exam, route, answer));
+      continue;
+    }
+    if (stale.has(answer[0].fingerprint) || route.client?.cluster.insecureSkipTlsVerify) continue;
+    const { host, port, serverName = host } = route.dial;
+    const source = `${formatServer({ host, port })}${serverName === host ? "" : ` as ${serverName}`}`;
+    const sent = remoteCredential({ source, certificates: answer });
+    const known = allOf(exam.node, "credential").find(({ certificate }) => certificate.equals(answer[0]));
+    const credential = known?.chain.length === sent.chain.length ? known : sent;
+    node = withLink(node, route.link, credential);
+    if (linkFaults(node, { ...route.link, credential: credential.name }, exam.now).length === 0) {
+      asked.push(checkAccepted({ ...exam, node }, route, timeout));
+    }
+  }
+  return { node, diagnoses: [...diagnoses, ...(await Promise.all(asked)).flat()], notes };
+}
+
+function clientRoutes({ node, lone }: Examination, notes: string[]): Route[] {
+  return node.clients.flatMap((client): Route[] => {
+    const { cluster, path } = client;
+    try {
+      if (cluster.proxyUrl) {
+        throw new InputError(`${path} reaches its server through a proxy-url, which kubetrust does not use`, {
+          fix: "run this where the server can be dialled directly, on a copy without proxy-url",
+        });
+      }
+      const name = verifiedName(cluster);
+      const bundle = client.bundle ?? HOST_STORE;
+      const link = { presenter: "kube-apiserver", verifier: client.consumer ?? client.name, bundle, name };
+      const dial = { ...parseServer(cluster.server), serverName: name };
+      return [{ link: { ...link, usage: "server" }, dial, client }];
+    } catch (error) {
+      if (lone || !(error instanceof InputError)) throw error;
+      notes.push(`not dialled: ${error.message}`);
+      return [];
+    }
+  });
+}
+
+/** The API server to each of its etcd servers, and etcd to each peer. etcd shows nothing without a client certificate. */
+function etcdRoutes(node: NodeGraph): Route[] {
+  const kinds = [
+    ["kube-apiserver", "etcd-servers", "etcd-cafile", "apiserver-etcd-client"],
+    ["etcd", "initial-cluster", "peer-trusted-ca-file", "etcd-peer"],
+  ] as const;
+  return kinds.flatMap(([verifier, urls, caFlag, credential]) => {
+    const pod = node.pods.get(verifier);
+    const caFile = pod && pathOnNode(pod, flagOf(pod, caFlag) ?? "");
+    const bundle = allOf(node, "bundle").find(({ location }) => location.path === caFile);
+    if (!pod || !bundle) return [];
+    return httpsUrls(flagOf(pod, urls)?.replace(/(^|,)[^,=]*=/g, "$1")).map((url): Route => {
+      const endpoint = parseServer(url.href);
+      return {
+        link: { presenter: "etcd", verifier, bundle: bundle.name, usage: "server", name: endpoint.host },
+        dial: { ...endpoint, credential: find(node, "credential", credential) },
+      };
+    });
+  });
+}
+
+function manifestOf({ node }: Examination, consumer: string): string {
+  return [...node.pods.values()].find(({ component }) => component === consumer)?.path ?? consumer;
+}
+
+function downComponent(exam: Examination, consumer: string, message: string): Diagnosis {
+  const fix = `${command(exam, "restart", consumer)} # if it stays down, its log says why`;
+  return { code: "unreachable", severity: "error", subject: manifestOf(exam, consumer), message, fix };
+}
+
+function silentServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
+  return downComponent(exam, consumer, `${consumer} does not answer: ${cause}`);
+}
+
+/** What no handshake shows: a static pod that does not run, and a component that a restart has left unhealthy. */
+async function downComponents(exam: Examination, found: readonly Diagnosis[]): Promise<Diagnosis[]> {
+  const { node } = exam;
+  if (exam.lone) return [];
+  const recoveries = await checkRecoveries(node);
+  return node.consumers.flatMap(({ name }) => {
+    if (found.some(({ subject }) => subject === manifestOf(exam, name))) return [];
+    const trouble = recoveries.get(name);
+    if (trouble) return downComponent(exam, name, `${name} has not recovered from its restart: ${trouble}`);
+    const port = node.pods.has(name as Component) ? endpointOf(node, name)?.port : undefined;
+    if (!port || listenerOn(port)) return [];
+    return downComponent(exam, name, `${name} is not running: nothing listens on port ${port}`);
+  });
+}
+
+/** On a node, many clients dial one address, and become one finding. */
+function silentRoute({ lone }: Examination, { link, dial, client }: Route, message: string): Diagnosis {
+  // --initial-cluster goes on listing a member that has since been removed.
+  const severity = link.verifier === "etcd" ? "warning" : "error";
+  const subject = lone && client ? client.path : formatServer(dial);
+  const fix = "check that this address is right, and that the server and any load balancer before it are running";
+  return { code: "unreachable", severity, subject, message, fix, links: [{ ...link, credential: subject }] };
+}
+
+function staleServer(
+  exam: Examination,
+  { consumer, credential }: Server,
+  [certificate, ...chain]: Certificates,
+): Diagnosis {
+  const { node, now } = exam;
+  const served = { ...credential, certificate, chain, key: undefined };
+  const [fault] = node.links
+    .filter((link) => link.credential === credential.name)
+    .flatMap((link) => faultsBetween(link, served, node.materials.get(link.bundle), now));
+  const age = certificate.notBefore <= credential.certificate.notBefore ? "an older" : "another";
+  const state = fault ? `which is refused: ${fault.message}` : `which ends at ${formatTime(certificate.notAfter)}`;
+  return {
+    code: "stale-in-memory",
+    severity: fault ? "error" : "warning",
+    subject: credential.location.path,
+    message: `${consumer} serves ${age} certificate than the one in ${credential.location.path}, ${state}`,
+    fix: command(exam, "restart", consumer),
+  };
+}
+
+/** Only a server that has been verified is shown the credential. */
+async function checkAccepted(exam: Examination, { link, dial, client }: Route, timeout: number): Promise<Diagnosis[]> {
+  const { node, now } = exam;
+  const credential = find(node, "credential", client?.credential);
+  const usable = credential?.key && credential.certificate.matchesKey(credential.key) ? credential : undefined;
+  if (!client || !(usable || client.token)) return [];
+  // A fault that the files show is reported with its cause.
+  const own = node.links.filter((each) => each.credential === credential?.name);
+  if (own.some((each) => linkFaults(node, each, now).length > 0) || (usable && usable.certificate.notAfter < now))
+    return [];
+
+  const roots: Bundle["certificates"] = find(node, "bundle", link.bundle)?.certificates ?? [];
+  const accepts = ([leaf, ...intermediates]: Certificates): boolean =>
+    verifyChain(leaf, { intermediates, roots, usage: "server", name: link.name, now }).faults.length === 0;
+  const path = `${serverPrefix(client.cluster.server)}/api`;
+  try {
+    if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, path, client.token, accepts)) !== 401)
+      return [];
+  } catch (error) {
+    return [silentRoute(exam, { link, dial, client }, messageOf(error))];
+  }
+  const what = usable ? `certificate "${usable.certificate.subject}" from "${usable.certificate.issuer}"` : "token";
+  return [
+    {
+      code: "unauthorized",
+      severity: "error",
+      subject: client.path,
+      message: `the API server is trusted, but refuses the ${what} of ${client.path}`,
+      // With a link, the files say that it is accepted, so the API server is not going by them.
+      fix:
+        own.length > 0
+          ? `${command(exam, "restart", "kube-apiserver")} # behind a load balancer, also run doctor on the other nodes`
+          : usable && !exam.lone
+            ? renewFix(exam, usable)
+            : newKubeconfigFix(exam),
+    },
+  ];
+}

@@ -1,0 +1,85 @@
+// Who trusts too little, and who too much.
+import { formatTime } from "../../../core/base/duration.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { strippedChain } from "../../../core/issuance/repair.ts";
+import { linkFaults } from "../../../core/trust/links.ts";
+import { find } from "../../../core/trust/model.ts";
+import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/client-trust.ts";
+import type { Diagnosis, Examination } from "../examination.ts";
+import { command, fileWord, syncFix } from "../fixes.ts";
+
+/** A kubeconfig that works under the name it dials today, and would not under another or after the next change. */
+export function checkDrift(exam: Examination): Diagnosis[] {
+  const { node, now, wanted, lone, trustFlags } = exam;
+  if (lone && trustFlags.length === 0) return [];
+  return node.clients.flatMap(({ path, bundle: name }): Diagnosis[] => {
+    const bundle = find(node, "bundle", name);
+    if (!bundle) return [];
+    const faults = node.links.filter((link) => link.bundle === name).flatMap((link) => linkFaults(node, link, now));
+    const lacking = wanted.filter(
+      (ca) => ca.notAfter > now && !bundle.certificates.some((each) => each.keyId === ca.keyId),
+    );
+    if (lacking.length === 0 || faults.some(({ code }) => code === "unknown-authority")) return [];
+    const names = lacking.map(({ subject }) => `"${subject}"`).join(", ");
+    const message = `${path} lacks ${names}, which the API server's clients should all trust`;
+    return [
+      { code: "bundle-drift", severity: "warning", subject: path, message, fix: syncFix(exam, bundle.name) ?? "" },
+    ];
+  });
+}
+
+export function checkClientTrust(exam: Examination): Diagnosis[] {
+  return clientTrustOf(exam.node).flatMap(({ bundle, verifiers }) =>
+    outsideAuthorities(exam.node, bundle, exam.trust).map(({ certificate, servesNamed }): Diagnosis => {
+      const { path } = bundle.location;
+      const role = servesNamed ? "the CA of a named serving certificate" : "the CA above the cluster's own";
+      return {
+        code: "outside-ca-in-client-trust",
+        severity: servesNamed ? "error" : "warning",
+        subject: path,
+        message: `${path} holds "${certificate.subject}", ${role}: whoever it signs for can be any user to ${verifiers.join(" and ")}`,
+        fix: command(exam, "repair", "client-trust", path, ...exam.trustFlags),
+      };
+    }),
+  );
+}
+
+export function checkCrossSigned(exam: Examination): Diagnosis[] {
+  const serving = find(exam.node, "credential", exam.node.apiServer?.serving);
+  const crossSigned = find(exam.node, "authority", serving?.authority)?.crossSigned ?? [];
+  const [sent] = (serving?.chain ?? []).filter((each) => crossSigned.some((crossed) => crossed.equals(each)));
+  if (!serving) return [];
+  if (!sent) {
+    if (!strippedChain(exam.node, serving, exam.now)) return [];
+    const message = `the API server no longer sends its CA cross-signed by "${crossSigned[0]?.issuer}", which kubeadm's renewal and upgrade remove. Pods and other clients that know only that earlier CA fail at their next connection`;
+    const fix = command(exam, "renew", serving.name, "--if-due");
+    return [{ code: "cross-signed-missing", severity: "warning", subject: serving.location.path, message, fix }];
+  }
+  return [
+    {
+      code: "cross-signed-chain",
+      severity: "warning",
+      subject: serving.location.path,
+      message: `the API server sends its CA cross-signed by "${sent.issuer}", for clients that know only that earlier CA. Such clients go unnoticed, still trust its key, and fail at ${formatTime(sent.notAfter)}`,
+      fix: `${command(exam, "rotate-ca", "--drop-cross-signed", "--yes")} # once the rotation is done, and pods and kubeconfigs have the new CA`,
+    },
+  ];
+}
+
+export function checkInsecure(exam: Examination): Diagnosis[] {
+  return exam.node.clients
+    .filter(({ cluster }) => cluster.insecureSkipTlsVerify)
+    .map(({ path, cluster, bundle }) => {
+      const edit = `kubectl --kubeconfig ${fileWord(exam, path)} config set-cluster --insecure-skip-tls-verify=false -- ${shellQuote(cluster.name)}`;
+      const sync = command(exam, "kubeconfig", "sync", path, `--entry=${cluster.name}`, ...exam.trustFlags);
+      return {
+        code: "insecure-skip-verify",
+        severity: bundle ? "error" : "warning",
+        subject: path,
+        message: bundle
+          ? `${path} has both a CA and insecure-skip-tls-verify, which Kubernetes clients refuse`
+          : `${path} has insecure-skip-tls-verify, so it gives its credential to any server that answers`,
+        fix: bundle ? edit : `${edit} && ${sync}${exam.wanted.length > 0 ? "" : " --cluster-ca CA_FILE"}`,
+      };
+    });
+}

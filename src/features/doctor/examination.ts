@@ -1,0 +1,33 @@
+import type { Distribution } from "../../core/trust/distribution.ts";
+import type { Finding } from "../../core/trust/findings.ts";
+import type { Link } from "../../core/trust/model.ts";
+import type { ServerTrustInputs } from "../../core/trust/server-trust.ts";
+import type { Certificate } from "../../core/x509/certificate.ts";
+import type { StoreFile } from "../../system/host/host-store.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+
+/** All that a check may look at. */
+export interface Examination {
+  readonly node: NodeGraph;
+  /** The graph is one kubeconfig, which need not belong to this machine. */
+  readonly lone: boolean;
+  readonly now: Date;
+  /** How far to look ahead; by default a share of each lifetime. */
+  readonly horizon: number | undefined;
+  readonly distribution: Distribution | undefined;
+  /** What is known of the API server's certificates, from the node and from flags. */
+  readonly trust: ServerTrustInputs;
+  /** The CAs that `kubeconfig sync` would give every client. */
+  readonly wanted: readonly Certificate[];
+  /** The flags that named CAs, which a fix must repeat. */
+  readonly trustFlags: readonly string[];
+  /** Read on first use: it is large, and only an unknown CA calls for it. */
+  readonly hostStore: () => readonly StoreFile[];
+}
+
+/** A finding in the making. Those that differ only in their links become one, which names every client. */
+export interface Diagnosis extends Finding {
+  readonly links?: readonly Link[];
+}
+
+export type Check = (examination: Examination) => Diagnosis[];

@@ -1,0 +1,132 @@
+// The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
+import { shellQuote } from "../../core/base/text.ts";
+import { authorityEnd } from "../../core/issuance/lifetime.ts";
+import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../core/trust/distribution.ts";
+import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../core/trust/model.ts";
+import { isRemote } from "../../system/layouts/cluster-trust.ts";
+import { LEAVES } from "../../system/layouts/kubeadm/names.ts";
+import { flagOf } from "../../system/layouts/static-pod.ts";
+import type { Examination } from "./examination.ts";
+
+/** A kubetrust command for the node that is being examined. */
+export function command({ node }: Pick<Examination, "node">, ...words: readonly string[]): string {
+  const { files, options, certDir } = node;
+  const where = [
+    ...(files.root === "/" ? [] : ["--root", files.root]),
+    ...(options.certDir === undefined ? [] : ["--cert-dir", certDir]),
+  ];
+  return ["kubetrust", ...words, ...where].map(shellQuote).join(" ");
+}
+
+/** A node path as a word for another program than kubetrust. */
+export function fileWord({ node }: Examination, path: string): string {
+  return shellQuote(node.files.root === "/" ? path : node.files.hostPath(path));
+}
+
+/** Gives the kubeconfig that reads `bundle` the cluster's CAs. Undefined if none reads it. */
+export function syncFix(exam: Examination, bundle: string, ...flags: readonly string[]): string | undefined {
+  const client = exam.node.clients.find((each) => each.bundle === bundle);
+  const target = client && exam.lone ? [client.path, `--entry=${client.cluster.name}`] : [];
+  return client && command(exam, "kubeconfig", "sync", ...target, ...exam.trustFlags, ...flags);
+}
+
+/** Whether kubetrust can sign this credential's successor on this node. */
+export function isRenewable(exam: Examination, { renewer, authority }: Credential): boolean {
+  const hasKey = find(exam.node, "authority", authority)?.key !== undefined;
+  return exam.distribution === "kubeadm" && hasKey && (renewer === "kubetrust" || renewer === "kubelet");
+}
+
+/** A server's certificate from a CA that is neither this cluster's nor named like a distribution's. */
+function isOutside({ trust }: Examination, { certificate }: Credential): boolean {
+  return !trust.clusterCa.some((ca) => certificate.isSignedBy(ca)) && !distributionByIssuer(certificate.issuer);
+}
+
+/** How a credential gets its next certificate. */
+export function renewFix(exam: Examination, credential: Credential): string {
+  const { name, renewer, location, keyLocation, certificate } = credential;
+  const advice = adviceFor(RENEW_ADVICE, exam.distribution).join("; ");
+  if (isRenewable(exam, credential)) {
+    const authority = find(exam.node, "authority", credential.authority);
+    // A CA that has ended signs nothing. Its extension also renews what has expired.
+    const isStuck = authority && authorityEnd(authority) < exam.now && certificate.notAfter < exam.now;
+    return isStuck ? extendFix(exam, authority, authority.location) : command(exam, "renew", name);
+  }
+  if (isRemote(credential) || name.startsWith("sni:")) {
+    return isOutside(exam, credential)
+      ? `have "${certificate.issuer}" issue a new certificate, and put it in place of ${location.path}`
+      : advice;
+  }
+  if (exam.lone) return newKubeconfigFix(exam);
+  if (exam.distribution !== "kubeadm") return advice;
+  if (renewer === "nobody") {
+    const pair = [location, keyLocation].map(({ path }) => fileWord(exam, path)).join(" ");
+    return `rm ${pair} && systemctl restart kubelet # it makes a new pair when it starts`;
+  }
+  if (renewer === "kubelet" && name === "kubelet-serving") return "approve the kubelet's request: kubectl get csr";
+  if (renewer === "kubelet") {
+    const renew = command(exam, "renew", "kubelet");
+    return `${renew} # once it has expired, add --token with one from a control-plane node's kubeadm token create`;
+  }
+  if (name === "kubelet-serving" && !exam.node.apiServer) return command(exam, "renew", name);
+  return requestFix(exam, name);
+}
+
+function requestFix(exam: Examination, ...words: readonly string[]): string {
+  return `${command(exam, "csr", ...words)} # have your CA sign it, then install it with: kubetrust import`;
+}
+
+export function newKubeconfigFix({ distribution }: Examination): string {
+  return distribution === "kubeadm"
+    ? "get a new kubeconfig: on a control-plane node, run kubetrust kubeconfig create admin, user or bootstrap"
+    : "get a new kubeconfig from the cluster's administrator";
+}
+
+/** How a certificate that is not fit for its job is replaced. A renewal would copy the flaw. */
+export function reissueFix(exam: Examination, credential: Credential): string {
+  const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(credential);
+  return isOurs && find(exam.node, "authority", credential.authority)?.key
+    ? command(exam, "repair", "certificate", credential.name)
+    : renewFix(exam, credential);
+}
+
+export function addNameFix(exam: Examination, credential: Credential, { name = "", presenter }: Link): string {
+  if (isRenewable(exam, credential)) return command(exam, "renew", credential.name, `--add-san=${name}`);
+  if (exam.distribution === "kubeadm" && credential.name in LEAVES)
+    return requestFix(exam, credential.name, `--add-san=${name}`);
+  const isOwnServer = presenter === "kube-apiserver" && !isOutside(exam, credential);
+  return isOwnServer && (isRemote(credential) || exam.distribution !== "kubeadm")
+    ? adviceFor(addNameAdvice(shellQuote(name)), exam.distribution).join("; ")
+    : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
+}
+
+/** Writes one of kubeadm's own files anew, for the node that the manifests describe. */
+export function initFix(exam: Examination, lost: string): string | undefined {
+  const { pods, clients } = exam.node;
+  const pod = pods.get("kube-apiserver");
+  const shared = clients.find(({ name }) => name === "admin.conf" || name === "kubelet.conf")?.cluster.server;
+  const flags = {
+    "advertise-address": flagOf(pod, "advertise-address"),
+    "node-name": flagOf(pods.get("etcd"), "name"),
+    "bind-port": flagOf(pod, "secure-port"),
+    "service-cidr": flagOf(pod, "service-cluster-ip-range"),
+    "control-plane-endpoint": URL.parse(shared ?? "")?.host,
+    "kubernetes-version": pod?.version?.join("."),
+  };
+  if (!flags["advertise-address"]) return undefined;
+  const words = Object.entries(flags).flatMap(([flag, value]) => (value ? [`--${flag}=${value}`] : []));
+  const init = command(exam, "init", ...words);
+  return lost === "apiserver" ? `${init} # give any further name that it had with --san` : init;
+}
+
+export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {
+  if (!authority?.key || exam.distribution !== "kubeadm")
+    return `get that CA's next certificate from its owner, and put it in ${where.path}`;
+  // kubeadm's CAs end together, and the API server does not come back while one of them is left out.
+  const names = allOf(exam.node, "authority")
+    .filter(
+      ({ name, key, certificate }) =>
+        name === authority.name || (key && certificate.isSelfSigned && certificate.notAfter < exam.now),
+    )
+    .map(({ name }) => name);
+  return command(exam, "rotate-ca", ...names, "--extend");
+}

@@ -1,0 +1,169 @@
+// The plans behind those of doctor's fixes that no other command makes.
+import { basename, dirname, join } from "node:path";
+import { YEAR } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { suggestion } from "../../../core/base/suggest.ts";
+import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { issue } from "../../../core/issuance/issuing.ts";
+import { chainFor, nextKey } from "../../../core/issuance/reissue.ts";
+import { allOf, find, type Material } from "../../../core/trust/model.ts";
+import { type FileWrite, type Plan, restartsFor, type Step } from "../../../core/trust/plan.ts";
+import type { ServerTrustInputs } from "../../../core/trust/server-trust.ts";
+import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
+import { detailsOf } from "../../../core/x509/details.ts";
+import { leafIdentity } from "../../../core/x509/identity.ts";
+import { parsePrivateKey } from "../../../core/x509/key.ts";
+import { formatPem, parsePem, requireOnlyPem } from "../../../core/x509/pem.ts";
+import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/client-trust.ts";
+import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { expectedAuthority } from "../../../system/layouts/kubeadm/names.ts";
+import { flagOf, pathOnNode, type StaticPod } from "../../../system/layouts/static-pod.ts";
+
+const MANAGER = "kube-controller-manager";
+
+function required(node: NodeGraph, path: string | undefined): Buffer {
+  const bytes = path === undefined ? undefined : node.files.read(path);
+  if (!bytes) throw new InputError(`${path ?? "the signing key"} does not exist`);
+  return bytes;
+}
+
+function writing(
+  node: NodeGraph,
+  reason: string,
+  materials: readonly Material[],
+  files: readonly FileWrite[] = [],
+): Step[] {
+  return [
+    { action: "write", materials, files, reason },
+    ...restartsFor(
+      node,
+      materials.map(({ name }) => name),
+    ),
+  ];
+}
+
+/** Writes `content` beside the file that a flag names, and gives the flag's new value. */
+function beside(pod: StaticPod, flag: string, name: string, content: string): { value: string; file: FileWrite } {
+  const old = flagOf(pod, flag) ?? "";
+  const value = join(dirname(old), name);
+  const path = pathOnNode(pod, value);
+  if (pod.mounts.some(([inside]) => inside === old)) {
+    throw new InputError(`${pod.component} mounts ${old} by itself, so it would not see a file beside it`, {
+      fix: `mount its folder in ${pod.path}`,
+    });
+  }
+  return { value, file: { path, content, mode: 0o644 } };
+}
+
+/** Points each signing flag at a file that holds the signer alone, so that the CA's own file may be a bundle. */
+export function planSigner(node: NodeGraph): Plan {
+  const pod = node.pods.get(MANAGER);
+  if (!pod) throw new InputError(`this node has no manifest of ${MANAGER}`);
+  const flags: Record<string, string> = {};
+  const files = new Map<string, FileWrite>();
+  for (const { flag, path, keyPath } of node.signingFlags) {
+    const certificates = parseCertificates(required(node, path), path);
+    const isShared = allOf(node, "bundle").some(({ location }) => location.path === path);
+    if (certificates.length === 1 && !isShared) continue;
+    const key = parsePrivateKey(required(node, keyPath), keyPath ?? "");
+    const signer = certificates.filter((each) => each.matchesKey(key)).sort((a, b) => +b.notAfter - +a.notAfter)[0];
+    if (!signer) throw new InputError(`${keyPath} is not the key of any certificate in ${path}`);
+    const { value, file } = beside(
+      pod,
+      flag,
+      `${basename(keyPath ?? path).replace(/\.\w+$/, "")}-signer.crt`,
+      signer.pem,
+    );
+    flags[flag] = value;
+    files.set(file.path, file);
+  }
+  if (files.size === 0) return { steps: [] };
+  const reason = "a signing flag takes one certificate";
+  return {
+    steps: [...writing(node, reason, [], [...files.values()]), { action: "restart", consumer: MANAGER, flags, reason }],
+  };
+}
+
+/** Takes outside CAs out of a file that decides which clients are accepted. */
+export function planClientTrust(node: NodeGraph, typed: string, given: ServerTrustInputs): Plan {
+  const { files } = node;
+  const path = files.nodePath(typed);
+  const bundles = clientTrustOf(node).map(({ bundle }) => bundle);
+  const bundle = bundles.find(({ location }) => files.realPath(location.path) === files.realPath(path));
+  if (!bundle) {
+    const fix = suggestion(
+      path,
+      bundles.map(({ location }) => location.path),
+    );
+    throw new InputError(`no process on this node checks its clients against ${path}`, { fix });
+  }
+  const outside = outsideAuthorities(node, bundle, clusterTrust(node, given)).map(({ certificate }) => certificate);
+  if (outside.length === 0) return { steps: [] };
+  const materials = [{ ...bundle, certificates: bundle.certificates.filter((each) => !outside.includes(each)) }];
+  const reason = `it let ${outside.map(({ subject }) => `"${subject}"`).join(" and ")} sign for clients`;
+
+  // Pods get this file as their server trust, and keep all that it held.
+  const pod = node.pods.get(MANAGER);
+  const forPods = pod && node.links.some((link) => link.verifier === "pods" && link.bundle === bundle.name);
+  if (!forPods) return { steps: writing(node, reason, materials) };
+  const { value, file } = beside(pod, "root-ca-file", "server-trust.crt", formatCertificates(bundle.certificates));
+  const flags = { "root-ca-file": value };
+  const steps = writing(node, reason, materials, [file]);
+  return {
+    steps: steps.map((step) => (step.action === "restart" && step.consumer === MANAGER ? { ...step, flags } : step)),
+  };
+}
+
+/** The same PEM blocks, laid out so that Go reads every one. */
+export function planCleanPem(node: NodeGraph, typed: string): Plan {
+  const { files } = node;
+  const path = files.nodePath(typed);
+  const materials = node.damage
+    .filter(({ code, location }) => code === "malformed-pem" && files.realPath(location.path) === files.realPath(path))
+    .flatMap(({ name }) => node.materials.get(name) ?? []);
+  const reason = "Kubernetes passed over a block";
+  if (materials.some(({ location }) => location.entry !== undefined))
+    return { steps: writing(node, reason, materials) };
+  const blocks = parsePem(required(node, path), path);
+  if (blocks.some(({ encrypted }) => encrypted))
+    throw new InputError(`${path} holds an encrypted key, which Kubernetes cannot read`);
+  if (!blocks.some(({ flaw }) => flaw)) return { steps: [] };
+  requireOnlyPem(required(node, path), path);
+  const signing = node.signingFlags.find((flag) => files.realPath(flag.path) === files.realPath(path));
+  if (signing && blocks.length > 1) {
+    throw new InputError(`--${signing.flag} reads ${path}, and must find one certificate there`, {
+      fix: "first run: kubetrust repair signer",
+    });
+  }
+  const readers = allOf(node, "bundle").filter(
+    ({ location }) => files.realPath(location.path) === files.realPath(path),
+  );
+  const content = blocks.map(({ label, der }) => formatPem(label, der)).join("");
+  return { steps: writing(node, reason, [...new Set([...materials, ...readers])], [{ path, content }]) };
+}
+
+/** A certificate's subject and names, from the CA that should sign it, with the usages of its links and nothing else. */
+export async function planCertificate(node: NodeGraph, name: string, now: Date): Promise<Plan> {
+  const credential = find(node, "credential", name);
+  if (!credential) {
+    const fix = suggestion(
+      name,
+      allOf(node, "credential").map((each) => each.name),
+    );
+    throw new InputError(`this node has no certificate named "${name}"`, { fix });
+  }
+  const authority = find(node, "authority", expectedAuthority(name));
+  if (!authority) throw new InputError(`cannot issue ${name}: ${expectedAuthority(name)} is not on this node`);
+  const { rawSubject, alternativeNames, usages: had } = detailsOf(credential.certificate);
+  const needed = node.links.flatMap((link) => (link.credential === name && link.usage !== "token" ? [link.usage] : []));
+  // etcd's gateway dials its own server, with the serving certificate.
+  const usages =
+    name === "etcd-server" ? (["server", "client"] as const) : [...new Set(needed.length > 0 ? needed : had)];
+  const identity = { ...leafIdentity({ commonName: name, usages }), rawSubject, alternativeNames };
+  requireSoundClock(node, now);
+  const key = await nextKey(node, credential, {});
+  const certificate = issue({ identity, key, validity: YEAR, now }, authority);
+  const chain = chainFor(certificate, credential.chain, authority, now);
+  return { steps: writing(node, "it was not fit for its links", [{ ...credential, certificate, key, chain }]) };
+}

@@ -1,0 +1,202 @@
+// What `status` says about a node. The JSON is a superset of `kubeadm certs check-expiration -o json`.
+
+import { formatTime, SECOND } from "../../core/base/duration.ts";
+import { shellQuote } from "../../core/base/text.ts";
+import { authorityEnd, credentialDueAt, effectiveEnd } from "../../core/issuance/lifetime.ts";
+import { type Authority, allOf, type Credential, find, type Renewer } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import type { Certificate } from "../../core/x509/certificate.ts";
+import { describeKey } from "../../core/x509/key.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { AUTHORITY_FILES, KUBECONFIGS, LEAVES, type LeafName } from "../../system/layouts/kubeadm/names.ts";
+import { LOOPBACK, loopbackDueAt } from "../../system/node/loopback.ts";
+import { isInterrupted } from "../../system/transaction/commit.ts";
+import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
+
+export interface CertificateFacts {
+  readonly expirationDate: string;
+  /** In seconds; negative once it has expired. */
+  readonly residualTime: number;
+  readonly notBefore: string;
+  readonly subject: string;
+  readonly issuer: string;
+  readonly serialNumber: string;
+  readonly fingerprint: string;
+  readonly keyType: string;
+  readonly sans: readonly string[];
+}
+
+interface Stored extends CertificateFacts {
+  readonly name: string;
+  readonly path: string;
+  readonly externallyManaged: boolean;
+  readonly missing: false;
+  /** The earliest end in its chain. */
+  readonly effectiveExpirationDate: string;
+}
+
+export interface CredentialStatus extends Stored {
+  readonly caName: string;
+  readonly renewalDue: string;
+  readonly renewedBy: Renewer;
+}
+
+/** kubeadm lists the names that it knows even where the node has no such file. */
+interface Missing {
+  readonly name: string;
+  readonly expirationDate: null;
+  readonly residualTime: 0;
+  readonly externallyManaged: false;
+  readonly missing: true;
+}
+
+export interface NodeStatus {
+  readonly kind: "CertificateExpirationInfo";
+  readonly apiVersion: "output.kubeadm.k8s.io/v1alpha3";
+  readonly certificates: readonly (CredentialStatus | Missing)[];
+  readonly certificateAuthorities: readonly (Stored | Missing)[];
+  readonly kubeconfigs: readonly {
+    readonly name: string;
+    readonly path: string;
+    readonly server: string;
+    /** Its name among `certificates`. */
+    readonly clientCertificate: string | null;
+    /** `caName` is the node's CA of that key, if there is one. */
+    readonly certificateAuthorities: readonly (CertificateFacts & { readonly caName: string | null })[];
+  }[];
+  /** The certificate in the running API server's memory, which only a restart renews. */
+  readonly loopbackCertificate: (CertificateFacts & { readonly name: string; readonly renewalDue: string }) | null;
+  /** Files that could not be read as they should. */
+  readonly errors: readonly (Notice & { readonly name: string; readonly path: string })[];
+  readonly warnings: readonly Notice[];
+  readonly owedRestarts: readonly { readonly component: string; readonly reason: string; readonly since: string }[];
+}
+
+export function factsOf(certificate: Certificate, now: Date): CertificateFacts {
+  const { notAfter, notBefore, subject, issuer, serialNumber, fingerprint, publicKey, sans } = certificate;
+  return {
+    expirationDate: formatTime(notAfter),
+    residualTime: Math.trunc((notAfter.getTime() - now.getTime()) / SECOND),
+    notBefore: formatTime(notBefore),
+    subject,
+    issuer,
+    serialNumber,
+    fingerprint,
+    keyType: describeKey(publicKey),
+    sans: sans.map(({ value }) => value),
+  };
+}
+
+export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate): NodeStatus {
+  const authorities = allOf(node, "authority");
+  const credentials = allOf(node, "credential").map((credential) => credentialStatus(node, credential, now));
+  const withMissing = <T extends Stored>(found: readonly T[], usual: readonly string[]): (T | Missing)[] => [
+    ...usual
+      .toSorted()
+      .flatMap((name) => found.find((each) => each.name === name) ?? (node.apiServer ? missing(name) : [])),
+    ...found.filter(({ name }) => !usual.includes(name)),
+  ];
+  // Any user may read the certificates, but only root the state folder.
+  const canSeeState =
+    node.files.root === "/" || !node.damage.some(({ message }) => message.endsWith("permission denied"));
+  return {
+    kind: "CertificateExpirationInfo",
+    apiVersion: "output.kubeadm.k8s.io/v1alpha3",
+    certificates: withMissing(credentials, [...Object.keys(LEAVES), ...Object.keys(KUBECONFIGS)]),
+    certificateAuthorities: withMissing(
+      authorities.map((authority) => stored(node, authority, authorityEnd(authority), now)),
+      Object.keys(AUTHORITY_FILES),
+    ),
+    kubeconfigs: node.clients.map(({ name, path, cluster, credential, bundle }) => ({
+      name,
+      path,
+      server: cluster.server.replace(/\/\/.*@/, "//"),
+      clientCertificate: credential ?? null,
+      certificateAuthorities: (find(node, "bundle", bundle)?.certificates ?? []).map((certificate) => ({
+        caName: authorities.find((each) => each.certificate.keyId === certificate.keyId)?.name ?? null,
+        ...factsOf(certificate, now),
+      })),
+    })),
+    loopbackCertificate: loopback
+      ? { name: LOOPBACK, ...factsOf(loopback, now), renewalDue: formatTime(loopbackDueAt(loopback)) }
+      : null,
+    errors: node.damage.map(({ name, location, message, fix }) => ({ name, path: location.path, message, fix })),
+    warnings: [...warningsOf(node, now), ...(canSeeState && isInterrupted(node.files) ? [INTERRUPTED] : [])],
+    owedRestarts: (canSeeState ? owedRestarts(node.files) : []).map(({ consumer, reason, since }) => ({
+      component: consumer,
+      reason,
+      since,
+    })),
+  };
+}
+
+const INTERRUPTED: Notice = {
+  message: "a change is under way, or was interrupted",
+  fix: "bring it to an end with: kubetrust restart",
+};
+
+const SELF_SIGNED: Notice = {
+  message: "kubelet-serving is self-signed, so no client can verify this kubelet, and nothing renews it",
+  fix: "get one from the cluster CA with: kubetrust renew kubelet-serving",
+};
+
+function missing(name: string): Missing {
+  return { name, expirationDate: null, residualTime: 0, externallyManaged: false, missing: true };
+}
+
+function stored(node: NodeGraph, material: Authority | Credential, end: Date, now: Date): Stored {
+  const { name, certificate, location, keyLocation } = material;
+  return {
+    name,
+    ...factsOf(certificate, now),
+    externallyManaged:
+      material.kind === "authority" ? !node.files.exists(keyLocation.path) : material.renewer === "external",
+    missing: false,
+    path: location.path,
+    effectiveExpirationDate: formatTime(end),
+  };
+}
+
+function credentialStatus(node: NodeGraph, credential: Credential, now: Date): CredentialStatus {
+  const { name, renewer, authority = LEAVES[name as LeafName]?.authority ?? "" } = credential;
+  return {
+    ...stored(node, credential, effectiveEnd(node, credential), now),
+    caName: renewer === "nobody" ? "" : authority,
+    renewalDue: formatTime(credentialDueAt(node, credential)),
+    renewedBy: credential.copyOf === "kubelet-client" ? "nobody" : renewer,
+  };
+}
+
+function warningsOf(node: NodeGraph, now: Date): Notice[] {
+  const ca = find(node, "authority", "ca")?.certificate;
+  const expiredAuthorities = allOf(node, "authority")
+    .filter((authority) => authorityEnd(authority) < now)
+    .map(({ name }) => ({
+      message: `${name} has expired, so nothing that it signed is accepted`,
+      fix: `kubetrust rotate-ca ${name} --extend`,
+    }));
+  const credentials = allOf(node, "credential").flatMap(({ name, certificate, key, keyLocation, copyOf }): Notice[] => {
+    if (key && !certificate.matchesKey(key)) {
+      return [
+        { message: `${keyLocation.path} does not hold the key of ${name}`, fix: `kubetrust renew ${shellQuote(name)}` },
+      ];
+    }
+    const source = find(node, "credential", copyOf);
+    if (source?.renewer !== "kubelet" || certificate.notAfter > now) return [];
+    const message = `${name} embeds an expired certificate instead of naming ${source.location.path}, which the kubelet rotates`;
+    return [{ message, fix: "kubetrust renew --if-due" }];
+  });
+  const earlier = node.clients.filter(({ bundle }) => {
+    const trusted = find(node, "bundle", bundle)?.certificates ?? [];
+    return trusted.some((each) => each.subject === ca?.subject) && !trusted.some((each) => each.keyId === ca?.keyId);
+  });
+  return [
+    ...expiredAuthorities,
+    ...credentials,
+    ...earlier.map(({ path }) => ({
+      message: `${path} embeds an earlier CA: it has the name of ca, and another key`,
+      fix: "kubetrust kubeconfig sync",
+    })),
+    ...(find(node, "credential", "kubelet-serving")?.renewer === "nobody" ? [SELF_SIGNED] : []),
+  ];
+}

@@ -1,0 +1,87 @@
+import { earliest, formatTime, HOUR, later, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { governed, OVERLONG, renewalTime, requestFor } from "../../core/issuance/policy.ts";
+import { allOf } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import { settingNotices } from "../../programs/agent/settings.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import { staleCopies } from "../../system/node/user-copies.ts";
+import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
+import { createTeller } from "../../system/runtime/agent/notices.ts";
+import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { planWithKubelet } from "./kubelet.ts";
+import type { RenewalPlan } from "./plan/renewal.ts";
+
+/** At boot the kubelet waits for this, and systemd gives it 90 seconds. */
+const CSR_WAIT = 30 * SECOND;
+
+/** Renews what is due, broken, or longer-lived than the settings allow. */
+export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
+  let repairs = new Repairs();
+  /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
+  let askSignerAt = 0;
+  let copies: { readonly graph: NodeGraph; readonly notices: readonly Notice[] } | undefined;
+  const tell = createTeller(log);
+
+  function overlong(graph: NodeGraph, now: Date): string[] {
+    const { alsoDue } = requestFor(graph, settings, now, true);
+    return governed(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
+  }
+
+  /** Looked for only when the node's files have changed, since each copy takes a reading of the whole node. */
+  function copyNotices(graph: NodeGraph, now: Date): readonly Notice[] {
+    if (copies?.graph === graph) return copies.notices;
+    const notices = staleCopies(graph, now).map(({ message, fix }) => ({
+      message,
+      fix: `${fix} # and give the agent that --also-update too`,
+    }));
+    copies = { graph, notices };
+    return notices;
+  }
+
+  function planner(graph: NodeGraph): Promise<RenewalPlan> {
+    const now = new Date();
+    // An upgrade writes certificates of its own. They work, so they are left until it has ended.
+    const shorten = repairs.allowed && !upgradeSign(graph.files, now);
+    const kubeletValidity = shorten && performance.now() >= askSignerAt ? settings.kubeletValidity : undefined;
+    return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
+  }
+
+  async function run(): Promise<Progress> {
+    const plan = await node.change(planner);
+    for (const { after, reason } of plan.renewed) {
+      log.info({ certificate: after.name, reason, expires: formatTime(after.certificate.notAfter) }, "renewed");
+      metrics.renewals.inc({ certificate: after.name });
+    }
+    for (const { material, reason } of plan.repaired) log.info({ path: material.location.path, reason }, "updated");
+    if (plan.renewed.some(({ reason }) => reason === OVERLONG)) repairs.record();
+    if (plan.renewed.some(({ after }) => after.renewer === "kubelet")) askSignerAt = performance.now() + HOUR;
+
+    const [{ graph }, now] = [node, new Date()];
+    // That the cluster will stop unless renewal runs again is no news here.
+    const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("schedule"));
+    tell([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
+    const [error, ...others] = [...plan.errors, ...node.lostCopies];
+    if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
+    const left = overlong(graph, now);
+    if (left.length > 0 && !repairs.allowed) throw repairs.conflict(left.join(", "));
+
+    // What someone else should renew is taken over, if the CA's key is here, once it has expired.
+    const ends = allOf(graph, "credential").map(({ certificate }) => later(certificate.notAfter, SECOND));
+    const [first, ...rest] = [
+      ...governed(graph).flatMap((each) => renewalTime(graph, settings, each) ?? []),
+      ...ends.filter((end) => end > now),
+      ...(left.length > 0 ? [later(now, 5 * SECOND)] : []),
+    ];
+    return { next: first && earliest(first, ...rest) };
+  }
+
+  /** A clock that is set back makes certificates outlast their lifetime, and no other program is to blame for that. */
+  function onClockJump(): void {
+    repairs = new Repairs();
+    askSignerAt = 0;
+  }
+
+  return { name: "renewal", run, onClockJump };
+}

@@ -1,0 +1,46 @@
+import { execFile } from "node:child_process";
+import { basename } from "node:path";
+import { promisify } from "node:util";
+import { codeOf, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import type { NodeFiles } from "../../system/host/files.ts";
+import { withNode } from "../../system/node/apply.ts";
+import { commit } from "../../system/transaction/commit.ts";
+import { SERVICE, TIMER, type Unit } from "./units.ts";
+
+async function systemctl(...args: readonly string[]): Promise<void> {
+  await promisify(execFile)("systemctl", args).catch((cause: unknown) => {
+    throw codeOf(cause) === "ENOENT"
+      ? new KubetrustError("there is no systemctl here", { fix: "run kubetrust agent under this machine's own init" })
+      : new KubetrustError(messageOf(cause).trim().replaceAll("\n", ": "), { cause });
+  });
+}
+
+/** Makes these the only units of the agent, and starts them. Under `--root`, only the files change. */
+export async function installUnits(
+  files: NodeFiles,
+  units: readonly Unit[],
+  progress: (message: string) => void,
+): Promise<void> {
+  const isLive = files.root === "/";
+  const names = units.map(({ path }) => basename(path));
+  const obsolete = [TIMER, SERVICE].filter((path) => files.exists(path) && !names.includes(basename(path)));
+  if (isLive && obsolete.length > 0) await systemctl("disable", "--now", ...obsolete.map((path) => basename(path)));
+  const writes = [
+    ...units.map((unit) => ({ ...unit, mode: 0o644 })),
+    ...obsolete.map((path) => ({ path, content: undefined })),
+  ];
+  const info = { command: "schedule", reason: "the agent's units", keep: false, restarts: [] };
+  const journal = await withNode(files, { command: "schedule", progress }, async () => commit(files, writes, info));
+  for (const { path, after } of journal?.files ?? []) progress(`${after ? "wrote" : "removed"} ${path}`);
+  if (!isLive) {
+    if (names.length > 0)
+      progress(`systemd is out of reach under --root; on the node, run: systemctl enable --now ${names.join(" ")}`);
+    return;
+  }
+  await systemctl("daemon-reload");
+  if (names.length === 0) return;
+  await systemctl("enable", ...names);
+  // Also when no unit has changed: the config file or kubetrust itself may have.
+  await systemctl("restart", ...names);
+  progress(`started ${names.join(" and ")}; follow it with: journalctl --follow --unit ${basename(SERVICE)}`);
+}

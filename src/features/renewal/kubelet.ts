@@ -1,0 +1,272 @@
+// The part of a renewal that the offline planner can't do: a kubelet's certificates, where they need the API.
+import { formatDuration, formatTime, SECOND, YEAR } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { listAt, stringAt } from "../../core/base/yaml.ts";
+import { clockFault } from "../../core/issuance/clock.ts";
+import { issue } from "../../core/issuance/issuing.ts";
+import { BACKDATING, credentialDueAt } from "../../core/issuance/lifetime.ts";
+import { chainFor, nextKey } from "../../core/issuance/reissue.ts";
+import { hasSan, sanTargets, selectNames } from "../../core/issuance/selection.ts";
+import { type Credential, find, withMaterials } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import { type Identity, identityOf, withSans } from "../../core/x509/identity.ts";
+import { parseSan, type San } from "../../core/x509/names.ts";
+import { timeFault } from "../../core/x509/verify.ts";
+import { ApiClient, ApiError } from "../../system/kube/client.ts";
+import { requestKubeletCredential } from "../../system/kube/kubelet-csr.ts";
+import { resource } from "../../system/kube/resources.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { addressesOf, kubeletCredential, nodeNameOf, servingIdentity } from "../../system/layouts/kubelet-identity.ts";
+import { nodeClient, serverOf } from "../../system/node/api-client.ts";
+import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../../system/node/signing-duration.ts";
+import {
+  type Decided,
+  defectOf,
+  lifetimeInDoubt,
+  planRenewal,
+  type RenewalPlan,
+  type RenewalRequest,
+  renewalReason,
+} from "./plan/renewal.ts";
+import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
+
+export interface KubeletOptions {
+  /** The lifetime that the user gave for all certificates. Without any, a kubelet's is the cluster's signing duration. */
+  readonly validity?: number | undefined;
+  /** The lifetime of a kubelet's client certificate. One that lasts longer is renewed without being named. */
+  readonly kubeletValidity?: number | undefined;
+  /** A bootstrap token, for a kubelet that the API no longer accepts. */
+  readonly token?: string | undefined;
+  readonly csrTimeout?: number | undefined;
+  /** Sends no request. */
+  readonly dryRun?: boolean | undefined;
+  readonly progress?: ((message: string) => void) | undefined;
+}
+
+const NODES = resource("v1", "Node");
+
+/** `planRenewal`, with the kubelet's certificates. Unlike that, it may send requests to the API and wait for them. */
+export async function planWithKubelet(
+  node: NodeGraph,
+  request: RenewalRequest,
+  options: KubeletOptions,
+): Promise<RenewalPlan> {
+  const kubelet = new KubeletRenewal(node, request, options);
+  await kubelet.decideClient();
+  await kubelet.decideServing();
+  const plan = await planRenewal(node, { ...request, decided: kubelet.decided });
+  return {
+    ...plan,
+    // What a dry run did not ask for is among its steps, and has no dates to show.
+    renewed: plan.renewed.filter(({ before, after }) => after !== before),
+    warnings: [...plan.warnings, ...kubelet.warnings],
+  };
+}
+
+class KubeletRenewal {
+  readonly decided = new Map<string, Decided>();
+  readonly warnings: Notice[] = [];
+  readonly #request: RenewalRequest;
+  readonly #options: KubeletOptions;
+  readonly #names: ReadonlySet<string> | undefined;
+  readonly #sanTargets: readonly Credential[];
+  readonly #doubt: Notice | undefined;
+  /** With the new client credential once there is one, which then asks for the serving one. */
+  #node: NodeGraph;
+
+  constructor(node: NodeGraph, request: RenewalRequest, options: KubeletOptions) {
+    this.#node = node;
+    this.#request = request;
+    this.#options = options;
+    this.#names = selectNames(node, request.names ?? []);
+    this.#doubt = clockFault(node, request.now);
+    this.#sanTargets = sanTargets(node, this.#names, request);
+  }
+
+  async decideClient(): Promise<void> {
+    const before = kubeletCredential(this.#node);
+    if (!before || !this.#isOurs(before) || (this.#names && !this.#names.has(before.name))) return;
+    const { kubeletValidity, token } = this.#options;
+    const { now } = this.#request;
+    const rotates = before.renewer === "kubelet";
+    const isOverlong = kubeletValidity !== undefined && kubeletOutlasts(this.#node, kubeletValidity, now);
+    const isUntimely = timeFault(before.certificate, now) !== undefined;
+    if (!this.#names && !isOverlong && !isUntimely && token === undefined) return;
+    const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
+    const change = isOverlong ? "it lasts longer than --kubelet-validity" : undefined;
+    await this.#decide(before, change, async () => {
+      const after = await this.#successor(before, identityOf(before.certificate), validity, token);
+      if (after !== before && !this.#hasKey(before)) await this.#requireAccepted(after);
+      return after;
+    });
+  }
+
+  async decideServing(): Promise<void> {
+    const before = find(this.#node, "credential", "kubelet-serving");
+    if (!before || !this.#isOurs(before)) return;
+    const isSelfSigned = before.renewer === "nobody";
+    const mustGo =
+      isSelfSigned && timeFault(before.certificate, this.#request.now) !== undefined && this.#hasKey(before);
+    if (!(this.#names?.has(before.name) ?? mustGo)) return;
+    const { addSans = [], removeSans = [] } = this.#sanTargets.includes(before) ? this.#request : {};
+    const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
+    await this.#decide(
+      before,
+      isSelfSigned ? "it is self-signed" : differs ? "its names change" : undefined,
+      async () => {
+        const { sans } = before.certificate;
+        const name = nodeNameOf(this.#node);
+        const found = isSelfSigned || !sans.some(({ type }) => type === "ip") ? await this.#addresses(name) : [];
+        const identity = withSans(servingIdentity(name, [...sans, ...found]), addSans, removeSans);
+        const after = await this.#successor(before, identity, this.#options.validity, undefined);
+        if (after === before) return after;
+        this.warnings.push(...servingWarnings(after, this.#hasKey(before)));
+        return after;
+      },
+    );
+  }
+
+  #hasKey({ authority }: Credential): boolean {
+    return find(this.#node, "authority", authority)?.key !== undefined;
+  }
+
+  /** A control plane without the CA's key signs no requests either. That, and another CA's certificate, are for `csr`. */
+  #isOurs(credential: Credential): boolean {
+    const { certificate, renewer, authority } = credential;
+    const ca = find(this.#node, "authority", authority)?.certificate;
+    const isForeign = renewer === "external" && ca !== undefined && certificate.issuer !== ca.subject;
+    return !isForeign && (this.#hasKey(credential) || !this.#node.apiServer);
+  }
+
+  /** A failure is the plan's error, so that the rest is renewed all the same. */
+  async #decide(before: Credential, change: string | undefined, make: () => Promise<Credential>): Promise<void> {
+    const { name } = before;
+    const { now, ifDue } = this.#request;
+    const fault = before.renewer === "nobody" ? undefined : renewalReason(this.#node, before, now);
+    const reason = fault ?? change ?? (ifDue ? undefined : "asked for");
+    if (reason === undefined) {
+      this.decided.set(name, { skip: `not due until ${formatTime(credentialDueAt(this.#node, before))}` });
+      return;
+    }
+    const ca = find(this.#node, "authority", before.authority)?.certificate;
+    const canWait = fault === undefined && !timeFault(before.certificate, now);
+    if (this.#doubt && (canWait || (ca && now < ca.notBefore))) {
+      this.decided.set(name, this.#doubt);
+      return;
+    }
+    try {
+      const after = await make();
+      this.decided.set(name, {
+        before,
+        after,
+        reason: this.#hasKey(before) ? reason : `${reason}, through the CSR API`,
+      });
+      this.#node = withMaterials(this.#node, [after]);
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+      const fix = error instanceof ApiError && error.status === 401 ? REJOIN_FIX : error.fix;
+      this.decided.set(name, { message: `cannot renew ${name}: ${error.message}`, fix });
+    }
+  }
+
+  /** Signed here if the CA's key is, and otherwise by the cluster. In a dry run, that leaves `before`. */
+  async #successor(
+    before: Credential,
+    identity: Identity,
+    validity: number | undefined,
+    token: string | undefined,
+  ): Promise<Credential> {
+    const node = this.#node;
+    const { now, keepKey, keyType } = this.#request;
+    const { dryRun, csrTimeout: timeout, progress } = this.#options;
+    const key = await nextKey(node, before, { keepKey: keepKey?.(before), keyType });
+    const authority = find(node, "authority", before.authority);
+    if (authority?.key) {
+      const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
+      const asked = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
+      const lifetime = this.#doubt ? lifetimeInDoubt(before, asked, now) : asked;
+      const certificate = issue({ identity, key, validity: lifetime, now }, authority);
+      return { ...before, certificate, key, chain: chainFor(certificate, before.chain, authority, now) };
+    }
+    if (validity !== undefined && validity < SHORTEST_SIGNED) {
+      throw new KubetrustError("the CSR API gives no lifetime under 10m", { fix: "give a longer --validity" });
+    }
+    const client = this.#open(token);
+    if (dryRun) return before;
+    const order = { key, identity, validity, timeout, progress };
+    const after = await requestKubeletCredential(client, before, order).finally(() => client.close());
+    this.warnings.push(...lifetimeWarnings(after, validity));
+    return after;
+  }
+
+  #open(token: string | undefined): ApiClient {
+    const kubeconfig = this.#node.clients.find(({ consumer }) => consumer === "kubelet");
+    if (kubeconfig && token !== undefined) return new ApiClient({ ...serverOf(this.#node, kubeconfig), token });
+    const credential = kubeletCredential(this.#node);
+    const now = new Date();
+    const defect = credential && defectOf(credential, undefined, now);
+    if (defect) {
+      // A token helps if the signer's clock was ahead, and not if this machine's is behind.
+      const fix = now < credential.certificate.notBefore ? ifClockIsRight(REJOIN_FIX) : REJOIN_FIX;
+      throw new KubetrustError(`the kubelet can't ask with its own certificate, as ${defect}`, { fix });
+    }
+    return nodeClient(this.#node, "kubelet");
+  }
+
+  /** The signer may have another CA than the API server trusts, and this node would be locked out. */
+  async #requireAccepted(after: Credential): Promise<void> {
+    const client = nodeClient(withMaterials(this.#node, [after]), "kubelet");
+    try {
+      await client.text({ method: "GET", path: "/api", action: "use the new certificate" });
+    } catch (error) {
+      if (!(error instanceof ApiError && error.status === 401)) throw error;
+      throw new KubetrustError(`the API server refuses the new certificate, from "${after.certificate.issuer}"`, {
+        fix: "the controller-manager signs with a CA that is not in --client-ca-file; run kubetrust doctor there",
+      });
+    } finally {
+      client.close();
+    }
+  }
+
+  /** Those in the Node's status, which are what the API server and metrics-server dial, and those in its files. */
+  async #addresses(name: string): Promise<San[]> {
+    const stored = addressesOf(this.#node);
+    try {
+      const client = nodeClient(this.#node, "kubelet");
+      const object = await client.get(NODES, { name }).finally(() => client.close());
+      const listed = listAt(object, "status", "addresses").flatMap((each) => stringAt(each, "address") ?? []);
+      return [...listed.map(parseSan), ...stored];
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+      this.#options.progress?.(`taking the node's addresses from its files alone: ${error.message}`);
+      return stored;
+    }
+  }
+}
+
+function lifetimeWarnings({ name, certificate }: Credential, asked: number | undefined): Notice[] {
+  const given = Math.ceil((certificate.notAfter.getTime() - Date.now()) / SECOND) * SECOND;
+  // A signer may take its backdating out of the lifetime, and an old one rounds to minutes.
+  if (asked === undefined || Math.abs(given - asked) < 1.5 * BACKDATING) return [];
+  return [
+    {
+      message: `the cluster gave ${name} ${formatDuration(given)}, and not the ${formatDuration(asked)} that was asked for`,
+      fix: `on each control-plane node, run: kubetrust renew --if-due --kubelet-validity ${formatDuration(asked)}`,
+    },
+  ];
+}
+
+function servingWarnings({ name, certificate, renewer }: Credential, hasKey: boolean): Notice[] {
+  const noAddress = {
+    message: `${name} names no IP address, and most clients dial a kubelet by one`,
+    fix: `kubetrust renew ${name} --add-san ADDRESS`,
+  };
+  const unattended = {
+    message: `nothing on this node renews ${name}, which ends at ${formatTime(certificate.notAfter)}`,
+    fix: "run this again before then, or set serverTLSBootstrap: true for the kubelet and have its requests approved",
+  };
+  return [
+    ...(certificate.sans.some(({ type }) => type === "ip") ? [] : [noAddress]),
+    ...(hasKey || renewer === "kubelet" ? [] : [unattended]),
+  ];
+}

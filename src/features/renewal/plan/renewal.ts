@@ -1,0 +1,203 @@
+// The renewal planner.
+
+import { formatTime, YEAR } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { clockFault } from "../../../core/issuance/clock.ts";
+import { signingKey } from "../../../core/issuance/issuing.ts";
+import { authorityEnd, credentialDueAt } from "../../../core/issuance/lifetime.ts";
+import { nextKey, reissue, usableKey } from "../../../core/issuance/reissue.ts";
+import { type Repair, repairsFor } from "../../../core/issuance/repair.ts";
+import { dialsRemoved, hasSan, type SanChanges, sanTargets, selectNames } from "../../../core/issuance/selection.ts";
+import {
+  type Authority,
+  allOf,
+  type Credential,
+  find,
+  type TrustGraph,
+  withMaterials,
+} from "../../../core/trust/model.ts";
+import { type Notice, type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
+import type { KeyType } from "../../../core/x509/key.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import { renewalWarnings } from "./warnings.ts";
+
+export interface RenewalRequest extends SanChanges {
+  /** None for all. */
+  readonly names?: readonly string[] | undefined;
+  /** One year by default. */
+  readonly validity?: ((credential: Credential) => number) | undefined;
+  readonly keepKey?: ((credential: Credential) => boolean) | undefined;
+  readonly keyType?: KeyType | undefined;
+  readonly ifDue?: boolean | undefined;
+  /** With `ifDue`: a further reason to renew a credential now. */
+  readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
+  /** By name: what has been decided elsewhere, and is only folded into the plan. */
+  readonly decided?: ReadonlyMap<string, Decided> | undefined;
+  readonly now: Date;
+}
+
+export type Decided = Renewal | { readonly skip: string } | Notice;
+
+export interface Renewal {
+  readonly before: Credential;
+  readonly after: Credential;
+  readonly reason: string;
+}
+
+export interface RenewalPlan extends Plan {
+  readonly renewed: readonly Renewal[];
+  /** What changes without a new certificate. */
+  readonly repaired: readonly Repair[];
+  readonly skipped: readonly { readonly name: string; readonly reason: string }[];
+  readonly warnings: readonly Notice[];
+  /** What should have been renewed and can't be. The rest of the plan still stands. */
+  readonly errors: readonly Notice[];
+}
+
+/** Why `credential` can't work as it is, or undefined if it can. */
+export function defectOf(credential: Credential, authority: Authority | undefined, now: Date): string | undefined {
+  const fault = timeFault(credential.certificate, now);
+  if (fault) return fault.code === "expired" ? "it has expired" : "it is not valid yet";
+  if (!usableKey(credential)) return "its key is missing or does not match";
+  const isStray = authority && !credential.certificate.isSignedBy(authority.certificate);
+  return isStray ? `it is not signed by the current ${authority.name}` : undefined;
+}
+
+/** Why `credential` needs a new certificate, or undefined while it is fine. */
+export function renewalReason(graph: TrustGraph, credential: Credential, now: Date): string | undefined {
+  const authority = find(graph, "authority", credential.authority);
+  const defect = defectOf(credential, authority, now);
+  if (defect || endsWithAuthority(graph, credential)) return defect;
+  return now >= credentialDueAt(graph, credential) ? "it is due" : undefined;
+}
+
+/** A new certificate would end no later, so renewing it when due would go on ever faster. */
+export function endsWithAuthority(graph: TrustGraph, { certificate, authority: name }: Credential): boolean {
+  const authority = find(graph, "authority", name);
+  return authority !== undefined && certificate.notAfter >= authorityEnd(authority);
+}
+
+/**
+ * While the clock seems to be behind, a replacement ends no sooner than the certificate that it replaces.
+ * It then works whether the clock is wrong or the files are.
+ */
+export function lifetimeInDoubt({ certificate }: Credential, validity: number, now: Date): number {
+  return Math.max(validity, certificate.notAfter.getTime() - now.getTime());
+}
+
+type Decision = { readonly renew: string; readonly authority: Authority } | { readonly skip: string } | Notice;
+
+/** With a `doubt` about the clock, only what can't wait is renewed. */
+function decide(
+  graph: TrustGraph,
+  credential: Credential,
+  request: RenewalRequest,
+  wish: Wish,
+  doubt: Notice | undefined,
+): Decision {
+  const { name, renewer, certificate } = credential;
+  const { now, ifDue } = request;
+  const authority = find(graph, "authority", credential.authority);
+  const damage = graph.damage.find((each) => each.name === credential.authority && each.code !== "malformed-pem");
+  // A kubelet does not replace a certificate that a clock which was ahead has left it, and neither does anyone else.
+  const isUntimely = timeFault(certificate, now) !== undefined;
+  const isHalfRotated = renewer === "kubelet" && name === "kubelet.conf";
+
+  if (!wish.named && !isUntimely && renewer === "kubelet") {
+    return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; name it to renew it now` };
+  }
+  if (!wish.named && !isUntimely && renewer === "nobody") {
+    return { skip: "it is self-signed; name it to get one from the cluster CA" };
+  }
+  if (damage && (renewer !== "external" || !authority)) {
+    return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
+  }
+  if (!authority?.key || (renewer === "external" && !wish.named)) {
+    const cause =
+      authority && !authority.key
+        ? `${authority.keyLocation.path} is not on this node`
+        : `it is from "${certificate.issuer}"`;
+    if (!wish.named && !wish.sans) return { skip: `its CA is external: ${cause}` };
+    return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${shellQuote(name)}` };
+  }
+  const need = renewalReason(graph, credential, now);
+  const reason = need ?? wish.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
+  if (reason === undefined) {
+    return {
+      skip: endsWithAuthority(graph, credential)
+        ? `it already lasts as long as ${authority.name}`
+        : `not due until ${formatTime(credentialDueAt(graph, credential))}`,
+    };
+  }
+  const isEarly = [authority.certificate, ...authority.chain].some(({ notBefore }) => now < notBefore);
+  if (doubt && (need === undefined || isEarly)) return doubt;
+  try {
+    signingKey(authority, now);
+  } catch (error) {
+    if (error instanceof KubetrustError) return { message: error.message, fix: error.fix };
+    throw error;
+  }
+  return { renew: reason, authority };
+}
+
+interface Wish {
+  readonly named: boolean;
+  /** Set if its names are to change. */
+  readonly sans: string | undefined;
+}
+
+export async function planRenewal(graph: TrustGraph, request: RenewalRequest): Promise<RenewalPlan> {
+  const { now, keyType, addSans = [], removeSans = [] } = request;
+  const names = selectNames(graph, request.names ?? []);
+  const targets = sanTargets(graph, names, request);
+  const absent = removeSans.find((san) => !targets.some((target) => hasSan(target, san)));
+  if (absent && !request.ifDue) {
+    throw new InputError(`${targets.map(({ name }) => name).join(", ")} has no SAN ${absent.value}`, {
+      fix: `its SANs are ${targets.flatMap(({ certificate }) => certificate.sans.map(({ value }) => value)).join(", ")}`,
+    });
+  }
+
+  const selected = allOf(graph, "credential").filter(({ name, copyOf }) => !copyOf && (names?.has(name) ?? true));
+  const skipped: RenewalPlan["skipped"][number][] = [];
+  const doubt = clockFault(graph, now);
+  const errors: Notice[] = doubt ? [doubt] : [];
+  const pending = selected.flatMap((before): Promise<Renewal>[] => {
+    const sans = targets.includes(before) ? { addSans, removeSans } : undefined;
+    const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
+    const wish = { named: names !== undefined, sans: sans && differs ? "its names change" : undefined };
+    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, wish, doubt);
+    if ("skip" in decision) skipped.push({ name: before.name, reason: decision.skip });
+    if ("message" in decision) errors.push(decision);
+    if ("after" in decision) return [Promise.resolve(decision)];
+    if (!("renew" in decision)) return [];
+    const asked = request.validity?.(before) ?? YEAR;
+    const validity = doubt ? lifetimeInDoubt(before, asked, now) : asked;
+    return [
+      nextKey(graph, before, { keepKey: request.keepKey?.(before), keyType }).then((key) => ({
+        before,
+        after: reissue(before, decision.authority, { key, validity, now, ...sans }),
+        reason: decision.renew,
+      })),
+    ];
+  });
+  const renewed = await Promise.all(pending);
+
+  const fresh = renewed.map(({ after }) => after);
+  const repaired = repairsFor(withMaterials(graph, fresh), names, now);
+  const materials = [...fresh, ...repaired.map(({ material }) => material)];
+  const reason = [...new Set([...renewed, ...repaired].map((each) => each.reason))].join("; ");
+  const unread = graph.damage.filter(
+    ({ name, code }) => code !== "malformed-pem" && !graph.materials.has(name) && (names?.has(name) ?? true),
+  );
+  const unsaid = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message)));
+  return {
+    steps: writeAndRestart(graph, materials, reason),
+    intends: (link, fault) => dialsRemoved(link, fault, removeSans),
+    renewed,
+    repaired,
+    skipped,
+    warnings: renewalWarnings(graph, renewed, selected, request),
+    errors: [...new Map([...errors, ...unsaid].map(({ message, fix }) => [message, { message, fix }])).values()],
+  };
+}

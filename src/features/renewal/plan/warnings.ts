@@ -1,0 +1,143 @@
+// What a user should know about a renewal that is about to be made.
+
+import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../../../core/base/duration.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { describeEnd, SOON } from "../../../core/issuance/clock.ts";
+import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
+import { keySharer, usableKey } from "../../../core/issuance/reissue.ts";
+import { allOf, type Credential, type TrustGraph } from "../../../core/trust/model.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import { describeKey } from "../../../core/x509/key.ts";
+import { coversHost } from "../../../core/x509/names.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import type { Renewal, RenewalRequest } from "./renewal.ts";
+
+/** The way back for a worker whose kubelet the API no longer accepts. */
+export const REJOIN_FIX =
+  "get a new token on a control-plane node with: kubeadm token create --ttl 10m; " +
+  "then run here: kubetrust renew kubelet --token TOKEN";
+
+export function renewalWarnings(
+  graph: TrustGraph,
+  renewed: readonly Renewal[],
+  selected: readonly Credential[],
+  request: RenewalRequest,
+): Notice[] {
+  const { now } = request;
+  const stranded = selected.filter(
+    ({ name, certificate }) => timeFault(certificate, now) && !renewed.some(({ after }) => after.name === name),
+  );
+  return [
+    ...capped(graph, renewed, request),
+    ...renewed.flatMap((renewal) => [...keyNotices(graph, renewal, request), ...lostNames(graph, renewal)]),
+    ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
+    ...stranded
+      .filter(({ name, renewer }) => renewer !== "kubetrust" && !request.decided?.has(name))
+      .map((each) => strandedNotice(graph, each, now)),
+    ...untimelyCrossSigned(graph, now),
+    ...shortLifetime(graph, renewed, now),
+  ];
+}
+
+function strandedNotice(graph: TrustGraph, credential: Credential, now: Date): Notice {
+  const { name, certificate } = credential;
+  const fix = strandedFix(graph, credential);
+  if (certificate.notAfter < now) return { message: `${name} has expired, and was not renewed`, fix };
+  return {
+    message: `${name} is not valid until ${formatTime(certificate.notBefore)}, and was not renewed`,
+    fix: ifClockIsRight(fix),
+  };
+}
+
+/** For a certificate that is not valid yet, where nothing tells whether this clock or its issuer's was wrong. */
+export function ifClockIsRight(fix: string): string {
+  return `check this machine's clock; if it is right: ${fix}`;
+}
+
+/** A rotation under a wrong clock leaves such a certificate. Only the retired key could sign it again. */
+function untimelyCrossSigned(graph: TrustGraph, now: Date): Notice[] {
+  return allOf(graph, "authority").flatMap(({ name, certificate, crossSigned: [crossed] = [] }) => {
+    if (!crossed || now >= crossed.notBefore || now < certificate.notBefore) return [];
+    const message = `the cross-signed ${name} is not valid until ${formatTime(crossed.notBefore)}`;
+    return {
+      message: `${message}, so clients that trust only "${crossed.issuer}" refuse the API server`,
+      fix:
+        "restart those pods, and give each such kubeconfig the present CA with: kubetrust kubeconfig sync FILE; " +
+        "then run: kubetrust rotate-ca --drop-cross-signed",
+    };
+  });
+}
+
+function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
+  const isWorker = !graph.materials.has("apiserver");
+  if (!isWorker || renewer === "external") return `kubetrust csr ${shellQuote(name)}`;
+  return name === "kubelet-serving" ? `kubetrust renew ${name}` : REJOIN_FIX;
+}
+
+function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
+  return allOf(graph, "authority").flatMap((authority) => {
+    const end = authorityEnd(authority);
+    const names = renewed
+      .filter(({ before }) => before.authority === authority.name && later(now, validity?.(before) ?? YEAR) > end)
+      .map(({ before }) => before.name);
+    if (names.length === 0) return [];
+    return {
+      message: `${authority.name} ends at ${describeEnd(end, now)}, which caps the lifetime of ${names.join(", ")}`,
+      fix: `give the CA a later end with: kubetrust rotate-ca ${authority.name} --extend`,
+    };
+  });
+}
+
+function keyNotices(graph: TrustGraph, { before, after }: Renewal, { keepKey, keyType }: RenewalRequest): Notice[] {
+  const { name } = before;
+  const [was, is] = [describeKey(before.certificate.publicKey), describeKey(after.certificate.publicKey)];
+  if (!usableKey(before)) return keepKey?.(before) ? [{ message: `${name} gets a new key: it had no usable one` }] : [];
+  const sharer = keySharer(graph, before);
+  if (sharer && !keepKey?.(before)) return [{ message: `${name} keeps its key, because ${sharer} uses that file too` }];
+  return keyType === undefined && was !== is ? [{ message: `${name} had a ${was} key, and gets a ${is} one` }] : [];
+}
+
+function lostNames(graph: TrustGraph, { before, after }: Renewal): Notice[] {
+  const losers = graph.links.filter(
+    ({ credential, name }) =>
+      credential === before.name &&
+      name !== undefined &&
+      coversHost(before.certificate.sans, name) &&
+      !coversHost(after.certificate.sans, name),
+  );
+  if (losers.length === 0) return [];
+  const who = losers.map(({ verifier, name }) => `${verifier} dials ${name}`).join(", ");
+  return [
+    {
+      message: `${before.name} loses a name that is in use, and those connections will fail: ${who}`,
+      fix: "point them at another name, or go back with: kubetrust rollback",
+    },
+  ];
+}
+
+function slowReload(graph: TrustGraph, { name, certificate }: Credential, now: Date): Notice[] {
+  const delay = reloadDelay(graph, name);
+  if (delay < RELOAD_MARGIN || certificate.notAfter > later(now, delay + RELOAD_MARGIN)) return [];
+  return [{ message: `${name} is reread only every ${formatDuration(delay)}, so it may expire before it is loaded` }];
+}
+
+const MINUTES = ". In a duration, m is minutes: if you meant months, renew again now, as with --validity 180d";
+
+function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date): Notice[] {
+  const short = renewed
+    .map(({ after }) => after)
+    .filter(({ certificate, renewer }) => renewer !== "kubelet" && certificate.notAfter < later(now, SOON));
+  const vital = short.filter(
+    ({ name }) => name !== "kubelet-serving" && graph.consumers.some(({ reloads }) => reloads.has(name)),
+  );
+  const [first, ...others] = (vital.length > 0 ? vital : short).map(({ certificate }) => certificate.notAfter);
+  if (!first) return [];
+  const end = earliest(first, ...others);
+  const what = vital.length > 0 ? "the cluster" : short.map(({ name }) => name).join(", ");
+  return [
+    {
+      message: `${what} will stop working at ${describeEnd(end, now)}, unless renewal runs again before then`,
+      fix: `renew unattended: see kubetrust schedule --help${end < later(now, HOUR) ? MINUTES : ""}`,
+    },
+  ];
+}

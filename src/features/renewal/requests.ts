@@ -1,0 +1,90 @@
+// Certificate requests for an external CA. A request's key waits in the state folder until its certificate is imported.
+import type { KeyObject } from "node:crypto";
+import { InputError } from "../../core/base/errors.ts";
+import { type KeyChoice, nextKey } from "../../core/issuance/reissue.ts";
+import { type SanChanges, sanTargets, selectNames } from "../../core/issuance/selection.ts";
+import { allOf, type Credential } from "../../core/trust/model.ts";
+import { identityOf, withSans } from "../../core/x509/identity.ts";
+import { signRequest } from "../../core/x509/issue.ts";
+import { describeKey, formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { commit } from "../../system/transaction/commit.ts";
+import { statePath } from "../../system/transaction/state.ts";
+
+const INFO = { reason: "keys of certificate requests", keep: false, restarts: [] } as const;
+
+/** A credential's name as a file name. */
+export function fileNameOf(name: string): string {
+  return name.replace(/[^\w.-]+/g, "_");
+}
+
+function keyPath({ files }: NodeGraph, name: string): string {
+  return statePath(files, "requests", `${fileNameOf(name)}.key`);
+}
+
+/** The keys of the requests that are out, by credential. */
+export function requestedKeys(node: NodeGraph): Map<string, KeyObject> {
+  return new Map(
+    allOf(node, "credential").flatMap(({ name }) => {
+      const bytes = node.files.read(keyPath(node, name));
+      return bytes ? [[name, parsePrivateKey(bytes, keyPath(node, name))] as const] : [];
+    }),
+  );
+}
+
+export interface SigningRequest {
+  readonly name: string;
+  /** The CA that should sign it. */
+  readonly issuer: string;
+  /** PEM. */
+  readonly request: string;
+}
+
+/** Asking again reuses a waiting key, so that a request which is already at the CA stays good. Needs the lock. */
+export async function makeRequests(
+  node: NodeGraph,
+  typed: readonly string[],
+  options: KeyChoice & SanChanges,
+): Promise<SigningRequest[]> {
+  const { keepKey, keyType, addSans = [], removeSans = [] } = options;
+  const names = selectNames(node, typed);
+  const targets = sanTargets(node, names, options);
+  const credentials = allOf(node, "credential").filter(({ copyOf }) => !copyOf);
+  const from = (renewer: string): Credential[] => credentials.filter((each) => each.renewer === renewer);
+  const usual = from(from("external").length > 0 ? "external" : "kubetrust");
+  const left = names ? undefined : targets.find((target) => !usual.includes(target));
+  if (left) {
+    throw new InputError(`the names would change in ${left.name}, which is not among the certificates asked for`, {
+      fix: "name the certificate that is to have them",
+    });
+  }
+  const waiting = requestedKeys(node);
+  const made = await Promise.all(
+    (names ? credentials.filter(({ name }) => names.has(name)) : usual).map(async (credential) => {
+      const earlier = keepKey ? undefined : waiting.get(credential.name);
+      const fits = earlier && (keyType === undefined || describeKey(earlier) === keyType);
+      return { credential, key: fits ? earlier : await nextKey(node, credential, options) };
+    }),
+  );
+  const writes = made
+    .filter(({ credential, key }) => key !== credential.key)
+    .map(({ credential, key }) => ({ path: keyPath(node, credential.name), content: formatPrivateKey(key) }));
+  commit(node.files, writes, { command: "csr", ...INFO });
+  return made.map(({ credential, key }) => {
+    const { name, certificate } = credential;
+    const identity = identityOf(certificate);
+    const wanted = targets.includes(credential) ? withSans(identity, addSans, removeSans) : identity;
+    return { name, issuer: certificate.issuer, request: signRequest(wanted, key) };
+  });
+}
+
+/** Removes the waiting keys that are now installed. Needs the lock. */
+export function closeRequests(node: NodeGraph): void {
+  const waiting = requestedKeys(node);
+  const installed = allOf(node, "credential").filter(({ name, certificate }) => {
+    const key = waiting.get(name);
+    return key && certificate.matchesKey(key);
+  });
+  const writes = installed.map(({ name }) => ({ path: keyPath(node, name), content: undefined }));
+  commit(node.files, writes, { command: "import", ...INFO });
+}

@@ -1,0 +1,54 @@
+import { HOUR, later, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import type { Plan } from "../../core/trust/plan.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
+import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
+import { createTeller } from "../../system/runtime/agent/notices.ts";
+import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
+import { recordKubeletValidity } from "./kubelet-validity.ts";
+
+/** Keeps `--kubelet-validity` in the controller-manager's manifest and in kubeadm-config. */
+export function signingDuty({ node, settings, log }: Context): Duty {
+  const repairs = new Repairs();
+  const tell = createTeller(log);
+  /** On the monotonic clock. */
+  let recordAt = 0;
+
+  function planner(graph: NodeGraph, validity: number): Plan {
+    const restart = signingRestart(graph, signingFlags(graph, validity));
+    const owed = owedRestarts(graph.files).find(({ consumer }) => consumer === SIGNER)?.flags;
+    const isOwed = Object.entries(restart?.flags ?? {}).every(([name, value]) => owed?.[name] === value);
+    if (!restart || isOwed || upgradeSign(graph.files, new Date())) return { steps: [] };
+    if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${SIGNER}`);
+    return { steps: [restart] };
+  }
+
+  /** The agent needs no API server, so one that is down is no failure. */
+  async function record(validity: number): Promise<Progress> {
+    try {
+      const result = await recordKubeletValidity(node.graph, validity);
+      if (result === "changed") log.info("recorded the kubelets' lifetime in kubeadm-config");
+      recordAt = performance.now() + HOUR;
+      tell([]);
+      return {};
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+      recordAt = performance.now() + 15 * SECOND;
+      tell([{ message: error.message }]);
+      return { next: later(new Date(), 16 * SECOND) };
+    }
+  }
+
+  async function run(): Promise<Progress> {
+    const validity = settings.kubeletValidity;
+    if (validity === undefined || !node.graph.apiServer) return {};
+    const { steps } = await node.change((graph) => planner(graph, validity));
+    if (steps.length > 0) repairs.record();
+    return steps.length > 0 || performance.now() >= recordAt ? await record(validity) : {};
+  }
+
+  return { name: "signing", run };
+}

@@ -1,0 +1,33 @@
+import { later, SECOND } from "../../../core/base/duration.ts";
+import type { Context, Duty, Progress } from "../../../system/runtime/agent/duty.ts";
+import { readRotation } from "../node/state.ts";
+import { localMachine } from "./machine.ts";
+import { follower } from "./participant.ts";
+import { Stages } from "./stages.ts";
+import { RotationWatch } from "./watch.ts";
+
+/** Keeps any paused rotation whole, and with `--ca-rotation` carries out this node's part of a CARotation. */
+export function rotationDuty(context: Context): Duty {
+  const { node, settings, log } = context;
+  const stages = new Stages(context);
+  const watch = settings.caRotation ? new RotationWatch(log) : undefined;
+  const follow = follower(localMachine(context, stages), log);
+
+  async function run(): Promise<Progress> {
+    // A stage that can't be repaired must not stand in the way of an abort.
+    const repair = await stages.keepWhole(readRotation(node.files)).then(
+      (wait) => ({ wait }),
+      (error: unknown) => ({ error }),
+    );
+    const progress = watch ? await follow(watch.rotations(node.graph)) : {};
+    if ("error" in repair) throw repair.error;
+    return repair.wait ? { next: later(new Date(), 2 * SECOND) } : progress;
+  }
+
+  async function close(): Promise<void> {
+    watch?.close();
+    await stages.close();
+  }
+
+  return { name: "rotation", run, close, hasNews: () => watch?.hasNews === true };
+}

@@ -1,0 +1,183 @@
+// How a node comes by the new CAs of a CARotation, and how a control-plane node passes them on.
+import { createPublicKey, type KeyObject } from "node:crypto";
+import { parseValidity } from "../../../core/base/duration.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { issuersOf } from "../../../core/trust/bundle.ts";
+import { allOf } from "../../../core/trust/model.ts";
+import { generateKey, keyId } from "../../../core/x509/key.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeAccess } from "../cluster/api.ts";
+import { peersOf, requireOnlyOne } from "../cluster/peers.ts";
+import { type CARotation, type CARotationReport, type Report, ROTATION_REPORTS } from "../cluster/resources.ts";
+import {
+  digestOf,
+  offeredChanges,
+  openKeys,
+  sealKeys,
+  signOffer,
+  signRequest,
+  UntrustedMessage,
+  verifyOffer,
+  verifySuccessor,
+} from "../cluster/sealing.ts";
+import { oldClusterCa } from "../cluster/signed-progress.ts";
+import { encodeRotation } from "../node/format.ts";
+import { joinRotation } from "../node/join.ts";
+import { authorityOf, newRotation, parseTargets, trustedWith } from "../node/start.ts";
+import type { RotationState } from "../node/state.ts";
+import type { Rotation, Succession } from "../plan/model.ts";
+import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
+import { positionsOf } from "../plan/position.ts";
+
+/** The key that every control-plane node had when the rotation began, and no other machine. */
+export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
+  const key = oldClusterCa(node, rotation)?.key;
+  if (key) return key;
+  throw new KubetrustError("the cluster CA's key is not on this node, so it can't prove itself to the others", {
+    fix: "rotate by hand, with kubetrust rotate-ca",
+  });
+}
+
+/** The offer's new key, if the node's own files hold it: after the end, or on a node that joined after switch. */
+export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObject | undefined {
+  const [first] = offeredChanges(status?.offer);
+  const keys = [
+    ...allOf(node, "authority").map(({ key }) => key),
+    ...allOf(node, "token-keys").map(({ keys }) => keys[0]),
+  ];
+  return keys.find((key) => key?.type === "private" && keyId(key) === first?.next);
+}
+
+/** The offer's old and new cluster CA, if the node trusts both. */
+function installedCas(node: NodeGraph, offer: string): Succession | undefined {
+  const [ids] = offeredChanges(offer);
+  const trusted = trustedWith(node, authorityOf(node, "ca"));
+  const [old, next] = [ids?.old, ids?.next].map((id) => trusted.find((each) => each.keyId === id));
+  if (!old || !next || old === next) return undefined;
+  return {
+    name: "ca",
+    old: { certificate: old, chain: issuersOf(old, trusted) },
+    next: { certificate: next, chain: [] },
+  };
+}
+
+/** Two nodes with different new CAs must not both go on. */
+export function requireOffered(rotation: Rotation, { status }: CARotation): void {
+  const offered = offeredChanges(status?.offer);
+  const isOffered = ({ name, next }: KeyChange): boolean =>
+    offered.some((each) => each.name === name && each.next === next);
+  if (!status?.offer || keyChangesOf(rotation).every(isOffered)) return;
+  throw new UntrustedMessage("this node has other new keys than the rotation offers", {
+    fix: "abort the rotation, and make another",
+  });
+}
+
+/**
+ * Only the offer says that the key with which a latecomer asks is a new one, and it may as well have leaked. So the
+ * answer may bring the private halves of keys that the node trusts already, and nothing else.
+ */
+function requireNothingNew(node: NodeGraph, rotation: Rotation): void {
+  if (positionsOf(node, rotation).every(({ position }) => position === "switched")) return;
+  throw new UntrustedMessage("the sealed keys in the API are not those that this node joined the cluster with", {
+    fix: "find out who wrote them, and abort the rotation",
+  });
+}
+
+/** One rotation's exchange of keys, as this process takes part in it. */
+export class Handover {
+  readonly id: string;
+  /** Never stored, so that a copy of the API's content is worthless once this process has forgotten it. */
+  #asked:
+    | { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject; readonly isLate: boolean }
+    | undefined;
+  #offer: string | undefined;
+  #answer: Pick<Report, "sealed" | "sealedFor"> = {};
+
+  constructor(id: string) {
+    this.id = id;
+  }
+
+  /** This node's part of the exchange, for its report. */
+  async messages(node: NodeGraph, rotation: Rotation | undefined, { status }: CARotation): Promise<Partial<Report>> {
+    if (!rotation) return { request: this.#asked?.request };
+    this.#asked = undefined;
+    if (!node.apiServer) return {};
+    if (!status?.offer) {
+      this.#offer ??= await signOffer(rotation, clusterKey(node, rotation));
+      return { offer: this.#offer };
+    }
+    const { request } = status;
+    if (!request) return {};
+    const sealedFor = digestOf(request);
+    if (this.#answer.sealedFor !== sealedFor)
+      this.#answer = { sealed: await sealKeys(rotation, request, oldClusterCa(node, rotation)?.key), sealedFor };
+    return this.#answer;
+  }
+
+  /** Whether a person has to carry the keys here. Whoever has the leaked key could sign an offer or a request too. */
+  isByHand(node: NodeGraph, resource: CARotation): boolean {
+    const { spec, status } = resource;
+    if (!spec.compromised || !status?.offer) return false;
+    return node.apiServer ? !installedNewKey(node, resource) : !installedCas(node, status.offer);
+  }
+
+  /** The state with which the node enters the rotation, or undefined while it has to wait for others. */
+  async obtain(node: NodeAccess, resource: CARotation): Promise<RotationState | undefined> {
+    const [{ graph }, offer] = [node, resource.status?.offer];
+    if (!offer) return graph.apiServer && !resource.spec.abort ? await this.#make(node, resource) : undefined;
+    if (this.isByHand(graph, resource)) return undefined;
+    const forWorker = (): Promise<unknown> =>
+      resource.spec.compromised ? this.#fromOwnFiles(graph, offer) : this.#verify(graph, offer);
+    const encoded = await (graph.apiServer ? this.#receive(node, resource) : forWorker());
+    if (encoded === undefined) return undefined;
+    const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
+    requireOffered(state.rotation, resource);
+    if (graph.apiServer && this.#asked?.isLate) requireNothingNew(graph, state.rotation);
+    return state;
+  }
+
+  async #make({ graph, api }: NodeAccess, { spec }: CARotation): Promise<RotationState> {
+    const { id } = this;
+    const peers = await peersOf(graph, { ignore: spec.ignore }, api);
+    const maker = peers.find(
+      ({ controlPlane, annotation }) => controlPlane && annotation?.id === id && annotation.stage,
+    );
+    if (maker) throw new UntrustedMessage(`${maker.name} has this rotation's keys already, but their offer is missing`);
+    const { keyType, compromised = false } = spec;
+    const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
+    const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
+    requireOnlyOne(peers, state);
+    return state;
+  }
+
+  /** A worker that joined the cluster after switch has the new CA first, and the one that signed the offer after it. */
+  #verify(node: NodeGraph, offer: string): Promise<unknown> {
+    const own = authorityOf(node, "ca");
+    const isLate = offeredChanges(offer).some(({ next }) => next === own.certificate.keyId);
+    const keys = (isLate ? trustedWith(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
+    return verifyOffer(this.id, offer, keys);
+  }
+
+  /** For a worker that joined the cluster with both CAs. The offer says only which goes, and both must have signed it. */
+  async #fromOwnFiles(node: NodeGraph, offer: string): Promise<unknown> {
+    const [{ id }, succession] = [this, installedCas(node, offer)];
+    if (!succession) return undefined;
+    await verifyOffer(id, offer, [succession.old.certificate.publicKey]);
+    await verifySuccessor(id, offer, succession.next.certificate.publicKey);
+    return encodeRotation({ id, compromised: true, authorities: [succession] }, "none");
+  }
+
+  async #receive({ graph, api }: NodeAccess, resource: CARotation): Promise<unknown> {
+    if (!this.#asked) {
+      const [key, newKey] = [await generateKey("ECDSA-P256"), installedNewKey(graph, resource)];
+      const proof = newKey ?? clusterKey(graph);
+      const isLate = newKey !== undefined;
+      this.#asked = { key, proof, isLate, request: await signRequest(this.id, key, proof, isLate) };
+    }
+    const [{ key, proof, request }, { status }] = [this.#asked, resource];
+    const name = status?.request === request ? status.sealedBy : undefined;
+    const answer = name ? await api((client) => client.get<CARotationReport>(ROTATION_REPORTS, { name })) : undefined;
+    const sealed = answer?.report.sealedFor === digestOf(request) ? answer.report.sealed : undefined;
+    return sealed ? await openKeys(this.id, sealed, key, createPublicKey(proof)) : undefined;
+  }
+}

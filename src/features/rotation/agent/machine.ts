@@ -1,0 +1,79 @@
+// All that a participant in a CARotation asks of the machine that it runs on.
+
+import { quorumObstacle } from "../../../system/node/restart/quorum.ts";
+import { processOf } from "../../../system/node/restart/request.ts";
+import type { Context } from "../../../system/runtime/agent/duty.ts";
+import { accessOf, type NodeAccess } from "../cluster/api.ts";
+import { type CARotation, involvesWorkers, type RotationSpec } from "../cluster/resources.ts";
+import { endRotation } from "../end.ts";
+import { leakedSigners, leakInUse } from "../node/leaked.ts";
+import { readMark } from "../node/mark.ts";
+import { parseTargets } from "../node/start.ts";
+import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
+import type { Stage } from "../plan/model.ts";
+import type { StageOptions } from "../stage.ts";
+import type { Stages } from "./stages.ts";
+
+export interface NodeReading extends NodeAccess {
+  /** Of whichever rotation the node is in. */
+  readonly state: RotationState | undefined;
+  /** The id of the rotation that the node's files are marked with, if its state is lost. */
+  readonly untracked?: string | undefined;
+}
+
+/** As for `enterStage`. */
+export interface Entry extends Pick<StageOptions, "admit"> {
+  readonly first?: RotationState | undefined;
+}
+
+/** The agent has the local machine. The simulation of whole clusters has machines in memory. */
+export interface Machine {
+  read(): NodeReading;
+  /** Why this rotation must not run here, or why the agent, as it was started, could not see it through. */
+  limitation(resource: CARotation): string | undefined;
+  /** Why this node's etcd member must not stop now. */
+  quorumObstacle(): Promise<string | undefined>;
+  /** Returns what to wait for, or undefined once the stage is complete. */
+  enter(stage: Stage, spec: RotationSpec, entry: Entry): Promise<string | undefined>;
+  end(spec: RotationSpec): Promise<unknown>;
+}
+
+export function localMachine({ node, settings }: Context, stages: Stages): Machine {
+  const { files } = node;
+  const optionsOf = (spec: RotationSpec): StageOptions => ({
+    ...stages.options(spec.ignore),
+    keepCas: spec.keepCAs,
+    dropCas: spec.dropCAs,
+  });
+
+  function read(): NodeReading {
+    const state = readRotation(files);
+    const graph = state ? rotatingNode(files, state) : node.graph;
+    return { ...accessOf(graph), state, untracked: state ? undefined : readMark(graph)?.id };
+  }
+
+  function limitation(resource: CARotation): string | undefined {
+    if (!settings.restart) return "its agent runs with --no-restart";
+    const reachesKubelet = files.root === "/" || settings.restartCommand !== undefined;
+    if (involvesWorkers(resource) && !reachesKubelet && processOf(node.graph, "kubelet"))
+      return "its agent can't restart the kubelet under --root; run it on the node itself, or give --restart-command";
+    return leakObstacle(resource.spec);
+  }
+
+  /** An ordinary rotation would have the leaked key cross-sign its successor, and vouch for it to the other nodes. */
+  function leakObstacle({ compromised, targets }: RotationSpec): string | undefined {
+    if (compromised || readRotation(files)) return undefined;
+    const leaked = leakedSigners(node.graph).filter(({ name }) => parseTargets(targets).includes(name));
+    if (leaked.length === 0) return undefined;
+    const fix = "set spec.abort, and create a CARotation with spec.compromised";
+    return `${leakInUse(node.graph, leaked).message} (fix: ${fix})`;
+  }
+
+  return {
+    read,
+    limitation,
+    quorumObstacle: () => quorumObstacle(node.graph),
+    enter: (stage, spec, { first, admit }) => stages.enter(stage, { ...optionsOf(spec), admit }, first),
+    end: (spec) => endRotation(files, optionsOf(spec)),
+  };
+}

@@ -1,0 +1,160 @@
+// What a node tells the cluster of one CARotation: only what it has done, and what its files show.
+
+import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import type { Metadata } from "../../../system/kube/resources.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
+import { annotate, annotationOf, ownNode, progressOf } from "../cluster/peers.ts";
+import { CA_ROTATIONS, type CARotation, type Report, ROTATION_REPORTS } from "../cluster/resources.ts";
+import { offeredChanges, offeredSigners, UntrustedMessage, verifyOffer, verifySuccessor } from "../cluster/sealing.ts";
+import {
+  decodeProgress,
+  encodeProgress,
+  isProven,
+  type NodeProgress,
+  oldClusterCa,
+  progressKey,
+} from "../cluster/signed-progress.ts";
+import { authorityOf } from "../node/start.ts";
+import { hasRetired, isWayBack, shows } from "../plan/gate.ts";
+import { observe } from "../plan/observation.ts";
+import { installedNewKey } from "./handover.ts";
+import type { NodeReading } from "./machine.ts";
+
+/** A node can't read its report, so it writes it again this often while it is waited for. It checks its Node as often. */
+const HEARTBEAT = 2 * MINUTE;
+/** The same, while the controller says that it has no good report from this node. */
+export const REWRITE: number = 10 * SECOND;
+
+export type Details = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
+
+/** A clock that is set back must not put off what is due. */
+const since = (time: number): number => Math.abs(Date.now() - time);
+
+/** Whether the controller has no good report from this node. */
+export function isMissed({ status }: CARotation, name: string): boolean {
+  const reason = status?.conditions?.[0]?.reason;
+  return (reason === "NodesAbsent" || reason === "NodesUnverified") && status?.waitingFor?.includes(name) === true;
+}
+
+/**
+ * Whether the rotation waits for this node. If its report claims too much, it is called to no batch and is not in
+ * `waitingFor`. Then only the control-plane node that it holds up names it, in the message.
+ */
+function isAwaited({ status }: CARotation, name: string): boolean {
+  if (status?.waitingFor?.includes(name)) return true;
+  const [condition] = status?.conditions ?? [];
+  return condition?.reason === "NodesHeld" && (condition.message ?? "").split(/[\s,:;()]+/).includes(name);
+}
+
+export class Reporter {
+  readonly #id: string;
+  /** What the API was last told, so that nothing is written twice. */
+  #told: { readonly content: string; readonly uid: string | undefined; readonly at: number } | undefined;
+  #checkedAt = 0;
+  /** The node's own Node, as it was when the node was first found without state. */
+  #found: { readonly own: Metadata | undefined } | undefined;
+
+  constructor(id: string) {
+    this.#id = id;
+  }
+
+  get hasReported(): boolean {
+    return this.#told !== undefined;
+  }
+
+  /** `node.state` must be of this rotation. Without one, the files may show that there is nothing left to do. */
+  async progress(node: NodeReading, resource: CARotation): Promise<NodeProgress> {
+    const [{ graph, state }, { spec, status }] = [node, resource];
+    if (state) {
+      this.#found = undefined;
+      return progressOf(graph, state);
+    }
+    this.#found ??= { own: await node.api((client) => ownNode(client, graph)) };
+    const { own } = this.#found;
+    const changes = offeredChanges(status?.offer);
+    const seen = observe(graph, changes, spec.ignore);
+    const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined, status: { seen } };
+    const isRotated = hasRetired(member, changes) && shows(member, "retire", changes);
+    if (node.untracked === this.#id) {
+      if (!isRotated) return { seen };
+      throw new KubetrustError("it has lost its state before it could tidy up", {
+        fix: "run kubetrust rotate-ca --resume there, which says how to finish",
+      });
+    }
+    if (isRotated) {
+      await this.#requireRotated(graph, own, resource);
+      return { stage: "retire", complete: true, ended: true, seen };
+    }
+    const isAborted = (spec.abort && isWayBack(status?.stage)) || (await this.#wasAborted(graph, own, resource));
+    const isBack = isAborted && shows(member, "withdraw", changes);
+    return isBack ? { stage: "withdraw", complete: true, ended: true, seen } : { seen };
+  }
+
+  /** Anyone can offer the keys that a node has had all along. */
+  async #requireRotated(graph: NodeGraph, own: Metadata | undefined, resource: CARotation): Promise<void> {
+    const { metadata, spec, status } = resource;
+    const [offer = "", ca] = [status?.offer, authorityOf(graph, "ca").certificate.publicKey];
+    await (spec.targets.includes("ca") ? verifySuccessor(this.#id, offer, ca) : verifyOffer(this.#id, offer, [ca]));
+    const annotation = own && annotationOf(own);
+    const isSince = (time = ""): boolean => Date.parse(time) >= Date.parse(metadata.creationTimestamp ?? "");
+    // A node that has had to rebuild its state knows the rotation by another id.
+    const tookPart = annotation?.stage && (annotation.id === this.#id || isSince(annotation.at));
+    if (!own || tookPart || isSince(own.creationTimestamp)) return;
+    throw new UntrustedMessage("the offer in the API names keys that this node had before the rotation", {
+      fix: "find out who wrote it, and make another CARotation",
+    });
+  }
+
+  /** Whether a person has taken this node back by hand, which the agent must not undo. */
+  async #wasAborted(graph: NodeGraph, own: Metadata | undefined, { status }: CARotation): Promise<boolean> {
+    const annotation = own && annotationOf(own);
+    if (annotation?.id !== this.#id || annotation.stage !== "withdraw") return false;
+    if (!own || !graph.apiServer || !status?.signedProgress) return true;
+    const { token = "" } = annotation;
+    const keys = [authorityOf(graph, "ca").certificate.publicKey, offeredSigners(status.offer)?.next ?? []].flat();
+    return (
+      decodeProgress(this.#id, own, token)?.stage === "withdraw" && (await isProven(this.#id, own.name, token, keys))
+    );
+  }
+
+  /** Writes the Node's annotation and then the report, as far as they have changed or may have been lost. */
+  async publish(node: NodeReading, resource: CARotation, progress: NodeProgress, details: Details): Promise<void> {
+    const [{ graph, state }, { status }, id] = [node, resource, this.#id];
+    const name = nodeNameOf(graph);
+    const content = JSON.stringify([progress, details, status?.signedProgress]);
+    const patience = isMissed(resource, name) ? REWRITE : isAwaited(resource, name) ? HEARTBEAT : undefined;
+    const isDue = content !== this.#told?.content || (patience !== undefined && since(this.#told.at) >= patience);
+    if (!isDue && since(this.#checkedAt) < HEARTBEAT) return;
+
+    // If a write fails, nobody knows what the API holds.
+    const told = this.#told;
+    this.#told = told && { ...told, content: "" };
+    const ownKey = state ? progressKey(graph, state.rotation) : installedNewKey(graph, resource);
+    const key = graph.apiServer && (ownKey ?? oldClusterCa(graph)?.key);
+    const { uid, token } = await node.api(async (client) => {
+      const own = await ownNode(client, graph);
+      const annotation = own && annotationOf(own);
+      const isNoted = progress.ended && annotation?.id === id && annotation.stage === progress.stage;
+      // A worker's annotation matters only while it has a part to play. One that joined late has both CAs, and no stage.
+      const hasPart = progress.stage ? !isNoted : progress.seen?.stores.some((ids) => ids.length > 1);
+      const isWanted = graph.apiServer || hasPart;
+      const noted = own && isWanted ? await annotate(client, own, id, progress, key) : undefined;
+      return { uid: own?.uid, token: noted?.token ?? (await encodeProgress(id, own ?? { name }, progress, key)) };
+    });
+    this.#checkedAt = Date.now();
+    if (!isDue && told && uid === told.uid) {
+      this.#told = told;
+      return;
+    }
+    const { stage, complete, ended } = progress;
+    // The schema that goes with the controller of kubetrust 0.1.0 refuses these fields.
+    const signed = status?.signedProgress ? { progress: token, heartbeatTime: formatTime(new Date()) } : {};
+    const report: Report = { rotation: id, stage, complete, ended, ...signed, ...details };
+    const { apiVersion, kind } = CA_ROTATIONS;
+    const metadata = { name, ownerReferences: [{ apiVersion, kind, name: resource.metadata.name, uid: id }] };
+    await node.api((client) => client.apply(ROTATION_REPORTS, { metadata, report }), "kubelet");
+    this.#told = { content, uid, at: Date.now() };
+  }
+}

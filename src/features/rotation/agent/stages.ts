@@ -1,0 +1,94 @@
+// The agent's way into a stage, and how it keeps a paused one whole.
+
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { upgradeSign } from "../../../system/layouts/kubeadm/upgrade.ts";
+import { processOf } from "../../../system/node/restart/request.ts";
+import type { Context } from "../../../system/runtime/agent/duty.ts";
+import { Repairs } from "../../../system/runtime/agent/repairs.ts";
+import { Turns } from "../../../system/runtime/agent/restart-lease.ts";
+import { currentRotation, requireSameState, situationOf } from "../node/current.ts";
+import { planNodeStage } from "../node/stage-plan.ts";
+import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
+import type { Stage } from "../plan/model.ts";
+import { anchorHold, enterStage, type StageOptions } from "../stage.ts";
+
+export class Stages {
+  readonly #context: Context;
+  readonly #turns: Turns;
+  readonly #repairs = new Repairs();
+  /** The files as they were when last found whole. */
+  #whole: NodeGraph | undefined;
+
+  constructor(context: Context) {
+    this.#context = context;
+    this.#turns = new Turns(context);
+  }
+
+  options(ignore: readonly string[] | undefined): StageOptions {
+    const { settings, log } = this.#context;
+    const { restartCommand, restartTimeout, drain } = settings;
+    const inTurn = settings.restart ? undefined : async (): Promise<void> => undefined;
+    return { ignore, restartCommand, restartTimeout, drain, inTurn, progress: (text): void => log.info(text) };
+  }
+
+  /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */
+  async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<string | undefined> {
+    const { node, log, metrics } = this.#context;
+    const upgrade = upgradeSign(node.files, new Date());
+    if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
+    const known = readRotation(node.files);
+    // Only a person can end this hold, so the node takes no turn for it.
+    const isRetiring = known && stage === "retire" && known.stage !== stage;
+    const undecided = isRetiring && (await anchorHold(rotatingNode(node.files, known), known, options));
+    if (undecided) return `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)`;
+    // What is not running can't be missed, so it needs no turn.
+    const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.obstacle();
+    if (rival) return rival;
+    try {
+      const requireAsPlanned = (stored: RotationState | undefined): void => requireSameState(known, stored);
+      const entered = await enterStage(node.files, stage, { ...options, requireAsPlanned }, first);
+      if (entered.hold) return entered.hold.message;
+      const { state, outcome } = entered;
+      for (const { component } of outcome.restarted) metrics.restarts.inc({ component });
+      log.info({ rotation: state.rotation.id, stage }, "completed a stage");
+      return undefined;
+    } finally {
+      await this.#turns.end();
+    }
+  }
+
+  /** Repairs what kubeadm has undone of a completed stage. Returns what that has to wait for, if anything. */
+  async keepWhole(stored: RotationState | undefined): Promise<string | undefined> {
+    const { node, log } = this.#context;
+    const { graph } = node;
+    const state = await this.#current(stored);
+    if (!state?.completedAt || graph === this.#whole) return undefined;
+    const { rotation, stage, ignore, dropCas } = state;
+    const request = { now: new Date(), ignore, dropCas, keepKey: (): boolean => true };
+    const { steps, pending } = await planNodeStage(rotatingNode(node.files, state), rotation, stage, request);
+    if (steps.length + pending.length === 0) {
+      this.#whole = graph;
+      return undefined;
+    }
+    if (!this.#repairs.allowed) throw this.#repairs.conflict(`the files of the rotation's ${stage} stage`);
+    const offline = graph.apiServer !== undefined && processOf(graph, "kube-apiserver") === undefined;
+    const wait = await this.enter(stage, { ...this.options(ignore), offline });
+    if (wait) return wait;
+    this.#repairs.record();
+    log.info({ rotation: rotation.id, stage }, "repaired a paused rotation");
+    return undefined;
+  }
+
+  /** The state, if the files agree with it. Any doubt is settled under the lock, since another run may be writing. */
+  async #current(stored: RotationState | undefined): Promise<RotationState | undefined> {
+    const { node, log } = this.#context;
+    const { graph, files } = node;
+    if (situationOf(graph, stored).kind === "known") return stored;
+    const lookup = { certDir: graph.options.certDir, warn: (message: string): void => log.warn(message) };
+    return await node.locked(async () => currentRotation(files, lookup));
+  }
+
+  close(): Promise<void> {
+    return this.#turns.end();
+  }
+}

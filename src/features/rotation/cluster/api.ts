@@ -1,0 +1,58 @@
+// A rotating node's way to the API.
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { SECOND } from "../../../core/base/duration.ts";
+import { type ApiClient, ApiError, isConflict } from "../../../system/kube/client.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
+import { type NodeRole, nodeClient } from "../../../system/node/api-client.ts";
+import { ailment } from "../../../system/node/health.ts";
+
+const PATIENCE = 20 * SECOND;
+
+/**
+ * Runs `use` as the node's administrator, or on a worker as its kubelet. It must be safe to repeat: it is run again
+ * after a conflict, while an API server that has just restarted is not yet behind its load balancer, and after a refusal,
+ * since each API server learns of a new Role or binding in its own time.
+ */
+export async function withApi<T>(
+  node: NodeGraph,
+  use: (client: ApiClient) => Promise<T>,
+  role: NodeRole = node.apiServer ? "administrator" : "kubelet",
+): Promise<T> {
+  const start = performance.now();
+  for (let graph = node; ; ) {
+    const client = nodeClient(graph, role);
+    try {
+      return await use(client);
+    } catch (error) {
+      if (!(error instanceof ApiError)) throw error;
+      const stronger = graph.clients.filter(({ name }) => name === "super-admin.conf");
+      const passes = isConflict(error) || error.status === 403 || (error.status ?? 500) >= 500;
+      if (error.status === 403 && graph === node && role === "administrator" && stronger.length > 0)
+        graph = { ...node, clients: stronger };
+      else if (passes && performance.now() - start < PATIENCE) await sleep(SECOND / 2);
+      else throw error;
+    } finally {
+      client.close();
+    }
+  }
+}
+
+/** A node as it was read, with its way to the API. */
+export interface NodeAccess {
+  readonly graph: NodeGraph;
+  api<T>(use: (client: ApiClient) => Promise<T>, role?: NodeRole): Promise<T>;
+}
+
+export function accessOf(graph: NodeGraph): NodeAccess {
+  return { graph, api: (use, role) => withApi(graph, use, role) };
+}
+
+/** A control plane that has never run has no API to ask, and no nodes that joined it. */
+export async function hasNeverRun(node: NodeGraph): Promise<boolean> {
+  const etcd = node.pods.get("etcd");
+  if (!node.apiServer || (!etcd && node.pods.has("kube-apiserver"))) return false;
+  const data = etcd ? pathOnNode(etcd, flagOf(etcd, "data-dir") ?? "/var/lib/etcd") : "/var/lib/etcd";
+  return !node.files.exists(join(data, "member")) && (await ailment(node, "kube-apiserver")) !== undefined;
+}

@@ -1,0 +1,107 @@
+// What outlives a rotation of the cluster CA in the API: the cross-signed CA, for control-plane nodes that join later,
+// and the time since which pods are given the new CA. Both are public.
+import { statSync } from "node:fs";
+import { earliest, formatTime, later, MINUTE } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { issuersOf } from "../../../core/trust/bundle.ts";
+import { type Authority, find } from "../../../core/trust/model.ts";
+import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import type { ApiClient } from "../../../system/kube/client.ts";
+import { keyOf } from "../../../system/kube/informer.ts";
+import { CONFIG_MAPS, type ConfigMap, type ObjectRef, PODS } from "../../../system/kube/resources.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
+import { type Hold, type HoldOptions, listed } from "../holds.ts";
+import type { RotationState } from "../node/state.ts";
+import { mayHoldCaFromBefore, RELOADS_CA } from "../plan/pods.ts";
+
+const PUBLISHED: ObjectRef = { namespace: "kube-system", name: "kubetrust-cross-signed" };
+const CERTIFICATES = "ca-cross-signed.crt";
+
+/** A restarted controller-manager must lead before it publishes kube-root-ca.crt, and a kubelet syncs once a minute. */
+const PROPAGATION = 2 * MINUTE;
+
+/** The ConfigMap's data, if it is about this CA. */
+async function recordOf(client: ApiClient, ca: Certificate): Promise<ConfigMap["data"]> {
+  const data = (await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data;
+  return data?.keyId === ca.keyId ? data : undefined;
+}
+
+/** For each control-plane node that has completed `retire`, and has seen kube-root-ca.crt follow. */
+export async function publishCrossSigned(client: ApiClient, { rotation, trustedAt }: RotationState): Promise<void> {
+  const next = rotation.authorities.find(({ name }) => name === "ca")?.next;
+  if (!next) return;
+  if (!next.crossSigned) return void (await client.delete(CONFIG_MAPS, PUBLISHED));
+  const now = new Date();
+  const since = trustedAt === undefined ? now : earliest(now, later(new Date(trustedAt), PROPAGATION));
+  const stored = await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED);
+  const { keyId } = next.certificate;
+  // Another node has been here first, and the certificates may have been dropped since.
+  const known = stored?.data?.keyId === keyId ? stored.data : undefined;
+  if (Date.parse(known?.trustedSince ?? "") >= since.getTime()) return;
+  const first = { keyId, [CERTIFICATES]: formatCertificates(next.crossSigned) };
+  const data = { ...(known ?? first), trustedSince: formatTime(since) };
+  if (stored) await client.replace(CONFIG_MAPS, { ...stored, data });
+  else {
+    const labels = { "app.kubernetes.io/managed-by": "kubetrust" };
+    await client.create(CONFIG_MAPS, { metadata: { ...PUBLISHED, labels }, data });
+  }
+}
+
+/** The published certificates that vouch for `authority` now. Nothing else in the ConfigMap is taken. */
+export async function publishedCrossSigned(client: ApiClient, authority: Authority): Promise<Certificate[]> {
+  const { certificate: ca } = authority;
+  const pem = (await recordOf(client, ca))?.[CERTIFICATES];
+  if (!pem) return [];
+  const [first, ...rest] = parseCertificates(pem, `ConfigMap ${keyOf(PUBLISHED)}`);
+  if (first.keyId !== ca.keyId || first.subject !== ca.subject || !first.isCA)
+    throw new InputError(`ConfigMap ${keyOf(PUBLISHED)} holds a certificate of another CA than ${authority.name}`);
+  return timeFault(first, new Date()) ? [] : [first, ...issuersOf(first, rest)];
+}
+
+/** Keeps agents from putting the cross-signed CA back. The time stays, for the other control-plane nodes. */
+export async function unpublishCrossSigned(client: ApiClient): Promise<void> {
+  if ((await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data?.[CERTIFICATES] === undefined) return;
+  await client.mergePatch(CONFIG_MAPS, PUBLISHED, { data: { [CERTIFICATES]: null } });
+}
+
+/** Since when a container that starts is given the present CA. Undefined if no client can rely on a cross-signed one. */
+async function trustedSince(client: ApiClient, node: NodeGraph): Promise<Date | undefined> {
+  const authority = find(node, "authority", "ca");
+  if (!authority) return undefined;
+  const [record, [crossed] = []] = [await recordOf(client, authority.certificate), authority.crossSigned];
+  if (crossed ? timeFault(crossed, new Date()) : !record?.[CERTIFICATES]) return undefined;
+  const recorded = Date.parse(record?.trustedSince ?? "");
+  if (!Number.isNaN(recorded)) return new Date(recorded);
+  // A rotation that was made offline, or by kubetrust 0.1.0, left no record. The file was written at switch or later.
+  const path = node.files.hostPath(crossSignedPath(authority.location.path));
+  return crossed ? later(statSync(path).mtime, PROPAGATION) : new Date();
+}
+
+export interface PodHold extends Hold {
+  /** Each as NAMESPACE/NAME. */
+  readonly pods: readonly string[];
+}
+
+/** Why the API server must go on sending the cross-signed CA. */
+export async function holdBeforeDrop(
+  client: ApiClient,
+  node: NodeGraph,
+  { ignore, clientsReady }: HoldOptions,
+): Promise<PodHold | undefined> {
+  const since = clientsReady ? undefined : await trustedSince(client, node);
+  if (!since) return undefined;
+  const pods: string[] = [];
+  for await (const { items } of client.pages(PODS, { fieldSelector: "status.phase!=Succeeded,status.phase!=Failed" })) {
+    const names = items.filter((pod) => mayHoldCaFromBefore(pod, since)).map(({ metadata }) => keyOf(metadata));
+    pods.push(...names.filter((name) => !ignore?.includes(name)));
+  }
+  if (pods.length === 0) return undefined;
+  return {
+    pods,
+    setting: "clientsReady",
+    message: `these pods have run since before ${formatTime(since)}, and may know only the earlier CA: ${listed(pods)}`,
+    fix: `restart them, as with kubectl rollout restart, and run this again. Pass over one with --ignore NAMESPACE/NAME, or all with --clients-ready; annotate those that reread their CA with ${RELOADS_CA}=true`,
+  };
+}

@@ -1,0 +1,90 @@
+// The two custom resources of a rotation with agents. deploy/chart has their schemas.
+
+import type { KeyType } from "../../../core/x509/key.ts";
+import { type ApiObject, type Resource, resource } from "../../../system/kube/resources.ts";
+import type { NodeStatus } from "../plan/gate.ts";
+import type { Assignment, Goal } from "../plan/progress.ts";
+
+export const CA_ROTATIONS: Resource = resource("kubetrust.dev/v1alpha1", "CARotation");
+export const ROTATION_REPORTS: Resource = resource("kubetrust.dev/v1alpha1", "CARotationReport");
+
+export interface RotationSpec extends Goal {
+  readonly targets: readonly string[];
+  readonly validity: string;
+  readonly keyType?: KeyType;
+  readonly compromised?: boolean;
+  readonly clientsReady?: boolean;
+  readonly settle?: string;
+  readonly keepCAs?: readonly string[];
+  readonly dropCAs?: readonly string[];
+  readonly progressDeadline?: string;
+  readonly maxUnavailable?: number | string;
+}
+
+/** The controller writes it, and agents take nothing in it on trust but whose turn it is. */
+export interface RotationStatus extends Assignment {
+  readonly observedGeneration: number | undefined;
+  /** All have the same reason. */
+  readonly conditions?: readonly { readonly reason: string; readonly message?: string }[];
+  readonly state: "Queued" | "Progressing" | "Held" | "Paused" | "Rotated" | "Aborted";
+  readonly controlPlanes: readonly string[];
+  readonly completed: string;
+  readonly waitingFor: readonly string[] | undefined;
+  readonly joinPin: string | undefined;
+  /** Copied from reports. See sealing.ts. */
+  readonly offer: string | undefined;
+  readonly offeredBy: string | undefined;
+  readonly request: string | undefined;
+  /** The node whose report answers `request`. */
+  readonly sealedBy: string | undefined;
+  /** Reports must carry `progress`. Absent from a rotation that the controller of kubetrust 0.1.0 began. */
+  readonly signedProgress: boolean | undefined;
+  /** When the rotation last moved, and a digest of where it has stood since. */
+  readonly lastProgressTime: string | undefined;
+  readonly progressDigest: string | undefined;
+}
+
+/** Its uid is the rotation's id. */
+export interface CARotation extends ApiObject {
+  readonly spec: RotationSpec;
+  readonly status?: Partial<RotationStatus>;
+}
+
+export interface Report extends Pick<NodeStatus, "stage" | "complete" | "ended"> {
+  /** The uid of the CARotation. */
+  readonly rotation: string;
+  /** See signed-progress.ts. Where it is required, the plain fields are only for people to read. */
+  readonly progress?: string | undefined;
+  /** What keeps the node from going on. */
+  readonly problem?: string | undefined;
+  /** When this was written. A node that is waited for writes again every few minutes. */
+  readonly heartbeatTime?: string | undefined;
+  readonly offer?: string | undefined;
+  readonly request?: string | undefined;
+  readonly sealed?: string | undefined;
+  /** The digest of the request that `sealed` answers. */
+  readonly sealedFor?: string | undefined;
+}
+
+/** It has its node's name. */
+export interface CARotationReport extends ApiObject {
+  readonly report: Report;
+}
+
+export function isOver({ status }: CARotation): boolean {
+  return status?.state === "Rotated" || status?.state === "Aborted";
+}
+
+/** A worker has no part of the other CAs. */
+export function involvesWorkers({ spec }: CARotation): boolean {
+  return spec.targets.includes("ca");
+}
+
+/** The one rotation that may run: the furthest along, or else the oldest. The controller and agents choose alike. */
+export function activeRotation<T extends CARotation>(all: readonly T[]): T | undefined {
+  const rank = ({ status, metadata }: T): string => {
+    const begun = [status?.offer, status?.turn, status?.stage && status.state !== "Queued"];
+    return `${begun.map((sign) => (sign ? 0 : 1)).join("")} ${metadata.creationTimestamp} ${metadata.name}`;
+  };
+  return all.filter((each) => !isOver(each)).sort((a, b) => (rank(a) < rank(b) ? -1 : 1))[0];
+}

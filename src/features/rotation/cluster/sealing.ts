@@ -1,0 +1,173 @@
+// How a rotation crosses the API, whose readers and writers are not trusted with it.
+//
+// Every message is signed with a key that only control-plane nodes hold: the cluster CA's own, or one of the new keys.
+// A certificate from that CA would prove nothing, since each kubelet has one and the CSR API hands out more.
+import { createHash, createPublicKey, type KeyObject } from "node:crypto";
+import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify, SignJWT } from "jose";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { describeKey, formatPublicKey, keyId } from "../../../core/x509/key.ts";
+import { encodeRotation } from "../node/format.ts";
+import type { Rotation } from "../plan/model.ts";
+import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
+
+type Purpose = "offer" | "successor" | "request" | "keys" | "progress";
+
+const SIGNATURES: Readonly<Record<string, string>> = {
+  "ECDSA-P256": "ES256",
+  "ECDSA-P384": "ES384",
+  "ECDSA-P521": "ES512",
+  ed25519: "EdDSA",
+};
+const SEAL = { alg: "ECDH-ES+A256KW", enc: "A256GCM" } as const;
+
+/** Among an offer's key ids, that of the cluster CA which signed it. */
+const OLD_CA = "old-ca";
+
+const typeOf = (purpose: Purpose): string => `kubetrust-${purpose}-v1`;
+const algorithmOf = (key: KeyObject): string => SIGNATURES[describeKey(key)] ?? "PS256";
+
+export function sign(purpose: Purpose, id: string, claims: Record<string, unknown>, caKey: KeyObject): Promise<string> {
+  return new SignJWT(claims)
+    .setProtectedHeader({ alg: algorithmOf(caKey), typ: typeOf(purpose) })
+    .setSubject(id)
+    .sign(caKey);
+}
+
+/** The claims of a message for this purpose and this rotation, if one of `keys` (public keys) has signed it. */
+export async function verified(
+  purpose: Purpose,
+  id: string,
+  message: string,
+  keys: readonly KeyObject[],
+): Promise<Record<string, unknown> | undefined> {
+  for (const key of keys) {
+    const expected = { algorithms: [algorithmOf(key)], typ: typeOf(purpose), subject: id };
+    const result = await jwtVerify(message, key, expected).catch(() => undefined);
+    if (result) return result.payload;
+  }
+  return undefined;
+}
+
+/** What anyone who can write to the API may have put there. It is refused, and is no fault of this node. */
+export class UntrustedMessage extends KubetrustError {}
+
+async function verify(
+  purpose: Purpose,
+  id: string,
+  message: string,
+  keys: readonly KeyObject[],
+): Promise<Record<string, unknown>> {
+  const claims = await verified(purpose, id, message, keys);
+  if (claims) return claims;
+  throw new UntrustedMessage(`the ${purpose} in the API is not signed for this rotation by this node's cluster CA`, {
+    fix: "find out who wrote it, and abort the rotation",
+  });
+}
+
+/** The claims of a message, whoever wrote it. */
+export function unverified(message: string | undefined): Record<string, unknown> | undefined {
+  try {
+    return message === undefined ? undefined : decodeJwt(message);
+  } catch {
+    return undefined;
+  }
+}
+
+/** The new key that speaks for a rotation: that of its first target. A worker does not have it. */
+export function newKeyOf({ authorities: [first], tokens }: Rotation): KeyObject | undefined {
+  return first ? first.next.key : tokens?.next;
+}
+
+/** What every node may know: the ids of the old and new keys, and the cluster CA's certificates. */
+export async function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
+  const authorities = rotation.authorities.filter(({ name }) => name === "ca");
+  const changes = keyChangesOf(rotation);
+  const keys = { ...Object.fromEntries(changes.map(({ name, next }) => [name, next])), [OLD_CA]: keyId(caKey) };
+  const [next, newKey] = [authorities[0]?.next.key, newKeyOf(rotation)];
+  const claims = {
+    keys,
+    oldKeys: Object.fromEntries(changes.map(({ name, old }) => [name, old])),
+    signers: newKey && [caKey, newKey].map(formatPublicKey),
+    successor: next && (await sign("successor", rotation.id, {}, next)),
+    rotation: encodeRotation({ ...rotation, authorities }, "none"),
+  };
+  return await sign("offer", rotation.id, claims, caKey);
+}
+
+/** The encoded rotation in an offer. */
+export async function verifyOffer(id: string, offer: string, cas: readonly KeyObject[]): Promise<unknown> {
+  return (await verify("offer", id, offer, cas)).rotation;
+}
+
+/** Throws unless `ca` is the offer's new CA. For a node that has never known the old one, and so can check no more. */
+export async function verifySuccessor(id: string, offer: string, ca: KeyObject): Promise<void> {
+  await verify("successor", id, stringAt(unverified(offer), "successor") ?? "", [ca]);
+}
+
+/** A rotation has one offer, and asks about it in every step. */
+let lastOffer: { readonly offer: string | undefined; readonly changes: readonly KeyChange[] } | undefined;
+
+/** The key ids in an offer, in the order of its targets. Unverified: they may be compared with keys on disk, and no more. */
+export function offeredChanges(offer: string | undefined): readonly KeyChange[] {
+  if (lastOffer && lastOffer.offer === offer) return lastOffer.changes;
+  const claims = unverified(offer);
+  const changes = ["ca", "etcd-ca", "front-proxy-ca", "sa"].flatMap((name) => {
+    const next = stringAt(claims, "keys", name);
+    const old = name === "ca" ? stringAt(claims, "keys", OLD_CA) : stringAt(claims, "oldKeys", name);
+    return next ? [{ name, old, next }] : [];
+  });
+  lastOffer = { offer, changes };
+  return changes;
+}
+
+/** The public keys of the cluster CA that signed an offer, and of its new key. Unverified, and absent from 0.1.0's. */
+export function offeredSigners(offer: string | undefined): { cluster: KeyObject; next: KeyObject } | undefined {
+  try {
+    const [cluster, next] = listAt(unverified(offer), "signers").map((pem) => createPublicKey(String(pem)));
+    return cluster && next && { cluster, next };
+  } catch {
+    return undefined;
+  }
+}
+
+/**
+ * Asks for the keys, sealed to `recipient`: an ECDH key that exists only in the memory of the asking agent.
+ * A node that joined the cluster after switch has the new keys, and asks for the old ones too, so that it can go back.
+ */
+export function signRequest(id: string, recipient: KeyObject, key: KeyObject, withOld?: boolean): Promise<string> {
+  return sign("request", id, { key: formatPublicKey(recipient), withOld }, key);
+}
+
+export function digestOf(request: string): string {
+  return createHash("sha256").update(request).digest("hex");
+}
+
+/**
+ * The answer to a request from a holder of `caKey` or of the new key. It is signed with that same key, since anyone
+ * can encrypt to a public key.
+ */
+export async function sealKeys(rotation: Rotation, request: string, caKey: KeyObject | undefined): Promise<string> {
+  for (const key of [newKeyOf(rotation), rotation.compromised ? undefined : caKey]) {
+    const claims = key && (await verified("request", rotation.id, request, [createPublicKey(key)]));
+    if (!key || !claims) continue;
+    const scope = valueAt(claims, "withOld") === true ? "all" : "new";
+    const signed = await sign("keys", rotation.id, { rotation: encodeRotation(rotation, scope) }, key);
+    const recipient = createPublicKey(String(claims.key));
+    return await new CompactEncrypt(Buffer.from(signed)).setProtectedHeader(SEAL).encrypt(recipient);
+  }
+  throw new UntrustedMessage(
+    rotation.compromised
+      ? "a key that has leaked proves nothing, so none is sealed to it"
+      : "the request in the API is not signed for this rotation by this node's cluster CA",
+  );
+}
+
+/** The encoded rotation, with its new keys. */
+export async function openKeys(id: string, sealed: string, recipient: KeyObject, ca: KeyObject): Promise<unknown> {
+  const allowed = { keyManagementAlgorithms: [SEAL.alg], contentEncryptionAlgorithms: [SEAL.enc] };
+  const { plaintext } = await compactDecrypt(sealed, recipient, allowed).catch(() => {
+    throw new UntrustedMessage("the sealed keys in the API are damaged, or meant for another recipient");
+  });
+  return (await verify("keys", id, Buffer.from(plaintext).toString(), [ca])).rotation;
+}

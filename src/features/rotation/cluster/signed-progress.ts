@@ -1,0 +1,86 @@
+// A node's word on how far it has come. It is a JWT, the same in the node's report and in its Node's annotation.
+// A control-plane node signs it. A worker has no key that proves anything, so its word counts for itself alone.
+import { createPublicKey, type KeyObject } from "node:crypto";
+import { UnsecuredJWT } from "jose";
+import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { find, type TrustGraph } from "../../../core/trust/model.ts";
+import { keyTypeOf } from "../../../core/x509/key.ts";
+import type { Metadata } from "../../../system/kube/resources.ts";
+import type { NodeStatus } from "../plan/gate.ts";
+import { type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { keyChangesOf } from "../plan/observation.ts";
+import { newKeyOf, sign, unverified, verified } from "./sealing.ts";
+
+export interface NodeProgress extends NodeStatus {
+  /** The id of the rotation's first new key. It names the rotation for a node that has had to rebuild its state. */
+  readonly newKey?: string | undefined;
+}
+
+/** A Node that is deleted and registers again has another uid, so nothing that was said before counts for it. */
+type NodeId = Pick<Metadata, "name" | "uid">;
+
+export function stageNamed(name: string | undefined): Stage | undefined {
+  return name !== undefined && Object.hasOwn(STANCES, name) ? (name as Stage) : undefined;
+}
+
+/** The cluster CA as it was before the rotation. */
+export function oldClusterCa(
+  graph: TrustGraph,
+  rotation?: Rotation,
+): Rotation["authorities"][number]["old"] | undefined {
+  return rotation?.authorities.find(({ name }) => name === "ca")?.old ?? find(graph, "authority", "ca");
+}
+
+/** The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024. */
+export function progressKey(graph: TrustGraph, rotation: Rotation): KeyObject | undefined {
+  const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.key;
+  return old && keyTypeOf(old) ? old : newKeyOf(rotation);
+}
+
+/** The public keys whose signature shows a control-plane node of this rotation. A key that has leaked shows nothing. */
+export function progressVerifiers(graph: TrustGraph, rotation: Rotation): KeyObject[] {
+  const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.certificate.publicKey;
+  const next = rotation.authorities[0]?.next.certificate.publicKey ?? rotation.tokens?.next;
+  return [old, next?.type === "private" ? createPublicKey(next) : next].flatMap((key) => key ?? []);
+}
+
+export function newKeyIdOf(rotation: Rotation): string | undefined {
+  return keyChangesOf(rotation)[0]?.next;
+}
+
+/** Without a `key`, it is not signed. */
+export async function encodeProgress(
+  id: string,
+  { name, uid }: NodeId,
+  progress: NodeProgress,
+  key: KeyObject | undefined,
+): Promise<string> {
+  const claims = { node: name, uid, progress };
+  return key ? await sign("progress", id, claims, key) : new UnsecuredJWT(claims).setSubject(id).encode();
+}
+
+/** Whether a holder of one of `keys` has said this, of this rotation, for a node of this name. */
+export async function isProven(id: string, name: string, token: string, keys: readonly KeyObject[]): Promise<boolean> {
+  const isUnsigned = token.endsWith(".");
+  return !isUnsigned && stringAt(await verified("progress", id, token, keys), "node") === name;
+}
+
+/** What a token says of this rotation and this very Node, whoever wrote it. */
+export function decodeProgress(id: string, { name, uid }: NodeId, token: string | undefined): NodeProgress | undefined {
+  const claims = unverified(token);
+  if (claims?.sub !== id || claims.node !== name || claims.uid !== uid) return undefined;
+  const { progress } = claims;
+  const ids = (list: readonly unknown[]): string[] => list.filter((each) => typeof each === "string");
+  return {
+    stage: stageNamed(stringAt(progress, "stage")),
+    complete: valueAt(progress, "complete") === true,
+    ended: valueAt(progress, "ended") === true,
+    hasSwitched: valueAt(progress, "hasSwitched") === true,
+    completedAt: stringAt(progress, "completedAt"),
+    newKey: stringAt(progress, "newKey"),
+    seen: {
+      stores: listAt(progress, "seen", "stores").map((store) => ids(listAt(store))),
+      signers: ids(listAt(progress, "seen", "signers")),
+    },
+  };
+}

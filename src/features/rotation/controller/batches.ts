@@ -1,0 +1,98 @@
+// Takes a CARotation's workers from one batch to the next. It reads what the pure rules of batches need.
+import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
+import type { CARotation } from "../cluster/resources.ts";
+import { offeredChanges } from "../cluster/sealing.ts";
+import { podsOn, serviceEndpoints } from "../cluster/workloads.ts";
+import {
+  awaitPods,
+  awaitRestarts,
+  type Batch,
+  type BatchContext,
+  type BatchObstacle,
+  type BatchStep,
+  batchCandidates,
+  batchSize,
+  nextBatch,
+  type ServiceEndpoints,
+  STATUS_LAG,
+  withUnreadyPods,
+} from "../plan/batches.ts";
+import { isWayBack } from "../plan/gate.ts";
+import { type Progress, planProgress } from "../plan/progress.ts";
+import { isSilent, type Reading } from "./reports.ts";
+
+export interface BatchedProgress extends Progress {
+  readonly obstacles: readonly BatchObstacle[];
+}
+
+/** `client` is used only while a batch ends or begins. */
+export async function planInBatches(
+  client: ApiClient,
+  rotation: CARotation,
+  reading: Reading,
+  now: Date,
+): Promise<BatchedProgress> {
+  const { spec, status: before } = rotation;
+  const { members, departed, offer, signedProgress } = reading;
+  const view = { members, departed, changes: offeredChanges(offer), turn: before?.turn };
+  if (!signedProgress) return { ...planProgress(view, spec), obstacles: [] };
+
+  const workers = new Map(members.filter(({ controlPlane }) => !controlPlane).map((each) => [each.name, each]));
+  // A worker that has left, or is given up, keeps no place.
+  const nodes = before?.batch?.nodes.filter((name) => workers.has(name)) ?? [];
+  const isOpen = (before?.batch?.nodes.length ?? 0) > 0;
+  let progress = planProgress({ ...view, hasOpenBatch: isOpen }, spec);
+  const due = progress.dueWorkers.map((name) => {
+    const worker = workers.get(name);
+    return { name, hasReported: worker?.status !== undefined, isHeld: !!worker?.problem && !isSilent(worker, now) };
+  });
+  const context: BatchContext = { stage: progress.workers, due, isAborted: isWayBack(progress.stage), now };
+  // An abort does not wait for a right that the controller lacks.
+  const excused = (error: unknown): never[] => {
+    if (context.isAborted && error instanceof ApiError && error.status === 403) return [];
+    throw error;
+  };
+  const ignored = new Set(spec.ignore);
+
+  let step: BatchStep = { batch: { ...before?.batch, nodes }, obstacles: [] };
+  if (isOpen) {
+    const batch = awaitRestarts(step.batch, context);
+    if (!batch.restartTime) return { ...progress, batch, obstacles: [] };
+    const pods = (await podsOn(client, nodes).catch(excused)).filter(({ name }) => !ignored.has(`pod/${name}`));
+    step = awaitPods(batch, pods, context);
+    if (step.batch.nodes.length > 0) return { ...progress, ...step };
+    progress = planProgress(view, spec);
+  }
+
+  const isDue = new Set(progress.dueWorkers);
+  const passedOver = step.batch.passedOver?.filter((name) => isDue.has(name));
+  const last: Batch = { ...step.batch, passedOver: passedOver?.length ? passedOver : undefined };
+  if (progress.turn || batchCandidates(last, due).flat().length === 0) {
+    // Agents that come back after the end follow it without being called.
+    const batch = progress.state === "ended" ? undefined : { nodes: [], passedOver: last.passedOver };
+    return { ...progress, batch, obstacles: [] };
+  }
+  const services = reliable(await serviceEndpoints(client).catch(excused), reading, ignored, now);
+  const { batch, obstacles } = nextBatch(last, batchSize(workers.size, spec.maxUnavailable), services, context);
+  return { ...progress, batch: withUnreadyPods(batch, await podsOn(client, batch.nodes).catch(excused)), obstacles };
+}
+
+/** Without what is given up. Nor is an endpoint ready whose control-plane node has only just restarted its kubelet. */
+function reliable(
+  services: readonly ServiceEndpoints[],
+  { members }: Reading,
+  ignored: ReadonlySet<string>,
+  now: Date,
+): ServiceEndpoints[] {
+  const isRecent = (time = ""): boolean => Math.abs(now.getTime() - Date.parse(time)) < STATUS_LAG;
+  const restarted = new Set(
+    members.filter(({ controlPlane, status }) => controlPlane && isRecent(status?.completedAt)).map(({ name }) => name),
+  );
+  return services
+    .filter(({ name }) => !ignored.has(`service/${name}`))
+    .map(({ name, nodes, ready }) => ({
+      name,
+      nodes: new Set([...nodes].filter((node) => ready.has(node) || !ignored.has(node))),
+      ready: new Set([...ready].filter((node) => !restarted.has(node))),
+    }));
+}

@@ -1,0 +1,117 @@
+// Drives CARotations. The controller holds no key: it reads the nodes' reports, and says whose turn it is.
+import type { KeyObject } from "node:crypto";
+import { SECOND } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { parseCertificates } from "../../../core/x509/certificate.ts";
+import { ApiError, isConflict } from "../../../system/kube/client.ts";
+import { keyOf } from "../../../system/kube/informer.ts";
+import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../../system/kube/resources.ts";
+import { Declarations, type Declared } from "../../../system/runtime/controller/declared.ts";
+import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import { AUTHENTICATION } from "../cluster/copies.ts";
+import { isControlPlane, NODES } from "../cluster/peers.ts";
+import {
+  activeRotation,
+  CA_ROTATIONS,
+  type CARotation,
+  type CARotationReport,
+  isOver,
+  ROTATION_REPORTS,
+  type RotationStatus,
+} from "../cluster/resources.ts";
+import { readReports } from "./reports.ts";
+import { type Assessment, assess, conditionsOf, queuedBehind, unassessed } from "./status.ts";
+
+type Stored = Declared<CARotation["spec"], Omit<RotationStatus, "conditions">>;
+
+/** No watch tells when a deadline has passed. */
+const DEADLINE_CHECK = 15 * SECOND;
+/** Every agent hears each change of status, so reports are gathered for this many milliseconds a node. */
+const GATHERING = 1;
+
+export const caRotations: Reconciler = { name: "CARotation", start };
+
+function start(context: Context): Work {
+  const rotations = new Declarations<Stored>(context, CA_ROTATIONS, undefined);
+  const reports = context.inform<CARotationReport>(ROTATION_REPORTS);
+  const nodes = context.inform(NODES, {
+    metadataOnly: true,
+    keep: ({ metadata }): ApiObject => ({ metadata: { ...metadata, annotations: undefined } }),
+  });
+  const unfinished = (): Stored[] => rotations.informer.values().filter((each) => !isOver(each));
+  let [size, isGathering] = [0, false];
+
+  function wake(): void {
+    if (isGathering) return;
+    isGathering = true;
+    const enqueue = (): void => {
+      isGathering = false;
+      for (const { metadata } of unfinished()) context.enqueue(keyOf(metadata));
+    };
+    setTimeout(enqueue, size * GATHERING).unref();
+  }
+
+  reports.subscribe(wake);
+  nodes.subscribe((current, previous) => {
+    size += Number(!previous) - Number(!current);
+    const [now, before] = [current?.metadata, previous?.metadata];
+    if (!now || !before || now.uid !== before.uid || isControlPlane(now) !== isControlPlane(before)) wake();
+  });
+  rotations.informer.subscribe((current) => (!current || isOver(current)) && wake());
+
+  async function clusterKeys(): Promise<KeyObject[]> {
+    const pem = (await context.client.get<ConfigMap>(CONFIG_MAPS, AUTHENTICATION))?.data?.["client-ca-file"];
+    return parseCertificates(pem ?? "", `ConfigMap ${keyOf(AUTHENTICATION)}`).map(({ publicKey }) => publicKey);
+  }
+
+  async function assessActive(rotation: Stored): Promise<Assessment> {
+    const among = async (all: readonly ApiObject[]): Promise<Assessment> =>
+      assess(context.client, rotation, await readReports(rotation, all, reports.values(), clusterKeys), new Date());
+    const assessment = await among(nodes.values());
+    if (assessment.status.state !== "Rotated" && assessment.status.state !== "Aborted") return assessment;
+    // The end is final, so it must not rest on a watch that has yet to tell of a Node.
+    return await among((await context.client.list(NODES, { metadataOnly: true })).items);
+  }
+
+  async function reconcileOne(key: string): Promise<number | undefined> {
+    const rotation = rotations.get(key);
+    if (!rotation || isOver(rotation)) return undefined;
+    const active = activeRotation(unfinished()) ?? rotation;
+    const { generation } = rotation.metadata;
+    let [assessment, observedGeneration] = [queuedBehind(active), generation];
+    try {
+      if (active === rotation) assessment = await assessActive(rotation);
+    } catch (error) {
+      if (!(error instanceof InputError || (error instanceof ApiError && error.status === 403))) throw error;
+      // Agents follow an assignment only while it is of the present spec, which this one may not be.
+      [assessment, observedGeneration] = [unassessed(error), rotation.status?.observedGeneration];
+    }
+    const { status, reason, message } = assessment;
+    const before = rotation.status?.conditions ?? [];
+    const fields = {
+      ...status,
+      observedGeneration,
+      conditions: conditionsOf(assessment, generation, before),
+    };
+    try {
+      // A leader that has been deposed must not bring an older turn back.
+      await rotations.store(rotation, fields, { ifUnchanged: true });
+    } catch (error) {
+      if (isConflict(error)) return SECOND;
+      throw error;
+    }
+    if (reason !== before[0]?.reason || status.stage !== rotation.status?.stage)
+      await context.events.record(rotation, status.state === "Held" ? "Warning" : "Normal", reason, message);
+    return status.state === "Rotated" || status.state === "Aborted" ? undefined : DEADLINE_CHECK;
+  }
+
+  /** One pass at a time, so that two rotations that are created together don't both start. */
+  let passes: Promise<unknown> = Promise.resolve();
+  function reconcile(key: string): Promise<number | undefined> {
+    const pass = passes.then(() => reconcileOne(key));
+    passes = pass.catch(() => undefined);
+    return pass;
+  }
+
+  return { keys: () => rotations.keys(), reconcile };
+}

@@ -1,0 +1,278 @@
+// A CARotation's status, from the reports that can be believed.
+
+import { formatDuration, formatTime, MINUTE, parseDuration } from "../../../core/base/duration.ts";
+import { printable } from "../../../core/base/text.ts";
+import type { ApiClient } from "../../../system/kube/client.ts";
+import { type Condition, describeFault } from "../../../system/runtime/controller/declared.ts";
+import type { CARotation, RotationStatus } from "../cluster/resources.ts";
+import { digestOf, offeredChanges } from "../cluster/sealing.ts";
+import { listed } from "../holds.ts";
+import { isWayBack } from "../plan/gate.ts";
+import { STANCES } from "../plan/model.ts";
+import type { Progress } from "../plan/progress.ts";
+import { type BatchedProgress, planInBatches } from "./batches.ts";
+import { isSilent, type Reading, type Reporter } from "./reports.ts";
+
+export interface Assessment {
+  readonly status: { readonly [Field in keyof RotationStatus]?: RotationStatus[Field] | undefined } & Pick<
+    RotationStatus,
+    "state"
+  >;
+  readonly reason: string;
+  readonly message: string;
+}
+
+interface Verdict {
+  readonly state: RotationStatus["state"];
+  readonly reason: string;
+  readonly message: string;
+  /** The nodes that it is about. */
+  readonly nodes: readonly Reporter[];
+  /** How it is held after the deadline, if the nodes' agents are not the cause. */
+  readonly overdue?: { readonly reason: string; readonly fix: string } | undefined;
+}
+
+/** Every agent is sent the status, so it must not grow with the cluster. */
+const MOST_NAMES = 20;
+/** A control-plane node's stage has up to five restarts, of which each may take minutes. */
+const PROGRESS_DEADLINE = 15 * MINUTE;
+
+const GIVE_UP = "or give the node up in spec.ignore";
+const namesOf = (nodes: readonly Reporter[]): string => listed(nodes.map(({ name }) => name));
+
+export function queuedBehind({ metadata }: CARotation): Assessment {
+  const status = {
+    state: "Queued",
+    stage: undefined,
+    turn: undefined,
+    workers: undefined,
+    batch: undefined,
+    waitingFor: undefined,
+  } as const;
+  return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
+}
+
+/** For a spec that can't be read, or a right that the controller lacks. The last assignment stands. */
+export function unassessed(fault: unknown): Assessment {
+  return { status: { state: "Held" }, reason: "CannotAssess", message: describeFault(fault) };
+}
+
+export async function assess(
+  client: ApiClient,
+  rotation: CARotation,
+  reading: Reading,
+  now: Date,
+): Promise<Assessment> {
+  const { metadata, spec, status: before } = rotation;
+  const { members, offer, offeredBy, signedProgress } = reading;
+  const planes = members.filter(({ controlPlane }) => controlPlane);
+  if (planes.length === 0 && (offer || !spec.abort)) {
+    const message = "no Node that takes part has the label node-role.kubernetes.io/control-plane";
+    return { status: { state: "Held", turn: undefined }, reason: "NoControlPlane", message };
+  }
+
+  const changes = offeredChanges(offer);
+  const progress = await planInBatches(client, rotation, reading, now);
+  const { stage, turn, workers, batch } = progress;
+  const asker = planes.find(({ name }) => name === turn);
+  const request = asker?.report?.request;
+  const sealedBy = request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
+  const needsKeys = offer && asker?.status && !asker.status.stage && !sealedBy && (request || asker.problem);
+  const present =
+    (needsKeys && keysVerdict(asker, reading, request)) || withBatch(verdictOf(progress, reading), progress, reading);
+
+  const standing = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
+  const progressDigest = digestOf(standing.join()).slice(0, 16);
+  // A time in the future is from a clock that was wrong.
+  const last = before?.progressDigest === progressDigest ? Date.parse(before.lastProgressTime ?? "") : Number.NaN;
+  const since = last <= now.getTime() ? new Date(last) : now;
+  const deadline = spec.progressDeadline === undefined ? PROGRESS_DEADLINE : parseDuration(spec.progressDeadline);
+  const isOverdue = now.getTime() - since.getTime() >= deadline;
+  const { state, reason, message, nodes } = (isOverdue && stalledVerdict(present, deadline, now)) || present;
+
+  const pin = workers && STANCES[workers].signer === "next" ? changes.find(({ name }) => name === "ca") : undefined;
+  const status = {
+    state,
+    stage,
+    turn,
+    workers,
+    batch,
+    controlPlanes: planes.map(({ name }) => name).sort(),
+    completed: `${progress.completed}/${members.length}`,
+    // Those that the message is about come first, since a node that finds itself here reports again.
+    waitingFor: [...new Set([...nodes, ...present.nodes].map(({ name }) => name).concat(progress.awaited))].slice(
+      0,
+      MOST_NAMES,
+    ),
+    joinPin: pin && `sha256:${pin.next}`,
+    offer,
+    offeredBy,
+    request,
+    sealedBy,
+    signedProgress: signedProgress || undefined,
+    lastProgressTime: formatTime(since),
+    progressDigest,
+  };
+  return { status, reason, message: [message, ...remarksOn(progress, rotation, state)].join("; ") };
+}
+
+function remarksOn({ stage, lost }: Progress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
+  return [
+    spec.abort && !isWayBack(stage) && "the abort came after retire had begun",
+    !spec.abort && isWayBack(stage) && `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
+    lost.length > 0 && `these say that they have dropped the old CA, and must join the cluster again: ${listed(lost)}`,
+  ].filter((remark) => typeof remark === "string");
+}
+
+/** While a control-plane node waits for the keys, the rotation depends on those that have them. */
+function keysVerdict(
+  asker: Reporter,
+  { members, offeredBy }: Reading,
+  request: string | undefined,
+): Verdict | undefined {
+  const others = members.filter((member) => member.controlPlane && member !== asker);
+  const holders = others.filter(({ status }) => !status || (status.stage && !status.ended));
+  if (holders.length > 0) return request ? waitingFor(holders, `hand the keys to ${asker.name}`) : undefined;
+  // Without signed progress, a node that has registered again counts as a worker until it has its label back.
+  const maker = members.find(({ name, controlPlane, status }) => name === offeredBy && !controlPlane && status?.stage);
+  if (maker?.problem) return waitingFor([maker], `hand the keys to ${asker.name}`);
+  const fix = "bring that node back, or set spec.abort and make another CARotation";
+  const message = `${offeredBy ?? "a node that has left"} made the new keys, and no node that takes part has them (fix: ${fix})`;
+  const nodes = offeredBy ? [{ name: offeredBy, controlPlane: true }] : [];
+  return { state: "Held", reason: "KeysLost", message, nodes };
+}
+
+function verdictOf({ state, stage, awaited, lost }: Progress, { members, departed, givenUp }: Reading): Verdict {
+  const settled = (reason: "Paused" | "Rotated" | "Aborted", message: string): Verdict => ({
+    state: reason,
+    reason,
+    message,
+    nodes: [],
+  });
+  if (state === "paused") return settled("Paused", `every node has completed ${stage}; change spec.until to go on`);
+  if (state === "ended") {
+    const left = departed.filter(({ status }) => status?.stage !== stage || !status.complete);
+    const unseen = [...left.map(({ name }) => name), ...givenUp].sort();
+    const every = `every ${lost.length + unseen.length > 0 ? "other " : ""}node`;
+    const remark = (keys: string): string =>
+      unseen.length > 0 ? `; these were given up or have left, and may still trust the ${keys}: ${listed(unseen)}` : "";
+    return stage === "retire"
+      ? settled("Rotated", `${every} has retired the old keys${remark("old keys")}`)
+      : settled("Aborted", `${every} is back on the old keys${remark("new keys")}`);
+  }
+  const names = new Set(awaited);
+  const waited = members.filter(({ name }) => names.has(name));
+  return waitingFor(waited, state === "ending" ? "tidy up" : `complete ${stage}`);
+}
+
+/** Of the workers that are waited for, names those that have had their chance, or else what holds them all up. */
+function withBatch(
+  verdict: Verdict,
+  { batch, obstacles, dueWorkers, turn, workers }: BatchedProgress,
+  { members }: Reading,
+): Verdict {
+  if (!batch || turn) return verdict;
+  const among = (names: readonly string[]): Reporter[] => {
+    const wanted = new Set(names);
+    return members.filter(({ name }) => wanted.has(name)).sort((a, b) => (a.name < b.name ? -1 : 1));
+  };
+  const [first] = obstacles;
+  if (first) {
+    const each = listed(obstacles.map(({ name, node }) => `${name} on ${node}`).sort());
+    const giveUp = `or add ${first.kind}/NAMESPACE/NAME to spec.ignore`;
+    const [message, reason, fix] =
+      first.kind === "pod"
+        ? [`waiting for these pods to be Ready again: ${each}`, "PodsNotReady", `mend or delete them, ${giveUp}`]
+        : [
+            `waiting for these Services to have a ready endpoint on another node: ${each}`,
+            "LastReadyEndpoint",
+            `mend their other pods, ${giveUp}`,
+          ];
+    if (verdict.state === "Held") return { ...verdict, message: `${verdict.message}; also ${message}` };
+    const nodes = among(obstacles.map(({ node }) => node));
+    return { state: "Progressing", reason: "Progressing", message, nodes, overdue: { reason, fix } };
+  }
+  if (verdict.state !== "Progressing") return verdict;
+  const due = new Set(dueWorkers);
+  const called = among([...batch.nodes, ...(batch.passedOver ?? [])].filter((name) => due.has(name)));
+  if (called.length > 0) return waitingFor(called, `complete ${workers}`);
+  return batch.nodes.length > 0 ? waitingFor(among(batch.nodes), "report on their pods") : verdict;
+}
+
+function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
+  const waited = awaited.toSorted((a, b) => (a.name < b.name ? -1 : 1));
+  const held = (reason: string, nodes: readonly Reporter[], message: string): Verdict => ({
+    state: "Held",
+    reason,
+    message,
+    nodes,
+  });
+  const astray = waited.filter(({ claimsOtherKeys }) => claimsOtherKeys);
+  if (astray.length > 0) {
+    const cause = "is not signed with the rotation's keys, and says that the node has made others";
+    const fix = "if so, run kubetrust rotate-ca --abort there";
+    return held("NodesUnverified", astray, `the report of ${namesOf(astray)} ${cause} (fix: ${fix})`);
+  }
+  const unverified = waited.filter(({ isUnverified }) => isUnverified);
+  if (unverified.length > 0) {
+    const fix = `upgrade kubetrust there if it is older than the controller, or find out who wrote the report, ${GIVE_UP}`;
+    return held("NodesUnverified", unverified, `the report of ${namesOf(unverified)} can't be verified (fix: ${fix})`);
+  }
+  const absent = waited.filter(({ status }) => !status);
+  if (absent.length > 0) {
+    const fix = `run kubetrust agent --ca-rotation there, ${GIVE_UP}`;
+    return held("NodesAbsent", absent, `no agent has reported from ${namesOf(absent)} (fix: ${fix})`);
+  }
+  const troubled = waited.filter(({ problem }) => problem);
+  const problem = troubled[0]?.problem;
+  if (problem) {
+    const alike = troubled.filter((each) => each.problem === problem);
+    const others = troubled.length > alike.length ? `; ${troubled.length - alike.length} more report another` : "";
+    return held("NodesHeld", troubled, `${namesOf(alike)}: ${printable(problem)}${others}`);
+  }
+  return {
+    state: "Progressing",
+    reason: "Progressing",
+    message: `waiting for ${namesOf(waited)} to ${what}`,
+    nodes: waited,
+  };
+}
+
+/** Past the deadline, only a node that still reports what holds it has an excuse. */
+function stalledVerdict(
+  { reason, message, nodes, overdue }: Verdict,
+  deadline: number,
+  now: Date,
+): Verdict | undefined {
+  if (overdue) return { state: "Held", reason: overdue.reason, message: `${message} (fix: ${overdue.fix})`, nodes };
+  const silent = reason === "NodesHeld" ? nodes.filter((node) => isSilent(node, now)) : [];
+  const stalled = reason === "Progressing" ? nodes : silent;
+  if (stalled.length === 0) return undefined;
+  const fix = `check that the node and its agent run, ${GIVE_UP}`;
+  return {
+    state: "Held",
+    reason: "NodesStalled",
+    message: `no progress on ${namesOf(stalled)} for ${formatDuration(deadline)} (fix: ${fix}); before that: ${message}`,
+    nodes: stalled,
+  };
+}
+
+/** `Complete` carries the message whatever the state; `Held` and `Paused` are for alerts and `kubectl wait`. */
+export function conditionsOf(
+  { status: { state }, reason, message }: Assessment,
+  observedGeneration: number | undefined,
+  before: readonly Condition[],
+): Condition[] {
+  const truths = {
+    Complete: state === "Rotated" || state === "Aborted",
+    Held: state === "Held",
+    Paused: state === "Paused",
+  };
+  return Object.entries(truths).map(([type, holds]) => {
+    const status = holds ? "True" : "False";
+    const last = before.find((each) => each.type === type && each.status === status);
+    const lastTransitionTime = last?.lastTransitionTime ?? formatTime(new Date());
+    const text = holds || type === "Complete" ? message : "";
+    return { type, status, reason, message: text, observedGeneration, lastTransitionTime };
+  });
+}

@@ -1,0 +1,81 @@
+// The end of a rotation on one node: the check of what is trusted now, and then the tidying up.
+import { KubetrustError } from "../../core/base/errors.ts";
+import type { NodeFiles } from "../../system/host/files.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import { withNode } from "../../system/node/apply.ts";
+import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import { commit } from "../../system/transaction/commit.ts";
+import { pruneBackups } from "../../system/transaction/pruning.ts";
+import { withApi } from "./cluster/api.ts";
+import { followEnd, laggingCopy, otherPublishedCas } from "./cluster/copies.ts";
+import { publishCrossSigned } from "./cluster/cross-signed.ts";
+import { requireFitting } from "./node/current.ts";
+import { recordLeak } from "./node/leaked.ts";
+import { saveMark } from "./node/mark.ts";
+import { type Ending, requireRetired } from "./node/outcome.ts";
+import { SIGNER } from "./node/stage-plan.ts";
+import { purgeSetAside, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
+import { keyIdsOf, mergeChoices } from "./plan/anchors.ts";
+import { isLast } from "./plan/model.ts";
+import { COMMAND, type StageOptions } from "./stage.ts";
+
+/**
+ * Checks the end state, and removes all that the rotation had added. Every control-plane node must have completed its
+ * last stage. Returns undefined if the node is in no rotation.
+ */
+export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ending | undefined> {
+  return withNode(files, { ...options, command: COMMAND }, async () => {
+    const stored = readRotation(files);
+    options.requireAsPlanned?.(stored);
+    if (!stored) return undefined;
+    const state = { ...stored, ...mergeChoices(stored, options) };
+    const { rotation, stage, completedAt } = state;
+    if (!isLast(stage) || !completedAt) throw new KubetrustError(`the rotation can't end at ${stage}`);
+    const before = rotatingNode(files, state);
+    requireFitting(before, state);
+    const isOnline = before.apiServer !== undefined && !options.offline;
+    const unpublished = isOnline ? await endInApi(before, state, options) : [];
+    const elsewhere = isOnline ? await withApi(before, (client) => otherPublishedCas(client, rotation)) : [];
+
+    // The wait for the API's copies may have been long.
+    const node = isOnline ? rotatingNode(files, state) : before;
+    const { kept, unchecked } = await requireRetired(node, state, elsewhere);
+    const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER))].map((path) => ({
+      path,
+      content: undefined,
+    }));
+    commit(files, signers, { command: COMMAND, reason: "kubeadm's layout again", keep: false, restarts: [] });
+    if (rotation.compromised && stage === "retire") {
+      recordLeak(files, rotation);
+      // Every backup holds the leaked key, or what it has signed.
+      pruneBackups(files, 0);
+      purgeSetAside(files, keyIdsOf(rotation, "old"));
+    }
+    saveMark(node, undefined);
+    saveRotation(files, undefined);
+    const unasked =
+      node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
+    return { kept, unchecked: [...unchecked, ...unpublished, ...unasked] };
+  });
+}
+
+/** Takes the retired CAs out of the API's copies, and waits until that shows. Returns what can't follow from here. */
+async function endInApi(node: NodeGraph, state: RotationState, options: StageOptions): Promise<string[]> {
+  const { rotation, stage, dropCas } = state;
+  const check = (withPods: boolean): Promise<string | undefined> =>
+    withApi(node, (client) => laggingCopy(client, rotation, stage, withPods));
+  await withApi(node, (client) => followEnd(client, node, rotation, stage, dropCas));
+  // The controller-manager publishes kube-root-ca.crt once it leads again.
+  const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
+  const first = await check(hasPublisher);
+  if (first) options.progress?.(`waiting for ${first} to follow`);
+  const lagging = first && (await untilFine(() => check(hasPublisher), options.restartTimeout ?? RESTART_TIMEOUT));
+  if (lagging) {
+    throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA that should go`, {
+      fix: `check that a controller-manager leads, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
+    });
+  }
+  if (stage === "retire") await withApi(node, (client) => publishCrossSigned(client, state));
+  const left = hasPublisher ? undefined : await check(true);
+  return left ? [`${left} has not followed yet, and no controller-manager runs here to publish it`] : [];
+}

@@ -1,0 +1,46 @@
+// Beginning and ceasing to send the cross-signed CA, outside a rotation.
+
+import { strippedChain } from "../../../core/issuance/repair.ts";
+import { allOf, find, type Material, withMaterials } from "../../../core/trust/model.ts";
+import { type FileWrite, type Plan, restartsFor } from "../../../core/trust/plan.ts";
+import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
+
+function writing(node: NodeGraph, materials: readonly Material[], files: readonly FileWrite[], reason: string): Plan {
+  if (materials.length + files.length === 0) return { steps: [] };
+  const names = materials.map(({ name }) => name);
+  return { steps: [{ action: "write", materials, files, reason }, ...restartsFor(node, names)] };
+}
+
+/** Servers send the cross-signed CA: the node's own, or else `published`, which must be of the node's present CA. */
+export function planChainRepair(node: NodeGraph, published: readonly Certificate[], now: Date): Plan {
+  const authority = find(node, "authority", "ca");
+  const crossSigned = authority?.crossSigned ?? published;
+  if (!authority || crossSigned[0]?.keyId !== authority.certificate.keyId) return { steps: [] };
+  const graph = withMaterials(node, [{ ...authority, crossSigned }]);
+  const materials = allOf(graph, "credential").flatMap((each) => strippedChain(graph, each, now)?.material ?? []);
+  const file = {
+    path: crossSignedPath(authority.location.path),
+    content: formatCertificates(crossSigned),
+    mode: 0o644,
+  };
+  return writing(node, materials, authority.crossSigned ? [] : [file], "clients may know only the earlier CA");
+}
+
+/** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
+export function planChainDrop(node: NodeGraph): Plan {
+  const authority = find(node, "authority", "ca");
+  if (!authority) return { steps: [] };
+  const { certificate: ca, location } = authority;
+  // A worker has no file of it, and holds it only in its kubelet's chain.
+  const kubelets = find(node, "credential", "kubelet-serving")?.chain ?? [];
+  const isCrossSigned = kubelets[0]?.keyId === ca.keyId && kubelets[0].issuer !== ca.issuer;
+  const crossSigned = authority.crossSigned ?? (isCrossSigned && !node.apiServer ? kubelets : []);
+  const materials = allOf(node, "credential").flatMap((credential) => {
+    const chain = credential.chain.filter((each) => !crossSigned.some((crossed) => crossed.equals(each)));
+    return chain.length < credential.chain.length ? [{ ...credential, chain }] : [];
+  });
+  const files = authority.crossSigned ? [{ path: crossSignedPath(location.path), content: undefined }] : [];
+  return writing(node, materials, files, "no client needs the earlier CA");
+}

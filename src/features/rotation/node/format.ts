@@ -1,0 +1,91 @@
+// A rotation as JSON: in a node's state, and in the file that carries it to other nodes. docs/rotation.md describes it.
+import type { KeyObject } from "node:crypto";
+import { InputError } from "../../../core/base/errors.ts";
+import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
+import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } from "../../../core/x509/key.ts";
+import type { Generation, Rotation } from "../plan/model.ts";
+
+/**
+ * Which private keys go with it. The old ones travel only to a control-plane node that joined after switch.
+ * `public` has none, but unlike `none` it has the public halves of the service-account keys.
+ */
+export type KeyScope = "all" | "new" | "none" | "public";
+
+export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
+  const { id, compromised, signedProgress, authorities, tokens } = rotation;
+  const generation = ({ certificate, chain, crossSigned, key }: Generation, withKey: boolean): object => ({
+    certificates: formatCertificates([certificate, ...chain]),
+    crossSigned: crossSigned && formatCertificates(crossSigned),
+    key: withKey && key ? formatPrivateKey(key) : undefined,
+  });
+  const tokenKey = (field: string, key: KeyObject): object =>
+    key.type === "private" && keys !== "public"
+      ? { [field]: formatPrivateKey(key) }
+      : { [`${field}Public`]: formatPublicKey(key) };
+  return {
+    id,
+    compromised,
+    signedProgress,
+    authorities: authorities.map(({ name, old, next }) => ({
+      name,
+      old: generation(old, keys === "all"),
+      next: generation(next, keys === "all" || keys === "new"),
+    })),
+    tokens:
+      tokens && keys !== "none"
+        ? { ...(keys !== "new" && tokenKey("old", tokens.old)), ...tokenKey("next", tokens.next) }
+        : undefined,
+  };
+}
+
+/** `oldTokenKey` stands in for the old service-account key where that did not travel. Without either, it is left out. */
+export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyObject): Rotation {
+  const id = stringAt(data, "id");
+  if (!id || !/^[a-z0-9][a-z0-9.-]{0,62}$/.test(id)) throw new InputError(`${source} does not describe a rotation`);
+  const keyAt = (value: unknown, field: string): KeyObject | undefined => {
+    const pem = stringAt(value, field);
+    return pem === undefined ? undefined : parsePrivateKey(pem, source);
+  };
+  const generation = (value: unknown): Generation => {
+    const [certificate, ...chain] = parseCertificates(stringAt(value, "certificates") ?? "", source);
+    const [crossed, key] = [stringAt(value, "crossSigned"), keyAt(value, "key")];
+    const crossSigned: readonly Certificate[] | undefined =
+      crossed === undefined ? undefined : parseCertificates(crossed, source);
+    if (key && !certificate.matchesKey(key)) throw new InputError(`${source} holds a key that is not its CA's`);
+    return { certificate, chain, crossSigned, key };
+  };
+  const [old = oldTokenKey, next] = ["old", "next"].map((field) => {
+    const publicKey = stringAt(data, "tokens", `${field}Public`);
+    return publicKey ? parsePublicKeys(publicKey, source)[0] : keyAt(valueAt(data, "tokens"), field);
+  });
+  return {
+    id,
+    compromised: valueAt(data, "compromised") === true,
+    signedProgress: valueAt(data, "signedProgress") === true || undefined,
+    authorities: listAt(data, "authorities").map((each) => ({
+      name: stringAt(each, "name") ?? "",
+      old: generation(valueAt(each, "old")),
+      next: generation(valueAt(each, "next")),
+    })),
+    tokens: old && next ? { old, next } : undefined,
+  };
+}
+
+const KIND = "KubetrustRotation";
+
+/** The file for other nodes. */
+export function formatHandover(rotation: Rotation, keys: "new" | "none"): string {
+  return `${JSON.stringify({ kind: KIND, version: 1, rotation: encodeRotation(rotation, keys) }, null, 2)}\n`;
+}
+
+/** The encoded rotation in such a file. */
+export function handoverContent(data: unknown, source: string): unknown {
+  if (valueAt(data, "kind") !== KIND) {
+    throw new InputError(`${source} is not a rotation`, {
+      fix: "make one on the first node: kubetrust rotate-ca --export FILE",
+    });
+  }
+  if (valueAt(data, "version") !== 1) throw new InputError(`${source} is from a newer kubetrust`);
+  return valueAt(data, "rotation");
+}

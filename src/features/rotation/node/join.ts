@@ -1,0 +1,58 @@
+// How a node enters a rotation that another node has begun.
+import { formatTime } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { stringAt } from "../../../core/base/yaml.ts";
+import { allOf } from "../../../core/trust/model.ts";
+import { keyId } from "../../../core/x509/key.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { holds, type Stage, type Succession } from "../plan/model.ts";
+import { keyChangesOf, keyUse, observe } from "../plan/observation.ts";
+import { decodeRotation } from "./format.ts";
+import { readMark } from "./mark.ts";
+import { authorityOf, replaceable, stateOf, tokenKeyOf, trustedWith } from "./start.ts";
+import type { RotationState } from "./state.ts";
+
+/**
+ * Takes over another node's rotation: the parts of it that this node has, with its own old keys. A node that joined
+ * the cluster meanwhile starts at the stage that its files show.
+ */
+export function joinRotation(node: NodeGraph, encoded: unknown, source: string): RotationState {
+  const ownTokenKey = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
+  // A node that has switched and then lost its state knows the old key's public half from its mark.
+  const marked = readMark(node);
+  const lostTokenKey = marked?.id === stringAt(encoded, "id") ? marked?.tokens?.old : undefined;
+  const isReplaced = lostTokenKey && ownTokenKey && keyId(lostTokenKey) !== keyId(ownTokenKey);
+  const handed = decodeRotation(encoded, source, isReplaced ? lostTokenKey : ownTokenKey);
+  const authorities = handed.authorities
+    .filter(({ name }) => node.apiServer || node.materials.has(name))
+    .map((succession) => ownPart(node, succession, source));
+  const { tokens } = handed;
+  // The node's own key stands in for an old one that did not travel.
+  if (tokens && [tokenKeyOf(node), tokens.old].every((key) => keyId(key) === keyId(tokens.next))) {
+    throw new InputError(
+      `this node has already finished the rotation in ${source}, or joined the cluster after switch`,
+      {
+        fix: "if it still accepts the old service-account key, run kubeadm reset, and join it again after the rotation",
+      },
+    );
+  }
+  const rotation = { ...handed, authorities };
+  const changes = keyChangesOf(rotation);
+  const { presented, trusted } = keyUse(observe(node, changes), changes, "next");
+  const stage: Stage = presented ? "switch" : trusted ? "trust" : "prepare";
+  return { ...stateOf(node, rotation), stage, switchedAt: presented ? formatTime(new Date()) : undefined };
+}
+
+function ownPart(node: NodeGraph, { name, old, next }: Succession, source: string): Succession {
+  const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
+  // A node that joined the cluster after switch has both CAs, the new one first.
+  const isLate = holds([own.certificate], next) && holds(trustedWith(node, own), old);
+  if (!isLate && !holds([own.certificate], old))
+    throw new InputError(`${source} replaces another ${name} than the one in ${own.location.path}`);
+  const present = isLate ? old : own;
+  if (!node.apiServer) return { name, old: { ...present, key: undefined }, next: { ...next, key: undefined } };
+  if (next.key) return { name, old: present, next };
+  throw new InputError(`${source} lacks the new keys, which a control-plane node needs`, {
+    fix: "use the file from --export",
+  });
+}

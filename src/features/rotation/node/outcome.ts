@@ -1,0 +1,77 @@
+// The check that stands before "Rotated" and "Aborted": what the node's files and servers really trust.
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { withMaterials } from "../../../core/trust/model.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
+import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
+import {
+  type Anchor,
+  type AnchorChoices,
+  describeAnchor,
+  isNamed,
+  mergeAnchors,
+  otherAnchors,
+  retiredAnchors,
+  undecided,
+} from "../plan/anchors.ts";
+import type { Rotation } from "../plan/model.ts";
+import { fitsStage, positionsOf } from "../plan/position.ts";
+import { trustChanges } from "../plan/stage.ts";
+import { probeStage } from "./probe.ts";
+import type { RotationState } from "./state.ts";
+
+export interface Ending {
+  /** The other CAs and keys that the rotated trust stores still hold. */
+  readonly kept: readonly Anchor[];
+  /** What could not be checked, and why. */
+  readonly unchecked: readonly string[];
+}
+
+/** The other CAs and keys that would still be trusted after `retire`. `elsewhere` are those outside the node's files. */
+export function othersAfterRetire(
+  node: NodeGraph,
+  rotation: Rotation,
+  { dropCas }: AnchorChoices,
+  elsewhere: readonly Anchor[] = [],
+): Anchor[] {
+  const after = withMaterials(node, trustChanges(node, rotation, "retire", dropCas));
+  return mergeAnchors([...otherAnchors(after, rotation), ...elsewhere.filter(({ keyId }) => !isNamed(keyId, dropCas))]);
+}
+
+/** Why the user must decide about one of `others` before the old keys count as retired, if so. */
+export function undecidedAnchors(
+  node: NodeGraph,
+  others: readonly Anchor[],
+  rotation: Rotation,
+  choices: AnchorChoices,
+): Notice | undefined {
+  const clientStores = clientTrustOf(node).map(({ bundle }) => bundle.location.path);
+  return undecided(others, clientStores, rotation, choices);
+}
+
+/** Throws unless the node trusts nothing that its last stage retires, on its disk or in its running servers. */
+export async function requireRetired(
+  node: NodeGraph,
+  state: RotationState,
+  elsewhere: readonly Anchor[],
+): Promise<Ending> {
+  const { rotation, stage, running, dropCas } = state;
+  const unfinished = (cause: string): KubetrustError =>
+    new KubetrustError(`${stage} is not complete: ${cause}`, { fix: "kubetrust rotate-ca --resume" });
+  const kept = mergeAnchors([...otherAnchors(node, rotation), ...elsewhere]);
+  const dropped = stage === "retire" ? kept.filter(({ keyId }) => isNamed(keyId, dropCas)) : [];
+  const [retired] = [...retiredAnchors(node, rotation, stage), ...dropped];
+  if (retired) throw unfinished(`${describeAnchor(retired)} is still trusted`);
+  const astray = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, true));
+  if (astray) throw unfinished(`another key signs for ${astray.name}`);
+  const notice = stage === "retire" ? undecidedAnchors(node, kept, rotation, state) : undefined;
+  if (notice) throw new KubetrustError(notice.message, notice);
+  const pending = owedRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
+  if (pending) throw unfinished(`${pending.consumer} needs a restart`);
+
+  const isOn = running.some((name) => processOf(node, name));
+  const unasked = await probeStage(node, rotation, stage, isOn ? running : []);
+  return { kept, unchecked: [...node.damage.map(({ message }) => message), ...unasked] };
+}

@@ -1,0 +1,86 @@
+// Asks the running servers whom they accept, with throw-away client certificates that belong to no group.
+import { MINUTE, SECOND } from "../../../core/base/duration.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { issue } from "../../../core/issuance/issuing.ts";
+import { authorityEnd, reloadDelay } from "../../../core/issuance/lifetime.ts";
+import { find } from "../../../core/trust/model.ts";
+import { detailsOf } from "../../../core/x509/details.ts";
+import { leafIdentity } from "../../../core/x509/identity.ts";
+import { generateKey } from "../../../core/x509/key.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import { memberAccepts } from "../../../system/host/etcd-client.ts";
+import { statusOf } from "../../../system/host/handshake.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { endpointOf } from "../../../system/layouts/servers.ts";
+import { flagOf } from "../../../system/layouts/static-pod.ts";
+import { untilFine } from "../../../system/node/restart/request.ts";
+import { type Generation, type Rotation, STANCES, type Stage } from "../plan/model.ts";
+
+const API = "kube-apiserver";
+const PROBE_USER = "kubetrust:probe";
+
+/** The server that checks its clients against an authority. Undefined if this node runs none. */
+function verifierOf(node: NodeGraph, authority: string): string | undefined {
+  if (authority === "etcd-ca") return node.materials.has("etcd-server") ? "etcd" : undefined;
+  const isUsed = authority === "ca" || userHeader(node) !== undefined;
+  return node.apiServer && isUsed ? API : undefined;
+}
+
+/** The header in which a front proxy names its user. */
+function userHeader(node: NodeGraph): string | undefined {
+  return flagOf(node.pods.get(API), "requestheader-username-headers")?.split(",")[0] || undefined;
+}
+
+async function accepts(node: NodeGraph, server: string, authority: string, generation: Generation): Promise<boolean> {
+  // The API server takes a front proxy's word only under an allowed name.
+  const proxy = authority === "front-proxy-ca" ? find(node, "credential", "front-proxy-client") : undefined;
+  const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;
+  const key = await generateKey("ECDSA-P256");
+  const identity = leafIdentity({ commonName, usages: ["client"] });
+  const certificate = issue({ identity, key, validity: MINUTE, now: new Date() }, { ...generation, name: "the CA" });
+  // A client of an intermediate CA may send it, and is then accepted through any CA above it.
+  const chain = generation.certificate.isSelfSigned ? [] : [generation.certificate, ...generation.chain];
+  const dial = { host: "", port: 0, ...endpointOf(node, server), credential: { certificate, chain, key } };
+  // etcd refuses in the handshake, and the API server in its answer.
+  if (server === "etcd") return memberAccepts(dial);
+  return (await statusOf(dial, "/api", proxy && { [userHeader(node) ?? ""]: PROBE_USER })) !== 401;
+}
+
+/**
+ * Throws unless the servers among `running` accept clients of just those CAs that the stage trusts.
+ * Returns what could not be asked.
+ */
+export async function probeStage(
+  node: NodeGraph,
+  rotation: Rotation,
+  stage: Stage,
+  running: readonly string[],
+): Promise<string[]> {
+  const { signer, other, theOther } = STANCES[stage];
+  const unasked = new Set<string>();
+  for (const succession of rotation.authorities) {
+    const server = verifierOf(node, succession.name);
+    if (!server) continue;
+    for (const side of theOther === "leave" ? [signer] : [signer, other]) {
+      const [generation, which] = [succession[side], `the ${side === "old" ? "old" : "new"} ${succession.name}`];
+      const now = new Date();
+      // No server accepts a CA outside its dates.
+      if (authorityEnd(generation) <= now || timeFault(generation.certificate, now)) continue;
+      if (!running.includes(server)) unasked.add(`${server} is not running here, so only its files were checked`);
+      else if (!generation.key) unasked.add(`${server} was shown no client of ${which}, whose key is not here`);
+      else {
+        const expected = side === signer || theOther === "add";
+        const check = async (): Promise<string | undefined> =>
+          (await accepts(node, server, succession.name, generation)) === expected
+            ? undefined
+            : `${server} ${expected ? "refuses" : "still accepts"} clients of ${which}`;
+        const complaint = await untilFine(check, reloadDelay(node, node.apiServer?.clientCa ?? "") + 20 * SECOND);
+        if (!complaint) continue;
+        throw new KubetrustError(`after ${stage}, ${complaint}`, {
+          fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,
+        });
+      }
+    }
+  }
+  return [...unasked];
+}

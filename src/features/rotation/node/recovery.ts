@@ -1,0 +1,214 @@
+// How a node goes on when its files are in the middle of a rotation and no state fits them. The files say how far it
+// has come. Only the user can say which way it should go, by naming the CA to retire.
+import { createHash, type KeyObject } from "node:crypto";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { allOf } from "../../../core/trust/model.ts";
+import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
+import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { backupFolder, backupIds } from "../../../system/transaction/journal.ts";
+import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
+import { type Anchor, anchorsOf, isNamed, keyIdsOf, nameAnchor, shortId } from "../plan/anchors.ts";
+import { costOfAbort, type Generation, holds, type Rotation, type Succession, targetsOf } from "../plan/model.ts";
+import { fitsStage, positionsOf, STAGE_AT } from "../plan/position.ts";
+import { markPath } from "./mark.ts";
+import { stateOf, trustedWith } from "./start.ts";
+import { type RotationState, setAsideStates } from "./state.ts";
+
+type Side = "old" | "next";
+
+/** By key id, the signing keys on the node, and those in its state folder. */
+function keysOnNode(node: NodeGraph): Map<string, KeyObject> {
+  const { files } = node;
+  const backups = backupIds(files).map((id) => backupFolder(files, id));
+  const stored = [
+    statePath(files, ROTATION_STATE),
+    ...setAsideStates(files),
+    ...backups.flatMap((folder) => files.list(folder).map((name) => `${folder}/${name}`)),
+  ];
+  const keys = [
+    ...stored.flatMap((path) => privateKeysIn(files.read(path) ?? "")),
+    ...allOf(node, "authority").flatMap(({ key }) => key ?? []),
+    ...allOf(node, "token-keys").flatMap((each) => each.keys.filter(({ type }) => type === "private")),
+  ];
+  return new Map(keys.map((key) => [keyId(key), key]));
+}
+
+function withKeys(node: NodeGraph, rotation: Rotation): Rotation {
+  const keys = node.apiServer ? keysOnNode(node) : new Map<string, KeyObject>();
+  const keyed = (generation: Generation): Generation => ({
+    ...generation,
+    key: keys.get(generation.certificate.keyId),
+  });
+  const found = (key: KeyObject): KeyObject => keys.get(keyId(key)) ?? key;
+  const { authorities, tokens } = rotation;
+  return {
+    ...rotation,
+    authorities: authorities.map(({ name, old, next }) => ({ name, old: keyed(old), next: keyed(next) })),
+    tokens: tokens && { old: found(tokens.old), next: found(tokens.next) },
+  };
+}
+
+/** Why the node can't end up with only one side of the rotation, whose keys `withKeys` has looked for. */
+function obstacleTo(node: NodeGraph, rotation: Rotation, kept: Side): string | undefined {
+  const positions = positionsOf(node, rotation);
+  if (kept === "old" && positions.some(({ position }) => position === "after")) return "the old CA is retired already";
+  if (!node.apiServer) return undefined;
+  const signsAlready = (name: string): boolean =>
+    positions.some((each) => each.name === name && ["switched", "after"].includes(each.position) === (kept === "next"));
+  const keyless = [
+    ...rotation.authorities.filter((each) => !each[kept].key).map(({ name }) => name),
+    ...(rotation.tokens && rotation.tokens[kept].type !== "private" ? ["sa"] : []),
+  ].find((name) => !signsAlready(name));
+  return keyless && `the key of the ${kept === "old" ? "old" : "new"} ${keyless} is not on this node`;
+}
+
+function firstAnchor(rotation: Rotation, side: Side): Pick<Anchor, "keyId" | "certificate"> {
+  return { keyId: keyIdsOf(rotation, side)[0] ?? "", certificate: rotation.authorities[0]?.[side].certificate };
+}
+
+/** The commands that end a rotation, as far as each can work on this node. */
+function waysOut(node: NodeGraph, rotation: Rotation): string {
+  const command = (side: Side): string => `kubetrust rotate-ca --retire ${shortId(firstAnchor(rotation, side).keyId)}`;
+  const [forward, back] = [obstacleTo(node, rotation, "next"), obstacleTo(node, rotation, "old")];
+  return [
+    forward
+      ? `${forward}, so it can go on only with another control-plane node's export, given to --from`
+      : `to finish it, retire the old: ${command("old")}`,
+    ...(back ? [] : [`to go back, retire the new: ${command("next")}${costOfAbort(rotation)}`]),
+  ].join("; ");
+}
+
+/** The refusal for a node whose files are in the middle of `rotation`. */
+export function lostTrack(node: NodeGraph, rotation: Rotation, cause: string): KubetrustError {
+  const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
+  const what = `${targetsOf(rotation).join(", ")} from ${old} to ${next}`;
+  return new KubetrustError(`this node is in the middle of rotating ${what}, but ${cause}`, {
+    fix: waysOut(node, withKeys(node, rotation)),
+  });
+}
+
+/** A rotation away from the named CAs and keys, for files that nothing describes. */
+function rotationFrom(node: NodeGraph, ids: readonly string[]): Rotation {
+  const named = ids.map((id) => {
+    const [anchor, twin] = anchorsOf(node).filter((each) => isNamed(each.keyId, [id]));
+    if (anchor && !twin) return anchor;
+    throw new InputError(`${twin ? "more than one" : "no"} CA or key that this node trusts has the key id ${id}`, {
+      fix: "list them with: kubetrust rotate-ca --status",
+    });
+  });
+  const authorities = named.flatMap((anchor) => (anchor.certificate ? [successionFrom(node, anchor)] : []));
+  const tokens = named.filter(({ certificate }) => !certificate).map((anchor) => tokensFrom(node, anchor));
+  if (tokens.length > 1 || new Set(authorities.map(({ name }) => name)).size < authorities.length)
+    throw new InputError("--retire takes one CA of each kind at a time");
+  const order = allOf(node, "authority").map(({ name }) => name);
+  authorities.sort((a, b) => order.indexOf(a.name) - order.indexOf(b.name));
+  // Each node of a cluster comes to the same id.
+  const digest = createHash("sha256").update(
+    named
+      .map((each) => each.keyId)
+      .sort()
+      .join(),
+  );
+  return {
+    id: `retire-${shortId(digest.digest("hex"))}`,
+    compromised: false,
+    signedProgress: true,
+    authorities,
+    tokens: tokens[0],
+  };
+}
+
+function onlyOther<T>(others: readonly T[], anchor: Anchor): T {
+  const [other, ...more] = others;
+  if (other !== undefined && more.length === 0) return other;
+  throw new InputError(`${nameAnchor(anchor)} signs, and no single other one beside it could take over`, {
+    fix: "to replace it with a new one, run kubetrust rotate-ca without --retire",
+  });
+}
+
+function successionFrom(node: NodeGraph, anchor: Anchor): Succession {
+  const isIt = (certificate: { keyId: string }): boolean => certificate.keyId === anchor.keyId;
+  const [authorities, stores] = [allOf(node, "authority"), allOf(node, "bundle")];
+  const sharesStore = (authority: Generation): boolean =>
+    stores.some(({ certificates }) => certificates.some(isIt) && holds(certificates, authority));
+  const authority = authorities.find(({ certificate }) => isIt(certificate)) ?? authorities.find(sharesStore);
+  if (!authority || !anchor.certificate)
+    throw new InputError(`${nameAnchor(anchor)} shares no trust store with one of the cluster's CAs`);
+  const { name } = authority;
+  if (!isIt(authority.certificate))
+    return { name, old: { certificate: anchor.certificate, chain: [] }, next: authority };
+  const others = trustedWith(node, authority).filter((each) => !isIt(each) && !authority.chain.includes(each));
+  return { name, old: authority, next: { certificate: onlyOther(others, anchor), chain: [] } };
+}
+
+function tokensFrom(node: NodeGraph, anchor: Anchor): NonNullable<Rotation["tokens"]> {
+  const keys = allOf(node, "token-keys").flatMap((each) => each.keys);
+  const [named, others] = [true, false].map((is) => keys.filter((key) => (keyId(key) === anchor.keyId) === is));
+  const [old] = named ?? [];
+  if (!old || !others) throw new InputError(`${nameAnchor(anchor)} is not on this node`);
+  return { old, next: others.find(({ type }) => type === "private") ?? onlyOther(others, anchor) };
+}
+
+export interface Retirement {
+  readonly state: RotationState;
+  /** The named CAs are the rotation's new ones. */
+  readonly abort: boolean;
+}
+
+/** Whether the ids name a rotation's new CAs, and so ask for the way back. Throws if they name neither side. */
+export function namesNew(rotation: Rotation, ids: readonly string[]): boolean {
+  const names = (side: Side): boolean =>
+    ids.every((id) => keyIdsOf(rotation, side).some((each) => isNamed(each, [id])));
+  if (names("old") || names("next")) return names("next");
+  const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
+  throw new InputError(`rotation ${rotation.id} must end first: retire either its old ${old}, or its new ${next}`);
+}
+
+/** The state from which the named CAs are retired. `untracked` is the rotation that the files are in, if that is known. */
+export function planRetirement(
+  node: NodeGraph,
+  untracked: Rotation | undefined,
+  ids: readonly string[],
+  compromised: boolean,
+): Retirement {
+  const found = withKeys(node, untracked ?? rotationFrom(node, ids));
+  const abort = namesNew(found, ids);
+  const rotation = { ...found, compromised: found.compromised || (compromised && !abort) };
+  const obstacle = obstacleTo(node, rotation, abort ? "old" : "next");
+  if (obstacle) throw new KubetrustError(`cannot retire that CA: ${obstacle}`, { fix: waysOut(node, rotation) });
+  const positions = positionsOf(node, rotation);
+  const stage = positions
+    .flatMap(({ position }) => STAGE_AT[position] ?? [])
+    .find((each) => positions.every((position) => fitsStage(position, each, false)));
+  if (!stage) {
+    throw new KubetrustError(`the files of ${targetsOf(rotation).join(", ")} are not at the same phase`, {
+      fix: untracked ? lostTrackFix(node) : "retire one CA at a time",
+    });
+  }
+  if (!untracked && stage === "switch") requireNoNewClients(node, rotation);
+  return { abort, state: { ...stateOf(node, rotation), stage, recovered: true } };
+}
+
+/** `switch` puts both CAs in every trust store. One that is to be retired must not gain clients by that. */
+function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
+  for (const { name, old, next } of authorities) {
+    const store = clientTrustOf(node).find(
+      ({ bundle }) => holds(bundle.certificates, next) && !holds(bundle.certificates, old),
+    );
+    if (!store) continue;
+    const { certificate } = old;
+    const anchor = nameAnchor({ keyId: certificate.keyId, certificate });
+    throw new KubetrustError(
+      `cannot retire ${anchor} this way: meanwhile, ${store.bundle.location.path} would let its clients in`,
+      {
+        fix: `drop it in a rotation: kubetrust rotate-ca ${name} --drop-ca ${shortId(certificate.keyId)}`,
+      },
+    );
+  }
+}
+
+function lostTrackFix(node: NodeGraph): string {
+  const paths = [statePath(node.files, ROTATION_STATE), markPath(node)];
+  return `move ${paths.join(" and ")} to a safe place, then retire one CA at a time; kubetrust rotate-ca --status lists them`;
+}

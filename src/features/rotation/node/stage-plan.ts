@@ -1,0 +1,233 @@
+// A stage's plan for a kubeadm node: the graph's plan, and the files and flags that the graph does not hold.
+
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { allOf, type Credential, find } from "../../../core/trust/model.ts";
+import {
+  afterSteps,
+  describeStep,
+  type FileWrite,
+  type Notice,
+  type Restart,
+  requireSafe,
+  restartsFor,
+  type Step,
+} from "../../../core/trust/plan.ts";
+import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
+import { formatPrivateKey } from "../../../core/x509/key.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { SigningFlag } from "../../../system/layouts/kubeadm/control-plane.ts";
+import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
+import { flagOf } from "../../../system/layouts/static-pod.ts";
+import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
+import { requireStartable } from "../../../system/node/startup.ts";
+import { afterStep } from "../../../system/transaction/preview.ts";
+import { isRotated } from "../plan/anchors.ts";
+import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "../plan/model.ts";
+import { trustedBy } from "../plan/position.ts";
+import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
+
+const MANAGER = "kube-controller-manager";
+
+/** The controller-manager dies of a signing file with two certificates, so it reads `ca.crt.signer` meanwhile. */
+export const SIGNER = ".signer";
+
+export async function planNodeStage(
+  node: NodeGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
+  const [damage] = node.damage.filter(({ name }) => !request.ignore?.includes(name));
+  if (damage) {
+    throw new KubetrustError(`cannot rotate while a file can't follow: ${damage.message}`, {
+      fix: damage.fix ?? `repair it, or give it up with --ignore ${shellQuote(damage.name)}`,
+    });
+  }
+  const keyless = rotation.authorities.find(({ name, [STANCES[stage].signer]: wanted }) => {
+    const authority = find(node, "authority", name);
+    return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
+  });
+  if (keyless) throw keyIsGone(keyless.name, rotation, stage);
+  if (stage === "switch" && !request.ignore?.includes("kubelet.conf")) requireOwnKubeletFile(node, rotation);
+  // etcd rereads its files for each connection, and two renames are not atomic.
+  const keepKey = ({ name }: Credential): boolean => !rotation.compromised && name.includes("etcd");
+  const plan = await planStage(node, rotation, stage, { keepKey, ...request });
+  const cluster = rotation.authorities.find(({ name }) => name === "ca");
+  const signer = cluster?.[STANCES[stage].signer];
+  if (!cluster || !signer?.key) return plan;
+
+  const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
+  const shared = flags.filter(({ path }) => isBundle(node, path));
+  const apart = flags.filter((flag) => !shared.includes(flag));
+  if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, apart) };
+
+  const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER })) : [];
+  if (moved.length < shared.length && processOf(node, MANAGER)) {
+    throw new KubetrustError(
+      `${MANAGER} has no manifest here, and would die of a second certificate in ${shared[0]?.path}`,
+    );
+  }
+  const alone = moved.find(({ path }) =>
+    node.pods.get(MANAGER)?.mounts.some(([, outside]) => outside + SIGNER === path),
+  );
+  if (alone) {
+    throw new KubetrustError(`${MANAGER} mounts its signing certificate by itself, so it would not see ${alone.path}`, {
+      fix: "mount the folder instead, as kubeadm does",
+    });
+  }
+  const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
+  // Its own restart must come first of all, or it would start on its new flags while the API server is away.
+  const restartsNext = plan.steps.find((step) => step.action === "restart")?.consumer === MANAGER;
+  // Until trust, the CA's file holds one certificate, and the controller-manager can go on signing from it.
+  const first = [...copySigner(node, moved), ...(request.next === "trust" ? [] : useSigner(node, moved, restartsNext))];
+  const write = plan.steps.findLast((step) => step.action === "write");
+  if (write)
+    return { ...plan, steps: [...first, ...plan.steps.map((step) => (step === write ? { ...write, files } : step))] };
+  const left = files.filter(({ path }) => !moved.some((flag) => flag.path === path));
+  const repair: Step[] =
+    left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they follow the signer" }] : [];
+  return { ...plan, steps: [...first, ...repair] };
+}
+
+/** Why the kubelet's own file will not follow the rotation, if so: `kubeadm init` leaves an earlier cluster's in place. */
+export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): Notice | undefined {
+  const [cluster, kubelet] = [
+    authorities.find(({ name }) => name === "ca"),
+    find(node, "credential", "kubelet-client"),
+  ];
+  if (!cluster || !kubelet) return undefined;
+  const cas = [cluster.old.certificate, cluster.next.certificate, ...trustedBy(node, "ca")];
+  if (cas.some((ca) => [kubelet.certificate, ...kubelet.chain].some((each) => each.isSignedBy(ca)))) return undefined;
+  return {
+    message: `${kubelet.location.path} is not signed by this cluster's CA, and may be left from an earlier cluster`,
+    fix: "give the kubelet a certificate of this cluster first: kubetrust renew kubelet",
+  };
+}
+
+/** At `switch`, a kubelet.conf that embeds a certificate is pointed at the kubelet's own file. */
+function requireOwnKubeletFile(node: NodeGraph, rotation: Rotation): void {
+  const isEmbedded = allOf(node, "credential").some(({ copyOf }) => copyOf === "kubelet-client");
+  const stray = isEmbedded ? strayKubeletNotice(node, rotation) : undefined;
+  if (stray) throw new KubetrustError(`cannot switch: ${stray.message}`, stray);
+}
+
+function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succession): boolean {
+  const bytes = node.files.read(path);
+  if (!bytes) return path.endsWith(SIGNER);
+  const certificates = parseCertificates(bytes, path);
+  return holds(certificates, old) || holds(certificates, next);
+}
+
+function isBundle(node: NodeGraph, path: string): boolean {
+  const real = node.files.realPath(path);
+  return allOf(node, "bundle").some(({ location }) => node.files.realPath(location.path) === real);
+}
+
+function changed({ files }: NodeGraph, writes: readonly FileWrite[]): FileWrite[] {
+  const unique = [...new Map(writes.map((write) => [write.path, write])).values()];
+  return unique.filter(({ path, content }) => files.readText(path) !== content);
+}
+
+function signerFiles(node: NodeGraph, flags: readonly SigningFlag[], { certificate, key }: Generation): FileWrite[] {
+  const own = find(node, "authority", "ca");
+  const group = own && node.files.realPath(own.location.path);
+  return flags.flatMap(({ path, keyPath }) => [
+    { path, content: certificate.pem, mode: 0o644, group },
+    ...(key && keyPath && keyPath !== own?.keyLocation.path
+      ? [{ path: keyPath, content: formatPrivateKey(key), group }]
+      : []),
+  ]);
+}
+
+function crossSignedFile(node: NodeGraph, { crossSigned }: Generation): FileWrite {
+  const path = crossSignedPath(find(node, "authority", "ca")?.location.path ?? "");
+  return { path, content: crossSigned && formatCertificates(crossSigned), mode: 0o644 };
+}
+
+/** The controller-manager's own values of these flags, with `edit` applied. */
+function flagValues(
+  node: NodeGraph,
+  flags: readonly SigningFlag[],
+  edit: (value: string) => string,
+): Record<string, string> {
+  return Object.fromEntries(flags.map(({ flag }) => [flag, edit(flagOf(node.pods.get(MANAGER), flag) ?? "")]));
+}
+
+function copySigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
+  const content = find(node, "authority", "ca")?.certificate.pem;
+  const files = changed(
+    node,
+    moved.map(({ path }) => ({ path, content, mode: 0o644 })),
+  );
+  return files.length > 0 ? [{ action: "write", materials: [], files, reason: "the signer alone" }] : [];
+}
+
+/** The flags come before the second CA, so that the controller-manager could start after a kill at any point. */
+function useSigner(node: NodeGraph, moved: readonly SigningFlag[], isInterim: boolean): Step[] {
+  if (moved.length === 0) return [];
+  const flags = flagValues(node, moved, (value) => value + SIGNER);
+  return [{ action: "restart", consumer: MANAGER, flags, isInterim, reason: "it can't sign from a file with two CAs" }];
+}
+
+function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: readonly SigningFlag[]): Step[] {
+  const after = allOf(afterSteps(node, steps), "bundle");
+  const ours = apart.filter(({ path }) =>
+    after.some(({ location, certificates }) => location.path + SIGNER === path && certificates.length === 1),
+  );
+  if (ours.length === 0) return [...steps];
+  const flags = flagValues(node, ours, (value) => value.slice(0, -SIGNER.length));
+  const isRestart = (step: Step): step is Restart => step.action === "restart" && step.consumer === MANAGER;
+  if (steps.some(isRestart)) return steps.map((step) => (isRestart(step) ? { ...step, flags } : step));
+  return [...steps, { action: "restart", consumer: MANAGER, flags, reason: "it signs from kubeadm's file again" }];
+}
+
+/** The plan, with a restart of every running process that may hold an earlier content of the rotated files. */
+export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rotation): StagePlan {
+  const signers = rotation.authorities.flatMap(({ old, next }) => [old.certificate, next.certificate]);
+  const rotated = [
+    ...allOf(node, "bundle").filter(({ certificates }) => isRotated(certificates, rotation)),
+    ...allOf(node, "credential").filter(({ certificate }) => signers.some((ca) => certificate.isSignedBy(ca))),
+    ...(rotation.tokens ? allOf(node, "token-keys") : []),
+  ];
+  const planned = new Set(plan.steps.flatMap((step) => (step.action === "restart" ? step.consumer : [])));
+  const restarts = restartsFor(
+    node,
+    rotated.map(({ name }) => name),
+  )
+    .filter(({ consumer }) => !planned.has(consumer) && mayBeRunning(node, consumer))
+    .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
+  return { ...plan, steps: [...plan.steps, ...restarts] };
+}
+
+export interface StagePreview {
+  readonly phase: Stage;
+  readonly steps: readonly string[];
+}
+
+/** Plans and checks each stage on the files as the one before would leave them. Nothing is written. */
+export async function previewStages(
+  node: NodeGraph,
+  rotation: Rotation,
+  stages: readonly Stage[],
+  request: StageRequest,
+): Promise<StagePreview[]> {
+  const previews: StagePreview[] = [];
+  const ignore = [...(request.ignore ?? [])];
+  let current = node;
+  for (const [index, stage] of stages.entries()) {
+    const next = stages[index + 1];
+    const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, next, keepKey: () => true });
+    requireSafe(current, plan, request.now);
+    requireStartable(current, plan);
+    const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);
+    previews.push({ phase: stage, steps: [...plan.steps.map(describeStep), ...requests] });
+    ignore.push(
+      ...allOf(current, "credential")
+        .filter(({ name, copyOf }) => plan.pending.some((each) => each.name === (copyOf ?? name)))
+        .map(({ name }) => name),
+    );
+    current = plan.steps.reduce(afterStep, current);
+  }
+  return previews;
+}

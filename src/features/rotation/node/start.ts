@@ -1,0 +1,144 @@
+// How the first node enters a rotation: it makes the new CAs.
+import type { KeyObject } from "node:crypto";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { suggestion } from "../../../core/base/suggest.ts";
+import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { issuersOf } from "../../../core/trust/bundle.ts";
+import { type Authority, allOf, find } from "../../../core/trust/model.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { generateKey, keyId, successorType } from "../../../core/x509/key.ts";
+import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { AUTHORITY_FILES } from "../../../system/layouts/kubeadm/names.ts";
+import { requireJoinableTokenKey } from "../../../system/layouts/kubeadm/versions.ts";
+import type { Rotation } from "../plan/model.ts";
+import { holds, type Succession } from "../plan/model.ts";
+import { type SuccessionRequest, succeed } from "../plan/succession.ts";
+import type { RotationState } from "./state.ts";
+
+const TARGETS: readonly string[] = [...Object.keys(AUTHORITY_FILES), "sa"];
+
+/** In a fixed order. None means the cluster CA. */
+export function parseTargets(typed: readonly string[]): string[] {
+  const names = typed.flatMap((list) => list.split(","));
+  const unknown = names.find((name) => name !== "all" && !TARGETS.includes(name));
+  if (unknown !== undefined) throw new InputError(`cannot rotate "${unknown}"`, { fix: suggestion(unknown, TARGETS) });
+  return names.length === 0 ? ["ca"] : TARGETS.filter((name) => names.includes(name) || names.includes("all"));
+}
+
+export function authorityOf(node: NodeGraph, name: string): Authority {
+  const damage = node.damage.find((each) => each.name === name);
+  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix });
+  const authority = find(node, "authority", name);
+  if (!authority) throw new InputError(`this node has no ${name}`);
+  return authority;
+}
+
+export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
+  readonly id: string;
+  readonly targets: readonly string[];
+  readonly compromised: boolean;
+  /** The brought CA may be one that vouches for a named serving certificate. */
+  readonly allowClientCa?: boolean | undefined;
+}
+
+/** Makes the new CAs and keys, in memory. */
+export async function newRotation(node: NodeGraph, request: RotationRequest): Promise<RotationState> {
+  const { id, targets, compromised, brought } = request;
+  if (!node.apiServer) {
+    throw new KubetrustError("a rotation starts on a control-plane node", {
+      fix: "start it there, and join it here with: kubetrust rotate-ca --from FILE",
+    });
+  }
+  requireSoundClock(node, request.now);
+  const olds = targets.filter((name) => name !== "sa").map((name) => replaceable(node, name, brought !== undefined));
+  if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
+  const old = targets.includes("sa") ? tokenKeyOf(node) : undefined;
+  const [authorities, next] = await Promise.all([
+    Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === "ca" && !compromised }))),
+    old && generateKey(request.keyType ?? successorType(old)),
+  ]);
+  for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);
+  const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
+  if (next) requireJoinableTokenKey(next, node.pods.get("kube-apiserver")?.version);
+  const tokens = old && next && { old, next };
+  return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
+}
+
+/** All the CAs in an authority's own file. */
+export function trustedWith(node: NodeGraph, { location }: Authority): readonly Certificate[] {
+  return allOf(node, "bundle").find((bundle) => bundle.location.path === location.path)?.certificates ?? [];
+}
+
+export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
+  const { certDir, alsoUpdate = [] } = node.options;
+  const paths = alsoUpdate.map((path) => node.files.nodePath(path));
+  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths, marked: true };
+}
+
+export function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
+  const authority = authorityOf(node, name);
+  const twin = allOf(node, "authority").find(
+    (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
+  );
+  if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
+  if (authority.key) requireOnePurpose(node, name, authority.key);
+  if (name === "etcd-ca" && !node.materials.has("etcd-server")) {
+    throw new KubetrustError("etcd is external, so the trust of its members is out of reach", {
+      fix: "name the others: kubetrust rotate-ca ca front-proxy-ca sa",
+    });
+  }
+  if (!authority.key && !isBrought) {
+    throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
+      fix: "to put a CA with its key here, give it with --new-cert and --new-key",
+    });
+  }
+  return authority;
+}
+
+export function tokenKeyOf(node: NodeGraph): KeyObject {
+  const keys = allOf(node, "token-keys").flatMap((each) => each.keys);
+  const [key, ...others] = keys.filter(({ type }) => type === "private");
+  if (!key) throw new KubetrustError("this node has no readable service-account signing key");
+  if (others.some((other) => keyId(other) !== keyId(key)))
+    throw new KubetrustError("this node signs tokens with two different keys");
+  if (!keys.some((each) => each.type === "public" && keyId(each) === keyId(key))) {
+    throw new KubetrustError(
+      "the API server's --service-account-key-file is not a file of public keys that holds the signer's",
+      {
+        fix: "point that flag at sa.pub",
+      },
+    );
+  }
+  requireOnePurpose(node, "sa", key);
+  return key;
+}
+
+/** Some hand-made clusters sign tokens with the key of their CA or API server. A new key would break the other use. */
+function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void {
+  const id = keyId(key);
+  const other = [...node.materials.values()].find((each) =>
+    each.kind === "token-keys"
+      ? name !== "sa" && each.keys.some((token) => keyId(token) === id)
+      : each.kind !== "bundle" && each.name !== name && each.certificate.keyId === id,
+  );
+  if (!other) return;
+  throw new KubetrustError(`${name} and ${other.name} have the same key, so ${name} can't be rotated by itself`, {
+    fix: other.kind === "credential" ? `give ${other.name} a key of its own, in a file of its own` : undefined,
+  });
+}
+
+/** Throws if a CA that was brought is another of the cluster's, or vouches for a named certificate and is not allowed to. */
+function requireFit(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
+  if (next.key) requireOnePurpose(node, name, next.key);
+  const served = clusterTrust(node, { clusterCa: [], named: [] }).named.find(({ certificates: [leaf, ...sent] }) =>
+    holds(issuersOf(leaf, [...sent, next.certificate]), next),
+  );
+  if (!served || allowClientCa) return;
+  throw new InputError(
+    `"${next.certificate.subject}" vouches for the serving certificate in ${served.source}; as ${name}, it would let in every client that it has signed, too`,
+    {
+      fix: "bring a CA that is made for this cluster alone; or, if this one is meant to sign its clients, add --allow-client-ca",
+    },
+  );
+}

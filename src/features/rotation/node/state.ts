@@ -1,0 +1,143 @@
+// Where a node stands in a rotation. It is apart from the backups, so it is never pruned.
+import { renameSync, rmSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
+import { causeOf } from "../../../system/host/read-file.ts";
+import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { hashOf } from "../../../system/transaction/journal.ts";
+import { keysLostBy, requireKeysKept } from "../../../system/transaction/key-guard.ts";
+import {
+  makePrivateFolder,
+  ROTATION_STATE,
+  readState,
+  statePath,
+  syncFolder,
+  writeState,
+} from "../../../system/transaction/state.ts";
+import type { AnchorChoices } from "../plan/anchors.ts";
+import { type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { decodeRotation, encodeRotation } from "./format.ts";
+import { recordLeak } from "./leaked.ts";
+
+export interface RotationState extends AnchorChoices {
+  readonly rotation: Rotation;
+  /** The last stage that was begun. */
+  readonly stage: Stage;
+  /** When that stage was first complete; absent until then. */
+  readonly completedAt?: string | undefined;
+  /** When `trust` was complete. Pods that are older may know only the old cluster CA. */
+  readonly trustedAt?: string | undefined;
+  /** When the signer last changed. What the earlier one issued may be in use for a while after. */
+  readonly switchedAt?: string | undefined;
+  /** The consumers that were healthy at some point of the rotation. Each stage must leave them so. */
+  readonly running: readonly string[];
+  /** Why clients that know only the old cluster CA will fail after `switch`, until the user accepts that. */
+  readonly notCrossSigned?: string | undefined;
+  /** What the user gave up at this stage, and a repair must leave alone. */
+  readonly ignore?: readonly string[] | undefined;
+  readonly certDir?: string | undefined;
+  readonly alsoUpdate: readonly string[];
+  /** The node's files bear a mark for as long as they are in this rotation. Release 0.1.0 set none. */
+  readonly marked?: boolean | undefined;
+  /** It was made from the files and the CA that the user named, so its new CA may be older than the rotation. */
+  readonly recovered?: boolean | undefined;
+  /** The record of pending restarts may be lost, so this stage restarts all that read the rotated files. */
+  readonly unknownRestarts?: boolean | undefined;
+}
+
+/** For a message: where a node stands. */
+export function describeState(state: RotationState | undefined): string {
+  if (!state) return "in no rotation";
+  return `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage} of rotation ${state.rotation.id}`;
+}
+
+type Stored = Omit<RotationState, "rotation"> & { readonly version: 1; readonly rotation: unknown };
+
+const pathOf = (files: NodeFiles): string => statePath(files, ROTATION_STATE);
+const asideFolder = (files: NodeFiles): string => statePath(files, "set-aside");
+
+export function readRotation(files: NodeFiles): RotationState | undefined {
+  const path = pathOf(files);
+  const fix = damageFix(files);
+  const stored = readState<Stored>(files, path, 1, fix);
+  if (!stored) return undefined;
+  try {
+    if (!Object.hasOwn(STANCES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))
+      throw new InputError("it does not say where the node stands");
+    return { ...stored, rotation: decodeRotation(stored.rotation, path) };
+  } catch (cause) {
+    if (cause instanceof InputError) throw new KubetrustError(`${path} is damaged: ${cause.message}`, { cause, fix });
+    throw cause;
+  }
+}
+
+/** A recovery looks for keys in the states that are set aside, so it finds those that can still be read. */
+function damageFix(files: NodeFiles): string {
+  const [path, folder] = [pathOf(files), asideFolder(files)].map((each) => shellQuote(files.hostPath(each)));
+  const status = `kubetrust rotate-ca --status${files.root === "/" ? "" : ` --root ${shellQuote(files.root)}`}`;
+  const warning = "it holds private keys, perhaps their only copy, so do not delete or share it";
+  return `mkdir -p -m 700 ${folder} && mv --backup=numbered ${path} ${folder}/ && ${status} # ${warning}`;
+}
+
+/** Undefined ends the rotation, and with it the last copy of the keys that went out of use. Needs the lock. */
+export function saveRotation(files: NodeFiles, state: RotationState | undefined): void {
+  const stored: Stored | undefined = state && { version: 1, ...state, rotation: encodeRotation(state.rotation, "all") };
+  requireKeysKept(files, [{ path: files.realPath(pathOf(files)), content: JSON.stringify(stored) }], state?.certDir);
+  try {
+    if (stored) writeState(files, pathOf(files), stored);
+    else for (const end of [".new", ""]) rmSync(files.hostPath(pathOf(files)) + end, { force: true });
+  } catch (cause) {
+    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, { cause });
+  }
+}
+
+/** Moves the state out of the way, with its keys, and returns where it is now. Needs the lock. */
+export function setRotationAside(files: NodeFiles, rotation: Rotation): string {
+  recordLeak(files, rotation);
+  const path = join(
+    asideFolder(files),
+    `rotation-${rotation.id}-${hashOf(files.read(pathOf(files)))?.slice(0, 8)}.json`,
+  );
+  try {
+    const folder = makePrivateFolder(files, asideFolder(files));
+    renameSync(files.hostPath(pathOf(files)), files.hostPath(path));
+    for (const each of [folder, dirname(folder)]) syncFolder(each);
+    return path;
+  } catch (cause) {
+    throw new KubetrustError(`cannot move ${pathOf(files)} to ${path}: ${causeOf(cause)}`, { cause });
+  }
+}
+
+export function setAsideStates(files: NodeFiles): string[] {
+  return files.list(asideFolder(files)).map((name) => join(asideFolder(files), name));
+}
+
+/** Deletes the states that were set aside with one of these leaked keys, unless one holds the last copy of another. */
+export function purgeSetAside(files: NodeFiles, leaked: readonly string[]): void {
+  for (const path of setAsideStates(files).map((each) => files.realPath(each))) {
+    const holdsLeaked = privateKeysIn(files.read(path) ?? "").some((key) => leaked.includes(keyId(key)));
+    if (holdsLeaked && keysLostBy(files, [{ path }]).length === 0) rmSync(files.hostPath(path));
+  }
+}
+
+/** Those of these kubeconfigs that hold a copy of this node's `admin.conf`. */
+export function adminCopies(files: NodeFiles, certDir: string | undefined, paths: readonly string[]): string[] {
+  return paths.filter((path) => {
+    if (!files.exists(files.nodePath(path))) return false;
+    try {
+      discoverNode(files, { certDir, alsoUpdate: [path] });
+      return true;
+    } catch (error) {
+      if (error instanceof InputError) return false;
+      throw error;
+    }
+  });
+}
+
+/** The node as the rotation reads it. A user's copy that has since been removed does not hold it up. */
+export function rotatingNode(files: NodeFiles, { certDir, alsoUpdate }: RotationState): NodeGraph {
+  return discoverNode(files, { certDir, alsoUpdate: adminCopies(files, certDir, alsoUpdate) });
+}

@@ -1,0 +1,157 @@
+// The CAs and service-account keys that a node trusts beside those of a rotation. kubetrust did not put them there, so
+// it keeps them unless the user drops them by name.
+import type { KeyObject } from "node:crypto";
+import { InputError } from "../../../core/base/errors.ts";
+import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { keyId } from "../../../core/x509/key.ts";
+import { holds, type Rotation, STANCES, type Stage } from "./model.ts";
+
+/** A CA or a service-account key in one trust store or more. */
+export interface Anchor {
+  readonly keyId: string;
+  /** Absent for a service-account key. */
+  readonly certificate?: Certificate | undefined;
+  /** The trust stores that hold it. */
+  readonly paths: readonly string[];
+}
+
+/** What the user has decided about other CAs. Each entry is a key id, or the start of one. */
+export interface AnchorChoices {
+  readonly keepCas?: readonly string[] | undefined;
+  readonly dropCas?: readonly string[] | undefined;
+}
+
+const SHOWN_DIGITS = 16;
+
+export function shortId(id: string): string {
+  return id.slice(0, SHOWN_DIGITS);
+}
+
+const digitsOf = (typed: string): string =>
+  typed
+    .trim()
+    .toLowerCase()
+    .replace(/^sha256:/, "");
+const isKeyId = (digits: string): boolean => /^[0-9a-f]{8,64}$/.test(digits);
+
+/** A key id as kubetrust prints it, or as a `kubeadm join` pin has it. Two CAs may share a name, but not this. */
+export function parseKeyId(typed: string): string {
+  if (isKeyId(digitsOf(typed))) return digitsOf(typed);
+  throw new InputError(`"${typed}" is not a key id, which has 8 to 64 hexadecimal digits`, {
+    fix: "list the node's CAs and their key ids with: kubetrust rotate-ca --status",
+  });
+}
+
+export function isNamed(id: string, names: readonly string[] | undefined): boolean {
+  return names?.map(digitsOf).some((digits) => isKeyId(digits) && id.startsWith(digits)) ?? false;
+}
+
+/** The earlier choices with the later ones, which win. */
+export function mergeChoices(earlier: AnchorChoices, later: AnchorChoices): AnchorChoices {
+  const merge = (field: keyof AnchorChoices, opposite: keyof AnchorChoices): string[] | undefined => {
+    const isReversed = (id: string): boolean =>
+      later[opposite]?.some((each) => isNamed(digitsOf(id), [each]) || isNamed(digitsOf(each), [id])) ?? false;
+    const ids = new Set([...(earlier[field] ?? []).filter((id) => !isReversed(id)), ...(later[field] ?? [])]);
+    return ids.size > 0 ? [...ids] : undefined;
+  };
+  return { keepCas: merge("keepCas", "dropCas"), dropCas: merge("dropCas", "keepCas") };
+}
+
+/** One entry for each key, with all the stores that hold it. */
+export function mergeAnchors(anchors: readonly Anchor[]): Anchor[] {
+  const merged = new Map<string, Anchor>();
+  for (const anchor of anchors) {
+    const earlier = merged.get(anchor.keyId);
+    merged.set(anchor.keyId, { ...anchor, paths: [...new Set([...(earlier?.paths ?? []), ...anchor.paths])] });
+  }
+  return [...merged.values()];
+}
+
+export function anchorsIn(certificates: readonly Certificate[], path: string): Anchor[] {
+  return certificates.map((certificate) => ({ keyId: certificate.keyId, certificate, paths: [path] }));
+}
+
+function tokenAnchors(graph: TrustGraph): Anchor[] {
+  return allOf(graph, "token-keys").flatMap(({ keys, location }) =>
+    keys.map((key: KeyObject) => ({ keyId: keyId(key), paths: [location.path] })),
+  );
+}
+
+/** Everything that the node trusts. */
+export function anchorsOf(graph: TrustGraph): Anchor[] {
+  const cas = allOf(graph, "bundle").flatMap(({ certificates, location }) => anchorsIn(certificates, location.path));
+  return mergeAnchors([...cas, ...tokenAnchors(graph)]);
+}
+
+/** The ids of a rotation's old or new keys. */
+export function keyIdsOf({ authorities, tokens }: Rotation, side: "old" | "next"): string[] {
+  return [...authorities.map((each) => each[side].certificate.keyId), ...(tokens ? [keyId(tokens[side])] : [])];
+}
+
+/** Whether a trust store is part of a rotation, because it holds one of its CAs. */
+export function isRotated(certificates: readonly Certificate[], { authorities }: Rotation): boolean {
+  return authorities.some(({ old, next }) => holds(certificates, old) || holds(certificates, next));
+}
+
+export function isOwn(id: string, rotation: Rotation): boolean {
+  return keyIdsOf(rotation, "old").includes(id) || keyIdsOf(rotation, "next").includes(id);
+}
+
+/** What the rotation's trust stores hold beside its own old and new keys. */
+export function otherAnchors(graph: TrustGraph, rotation: Rotation): Anchor[] {
+  const cas = allOf(graph, "bundle")
+    .filter(({ certificates }) => isRotated(certificates, rotation))
+    .flatMap(({ certificates, location }) => anchorsIn(certificates, location.path));
+  const all = mergeAnchors([...cas, ...(rotation.tokens ? tokenAnchors(graph) : [])]);
+  return all.filter((anchor) => !isOwn(anchor.keyId, rotation));
+}
+
+/** What the last stage of a rotation takes out of use, and the node trusts all the same. */
+export function retiredAnchors(graph: TrustGraph, rotation: Rotation, stage: Stage): Anchor[] {
+  const retired = keyIdsOf(rotation, STANCES[stage].other);
+  return anchorsOf(graph).filter((anchor) => retired.includes(anchor.keyId));
+}
+
+/** `"CN=kubernetes" (key id 0123456789abcdef)`. */
+export function nameAnchor({ keyId: id, certificate }: Pick<Anchor, "keyId" | "certificate">): string {
+  return `${certificate ? `"${certificate.subject}"` : "a service-account key"} (key id ${shortId(id)})`;
+}
+
+export function describeAnchor(anchor: Anchor): string {
+  const [first, ...others] = anchor.paths;
+  return `${nameAnchor(anchor)} in ${first}${others.length > 0 ? ` and ${others.length} more` : ""}`;
+}
+
+/** A CA that has issued an old CA lets that one's clients in, as long as they send their chain. */
+function issuesOld({ certificate }: Anchor, { authorities }: Rotation): boolean {
+  return certificate !== undefined && authorities.some(({ old }) => old.certificate.isSignedBy(certificate));
+}
+
+/**
+ * Why the old keys can't be called retired while `others` are trusted, if so.
+ * `clientStores` are the paths of the trust stores that decide which clients are accepted.
+ */
+export function undecided(
+  others: readonly Anchor[],
+  clientStores: readonly string[],
+  rotation: Rotation,
+  { keepCas }: AnchorChoices,
+): Notice | undefined {
+  const issuer = others.find(
+    (anchor) => issuesOld(anchor, rotation) && anchor.paths.some((path) => clientStores.includes(path)),
+  );
+  if (issuer) {
+    return {
+      message: `${describeAnchor(issuer)} has issued the old CA, so clients of the old CA would still be accepted`,
+      fix: `drop it with: kubetrust rotate-ca --resume --drop-ca ${shortId(issuer.keyId)}`,
+    };
+  }
+  const unnamed = rotation.compromised ? others.filter((anchor) => !isNamed(anchor.keyId, keepCas)) : [];
+  if (unnamed.length === 0) return undefined;
+  return {
+    message: `a key has leaked, and these are trusted too, but are not part of the rotation: ${unnamed.map(describeAnchor).join("; ")}`,
+    fix: `find out whose each is, then run kubetrust rotate-ca --resume with --drop-ca KEY-ID or --keep-ca KEY-ID for each`,
+  };
+}

@@ -1,0 +1,101 @@
+// A later end for a CA, with the same key and name. Everything that it has signed stays valid, so no phases are needed.
+import { formatTime, later } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { selfSign } from "../../../core/issuance/issuing.ts";
+import { distinct } from "../../../core/trust/bundle.ts";
+import {
+  type Authority,
+  allOf,
+  type Bundle,
+  type Credential,
+  type Material,
+  type TrustGraph,
+  withMaterials,
+} from "../../../core/trust/model.ts";
+import { type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { detailsOf } from "../../../core/x509/details.ts";
+import { identityOf } from "../../../core/x509/identity.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import { endsWithAuthority, planRenewal } from "../../renewal/plan/renewal.ts";
+import { holds } from "./model.ts";
+
+export interface ExtensionRequest {
+  readonly validity: number;
+  /** The CA as another node, or its own issuer, has reissued it. */
+  readonly brought?: { readonly source: string; readonly certificates: readonly Certificate[] } | undefined;
+  readonly now: Date;
+}
+
+export interface ExtensionPlan extends Plan {
+  readonly extended: readonly Authority[];
+}
+
+/** Leaves that have expired, or that ended with their CA, are renewed along with it. */
+export async function planExtension(
+  graph: TrustGraph,
+  authorities: readonly Authority[],
+  request: ExtensionRequest,
+): Promise<ExtensionPlan> {
+  const leaving = request.brought && authorities.map(({ certificate }) => certificate);
+  requireSoundClock(graph, request.now, { leaving });
+  const extended = authorities.map((authority) => ({ ...authority, certificate: successor(authority, request) }));
+  const bundles = allOf(graph, "bundle").flatMap((bundle) => withExtended(bundle, extended));
+  const after = withMaterials(graph, [...extended, ...bundles]);
+  const { now } = request;
+  const isCutShort = (credential: Credential): boolean =>
+    endsWithAuthority(graph, credential) || credential.certificate.notAfter < now;
+  const names = allOf(graph, "credential")
+    .filter(
+      (each) =>
+        extended.some(({ key, certificate }) => key && each.certificate.isSignedBy(certificate)) && isCutShort(each),
+    )
+    .map(({ name }) => name);
+  const renewal = names.length > 0 ? await planRenewal(after, { names, now }) : undefined;
+  const renewed = (renewal?.steps ?? []).flatMap((step) => (step.action === "write" ? step.materials : []));
+  const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];
+  return {
+    steps: writeAndRestart(graph, materials, "the same CA, with a later end"),
+    extended,
+  };
+}
+
+/** `certificates` with each extended CA in the place of its earlier certificate. */
+export function withLaterEnds(certificates: readonly Certificate[], extended: readonly Authority[]): Certificate[] {
+  const replace = (old: Certificate): Certificate =>
+    extended.find(({ certificate }) => holds([old], { certificate }) && certificate.notAfter > old.notAfter)
+      ?.certificate ?? old;
+  return distinct(certificates.map(replace));
+}
+
+function withExtended(bundle: Bundle, extended: readonly Authority[]): Bundle[] {
+  const certificates = withLaterEnds(bundle.certificates, extended);
+  return certificates.some((each) => !bundle.certificates.includes(each)) ? [{ ...bundle, certificates }] : [];
+}
+
+function successor(
+  { name, certificate: old, key, keyLocation }: Authority,
+  { brought, validity, now }: ExtensionRequest,
+): Certificate {
+  if (brought) {
+    const certificate = brought.certificates.find((each) => each.keyId === old.keyId && each.subject === old.subject);
+    if (!certificate?.isCA) throw new InputError(`${brought.source} holds no CA with the key and name of ${name}`);
+    const fault = timeFault(certificate, now)?.message;
+    if (fault || certificate.notAfter < old.notAfter)
+      throw new InputError(`${brought.source}: ${fault ?? `it ends before the present ${name}`}`);
+    return certificate;
+  }
+  if (!key || !old.isSelfSigned) {
+    const cause = key ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
+    throw new KubetrustError(`cannot extend ${name} here: ${cause}`, {
+      fix: `have it reissued there with the same key, then: kubetrust rotate-ca ${name} --extend --new-cert FILE`,
+    });
+  }
+  if (later(now, validity) <= old.notAfter) {
+    throw new InputError(`${name} already lasts until ${formatTime(old.notAfter)}`, {
+      fix: "give a longer --validity",
+    });
+  }
+  return selfSign({ identity: identityOf(old), key, validity, now, subjectKeyId: detailsOf(old).subjectKeyId });
+}

@@ -1,0 +1,82 @@
+import type { KeyObject } from "node:crypto";
+import type { Authority } from "../../../core/trust/model.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+
+export const PHASES = ["prepare", "trust", "switch", "retire"] as const;
+export type Phase = (typeof PHASES)[number];
+
+/** The way back mirrors the last two phases: `revert` to the old signer, then `withdraw` the new CA. */
+export type Stage = Phase | "revert" | "withdraw";
+
+/** One CA, wherever it is stored. A worker has no key. */
+export type Generation = Pick<Authority, "certificate" | "chain" | "crossSigned" | "key">;
+
+export interface Succession {
+  /** The authority's name in the graph. */
+  readonly name: string;
+  readonly old: Generation;
+  readonly next: Generation;
+}
+
+/** What is being replaced, and by what. The same on every node of a cluster, but for the keys that it holds. */
+export interface Rotation {
+  readonly id: string;
+  /** The old keys have leaked. */
+  readonly compromised: boolean;
+  /** Only signed progress of a control-plane node counts. Absent from a rotation that kubetrust 0.1.0 began. */
+  readonly signedProgress?: boolean | undefined;
+  readonly authorities: readonly Succession[];
+  /** The service-account signing keys. One is only the public half if the node has lost it, or never had it. */
+  readonly tokens?: { readonly old: KeyObject; readonly next: KeyObject } | undefined;
+}
+
+/** Which of the two signs in a stage, and what trust stores do with the other. */
+export interface Stance {
+  readonly signer: "old" | "next";
+  readonly other: "old" | "next";
+  readonly theOther: "add" | "leave" | "drop";
+}
+
+export const STANCES: Readonly<Record<Stage, Stance>> = {
+  prepare: { signer: "old", other: "next", theOther: "leave" },
+  trust: { signer: "old", other: "next", theOther: "add" },
+  switch: { signer: "next", other: "old", theOther: "add" },
+  retire: { signer: "next", other: "old", theOther: "drop" },
+  revert: { signer: "old", other: "next", theOther: "leave" },
+  withdraw: { signer: "old", other: "next", theOther: "drop" },
+};
+
+export function isLast(stage: Stage): boolean {
+  return STANCES[stage].theOther === "drop";
+}
+
+/** The stage that follows a completed one, or undefined after the last. */
+export function stageAfter(stage: Stage): Stage | undefined {
+  return stage === "revert" ? "withdraw" : isLast(stage) ? undefined : PHASES[PHASES.indexOf(stage as Phase) + 1];
+}
+
+/** Whether a node that is at `from` can go to `to`: the same stage again, the next one, or the way back. */
+export function mayFollow(from: Stage, isComplete: boolean, to: Stage): boolean {
+  return to === from || (to === "revert" ? !isLast(from) : isComplete && to === stageAfter(from));
+}
+
+/** The names of what is rotated, as the command line has them. */
+export function targetsOf({ authorities, tokens }: Rotation): string[] {
+  return [...authorities.map(({ name }) => name), ...(tokens ? ["sa"] : [])];
+}
+
+export function holds(certificates: readonly Certificate[], { certificate }: Pick<Generation, "certificate">): boolean {
+  return certificates.some((each) => each.keyId === certificate.keyId);
+}
+
+/** The command that begins a rotation of the same leaked keys anew. */
+export function repeatCommand(rotation: Rotation): string {
+  return `kubetrust rotate-ca ${targetsOf(rotation).join(" ")} --compromised`;
+}
+
+/** A clause to follow any advice to go back. It is empty unless the old keys have leaked. */
+export function costOfAbort(rotation: Rotation): string {
+  return rotation.compromised
+    ? `, but the old key has leaked, so after going back you must run: ${repeatCommand(rotation)}`
+    : "";
+}

@@ -1,0 +1,274 @@
+// The rotation planner. It plans the way from whatever the graph holds to what a stage should hold, so the same call
+// starts a stage, resumes it after a crash, and repairs what kubeadm undid.
+import type { KeyObject } from "node:crypto";
+import { MINUTE, YEAR } from "../../../core/base/duration.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { authorityEnd, issuedAt } from "../../../core/issuance/lifetime.ts";
+import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
+import { repairsFor } from "../../../core/issuance/repair.ts";
+import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
+import {
+  type Authority,
+  allOf,
+  type Bundle,
+  type Credential,
+  find,
+  type Material,
+  sameContent,
+  type TokenKeys,
+  type TrustGraph,
+  withMaterials,
+} from "../../../core/trust/model.ts";
+import { afterSteps, type Plan, restartsFor, type Step, waitFor } from "../../../core/trust/plan.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { keyId, publicHalf } from "../../../core/x509/key.ts";
+import { isNamed, isOwn, isRotated } from "./anchors.ts";
+import {
+  costOfAbort,
+  type Generation,
+  holds,
+  isLast,
+  type Rotation,
+  STANCES,
+  type Stage,
+  type Succession,
+} from "./model.ts";
+
+export interface StageRequest {
+  readonly now: Date;
+  /** Credentials that were obtained elsewhere, as a worker's are through the CSR API. */
+  readonly issued?: readonly Credential[] | undefined;
+  /** Credentials that the user gives up. */
+  readonly ignore?: readonly string[] | undefined;
+  /** The key ids of other CAs and keys that `retire` drops too. */
+  readonly dropCas?: readonly string[] | undefined;
+  /** The stage that this run enters next. A restart that it makes anyway is left to it. */
+  readonly next?: Stage | undefined;
+  readonly keepKey?: ((credential: Credential) => boolean) | undefined;
+}
+
+export interface StagePlan extends Plan {
+  /** Credentials that need a certificate from the signer, whose key is not here. */
+  readonly pending: readonly Credential[];
+}
+
+const REASONS: Readonly<Record<Stage, string>> = {
+  prepare: "the old CA goes on signing",
+  trust: "trust the new beside the old",
+  switch: "the new signs",
+  retire: "the old is trusted no more",
+  revert: "the old signs again",
+  withdraw: "the new is trusted no more",
+};
+
+export async function planStage(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
+  const spreading = planSpreading(graph, rotation, stage);
+  const plan = await planWrite(afterSteps(graph, spreading), rotation, stage, request);
+  return { ...plan, steps: [...spreading, ...plan.steps] };
+}
+
+/**
+ * kubeadm cuts a kubeconfig down to the CA that signs. Before the other one takes over, the kubeconfig must get it
+ * back, and its reader must have loaded it.
+ */
+function planSpreading(graph: TrustGraph, rotation: Rotation, stage: Stage): Step[] {
+  const { signer, other } = STANCES[stage];
+  const changing = rotation.authorities.filter((succession) => {
+    const authority = find(graph, "authority", succession.name);
+    return authority?.key && holds([authority.certificate], succession[other]);
+  });
+  const materials = allOf(graph, "bundle").flatMap((bundle) => {
+    const { certificates } = bundle;
+    const lacking = changing.filter((each) => holds(certificates, each[other]) && !holds(certificates, each[signer]));
+    const added = lacking.map((each) => each[signer].certificate);
+    return added.length > 0 ? [{ ...bundle, certificates: canonicalBundle([...certificates, ...added]) }] : [];
+  });
+  if (materials.length === 0) return [];
+  const names = materials.map(({ name }) => name);
+  const restarts = restartsFor(graph, names);
+  const reason = "they lack the CA that is about to sign";
+  return [{ action: "write", materials, reason }, ...restarts, ...waitFor(graph, names, restarts)];
+}
+
+/** The trust stores and service-account keys that a stage changes. */
+export function trustChanges(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  dropCas: readonly string[] | undefined,
+): (Bundle | TokenKeys)[] {
+  return [...trustStores(graph, rotation, stage, dropCas), ...tokenKeys(graph, rotation, stage, dropCas)];
+}
+
+async function planWrite(
+  graph: TrustGraph,
+  rotation: Rotation,
+  stage: Stage,
+  request: StageRequest,
+): Promise<StagePlan> {
+  const { now, issued = [], ignore = [] } = request;
+  const { signer, other } = STANCES[stage];
+  const stores = trustChanges(graph, rotation, stage, request.dropCas);
+  const signers = rotation.authorities.flatMap((succession) => signerFor(graph, succession, stage));
+  const trusting = withMaterials(graph, [...stores, ...signers, ...issued]);
+
+  const stale = rotation.authorities.flatMap((succession) =>
+    allOf(trusting, "credential")
+      .filter(
+        ({ name, certificate }) => certificate.isSignedBy(succession[other].certificate) && !ignore.includes(name),
+      )
+      .map((credential) => ({ credential, from: succession[other], to: succession[signer], name: succession.name })),
+  );
+  if (isLast(stage) && stale.length > 0)
+    throw stillInUse(
+      stale.map(({ credential }) => credential),
+      stage,
+    );
+  const originals = stale.filter(({ credential }) => !credential.copyOf);
+  const reissued = await Promise.all(
+    originals.flatMap(({ credential, from, to, name }) => {
+      const authority = to.key && find(trusting, "authority", name);
+      return authority ? [reissueUnder(graph, credential, from, authority, request)] : [];
+    }),
+  );
+  const named = new Set([...stale.map(({ credential }) => credential.name), ...issued.map(({ name }) => name)]);
+  const renewed = withMaterials(trusting, reissued);
+  const followers = [undefined, named].flatMap((names) => repairsFor(renewed, names, now));
+  const all = [...stores, ...signers, ...issued, ...reissued, ...followers.map(({ material }) => material)];
+  const materials = [...new Map(all.map((material) => [material.name, material])).values()];
+
+  const felt = materials.filter((material) => !isReordered(graph, material)).map(({ name }) => name);
+  const restarts = restartsFor(graph, felt);
+  // A CA's file is also a bundle, which says what else stays in it.
+  const ownFiles = allOf(trusting, "bundle").filter(
+    (bundle) => signers.some(({ location }) => location.path === bundle.location.path) && !stores.includes(bundle),
+  );
+  const write = { action: "write", materials: [...materials, ...ownFiles], reason: REASONS[stage] } as const;
+  return {
+    steps: materials.length > 0 ? [write, ...restarts, ...waitFor(graph, felt, restarts)] : [],
+    intends: ({ credential }) => ignore.includes(credential),
+    pending: originals.filter(({ to }) => !to.key).map(({ credential }) => credential),
+  };
+}
+
+/** What a trust store should hold in a stage. One that knows neither CA is not part of the rotation. */
+export function trustFor(
+  certificates: readonly Certificate[],
+  succession: Succession,
+  stage: Stage,
+  dropChain = false,
+): readonly Certificate[] {
+  const { theOther } = STANCES[stage];
+  const [signer, other] = [succession[STANCES[stage].signer], succession[STANCES[stage].other]];
+  if (!holds(certificates, signer) && !holds(certificates, other)) return certificates;
+  const present = ({ certificate }: Generation): Certificate =>
+    certificates.find((each) => each.keyId === certificate.keyId) ?? certificate;
+  const gone = theOther === "drop" ? [other.certificate, ...(dropChain ? other.chain : [])] : [];
+  const wanted = [...certificates, present(signer), ...(theOther === "add" ? [present(other)] : [])];
+  const leads =
+    holds(certificates.slice(0, 1), signer) ||
+    holds(certificates.slice(0, 1), other) ||
+    holds(gone, { certificate: wanted[0] ?? signer.certificate });
+  // kubeadm reads only the first certificate, so that is the signer.
+  const next = canonicalBundle(
+    [...(leads ? [present(signer)] : []), ...wanted].filter((certificate) => !holds(gone, { certificate })),
+  );
+  const isSame =
+    next.length === certificates.length && next[0] === certificates[0] && missingFrom(certificates, next).length === 0;
+  return isSame ? certificates : next;
+}
+
+function isDropped(id: string, rotation: Rotation, stage: Stage, dropCas: readonly string[] | undefined): boolean {
+  return stage === "retire" && isNamed(id, dropCas) && !isOwn(id, rotation);
+}
+
+/** One of the rotation's trust stores, without the other CAs that the user drops at `retire`. */
+export function withoutDropped(
+  certificates: readonly Certificate[],
+  rotation: Rotation,
+  stage: Stage,
+  dropCas: readonly string[] | undefined,
+): readonly Certificate[] {
+  const kept = certificates.filter(({ keyId: id }) => !isDropped(id, rotation, stage, dropCas));
+  return kept.length < certificates.length && isRotated(certificates, rotation) ? kept : certificates;
+}
+
+/** The roots above an old CA leave files that decide who is a client. In a kubeconfig, a named certificate may need them. */
+function trustStores(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): Bundle[] {
+  return allOf(graph, "bundle").flatMap((bundle) => {
+    const certificates = rotation.authorities.reduce(
+      (held, succession) => trustFor(held, succession, stage, bundle.location.entry === undefined),
+      withoutDropped(bundle.certificates, rotation, stage, dropCas),
+    );
+    return certificates === bundle.certificates ? [] : [{ ...bundle, certificates }];
+  });
+}
+
+/** No process cares about the order of its CAs. */
+function isReordered(graph: TrustGraph, material: Material): boolean {
+  const old = find(graph, "bundle", material.name)?.certificates;
+  if (!old || material.kind !== "bundle") return false;
+  return missingFrom(old, material.certificates).length + missingFrom(material.certificates, old).length === 0;
+}
+
+function signerFor(graph: TrustGraph, succession: Succession, stage: Stage): Authority[] {
+  const { certificate, chain, crossSigned, key } = succession[STANCES[stage].signer];
+  const authority = find(graph, "authority", succession.name);
+  if (!authority || !key || (authority.key && authority.certificate.keyId === certificate.keyId)) return [];
+  return [{ ...authority, certificate, chain, crossSigned, key }];
+}
+
+/** A certificate keeps its lifetime, unless the end of its CA had cut that short. */
+async function reissueUnder(
+  graph: TrustGraph,
+  credential: Credential,
+  from: Generation,
+  to: Authority,
+  { now, keepKey }: StageRequest,
+): Promise<Credential> {
+  const { certificate } = credential;
+  const lifetime = certificate.notAfter.getTime() - issuedAt(certificate, from.certificate).getTime();
+  const validity = certificate.notAfter >= authorityEnd(from) ? YEAR : Math.max(lifetime, MINUTE);
+  const key = await nextKey(graph, credential, { keepKey: keepKey?.(credential) });
+  return reissue(credential, to, { key, validity, now });
+}
+
+function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): TokenKeys[] {
+  const { tokens } = rotation;
+  if (!tokens) return [];
+  const { theOther } = STANCES[stage];
+  const [signer, other] = [tokens[STANCES[stage].signer], tokens[STANCES[stage].other]];
+  const has = (keys: readonly KeyObject[], key: KeyObject): boolean => keys.some((each) => keyId(each) === keyId(key));
+  return allOf(graph, "token-keys").flatMap((stored) => {
+    const kept = stored.keys.filter((key) => !isDropped(keyId(key), rotation, stage, dropCas));
+    if (!has(stored.keys, signer) && !has(stored.keys, other) && kept.length === stored.keys.length) return [];
+    const added = [signer, ...(theOther === "add" ? [other] : [])].filter((key) => !has(stored.keys, key));
+    const accepted = [...kept, ...added.map(publicHalf)].filter((key) => theOther !== "drop" || !has([other], key));
+    const signs = stored.keys[0]?.type === "private";
+    const material = { ...stored, keys: signs ? [signer] : accepted };
+    if (sameContent(material, stored)) return [];
+    if (signs && signer.type !== "private") throw keyIsGone("sa", rotation, stage);
+    return [material];
+  });
+}
+
+export function keyIsGone(name: string, rotation: Rotation, stage: Stage): KubetrustError {
+  const isBack = STANCES[stage].signer === "old";
+  return new KubetrustError(`cannot ${stage}: the key of the ${isBack ? "old" : "new"} ${name} is not on this node`, {
+    fix: isBack
+      ? "go forward with: kubetrust rotate-ca --resume"
+      : `go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+  });
+}
+
+function stillInUse(credentials: readonly Credential[], stage: Stage): KubetrustError {
+  const names = credentials.map(({ name, location }) => (name === location.path ? name : `${name} (${location.path})`));
+  return new KubetrustError(`cannot ${stage}: the CA that would go has signed ${names.join(", ")}`, {
+    fix: "give each a new certificate, or give it up with --ignore NAME",
+  });
+}

@@ -1,0 +1,115 @@
+// The new CA: made here or brought by the user, and cross-signed by the old where that is possible.
+import type { KeyObject } from "node:crypto";
+import { formatStamp, formatTime, MINUTE } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { issue, selfSign } from "../../../core/issuance/issuing.ts";
+import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { type Authority, find, type TrustGraph } from "../../../core/trust/model.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { detailsOf, type Usage } from "../../../core/x509/details.ts";
+import { authorityIdentity, identityOf, leafIdentity } from "../../../core/x509/identity.ts";
+import { generateKey, type KeyType, successorType } from "../../../core/x509/key.ts";
+import { verifyChain } from "../../../core/x509/verify.ts";
+import { costOfAbort, type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+import { trustedBy } from "./position.ts";
+
+export interface SuccessionRequest {
+  readonly validity: number;
+  readonly keyType?: KeyType | undefined;
+  readonly brought?: BroughtAuthority | undefined;
+  /** Whether the old CA should vouch for the new, for clients out of reach. */
+  readonly crossSign: boolean;
+  readonly now: Date;
+}
+
+export interface BroughtAuthority {
+  readonly source: string;
+  readonly certificates: readonly Certificate[];
+  readonly key: KeyObject;
+}
+
+/** `notCrossSigned` says why a wanted cross-signature could not be made. */
+export async function succeed(
+  old: Authority,
+  request: SuccessionRequest,
+): Promise<Succession & { notCrossSigned?: string }> {
+  const { name } = old;
+  const { brought, now } = request;
+  const next = brought ? adopt(old, brought, now) : await generate(old, request);
+  if (!request.crossSign) return { name, old, next };
+  try {
+    return { name, old, next: { ...next, crossSigned: crossSign(old, next, now) } };
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    return { name, old, next, notCrossSigned: messageOf(error) };
+  }
+}
+
+/** Refuses a stage while the clock can't be believed, or that would leave the node with a signer that has ended. */
+export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage: Stage, now: Date): void {
+  const { authorities } = rotation;
+  const news = authorities.map(({ next }) => next.certificate);
+  requireSoundClock(graph, now, stage === "revert" || stage === "withdraw" ? { leaving: news } : { incoming: news });
+  const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
+  const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
+  if (!ended || STANCES[stage].signer !== "next" || !isUsed) return;
+  const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
+  const extension = signs ? `give the CA a later end with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
+  throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {
+    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+  });
+}
+
+/** Its name differs from the old one's, since some clients pick an issuer by name alone. */
+async function generate(old: Authority, { keyType, validity, now }: SuccessionRequest): Promise<Generation> {
+  const key = await generateKey(keyType ?? successorType(old.certificate.publicKey));
+  const base = detailsOf(old.certificate).commonName.replace(/-\d{8}T\d{6}Z$/, "") || old.name;
+  const identity = authorityIdentity(`${base.slice(0, 47)}-${formatStamp(now)}`);
+  return { certificate: selfSign({ identity, key, validity, now }), chain: [], key };
+}
+
+/** Without its root: Go takes an intermediate as an anchor, and a root would let its other CAs mint cluster identities. */
+function adopt(old: Authority, { source, certificates, key }: BroughtAuthority, now: Date): Generation {
+  const certificate = certificates.find((each) => each.matchesKey(key));
+  if (!certificate) throw new InputError(`the new key is not the key of any certificate in ${source}`);
+  if (certificate.keyId === old.certificate.keyId) {
+    throw new InputError(`${source} has the key of the present ${old.name}`, { fix: "to install it, add --extend" });
+  }
+  const next = { certificate, chain: [], key };
+  try {
+    requireWorking(next, [certificate], now);
+  } catch (cause) {
+    throw new InputError(`${source} can't serve as ${old.name}: ${messageOf(cause)}`, { cause });
+  }
+  return next;
+}
+
+function crossSign(old: Authority, next: Generation, now: Date): Certificate[] {
+  const { certificate } = next;
+  const { subjectKeyId } = detailsOf(certificate);
+  const validity = certificate.notAfter.getTime() - now.getTime();
+  const crossed = issue(
+    { identity: identityOf(certificate), key: certificate.publicKey, validity, now, subjectKeyId },
+    old,
+  );
+  const crossSigned = [crossed, ...(old.crossSigned ?? [])];
+  requireWorking({ ...next, crossSigned }, [old.certificate], now, ["server"]);
+  return crossSigned;
+}
+
+/** Signs a trial certificate, and has the verifier judge it. */
+function requireWorking(
+  signer: Generation,
+  roots: readonly Certificate[],
+  now: Date,
+  usages: readonly Usage[] = ["server", "client"],
+): void {
+  const identity = leafIdentity({ commonName: "trial", usages });
+  const order = { identity, key: signer.certificate.publicKey, validity: MINUTE, now };
+  const leaf = issue(order, { ...signer, name: "it" });
+  for (const usage of usages) {
+    const [fault] = verifyChain(leaf, { intermediates: signer.crossSigned ?? [], roots, usage, now }).faults;
+    if (fault) throw new KubetrustError(fault.message);
+  }
+}

@@ -1,0 +1,40 @@
+// A rotation restarts etcd and the API server only while the other nodes can carry the cluster.
+import { KubetrustError } from "../../core/base/errors.ts";
+import { type NodeGraph, rediscover } from "../../system/layouts/discover.ts";
+import type { ChangeOptions } from "../../system/node/apply.ts";
+import { quorumObstacle } from "../../system/node/restart/quorum.ts";
+import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import type { HoldOptions } from "./holds.ts";
+
+/** In `ignore`, this gives up the check. */
+export const QUORUM = "etcd-quorum";
+
+export function whileQuorumIsSafe(
+  before: NodeGraph,
+  options: Omit<ChangeOptions, "command"> & HoldOptions,
+): NonNullable<ChangeOptions["inTurn"]> {
+  const { inTurn, ignore, progress, restartTimeout = RESTART_TIMEOUT } = options;
+
+  async function clear(consumer: string): Promise<void> {
+    // With the client certificate that the stage has just written.
+    const node = rediscover(before);
+    if (processOf(node, consumer) === undefined) return;
+    const first = await quorumObstacle(node);
+    if (first) progress?.(`waiting: ${first}`);
+    const obstacle = first && (await untilFine(() => quorumObstacle(node), restartTimeout));
+    if (obstacle) {
+      throw new KubetrustError(`${consumer} was not restarted: ${obstacle}`, {
+        fix: `bring etcd back to health and run kubetrust rotate-ca --resume, or accept an outage by adding --ignore ${QUORUM}`,
+      });
+    }
+  }
+
+  return (batch, restart) => {
+    const guarded = async (consumers: readonly string[]): Promise<void> => {
+      const servers = consumers.filter((consumer) => consumer === "etcd" || consumer === "kube-apiserver");
+      if (!ignore?.includes(QUORUM)) for (const server of servers) await clear(server);
+      await restart(consumers);
+    };
+    return inTurn ? inTurn(batch, guarded) : guarded(batch);
+  };
+}

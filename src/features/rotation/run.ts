@@ -1,0 +1,136 @@
+// Takes one node through a rotation by hand, as far as it may go.
+import { setTimeout as sleep } from "node:timers/promises";
+import { MINUTE, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import type { NodeFiles } from "../../system/host/files.ts";
+import { type NodeGraph, rediscover } from "../../system/layouts/discover.ts";
+import type { Outcome } from "../../system/node/apply.ts";
+import { withApi } from "./cluster/api.ts";
+import { peersOf, reportStage, requireOnlyOne } from "./cluster/peers.ts";
+import { endRotation } from "./end.ts";
+import { type Hold, type HoldOptions, holdAt, holdAtEnd, listed, workersBehind } from "./holds.ts";
+import { requireSameState, requireSameTrust } from "./node/current.ts";
+import type { Ending } from "./node/outcome.ts";
+import { type RotationState, rotatingNode } from "./node/state.ts";
+import { isLast, PHASES, type Phase, type Stage, stageAfter } from "./plan/model.ts";
+import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
+
+/** A hold that ends within this time is waited for without being asked. */
+const SHORT_WAIT = 6 * MINUTE;
+
+export interface Shown {
+  readonly node: NodeGraph;
+  readonly stored: RotationState | undefined;
+  /** The run begins with a state that is not stored yet. */
+  readonly isNew: boolean;
+}
+
+export interface RunOptions extends StageOptions, HoldOptions {
+  readonly until?: Phase | undefined;
+  readonly abort?: boolean | undefined;
+  /** Wait for other nodes and long holds, instead of stopping there. */
+  readonly wait?: boolean | undefined;
+  /** What the plan that the user saw was made from. By default, the run starts from the stored state. */
+  readonly shown?: Shown | undefined;
+  readonly onStage?: ((stage: Stage) => void) | undefined;
+}
+
+export interface RunResult {
+  readonly state: RotationState;
+  readonly finished: boolean;
+  readonly hold?: Hold | undefined;
+  readonly outcomes: readonly Outcome[];
+  /** What the check of the end state found, once the rotation is finished. */
+  readonly ending?: Ending | undefined;
+  /** The workers that have yet to retire the old CA, though this node is finished. */
+  readonly workersBehind?: readonly string[] | undefined;
+}
+
+/** The stages that a run would go through. It begins by making sure of the one that the node is at. */
+export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<RunOptions, "abort" | "until">): Stage[] {
+  if (abort && stage === "retire") {
+    throw new KubetrustError("the old CA is being retired, so there is no way back", {
+      fix: "finish with: kubetrust rotate-ca --resume",
+    });
+  }
+  const stages: Stage[] = [];
+  for (let next: Stage | undefined = abort && stage !== "withdraw" ? "revert" : stage; next; next = stageAfter(next)) {
+    stages.push(next);
+    if (until && PHASES.indexOf(next as Phase) >= PHASES.indexOf(until)) break;
+  }
+  return stages;
+}
+
+export async function runRotation(files: NodeFiles, start: RotationState, options: RunOptions): Promise<RunResult> {
+  const { shown } = options;
+  // What the node's state was when this run last saw it.
+  let known = shown ? shown.stored : start;
+  let first = shown?.isNew ? start : undefined;
+  let trusted = shown?.node;
+  const requireAsPlanned = (stored: RotationState | undefined): void => {
+    requireSameState(known, stored);
+    if (trusted) requireSameTrust(trusted, rediscover(trusted));
+  };
+  if (first) requireOnlyOne(await peersOf(rotatingNode(files, start), options), start);
+
+  const outcomes: Outcome[] = [];
+  let state = start;
+  const stages = stagesAhead(start, options);
+  for (const [index, stage] of stages.entries()) {
+    const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options, true);
+    const isNext = stage !== state.stage;
+    // No wait brings a decision about other CAs, so that is asked for first.
+    const undecided = isNext && stage === "retire" && (await anchorHold(rotatingNode(files, state), state, options));
+    const hold = undecided || (isNext ? await outwait(options, () => holdAt(files, state, stage, options)) : undefined);
+    if (hold) return { state, finished: false, hold, outcomes };
+    if (first || isNext || !state.completedAt) options.onStage?.(stage);
+    const entered = await enterStage(
+      files,
+      stage,
+      { ...options, requireAsPlanned, admit, next: stages[index + 1] },
+      first,
+    );
+    if (entered.hold) return { state, finished: false, hold: entered.hold, outcomes };
+    [state, known, first, trusted] = [entered.state, entered.state, undefined, undefined];
+    outcomes.push(entered.outcome);
+    if (options.offline) continue;
+    const node = rotatingNode(files, state);
+    await withApi(node, (client) => reportStage(client, node, entered.state));
+  }
+  if (!isLast(state.stage)) return { state, finished: false, outcomes };
+  let behind: string[] = [];
+  const hold = await outwait(options, async () => {
+    const unfinished = await holdAtEnd(files, state, options);
+    behind = unfinished ? [] : await workersBehind(files, state, options);
+    return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedOn(behind) : undefined);
+  });
+  if (hold) return { state, finished: false, hold, outcomes };
+  const ending = await endRotation(files, { ...options, requireAsPlanned });
+  return { state, finished: true, outcomes, ending, workersBehind: behind };
+}
+
+function leakedOn(nodes: readonly string[]): Hold {
+  return {
+    nodes,
+    setting: "ignore",
+    message: `retire is complete here, but the kubelets of ${listed(nodes)} may still accept the leaked CA`,
+    fix: "run kubetrust rotate-ca --resume on each, and then here. Give up a node with --ignore NAME",
+  };
+}
+
+/** The hold that remains after what is short, or with `wait` all, has been waited for. */
+export async function outwait(
+  { wait, progress }: Pick<RunOptions, "wait" | "progress">,
+  check: () => Promise<Hold | undefined>,
+): Promise<Hold | undefined> {
+  const start = performance.now();
+  for (let told = ""; ; ) {
+    const hold = await check();
+    const left = hold?.until && hold.until.getTime() - Date.now();
+    const isShort = left === undefined ? hold?.brief && performance.now() - start < 2 * MINUTE : left < SHORT_WAIT;
+    if (!hold || !(wait || isShort)) return hold;
+    if (hold.message !== told) progress?.(`waiting: ${hold.message}`);
+    told = hold.message;
+    await sleep(Math.min(left ?? 2 * SECOND, MINUTE));
+  }
+}

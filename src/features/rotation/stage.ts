@@ -1,0 +1,256 @@
+// Brings this node to one stage of a rotation. Whether it may go there is the caller's business: see holds.ts.
+
+import { setTimeout as sleep } from "node:timers/promises";
+import { isDeepStrictEqual } from "node:util";
+import { formatTime, MINUTE } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { shellQuote } from "../../core/base/text.ts";
+import { reloadDelay } from "../../core/issuance/lifetime.ts";
+import { chainFor, nextKey } from "../../core/issuance/reissue.ts";
+import type { Credential } from "../../core/trust/model.ts";
+import { describeStep } from "../../core/trust/plan.ts";
+import type { NodeFiles } from "../../system/host/files.ts";
+import { requestKubeletCredential } from "../../system/kube/kubelet-csr.ts";
+import { type NodeGraph, rediscover } from "../../system/layouts/discover.ts";
+import { endpointOf } from "../../system/layouts/servers.ts";
+import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../system/node/apply.ts";
+import { ailment, healthyConsumers } from "../../system/node/health.ts";
+import { KUBELET_STOPPED, kubeletState } from "../../system/node/restart/kubelet-unit.ts";
+import { awaitedComponents } from "../../system/node/restart/recovery.ts";
+import { mayBeRunning, processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import { withApi } from "./cluster/api.ts";
+import { followStage, otherPublishedCas } from "./cluster/copies.ts";
+import type { Hold, HoldOptions } from "./holds.ts";
+import { admitted, changedMeanwhile, requireFitting } from "./node/current.ts";
+import { saveMark } from "./node/mark.ts";
+import { othersAfterRetire, undecidedAnchors } from "./node/outcome.ts";
+import { probeStage } from "./node/probe.ts";
+import { planNodeStage, withAllRestarts } from "./node/stage-plan.ts";
+import { describeState, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
+import { type AnchorChoices, mergeChoices } from "./plan/anchors.ts";
+import { isLast, mayFollow, type Rotation, STANCES, type Stage } from "./plan/model.ts";
+import type { StageRequest } from "./plan/stage.ts";
+import { requireUsableDates } from "./plan/succession.ts";
+import { whileQuorumIsSafe } from "./restarts.ts";
+
+export interface StageOptions
+  extends Omit<ChangeOptions, "command" | "dryRun" | "restart">,
+    Pick<HoldOptions, "ignore" | "offline">,
+    Pick<StageRequest, "next">,
+    AnchorChoices {
+  /** Called under the lock with the stored state. It throws if that is not what the caller decided on. */
+  readonly requireAsPlanned?: ((stored: RotationState | undefined) => void) | undefined;
+  /** Called under the lock, after any wait, just before a new stage is begun. A hold keeps the node where it is. */
+  readonly admit?: ((state: RotationState) => Promise<Hold | undefined>) | undefined;
+}
+
+export const COMMAND = "rotate-ca";
+
+/** A stage is complete, or a hold has kept the node from beginning it. */
+export type Entered =
+  { readonly state: RotationState; readonly outcome: Outcome; readonly hold?: undefined } | { readonly hold: Hold };
+
+/**
+ * Safe to repeat: it resumes a stage that was interrupted, and repairs one that kubeadm has undone.
+ * `first` is the state of a rotation that this node enters with this call.
+ */
+export function enterStage(
+  files: NodeFiles,
+  stage: Stage,
+  options: StageOptions,
+  first?: RotationState,
+): Promise<Entered> {
+  return withNode(files, { ...options, command: COMMAND }, async () => {
+    const stored = readRotation(files);
+    options.requireAsPlanned?.(stored);
+    const { node, before, isStored } = startingPoint(files, stored, first, stage);
+    const { rotation } = before;
+    const isRepeat = before.stage === stage;
+    const choices = mergeChoices(before, options);
+    requireUsableDates(node, rotation, stage, new Date());
+    const undecided = stage === "retire" && !isRepeat ? await anchorHold(node, before, options) : undefined;
+    if (undecided) return { hold: undecided };
+
+    const request = { ignore: options.ignore, dropCas: choices.dropCas, next: options.next };
+    let plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date() });
+    if (plan.pending.length > 0) {
+      const issued = await requestAll(node, plan.pending, rotation, stage, options);
+      if ("message" in issued) return { hold: issued };
+      plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date(), issued });
+    }
+    if (before.unknownRestarts) plan = withAllRestarts(node, plan, rotation);
+    const change = { ...options, command: COMMAND, rollBack: false };
+    await applyPlan(node, plan, { ...change, dryRun: true });
+
+    await requireKubelet(node, options);
+
+    // On a machine that is switched off there is nothing to wait for, whatever ran before.
+    const isOn = before.running.some((name) => processOf(node, name));
+    const healthy = await healthyConsumers(node);
+    const restarting = awaitedComponents(node).map(({ consumer }) => consumer);
+    // Another program's pod may have been taken off the node since.
+    const earlier = before.running.filter((name) => endpointOf(node, name) || node.otherPods.has(name));
+    const running = [...new Set([...(isOn || restarting.length > 0 ? earlier : []), ...restarting, ...healthy])];
+    // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
+    const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
+    const awaited = hasNoSwitchToUndo ? healthy : running;
+    if (!isRepeat && STANCES[stage].signer === "next") await requireHealthy(node, running, `before ${stage}`, options);
+    const hold = isRepeat ? undefined : await options.admit?.(before);
+    if (hold) return { hold };
+
+    const switchedAt = stage === "switch" && !isRepeat ? formatTime(new Date()) : before.switchedAt;
+    const begun = {
+      ...before,
+      ...choices,
+      stage,
+      switchedAt,
+      ignore: options.ignore,
+      completedAt: isRepeat ? before.completedAt : undefined,
+      running: running.length > 0 ? running : before.running,
+    };
+    const isChosen = !isDeepStrictEqual(choices, mergeChoices(before, {}));
+    if (!isStored || !isRepeat || isChosen || running.length > earlier.length) saveRotation(files, begun);
+    saveMark(node, rotation);
+
+    const outcome = await applyPlan(node, plan, {
+      ...change,
+      expected: awaited,
+      inTurn: whileQuorumIsSafe(node, options),
+    });
+    const stuck = outcome.owed.find(({ component }) => mayBeRunning(node, component));
+    if (stuck) {
+      const pod = node.otherPods.get(stuck.component);
+      const remedy = pod ? `correct ${pod.path}` : "restart it yourself or give --restart-command";
+      throw new KubetrustError(`${stage} is not complete: ${stuck.component} must restart, but ${stuck.obstacle}`, {
+        fix: `${remedy}, then run: kubetrust rotate-ca --resume`,
+      });
+    }
+    // The wait of an interrupted run is in no plan any more.
+    if (isRepeat && (isStored || before.unknownRestarts) && !before.completedAt && awaited.length > 0)
+      await sleep(Math.min(reloadDelay(node, "front-proxy-client"), MINUTE));
+    const after = rediscover(node);
+    await requireHealthy(after, awaited, `after ${stage}`, options);
+    await probeStage(after, rotation, stage, awaited);
+    // kubeadm may have written during the restarts.
+    await requireReached(awaited.length > 0 ? rediscover(node) : after, rotation, stage, {
+      ...request,
+      now: new Date(),
+    });
+    if (after.apiServer && !options.offline)
+      await withApi(after, (client) => followStage(client, after, rotation, stage, choices.dropCas));
+
+    if (begun.completedAt) return { state: begun, outcome };
+    const completedAt = formatTime(new Date());
+    const hasSwitched = switchedAt !== undefined && !isLast(stage);
+    const state = {
+      ...begun,
+      completedAt,
+      trustedAt: stage === "trust" ? completedAt : before.trustedAt,
+      switchedAt: hasSwitched ? completedAt : switchedAt,
+      unknownRestarts: undefined,
+    };
+    saveRotation(files, state);
+    return { state, outcome };
+  });
+}
+
+/** The node, and the state that it goes to `stage` from, once its files are seen to agree with that. */
+function startingPoint(
+  files: NodeFiles,
+  stored: RotationState | undefined,
+  first: RotationState | undefined,
+  stage: Stage,
+): { node: NodeGraph; before: RotationState; isStored: boolean } {
+  // A state that was recovered from the files takes the place of one that contradicts them.
+  const before = first?.recovered ? first : (stored ?? first);
+  const isOurs = before && before.rotation.id === (first ?? before).rotation.id;
+  if (!isOurs || !mayFollow(before.stage, before.completedAt !== undefined, stage))
+    throw changedMeanwhile(`it is ${describeState(before)}, and can't enter ${stage}`);
+  const node = rotatingNode(files, before);
+  if (before !== stored) return { node, before: admitted(node, before, new Date()), isStored: false };
+  // The state is saved before the mark, and a kill may have come between them.
+  const isJustBegun = before.stage === "prepare" && !before.completedAt;
+  requireFitting(node, isJustBegun ? { ...before, marked: false } : before);
+  return { node, before, isStored: true };
+}
+
+/** Holds `retire` while the user has to decide about a CA that is not the rotation's. */
+export async function anchorHold(
+  node: NodeGraph,
+  state: RotationState,
+  options: Pick<StageOptions, "offline" | "keepCas" | "dropCas">,
+): Promise<Hold | undefined> {
+  const { rotation } = state;
+  const choices = mergeChoices(state, options);
+  const asksApi = node.apiServer && !options.offline && rotation.compromised;
+  const elsewhere = asksApi ? await withApi(node, (client) => otherPublishedCas(client, rotation)) : [];
+  return undecidedAnchors(node, othersAfterRetire(node, rotation, choices, elsewhere), rotation, choices);
+}
+
+async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage, request: StageRequest): Promise<void> {
+  const { steps } = await planNodeStage(node, rotation, stage, { ...request, keepKey: () => true });
+  if (!steps[0]) return;
+  throw new KubetrustError(
+    `${stage} is not complete: another program has undone a part of it (${describeStep(steps[0])})`,
+    {
+      fix: "once that has ended, run: kubetrust rotate-ca --resume",
+    },
+  );
+}
+
+/** Containers outlive their kubelet, and no stage can be completed while they can't be restarted. */
+async function requireKubelet(node: NodeGraph, options: StageOptions): Promise<void> {
+  if (!node.consumers.some(({ name }) => processOf(node, name)) || !(await kubeletState(node, options))) return;
+  throw new KubetrustError(`${KUBELET_STOPPED}, so the static pods that still run can't be restarted`, {
+    fix: "systemctl start kubelet, and then run this again",
+  });
+}
+
+async function requireHealthy(
+  node: NodeGraph,
+  running: readonly string[],
+  when: string,
+  options: StageOptions,
+): Promise<void> {
+  for (const name of running) {
+    const complaint = await untilFine(() => ailment(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
+    if (!complaint) continue;
+    throw new KubetrustError(`${name} is not healthy ${when}: ${complaint}`, {
+      fix: `look at the log of ${name}, then run: kubetrust rotate-ca --resume`,
+    });
+  }
+}
+
+/** A worker has no CA key. The controller-manager that leads may be one that has not switched yet. */
+async function requestAll(
+  node: NodeGraph,
+  pending: readonly Credential[],
+  rotation: Rotation,
+  stage: Stage,
+  options: StageOptions,
+): Promise<Credential[] | Hold> {
+  const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer]);
+  const issued: Credential[] = [];
+  for (const credential of pending) {
+    if (!credential.name.startsWith("kubelet") || options.offline) {
+      throw new KubetrustError(
+        `cannot ${stage}: ${credential.name} needs a certificate from a CA whose key is not on this node`,
+        {
+          fix: `get one with kubetrust csr and import, or give it up with --ignore ${shellQuote(credential.name)}`,
+        },
+      );
+    }
+    const order = { key: await nextKey(node, credential, {}), progress: options.progress };
+    const fresh = await withApi(node, (client) => requestKubeletCredential(client, credential, order));
+    const signer = signers.find(({ certificate }) => fresh.certificate.isSignedBy(certificate));
+    if (!signer) {
+      return {
+        message: `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
+        fix: `complete ${stage} on every control-plane node, then run: kubetrust rotate-ca --resume`,
+      };
+    }
+    // The CSR API returns no cross-signed CA.
+    issued.push({ ...fresh, chain: chainFor(fresh.certificate, fresh.chain, signer, new Date()) });
+  }
+  return issued;
+}

@@ -1,0 +1,172 @@
+import { formatTime, parseDuration, SECOND } from "../../../core/base/duration.ts";
+import { count } from "../../../core/base/text.ts";
+import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { missingFrom } from "../../../core/trust/bundle.ts";
+import type { Finding } from "../../../core/trust/findings.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { keyOf } from "../../../system/kube/informer.ts";
+import { MANAGED_BY, names, unnamed } from "../../../system/runtime/controller/consent.ts";
+import {
+  customResource,
+  Declarations,
+  type Declared,
+  describeFault,
+  Refusal,
+  throwIfTransient,
+  type Verdict,
+} from "../../../system/runtime/controller/declared.ts";
+import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import { certificatesIn, type WebhookCa } from "../plan/secrets.ts";
+import { type WebhookRequest, type WebhookSettings, webhookSettings } from "../plan/settings.ts";
+import type { Target } from "../plan/targets.ts";
+import { WebhookUpkeep } from "./upkeep.ts";
+
+type Durations = "validity" | "caValidity" | "grace";
+type Spec = Omit<WebhookRequest, "namespace" | Durations> & { readonly [field in Durations]?: string };
+
+interface Status {
+  readonly notAfter: string | undefined;
+  readonly caNotAfter: string | undefined;
+  readonly rotation: string | undefined;
+  readonly service: string;
+  readonly targets: readonly string[];
+}
+
+/** Its schema, with the descriptions, is deploy/chart/templates/webhookcertificates.yaml. */
+type WebhookCertificate = Declared<Spec, Status>;
+
+interface Outcome extends Verdict {
+  readonly status?: Status | undefined;
+  readonly again?: number | undefined;
+  /** What works now and needs a person soon. The summary holds them too. */
+  readonly warnings?: readonly Refusal[] | undefined;
+}
+
+export const webhookCertificates: Reconciler = { name: "WebhookCertificate", start };
+
+const serviceOf = ({ metadata, spec }: WebhookCertificate): string => keyOf({ ...metadata, name: spec.service });
+const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
+
+function start(context: Context): Work {
+  const kind = customResource("WebhookCertificate");
+  const certificates = new Declarations<WebhookCertificate>(context, kind, context.namespace);
+  certificates.exportExpiry("When the serving certificate of a WebhookCertificate ends, in Unix time.");
+  const forService = certificates.informer.index((each) => [serviceOf(each)]);
+  const wake = (service: string): void => {
+    for (const { metadata } of forService(service)) context.enqueue(keyOf(metadata));
+  };
+  // Of two for one Service, either may be the one that counts now.
+  certificates.informer.subscribe((current, previous) => {
+    const [now, before] = [current && serviceOf(current), previous && serviceOf(previous)];
+    if (now !== before) for (const service of [now, before]) wake(service ?? "");
+  });
+  const upkeep = new WebhookUpkeep(context, wake);
+  /** By resource: the warnings that have had their Event from this leader. */
+  const warned = new Map<string, readonly string[]>();
+
+  async function warn(key: string, owner: WebhookCertificate, warnings: readonly Refusal[]): Promise<void> {
+    for (const each of warnings.filter(({ message }) => !warned.get(key)?.includes(message))) {
+      await context.events.record(owner, "Warning", each.reason, describeFault(each));
+    }
+    warned.set(
+      key,
+      warnings.map(({ message }) => message),
+    );
+  }
+
+  async function keep(key: string, owner: WebhookCertificate, objects: Objects): Promise<Outcome> {
+    const age = ({ metadata }: WebhookCertificate): string => `${metadata.creationTimestamp} ${metadata.name}`;
+    const elder = forService(serviceOf(owner)).find((other) => age(other) < age(owner));
+    if (elder) {
+      const message = `WebhookCertificate ${elder.metadata.name} is older, and names the same Service`;
+      return { summary: "", faults: [new Refusal("Conflict", message, "delete one of the two")], conflicts: [message] };
+    }
+    const settings = settingsOf(owner);
+    const targets = upkeep.targetsOf(settings);
+    const refuseTarget = (target: Target, ca: WebhookCa | undefined): Refusal | undefined =>
+      refusalFor(owner, target, ca);
+    const pass = await upkeep.run(key, { owner, settings, targets, refuseTarget }, objects);
+    const errors = pass.problems.filter(({ severity }) => severity === "error");
+    const kept = targets.filter((target) => isKept(owner, target)).map(objectOf);
+    const warnings = pass.problems.filter(({ severity }) => severity === "warning").map(asRefusal);
+    const current = `the certificate is current, and its CA is in ${count(pass.targets.length, "caBundle")}`;
+    return {
+      summary: [current, ...warnings.map(describeFault)].join("; "),
+      warnings,
+      faults: errors.map(asRefusal),
+      conflicts: errors.filter(({ code }) => ["contested", "other-injector"].includes(code)).map((is) => is.message),
+      again: pass.again,
+      status: pass.ca && {
+        notAfter: pass.leaf && formatTime(pass.leaf.certificate.notAfter),
+        caNotAfter: formatTime(authorityEnd(pass.ca)),
+        rotation: pass.waiting,
+        service: settings.service,
+        targets: [...new Set([...kept, ...pass.targets.map(objectOf)])].sort(),
+      },
+    };
+  }
+
+  return {
+    keys: (): string[] => certificates.keys(),
+    async reconcile(key, objects): Promise<number | undefined> {
+      const owner = certificates.get(key);
+      if (!owner) {
+        warned.delete(key);
+        return void upkeep.forget(key);
+      }
+      const outcome = await keep(key, owner, objects).catch(
+        (error: unknown): Outcome => ({ summary: "", faults: [error], conflicts: [] }),
+      );
+      await certificates.report(owner, outcome.status, outcome);
+      if (outcome.warnings) await warn(key, owner, outcome.warnings);
+      throwIfTransient(outcome.faults);
+      // No watch tells when the Service gives its word.
+      const mayWaitForService = owner.spec.takeOver && outcome.faults.length > 0;
+      return outcome.again ?? (mayWaitForService ? 5 * SECOND : undefined);
+    },
+  };
+}
+
+function settingsOf({ metadata: { namespace = "" }, spec }: WebhookCertificate): WebhookSettings {
+  const [validity, caValidity, grace] = [spec.validity, spec.caValidity, spec.grace].map((text) =>
+    text === undefined ? undefined : parseDuration(text),
+  );
+  return webhookSettings({ ...spec, namespace, validity, caValidity, grace });
+}
+
+/**
+ * A target that points at the Service has asked for a CA, as long as it trusts nobody else's. To displace another CA
+ * or injector could break or hijack a webhook that works, so that takes the word of someone who may edit the target.
+ * Anyone can copy a CA's certificate into a Secret, so a CA counts as the owner's only with its key.
+ */
+function refusalFor(owner: WebhookCertificate, target: Target, ca: WebhookCa | undefined): Refusal | undefined {
+  const object = { metadata: { name: target.name, annotations: target.annotations } };
+  if (isKept(owner, target) && !target.injector) return undefined;
+  // Without a take-over, the planner reports another injector in better words.
+  if (names(object, MANAGED_BY, owner) || (target.injector && !owner.spec.takeOver)) return undefined;
+  const trusted = certificatesIn(target.caBundle);
+  const isFree = trusted.length === 0 || (ca !== undefined && trustsOnly(ca, trusted));
+  if (isFree && !target.injector) return undefined;
+  const { message, fix } = unnamed(target, object, MANAGED_BY, owner);
+  return new Refusal("NotPermitted", `${message}, and another CA or injector has it`, fix);
+}
+
+/** Whether a bundle accepts what this CA's key signs, and beside that holds only CAs that are retiring in its favour. */
+function trustsOnly(ca: WebhookCa, bundle: readonly Certificate[]): boolean {
+  const others = missingFrom([ca.certificate, ...ca.chain], bundle);
+  return others.length < bundle.length && missingFrom(ca.retiring, others).length === 0;
+}
+
+/** An object may have webhooks of several Services, so a claim ends when the spec names another. */
+function isKept({ spec, status }: WebhookCertificate, target: Target): boolean {
+  return status?.service === spec.service && (status.targets ?? []).includes(objectOf(target));
+}
+
+function asRefusal({ code, message, fix }: Finding): Refusal {
+  const reason = code.replace(/(?:^|-)(.)/g, (_, letter: string) => letter.toUpperCase());
+  // The cause names a CA that was made only to try the rotation, so it would change the status at every pass.
+  const stable = code === "rotation-held" ? message.replace(/ would fail: .*/s, " would fail") : message;
+  const inSpec = fix.replace("--take-over", "spec.takeOver").replace("--ca-secret", "spec.caSecret");
+  return new Refusal(reason, stable, inSpec.replace("--secret", "spec.secret"));
+}

@@ -1,0 +1,158 @@
+import { MINUTE } from "../../../core/base/duration.ts";
+import type { Informer } from "../../../system/kube/informer.ts";
+import { type ApiObject, describeObject, SECRETS, SERVICES, type Secret } from "../../../system/kube/resources.ts";
+import { MANAGED_BY, nameIn, requireNamed, requireWritable } from "../../../system/runtime/controller/consent.ts";
+import { Refusal } from "../../../system/runtime/controller/declared.ts";
+import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { Context } from "../../../system/runtime/controller/reconciler.ts";
+import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
+import { Rivalry } from "../keeper.ts";
+import type { Refusal as Objection } from "../plan/owners.ts";
+import { caBundleOf, readCaSecret, type WebhookCa } from "../plan/secrets.ts";
+import { ownTargets, serviceKey, type WebhookSettings } from "../plan/settings.ts";
+import { type Target, targetsOf, trimToTargets } from "../plan/targets.ts";
+
+/** One certificate to keep, and on whose behalf. */
+export interface Order {
+  /** A WebhookCertificate, or an annotated Service. */
+  readonly owner: ApiObject;
+  readonly settings: WebhookSettings;
+  readonly targets: readonly Target[];
+  /** Why the owner may not write a target. `ca` is the one whose key its CA Secret holds, if there is one. */
+  readonly refuseTarget?: (target: Target, ca: WebhookCa | undefined) => Refusal | undefined;
+}
+
+const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
+  issue: "Issued",
+  "take-over": "TookOver",
+  "store-ca": "StoredCA",
+  inject: "Injected",
+  "update-secret": "Updated",
+};
+
+const servicesOf = (object: ApiObject | undefined): string[] =>
+  targetsOf(object).flatMap(({ service }) => service ?? []);
+
+/** What WebhookCertificates and service-ca's annotations share: the watch of all targets, and one guarded pass. */
+export class WebhookUpkeep {
+  readonly #context: Context;
+  readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
+  readonly #rivalries = new Map<string, Rivalry>();
+  /** By Service, while a pass runs: the versions that it wrote, and those that the watches reported. */
+  readonly #running = new Map<string, { written: Set<string | undefined>; heard: (string | undefined)[] }>();
+  readonly #onChange: (service: string) => void;
+
+  /** `onChange` gets the `namespace/name` of a Service when someone else changes one of its targets. */
+  constructor(context: Context, onChange: (service: string) => void) {
+    this.#context = context;
+    this.#onChange = onChange;
+    this.#kinds = TARGET_RESOURCES.map((resource) => {
+      const informer = context.inform<ApiObject>(resource, { keep: trimToTargets });
+      const pointingAt = informer.index(servicesOf);
+      informer.subscribe((current, previous) => {
+        for (const service of new Set([current, previous].flatMap(servicesOf))) {
+          const running = this.#running.get(service);
+          if (running) running.heard.push(current?.metadata.resourceVersion);
+          else onChange(service);
+        }
+      });
+      return { informer, pointingAt };
+    });
+  }
+
+  targetsOf(settings: WebhookSettings): Target[] {
+    return this.#kinds.flatMap(({ pointingAt }) => ownTargets(pointingAt(serviceKey(settings)), settings));
+  }
+
+  forget(key: string): void {
+    this.#rivalries.delete(key);
+  }
+
+  /** Call it in the same tick as `targetsOf`. `again` is the time until the next pass. */
+  async run(key: string, order: Order, objects: Objects): Promise<Pass & { readonly again: number | undefined }> {
+    const { owner, settings, targets } = order;
+    const service = serviceKey(settings);
+    const rivalry = this.#rivalries.get(key) ?? new Rivalry(settings);
+    this.#rivalries.set(key, rivalry);
+    const secrets = new Map<string, Secret>();
+    let held: { readonly ca: WebhookCa | undefined } | undefined;
+    const remember = (secret: Secret): void => {
+      secrets.set(secret.metadata.name, secret);
+      held = undefined;
+    };
+    const heldCa = (): WebhookCa | undefined => {
+      held ??= { ca: readCaSecret(secrets.get(settings.caSecret), secrets.get(settings.secret)).value };
+      return held.ca;
+    };
+    const changes: Change[] = [];
+    const running = { written: new Set<string | undefined>(), heard: [] };
+    this.#running.set(service, running);
+    try {
+      const pass = await reconcileWebhook(this.#clientFor(owner, objects), settings, {
+        targets,
+        allTargets: async () => this.#kinds.flatMap(({ informer }) => informer.values().flatMap(targetsOf)),
+        metadata: { annotations: { [MANAGED_BY]: nameIn({ ...settings, name: settings.secret }, owner) } },
+        refuseSecret(secret): Objection | undefined {
+          remember(secret);
+          // A foreign CA is only read, so several may sign with it, each with the consent of whoever holds it.
+          const isShared = secret.metadata.name === settings.caSecret && heldCa()?.isForeign;
+          if (isShared) requireNamed(SECRETS, secret, MANAGED_BY, owner);
+          else requireOwn(secret, owner);
+          return rivalry.overSecret(secret);
+        },
+        refuseTarget(target): Objection | undefined {
+          const refusal = order.refuseTarget?.(target, heldCa());
+          if (!refusal) return rivalry.overTarget(target);
+          return { code: "not-permitted", message: refusal.message, fix: refusal.fix ?? "" };
+        },
+        onWrite: (resource, object, change): void => {
+          running.written.add(object.metadata.resourceVersion);
+          if (resource === SECRETS) remember(object);
+          this.#kinds.find(({ informer }) => informer.resource === resource)?.informer.remember(object);
+          rivalry.wrote(describeObject(resource, object.metadata));
+          changes.push(change);
+        },
+      });
+      if (pass.ca) rivalry.caBundle = caBundleOf(pass.ca);
+      const due = pass.next && pass.next.getTime() - Date.now();
+      const isContested = pass.problems.some(({ code }) => code === "contested");
+      return { ...pass, again: isContested ? Math.min(due ?? MINUTE, MINUTE) : due };
+    } finally {
+      if (this.#running.get(service) === running) this.#running.delete(service);
+      if (running.heard.some((version) => !running.written.has(version))) this.#onChange(service);
+      // One Event for the pass, under the name of its weightiest change.
+      const [, reason] =
+        Object.entries(EVENT_REASONS).find(([is]) => changes.some(({ action }) => action === is)) ?? [];
+      const message = changes.map((change) => change.message).join("; ");
+      if (reason) await this.#context.events.record(owner, "Normal", reason, message);
+    }
+  }
+
+  #clientFor(owner: ApiObject, objects: Objects): PassClient {
+    const { client } = this.#context;
+    return {
+      ...objects,
+      serverTime: (): Date | undefined => client.serverTime(),
+      async jsonPatch<T extends ApiObject>(
+        ...[resource, ref, operations]: Parameters<PassClient["jsonPatch"]>
+      ): Promise<T> {
+        // A take-over removes service-ca's annotations from the Service.
+        const service = resource === SERVICES ? await client.get(resource, ref) : undefined;
+        if (service) requireNamed(resource, service, MANAGED_BY, owner);
+        return await client.jsonPatch<T>(resource, ref, operations);
+      },
+    };
+  }
+}
+
+/** Two owners of one Secret would each reissue it for their own Service, or rotate its CA under the other. */
+function requireOwn(secret: Secret, owner: ApiObject): void {
+  const listed = (secret.metadata.annotations?.[MANAGED_BY] ?? "").split(",").map((each) => each.trim());
+  const own = nameIn(secret.metadata, owner).toLowerCase();
+  const other = listed.find((each) => /^(WebhookCertificate|Service)\//i.test(each) && each.toLowerCase() !== own);
+  if (other) {
+    const message = `${describeObject(SECRETS, secret.metadata)} belongs to ${other}`;
+    throw new Refusal("NotPermitted", message, `name a Secret of this ${owner.kind}'s own`);
+  }
+  requireWritable(SECRETS, secret.metadata, secret, owner);
+}

@@ -1,0 +1,352 @@
+import { earliest, later, SECOND } from "../../core/base/duration.ts";
+import { InputError } from "../../core/base/errors.ts";
+import type { Finding } from "../../core/trust/findings.ts";
+import {
+  type ApiClient,
+  ApiError,
+  changedSinceRead,
+  isConflict,
+  type PatchOperation,
+  pointer,
+  unchangedSince,
+  type WriteOptions,
+} from "../../system/kube/client.ts";
+import {
+  API_SERVICES,
+  type ApiObject,
+  CRDS,
+  describeObject,
+  type Metadata,
+  MUTATING_WEBHOOKS,
+  type Resource,
+  SECRETS,
+  SERVICES,
+  type Secret,
+  VALIDATING_WEBHOOKS,
+} from "../../system/kube/resources.ts";
+import type { Move } from "./plan/moves.ts";
+import type { Refusal } from "./plan/owners.ts";
+import {
+  describeMove,
+  immediate,
+  isStore,
+  type StoreMove,
+  secretAfter,
+  slotOf,
+  type WebhookPlan,
+} from "./plan/plan.ts";
+import type { KeyPair, WebhookCa } from "./plan/secrets.ts";
+import { ownTargets, type WebhookSettings } from "./plan/settings.ts";
+import {
+  annotationsOf,
+  describeTarget,
+  serviceCaMarks,
+  serviceCaSecret,
+  type Target,
+  targetsOf,
+} from "./plan/targets.ts";
+import { planInCluster, type SurveyOptions } from "./survey.ts";
+
+/** The kinds that have a caBundle. */
+export const TARGET_RESOURCES: readonly Resource[] = [MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, CRDS, API_SERVICES];
+
+export interface PassOptions extends SurveyOptions {
+  /**
+   * Those that point at the Service, perhaps from a cache that is behind. They must have been read before the pass
+   * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
+   */
+  readonly targets: readonly Target[];
+  /** Asked about each Secret that exists. A refusal stops the pass before any write. */
+  readonly refuseSecret?: ((secret: Secret) => Refusal | undefined) | undefined;
+  /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
+  readonly refuseTarget?: ((target: Target) => Refusal | undefined) | undefined;
+  /** Added to the Secrets that the pass creates. */
+  readonly metadata?: Pick<Metadata, "labels" | "annotations" | "ownerReferences"> | undefined;
+  /** Given the answer to each write, as for `Informer.remember`, and what the write was for. */
+  readonly onWrite?: ((resource: Resource, object: ApiObject, change: Change) => void) | undefined;
+  /** Stops the pass before its next write. */
+  readonly signal?: AbortSignal | undefined;
+}
+
+export interface Change {
+  readonly action: "store-ca" | "issue" | "update-secret" | "inject" | "take-over";
+  /** It names the object, and holds no key. */
+  readonly message: string;
+}
+
+export interface Pass {
+  readonly changes: readonly Change[];
+  readonly problems: readonly Finding[];
+  /** As they are now stored. Both are undefined when a Secret is somebody else's. */
+  readonly ca: WebhookCa | undefined;
+  readonly leaf: KeyPair | undefined;
+  /** The targets that hold the stored CAs. */
+  readonly targets: readonly Target[];
+  /** What a CA rotation that is under way is waiting for. */
+  readonly waiting: "propagation" | "grace" | "server" | undefined;
+  /** When to run again if nothing changes. Undefined when only somebody else's change can help. */
+  readonly next: Date | undefined;
+}
+
+export type PassClient = Pick<ApiClient, "get" | "create" | "replace" | "jsonPatch" | "serverTime">;
+
+/** Lost races in one pass. Each means that somebody else got a step further. */
+const MAX_CONFLICTS = 12;
+const RETRY_TARGET = 10 * SECOND;
+
+/**
+ * Brings one webhook certificate as far as it can go now. At rest that is two reads; from nothing, two reads, two
+ * creates and a patch for each object. A Secret that can't be read or written rejects; a target becomes a problem.
+ */
+export function reconcileWebhook(client: PassClient, settings: WebhookSettings, options: PassOptions): Promise<Pass> {
+  return new Reconciliation(client, settings, options).run();
+}
+
+/** Every target in the cluster; with `settings`, those that point at the Service. */
+export async function listTargets(client: ApiClient, settings?: WebhookSettings): Promise<Target[]> {
+  const lists = TARGET_RESOURCES.map(async (resource) => {
+    const found: Target[] = [];
+    for await (const { items } of client.pages(resource, { pageSize: 100 })) {
+      found.push(...(settings ? ownTargets(items, settings) : items.flatMap(targetsOf)));
+    }
+    return found;
+  });
+  return (await Promise.all(lists)).flat();
+}
+
+export interface WebhookSecrets {
+  readonly secret: Secret | undefined;
+  readonly caSecret: Secret | undefined;
+}
+
+/** The CA's last, so that it is never older than the leaf. */
+export async function readWebhookSecrets(client: PassClient, settings: WebhookSettings): Promise<WebhookSecrets> {
+  const { namespace } = settings;
+  const secret = await client.get<Secret>(SECRETS, { namespace, name: settings.secret });
+  return { secret, caSecret: await client.get<Secret>(SECRETS, { namespace, name: settings.caSecret }) };
+}
+
+/** The Service, if a take-over has to remove service-ca's annotations from it. */
+export async function serviceToClaim(
+  client: PassClient,
+  settings: WebhookSettings,
+  targets: readonly Target[],
+): Promise<ApiObject | undefined> {
+  const service = await client.get(SERVICES, { namespace: settings.namespace, name: settings.service });
+  const secret = serviceCaSecret(service);
+  if (secret === settings.secret) return service;
+  if (secret === undefined || !targets.some(({ injector }) => injector === "service-ca")) return undefined;
+  // The pods serve that other Secret's certificate, whose CA the take-over would end by dropping.
+  throw new InputError(`service-ca keeps this Service's certificate in the Secret ${secret}, not ${settings.secret}`, {
+    fix: `take that one over: --secret ${secret}`,
+  });
+}
+
+export function describeClaim({ metadata }: ApiObject): string {
+  return `${describeObject(SERVICES, metadata)}: remove service-ca's annotations`;
+}
+
+const versionOf = (object: ApiObject | undefined): string | undefined => object?.metadata.resourceVersion;
+
+const resourceOf = (target: Target | undefined): Resource | undefined =>
+  TARGET_RESOURCES.find(({ kind }) => kind === target?.kind);
+
+const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
+
+function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
+  const groups = new Map<string, Target[]>();
+  for (const target of targets) {
+    const group = groups.get(objectOf(target)) ?? [];
+    groups.set(objectOf(target), group);
+    group.push(target);
+  }
+  return groups;
+}
+
+function removals(annotations: Readonly<Record<string, string>>): PatchOperation[] {
+  return serviceCaMarks(annotations).map((key) => ({ op: "remove", path: pointer("metadata", "annotations", key) }));
+}
+
+class Reconciliation {
+  readonly #client: PassClient;
+  readonly #settings: WebhookSettings;
+  readonly #options: PassOptions;
+  readonly #targets: Map<string, readonly Target[]>;
+  /** The objects whose patch was refused. */
+  readonly #failed = new Map<string, Refusal>();
+  readonly #changes: Change[] = [];
+  #secrets: WebhookSecrets | undefined;
+
+  constructor(client: PassClient, settings: WebhookSettings, options: PassOptions) {
+    this.#client = client;
+    this.#settings = settings;
+    this.#options = options;
+    this.#targets = byObject(options.targets);
+  }
+
+  async run(): Promise<Pass> {
+    const { refuseSecret, refuseTarget, clock = (): Date => new Date() } = this.#options;
+    for (let conflicts = 0; ; ) {
+      this.#secrets ??= await readWebhookSecrets(this.#client, this.#settings);
+      const objects = { ...this.#secrets, targets: [...this.#targets.values()].flat() };
+      const plan = await planInCluster(this.#client, this.#settings, objects, {
+        ...this.#options,
+        refuseSecret: (secret) => refuseSecret?.(secret as Secret),
+        refuseTarget: (target) => this.#failed.get(objectOf(target)) ?? refuseTarget?.(target),
+      });
+      try {
+        if (this.#settings.takeOver && plan.ca) await this.#claimService(plan);
+        if (await this.#carryOut(plan)) return this.#result(plan, clock());
+      } catch (error) {
+        const lostRace = isConflict(error) || (error instanceof ApiError && error.isAbsent);
+        if (!lostRace || ++conflicts > MAX_CONFLICTS) throw error;
+        this.#secrets = undefined;
+      }
+    }
+  }
+
+  #result({ moves, problems, ca, leaf, targets, next }: WebhookPlan, now: Date): Pass {
+    const phase = moves.some(({ action }) => action === "wait") ? ca?.progress?.phase : undefined;
+    const idle = ca?.progress?.phase === "held" ? "server" : undefined;
+    const retry = later(now, RETRY_TARGET);
+    return {
+      changes: this.#changes,
+      problems,
+      ca,
+      leaf,
+      targets,
+      waiting: phase ? (phase === "published" ? "propagation" : "grace") : idle,
+      next: this.#failed.size > 0 ? earliest(retry, next ?? retry) : next,
+    };
+  }
+
+  /** False when the rest has to be planned again. */
+  async #carryOut({ moves, discards, targets }: WebhookPlan): Promise<boolean> {
+    // Where there was no Secret, no write takes anything away, and each Secret is only created.
+    const isFirst = !this.#secrets?.secret && !this.#secrets?.caSecret;
+    for (const [index, move] of immediate(moves).entries()) {
+      if (move.stamps && index > 0) return false;
+      if (!isFirst) await this.#requireUnchanged(move, targets);
+      if (isStore(move)) await this.#store(move, discards);
+      if (move.action !== "inject") continue;
+      const failures = this.#failed.size;
+      for (const key of byObject(move.targets).keys()) await this.#inject(key, move);
+      if (this.#failed.size > failures) return false;
+    }
+    return true;
+  }
+
+  /**
+   * A write is conditional only on its own object, so the others that the move relies on are read again just before:
+   * the Secrets, and for a certificate from another CA, the targets that were believed to trust that CA.
+   */
+  async #requireUnchanged(move: Move, targets: readonly Target[]): Promise<void> {
+    // Filling an empty caBundle takes nothing away, and calls fail until it is done.
+    if (move.action === "inject" && move.targets.every(({ caBundle }) => caBundle === "")) return;
+    const { namespace } = this.#settings;
+    for (const slot of ["secret", "caSecret"] as const) {
+      if (isStore(move) && slotOf(move) === slot) continue;
+      const ref = { namespace, name: this.#settings[slot] };
+      const current = await this.#client.get(SECRETS, ref);
+      if (versionOf(current) !== versionOf(this.#secrets?.[slot])) throw changedSinceRead(describeObject(SECRETS, ref));
+    }
+    if (move.action !== "store-leaf" || !move.issued || move.ca.progress?.phase !== "published") return;
+    const changed: Target[] = [];
+    for (const key of byObject(targets).keys()) {
+      const [first] = this.#targets.get(key) ?? [];
+      const resource = resourceOf(first);
+      if (!first || !resource) continue;
+      const object = await this.#client.get(resource, { name: first.name }).catch((error: unknown) => {
+        // A renewer may only list a target that was added after its rights were given. Its list then has to do.
+        if (error instanceof ApiError && error.status === 403) return null;
+        throw error;
+      });
+      if (object === null || versionOf(object) === first.resourceVersion) continue;
+      const current = this.#retarget(first, object);
+      this.#targets.set(key, current);
+      changed.push(...current.filter(({ caBundle }) => caBundle !== move.caBundle));
+    }
+    if (changed[0]) throw changedSinceRead(describeTarget(changed[0]));
+  }
+
+  #write(move: StoreMove, options: WriteOptions): Promise<Secret> {
+    this.#options.signal?.throwIfAborted();
+    const stored = this.#secrets?.[slotOf(move)];
+    const wanted: Secret = secretAfter(move, stored, this.#settings);
+    const extra = this.#options.metadata;
+    const metadata = { ...wanted.metadata, ...extra, labels: { ...wanted.metadata.labels, ...extra?.labels } };
+    return stored
+      ? this.#client.replace(SECRETS, wanted, options)
+      : this.#client.create(SECRETS, { ...wanted, metadata }, options);
+  }
+
+  async #store(move: StoreMove, discards: readonly string[]): Promise<void> {
+    const slot = slotOf(move);
+    const written = await this.#write(move, { discards });
+    this.#secrets = this.#secrets && { ...this.#secrets, [slot]: written };
+    const action = move.action === "store-ca" ? "store-ca" : move.issued ? "issue" : "update-secret";
+    this.#record(SECRETS, written, { action, message: describeMove(move, this.#settings).join() });
+  }
+
+  /** One patch for all of an object's webhooks, which touches nothing but their caBundles and service-ca's claim. */
+  async #inject(key: string, { targets, caBundle }: Extract<Move, { action: "inject" }>): Promise<void> {
+    this.#options.signal?.throwIfAborted();
+    const [first] = this.#targets.get(key) ?? [];
+    const resource = resourceOf(first);
+    if (!first || !resource) return;
+    const own = targets.filter((target) => objectOf(target) === key);
+    const ref = { name: first.name };
+    const takesOver = this.#settings.takeOver && first.injector === "service-ca";
+    const operations = [
+      unchangedSince(first.resourceVersion),
+      ...own.map(({ path }): PatchOperation => ({ op: "add", path: pointer(...path, "caBundle"), value: caBundle })),
+      ...(takesOver ? removals(first.annotations) : []),
+    ];
+    try {
+      const written = await this.#client.jsonPatch(resource, ref, operations);
+      this.#targets.set(key, this.#retarget(first, written));
+      const message = `${describeObject(resource, ref)}: set caBundle${takesOver ? ", in place of service-ca" : ""}`;
+      this.#record(resource, written, { action: "inject", message });
+    } catch (error) {
+      if (!(error instanceof ApiError) || error.status === undefined) throw error;
+      // A patch for an older shape of the object fails with 422 before its version is compared.
+      const current = await this.#client.get(resource, ref).catch(() => null);
+      if (current !== null && current?.metadata.resourceVersion !== first.resourceVersion) {
+        this.#targets.set(key, this.#retarget(first, current));
+        throw new ApiError(error.message, 409);
+      }
+      this.#failed.set(key, {
+        code: "target-unwritable",
+        message: error.message,
+        fix: error.fix ?? "it is tried again",
+      });
+    }
+  }
+
+  /** The targets in a newer version of an object, as the caller would have given them. */
+  #retarget(before: Target, object: ApiObject | undefined): Target[] {
+    // A caller that stands in for service-ca has passed that injector's targets as nobody's.
+    const standsIn = before.injector === undefined && serviceCaMarks(before.annotations).length > 0;
+    return ownTargets([object], this.#settings).map((target) =>
+      standsIn && target.injector === "service-ca" ? { ...target, injector: undefined } : target,
+    );
+  }
+
+  /** Before the Secret is touched, or service-ca would write it back. */
+  async #claimService({ moves, discards }: WebhookPlan): Promise<void> {
+    const service = await serviceToClaim(this.#client, this.#settings, this.#options.targets);
+    if (!service) return;
+    // Without its annotations nobody renews the certificate, so first learn whether the API would refuse a Secret.
+    for (const move of immediate(moves).filter(isStore)) await this.#write(move, { discards, dryRun: true });
+    const ref = service.metadata;
+    this.#options.signal?.throwIfAborted();
+    const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];
+    const message = describeClaim(service);
+    this.#record(SERVICES, await this.#client.jsonPatch(SERVICES, ref, operations), { action: "take-over", message });
+  }
+
+  #record(resource: Resource, object: ApiObject, change: Change): void {
+    this.#changes.push(change);
+    this.#options.onWrite?.(resource, object, change);
+  }
+}

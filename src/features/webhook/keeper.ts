@@ -1,0 +1,174 @@
+import { MINUTE, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { coversHost } from "../../core/x509/names.ts";
+import type { ApiClient } from "../../system/kube/client.ts";
+import { Informer } from "../../system/kube/informer.ts";
+import { type ApiObject, describeObject, SECRETS, type Secret } from "../../system/kube/resources.ts";
+import { WorkQueue } from "../../system/runtime/queue.ts";
+import { listTargets, type Pass, reconcileWebhook, TARGET_RESOURCES } from "./ensure.ts";
+import type { Refusal } from "./plan/owners.ts";
+import { caBundleOf, certificatesIn, type KeyPair, readServingSecret } from "./plan/secrets.ts";
+import { ownTargets, type WebhookSettings } from "./plan/settings.ts";
+import { type Target, trimToTargets } from "./plan/targets.ts";
+
+/** Something that was done, or that went wrong. It never holds a key. */
+export interface WebhookEvent {
+  readonly level: "info" | "warn" | "error";
+  readonly message: string;
+  /** What a person can do about it. */
+  readonly fix?: string | undefined;
+}
+
+export interface KeeperOptions {
+  readonly onEvent: (event: WebhookEvent) => void;
+  readonly onPass?: ((pass: Pass) => void) | undefined;
+  /** Given each certificate that can be served, whoever stored it, and even while the targets can't be read. */
+  readonly onLeaf?: ((leaf: KeyPair) => void) | undefined;
+  /** How often everything is read afresh, whatever the watches say. */
+  readonly resync?: number | undefined;
+}
+
+const KEY = "webhook";
+const LONGEST_RETRY = 30 * SECOND;
+
+/**
+ * Keeps one webhook certificate current until `signal` aborts, and never rejects. Any number of replicas may run it
+ * without a leader: every write is conditional, and the loser of a race adopts what the winner stored.
+ */
+export async function keepWebhook(
+  client: ApiClient,
+  settings: WebhookSettings,
+  options: KeeperOptions,
+  signal: AbortSignal,
+): Promise<void> {
+  const { onEvent, onPass, onLeaf, resync = 10 * MINUTE } = options;
+  const onError = (error: unknown): void => {
+    const fix = error instanceof KubetrustError ? error.fix : undefined;
+    if (!signal.aborted) onEvent({ level: "error", message: messageOf(error), fix });
+  };
+  const keep = (object: ApiObject): ApiObject | undefined =>
+    ownTargets([object], settings).length > 0 ? trimToTargets(object) : undefined;
+  const targets = TARGET_RESOURCES.map((resource) => new Informer(client, resource, { keep, onError }));
+  // By name, so that a Role with resourceNames is enough.
+  const follow = (name: string): Informer<Secret> =>
+    new Informer<Secret>(client, SECRETS, {
+      namespace: settings.namespace,
+      fieldSelector: `metadata.name=${name}`,
+      onError,
+    });
+  const serving = follow(settings.secret);
+  const informers = [...targets, serving, follow(settings.caSecret)];
+
+  let offered: KeyPair | undefined;
+  const offer = (leaf: KeyPair | undefined): void => {
+    if (!leaf || offered?.certificate.equals(leaf.certificate) || !canServe(leaf, settings)) return;
+    try {
+      onLeaf?.(leaf);
+      offered = leaf;
+    } catch (error) {
+      onError(error);
+    }
+  };
+  const rivalry = new Rivalry(settings);
+  let reported = new Set<string>();
+  let listAfresh = false;
+
+  async function work(): Promise<number | undefined> {
+    const afresh = listAfresh;
+    listAfresh = false;
+    const seen = serving.get({ namespace: settings.namespace, name: settings.secret });
+    const pass = await reconcileWebhook(client, settings, {
+      targets: afresh
+        ? await listTargets(client, settings)
+        : targets.flatMap((each) => ownTargets(each.values(), settings)),
+      allTargets: () => listTargets(client),
+      signal,
+      refuseSecret: (secret) => rivalry.overSecret(secret),
+      refuseTarget: (target) => rivalry.overTarget(target),
+      onWrite(resource, object, { message }): void {
+        targets.find((each) => each.resource === resource)?.remember(object);
+        rivalry.wrote(describeObject(resource, object.metadata));
+        onEvent({ level: "info", message });
+      },
+    });
+    // The watch may be silent; but if it has spoken meanwhile, its word is the later one.
+    if (seen === serving.get({ namespace: settings.namespace, name: settings.secret })) offer(pass.leaf);
+    if (pass.ca) rivalry.caBundle = caBundleOf(pass.ca);
+    for (const { severity, message, fix } of pass.problems) {
+      if (afresh || !reported.has(message)) onEvent({ level: severity === "error" ? "error" : "warn", message, fix });
+    }
+    reported = new Set(pass.problems.map(({ message }) => message));
+    onPass?.(pass);
+    const isContested = pass.problems.some(({ code }) => code === "contested");
+    return Math.min(pass.next ? pass.next.getTime() - Date.now() : resync, isContested ? MINUTE : resync);
+  }
+
+  const queue = new WorkQueue({
+    work,
+    onError(_, error): void {
+      onError(error);
+      queue.addAfter(KEY, LONGEST_RETRY);
+    },
+  });
+  // A pass that knew only some of the targets could drop a CA that the others still need.
+  let timer: NodeJS.Timeout | undefined;
+  void Promise.all(targets.map(({ synced }) => synced)).then(() => {
+    if (signal.aborted) return;
+    for (const informer of informers) informer.subscribe(() => queue.add(KEY));
+    queue.add(KEY);
+    timer = setInterval(() => {
+      listAfresh = true;
+      queue.add(KEY);
+    }, resync);
+  });
+  serving.subscribe((secret) => offer(readServingSecret(secret).value));
+  await Promise.all(informers.map((informer) => informer.run(signal)));
+  clearInterval(timer);
+  await queue.stop();
+}
+
+function canServe({ certificate }: KeyPair, { service, namespace }: WebhookSettings): boolean {
+  return certificate.notAfter > new Date() && coversHost(certificate.sans, `${service}.${namespace}.svc`);
+}
+
+/** Notices an object that somebody else keeps writing back, so that the two don't fight at full speed. */
+export class Rivalry {
+  /** The last that was stored. */
+  caBundle: string | undefined;
+  readonly #writes = new Map<string, number[]>();
+  readonly #limit: number;
+
+  constructor({ grace }: WebhookSettings) {
+    // A rotation writes one object up to four times, and takes more than a grace period.
+    this.#limit = 10 + Math.ceil((4 * MINUTE) / grace);
+  }
+
+  wrote(object: string): void {
+    this.#writes.set(object, [...this.#recent(object), performance.now()]);
+  }
+
+  overSecret({ metadata }: Secret): Refusal | undefined {
+    return this.#refusal(describeObject(SECRETS, metadata));
+  }
+
+  /** A caBundle that was only wiped is nobody's, and is always restored. */
+  overTarget(target: Target): Refusal | undefined {
+    const refusal = this.#refusal(describeObject(target, target));
+    return refusal && target.caBundle !== this.caBundle && certificatesIn(target.caBundle).length > 0
+      ? refusal
+      : undefined;
+  }
+
+  #recent(object: string): number[] {
+    return (this.#writes.get(object) ?? []).filter((time) => time > performance.now() - MINUTE);
+  }
+
+  #refusal(object: string): Refusal | undefined {
+    if (this.#recent(object).length < this.#limit) return undefined;
+    return {
+      code: "contested",
+      message: `something else keeps rewriting ${object}, so it is left alone for a minute`,
+      fix: "find the other writer in the object's managedFields, and stop one of the two",
+    };
+  }
+}

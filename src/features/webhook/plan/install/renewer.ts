@@ -1,0 +1,109 @@
+import { SECOND } from "../../../../core/base/duration.ts";
+import type { Mapping } from "../../../../core/base/yaml.ts";
+import { RELOADS_CA } from "../../../rotation/plan/pods.ts";
+import type { WebhookSettings } from "../settings.ts";
+import { TARGET_KINDS, type Target } from "../targets.ts";
+
+const RBAC = "rbac.authorization.k8s.io";
+const PORT = 8080;
+
+function argumentsFor(settings: WebhookSettings): string[] {
+  const exactly = (duration: number | undefined): string | undefined =>
+    duration === undefined ? undefined : `${duration / SECOND}s`;
+  const flags: (readonly [string, string | undefined])[] = [
+    ["namespace", settings.namespace],
+    ["service", settings.service],
+    ["secret", settings.secret],
+    ["ca-secret", settings.caSecret],
+    ...(settings.sans ?? []).map((san) => ["san", san] as const),
+    ["validity", exactly(settings.validity)],
+    ["ca-validity", exactly(settings.caValidity)],
+    ["grace", exactly(settings.grace)],
+    ["key-type", settings.keyType],
+    ["listen", `:${PORT}`],
+  ];
+  // Applying the manifests does not clear the marks that service-ca put on a live Secret; the take-over does.
+  return [
+    "webhook",
+    "ensure",
+    "--watch",
+    "--take-over",
+    ...flags.flatMap(([flag, value]) => (value ? [`--${flag}=${value}`] : [])),
+  ];
+}
+
+/** It may see every target, as RBAC can't narrow a list by Service, and may change only those that are named. */
+function clusterRules(targets: readonly Target[]): Mapping[] {
+  return TARGET_KINDS.flatMap(({ kind, group }) => {
+    const rule = (verbs: readonly string[]): Mapping => ({
+      apiGroups: [group],
+      resources: [`${kind.toLowerCase()}s`],
+      verbs,
+    });
+    const resourceNames = [...new Set(targets.filter((each) => each.kind === kind).map(({ name }) => name))].sort();
+    return [
+      rule(["list", "watch"]),
+      ...(resourceNames.length > 0 ? [{ ...rule(["get", "patch"]), resourceNames }] : []),
+    ];
+  });
+}
+
+function namespaceRules({ secret, caSecret, service }: WebhookSettings): Mapping[] {
+  const core = { apiGroups: [""] };
+  return [
+    { ...core, resources: ["secrets"], verbs: ["get", "list", "watch", "update"], resourceNames: [caSecret, secret] },
+    // RBAC can't narrow a create by name.
+    { ...core, resources: ["secrets"], verbs: ["create"] },
+    { ...core, resources: ["services"], verbs: ["get", "patch"], resourceNames: [service] },
+  ];
+}
+
+/** A Deployment that runs `webhook ensure --watch`, and its rights. The image's entry point is kubetrust. */
+export function renewerObjects(settings: WebhookSettings, targets: readonly Target[], image: string): Mapping[] {
+  const { namespace, service } = settings;
+  const name = `${service}-cert-renewer`;
+  const selector = { "app.kubernetes.io/name": "kubetrust-renewer", "kubetrust.dev/service": service };
+  const labels = { ...selector, "app.kubernetes.io/managed-by": "kubetrust" };
+  const local = { name, namespace, labels };
+  const global = { name: `kubetrust:${namespace}:${name}`, labels };
+  const grant = (kind: string, metadata: typeof global, rules: readonly Mapping[]): Mapping[] => [
+    { apiVersion: `${RBAC}/v1`, kind, metadata, rules },
+    {
+      apiVersion: `${RBAC}/v1`,
+      kind: `${kind}Binding`,
+      metadata,
+      roleRef: { apiGroup: RBAC, kind, name: metadata.name },
+      subjects: [{ kind: "ServiceAccount", name, namespace }],
+    },
+  ];
+  const container = {
+    name: "renewer",
+    image,
+    args: argumentsFor(settings),
+    ports: [{ name: "status", containerPort: PORT }],
+    livenessProbe: { httpGet: { path: "/healthz", port: "status" } },
+    readinessProbe: { httpGet: { path: "/readyz", port: "status" } },
+    resources: { requests: { cpu: "10m", memory: "96Mi" }, limits: { memory: "512Mi" } },
+    securityContext: { allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: { drop: ["ALL"] } },
+  };
+  const pod = {
+    serviceAccountName: name,
+    securityContext: { runAsNonRoot: true, seccompProfile: { type: "RuntimeDefault" } },
+    containers: [container],
+  };
+  return [
+    { apiVersion: "v1", kind: "ServiceAccount", metadata: local },
+    ...grant("Role", local, namespaceRules(settings)),
+    ...grant("ClusterRole", global, clusterRules(targets)),
+    {
+      apiVersion: "apps/v1",
+      kind: "Deployment",
+      metadata: local,
+      spec: {
+        replicas: 1,
+        selector: { matchLabels: selector },
+        template: { metadata: { labels, annotations: { [RELOADS_CA]: "true" } }, spec: pod },
+      },
+    },
+  ];
+}

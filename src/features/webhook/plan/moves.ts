@@ -1,0 +1,203 @@
+import type { KeyObject } from "node:crypto";
+import { later } from "../../../core/base/duration.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { authorityEnd, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
+import { missingFrom } from "../../../core/trust/bundle.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import type { San } from "../../../core/x509/names.ts";
+import { timeFault } from "../../../core/x509/verify.ts";
+import { isOwnCa } from "./authority.ts";
+import { isIssuedBy, newCa, newLeaf, outlasts, renewLeaf } from "./issuing.ts";
+import { anchorOf, isSuperseded, type Presented, relianceOf, stillNeeded, unreplacedCa } from "./retiring.ts";
+import { caBundleOf, type KeyPair, type Reading, trustAnchor, type WebhookCa } from "./secrets.ts";
+import type { WebhookSettings } from "./settings.ts";
+import type { Target } from "./targets.ts";
+
+/** One write, or a pause. */
+export type Move = {
+  readonly reason: string;
+  /** It records the time by which the moves before it were done. Whoever was slow with those plans again first. */
+  readonly stamps?: boolean;
+} & (
+  | { readonly action: "store-ca"; readonly ca: WebhookCa }
+  | {
+      readonly action: "store-leaf";
+      readonly leaf: KeyPair;
+      readonly ca: WebhookCa;
+      readonly caBundle: string;
+      readonly issued: boolean;
+    }
+  | { readonly action: "inject"; readonly targets: readonly Target[]; readonly caBundle: string }
+  | { readonly action: "wait"; readonly duration: number }
+);
+
+/** One webhook certificate, as it is stored or as a plan would leave it. */
+export interface WebhookState {
+  readonly ca: Reading<WebhookCa>;
+  readonly leaf: Reading<KeyPair>;
+  /** The serving Secret's `ca.crt`, if nothing else in that Secret needs a write. */
+  readonly leafBundle: string | undefined;
+  /** The targets that may be written. */
+  readonly targets: readonly Target[];
+  /** The caBundle that this plan has given them all. */
+  readonly injected?: string;
+}
+
+export interface Context {
+  readonly settings: WebhookSettings;
+  /** Those of the settings, and the hosts of the targets. */
+  readonly names: readonly San[];
+  /** The CAs that the targets and Secrets held at the start, among which is the issuer of whatever is being served. */
+  readonly knownAuthorities: () => readonly Certificate[];
+  /** What the server is known to present at that time, which may be nothing. */
+  readonly presented: (now: Date) => readonly Presented[];
+  /** What the API server's clock said at the start, if one was asked. */
+  readonly serverTime: Date | undefined;
+  readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
+  /** Neither start a CA rotation nor move one on. */
+  readonly hold: boolean;
+}
+
+export function afterMove(state: WebhookState, move: Move): WebhookState {
+  if (move.action === "store-ca") return { ...state, ca: { value: move.ca } };
+  if (move.action === "store-leaf")
+    return { ...state, ca: { value: move.ca }, leaf: { value: move.leaf }, leafBundle: move.caBundle };
+  return move.action === "inject" ? { ...state, injected: move.caBundle } : state;
+}
+
+/**
+ * The next thing to do, from what is stored and nothing else, so that any replica can resume any other's work.
+ * Undefined at rest. A CA is stored before it is published, and published before it is used.
+ */
+export async function nextMove(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
+  const move = await decide(state, context, now);
+  if (move?.action !== "store-ca" || !move.ca.isForeign) return move;
+  // The state of a rotation to a foreign CA is stored beside the certificate.
+  const leaf = state.leaf.value;
+  if (!leaf) return await newLeaf(context, move.ca, [], state.leaf.fault, now);
+  return { ...move, action: "store-leaf", leaf, caBundle: caBundleOf(move.ca), issued: false };
+}
+
+/** Why one of kubetrust's own CAs has to be replaced at once. */
+function timeFaultOf(ca: WebhookCa, { serverTime, settings }: Context, now: Date): string | undefined {
+  if (now > authorityEnd(ca)) return "the CA has expired";
+  const early = timeFault(ca.certificate, now);
+  if (!early) return undefined;
+  // One clock can't tell a CA from the future from being behind itself. The API server's is the one that judges calls.
+  if (serverTime && serverTime < ca.certificate.notBefore) return "the CA was made by a clock that was ahead";
+  throw new KubetrustError(`the CA in Secret ${settings.caSecret} cannot sign yet: ${early.message}`, {
+    fix: serverTime
+      ? "set this machine's clock, which is behind the API server's"
+      : "check this machine's clock; if it is right, run: kubetrust webhook ensure",
+  });
+}
+
+async function decide(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
+  const ca = state.ca.value;
+  const { value: leaf, fault } = state.leaf;
+  if (ca?.isForeign && now > authorityEnd(ca)) return undefined;
+  const why = ca ? !ca.isForeign && timeFaultOf(ca, context, now) : state.ca.fault;
+  if (!ca || why) {
+    return context.hold ? undefined : await newCa(context, context.knownAuthorities(), ca, String(why), now);
+  }
+
+  const inherited = leaf && !isIssuedBy(leaf, ca) ? leaf : undefined;
+  const found = inherited && anchorOf(inherited, [...ca.retiring, ...context.knownAuthorities()], now);
+  // A certificate from another intermediate under the same root needs no change of trust.
+  const anchor = found?.equals(trustAnchor(ca)) ? undefined : found;
+  const caBundle = caBundleOf(ca);
+  const stale = staleTargets(state, caBundle);
+  const untouched = state.injected === undefined ? stale : [];
+  const inUse =
+    anchor && missingFrom(ca.retiring, [anchor]).length > 0
+      ? anchor
+      : (relianceOf(ca, untouched, context.presented(now), now) ?? unreplacedCa(ca, untouched, leaf, now));
+  if (inUse) {
+    const reason = "keep trusting the CA of the certificate in use";
+    return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, inUse], progress: undefined }, reason };
+  }
+  // A wait that was counted before a target lost its bundle, or before the leaf went back, counts for nothing.
+  if (anchor && ca.progress && stale.length > 0) {
+    return { action: "store-ca", ca: { ...ca, progress: undefined }, reason: "a target has lost the new CA" };
+  }
+  if (!anchor && !isIssuedBy(leaf, ca) && ca.progress?.phase === "switched") {
+    return { action: "store-ca", ca: { ...ca, progress: undefined }, reason: "the new certificate has been lost" };
+  }
+  if (stale.length > 0) return { action: "inject", targets: stale, caBundle, reason: "it differs from the stored CAs" };
+
+  if (leaf === undefined) return await newLeaf(context, ca, [], fault, now);
+  if (!anchor) {
+    const renewal = await renewLeaf(context, ca, leaf, now);
+    if (renewal) return renewal;
+  }
+  if (state.leafBundle !== caBundle) {
+    return { action: "store-leaf", leaf, ca, caBundle, issued: false, reason: "its ca.crt follows the stored CAs" };
+  }
+  if (context.hold) return undefined;
+  return await rotate(context, ca, anchor, now);
+}
+
+/**
+ * The steps of a CA rotation, once the targets and the serving Secret agree with the stored CAs.
+ * `former` is the CA of the stored certificate, while that is not the present one.
+ */
+async function rotate(
+  context: Context,
+  ca: WebhookCa,
+  former: Certificate | undefined,
+  now: Date,
+): Promise<Move | undefined> {
+  const { propagation, caValidity } = context.settings;
+  if (former) {
+    const isKnown = isSuperseded(ca, former);
+    const superseded = isKnown ? ca.superseded : [...(ca.superseded ?? []), former.fingerprint];
+    // Only this record lets a foreign CA go without a handshake, so it is stored before the certificate is replaced.
+    const progress = isKnown || isOwnCa(former) ? ca.progress : undefined;
+    const waiting = waitFor({ ...ca, superseded, progress }, "published", propagation, now);
+    return waiting ?? (await newLeaf(context, ca, [], "every target now trusts the new CA", now));
+  }
+  const retirement = retire(context, ca, now);
+  if (retirement || ca.isForeign) return retirement;
+  const trusted = [ca.certificate, ...ca.retiring];
+  if (now >= dueAt(ca.certificate)) return await newCa(context, trusted, ca, "the CA is due for rotation", now);
+  if (!outlasts(ca.certificate, caValidity, now)) return undefined;
+  return await newCa(context, trusted, ca, "the CA lasts longer than was asked for", now);
+}
+
+/** A CA that was held gets a whole grace period from when it is first seen to be unused, for the other replicas' sake. */
+function retire({ settings, presented }: Context, ca: WebhookCa, now: Date): Move | undefined {
+  if (ca.retiring.length === 0) return undefined;
+  const retiring = stillNeeded(ca, presented(now), settings, now);
+  const keepsAll = retiring.length === ca.retiring.length;
+  if (keepsAll && ca.progress?.phase === "held") return undefined;
+  const superseded = retiring.filter((each) => isSuperseded(ca, each)).map(({ fingerprint }) => fingerprint);
+  const progress = retiring.length > 0 ? ({ phase: "held", since: now } as const) : undefined;
+  const reason = keepsAll
+    ? "keep the old CA, whose certificate may still be served"
+    : "drop the old CA, whose certificates are no longer served";
+  const done: Move = { action: "store-ca", ca: { ...ca, retiring, superseded, progress }, reason };
+  // Whoever vouches for the server has no need to see it twice.
+  const isVouchedFor = settings.dropForeignCas && ca.progress?.phase === "held";
+  return isVouchedFor ? done : (waitFor(ca, "switched", settings.grace, now) ?? done);
+}
+
+const PHASES = {
+  published: ["every target holds the new CA", "until every API server has seen the new CA"],
+  switched: ["the new certificate is stored", "until every server has loaded the new certificate"],
+} as const;
+
+function waitFor(ca: WebhookCa, phase: keyof typeof PHASES, duration: number, now: Date): Move | undefined {
+  const [fact, purpose] = PHASES[phase];
+  // A time far in the future came from a wrong clock, and would stall the rotation.
+  if (ca.progress?.phase !== phase || ca.progress.since > later(now, BACKDATING)) {
+    const progress = { phase, since: now };
+    return { action: "store-ca", ca: { ...ca, progress }, stamps: true, reason: `record that ${fact}` };
+  }
+  const left = ca.progress.since.getTime() + duration - now.getTime();
+  return left > 0 ? { action: "wait", duration: left, reason: purpose } : undefined;
+}
+
+function staleTargets({ targets, injected }: WebhookState, caBundle: string): readonly Target[] {
+  if (injected !== undefined) return injected === caBundle ? [] : targets;
+  return targets.filter((target) => target.caBundle !== caBundle || target.injector !== undefined);
+}

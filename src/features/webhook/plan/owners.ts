@@ -1,0 +1,150 @@
+import { valueAt } from "../../../core/base/yaml.ts";
+import type { Finding } from "../../../core/trust/findings.ts";
+import {
+  damagedCaRefusal,
+  foreignCaRefusal,
+  foreignCaWarning,
+  issuerChangeRefusal,
+  releaseCommand,
+  servingSecretRefusal,
+} from "./custody.ts";
+import type { Presented } from "./retiring.ts";
+import {
+  certificatesIn,
+  foreignCaSecretOf,
+  type KeyPair,
+  type Reading,
+  readServingSecret,
+  secretOwner,
+  type WebhookCa,
+} from "./secrets.ts";
+import type { WebhookSettings } from "./settings.ts";
+import { describeTarget, type Injector, type Target } from "./targets.ts";
+
+/** What was read, from a cluster or from manifests. A Secret is undefined only when it is known not to exist. */
+export interface WebhookObjects {
+  readonly caSecret: unknown;
+  readonly secret: unknown;
+  /** Those that point at the Service. */
+  readonly targets: readonly Target[];
+  /** The targets of other Services, where they were looked for. */
+  readonly otherTargets?: readonly Target[] | undefined;
+  /** What the server was seen to present, where it was dialled. */
+  readonly presented?: readonly Presented[] | undefined;
+  /** What the API server's clock says, where one was asked. */
+  readonly serverTime?: Date | undefined;
+}
+
+/** Why a caller will not have an object written. */
+export type Refusal = Pick<Finding, "code" | "message" | "fix">;
+
+export interface Restrictions {
+  /** Asked about each Secret that exists. A refusal stops everything: that Secret's content is not even used. */
+  readonly refuseSecret?: ((secret: unknown) => Refusal | undefined) | undefined;
+  /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
+  readonly refuseTarget?: ((target: Target) => Refusal | undefined) | undefined;
+}
+
+export interface Claims {
+  readonly writable: Target[];
+  /** A Secret is somebody else's, so nothing at all may be written. */
+  readonly blocked: boolean;
+  readonly problems: Finding[];
+}
+
+function ownedBy(owner: Injector | undefined, subject: string, { takeOver }: WebhookSettings): Refusal | undefined {
+  if (owner === undefined || (takeOver && owner !== "cert-manager")) return undefined;
+  return {
+    code: "other-injector",
+    message: `${subject} belongs to ${owner}, and is left alone`,
+    fix:
+      owner === "cert-manager"
+        ? "delete cert-manager's Certificate, and remove the cert-manager.io annotations from the Secret and the targets"
+        : `to replace ${owner}, ask for a take-over (--take-over)`,
+  };
+}
+
+/** kube-webhook-certgen leaves no mark on a target but its CA, whose whole subject is `O=nil1`. */
+function certgenClaim(target: Target, secret: unknown, settings: WebhookSettings): Refusal | undefined {
+  if (target.caBundle === valueAt(secret, "data", "ca.crt")) return undefined;
+  const [ca, another] = certificatesIn(target.caBundle);
+  if (another || ca?.subject !== "O=nil1") return undefined;
+  const subject = describeTarget(target);
+  if (!settings.takeOver) return ownedBy("kube-webhook-certgen", subject, settings);
+  // Otherwise the pods serve another Secret's certificate, which would stop being trusted.
+  if (readServingSecret(secret).value?.certificate.isSignedBy(ca)) return undefined;
+  return {
+    code: "other-injector",
+    message: `${subject} belongs to kube-webhook-certgen, whose certificate is not in the Secret ${settings.secret}`,
+    fix: `name its Secret with --secret; or, if the pods now mount ${settings.secret}, remove that caBundle`,
+  };
+}
+
+/** Sorts out what is kubetrust's to write, and what is another's. */
+export function claims(
+  settings: WebhookSettings,
+  objects: WebhookObjects,
+  stored: { readonly ca: Reading<WebhookCa>; readonly leaf: Reading<KeyPair> },
+  restrictions: Restrictions,
+  now: Date,
+): Claims {
+  const problems: Finding[] = [];
+  const [ca, leaf] = [stored.ca.value, stored.leaf.value];
+  const judge = (name: string, secret: unknown, refusalOf: (subject: string) => Refusal | undefined): void => {
+    const subject = `Secret ${settings.namespace}/${name}`;
+    const refusal = secret === undefined ? undefined : (restrictions.refuseSecret?.(secret) ?? refusalOf(subject));
+    if (refusal) problems.push({ ...refusal, severity: "error", subject });
+  };
+  const immutable = (name: string, secret: unknown, subject: string): Refusal | undefined => {
+    if (valueAt(secret, "immutable") !== true) return undefined;
+    const message = `${subject} is immutable, so its certificate cannot be renewed`;
+    return { code: "immutable-secret", message, fix: `kubectl delete secret -n ${settings.namespace} ${name}` };
+  };
+  const { caSecret, secret } = objects;
+  // A foreign CA's Secret is only read, so it may be immutable, or cert-manager's.
+  judge(settings.caSecret, caSecret, (subject) =>
+    ca?.isForeign
+      ? foreignCaRefusal(subject, ca, now)
+      : ((stored.ca.fault === undefined ? undefined : damagedCaRefusal(subject, stored.ca.fault, objects)) ??
+        ownedBy(secretOwner(caSecret), subject, settings) ??
+        immutable(settings.caSecret, caSecret, subject)),
+  );
+  judge(
+    settings.secret,
+    secret,
+    (subject) =>
+      servingSecretRefusal(subject, settings, objects, { ca, leaf }, now) ??
+      issuerChangeRefusal(subject, settings, secret, ca) ??
+      ownedBy(secretOwner(secret), subject, settings) ??
+      immutable(settings.secret, secret, subject),
+  );
+  // A new CA would take the place of one that may only be on its way back, as between a delete and a create.
+  if (caSecret === undefined && foreignCaSecretOf(secret) === settings.caSecret) {
+    const subject = `Secret ${settings.namespace}/${settings.caSecret}`;
+    problems.push({
+      code: "unusable-ca",
+      severity: "error",
+      subject,
+      message: `${subject} is not found, and it held a CA that kubetrust did not make`,
+      fix: `restore it; or, to have kubetrust make a CA, run: ${releaseCommand(settings.namespace, settings.secret)}`,
+    });
+  }
+  const blocked = problems.length > 0;
+  const writable = objects.targets.filter((target) => {
+    const subject = describeTarget(target);
+    if (target.unverified) {
+      const message = `${subject} has insecureSkipTLSVerify, so it cannot take a caBundle`;
+      problems.push({ code: "unverified-target", severity: "warning", subject, message, fix: "remove that field" });
+      return false;
+    }
+    const refusal =
+      restrictions.refuseTarget?.(target) ??
+      ownedBy(target.injector, subject, settings) ??
+      certgenClaim(target, objects.secret, settings);
+    if (refusal) problems.push({ ...refusal, severity: "error", subject });
+    return !refusal;
+  });
+  const ending = ca?.isForeign && foreignCaWarning(`Secret ${settings.namespace}/${settings.caSecret}`, ca, now);
+  if (ending && !blocked) problems.push(ending);
+  return { writable, blocked, problems };
+}

@@ -1,0 +1,110 @@
+// When a former CA may leave the caBundles. The passing of time proves that only for a certificate that kubetrust replaced.
+
+import { missingFrom } from "../../../core/trust/bundle.ts";
+import type { Finding } from "../../../core/trust/findings.ts";
+import type { Certificate } from "../../../core/x509/certificate.ts";
+import { coversHost } from "../../../core/x509/names.ts";
+import { verifyChain } from "../../../core/x509/verify.ts";
+import { isOwnCa } from "./authority.ts";
+import { certificatesIn, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
+import { serviceKey, type WebhookSettings } from "./settings.ts";
+import type { Target } from "./targets.ts";
+
+/** A certificate as a server sends it. */
+export interface Presented {
+  readonly certificate: Certificate;
+  readonly chain: readonly Certificate[];
+}
+
+/** The CA through which clients accept a certificate today, if there is one. */
+export function anchorOf(leaf: Presented, roots: readonly Certificate[], now: Date): Certificate | undefined {
+  const { chain, faults } = verifyChain(leaf.certificate, { intermediates: leaf.chain, roots, usage: "server", now });
+  return faults.length === 0 ? chain.at(-1) : undefined;
+}
+
+export const isSuperseded = ({ superseded = [] }: WebhookCa, former: Certificate): boolean =>
+  superseded.includes(former.fingerprint);
+
+/** Whether the grace period alone decides: the CA is kubetrust's, and so was the certificate that it replaced. */
+const goesWithGrace = (ca: WebhookCa, former: Certificate): boolean => isOwnCa(former) && isSuperseded(ca, former);
+
+/** Whether what the server presents can change the plan. */
+export function needsHandshake(ca: WebhookCa | undefined, targets: readonly Target[]): boolean {
+  if (!ca) return false;
+  const trusted = [...new Set(targets.map(({ caBundle }) => caBundle))].flatMap(certificatesIn);
+  return missingFrom([trustAnchor(ca)], [...ca.retiring, ...trusted]).some((each) => !goesWithGrace(ca, each));
+}
+
+/** Those of `presented` that the stored CA alone would not vouch for. */
+const outside = (ca: WebhookCa, presented: readonly Presented[], now: Date): Presented[] =>
+  presented.filter((each) => !anchorOf(each, [trustAnchor(ca)], now));
+
+/** The retiring CAs that must stay after the grace period. `presented` is empty when no server could be reached. */
+export function stillNeeded(
+  ca: WebhookCa,
+  presented: readonly Presented[],
+  { dropForeignCas }: WebhookSettings,
+  now: Date,
+): Certificate[] {
+  const others = outside(ca, presented, now);
+  const hasSwitched = others.length < presented.length || dropForeignCas;
+  return ca.retiring.filter((former) => {
+    if (goesWithGrace(ca, former) || now > former.notAfter) return false;
+    if (others.some((each) => anchorOf(each, [former], now))) return true;
+    const isReissued = [ca.certificate, ...ca.chain].some(({ keyId }) => keyId === former.keyId);
+    return !(hasSwitched || isReissued || isOwnCa(former) || isSuperseded(ca, former));
+  });
+}
+
+/** A CA that these targets are about to lose, although the server is seen to present its certificate. */
+export function relianceOf(
+  ca: WebhookCa,
+  targets: readonly Target[],
+  presented: readonly Presented[],
+  now: Date,
+): Certificate | undefined {
+  const others = outside(ca, presented, now).filter((each) => !anchorOf(each, ca.retiring, now));
+  if (others.length === 0) return undefined;
+  const trusted = trustedBy(targets, ca);
+  return others.map((each) => anchorOf(each, trusted, now)).find((anchor) => anchor !== undefined);
+}
+
+/**
+ * A CA that these targets are about to lose, although the stored certificate has never served them. If calls through
+ * them work, the server has a certificate from somewhere else.
+ */
+export function unreplacedCa(
+  ca: WebhookCa,
+  targets: readonly Target[],
+  leaf: KeyPair | undefined,
+  now: Date,
+): Certificate | undefined {
+  const unserved = targets.filter(({ host }) => !coversHost(leaf?.certificate.sans ?? [], host));
+  return missingFrom([trustAnchor(ca), ...ca.retiring], trustedBy(unserved, ca)).find(
+    ({ notAfter }) => notAfter >= now,
+  );
+}
+
+function trustedBy(targets: readonly Target[], ca: WebhookCa): Certificate[] {
+  return targets.flatMap(({ caBundle }) => {
+    const bundle = certificatesIn(caBundle);
+    // Beside the stored CA, another of kubetrust's is one that a rotation has just dropped.
+    return bundle.some((each) => each.equals(trustAnchor(ca))) ? bundle.filter((each) => !isOwnCa(each)) : bundle;
+  });
+}
+
+/** The flags that make another run concern the same Service and Secrets. */
+function namingFlags({ namespace, service, secret, caSecret }: WebhookSettings): string {
+  return `-n ${namespace} --service ${service} --secret ${secret} --ca-secret ${caSecret}`;
+}
+
+export function keptCaWarning({ subject: name }: Certificate, settings: WebhookSettings): Finding {
+  const subject = `Service ${serviceKey(settings)}`;
+  return {
+    code: "ca-kept",
+    severity: "warning",
+    subject,
+    message: `the CA "${name}" stays in the caBundles until ${subject} is seen to present only the certificate in the Secret ${settings.secret}`,
+    fix: `have the pods mount ${settings.secret}, or name their Secret with --secret; if they do, and the Service can't be reached from here, run: kubetrust webhook ensure ${namingFlags(settings)} --drop-foreign-cas`,
+  };
+}

@@ -1,0 +1,280 @@
+import type { KeyObject } from "node:crypto";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { decodeBase64, decodeText } from "../../../core/base/text.ts";
+import { isMapping, listAt, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { canonicalBundle, distinct, issuersOf, missingFrom } from "../../../core/trust/bundle.ts";
+import {
+  type Certificate,
+  type Certificates,
+  formatCertificates,
+  parseCertificates,
+} from "../../../core/x509/certificate.ts";
+import { formatPrivateKey, parsePrivateKey } from "../../../core/x509/key.ts";
+import { isOwnCa } from "./authority.ts";
+import { annotationsOf, type Injector, serviceCaMarks } from "./targets.ts";
+
+const STATE_VERSION = 1;
+/** Where the serving Secret holds the state for a CA whose own Secret is never written. */
+export const SERVING_STATE = "kubetrust.json";
+const PHASES = ["published", "switched", "held"] as const;
+
+/** The last thing that was seen to be done in a CA rotation. The next step waits from `since`. */
+export interface Progress {
+  /** `held`: the grace period is over, and the server may still need each CA that is retiring. */
+  readonly phase: (typeof PHASES)[number];
+  readonly since: Date;
+}
+
+export interface KeyPair {
+  readonly certificate: Certificate;
+  readonly chain: readonly Certificate[];
+  readonly key: KeyObject;
+}
+
+/** The CA that signs, with the CAs above it as its `chain`, and the state of the rotation to it. */
+export interface WebhookCa extends KeyPair {
+  /** Former CAs, which targets trust until no server can be presenting a certificate of theirs. */
+  readonly retiring: readonly Certificate[];
+  readonly progress: Progress | undefined;
+  /** The fingerprints of the retiring CAs whose certificate was found in the serving Secret, and is replaced there. */
+  readonly superseded?: readonly string[] | undefined;
+  /** kubetrust did not make it. It signs, but its Secret is never written, and the serving Secret holds the state. */
+  readonly isForeign?: boolean | undefined;
+}
+
+/** What a Secret holds, or why that can't be used, as a clause that follows "since". */
+export type Reading<T> =
+  { readonly value: T; readonly fault?: undefined } | { readonly value?: undefined; readonly fault: string };
+
+const encode = (text: string): string => Buffer.from(text).toString("base64");
+
+function bytesAt(secret: unknown, key: string): Buffer {
+  const text = stringAt(secret, "data", key);
+  if (text === undefined) throw new InputError(`the Secret has no ${key}`);
+  return decodeBase64(text, key);
+}
+
+function attempt<T>(read: () => T): Reading<T> {
+  try {
+    return { value: read() };
+  } catch (error) {
+    if (error instanceof InputError) return { fault: error.message };
+    throw error;
+  }
+}
+
+/** The certificates of a base64 field. A placeholder, or anything else that is no bundle, has none. */
+export function certificatesIn(base64: string | undefined): readonly Certificate[] {
+  if (!base64) return [];
+  return attempt((): Certificates => parseCertificates(decodeBase64(base64, "caBundle"), "caBundle")).value ?? [];
+}
+
+function readPair(secret: unknown, certificateKey: string, keyKey: string): Reading<KeyPair> {
+  if (secret === undefined) return { fault: "the Secret does not exist" };
+  return attempt((): KeyPair => {
+    const [certificate, ...chain] = parseCertificates(bytesAt(secret, certificateKey), certificateKey);
+    const key = parsePrivateKey(bytesAt(secret, keyKey), keyKey);
+    if (!certificate.matchesKey(key)) throw new InputError(`${keyKey} is not the key of ${certificateKey}`);
+    return { certificate, chain, key };
+  });
+}
+
+type RotationState = Pick<WebhookCa, "progress" | "superseded">;
+
+/** Damaged state counts as none, which only makes a rotation's wait start again. */
+function stateAt(secret: unknown, field: string): unknown {
+  try {
+    return JSON.parse(decodeText(bytesAt(secret, field)));
+  } catch {
+    return undefined;
+  }
+}
+
+/** The name of the Secret whose foreign CA kubetrust has signed with, as the serving Secret records it. */
+export function foreignCaSecretOf(servingSecret: unknown): string | undefined {
+  return stringAt(stateAt(servingSecret, SERVING_STATE), "caSecret");
+}
+
+/** Progress towards another CA than `issuer` counts as none. */
+function readState(secret: unknown, field: string, issuer?: Certificate): RotationState {
+  const state = stateAt(secret, field);
+  const version = valueAt(state, "version");
+  if (typeof version === "number" && version > STATE_VERSION) {
+    throw new KubetrustError(
+      `Secret ${stringAt(secret, "metadata", "name")} holds state of version ${version}, from a later kubetrust`,
+      { fix: "upgrade kubetrust here" },
+    );
+  }
+  const phase = PHASES.find((each) => each === stringAt(state, "phase"));
+  const since = new Date(stringAt(state, "since") ?? Number.NaN);
+  const isCurrent = !Number.isNaN(since.getTime()) && stringAt(state, "issuer") === issuer?.fingerprint;
+  return {
+    progress: phase && isCurrent ? { phase, since } : undefined,
+    superseded: listAt(state, "superseded").map(String),
+  };
+}
+
+function formatState(
+  { progress, superseded = [] }: RotationState,
+  origin?: { caSecret: string; issuer: string },
+): string {
+  const state = { version: STATE_VERSION, ...origin, ...progress };
+  return encode(JSON.stringify({ ...state, ...(superseded.length > 0 && { superseded }) }));
+}
+
+/** The CA whose key is in `LAYOUT.key`. Its certificate and those above it may stand in any order. */
+function readSigner(secret: unknown, layout: "ca" | "tls"): Reading<KeyPair> {
+  if (secret === undefined) return { fault: "the Secret does not exist" };
+  const [certificateField, keyField] = [`${layout}.crt`, `${layout}.key`];
+  return attempt((): KeyPair => {
+    const certificates = parseCertificates(bytesAt(secret, certificateField), certificateField);
+    const key = parsePrivateKey(bytesAt(secret, keyField), keyField);
+    const certificate = certificates.find((each) => each.matchesKey(key));
+    if (!certificate) throw new InputError(`${keyField} is not the key of ${certificateField}`);
+    if (!certificate.isCA) throw new InputError(`${certificateField} is not a CA`);
+    const above = layout === "tls" ? certificatesIn(stringAt(secret, "data", "ca.crt")) : [];
+    return { certificate, key, chain: issuersOf(certificate, [...certificates, ...above]) };
+  });
+}
+
+/**
+ * The CA in `caSecret`, in either layout. kubetrust never writes `tls.crt` there, so a CA in it is somebody's choice
+ * and comes first. The CAs that retire in favour of a foreign CA are those that the serving Secret names.
+ */
+export function readCaSecret(caSecret: unknown, servingSecret?: unknown): Reading<WebhookCa> {
+  const [tls, usual] = [readSigner(caSecret, "tls"), readSigner(caSecret, "ca")];
+  const foreign = tls.value ?? (usual.value && !isOwnCa(usual.value.certificate) ? usual.value : undefined);
+  if (foreign) {
+    const retiring = distinct(missingFrom([trustAnchor(foreign)], authoritiesIn(servingSecret)));
+    const state = readState(servingSecret, SERVING_STATE, foreign.certificate);
+    return { value: { ...foreign, ...state, retiring, isForeign: true } };
+  }
+  const state = readState(caSecret, "state.json");
+  if (!usual.value) {
+    const hasOnlyTls = stringAt(caSecret, "data", "tls.crt") && !stringAt(caSecret, "data", "ca.key");
+    return { fault: (hasOnlyTls && tls.fault) || usual.fault };
+  }
+  const retiring = missingFrom([usual.value.certificate], certificatesIn(stringAt(caSecret, "data", "retiring.crt")));
+  return { value: { ...usual.value, ...state, retiring } };
+}
+
+/** What the targets trust for this CA: the highest certificate of its chain. */
+export function trustAnchor({ certificate, chain }: KeyPair): Certificate {
+  return chain.at(-1) ?? certificate;
+}
+
+/** What a server sends after a certificate from this CA: every CA but a root. */
+export function intermediatesOf({ certificate, chain }: KeyPair): Certificate[] {
+  return [certificate, ...chain].filter(({ isSelfSigned }) => !isSelfSigned);
+}
+
+/** Its readers look for `cert`, `key` and `ca`, so those keys are kept in step with the usual ones. */
+const hasCertgenKeys = (secret: unknown): boolean =>
+  ["ca", "cert", "key"].every((key) => valueAt(secret, "data", key) !== undefined);
+
+/** The pairs of fields that a new serving certificate and its key are written to. */
+export function servingFields(secret: unknown): { certificate: string; key: string }[] {
+  const usual = { certificate: "tls.crt", key: "tls.key" };
+  return hasCertgenKeys(secret) ? [usual, { certificate: "cert", key: "key" }] : [usual];
+}
+
+export function readServingSecret(secret: unknown): Reading<KeyPair> {
+  const usual = readPair(secret, "tls.crt", "tls.key");
+  return !usual.value && hasCertgenKeys(secret) ? readPair(secret, "cert", "key") : usual;
+}
+
+/** Every CA that a Secret names, whatever else is wrong with it. */
+export function authoritiesIn(secret: unknown): Certificate[] {
+  return ["ca.crt", "retiring.crt", "ca"].flatMap((key) => certificatesIn(stringAt(secret, "data", key)));
+}
+
+/** The caBundle of every target, in base64. */
+export function caBundleOf(ca: WebhookCa): string {
+  return encode(formatCertificates(canonicalBundle([trustAnchor(ca), ...ca.retiring])));
+}
+
+export function secretOwner(secret: unknown): Injector | undefined {
+  const annotations = annotationsOf(secret);
+  if ("cert-manager.io/certificate-name" in annotations) return "cert-manager";
+  if (serviceCaMarks(annotations).length > 0) return "service-ca";
+  const isOurs = valueAt(secret, "data", "tls.crt") !== undefined && valueAt(secret, "data", "ca.crt") !== undefined;
+  const renamedKeys = valueAt(secret, "data", "ca") !== undefined && valueAt(secret, "data", "tls.crt") !== undefined;
+  return !isOurs && (hasCertgenKeys(secret) || renamedKeys) ? "kube-webhook-certgen" : undefined;
+}
+
+/** A Secret as a manifest or an API object. */
+export interface SecretObject extends Mapping {
+  readonly metadata: Mapping & { readonly name: string; readonly namespace: string };
+  readonly type: string;
+  readonly data: Readonly<Record<string, string>>;
+}
+
+interface Place {
+  readonly namespace: string;
+  readonly name: string;
+}
+
+/** All else in a stored Secret stays, but for service-ca's claim. So does its type, which the API never lets change. */
+function secretWith(
+  stored: unknown,
+  { name, namespace }: Place,
+  type: string,
+  data: Record<string, string | undefined>,
+): SecretObject {
+  const mappingAt = (key: string): Mapping => {
+    const found = valueAt(stored, key);
+    return isMapping(found) ? found : {};
+  };
+  const metadata = { name, namespace, labels: { "app.kubernetes.io/managed-by": "kubetrust" } };
+  const kept = { ...(isMapping(valueAt(stored, "metadata")) ? mappingAt("metadata") : metadata) } as Mapping;
+  const annotations = annotationsOf(stored);
+  const marks = serviceCaMarks(annotations);
+  if (marks.length > 0) {
+    kept.annotations = Object.fromEntries(Object.entries(annotations).filter(([key]) => !marks.includes(key)));
+    kept.ownerReferences = listAt(kept, "ownerReferences").filter((owner) => stringAt(owner, "kind") !== "Service");
+  }
+  const entries = Object.entries({ ...mappingAt("data"), ...data }).filter(([, value]) => typeof value === "string");
+  return {
+    apiVersion: "v1",
+    kind: "Secret",
+    metadata: { ...kept, name, namespace },
+    type: stored === undefined ? type : (stringAt(stored, "type") ?? "Opaque"),
+    data: Object.fromEntries(entries.sort(([a], [b]) => (a < b ? -1 : 1))) as Record<string, string>,
+  };
+}
+
+export function formatKeyPair({ certificate, chain, key }: KeyPair): { cert: string; key: string } {
+  return { cert: formatCertificates([certificate, ...chain]), key: formatPrivateKey(key) };
+}
+
+export function formatCaSecret(stored: unknown, place: Place, ca: WebhookCa): SecretObject {
+  const { cert, key } = formatKeyPair(ca);
+  return secretWith(stored, place, "Opaque", {
+    "ca.crt": encode(cert),
+    "ca.key": encode(key),
+    "retiring.crt": ca.retiring.length > 0 ? encode(formatCertificates(ca.retiring)) : undefined,
+    "state.json": formatState(ca),
+  });
+}
+
+/** `signer` is the CA that signs from now on, and the name of its Secret. */
+export function formatServingSecret(
+  stored: unknown,
+  place: Place,
+  leaf: KeyPair,
+  caBundle: string,
+  signer?: { readonly ca: WebhookCa | undefined; readonly caSecret: string },
+): SecretObject {
+  const pem = formatKeyPair(leaf);
+  const [cert, key] = [encode(pem.cert), encode(pem.key)];
+  return secretWith(stored, place, "kubernetes.io/tls", {
+    "tls.crt": cert,
+    "tls.key": key,
+    "ca.crt": caBundle,
+    [SERVING_STATE]: signer?.ca?.isForeign
+      ? formatState(signer.ca, { caSecret: signer.caSecret, issuer: signer.ca.certificate.fingerprint })
+      : undefined,
+    ...(hasCertgenKeys(stored) && { cert, key }),
+    ...(valueAt(stored, "data", "ca") !== undefined && { ca: caBundle }),
+  });
+}

@@ -1,0 +1,54 @@
+// Settings that are valid one by one, and do nothing together or on this node.
+
+import { policyNotices } from "../../core/issuance/policy.ts";
+import { find } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { AgentSettings } from "../../system/runtime/agent/duty.ts";
+import type { AgentOptions } from "./agent.ts";
+
+function when(condition: unknown, message: string, fix: string): Notice[] {
+  return condition ? [{ message, fix }] : [];
+}
+
+/** What an agent that ends after one round can't do, as under a timer. */
+export function needingService({ listen, caRotation }: AgentOptions): Notice[] {
+  return [
+    ...when(listen, "--listen needs an agent that keeps running", "with --timer or --once, use --textfile"),
+    ...when(
+      caRotation,
+      "--ca-rotation needs an agent that keeps running: one that ends after each round takes no part in a CARotation",
+      "leave out --timer or --once; or leave out --ca-rotation, and rotate this node with kubetrust rotate-ca",
+    ),
+  ];
+}
+
+/** Settings that another setting turns off. */
+export function idleSettings({ restart, restartCommand, lease, drain }: AgentSettings): Notice[] {
+  const fix = "leave out one of the two";
+  return [
+    ...when(!restart && restartCommand !== undefined, "--restart-command does nothing with --no-restart", fix),
+    ...when(!restart && !lease, "--no-lease does nothing with --no-restart", fix),
+    ...when(!restart && drain === false, "--no-drain does nothing with --no-restart", fix),
+  ];
+}
+
+/** Where this node will not get what the settings ask for. */
+export function settingNotices(node: NodeGraph, settings: AgentSettings): Notice[] {
+  const { ca = [], kubeletValidity } = settings;
+  const keepsTrust = node.clients.length > 0 && find(node, "authority", "ca") !== undefined;
+  const rotates = find(node, "credential", "kubelet-client")?.renewer === "kubelet";
+  return [
+    ...policyNotices(node, settings),
+    ...when(
+      ca.length > 0 && !keepsTrust,
+      "--ca does nothing here: the agent finds no cluster CA with kubeconfigs that trust it",
+      "add the CA once with: kubetrust kubeconfig sync FILE --ca CA",
+    ),
+    ...when(
+      kubeletValidity !== undefined && !node.apiServer && !rotates,
+      "--kubelet-validity does nothing here: this node has no control plane, and its kubelet rotates no certificate",
+      "set rotateCertificates: true for the kubelet",
+    ),
+  ];
+}

@@ -1,0 +1,63 @@
+import type { Command } from "commander";
+import { SECOND } from "../../../core/base/duration.ts";
+import { printable } from "../../../core/base/text.ts";
+import { requestFor } from "../../../core/issuance/policy.ts";
+import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import { createLog } from "../../../system/runtime/log.ts";
+import { runAgent } from "../../agent/agent.ts";
+import { idleSettings, needingService, settingNotices } from "../../agent/settings.ts";
+import { formatPlan } from "../options/change.ts";
+import { addExamples } from "../options/common.ts";
+import { printNotice, warn } from "../output/terminal.ts";
+import { planForFlags } from "../renewal/kubelet-options.ts";
+import { type AgentFlags, addAgentOptions, agentFlagsOf } from "./options.ts";
+
+interface Options extends AgentFlags {
+  readonly dryRun?: boolean;
+}
+
+export function define(command: Command): void {
+  const settings = addAgentOptions(command);
+  command
+    .option("--once", "do what is due now, and end")
+    .option("--dry-run", "check the settings, print the renewal that is due now, and change nothing")
+    .action(() => run(agentFlagsOf<Options>(command, settings)));
+  addExamples(
+    command,
+    "kubetrust agent --validity 15m",
+    "kubetrust agent --every 2h --validity 6h --lifetime admin.conf=3h --listen 127.0.0.1:9793",
+    "kubetrust agent --config /etc/kubetrust/agent.yaml --dry-run",
+  );
+}
+
+async function run(options: Options): Promise<void> {
+  const files = new NodeFiles(options.root);
+  if (options.dryRun) return await preview(files, options);
+  const stop = new AbortController();
+  for (const signal of ["SIGTERM", "SIGINT"]) {
+    process.once(signal, () => {
+      stop.abort();
+      // A restart that is still being waited for stays owed, and its Lease runs out.
+      setTimeout(() => process.exit(), 10 * SECOND).unref();
+    });
+  }
+  const log = createLog(options.logLevel);
+  // A service runs `--once --no-restart` with all its settings before it starts. A timer's units must go on renewing.
+  const isPreStart = options.once && !options.restart;
+  const unused = isPreStart ? [] : [...(options.once ? needingService(options) : []), ...idleSettings(options)];
+  for (const { message, fix } of unused) log.warn({ fix }, message);
+  const isWell = await runAgent(files, options, log, stop.signal);
+  if (!isWell && options.once) process.exitCode = 1;
+}
+
+async function preview(files: NodeFiles, options: Options): Promise<void> {
+  const node = discoverNode(files, options);
+  readExtraAuthorities(files, options.ca);
+  const plan = await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
+  for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
+  for (const { message, fix } of [...idleSettings(options), ...settingNotices(node, options)]) warn(message, fix);
+  for (const error of plan.errors) printNotice(error);
+  if (plan.errors.length > 0) process.exitCode = 1;
+}

@@ -1,0 +1,143 @@
+// The agent's settings, which `agent` and `schedule` both take as flags or from one file.
+import { isAbsolute } from "node:path";
+import { type Command, Option } from "commander";
+import { parseValidity } from "../../../core/base/duration.ts";
+import { InputError, messageOf } from "../../../core/base/errors.ts";
+import { suggestion } from "../../../core/base/suggest.ts";
+import { decodeText } from "../../../core/base/text.ts";
+import { isMapping, parseYaml } from "../../../core/base/yaml.ts";
+import { requireWorkable } from "../../../core/issuance/policy.ts";
+import { readBytes } from "../../../system/host/read-file.ts";
+import { KUBECONFIGS, LEAVES } from "../../../system/layouts/kubeadm/names.ts";
+import { LOG_LEVELS, type LogLevel } from "../../../system/runtime/log.ts";
+import { parseListenAddress } from "../../../system/runtime/server.ts";
+import type { AgentOptions } from "../../agent/agent.ts";
+import { addRestartOptions } from "../options/change.ts";
+import {
+  addNodeOptions,
+  durationOption,
+  listOption,
+  type NodeOptions,
+  parsedOption,
+  validityOption,
+} from "../options/common.ts";
+import { kubeletValidityOption } from "../renewal/kubelet-options.ts";
+
+export interface AgentFlags extends Omit<AgentOptions, "certDir">, NodeOptions {
+  readonly config?: string;
+  readonly logLevel: LogLevel;
+}
+
+const CERTIFICATES = [
+  ...Object.keys(LEAVES),
+  ...Object.keys(KUBECONFIGS),
+  "kubelet.conf",
+  "kubelet-client",
+  "kubelet-serving",
+];
+
+/** The settings whose values are paths. */
+export const PATH_SETTINGS: readonly string[] = ["config", "alsoUpdate", "ca", "textfile", "root", "certDir"];
+
+/** One flag for each certificate, and one map, `lifetimes`, in the file. */
+function lifetimeOption(): Option {
+  const help = "another lifetime for one certificate (repeatable)";
+  const option = parsedOption("--lifetime <name=duration>", help, parseLifetime);
+  return Object.assign(option, { attributeName: (): string => "lifetimes" });
+}
+
+function parseLifetime(text: string, previous: Record<string, number> = {}): Record<string, number> {
+  const [, name, duration] = /^(.+)=([^=]*)$/s.exec(text.trim()) ?? [];
+  if (name === undefined || duration === undefined) {
+    throw new InputError(`"${text.slice(0, 64)}" is not a certificate's name and a lifetime`, {
+      fix: "write it like admin.conf=1h",
+    });
+  }
+  if (!CERTIFICATES.includes(name) && !name.startsWith("sni:")) {
+    throw new InputError(`no certificate is named "${name.slice(0, 64)}"`, { fix: suggestion(name, CERTIFICATES) });
+  }
+  return { ...previous, [name]: parseValidity(duration) };
+}
+
+function parseTextfile(path: string): string {
+  if (path.endsWith(".prom")) return path;
+  throw new InputError(`node-exporter reads only files whose names end in .prom, and not ${path}`);
+}
+
+/** Adds the settings, and returns their options. */
+export function addAgentOptions(command: Command): readonly Option[] {
+  const known = command.options.length;
+  command
+    .option("--config <file>", "a YAML file of these settings; a flag wins over it")
+    .addOption(validityOption("--validity <duration>", "the lifetime of each certificate, from 1m up", "1y"))
+    .addOption(durationOption("--every <duration>", "renew at this interval (default: at two thirds of the lifetime)"))
+    .addOption(lifetimeOption())
+    .addOption(kubeletValidityOption())
+    .option("--keep-key", "keep every private key, and not only etcd's")
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
+    .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
+    .option("--no-restart", "restart nothing, and leave the restarts owed")
+    .option("--no-lease", "restart without taking turns with the other control-plane nodes");
+  addRestartOptions(command)
+    .addOption(parsedOption("--listen <address>", "serve /metrics, /healthz and /readyz here", parseListenAddress))
+    .addOption(parsedOption("--textfile <file>", "write the metrics to this file, for node-exporter", parseTextfile))
+    .addOption(new Option("--log-level <level>", "the least that is logged").choices(LOG_LEVELS).default("info"));
+  return addNodeOptions(command).options.slice(known);
+}
+
+/** The command's flags over its config file, checked. */
+export function agentFlagsOf<T extends AgentFlags>(command: Command, settings: readonly Option[]): T {
+  const { config } = command.opts<AgentFlags>();
+  const flags = command.opts<T>();
+  const stored = config === undefined ? {} : readConfig(config, settings);
+  const typed = Object.entries(flags).filter(([name]) => command.getOptionValueSource(name) === "cli");
+  const lifetimes = { ...stored.lifetimes, ...flags.lifetimes };
+  const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes };
+  requireWorkable(merged);
+  return merged;
+}
+
+function readConfig(path: string, settings: readonly Option[]): Partial<AgentFlags> {
+  const document = parseYaml(decodeText(readBytes(path)), path);
+  const content = document.value ?? {};
+  if (!isMapping(content)) throw new InputError(`${path} is not a map of settings, such as "validity: 6h"`);
+  const { version = 1, ...values } = content;
+  if (version !== 1) throw new InputError(`${path} has another version than 1, the only one that this kubetrust reads`);
+  const options = new Map(settings.map((option) => [option.attributeName(), option]));
+  options.delete("config");
+  const entries = Object.entries(values).flatMap(([name, value]) => {
+    const [option, where] = [options.get(name), `${path}:${document.lineOf([name])}`];
+    if (!option) {
+      const fix = suggestion(name, [...options.keys()]);
+      throw new InputError(`${where}: there is no setting "${name.slice(0, 64)}"`, { fix });
+    }
+    try {
+      return value === null ? [] : [[name, readSetting(option, value)]];
+    } catch (error) {
+      const fix = error instanceof InputError ? error.fix : undefined;
+      throw new InputError(`${where}: ${name}: ${messageOf(error).replace(`${option.long}: `, "")}`, { fix });
+    }
+  });
+  return Object.fromEntries(entries);
+}
+
+/** A value of the file, read as the same flag's would be. */
+function readSetting(option: Option, value: unknown): unknown {
+  const name = option.attributeName();
+  if (!option.required) {
+    if (typeof value === "boolean") return value;
+    throw new InputError("it must be true or false");
+  }
+  let words: unknown[] = name === "alsoUpdate" || name === "ca" ? [value].flat() : [value];
+  if (name === "lifetimes") {
+    if (!isMapping(value)) throw new InputError('it must be a map, such as "admin.conf: 1h"');
+    words = Object.entries(value).map((entry) => entry.join("="));
+  }
+  return words.reduce((previous: unknown, word) => {
+    if (typeof word !== "string" && typeof word !== "number") throw new InputError("it must be a single value");
+    const text = String(word);
+    if (PATH_SETTINGS.includes(name) && !isAbsolute(text)) throw new InputError(`${text} is not an absolute path`);
+    return option.parseArg ? option.parseArg(text, previous) : text;
+  }, undefined);
+}

@@ -1,0 +1,139 @@
+import type { Command } from "commander";
+import { formatTime } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { count, shellQuote } from "../../../core/base/text.ts";
+import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
+import { canonicalBundle, distinct } from "../../../core/trust/bundle.ts";
+import type { Step } from "../../../core/trust/plan.ts";
+import { serverTrust } from "../../../core/trust/server-trust.ts";
+import { type Certificate, formatCertificates, parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { parsePem } from "../../../core/x509/pem.ts";
+import { type AppendPlan, planAppend } from "../../../features/bundles/file.ts";
+import { type Additions, unexpired } from "../../../features/bundles/plan/append.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import {
+  CA_KEYS,
+  parseReference,
+  readSource,
+  readTrustSources,
+  type TrustSources,
+} from "../../../system/kube/sources.ts";
+import type { Outcome } from "../../../system/node/apply.ts";
+import { addChangeOptions, type ChangeFlags, printChange } from "../options/change.ts";
+import { addClusterOptions, type ClusterOptions, openCluster } from "../options/cluster.ts";
+import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
+import { addTrustOptions } from "../options/trust.ts";
+import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { changeFiles } from "./change-files.ts";
+
+interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
+  readonly into?: string;
+  readonly dropExpired?: boolean;
+  readonly allowClientCa?: boolean;
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[sources...]", "files of CAs, Secrets, ConfigMaps, or - for standard input")
+    .option("--into <target>", "add them to this file, Secret or ConfigMap, in place of printing them")
+    .option("--drop-expired", "leave out the CAs that have expired")
+    .option("--allow-client-ca", "let --into add to a file that decides which clients are accepted");
+  addTrustOptions(command, "the cluster's CA, which comes first");
+  addNodeOptions(addChangeOptions(addClusterOptions(command, false)))
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust bundle ca.crt corporate-root.pem >bundle.pem",
+    "kubetrust bundle --cluster-ca ca.crt --named-cert secret:clusters/api-tls",
+    "kubetrust bundle corporate-root.pem --into /etc/haproxy/ca.pem",
+    "kubetrust bundle corporate-root.pem --into configmap:clusters/trusted-cas",
+  );
+}
+
+async function readInputs(sources: readonly string[], flags: Flags): Promise<Certificate[]> {
+  const trust = await readTrustSources(flags, flags);
+  const listed: Certificate[] = [];
+  for (const each of sources) {
+    const { bytes, source } = await readSource(each, CA_KEYS, flags);
+    listed.push(...parseAllCertificates(bytes, source));
+    const others = parsePem(bytes, source).filter(({ label }) => label !== "CERTIFICATE");
+    if (others.length > 0)
+      warn(`left out what is no certificate in ${source}: ${count(others.length, "key or other block")}`);
+  }
+  for (const { subject } of distinct(listed).filter(({ isCA }) => !isCA)) {
+    warn(
+      `"${subject}" is not a CA, so trusting it ends when it is reissued`,
+      "give a serving certificate with --named-cert",
+    );
+  }
+  const first = [...trust.clusterCa, ...listed];
+  return serverTrust({ ...trust, clusterCa: first });
+}
+
+function describe({ subject, fingerprint, notAfter }: Certificate): object {
+  return { subject, fingerprint, notAfter: formatTime(notAfter) };
+}
+
+async function run(sources: readonly string[], flags: Flags): Promise<void> {
+  const { into, dropExpired, allowClientCa } = flags;
+  if (into === "-")
+    throw new InputError("--into needs a file, Secret or ConfigMap", { fix: "to print the bundle, leave it out" });
+  if (into !== undefined) refuseKubectlStyle(into, flags);
+  const now = new Date();
+  const dropBefore = dropExpired ? now : undefined;
+  const inputs = await readInputs(sources, flags);
+  if (inputs.length === 0 && !(into && dropExpired)) {
+    throw new InputError("there is nothing to bundle", { fix: "name a file, or - for standard input" });
+  }
+  for (const { subject, notAfter } of distinct(inputs)) {
+    const ending = endNotice({ name: `"${subject}"`, end: notAfter }, now);
+    if (notAfter >= now && ending) warn(ending.message, "add its successor before then");
+    else if (ending && dropExpired) note(`left out "${subject}", which expired at ${formatTime(notAfter)}`);
+    else if (ending) warn(`"${subject}" expired at ${formatTime(notAfter)}`, "leave it out with --drop-expired");
+  }
+  if (into === undefined) {
+    const certificates = canonicalBundle(unexpired(inputs, dropBefore));
+    const pem = formatCertificates(certificates);
+    return printResult(flags.output, { certificates: certificates.map(describe), pem }, () => pem);
+  }
+
+  const { plan, outcome } = await append(into, { certificates: inputs, dropBefore, allowClientCa }, flags);
+  const { path, added, dropped, warnings } = plan;
+  printChange(flags, plan, outcome, { path, added: added.map(describe), dropped: dropped.map(describe), warnings });
+  for (const { subject, notAfter } of added)
+    note(`${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its end is ${describeEnd(notAfter, now)}`);
+  for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
+  if (plan.steps.length === 0) note(`${path} holds all of these already`);
+  for (const { message, fix } of warnings) warn(message, fix);
+}
+
+/** `secret/name` is a path too. It is taken for one only where that folder exists. */
+function refuseKubectlStyle(into: string, { root }: Flags): void {
+  const [, folder, rest = ""] = /^((?:secrets?|configmaps?|cm)(?:\.v1\.?)?)\/(.+)$/i.exec(into) ?? [];
+  const files = new NodeFiles(root);
+  if (folder === undefined || files.exists(files.nodePath(folder))) return;
+  const reference = `${/^s/i.test(folder) ? "secret" : "configmap"}:${rest.includes("/") ? "" : "NAMESPACE/"}${rest}`;
+  throw new InputError(`"${into}" does not name an object, and there is no folder ${folder}`, {
+    fix: `write it as ${shellQuote(reference)}; if a file of that name is meant, write ${shellQuote(`./${into}`)}`,
+  });
+}
+
+async function append(
+  into: string,
+  additions: Additions,
+  flags: Flags,
+): Promise<{ plan: AppendPlan; outcome: Outcome }> {
+  const reference = parseReference(into);
+  if (!reference) return changeFiles("bundle", flags, (node) => planAppend(node, { ...additions, into }));
+  const [{ client }, { appendToObject }] = await Promise.all([
+    openCluster(flags),
+    import("../../../features/bundles/object.ts"),
+  ]);
+  const { changed, ...result } = await appendToObject(client, reference, { ...additions, dryRun: flags.dryRun });
+  const files = [{ path: result.path, content: formatCertificates(result.certificates) }];
+  const steps: Step[] = changed ? [{ action: "write", materials: [], files, reason: "its CAs change" }] : [];
+  const written = changed && !flags.dryRun ? [result.path] : [];
+  return { plan: { ...result, steps }, outcome: { changed: written, restarted: [], served: [], owed: [] } };
+}

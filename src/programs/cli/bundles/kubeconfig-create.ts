@@ -1,0 +1,136 @@
+import { type Command, Option } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { decodeText } from "../../../core/base/text.ts";
+import { parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { type KeyType, parsePrivateKey } from "../../../core/x509/key.ts";
+import { type CreateRequest, createKubeconfig, type Pair } from "../../../features/bundles/kubeconfig-create.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { MAX_BYTES, readBytes } from "../../../system/host/read-file.ts";
+import { readSource, readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
+import { readNode } from "../../../system/layouts/discover.ts";
+import { addClusterOptions, type ClusterOptions } from "../options/cluster.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  listOption,
+  type NodeOptions,
+  validityOption,
+} from "../options/common.ts";
+import { addTrustOptions } from "../options/trust.ts";
+import { reportEnds } from "../output/ends.ts";
+import { warn } from "../output/terminal.ts";
+
+interface Flags extends NodeOptions, TrustSources, ClusterOptions {
+  readonly server?: string;
+  readonly tlsServerName?: string;
+  readonly clusterName: string;
+}
+
+interface SigningFlags extends Flags {
+  readonly validity: number;
+  readonly keyType?: KeyType;
+  readonly signer?: string;
+  readonly signerKey?: string;
+  readonly name?: string;
+  readonly group?: string[];
+}
+
+interface BootstrapFlags extends Flags {
+  readonly token?: string;
+  readonly tokenFile?: string;
+  readonly clientCert?: string;
+  readonly clientKey?: string;
+}
+
+export function defineCreate(create: Command): void {
+  const server = "--server https://api.example.com:6443";
+  const admin = create.command("admin").description("For an administrator, with a new client certificate");
+  addCommonOptions(addSigningOptions(admin, "1y")).action(runSigned);
+  addExamples(admin, `kubetrust kubeconfig create admin ${server}`);
+
+  const bootstrap = create
+    .command("bootstrap")
+    .description("For a kubelet's TLS bootstrap, with a token or a client certificate")
+    .addOption(new Option("--token <token>", "a bootstrap token").conflicts(["tokenFile", "clientCert"]))
+    .addOption(new Option("--token-file <file>", "a file that holds the token, or -").conflicts("clientCert"))
+    .option("--client-cert <source>", "a client certificate, in place of a token")
+    .option("--client-key <source>", "its key (default: from the same source)");
+  addCommonOptions(bootstrap).action(runBootstrap);
+  addExamples(bootstrap, `kubetrust kubeconfig create bootstrap ${server} --token "$(kubeadm token create)"`);
+
+  const user = create
+    .command("user")
+    .description("For a named user, with a new client certificate")
+    .requiredOption("--name <name>", "the user's name")
+    .addOption(listOption("--group <name>", "one of the user's groups"));
+  addCommonOptions(addSigningOptions(user, "30d")).action(runSigned);
+  addExamples(user, `kubetrust kubeconfig create user --name ci --group deployers --validity 8h ${server}`);
+  addExamples(create, `kubetrust kubeconfig create admin ${server}`);
+}
+
+function addSigningOptions(command: Command, validity: string): Command {
+  return command
+    .addOption(validityOption("--validity <duration>", "the certificate's lifetime", validity))
+    .addOption(keyTypeOption("that of the CA"))
+    .option("--signer <source>", "the CA that signs clients (default: the node's cluster CA)")
+    .option("--signer-key <source>", "its key (default: from the same source)");
+}
+
+function addCommonOptions(command: Command): Command {
+  command
+    .option("--server <url>", "the API server (default: as in the node's admin.conf)")
+    .option("--tls-server-name <name>", "the name to ask for and verify, if that is not the server's host")
+    .option("--cluster-name <name>", "the name of the cluster entry", "kubernetes");
+  return addNodeOptions(addClusterOptions(addTrustOptions(command), false));
+}
+
+async function readPair(source: string, keySource: string | undefined, access: ClusterOptions): Promise<Pair> {
+  const certificates = await readSource(source, ["tls.crt", "ca.crt"], access);
+  // A file is read once, as it may be a pipe. Of a Secret, the key is another entry.
+  const isObject = /^(secret|configmap):/i.test(source);
+  const keyFrom = keySource ?? (isObject ? source.split(":", 2).join(":") : undefined);
+  const key = keyFrom === undefined ? certificates : await readSource(keyFrom, ["tls.key", "ca.key"], access);
+  return {
+    source: certificates.source,
+    certificates: parseAllCertificates(certificates.bytes, certificates.source),
+    key: parsePrivateKey(key.bytes, key.source),
+  };
+}
+
+async function print(flags: Flags, credential: CreateRequest["credential"]): Promise<void> {
+  const given = await readTrustSources(flags, flags);
+  const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir });
+  const now = new Date();
+  const { text, installed, warnings } = await createKubeconfig(node, { ...flags, given, credential, now });
+  reportEnds(installed, now, { warnings });
+  process.stdout.write(text);
+}
+
+async function runSigned(flags: SigningFlags): Promise<void> {
+  const { name, validity, keyType, signerKey } = flags;
+  const groups = (flags.group ?? []).flatMap((list) => list.split(",")).map((group) => group.trim());
+  if ([name, ...groups].some((word) => word?.trim() === "")) throw new InputError("--name and --group can't be empty");
+  const source = flags.signer ?? (signerKey && flags.clusterCa);
+  if (signerKey && !source) throw new InputError("--signer-key needs --signer or --cluster-ca");
+  const signer = source ? await readPair(source, signerKey, flags) : undefined;
+  const user = name === undefined ? undefined : { commonName: name, organizations: groups };
+  await print(flags, { user, validity, keyType, signer });
+}
+
+async function runBootstrap(flags: BootstrapFlags): Promise<void> {
+  const { tokenFile, clientCert, clientKey } = flags;
+  if (clientKey !== undefined && clientCert === undefined) warn("--client-key does nothing without --client-cert");
+  // The name is not quoted: it may be the token itself.
+  const stored = tokenFile === undefined ? undefined : readBytes(tokenFile, MAX_BYTES, "the file of --token-file");
+  const token = (stored ? decodeText(stored) : flags.token)?.trim();
+  if (clientCert !== undefined) await print(flags, { pair: await readPair(clientCert, clientKey, flags) });
+  else if (token === undefined)
+    throw new InputError("a bootstrap kubeconfig needs --token, --token-file or --client-cert");
+  else if (/^[!-~]+$/.test(token)) await print(flags, { token });
+  else throw new InputError("the token is empty, or holds a space or a character that no token has");
+  warn(
+    "never use this as a kubeadm join discovery file: kubeadm would make each of its CAs a client CA of the kubelet",
+    "give it to the kubelet alone, as its --bootstrap-kubeconfig",
+  );
+}

@@ -1,0 +1,100 @@
+import { type Command, Option } from "commander";
+import { DAY, formatDuration, HOUR, SECOND } from "../../core/base/duration.ts";
+import { InputError } from "../../core/base/errors.ts";
+import { trustBundles } from "../../features/bundles/controller/reconciler.ts";
+import { caRotations } from "../../features/rotation/controller/reconciler.ts";
+import { webhookCertificates } from "../../features/webhook/controller/certificate.ts";
+import { serviceCa } from "../../features/webhook/controller/service-ca.ts";
+import { createLog, LOG_LEVELS, type LogLevel } from "../../system/runtime/log.ts";
+import { type ListenAddress, OUTAGE_LIMIT, parseListenAddress } from "../../system/runtime/server.ts";
+import { runController } from "../controller/run.ts";
+import { addClusterOptions, type ClusterOptions, openCluster } from "./options/cluster.ts";
+import { addExamples, durationOption, parsedOption } from "./options/common.ts";
+
+interface Options extends ClusterOptions {
+  readonly watchNamespace?: string;
+  readonly serviceCa?: boolean;
+  readonly caRotation?: boolean;
+  readonly listen: ListenAddress;
+  readonly outageLimit: number;
+  readonly leaseName: string;
+  readonly leaseDuration: number;
+  readonly resync: number;
+  readonly workers: number;
+  readonly logLevel: LogLevel;
+}
+
+export function define(command: Command): void {
+  command.description(
+    "Reconciles WebhookCertificate and TrustBundle resources until it is stopped. The Helm chart installs it.",
+  );
+  addClusterOptions(command, "the namespace of the Lease (default: the context's, or the pod's own)")
+    .addOption(parsedOption("--watch-namespace <name>", "serve only this namespace (default: all)", parseNamespace))
+    .option("--ca-rotation", "also drive CARotation resources")
+    .option("--service-ca", "also honour the two annotations of OpenShift's service-ca")
+    .addOption(
+      parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
+        parseListenAddress(":8080"),
+        ":8080",
+      ),
+    )
+    .addOption(
+      durationOption(
+        "--outage-limit <duration>",
+        "how long the API server may be out of reach before /healthz fails",
+        formatDuration(OUTAGE_LIMIT),
+      ),
+    )
+    .option("--lease-name <name>", "the Lease through which replicas choose their leader", "kubetrust-controller")
+    .addOption(durationOption("--lease-duration <duration>", "how long replicas wait for a leader that is gone", "15s"))
+    .addOption(durationOption("--resync <duration>", "how often all is reconciled, whatever the watches say", "10m"))
+    .addOption(
+      parsedOption("--workers <count>", "how many resources of a kind to work on at once", parseWorkers).default(16),
+    )
+    .addOption(new Option("--log-level <level>", "the least that is logged").choices(LOG_LEVELS).default("info"))
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust controller -n kubetrust",
+    "kubetrust controller -n kubetrust --service-ca",
+    "kubetrust controller -n team-a --watch-namespace team-a --listen 127.0.0.1:8080",
+  );
+}
+
+function parseNamespace(text: string): string {
+  if (/^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$/.test(text)) return text;
+  throw new InputError(`"${text.slice(0, 64)}" is not the name of one namespace`);
+}
+
+function parseWorkers(text: string): number {
+  if (/^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= 256) return Number(text);
+  throw new InputError(`"${text.slice(0, 64)}" is not a whole number from 1 to 256`);
+}
+
+function requireWithin(flag: string, value: number, least: number, most: number): void {
+  if (value >= least && value <= most) return;
+  throw new InputError(`${flag} must be from ${formatDuration(least)} to ${formatDuration(most)}`);
+}
+
+async function run(options: Options): Promise<void> {
+  const { watchNamespace, listen, outageLimit, resync, workers } = options;
+  requireWithin("--lease-duration", options.leaseDuration, 2 * SECOND, HOUR);
+  requireWithin("--resync", resync, SECOND, DAY);
+  const { connection, namespace } = await openCluster(options);
+  const stop = new AbortController();
+  // Only once: a second signal ends the process there and then.
+  for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
+
+  const reconcilers = [
+    webhookCertificates,
+    trustBundles,
+    ...(options.serviceCa ? [serviceCa] : []),
+    ...(options.caRotation ? [caRotations] : []),
+  ];
+  const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
+  const log = createLog(options.logLevel);
+  await runController(
+    { connection, reconcilers, watchNamespace, listen, outageLimit, resync, workers, lease, log },
+    stop.signal,
+  );
+}

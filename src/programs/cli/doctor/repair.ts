@@ -1,0 +1,78 @@
+import type { Command } from "commander";
+import { describeStep, type Plan } from "../../../core/trust/plan.ts";
+import { planCertificate, planCleanPem, planClientTrust, planSigner } from "../../../features/doctor/repair/repairs.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { changeNode, type Outcome } from "../../../system/node/apply.ts";
+import { changeFiles } from "../bundles/change-files.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
+import { addTrustOptions } from "../options/trust.ts";
+import { endFields, installedBy, reportEnds } from "../output/ends.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
+import type { CaStartFlags } from "./repair-ca-start.ts";
+
+interface Flags extends NodeOptions, ChangeFlags, TrustSources {
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  const add = (usage: string, description: string, example: string): Command =>
+    addExamples(
+      addNodeOptions(addChangeOptions(command.command(usage).description(description))).addOption(outputOption()),
+      `kubetrust repair ${example}`,
+    );
+  add(
+    "certificate <name>",
+    "Issue a certificate from the right CA, with the usages that it needs",
+    "certificate etcd-peer",
+  ).action((name: string, flags: Flags) => repair(flags, (node) => planCertificate(node, name, new Date())));
+  add("ca-start [names...]", "Give a CA that was made under a clock that was ahead an earlier start", "ca-start ca")
+    .option("--new-cert <file>", "the CA as another node has reissued it")
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .action(async (names: string[], flags: CaStartFlags) =>
+      (await import("./repair-ca-start.ts")).repairCaStart(names, flags),
+    );
+  add("cross-signed", "Send the cross-signed CA, on a node that joined after a rotation", "cross-signed").action(
+    async (flags: Flags) => repair(flags, (await import("../rotation/cross-signed.ts")).planCrossSigned),
+  );
+  add("signer", "Give the controller-manager's signing flags a file with one certificate", "signer").action(
+    (flags: Flags) => repair(flags, planSigner),
+  );
+  addTrustOptions(
+    add("client-trust <file>", "Take outside CAs out of a client-CA file", "client-trust /etc/kubernetes/pki/ca.crt"),
+  ).action(async (file: string, flags: Flags) => {
+    const given = await readTrustSources(flags);
+    await repair(flags, (node) => planClientTrust(node, file, given));
+  });
+  add(
+    "pem <file>",
+    "Lay out a PEM file so that Kubernetes reads all of it",
+    "pem /etc/kubernetes/pki/etcd/ca.crt",
+  ).action(async (file: string, flags: Flags) =>
+    report(flags, await changeFiles("repair", flags, (node) => planCleanPem(node, file))),
+  );
+  addExamples(command, "kubetrust repair signer --dry-run");
+}
+
+async function repair(flags: Flags, planner: (node: NodeGraph) => Plan | Promise<Plan>): Promise<void> {
+  report(flags, await changeNode(new NodeFiles(flags.root), flags, planner, changeOptionsOf("repair", flags)));
+}
+
+function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: Plan; outcome: Outcome }): void {
+  const [now, installed] = [new Date(), installedBy(node, plan)];
+  const [write] = plan.steps;
+  if (!flags.dryRun) note(write ? describeStep(write) : "there is nothing to repair");
+  printChange(flags, plan, outcome, endFields(installed, now));
+  reportEnds(installed, now);
+  const changed = plan.steps
+    .flatMap((step) => (step.action === "restart" ? Object.entries(step.flags ?? {}) : []))
+    .map(([name, value]) => `${name}=${value}`);
+  if (changed.length === 0) return;
+  // The ConfigMap is for every node, and one that lacks the new file would lose its controller-manager.
+  warn(
+    "kubeadm upgrade drops a flag that its configuration does not hold",
+    `run this on every control-plane node, then add ${changed.join(", ")} to controllerManager.extraArgs in kube-system/kubeadm-config`,
+  );
+}

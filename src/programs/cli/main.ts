@@ -1,0 +1,37 @@
+import { basename } from "node:path";
+import { CommanderError } from "commander";
+import { codeOf, InputError } from "../../core/base/errors.ts";
+import { printError } from "./output/terminal.ts";
+import { buildProgram } from "./program.ts";
+
+async function main(): Promise<void> {
+  const [first, second] = process.argv.slice(2);
+  const calledAs = basename(process.argv[1] ?? "");
+  const asPlugin = calledAs === "kubectl-trust";
+  // kubectl asks a program of this name to complete its plugin, and reads a last line of Cobra's: 4 is "no files".
+  const forKubectl = calledAs === "kubectl_complete-trust";
+  if (forKubectl || first === "__complete") {
+    const words = await (await import("./complete.ts")).completions(process.argv.slice(forKubectl ? 2 : 3));
+    for (const line of forKubectl ? [...words, words.length > 0 ? ":4" : ":0"] : words) console.log(line);
+    return;
+  }
+  const wanted = first === "help" ? second : first;
+  const program = await buildProgram((name) => name === wanted, asPlugin ? "kubectl trust" : "kubetrust");
+  await program.parseAsync();
+}
+
+// A reader that has gone away, as in `kubetrust renew | head -1`, must not stop a change half-way.
+for (const stream of [process.stdout, process.stderr]) {
+  stream.on("error", (error: Error) => {
+    if (codeOf(error) !== "EPIPE") process.exitCode = 1;
+  });
+}
+
+main().catch((error: unknown) => {
+  if (error instanceof CommanderError) {
+    process.exitCode = error.exitCode === 0 ? 0 : 2;
+    return;
+  }
+  printError(error);
+  process.exitCode = error instanceof InputError ? 2 : 1;
+});

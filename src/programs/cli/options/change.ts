@@ -1,0 +1,97 @@
+// What the commands that change a node have in common.
+import type { Command } from "commander";
+import { formatDuration } from "../../../core/base/duration.ts";
+import { count, printable } from "../../../core/base/text.ts";
+import { describeStep, type Plan } from "../../../core/trust/plan.ts";
+import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
+import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
+import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
+import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { durationOption } from "./common.ts";
+
+export interface ChangeFlags {
+  readonly dryRun?: boolean;
+  readonly restart?: boolean;
+  readonly restartCommand?: string;
+  readonly restartTimeout?: number;
+  readonly drain?: boolean;
+}
+
+export function addRestartOptions(command: Command): Command {
+  return command
+    .option(
+      "--restart-command <command>",
+      "a shell command that restarts {component}, for other set-ups than kubeadm's",
+    )
+    .addOption(
+      durationOption(
+        "--restart-timeout <duration>",
+        "how long to wait for a restarted component",
+        formatDuration(RESTART_TIMEOUT),
+      ),
+    )
+    .option("--no-drain", "do not close the API server's port before it or etcd restarts");
+}
+
+export function addChangeOptions(command: Command): Command {
+  return addRestartOptions(
+    command
+      .option("--dry-run", "print the plan and change nothing")
+      .option("--no-restart", "restart nothing, and list the restarts that are owed"),
+  );
+}
+
+export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOptions {
+  const { dryRun, restart, restartCommand, restartTimeout, drain } = flags;
+  return { command, dryRun, restart, restartCommand, restartTimeout, drain, progress: note };
+}
+
+/** The fields that every changing command has in its JSON. */
+function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
+  return { dryRun, plan: plan.steps.map(describeStep), ...outcome };
+}
+
+/** The plan as a numbered list, for `--dry-run`. */
+export function formatPlan(plan: Plan): string[] {
+  if (plan.steps.length === 0) return ["Dry run: there is nothing to do."];
+  return [
+    "Dry run: nothing was changed. The plan:",
+    ...plan.steps.map((step, index) => `${index + 1}. ${describeStep(step)}`),
+  ];
+}
+
+/** Tells on standard error what was written, restarted, seen, and left owed. */
+export function reportOutcome({ changed, backup, restarted, served, owed }: Outcome): void {
+  if (backup) note(`wrote ${count(changed.length, "file")}; the old content is in backup ${backup}`);
+  for (const { component, confirmed } of restarted) {
+    note(
+      confirmed
+        ? `${component} has restarted, and its credential is accepted`
+        : `${component} was not running healthily here before, so its restart was not waited for`,
+    );
+  }
+  for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);
+  for (const [index, { component, reason, obstacle }] of owed.entries()) {
+    const advice =
+      obstacle === KUBELET_STOPPED
+        ? "systemctl start kubelet && kubetrust restart"
+        : "run kubetrust restart, with --restart-command where needed";
+    const fix = index === owed.length - 1 ? advice : undefined;
+    warn(`${component} is owed a restart (${obstacle}): ${reason}`, fix);
+  }
+}
+
+/** Prints a command's own `result` or `table`, with the plan of a dry run or the outcome of a real one. */
+export function printChange(
+  flags: ChangeFlags & { readonly output: OutputFormat },
+  plan: Plan,
+  outcome: Outcome,
+  result: object = {},
+  table = "",
+): void {
+  const lines = flags.dryRun ? formatPlan(plan).map((line) => `${printable(line)}\n`) : [];
+  printResult(flags.output, { ...result, ...changeResult(plan, outcome, flags) }, () =>
+    [table, lines.join("")].filter(Boolean).join("\n"),
+  );
+  reportOutcome(outcome);
+}

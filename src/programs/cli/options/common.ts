@@ -1,0 +1,79 @@
+import { type Command, Option } from "commander";
+import { parseDuration, parseValidity } from "../../../core/base/duration.ts";
+import { InputError } from "../../../core/base/errors.ts";
+import { KEY_TYPES, parseKeyType } from "../../../core/x509/key.ts";
+import { parseSan, type San } from "../../../core/x509/names.ts";
+
+/** `-o`, whose default is the first of its formats. */
+export function outputOption(formats: readonly string[] = ["table", "json", "yaml"]): Option {
+  return new Option("-o, --output <format>", "output format").choices(formats).default(formats[0]);
+}
+
+/** An option whose value is read by `parse`, with the flag named in any error. */
+export function parsedOption<T>(
+  flags: string,
+  description: string,
+  parse: (text: string, previous: T | undefined) => T,
+): Option {
+  const option = new Option(flags, description);
+  return option.argParser<T | undefined>((text, previous) => {
+    try {
+      return parse(text, previous);
+    } catch (error) {
+      throw error instanceof InputError ? new InputError(`${option.long}: ${error.message}`, error) : error;
+    }
+  });
+}
+
+/** An option whose value becomes milliseconds. */
+export function durationOption(flags: string, description: string, fallback?: string): Option {
+  const option = parsedOption(flags, description, parseDuration);
+  return fallback === undefined ? option : option.default(parseDuration(fallback), fallback);
+}
+
+/** An option that may be repeated. Its value is a list, or undefined if it was not given. */
+export function listOption(flags: string, description: string): Option {
+  return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [...previous, text]);
+}
+
+/** An option for a certificate's lifetime. */
+export function validityOption(flags: string, description: string, fallback?: string): Option {
+  const option = parsedOption(flags, description, parseValidity);
+  return fallback === undefined ? option : option.default(parseValidity(fallback), fallback);
+}
+
+/** An option for names, which may be repeated or hold a comma-separated list. */
+export function sanOption(flags: string, description: string): Option {
+  return parsedOption<San[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
+    ...previous,
+    ...text.split(",").map(parseSan),
+  ]);
+}
+
+export function keyTypeOption(description: string): Option {
+  return parsedOption("--key-type <type>", `${KEY_TYPES.join(", ")} (default: ${description})`, parseKeyType);
+}
+
+export interface NodeOptions {
+  readonly root: string;
+  readonly certDir?: string;
+}
+
+/** The options that say where a node's files are. */
+export function addNodeOptions(command: Command): Command {
+  return command
+    .option("--root <dir>", "the folder that stands for the node's /, also for paths inside its files", "/")
+    .option("--cert-dir <dir>", "the node's certificate folder (default: from the manifests, or /etc/kubernetes/pki)");
+}
+
+const examples = new WeakMap<Command, readonly string[]>();
+
+/** Command lines for `--help` and the command reference. Every command has at least one. */
+export function addExamples(command: Command, ...lines: readonly string[]): Command {
+  examples.set(command, lines);
+  return command.addHelpText("after", `\nExamples:\n${lines.map((line) => `  ${line}`).join("\n")}`);
+}
+
+export function examplesOf(command: Command): readonly string[] {
+  return examples.get(command) ?? [];
+}

@@ -1,0 +1,54 @@
+// Says when the certificates and CAs that a command has put in place end.
+import { formatTime } from "../../../core/base/duration.ts";
+import { describeEnd, type Ending, endNotice } from "../../../core/issuance/clock.ts";
+import { type Installed, installedBetween } from "../../../core/issuance/installed.ts";
+import type { TrustGraph } from "../../../core/trust/model.ts";
+import { afterSteps, type Notice, type Plan } from "../../../core/trust/plan.ts";
+import { note, warn } from "./terminal.ts";
+
+export function installedBy(graph: TrustGraph, plan: Plan): Installed[] {
+  return installedBetween(graph, afterSteps(graph, plan.steps));
+}
+
+/** Those that end at the same time, and have the same fix, share a line. */
+function grouped(installed: readonly Installed[]): Ending[] {
+  const isAlike = (a: Ending, b: Ending): boolean => a.end.getTime() === b.end.getTime() && a.fix === b.fix;
+  return installed.flatMap((each) => {
+    const group = installed.filter((other) => isAlike(each, other));
+    const names = group.map(({ name }) => name).join(", ");
+    return group[0] === each ? { ...each, name: group.length > 1 ? `each of ${names}` : names } : [];
+  });
+}
+
+export function endWarnings(installed: readonly Installed[], now: Date): Notice[] {
+  return grouped(installed).flatMap((each) => endNotice(each, now) ?? []);
+}
+
+/** The JSON field `ends`. */
+export function endResults(installed: readonly Installed[], now: Date): object[] {
+  return installed.map((each) => {
+    const { name, kind, subject, end } = each;
+    return { name, kind, subject, end: formatTime(end), soon: endNotice(each, now) !== undefined };
+  });
+}
+
+/** What else a command has to say: warnings, and any further JSON fields. */
+interface Remarks {
+  readonly warnings: readonly Notice[];
+}
+
+/** The JSON fields `ends` and `warnings`, with the command's own `remarks`. */
+export function endFields(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): object {
+  const warnings = [...endWarnings(installed, now), ...remarks.warnings.map(({ message, fix }) => ({ message, fix }))];
+  return { ...remarks, ends: endResults(installed, now), warnings };
+}
+
+/** A line on standard error for each end, which is a warning if that end is soon; then the command's own warnings. */
+export function reportEnds(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): void {
+  for (const each of grouped(installed)) {
+    const notice = endNotice(each, now);
+    if (notice) warn(notice.message, notice.fix);
+    else note(`${each.name} ends at ${describeEnd(each.end, now)}`);
+  }
+  for (const { message, fix } of remarks.warnings) warn(message, fix);
+}

@@ -1,0 +1,61 @@
+import { styleText } from "node:util";
+import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { printable } from "../../../core/base/text.ts";
+import { formatYaml } from "../../../core/base/yaml.ts";
+
+export type Colour = "red" | "yellow" | "green" | "bold" | "dim";
+export type Cell = string | { readonly text: string; readonly colour: Colour | undefined };
+
+/** Text that is safe to print, in colour on a terminal unless NO_COLOR is set. */
+export function paint(colour: Colour | undefined, text: string, stream: NodeJS.WriteStream = process.stdout): string {
+  const coloured = colour !== undefined && stream.isTTY && !process.env.NO_COLOR && process.env.TERM !== "dumb";
+  return coloured ? styleText(colour, printable(text), { validateStream: false }) : printable(text);
+}
+
+/** Progress, on standard error. */
+export function note(message: string): void {
+  process.stderr.write(`${printable(message)}\n`);
+}
+
+export function warn(message: string, fix?: string): void {
+  printLabelled("warning", "yellow", message, fix);
+}
+
+export function printError(error: unknown): void {
+  printLabelled("error", "red", messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
+}
+
+/** An error that does not end the run. */
+export function printNotice({ message, fix }: { readonly message: string; readonly fix?: string | undefined }): void {
+  printLabelled("error", "red", message, fix);
+}
+
+function printLabelled(label: string, colour: Colour, message: string, fix: string | undefined): void {
+  const next = fix === undefined ? "" : `  fix: ${printable(fix)}\n`;
+  process.stderr.write(`${paint(colour, `${label}:`, process.stderr)} ${printable(message)}\n${next}`);
+}
+
+/** Columns as kubectl prints them. */
+export function formatTable(header: readonly string[], rows: readonly (readonly Cell[])[]): string {
+  const lines = [header.map((text): Cell => ({ text, colour: "bold" })), ...rows].map((row) =>
+    row.map((cell) =>
+      typeof cell === "string" ? { text: printable(cell), colour: undefined } : { ...cell, text: printable(cell.text) },
+    ),
+  );
+  const widths = header.map((_, column) =>
+    lines.reduce((width, row) => Math.max(width, row[column]?.text.length ?? 0), 0),
+  );
+  const format = (row: (typeof lines)[number]): string =>
+    row
+      .map(({ text, colour }, column) => paint(colour, text) + " ".repeat((widths[column] ?? 0) - text.length + 3))
+      .join("");
+  return lines.map((row) => `${format(row).trimEnd()}\n`).join("");
+}
+
+export type OutputFormat = "table" | "json" | "yaml";
+
+/** Prints `data` as JSON or YAML, or else the text that `human` makes. */
+export function printResult(format: OutputFormat, data: unknown, human: () => string): void {
+  if (format === "table") process.stdout.write(human());
+  else process.stdout.write(format === "json" ? `${JSON.stringify(data, null, 2)}\n` : formatYaml(data));
+}

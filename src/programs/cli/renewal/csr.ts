@@ -1,0 +1,78 @@
+import { mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { type Command, Option } from "commander";
+import { KubetrustError } from "../../../core/base/errors.ts";
+import type { KeyType } from "../../../core/x509/key.ts";
+import type { San } from "../../../core/x509/names.ts";
+import { fileNameOf, makeRequests, type SigningRequest } from "../../../features/renewal/requests.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { causeOf } from "../../../system/host/read-file.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import { withNode } from "../../../system/node/apply.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  type NodeOptions,
+  outputOption,
+  sanOption,
+} from "../options/common.ts";
+import { formatTable, note, type OutputFormat, printResult } from "../output/terminal.ts";
+
+interface Options extends NodeOptions {
+  readonly outDir?: string;
+  readonly keepKey?: boolean;
+  readonly keyType?: KeyType;
+  readonly addSan?: San[];
+  readonly removeSan?: San[];
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[names...]", "certificates as status names them (default: those of external CAs, or else all)")
+    .option("--out-dir <dir>", "write NAME.csr files there, instead of standard output")
+    .addOption(new Option("--keep-key", "ask for certificates for the present keys").conflicts("keyType"))
+    .addOption(keyTypeOption("that of the old key"))
+    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
+    .addOption(sanOption("--remove-san <name>", "a name or address to remove"));
+  addNodeOptions(command).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust csr --out-dir requests", "kubetrust csr apiserver > apiserver.csr");
+}
+
+async function run(names: readonly string[], options: Options): Promise<void> {
+  const files = new NodeFiles(options.root);
+  const { outDir, addSan: addSans, removeSan: removeSans } = options;
+  discoverNode(files, options);
+  const requests = await withNode(files, { command: "csr", progress: note }, () =>
+    makeRequests(discoverNode(files, options), names, { ...options, addSans, removeSans }),
+  );
+  if (requests.length === 0)
+    throw new KubetrustError("there is no certificate to ask for", { fix: "see kubetrust status" });
+  const saved = requests.map((request) => ({
+    ...request,
+    path: outDir === undefined ? undefined : save(outDir, request),
+  }));
+  printResult(options.output, { requests: saved }, () =>
+    outDir === undefined
+      ? requests
+          .map(({ name, request }) => (requests.length > 1 ? `# ${fileNameOf(name)}\n${request}` : request))
+          .join("")
+      : formatTable(
+          ["CERTIFICATE", "REQUEST", "TO BE SIGNED BY"],
+          saved.map(({ name, path = "", issuer }) => [name, path, issuer]),
+        ),
+  );
+  note("the keys stay on this node; install the signed certificates with: kubetrust import FILE...");
+}
+
+function save(folder: string, { name, request }: SigningRequest): string {
+  const path = join(folder, `${fileNameOf(name)}.csr`);
+  try {
+    mkdirSync(folder, { recursive: true });
+    writeFileSync(path, request);
+    return path;
+  } catch (cause) {
+    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
+  }
+}

@@ -1,0 +1,91 @@
+import type { Command } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { type Ending, endNotice } from "../../../core/issuance/clock.ts";
+import { selectNames } from "../../../core/issuance/selection.ts";
+import { afterSteps } from "../../../core/trust/plan.ts";
+import { parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { parsePrivateKey } from "../../../core/x509/key.ts";
+import type { San } from "../../../core/x509/names.ts";
+import { type Delivery, planImport } from "../../../features/renewal/plan/import.ts";
+import { closeRequests, requestedKeys } from "../../../features/renewal/requests.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { readBytes } from "../../../system/host/read-file.ts";
+import { discoverNode, rediscover } from "../../../system/layouts/discover.ts";
+import { applyPlan, withNode } from "../../../system/node/apply.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  listOption,
+  type NodeOptions,
+  outputOption,
+  sanOption,
+} from "../options/common.ts";
+import { endFields, installedBy, reportEnds } from "../output/ends.ts";
+import { note, type OutputFormat } from "../output/terminal.ts";
+import { recordSans, sansBetween } from "./kubeadm-sans.ts";
+import { formatRenewals, renewalResults } from "./renewals.ts";
+
+interface Options extends NodeOptions, ChangeFlags {
+  readonly name?: string;
+  readonly key?: string;
+  readonly removeSan?: San[];
+  readonly alsoUpdate?: string[];
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("<files...>", "signed certificates in PEM, each with its chain; - for standard input")
+    .option("--name <name>", "the certificate that it replaces (default: the one whose request or key it matches)")
+    .option("--key <file>", "its private key, if kubetrust csr did not make that")
+    .addOption(sanOption("--remove-san <name>", "a name or address that the new certificate may lack"))
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
+  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust import signed/*.crt", "kubetrust import api.crt --name apiserver --key api.key");
+}
+
+function readDelivery(source: string, keyFile: string | undefined): Delivery {
+  const bytes = readBytes(source);
+  const certificates = parseAllCertificates(bytes, source);
+  if (keyFile !== undefined) return { source, certificates, key: parsePrivateKey(readBytes(keyFile), keyFile) };
+  return { source, certificates, key: bytes.includes("PRIVATE KEY-----") ? parsePrivateKey(bytes, source) : undefined };
+}
+
+async function run(sources: readonly string[], options: Options): Promise<void> {
+  if (sources.length > 1 && (options.name ?? options.key) !== undefined) {
+    throw new InputError("--name and --key go with one file at a time");
+  }
+  const files = new NodeFiles(options.root);
+  discoverNode(files, options);
+  const read = sources.map((source) => readDelivery(source, options.key));
+  const changeOptions = changeOptionsOf("import", options);
+  await withNode(files, changeOptions, async () => {
+    const [node, now] = [discoverNode(files, options), new Date()];
+    const [name] = selectNames(node, options.name === undefined ? [] : [options.name]) ?? [];
+    const deliveries = read.map((delivery) => ({ ...delivery, name }));
+    const plan = planImport(node, {
+      deliveries,
+      requested: requestedKeys(node),
+      removeSans: options.removeSan ?? [],
+      now,
+    });
+    const outcome = await applyPlan(node, plan, changeOptions);
+    if (!options.dryRun) closeRequests(rediscover(node));
+    if (plan.renewed.length === 0) note("already installed");
+    // A name that an outside CA has added stays out of kubeadm-config: kubeadm would demand it of every joining node.
+    const lost = sansBetween(node, afterSteps(node, plan.steps)).map((change) => ({ ...change, added: [] }));
+    const sans = await recordSans(node, lost, options.dryRun);
+    const installed = installedBy(node, plan);
+    const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
+    printChange(options, plan, outcome, result, formatRenewals(plan.renewed, now));
+    // The table has a certificate's own end, and its chain may end before that.
+    const isInTable = ({ name, end }: Ending): boolean =>
+      plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);
+    reportEnds(
+      installed.filter((each) => !isInTable(each) || endNotice(each, now)),
+      now,
+      sans,
+    );
+  });
+}

@@ -1,0 +1,129 @@
+import { existsSync, mkdirSync } from "node:fs";
+import { hostname } from "node:os";
+import { dirname } from "node:path";
+import type { Command } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { installedBetween } from "../../../core/issuance/installed.ts";
+import { parseServer } from "../../../core/kubeconfig/read.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import type { KeyType } from "../../../core/x509/key.ts";
+import { canonicalIp, parseSan, type San } from "../../../core/x509/names.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { readNode } from "../../../system/layouts/discover.ts";
+import { planInit } from "../../../system/layouts/kubeadm/init.ts";
+import { type Version, versionOf } from "../../../system/layouts/static-pod.ts";
+import { applyPlan, withNode } from "../../../system/node/apply.ts";
+import { afterStep } from "../../../system/transaction/preview.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  type NodeOptions,
+  outputOption,
+  parsedOption,
+  sanOption,
+  validityOption,
+} from "../options/common.ts";
+import { endFields, reportEnds } from "../output/ends.ts";
+import { formatTable, type OutputFormat } from "../output/terminal.ts";
+
+interface Options extends NodeOptions, ChangeFlags {
+  readonly nodeName?: string;
+  readonly advertiseAddress: string;
+  readonly bindPort: number;
+  readonly controlPlaneEndpoint?: string;
+  readonly san?: San[];
+  readonly serviceCidr: string;
+  readonly dnsDomain: string;
+  readonly clusterName: string;
+  readonly kubernetesVersion?: Version;
+  readonly externalEtcd?: boolean;
+  readonly keyType?: KeyType;
+  readonly validity: number;
+  readonly caValidity: number;
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .option("--node-name <name>", "the node's name (default: the hostname)")
+    .addOption(parsedOption("--advertise-address <ip>", "the API server's address", parseAddress).makeOptionMandatory())
+    .addOption(parsedOption("--bind-port <port>", "the API server's port", parsePort).default(6443))
+    .option("--control-plane-endpoint <host[:port]>", "the address that all control-plane nodes share")
+    .addOption(sanOption("--san <name>", "a further name or address of the API server"))
+    .option("--service-cidr <cidr>", "the Services' addresses", "10.96.0.0/12")
+    .option("--dns-domain <domain>", "the Services' domain", "cluster.local")
+    .option("--cluster-name <name>", "the cluster's name in kubeconfigs", "kubernetes")
+    .addOption(
+      parsedOption("--kubernetes-version <version>", "give the subjects of this version's kubeadm", parseVersion),
+    )
+    .option("--external-etcd", "write nothing for etcd")
+    .addOption(keyTypeOption("that of the cluster CA, or RSA-2048"))
+    .addOption(validityOption("--validity <duration>", "the lifetime of new certificates", "1y"))
+    .addOption(validityOption("--ca-validity <duration>", "the lifetime of new CAs", "10y"));
+  addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
+  addExamples(command, "kubetrust init --node-name cp1 --advertise-address 192.0.2.10 --san api.example.com");
+}
+
+function parseAddress(text: string): string {
+  const address = canonicalIp(text.trim());
+  if (!address || address === "0.0.0.0" || address === "::")
+    throw new InputError(`"${text}" is not the IP address of a node`);
+  return address;
+}
+
+function parsePort(text: string): number {
+  const port = Number(text);
+  if (!/^\d+$/.test(text.trim()) || port < 1 || port > 65535) throw new InputError(`"${text}" is not a port`);
+  return port;
+}
+
+function parseVersion(text: string): Version {
+  const [, major, minor, patch] = /^v?(\d+)\.(\d+)(?:\.(\d+))?(?:[.+-].*)?$/.exec(text.trim()) ?? [];
+  if (!major || !minor) throw new InputError(`"${text}" is not a version`, { fix: "write it like 1.34 or v1.34.3" });
+  return versionOf(major, minor, patch);
+}
+
+async function run(options: Options): Promise<void> {
+  // A new tree may go in a new folder, though not below a mistyped one.
+  const { root, dryRun } = options;
+  if (root !== "" && !dryRun && !existsSync(root) && existsSync(dirname(root))) mkdirSync(root);
+  const files = new NodeFiles(root);
+  const {
+    advertiseAddress: host,
+    bindPort: port,
+    controlPlaneEndpoint: endpoint,
+    keyType,
+    externalEtcd = false,
+  } = options;
+  const nodeName = parseSan(options.nodeName ?? hostname()).value;
+  const shared =
+    endpoint === undefined
+      ? undefined
+      : parseServer(/:\d+\/?$/.test(endpoint) ? endpoint : `${endpoint.replace(/\/$/, "")}:${port}`);
+  const changeOptions = changeOptionsOf("init", options);
+  await withNode(files, changeOptions, async () => {
+    const node = readNode(files, { certDir: options.certDir, mayBeEmpty: true });
+    const version = options.kubernetesVersion ?? node.pods.get("kube-apiserver")?.version;
+    const identity = { nodeName, local: { host, port }, shared, sans: options.san ?? [], version };
+    const now = new Date();
+    const plan = await planInit(node, { ...options, ...identity, keyType, externalEtcd, now });
+    const installed = installedBetween(node, plan.steps.reduce(afterStep, node));
+    const outcome = await applyPlan(node, plan, changeOptions);
+    const rows = plan.items.map(({ name, action, reason }) => [name, reason ? `${action}: ${reason}` : action]);
+    const remarks = { warnings: installed.some(({ name }) => name === "apiserver") ? sanWarnings(options.san) : [] };
+    const result = { items: plan.items, ...endFields(installed, now, remarks) };
+    printChange(options, plan, outcome, result, formatTable(["NAME", "RESULT"], rows));
+    reportEnds(installed, now, remarks);
+  });
+}
+
+function sanWarnings(sans: readonly San[] = []): Notice[] {
+  const names = sans.map(({ value }) => value).join(", ");
+  const notice = {
+    message: `kubeadm leaves ${names} out when it makes apiserver anew, unless its configuration has the same names`,
+    fix: "list them under apiServer.certSANs, or give them to kubeadm init with --apiserver-cert-extra-sans",
+  };
+  return sans.length > 0 ? [notice] : [];
+}

@@ -1,0 +1,83 @@
+// The flags of `renew` that are about kubelets.
+import type { Command, Option } from "commander";
+import { formatDuration } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { decodeText } from "../../../core/base/text.ts";
+import { planWithKubelet } from "../../../features/renewal/kubelet.ts";
+import { recordKubeletValidity, withKubeletValidity } from "../../../features/renewal/kubelet-validity.ts";
+import type { RenewalPlan, RenewalRequest } from "../../../features/renewal/plan/renewal.ts";
+import { readBytes } from "../../../system/host/read-file.ts";
+import { CSR_TIMEOUT } from "../../../system/kube/kubelet-csr.ts";
+import { type NodeGraph, rediscover } from "../../../system/layouts/discover.ts";
+import { parseKubeletValidity, signingDurationOf, signingFlagName } from "../../../system/node/signing-duration.ts";
+import { durationOption, parsedOption } from "../options/common.ts";
+import { note, warn } from "../output/terminal.ts";
+
+export interface KubeletFlags {
+  readonly kubeletValidity?: number;
+  readonly token?: string;
+  readonly csrTimeout?: number;
+  readonly dryRun?: boolean;
+}
+
+export function kubeletValidityOption(): Option {
+  const help = "the lifetime of kubelets' certificates in the whole cluster, from 10m up";
+  return parsedOption("--kubelet-validity <duration>", help, parseKubeletValidity);
+}
+
+export function addKubeletOptions(command: Command): Command {
+  const token = "a bootstrap token, for a worker whose kubelet certificate has expired; - reads standard input";
+  const timeout = "how long a worker waits for its request to be approved and signed";
+  return command
+    .addOption(kubeletValidityOption())
+    .addOption(parsedOption("--token <token>", token, parseToken))
+    .addOption(durationOption("--csr-timeout <duration>", timeout, formatDuration(CSR_TIMEOUT)));
+}
+
+function parseToken(typed: string): string {
+  const token = (typed === "-" ? decodeText(readBytes("-")) : typed).trim();
+  if (/^[a-z0-9]{6}\.[a-z0-9]{16}$/.test(token)) return token;
+  throw new InputError("that is not a bootstrap token, which is 6 and 16 letters or digits around a dot", {
+    fix: "on a control-plane node, get one with: kubeadm token create --ttl 10m",
+  });
+}
+
+/** A whole renewal. `validity` is undefined unless the user gave one. */
+export async function planForFlags(
+  node: NodeGraph,
+  request: RenewalRequest,
+  flags: KubeletFlags,
+  validity: number | undefined,
+): Promise<RenewalPlan> {
+  const plan = await planWithKubelet(node, request, { ...flags, validity, progress: note });
+  if (flags.kubeletValidity === undefined || !node.apiServer) return plan;
+  try {
+    return withKubeletValidity(node, plan, flags.kubeletValidity);
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    return { ...plan, errors: [...plan.errors, { message: error.message, fix: error.fix }] };
+  }
+}
+
+/** After the renewal, which may be what lets the API server answer. Returns the fields for the command's JSON. */
+export async function recordForFlags(before: NodeGraph, { kubeletValidity, dryRun }: KubeletFlags): Promise<object> {
+  if (kubeletValidity === undefined || !signingFlagName(before)) return {};
+  if (dryRun) {
+    note("would record the kubelets' lifetime in kubeadm-config");
+    return {};
+  }
+  const node = rediscover(before);
+  if (signingDurationOf(node) !== signingDurationOf(before)) {
+    const lifetime = formatDuration(kubeletValidity);
+    note(`new kubelet certificates live ${lifetime}; run this on every other node too, for the ones that they have`);
+  }
+  try {
+    const kubeadmConfig = await recordKubeletValidity(node, kubeletValidity);
+    if (kubeadmConfig === "changed") note("recorded the kubelets' lifetime in kubeadm-config");
+    return { kubeadmConfig };
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    warn(error.message, error.fix);
+    return { kubeadmConfig: "failed" };
+  }
+}

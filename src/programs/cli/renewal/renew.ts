@@ -1,0 +1,131 @@
+import { type Command, Option } from "commander";
+import { sanTargets, selectNames } from "../../../core/issuance/selection.ts";
+import { allOf } from "../../../core/trust/model.ts";
+import { afterSteps, type Notice } from "../../../core/trust/plan.ts";
+import type { KeyType } from "../../../core/x509/key.ts";
+import type { San } from "../../../core/x509/names.ts";
+import type { RenewalPlan } from "../../../features/renewal/plan/renewal.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { changeNode } from "../../../system/node/apply.ts";
+import { staleCopies } from "../../../system/node/user-copies.ts";
+import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  keyTypeOption,
+  listOption,
+  type NodeOptions,
+  outputOption,
+  sanOption,
+  validityOption,
+} from "../options/common.ts";
+import { endResults, endWarnings, installedBy, reportEnds } from "../output/ends.ts";
+import { note, type OutputFormat, printNotice } from "../output/terminal.ts";
+import { recordSans, sansAsAsked } from "./kubeadm-sans.ts";
+import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
+import { formatRenewals, renewalResults } from "./renewals.ts";
+
+interface Options extends NodeOptions, ChangeFlags, KubeletFlags {
+  readonly validity: number;
+  readonly ifDue?: boolean;
+  readonly keepKey?: boolean;
+  readonly keyType?: KeyType;
+  readonly addSan?: San[];
+  readonly removeSan?: San[];
+  readonly alsoUpdate?: string[];
+  readonly output: OutputFormat;
+}
+
+export function define(command: Command): void {
+  command
+    .argument("[names...]", "certificates as status names them, or kubelet (default: all)")
+    .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
+    .option("--if-due", "renew only what is past two thirds of its lifetime, or broken")
+    .addOption(new Option("--keep-key", "keep each private key").conflicts("keyType"))
+    .addOption(keyTypeOption("that of the old key"))
+    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
+    .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
+  addNodeOptions(addChangeOptions(addKubeletOptions(command)))
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust renew --validity 15m",
+    "kubetrust renew apiserver --add-san api.example.com",
+    "kubetrust renew --if-due --also-update ~/.kube/config",
+    "kubetrust renew --if-due --kubelet-validity 15m",
+    "kubetrust renew kubelet --token abcdef.0123456789abcdef",
+  );
+}
+
+async function run(names: readonly string[], options: Options, command: Command): Promise<void> {
+  const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
+  const given = command.getOptionValueSource("validity") === "default" ? undefined : validity;
+  let now = new Date();
+  const { node, plan, outcome } = await changeNode(
+    new NodeFiles(options.root),
+    options,
+    async (node) => {
+      now = new Date();
+      const request = { names, ifDue, keyType, addSans: addSan, removeSans: removeSan, now };
+      const choices = { validity: (): number => validity, keepKey: (): boolean => keepKey };
+      const plan = await planForFlags(node, { ...request, ...choices }, options, given);
+      announce(plan);
+      return plan;
+    },
+    changeOptionsOf("renew", options),
+  );
+  const { renewed, skipped, errors } = plan;
+  const repaired = plan.repaired.map(({ material, reason }) => ({
+    name: material.name,
+    path: material.location.path,
+    reason,
+  }));
+  const recorded = await recordForFlags(node, options);
+  const selected = selectNames(node, names);
+  const asked = { addSans: addSan, removeSans: removeSan };
+  const targets = sanTargets(node, selected, asked).map(({ name }) => name);
+  const sans = await recordSans(node, sansAsAsked(afterSteps(node, plan.steps), targets, asked), options.dryRun);
+  const installed = installedBy(node, plan);
+  // The table and the plan's own warnings speak of what was renewed.
+  const others = installed.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
+  const copies = staleCopies(afterSteps(node, plan.steps), now).map(({ message, fix }) => ({ message, fix }));
+  const warnings = [...plan.warnings, ...copies, ...sans.warnings, ...unusedFlags(node, selected, options)];
+  const result = {
+    renewed: renewalResults(renewed, now),
+    repaired,
+    skipped,
+    warnings: [...warnings, ...endWarnings(others, now)],
+    errors,
+    ends: endResults(installed, now),
+    kubeadmSans: sans.kubeadmSans,
+    ...recorded,
+  };
+  printChange(options, plan, outcome, result, formatRenewals(renewed, now));
+  for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
+  reportEnds(others, now, { warnings });
+  if (errors.length > 0) process.exitCode = 1;
+}
+
+/** Flags that concern only certificates which the named ones leave out. */
+function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined, options: Options): Notice[] {
+  if (!selected) return [];
+  const copies = allOf(node, "credential").filter(({ copyOf }) => copyOf === "admin.conf");
+  const isLeftOut = (...names: readonly string[]): boolean => !names.some((name) => selected.has(name));
+  return [
+    ...(options.alsoUpdate && isLeftOut("admin.conf", ...copies.map(({ name }) => name))
+      ? [{ message: "--also-update did nothing, as admin.conf is not among the names", fix: "name admin.conf too" }]
+      : []),
+    ...(options.token !== undefined && isLeftOut("kubelet-client", "kubelet.conf")
+      ? [{ message: "--token did nothing, as kubelet is not among the names", fix: "name kubelet too" }]
+      : []),
+  ];
+}
+
+/** What will not be renewed is said before the restarts, which may take minutes. */
+function announce({ errors, skipped }: RenewalPlan): void {
+  for (const error of errors) printNotice(error);
+  for (const { name, reason } of skipped) note(`skipped ${name}: ${reason}`);
+}

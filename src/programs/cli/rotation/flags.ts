@@ -1,0 +1,45 @@
+import { homedir } from "node:os";
+import { join } from "node:path";
+import type { KeyType } from "../../../core/x509/key.ts";
+import type { HoldOptions } from "../../../features/rotation/holds.ts";
+import { adminCopies } from "../../../features/rotation/node/state.ts";
+import type { Phase } from "../../../features/rotation/plan/model.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
+import { type DiscoveryOptions, discoverNode } from "../../../system/layouts/discover.ts";
+import type { ChangeFlags } from "../options/change.ts";
+import type { NodeOptions } from "../options/common.ts";
+import type { OutputFormat } from "../output/terminal.ts";
+
+export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
+  readonly yes?: boolean;
+  readonly until?: Phase;
+  readonly status?: boolean;
+  readonly resume?: boolean;
+  readonly abort?: boolean;
+  readonly extend?: boolean;
+  readonly compromised?: boolean;
+  readonly newCert?: string;
+  readonly newKey?: string;
+  readonly allowClientCa?: boolean;
+  /** Key ids, as are the next two. */
+  readonly retire?: string[];
+  readonly keepCa?: string[];
+  readonly dropCa?: string[];
+  readonly validity: number;
+  readonly keyType?: KeyType;
+  readonly alsoUpdate?: string[];
+  readonly export?: string;
+  readonly exportPublic?: string;
+  readonly from?: string;
+  readonly wait?: boolean;
+  readonly dropCrossSigned?: boolean;
+  readonly output: OutputFormat;
+}
+
+/** The node, with the user's own copy of `admin.conf`: it would stop working, and they have most likely forgotten it. */
+export function discoveryOf(files: NodeFiles, { certDir, alsoUpdate = [] }: RotateFlags): DiscoveryOptions {
+  // A file that the user names must be a copy.
+  if (alsoUpdate.length > 0) discoverNode(files, { certDir, alsoUpdate });
+  const own = adminCopies(files, certDir, [join(homedir(), ".kube/config")]);
+  return { certDir, alsoUpdate: [...new Set([...alsoUpdate, ...own].map((path) => files.nodePath(path)))] };
+}

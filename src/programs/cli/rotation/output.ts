@@ -1,0 +1,272 @@
+// What `rotate-ca` says: before it asks, when it stops, and for `--status`.
+
+import { printable } from "../../../core/base/text.ts";
+import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
+import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { allOf } from "../../../core/trust/model.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import { keyId } from "../../../core/x509/key.ts";
+import { factsOf } from "../../../features/inventory/node.ts";
+import { listed } from "../../../features/rotation/holds.ts";
+import { settleSituation } from "../../../features/rotation/node/current.ts";
+import { leakInUse } from "../../../features/rotation/node/leaked.ts";
+import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
+import { lostTrack } from "../../../features/rotation/node/recovery.ts";
+import { type StagePreview, strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
+import type { RotationState } from "../../../features/rotation/node/state.ts";
+import {
+  type Anchor,
+  type AnchorChoices,
+  anchorsOf,
+  describeAnchor,
+  isNamed,
+  keyIdsOf,
+  mergeChoices,
+  nameAnchor,
+  otherAnchors,
+  shortId,
+} from "../../../features/rotation/plan/anchors.ts";
+import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import type { RunResult } from "../../../features/rotation/run.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
+import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { reportOutcome } from "../options/change.ts";
+import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
+import type { RotateFlags } from "./flags.ts";
+
+export const PURPOSES: Readonly<Record<Stage, string>> = {
+  prepare: "create the new CA; the old CA still signs",
+  trust: "trust both everywhere",
+  switch: "sign with the new, and reissue every certificate",
+  retire: "stop trusting the old",
+  revert: "sign with the old again",
+  withdraw: "stop trusting the new",
+};
+
+/** The CAs that sign once the node has gone as far as it can from `stage`, each with its end. */
+function endsOf({ authorities }: Rotation, stage: Stage): { name: string; end: Date; fix: string }[] {
+  const side = stage === "revert" || stage === "withdraw" ? "old" : "next";
+  return authorities.map(({ name, [side]: generation }) => ({
+    name: `the ${side === "old" ? "old" : "new"} ${name}`,
+    end: authorityEnd(generation),
+    fix: `in a duration, m is minutes and d is days; after the rotation, this gives a later end: kubetrust rotate-ca ${name} --extend`,
+  }));
+}
+
+function formatEnds(rotation: Rotation, stage: Stage): string {
+  const now = new Date();
+  return endsOf(rotation, stage)
+    .map(({ name, end }) => `${printable(name).replace("the", "The")} ends at ${describeEnd(end, now)}.\n`)
+    .join("");
+}
+
+export function formatPreview({ rotation, stage }: RotationState, plan: readonly StagePreview[]): string {
+  const lines = plan.flatMap(({ phase, steps }) => [
+    `${phase}: ${PURPOSES[phase]}`,
+    ...steps.map((step) => `  ${step}`),
+  ]);
+  return lines.map((line) => `${printable(line)}\n`).join("") + formatEnds(rotation, plan[0]?.phase ?? stage);
+}
+
+/** What going back means where the old keys have leaked. */
+function leakKept(rotation: Rotation): Notice[] {
+  const names = targetsOf(rotation).join(", ");
+  if (!rotation.compromised || !names) return [];
+  return [
+    {
+      message: `the key of the old ${names} has leaked, and going back leaves it in use: whoever has it is still trusted`,
+      fix: `once every node is back, start again on a control-plane node: ${repeatCommand(rotation)}`,
+    },
+  ];
+}
+
+export function consequencesOf(
+  node: NodeGraph,
+  state: RotationState,
+  stages: readonly Stage[],
+  given: AnchorChoices,
+): Notice[] {
+  const { rotation, notCrossSigned } = state;
+  const ends = endsOf(rotation, stages[0] ?? state.stage).flatMap((each) => endNotice(each, new Date()) ?? []);
+  if (stages.includes("withdraw")) {
+    // Where the state was lost, the new keys may have signed before an abort that was interrupted.
+    const mayHaveSigned = state.stage === "switch" || state.switchedAt !== undefined || state.recovered;
+    const message = "client certificates and tokens that were issued since switch will stop working";
+    return [...leakKept(rotation), ...(mayHaveSigned ? [{ message }] : []), ...ends];
+  }
+  const has = (name: string): boolean => targetsOf(rotation).includes(name);
+  const choices = mergeChoices(state, given);
+  const unnamed = othersAfterRetire(node, rotation, choices).filter((each) => !isNamed(each.keyId, choices.keepCas));
+  const stray = strayKubeletNotice(node, rotation);
+  const messages = [
+    notCrossSigned &&
+      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
+    has("ca") &&
+      "from retire on, client certificates that were handed out earlier will stop working, in every copy of admin.conf too",
+    has("sa") && "from retire on, service-account tokens that were issued earlier will stop working",
+    rotation.compromised &&
+      has("ca") &&
+      "nothing is cross-signed: from switch on, running pods and kubeconfigs elsewhere fail until they get the new CA",
+    rotation.compromised &&
+      "the leaked key is accepted until retire, and a rotation can't undo what was done with it: Secrets that were read, accounts, bindings and workloads that were made, or copies of the key in your own backups",
+    rotation.compromised &&
+      unnamed.length > 0 &&
+      `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
+    ...otherAnchors(node, rotation)
+      .filter((anchor) => isNamed(anchor.keyId, choices.dropCas))
+      .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
+  ];
+  return [
+    ...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])),
+    ...(stray ? [stray] : []),
+    ...ends,
+  ];
+}
+
+export function describe({ rotation, stage }: RotationState): object {
+  const now = new Date();
+  return {
+    id: rotation.id,
+    targets: targetsOf(rotation),
+    compromised: rotation.compromised,
+    phase: stage,
+    authorities: rotation.authorities.map(({ name, old, next }) => ({
+      name,
+      old: factsOf(old.certificate, now),
+      new: factsOf(next.certificate, now),
+      crossSigned: next.crossSigned !== undefined,
+    })),
+  };
+}
+
+function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
+  return { keyId: id, subject: certificate?.subject ?? null, paths };
+}
+
+/** What `kubeadm join --discovery-token-ca-cert-hash` takes: that of the CA which signs now. */
+function joinPin({ authorities }: Rotation, stage: Stage): string | undefined {
+  const cluster = authorities.find(({ name }) => name === "ca");
+  return cluster && `sha256:${cluster[STANCES[stage].signer].certificate.keyId}`;
+}
+
+function summaryOf({
+  state: { rotation, stage, recovered, completedAt },
+  finished,
+  workersBehind = [],
+}: RunResult): string {
+  const names = printable(targetsOf(rotation).join(", "));
+  if (!names) return "The rotation replaces nothing that this node holds.";
+  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
+  if (stage !== "retire") return `Aborted: back on the old ${names}.`;
+  if (workersBehind.length > 0)
+    return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must follow.`;
+  // The CA that remains may be the one that has signed all along.
+  return recovered
+    ? `Retired ${keyIdsOf(rotation, "old").map(shortId).join(", ")} from ${names}.`
+    : `Rotated ${names}.`;
+}
+
+export function report(run: RunResult, flags: RotateFlags): void {
+  const { state, finished, hold, outcomes, ending, workersBehind = [] } = run;
+  const { rotation, stage } = state;
+  const pin = joinPin(rotation, stage);
+  const restarted = outcomes.flatMap((outcome) => outcome.restarted);
+  const owed = outcomes.at(-1)?.owed ?? [];
+  const { kept = [], unchecked = [] } = ending ?? {};
+  const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
+  printResult(
+    flags.output,
+    { ...result, kept: kept.map(anchorFacts), unchecked, workersBehind },
+    () => `${summaryOf(run)}\n${pin ? `Join pin: --discovery-token-ca-cert-hash ${pin}\n` : ""}`,
+  );
+  process.stderr.write(formatEnds(rotation, stage));
+  for (const anchor of kept) note(`still trusted, and not part of the rotation: ${describeAnchor(anchor)}`);
+  for (const reason of unchecked) note(`not checked: ${reason}`);
+  if (workersBehind.length > 0)
+    warn(
+      `the kubelets of ${listed(workersBehind)} may still accept the old CA`,
+      "on each, run: kubetrust rotate-ca --resume",
+    );
+  if (finished && stage === "withdraw") for (const { message, fix } of leakKept(rotation)) warn(message, fix);
+  reportOutcome({ changed: [], restarted: [], served: [], owed });
+  if (hold) {
+    printNotice(hold);
+    process.exitCode = 1;
+  } else if (!finished) note("go on with: kubetrust rotate-ca --resume");
+  const isBridged = rotation.authorities.some(({ next }) => next.crossSigned && next.key);
+  if (finished && stage === "retire" && isBridged) {
+    note(
+      "clients that know only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
+    );
+    note(
+      "kubeadm's renewal and upgrade cut those clients off, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
+    );
+  }
+}
+
+/** What the node trusts beside its own signers. */
+function besideSigners(node: NodeGraph): Anchor[] {
+  const signers = [
+    ...allOf(node, "authority").map(({ certificate }) => certificate.keyId),
+    ...allOf(node, "token-keys").flatMap(({ keys }) => keys.filter(({ type }) => type === "private").map(keyId)),
+  ];
+  return anchorsOf(node).filter((anchor) => !signers.includes(anchor.keyId));
+}
+
+/** For `--resume` on a node that is in no rotation. */
+export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
+  const kept = besideSigners(node);
+  printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
+  for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+  // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
+  for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
+    if (!anchorsOf(node).some((anchor) => isNamed(anchor.keyId, [id])))
+      warn(`no CA or key that this node trusts has the key id ${id}`);
+  }
+  reportUndropped(node, flags.dropCa);
+}
+
+/** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
+export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
+  for (const anchor of besideSigners(node).filter(({ keyId: id }) => isNamed(id, dropCas))) {
+    printNotice({
+      message: `${describeAnchor(anchor)} is still trusted: --drop-ca reaches only the trust stores that a rotation changes`,
+      fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
+    });
+    process.exitCode = 1;
+  }
+}
+
+export function showRotation(files: NodeFiles, flags: RotateFlags): void {
+  const node = discoverNode(files, { certDir: flags.certDir });
+  const situation = settleSituation(files, { certDir: flags.certDir, dryRun: true, warn });
+  const state = situation.kind === "known" ? situation.state : undefined;
+  const lost = situation.kind === "untracked" ? lostTrack(node, situation.rotation, situation.cause) : undefined;
+  const leaked = situation.kind === "known" ? situation.leaked : [];
+  const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
+  const result = {
+    rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
+    untracked: lost ? { message: lost.message, fix: lost.fix } : null,
+    leaked,
+    trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
+  };
+  const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
+    shortId(id),
+    certificate?.subject ?? "(service-account key)",
+    others.includes(id) ? "no" : "yes",
+    more.length > 0 ? `${path} and ${more.length} more` : path,
+  ]);
+  const where = state && `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage}`;
+  const summary = state
+    ? `Rotation ${state.rotation.id} of ${printable(targetsOf(state.rotation).join(", "))} is ${where}.`
+    : situation.kind === "untracked"
+      ? `A rotation is under way, but ${situation.cause}.`
+      : "No rotation is under way.";
+  printResult(
+    flags.output,
+    result,
+    () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
+  );
+  const problem = leaked.length > 0 ? leakInUse(node, leaked) : lost;
+  if (problem) warn(problem.message, problem.fix);
+}

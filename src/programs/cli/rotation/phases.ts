@@ -1,0 +1,183 @@
+// `rotate-ca` through its phases: where it starts, and what it asks.
+
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { decodeText } from "../../../core/base/text.ts";
+import { parseYaml, stringAt } from "../../../core/base/yaml.ts";
+import { parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { parsePrivateKey } from "../../../core/x509/key.ts";
+import { hasNeverRun } from "../../../features/rotation/cluster/api.ts";
+import { requireSameState, settleSituation } from "../../../features/rotation/node/current.ts";
+import { handoverContent } from "../../../features/rotation/node/format.ts";
+import { joinRotation } from "../../../features/rotation/node/join.ts";
+import { leakInUse } from "../../../features/rotation/node/leaked.ts";
+import { lostTrack, namesNew, planRetirement } from "../../../features/rotation/node/recovery.ts";
+import { previewStages } from "../../../features/rotation/node/stage-plan.ts";
+import { newRotation, parseTargets } from "../../../features/rotation/node/start.ts";
+import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
+import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
+import { costOfAbort, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import { requireUsableDates } from "../../../features/rotation/plan/succession.ts";
+import { runRotation, type Shown, stagesAhead } from "../../../features/rotation/run.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
+import { readBytes } from "../../../system/host/read-file.ts";
+import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { withNode } from "../../../system/node/apply.ts";
+import { statePath } from "../../../system/transaction/state.ts";
+import { changeOptionsOf } from "../options/change.ts";
+import { confirm } from "../output/confirm.ts";
+import { note, printResult, warn } from "../output/terminal.ts";
+import { discoveryOf, type RotateFlags } from "./flags.ts";
+import { requireIgnorable, requireOthers } from "./names.ts";
+import {
+  consequencesOf,
+  describe,
+  formatPreview,
+  PURPOSES,
+  report,
+  reportNothingToResume,
+  reportUndropped,
+} from "./output.ts";
+
+/** Where a run begins, and which way it goes. */
+interface Start {
+  readonly state: RotationState;
+  readonly isNew: boolean;
+  readonly abort: boolean;
+}
+
+export async function rotate(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
+  const read = (): NodeGraph => discoverNode(files, { certDir: flags.certDir });
+  // A mistyped root must not gain a state folder.
+  if (!files.exists(statePath(files))) read();
+  // This ends an interrupted write, so that the plan is made from whole files.
+  const start = await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
+    const chosen = await chooseStart(files, typed, flags);
+    return chosen && { ...chosen, node: rotatingNode(files, chosen.state), stored: readRotation(files) };
+  });
+  if (!start) return reportNothingToResume(read(), flags);
+  const { state, node, abort } = start;
+  const choices = { keepCas: flags.keepCa, dropCas: flags.dropCa };
+  const stages = stagesAhead(state, { ...flags, abort });
+  await requireOthers(node, state, flags);
+  await requireIgnorable(node, state, flags);
+  const now = new Date();
+  requireUsableDates(node, state.rotation, stages.at(-1) ?? state.stage, now);
+  const { dropCas } = mergeChoices(state, choices);
+  const plan = await previewStages(node, state.rotation, stages, { now, ignore: flags.ignore, dropCas });
+  const notices = consequencesOf(node, state, stages, choices);
+  if (flags.dryRun) {
+    printResult(
+      flags.output,
+      { ...describe(state), dryRun: true, plan, consequences: notices.map(({ message }) => message) },
+      () => `Dry run: nothing was changed.\n${formatPreview(state, plan)}`,
+    );
+  } else if (!flags.yes) process.stderr.write(formatPreview(state, plan));
+  for (const { message, fix } of notices) warn(message, fix);
+  if (flags.dryRun) return;
+  const verb = stages.includes("withdraw") ? "Abort the rotation of" : "Rotate";
+  if (!flags.yes) await confirm(`${verb} ${targetsOf(state.rotation).join(", ")}?`);
+
+  await storeAlsoUpdate(files, start, state, flags);
+  const offline = flags.offline || (await hasNeverRun(node));
+  const onStage = (stage: Stage): void =>
+    note(`[${stages.indexOf(stage) + 1}/${stages.length}] ${stage}: ${PURPOSES[stage]}`);
+  const progress = (message: string): void => note(`      ${message}`);
+  const shown: Shown = start;
+  const run = await runRotation(files, state, { ...flags, ...choices, abort, shown, progress, onStage, offline });
+  report(run, flags);
+  if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
+}
+
+/** Undefined if there is nothing to resume. */
+async function chooseStart(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<Start | undefined> {
+  const { certDir, dryRun, retire, from, compromised = false } = flags;
+  const situation = settleSituation(files, { certDir, dryRun, warn });
+  if (situation.kind === "known" && situation.state) return resumed(files, situation.state, typed, flags);
+  const untracked = situation.kind === "untracked" ? situation : undefined;
+  const node = discoverNode(files, discoveryOf(files, flags));
+  if (retire) return { ...planRetirement(node, untracked?.rotation, retire, compromised), isNew: true };
+  if (untracked && (from === undefined || stringAt(readHandover(from), "id") !== untracked.rotation.id))
+    throw lostTrack(node, untracked.rotation, untracked.cause);
+  const leaked = situation.kind === "known" ? situation.leaked : [];
+  if (leaked.length > 0 && from === undefined) {
+    const replaces = (name: string): boolean => parseTargets(typed).includes(name);
+    // An ordinary rotation would have the leaked key cross-sign, and would keep it in the backups.
+    if (flags.resume || flags.abort || (!compromised && leaked.some(({ name }) => replaces(name))))
+      throw leakInUse(node, leaked);
+    const left = leaked.filter(({ name }) => !replaces(name));
+    const { message, fix } = leakInUse(node, left);
+    if (left.length > 0) warn(message, fix);
+  }
+  if (flags.resume) return undefined;
+  if (flags.abort) throw new KubetrustError("no rotation is under way on this node");
+  if (from !== undefined) {
+    const state = joinRotation(node, readHandover(from), from);
+    return { state: untracked ? { ...state, recovered: true } : state, isNew: true, abort: false };
+  }
+
+  const { newCert: source, newKey, validity, keyType, allowClientCa } = flags;
+  const brought =
+    source === undefined || newKey === undefined
+      ? undefined
+      : {
+          source,
+          certificates: parseAllCertificates(readBytes(source), source),
+          key: parsePrivateKey(readBytes(newKey), newKey),
+        };
+  const now = new Date();
+  const id = now
+    .toISOString()
+    .replace(/[-:.Z]/g, "")
+    .replace("T", "-");
+  const request = { id, targets: parseTargets(typed), compromised, brought, allowClientCa, validity, keyType, now };
+  return { state: await newRotation(node, request), isNew: true, abort: false };
+}
+
+function readHandover(source: string): unknown {
+  return handoverContent(parseYaml(decodeText(readBytes(source)), source).value, source);
+}
+
+/** The command that started a rotation may be repeated to resume it. One that asks for another rotation is refused. */
+function resumed(files: NodeFiles, state: RotationState, typed: readonly string[], flags: RotateFlags): Start {
+  const { rotation, stage } = state;
+  const names = targetsOf(rotation).join(", ");
+  const abort = flags.retire ? namesNew(rotation, flags.retire) : flags.abort === true;
+  const isAborting = !abort && (stage === "revert" || stage === "withdraw");
+  // The bare command means whatever is under way. Anything more asks for new keys, which an abort does not bring.
+  const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.compromised ?? flags.keyType;
+  if (isAborting && (asksForNew || (typed.length > 0 && !flags.resume))) {
+    throw new KubetrustError(`rotation ${rotation.id} of ${names} is being aborted, so nothing can be rotated yet`, {
+      fix: "finish the abort with: kubetrust rotate-ca --resume; then run this again",
+    });
+  }
+  if (isAborting && !flags.resume) warn(`this goes on with the abort of rotation ${rotation.id}, and rotates nothing`);
+  const brought =
+    flags.newCert === undefined ? undefined : parseAllCertificates(readBytes(flags.newCert), flags.newCert);
+  const isOther =
+    (typed.length > 0 && parseTargets(typed).join(", ") !== names) ||
+    (flags.compromised && !rotation.compromised && !abort) ||
+    (brought && !rotation.authorities.some(({ next }) => brought.some((each) => each.equals(next.certificate)))) ||
+    (flags.from !== undefined && stringAt(readHandover(flags.from), "id") !== rotation.id);
+  if (isOther) {
+    throw new InputError(`another rotation is under way: ${rotation.id}, of ${names}, at ${stage}`, {
+      fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+    });
+  }
+  const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
+  return { state: { ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, isNew: false, abort };
+}
+
+/** Stores the kubeconfigs that a resumed rotation gains, once nothing has refused the run. */
+async function storeAlsoUpdate(
+  files: NodeFiles,
+  shown: Shown,
+  { alsoUpdate }: RotationState,
+  flags: RotateFlags,
+): Promise<void> {
+  if (shown.isNew || alsoUpdate.length === shown.stored?.alsoUpdate.length) return;
+  await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
+    const stored = readRotation(files);
+    requireSameState(shown.stored, stored);
+    if (stored) saveRotation(files, { ...stored, alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])] });
+  });
+}

@@ -1,0 +1,117 @@
+import { type Command, Option } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { parseKeyId } from "../../../features/rotation/plan/anchors.ts";
+import { PHASES } from "../../../features/rotation/plan/model.ts";
+import { NodeFiles } from "../../../system/host/files.ts";
+import { addRestartOptions } from "../options/change.ts";
+import {
+  addExamples,
+  addNodeOptions,
+  durationOption,
+  keyTypeOption,
+  listOption,
+  outputOption,
+  parsedOption,
+  validityOption,
+} from "../options/common.ts";
+import type { RotateFlags } from "./flags.ts";
+import { showRotation } from "./output.ts";
+import { rotate } from "./phases.ts";
+import { dropChain, exportRotation, extend } from "./single-steps.ts";
+
+const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
+
+function keyIdOption(flags: string, description: string): Option {
+  return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
+    ...previous,
+    parseKeyId(text),
+  ]);
+}
+
+export function define(command: Command): void {
+  const mode = (flags: string, description: string, ...alsoConflicts: string[]): Option => {
+    const option = new Option(flags, description);
+    return option.conflicts([
+      ...MODES.filter((name) => name !== option.attributeName()),
+      "compromised",
+      "keyType",
+      ...alsoConflicts,
+    ]);
+  };
+  const asksNothing = ["until", "newCert", "newKey"];
+  command
+    .argument("[targets...]", "ca, etcd-ca, front-proxy-ca, sa or all (default: ca, or the rotation that is under way)")
+    .option("-y, --yes", "do not ask first")
+    .option("--dry-run", "print the whole plan and change nothing")
+    .addOption(new Option("--until <phase>", "pause after this phase").choices(PHASES))
+    .addOption(mode("--resume", "go on with the rotation that is under way, and never start one", "newCert", "newKey"))
+    .addOption(mode("--status", "show where this node stands", ...asksNothing))
+    .addOption(mode("--abort", "return to the old CA, from any point before retire", ...asksNothing))
+    .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey"))
+    .option("--compromised", "the old key has leaked: no cross-signing, and no backup keeps it")
+    .option("--new-cert <file>", "bring the new CA, such as a corporate intermediate")
+    .option("--new-key <file>", "the key of --new-cert")
+    .option("--allow-client-ca", "let --new-cert be a CA that vouches for a named serving certificate")
+    .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
+    .addOption(
+      keyIdOption("--drop-ca <key-id>", "another CA that retire drops too").conflicts([
+        "abort",
+        "extend",
+        "dropCrossSigned",
+      ]),
+    )
+    .addOption(
+      keyIdOption("--retire <key-id>", "the CA to retire where two are trusted, as after the state was lost").conflicts(
+        [...MODES, "newCert", "newKey", "keyType"],
+      ),
+    )
+    .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
+    .addOption(keyTypeOption("that of the old CA"))
+    .option("--clients-ready", "every client has the new CA: go on without a cross-signed one, or drop it")
+    .addOption(
+      durationOption(
+        "--settle <duration>",
+        "the time between switch and retire (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
+      ),
+    )
+    .addOption(listOption("--ignore <name>", "a node, credential, token Secret or pod to give up"))
+    .addOption(
+      listOption("--also-update <kubeconfig>", "a copy of admin.conf that follows, as ~/.kube/config does by itself"),
+    )
+    .addOption(
+      mode(
+        "--export <file>",
+        "write the rotation with its new keys, for the other control-plane nodes",
+        ...asksNothing,
+      ),
+    )
+    .addOption(mode("--export-public <file>", "write the rotation without keys, for workers", ...asksNothing))
+    .addOption(mode("--from <file>", "join the rotation that another node has exported", "newCert", "newKey"))
+    .option("--wait", "wait for other nodes, tokens and pods, instead of stopping there")
+    .option("--offline", "ask nothing of the API server; you vouch for the other nodes")
+    .addOption(
+      mode("--drop-cross-signed", "stop serving the chain for clients that know only an earlier CA", ...asksNothing),
+    );
+  addNodeOptions(addRestartOptions(command)).addOption(outputOption()).action(run);
+  addExamples(
+    command,
+    "kubetrust rotate-ca --dry-run",
+    "kubetrust rotate-ca ca etcd-ca front-proxy-ca --until trust",
+    "kubetrust rotate-ca --resume",
+    "kubetrust rotate-ca all --extend",
+    "kubetrust rotate-ca --new-cert corporate.crt --new-key corporate.key",
+  );
+}
+
+async function run(targets: readonly string[], flags: RotateFlags): Promise<void> {
+  const files = new NodeFiles(flags.root);
+  if (flags.status) return showRotation(files, flags);
+  if (flags.extend) return extend(files, targets, flags);
+  if (flags.dropCrossSigned) return dropChain(files, flags);
+  if (flags.export !== undefined || flags.exportPublic !== undefined) return exportRotation(files, flags);
+  if ((flags.newCert === undefined) !== (flags.newKey === undefined))
+    throw new InputError("--new-cert and --new-key go together");
+  if (flags.retire && targets.length > 0)
+    throw new InputError("--retire takes no targets: the key id says which CA it is");
+  return rotate(files, targets, flags);
+}

@@ -1,0 +1,184 @@
+// The modes of `rotate-ca` that take a single step.
+
+import { writeFileSync } from "node:fs";
+import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
+import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import type { Authority } from "../../../core/trust/model.ts";
+import { describeStep, type Plan } from "../../../core/trust/plan.ts";
+import { parseAllCertificates } from "../../../core/x509/certificate.ts";
+import { factsOf } from "../../../features/inventory/node.ts";
+import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts";
+import { editClusterInfo } from "../../../features/rotation/cluster/copies.ts";
+import { planChainDrop } from "../../../features/rotation/node/cross-signed.ts";
+import { currentRotation, requireSameTrust } from "../../../features/rotation/node/current.ts";
+import { formatHandover } from "../../../features/rotation/node/format.ts";
+import { followReissue } from "../../../features/rotation/node/reissue.ts";
+import { authorityOf, parseTargets } from "../../../features/rotation/node/start.ts";
+import type { RotationState } from "../../../features/rotation/node/state.ts";
+import { type ExtensionPlan, planExtension, withLaterEnds } from "../../../features/rotation/plan/extension.ts";
+import { isWayBack } from "../../../features/rotation/plan/gate.ts";
+import { costOfAbort } from "../../../features/rotation/plan/model.ts";
+import { outwait } from "../../../features/rotation/run.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
+import { causeOf, readBytes } from "../../../system/host/read-file.ts";
+import { discoverNode, type NodeGraph, rediscover } from "../../../system/layouts/discover.ts";
+import { changeNode, withNode } from "../../../system/node/apply.ts";
+import { changeOptionsOf, printChange } from "../options/change.ts";
+import { confirm } from "../output/confirm.ts";
+import { formatTable, note, warn } from "../output/terminal.ts";
+import { formatDate } from "../output/times.ts";
+import { clusterDropOf } from "./cross-signed.ts";
+import { discoveryOf, type RotateFlags } from "./flags.ts";
+
+/** It only reads, so a stale state is passed over, and left for the next rotation to set aside. */
+function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState | undefined {
+  return currentRotation(files, { certDir, dryRun: true });
+}
+
+function requireNoRotation(state: RotationState | undefined): void {
+  if (!state) return;
+  throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
+    fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(state.rotation)}`,
+  });
+}
+
+/** Once a CA that signs has ended, a rotation may have no way forward or back until that is extended. */
+function hasEnded(authority: Authority, state: RotationState | undefined): boolean {
+  // An interrupted extension leaves the earlier certificate in the state.
+  const recorded = (state?.rotation.authorities ?? [])
+    .flatMap(({ old, next }) => [old, next])
+    .filter(({ certificate }) => certificate.keyId === authority.certificate.keyId);
+  return [authority, ...recorded].some((each) => authorityEnd(each) <= new Date());
+}
+
+/** Asks about a plan. Returns a planner that refuses a node whose CAs are no longer those that the user was asked about. */
+async function confirmed<P extends Plan>(
+  shown: NodeGraph,
+  planner: (node: NodeGraph) => P | Promise<P>,
+  ask: (plan: P) => Promise<void>,
+  flags: RotateFlags,
+): Promise<(node: NodeGraph) => P | Promise<P>> {
+  if (flags.yes || flags.dryRun) return planner;
+  const plan = await planner(shown);
+  for (const step of plan.steps) note(describeStep(step));
+  if (plan.steps.length > 0) await ask(plan);
+  return (node) => {
+    requireSameTrust(shown, node);
+    return planner(node);
+  };
+}
+
+function warnOfNearEnds({ extended }: ExtensionPlan): void {
+  for (const authority of extended) {
+    const fix = "give a longer --validity; in a duration, m is minutes and d is days";
+    const notice = endNotice({ name: authority.name, end: authorityEnd(authority), fix }, new Date());
+    if (notice) warn(notice.message, notice.fix);
+  }
+}
+
+export async function extend(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
+  if (typed.includes("sa")) throw new InputError("the service-account key has no end to extend");
+  const source = flags.newCert;
+  const brought =
+    source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
+  const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
+    const state = rotationOf(files, flags);
+    const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);
+    const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
+    const named = names.map((name) => authorityOf(node, name));
+    if (!named.some((each) => hasEnded(each, state))) requireNoRotation(state);
+    return planExtension(node, named, { validity: flags.validity, brought, now: new Date() });
+  };
+  const discovery = discoveryOf(files, flags);
+  const ask = (shown: ExtensionPlan): Promise<void> => {
+    for (const each of shown.extended) note(`${each.name} will end at ${describeEnd(authorityEnd(each), new Date())}`);
+    warnOfNearEnds(shown);
+    return confirm("Extend?");
+  };
+  const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
+  const options = changeOptionsOf("extend", flags);
+  const { node, plan, outcome } = await changeNode(files, discovery, approved, options);
+  if (!flags.dryRun && rotationOf(files, flags)) {
+    await withNode(files, options, async () => followReissue(node, plan.extended));
+    warn("a rotation is still under way", "go on with: kubetrust rotate-ca --resume");
+  }
+  const rows = plan.extended.map((each) => [
+    each.name,
+    formatDate(authorityEnd(authorityOf(node, each.name))),
+    formatDate(authorityEnd(each)),
+  ]);
+  const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
+  printChange(flags, plan, outcome, { extended }, formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows));
+  if (flags.yes || flags.dryRun) warnOfNearEnds(plan);
+  if (typed.includes("all") && node.materials.has("etcd-ca") && !node.materials.has("etcd-server"))
+    warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
+  if (flags.dryRun || !node.apiServer) return;
+  warn(
+    "every other copy of the CA still ends when it did: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",
+    "before then, copy the CA's certificate to each node for kubetrust rotate-ca NAME --extend --new-cert FILE, and restart those pods",
+  );
+  if (flags.offline || (await hasNeverRun(node))) return;
+  await withApi(rediscover(node), (client) =>
+    editClusterInfo(client, (held) => withLaterEnds(held, plan.extended)),
+  ).catch((error: unknown) =>
+    warn(
+      `cluster-info was not updated: ${messageOf(error)}`,
+      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(`${node.certDir}/ca.crt`)}`,
+    ),
+  );
+}
+
+export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<void> {
+  const planner = (node: NodeGraph): Plan => {
+    requireNoRotation(rotationOf(files, flags));
+    return planChainDrop(node);
+  };
+  const discovery = { certDir: flags.certDir };
+  const ask = (): Promise<void> => confirm("Pods and kubeconfigs that know only the earlier CA will fail. Go on?");
+  const node = discoverNode(files, discovery);
+  const isServed = planner(node).steps.length > 0;
+  const cluster = await clusterDropOf(node, flags);
+  const hold = cluster && !flags.dryRun && (await outwait({ wait: flags.wait, progress: note }, cluster.hold));
+  if (hold) throw new KubetrustError(hold.message, { fix: hold.fix });
+  const approved = await confirmed(node, planner, ask, flags);
+  // This comes first, or the agent would put back what is dropped.
+  if (!flags.dryRun) await cluster?.unpublish();
+  const { plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("drop-cross-signed", flags));
+  if (plan.steps.length === 0) note("no cross-signed CA is served");
+  const foreseen = flags.dryRun ? await cluster?.hold() : undefined;
+  printChange(flags, plan, outcome, foreseen && { pods: foreseen.pods });
+  if (foreseen) warn(`it would be held: ${foreseen.message}`, foreseen.fix);
+  if (isServed && flags.offline && node.apiServer)
+    warn("pods were not checked, and an agent may put the cross-signed CA back", "run this again without --offline");
+}
+
+export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
+  const state = rotationOf(files, flags);
+  if (!state)
+    throw new KubetrustError("no rotation is under way on this node", {
+      fix: "start one: kubetrust rotate-ca --until prepare",
+    });
+  const [path = "", keys] =
+    flags.export === undefined ? [flags.exportPublic, "none" as const] : [flags.export, "new" as const];
+  if (isWayBack(state.stage)) {
+    warn(
+      `rotation ${state.rotation.id} is being aborted, so only a node that joined the cluster meanwhile needs this: there, run kubetrust rotate-ca --from FILE --until prepare, and then --abort`,
+    );
+  }
+  if (flags.dryRun) {
+    const what = `rotation ${state.rotation.id}, with${keys === "new" ? " its new private" : "out"} keys`;
+    note(`Dry run: nothing was written. It would write ${what}, to ${path === "-" ? "standard output" : path}.`);
+    return;
+  }
+  const text = formatHandover(state.rotation, keys);
+  try {
+    if (path === "-") process.stdout.write(text);
+    else writeFileSync(path, text, { mode: keys === "new" ? 0o600 : 0o644, flag: "wx" });
+  } catch (cause) {
+    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
+  }
+  if (keys === "new")
+    warn("that file holds the new private keys", "carry it only to control-plane nodes, and then delete every copy");
+}

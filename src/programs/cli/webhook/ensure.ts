@@ -1,0 +1,184 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { type Command, Option } from "commander";
+import { DAY, formatTime, SECOND } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { count, printable } from "../../../core/base/text.ts";
+import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import type { Finding } from "../../../core/trust/findings.ts";
+import {
+  type Change,
+  describeClaim,
+  listTargets,
+  type Pass,
+  readWebhookSecrets,
+  reconcileWebhook,
+  serviceToClaim,
+} from "../../../features/webhook/ensure.ts";
+import { describeMove } from "../../../features/webhook/plan/plan.ts";
+import { formatKeyPair } from "../../../features/webhook/plan/secrets.ts";
+import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan/settings.ts";
+import { describeTarget, OPT_IN } from "../../../features/webhook/plan/targets.ts";
+import { planInCluster } from "../../../features/webhook/survey.ts";
+import { writeKeyPair } from "../../../system/host/key-pair-files.ts";
+import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
+import { type ListenAddress, parseListenAddress } from "../../../system/runtime/server.ts";
+import { addClusterOptions, openCluster } from "../options/cluster.ts";
+import { addExamples, durationOption, outputOption, parsedOption } from "../options/common.ts";
+import { note, type OutputFormat, printError, printResult, warn } from "../output/terminal.ts";
+import { reportEnds } from "./ends.ts";
+import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
+
+interface Options extends WebhookOptions {
+  readonly watch?: boolean;
+  readonly dryRun?: boolean;
+  readonly certDir?: string;
+  readonly listen?: ListenAddress;
+  readonly outageLimit?: number;
+  readonly resync?: number;
+  readonly timeout: number;
+  readonly output: OutputFormat;
+}
+
+export function defineEnsure(command: Command): void {
+  command
+    .summary("create, repair and renew a webhook's certificates in a cluster")
+    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or for ever.");
+  addClusterOptions(addWebhookOptions(command), "the Service's namespace (default: the context's, or the pod's own)")
+    .option("--take-over", "replace OpenShift's service-ca or kube-webhook-certgen")
+    .addOption(
+      new Option(
+        "--drop-foreign-cas",
+        "drop CAs that kubetrust did not make, though the server can't be reached",
+      ).conflicts("watch"),
+    )
+    .option("--cert-dir <dir>", "also write tls.crt and tls.key to this folder")
+    .addOption(new Option("--watch", "keep running, and log in JSON").conflicts(["dryRun", "timeout", "output"]))
+    .addOption(
+      parsedOption("--listen <address>", "with --watch: serve /healthz, /readyz and /metrics", parseListenAddress),
+    )
+    .addOption(
+      durationOption(
+        "--outage-limit <duration>",
+        "with --listen: how long the API server may be out of reach before /healthz fails (default: 15m)",
+      ),
+    )
+    .addOption(durationOption("--resync <duration>", "with --watch: how often all is read afresh (default: 10m)"))
+    .addOption(durationOption("--timeout <duration>", "how long a failing request is tried again", "30s"))
+    .option("--dry-run", "print the plan, and change nothing")
+    .addOption(outputOption())
+    .action(run);
+  addExamples(
+    command,
+    "kubetrust webhook ensure -n widgets --service widget-webhook",
+    "kubetrust webhook ensure -n widgets --service widget-webhook --watch --listen :8080",
+    "kubetrust webhook ensure -n widgets --service widget-webhook --secret widget-tls --take-over --dry-run",
+  );
+}
+
+async function run(options: Options): Promise<void> {
+  const { watch, listen, outageLimit, resync, certDir } = options;
+  if (!watch && (listen || resync !== undefined)) throw new InputError("--listen and --resync need --watch");
+  if (!listen && outageLimit !== undefined) throw new InputError("--outage-limit needs --listen");
+  if (resync !== undefined && (resync < SECOND || resync > DAY)) throw new InputError("--resync must be from 1s to 1d");
+  const { client, namespace } = await openCluster(options);
+  const settings = settingsFrom(options, namespace);
+  if (watch) {
+    const { runRenewer } = await import("../../../features/webhook/renewer.ts");
+    const stop = new AbortController();
+    for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
+    return await runRenewer(client, settings, { listen, outageLimit, resync, certDir }, stop.signal);
+  }
+  await (options.dryRun ? printPlan : ensureOnce)(client, settings, options);
+}
+
+function reportProblems(problems: readonly Finding[], targets: number, settings: WebhookSettings): void {
+  for (const { severity, message, fix } of problems) {
+    if (severity === "warning") warn(message, fix);
+    else printError(new KubetrustError(message, { fix }));
+  }
+  if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
+  // A target that is refused or passed over does point at the Service.
+  if (targets > 0 || problems.some(({ severity, code }) => severity === "error" || code === "unverified-target"))
+    return;
+  warn(
+    `nothing in the cluster points at the Service ${serviceKey(settings)}`,
+    `check --namespace and --service; annotate a URL webhook with ${OPT_IN}=${serviceKey(settings)}`,
+  );
+}
+
+async function printPlan(client: ApiClient, settings: WebhookSettings, { output }: Options): Promise<void> {
+  const targets = await listTargets(client, settings);
+  const { moves, problems, ca } = await planInCluster(
+    client,
+    settings,
+    { ...(await readWebhookSecrets(client, settings)), targets },
+    { allTargets: () => listTargets(client) },
+  );
+  const service = settings.takeOver && ca ? await serviceToClaim(client, settings, targets) : undefined;
+  const steps = [
+    ...(service ? [describeClaim(service)] : []),
+    ...moves.flatMap((move) => describeMove(move, settings)),
+  ];
+  reportProblems(problems, targets.length, settings);
+  printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
+}
+
+/** It waits for a new CA to spread, which takes seconds, but leaves the grace period to a later run. */
+async function converge(
+  client: ApiClient,
+  settings: WebhookSettings,
+  timeout: number,
+  onChange: (change: Change) => void,
+): Promise<Pass> {
+  const deadline = Date.now() + timeout;
+  for (let failures = 0; ; ) {
+    try {
+      const targets = await listTargets(client, settings);
+      const pass = await reconcileWebhook(client, settings, {
+        targets,
+        allTargets: () => listTargets(client),
+        onWrite: (_, __, change) => onChange(change),
+      });
+      if (pass.waiting !== "propagation" || !pass.next) return pass;
+      const pause = Math.max(pass.next.getTime() - Date.now(), 0);
+      if (Date.now() > deadline + settings.propagation) {
+        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them");
+      }
+      note("waiting until every API server has seen the new CA");
+      await sleep(pause + 1);
+    } catch (error) {
+      const pause = Math.min(250 * 2 ** failures++, 5 * SECOND);
+      if (!(error instanceof ApiError) || Date.now() + pause > deadline) throw error;
+      warn(`${error.message}; trying again`);
+      await sleep(pause);
+    }
+  }
+}
+
+async function ensureOnce(client: ApiClient, settings: WebhookSettings, options: Options): Promise<void> {
+  const changes: Change[] = [];
+  const { problems, targets, ca, leaf, waiting, next } = await converge(client, settings, options.timeout, (change) => {
+    changes.push(change);
+    note(change.message);
+  });
+  if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
+  reportProblems(problems, targets.length, settings);
+  if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
+  // Under a CA that kubetrust does not replace, no run can renew a certificate that ends with it.
+  const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityEnd(ca);
+  const result = {
+    changes,
+    problems,
+    targets: targets.map(describeTarget),
+    notAfter: leaf ? formatTime(leaf.certificate.notAfter) : null,
+    caNotAfter: ca ? formatTime(authorityEnd(ca)) : null,
+    nextRun: next && !(needsNextCa && next >= authorityEnd(ca)) ? formatTime(next) : null,
+  };
+  printResult(options.output, result, () => {
+    if (!leaf) return "";
+    const then = waiting ? "drop the old CA" : "renew";
+    const again = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
+    const outlook = needsNextCa ? `; well before then, store the next CA in ${settings.caSecret} and run again` : again;
+    return `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}\n`;
+  });
+}

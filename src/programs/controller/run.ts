@@ -1,0 +1,80 @@
+import { randomBytes } from "node:crypto";
+import { once } from "node:events";
+import { hostname } from "node:os";
+import { Registry } from "prom-client";
+import { messageOf } from "../../core/base/errors.ts";
+import { ApiClient } from "../../system/kube/client.ts";
+import { Lease } from "../../system/kube/lease.ts";
+import { Term, type TermOptions } from "../../system/runtime/controller/leader-session.ts";
+import { createMetrics } from "../../system/runtime/controller/metrics.ts";
+import { cutOffCheck, type ListenAddress, startServer } from "../../system/runtime/server.ts";
+
+export interface ControllerOptions extends TermOptions {
+  readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
+  readonly listen: ListenAddress;
+  /** How long the API server may be out of reach before /healthz fails. */
+  readonly outageLimit: number;
+}
+
+/**
+ * Leads whenever it can, until `stop` aborts. Losing the Lease is not fatal: an API server that restarts would
+ * otherwise put every replica into the kubelet's crash back-off.
+ */
+export async function runController(options: ControllerOptions, stop: AbortSignal): Promise<void> {
+  const { connection, log } = options;
+  const metrics = createMetrics();
+  const identity = `${hostname()}_${randomBytes(4).toString("hex")}`;
+  let term: Term | undefined;
+  let leader: string | undefined;
+  let leaseFault: string | undefined = "the Lease has not been read yet";
+  // A request that hangs must leave time for another before the lease runs out.
+  const client = new ApiClient({ ...connection, timeout: options.lease.duration / 3 });
+
+  const server = await startServer({
+    listen: options.listen,
+    registry: {
+      contentType: metrics.registry.contentType,
+      metrics: (): Promise<string> => Registry.merge([metrics.registry, ...(term ? [term.registry] : [])]).metrics(),
+    },
+    // Leader or not, a replica asks for the Lease every few seconds.
+    unhealthy: cutOffCheck(client, options.outageLimit),
+    unready: (): string | undefined => {
+      if (!term) return leaseFault;
+      return term.unsynced.length > 0 ? `not yet listed: ${term.unsynced.join(", ")}` : undefined;
+    },
+  });
+  log.info({ identity, port: server.port, reconcilers: options.reconcilers.map(({ name }) => name) }, "started");
+
+  const lease = new Lease(client, {
+    ...options.lease,
+    identity,
+    onError: (error): void => {
+      if (leaseFault !== messageOf(error)) log.warn({ error }, "cannot reach the Lease; trying again");
+      leaseFault = messageOf(error);
+    },
+    onWait: (holder): void => {
+      if (holder !== leader) log.info({ leader: holder }, "standing by");
+      leader = holder;
+      leaseFault = undefined;
+    },
+  });
+  try {
+    for (let held = await lease.acquire(stop); held; held = await lease.acquire(stop)) {
+      log.info("leading");
+      leader = undefined;
+      metrics.leader.set(1);
+      term = new Term(options, metrics, held.lost);
+      const over = AbortSignal.any([stop, held.lost]);
+      if (!over.aborted) await once(over, "abort");
+      if (held.lost.aborted) log.warn({ error: held.lost.reason }, "no longer leading");
+      await term.stop();
+      term = undefined;
+      metrics.leader.set(0);
+      await held.release();
+    }
+  } finally {
+    client.close();
+    await server.close();
+  }
+  log.info("stopped");
+}

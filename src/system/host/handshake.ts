@@ -1,0 +1,135 @@
+import type { KeyObject } from "node:crypto";
+import { type IncomingMessage, type RequestOptions, request } from "node:http";
+import { isIP } from "node:net";
+import { text } from "node:stream/consumers";
+import { connect, type TLSSocket } from "node:tls";
+import { formatDuration, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { type Endpoint, formatServer } from "../../core/kubeconfig/read.ts";
+import { Certificate, type Certificates, formatCertificates } from "../../core/x509/certificate.ts";
+import { formatPrivateKey } from "../../core/x509/key.ts";
+
+export interface Dial extends Endpoint {
+  /** The name to ask for (SNI); by default the host. As in Go, an IP address asks for none. */
+  readonly serverName?: string | undefined;
+  /** A client certificate to offer. It gives the server nothing that it could replay. */
+  readonly credential?:
+    | {
+        readonly certificate: Certificate;
+        readonly chain: readonly Certificate[];
+        readonly key?: KeyObject | undefined;
+      }
+    | undefined;
+  /** The application protocol to ask for (ALPN). */
+  readonly protocol?: string | undefined;
+  /** For the whole exchange; 5 seconds by default. */
+  readonly timeout?: number | undefined;
+}
+
+/** Runs `use` on a new TLS connection. Nothing is verified here: `verifyChain` judges what the server presents. */
+export function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T>): Promise<T> {
+  const { host, port, serverName = host, credential, protocol, timeout = 5 * SECOND } = dial;
+  return new Promise<T>((resolve, reject) => {
+    const socket = connect({
+      host,
+      port,
+      ...(!isIP(serverName) && { servername: serverName.replace(/\.$/, "") }),
+      ...(credential?.key && {
+        cert: formatCertificates([credential.certificate, ...credential.chain]),
+        key: formatPrivateKey(credential.key),
+      }),
+      ...(protocol && { ALPNProtocols: [protocol] }),
+      rejectUnauthorized: false,
+      // With no CAs of its own, Node adds nothing from the host's trust store to the chain that it reports.
+      ca: [],
+    });
+    const fail = (cause: string): void => {
+      reject(new KubetrustError(`no TLS connection to ${host.includes(":") ? `[${host}]` : host}:${port}: ${cause}`));
+      socket.destroy();
+    };
+    const timer = setTimeout(() => fail(`no answer within ${formatDuration(timeout)}`), timeout);
+    socket.on("error", (error: NodeJS.ErrnoException) => fail(error.code ?? error.message));
+    socket.on("close", () => {
+      clearTimeout(timer);
+      setImmediate(fail, "the server closed it");
+    });
+    socket.on("secureConnect", () => {
+      Promise.resolve(socket)
+        .then(use)
+        .then(resolve, reject)
+        .finally(() => socket.destroy());
+    });
+  });
+}
+
+function presented(socket: TLSSocket, dial: Dial): Certificates {
+  // Unlike getPeerCertificate, this lists all that was sent, whether or not OpenSSL can chain it.
+  const sent: Certificate[] = [];
+  for (let each = socket.getPeerX509Certificate(); each; each = each.issuerCertificate) {
+    sent.push(new Certificate(each.raw));
+  }
+  const [leaf, ...chain] = sent;
+  if (!leaf) throw new KubetrustError(`${dial.host}:${dial.port} presented no certificate`);
+  return [leaf, ...chain];
+}
+
+/** What a server presents, in its order: the leaf, then its other certificates. */
+export function handshake(dial: Dial): Promise<Certificates> {
+  return withConnection(dial, (socket) => presented(socket, dial));
+}
+
+function get(socket: TLSSocket, path: string, headers: Record<string, string> = {}): Promise<number> {
+  return new Promise<number>((resolve, reject) => {
+    request({ path, headers, createConnection: () => socket }, (response) =>
+      resolve(response.on("error", reject).statusCode ?? 0),
+    )
+      .on("error", reject)
+      .end();
+  });
+}
+
+/** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
+export function statusOf(dial: Dial, path: string, headers?: Record<string, string>): Promise<number> {
+  return withConnection(dial, (socket) => get(socket, path, headers));
+}
+
+interface JsonAnswer {
+  readonly status: number;
+  /** Read only if the status is 200. */
+  readonly body?: unknown;
+}
+
+async function exchangeJson(options: RequestOptions, body?: object): Promise<JsonAnswer> {
+  const response = await new Promise<IncomingMessage>((resolve, reject) => {
+    request(options, resolve)
+      .on("error", reject)
+      .end(body && JSON.stringify(body));
+  });
+  const [status, content] = [response.statusCode ?? 0, await text(response)];
+  return status === 200 ? { status, body: JSON.parse(content) } : { status };
+}
+
+/** The answer to a GET. It sends no token either. */
+export function getJson(dial: Dial, path: string): Promise<JsonAnswer> {
+  return withConnection(dial, (socket) => exchangeJson({ path, createConnection: () => socket }));
+}
+
+/** The answer to a POST, without TLS if `isPlain`. It sends no token either. */
+export function postJson(dial: Dial & { readonly isPlain?: boolean }, path: string, body: object): Promise<JsonAnswer> {
+  const { host, port, isPlain, timeout = 5 * SECOND } = dial;
+  const post = { path, method: "POST" };
+  if (isPlain) return exchangeJson({ ...post, host, port, agent: false, signal: AbortSignal.timeout(timeout) }, body);
+  return withConnection(dial, (socket) => exchangeJson({ ...post, createConnection: () => socket }, body));
+}
+
+/** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */
+export function verifiedStatusOf(
+  dial: Dial,
+  path: string,
+  token: string | undefined,
+  accepts: (certificates: Certificates) => boolean,
+): Promise<number | undefined> {
+  // A proxy before the API server chooses its backend by this header.
+  const headers = { host: new URL(formatServer(dial)).host, ...(token && { authorization: `Bearer ${token}` }) };
+  return withConnection(dial, (socket) => (accepts(presented(socket, dial)) ? get(socket, path, headers) : undefined));
+}

@@ -1,0 +1,26 @@
+import { mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { causeOf } from "./read-file.ts";
+
+/**
+ * Writes `tls.crt` and `tls.key` for a server in the same pod, each whole or not at all. The Secret is the original,
+ * so unlike a node's files these need no backup and no journal.
+ */
+export function writeKeyPair(folder: string, { cert, key }: { readonly cert: string; readonly key: string }): void {
+  const files = [
+    { name: "tls.key", text: key, mode: 0o600 },
+    { name: "tls.crt", text: cert, mode: 0o644 },
+  ].map((file) => ({ ...file, staged: join(folder, `.${file.name}.new`) }));
+  try {
+    mkdirSync(folder, { recursive: true });
+    for (const { staged, text, mode } of files) {
+      rmSync(staged, { force: true });
+      writeFileSync(staged, text, { mode, flag: "wx" });
+    }
+    for (const { staged, name } of files) renameSync(staged, join(folder, name));
+  } catch (cause) {
+    const fix = "give a writable folder, such as an emptyDir volume";
+    throw new KubetrustError(`cannot write the certificate to ${folder}: ${causeOf(cause)}`, { cause, fix });
+  }
+}

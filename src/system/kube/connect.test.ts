@@ -1,0 +1,46 @@
+import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { scratch } from "../../../test/harness/lab.ts";
+import { makeAuthority, makeCredential } from "../../../test/harness/pki.ts";
+import { formatPrivateKey } from "../../core/x509/key.ts";
+import { connect } from "./connect.ts";
+
+const ca = makeAuthority();
+const cluster = {
+  server: "https://127.0.0.1:1",
+  "tls-server-name": "api.example.com",
+  "certificate-authority-data": btoa(ca.certificate.pem),
+};
+// Its token is what it was told.
+const exec = {
+  apiVersion: "client.authentication.k8s.io/v1",
+  command: process.execPath,
+  args: ["-p", "JSON.stringify({ status: { token: process.env.KUBERNETES_EXEC_INFO } })"],
+  provideClusterInfo: true,
+};
+
+function connectionOf(user) {
+  const kubeconfig = join(scratch(), "config");
+  const extensions = [{ name: "client.authentication.k8s.io/exec", extension: { audience: "a" } }];
+  const config = {
+    clusters: [{ name: "c", cluster: { ...cluster, extensions } }],
+    users: [{ name: "u", user }],
+    contexts: [{ name: "x", context: { cluster: "c", user: "u" } }],
+  };
+  writeFileSync(kubeconfig, JSON.stringify(config));
+  return connect({ kubeconfig }).connection;
+}
+
+test("a plugin that asks for the cluster is told its CA and its own settings", async () => {
+  const { token } = await connectionOf({ exec }).refresh(false);
+  assert.deepEqual(JSON.parse(token).spec.cluster, { ...cluster, config: { audience: "a" } });
+});
+
+test("a client certificate wins over a plugin", () => {
+  const { certificate, key } = makeCredential("me", ca);
+  const pair = { "client-certificate-data": btoa(certificate.pem), "client-key-data": btoa(formatPrivateKey(key)) };
+  const connection = connectionOf({ exec, ...pair });
+  assert.deepEqual([connection.certificate, connection.refresh], [certificate.pem, undefined]);
+});

@@ -1,0 +1,226 @@
+import { existsSync } from "node:fs";
+import { isIPv6 } from "node:net";
+import { homedir } from "node:os";
+import { delimiter, dirname, join, resolve } from "node:path";
+import { MINUTE } from "../../core/base/duration.ts";
+import { InputError, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { decodeBase64, decodeText } from "../../core/base/text.ts";
+import { isMapping, listAt, type Mapping, parseYaml, stringAt, valueAt } from "../../core/base/yaml.ts";
+import {
+  type ClusterEntry,
+  type Kubeconfig,
+  nameAt,
+  type PemField,
+  parseKubeconfig,
+  selectContext,
+} from "../../core/kubeconfig/read.ts";
+import { formatCertificates, parseCertificates } from "../../core/x509/certificate.ts";
+import { formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
+import { readBytes } from "../host/read-file.ts";
+import { ApiClient } from "./client.ts";
+import type { Connection, Credentials } from "./transport.ts";
+
+/** kubectl's flags of the same names. */
+export interface ClusterOptions {
+  readonly kubeconfig?: string | undefined;
+  readonly context?: string | undefined;
+  readonly namespace?: string | undefined;
+}
+
+export interface Cluster {
+  readonly client: ApiClient;
+  /** The one that was asked for, or else the context's, the pod's own, or `default`. */
+  readonly namespace: string;
+  /** For a second client, such as one with another timeout. */
+  readonly connection: Connection;
+}
+
+/** There is neither a kubeconfig nor a ServiceAccount. */
+export class NoClusterError extends InputError {}
+
+const SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/** Finds the cluster as kubectl does: `--kubeconfig`, `KUBECONFIG`, `~/.kube/config`, the pod's ServiceAccount. Dials nothing. */
+export function connect(options: ClusterOptions = {}, env = process.env, serviceAccount = SERVICE_ACCOUNT): Cluster {
+  const listed = env.KUBECONFIG ? env.KUBECONFIG.split(delimiter) : [join(env.HOME ?? homedir(), ".kube", "config")];
+  const files = options.kubeconfig
+    ? [readConfig(options.kubeconfig, readText(options.kubeconfig))]
+    : listed.filter(existsSync).flatMap((path) => {
+        const text = readText(path);
+        return text.trim() === "" ? [] : [readConfig(path, text)];
+      });
+  const found = files.length > 0 ? fromKubeconfigs(files, options.context) : inCluster(env, serviceAccount);
+  if (!found || (files.length === 0 && options.context)) {
+    throw new NoClusterError(`no cluster to talk to: there is no kubeconfig at ${listed.join(" or ")}`, {
+      fix: "give --kubeconfig, set KUBECONFIG, or run in a pod that has a ServiceAccount token",
+    });
+  }
+  const { connection, namespace = "default" } = found;
+  return { client: new ApiClient(connection), namespace: options.namespace ?? namespace, connection };
+}
+
+interface Found {
+  readonly connection: Connection;
+  readonly namespace: string | undefined;
+}
+
+const readText = (path: string): string => decodeText(readBytes(path));
+
+function inCluster(env: NodeJS.ProcessEnv, folder: string): Found | undefined {
+  const { KUBERNETES_SERVICE_HOST: host, KUBERNETES_SERVICE_PORT: port } = env;
+  if (!host || !port || !existsSync(join(folder, "token"))) return undefined;
+  const caFile = join(folder, "ca.crt");
+  let ca = readText(caFile);
+  const connection: Connection = {
+    server: `https://${isIPv6(host) ? `[${host}]` : host}:${port}`,
+    ca,
+    reloadCa(): string {
+      try {
+        ca = readText(caFile) || ca;
+      } catch {
+        // The kubelet is replacing the volume's files, and the next request finds the new ones.
+      }
+      return ca;
+    },
+    refresh: cached(async () => ({ token: readText(join(folder, "token")) })),
+  };
+  return { connection, namespace: env.POD_NAMESPACE || readText(join(folder, "namespace")).trim() };
+}
+
+interface ConfigFile extends Kubeconfig {
+  readonly raw: unknown;
+}
+
+function readConfig(path: string, text: string): ConfigFile {
+  return { ...parseKubeconfig(text, path), raw: parseYaml(text, path).value };
+}
+
+/** The body of a named entry, such as a `user` of `users`. */
+function entryOf(parent: unknown, kind: string, name: string | undefined): unknown {
+  return valueAt(
+    listAt(parent, `${kind}s`).find((each) => nameAt(each, "name") === name),
+    kind,
+  );
+}
+
+/** Of several files, the first that has an entry wins, and the entry's paths are relative to that file. */
+function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | undefined): Found {
+  const merged: Kubeconfig = {
+    source: files.map(({ source }) => source).join(delimiter),
+    clusters: files.flatMap(({ clusters }) => clusters),
+    users: files.flatMap(({ users }) => users),
+    contexts: files.flatMap(({ contexts }) => contexts),
+    currentContext: files.find(({ currentContext }) => currentContext)?.currentContext,
+  };
+  const { context, cluster, user } = selectContext(merged, contextName);
+  const clusterFile = files.find(({ clusters }) => clusters.includes(cluster));
+  const userFile = files.find(({ users }) => user && users.includes(user));
+  const source = userFile?.source ?? "";
+  const raw = entryOf(userFile?.raw, "user", user?.name);
+  if (cluster.proxyUrl) {
+    throw new InputError(
+      `${clusterFile?.source}: cluster "${cluster.name}" has a proxy-url, which kubetrust does not use`,
+      {
+        fix: "forward a local port to the API server, and name it in server and tls-server-name",
+      },
+    );
+  }
+
+  const read = (field: PemField, file: string, name: string): [Buffer, string] => {
+    if ("data" in field) return [decodeBase64(field.data, `${file}: ${name}-data`), `${file}: ${name}-data`];
+    const path = resolve(dirname(file), field.path);
+    return [readBytes(path), path];
+  };
+  const certificates = (field: PemField | undefined, file: string, name: string): string | undefined =>
+    field && formatCertificates(parseCertificates(...read(field, file, name)));
+  const tokenFile = stringAt(raw, "tokenFile");
+  const stored = (): Credentials => ({
+    certificate: certificates(user?.certificate, source, "client-certificate"),
+    key: user?.key && formatPrivateKey(parsePrivateKey(...read(user.key, source, "client-key"))),
+    token: tokenFile ? readText(resolve(dirname(source), tokenFile)) : user?.token,
+  });
+  const ca = certificates(cluster.authorities, clusterFile?.source ?? "", "certificate-authority");
+  // As in kubectl, a plugin is not asked where the user has a credential already.
+  const hasCredential = user?.token ?? tokenFile ?? (user?.certificate && user.key);
+  const plugin =
+    isMapping(raw) && !hasCredential ? pluginOf(raw, source, clusterInfo(cluster, ca, clusterFile)) : undefined;
+  const changes = plugin || tokenFile || (user?.certificate && "path" in user.certificate);
+  const impersonated = stringAt(raw, "as");
+  const connection: Connection = {
+    server: cluster.server,
+    ca,
+    tlsServerName: cluster.tlsServerName,
+    insecureSkipTlsVerify: cluster.insecureSkipTlsVerify,
+    ...stored(),
+    refresh: changes ? cached(async (refused) => ({ ...stored(), ...(await plugin?.(refused)) })) : undefined,
+    headers: impersonated
+      ? { "impersonate-user": impersonated, "impersonate-group": listAt(raw, "as-groups").map(String) }
+      : undefined,
+  };
+  return { connection, namespace: context.namespace };
+}
+
+/** What `provideClusterInfo` promises a plugin. */
+function clusterInfo(cluster: ClusterEntry, ca: string | undefined, file: ConfigFile | undefined): Mapping {
+  return {
+    server: cluster.server,
+    "tls-server-name": cluster.tlsServerName,
+    "insecure-skip-tls-verify": cluster.insecureSkipTlsVerify || undefined,
+    "certificate-authority-data": ca && Buffer.from(ca).toString("base64"),
+    config: entryOf(entryOf(file?.raw, "cluster", cluster.name), "extension", "client.authentication.k8s.io/exec"),
+  };
+}
+
+type Refresh = NonNullable<Connection["refresh"]>;
+
+/** Asks again after a minute, or once the server has refused what it gave. */
+function cached(load: Refresh): Refresh {
+  let last: { credentials: Promise<Credentials>; until: number } | undefined;
+  return (refused) => {
+    if (last && !refused && performance.now() < last.until) return last.credentials;
+    const credentials = load(refused);
+    last = { credentials, until: performance.now() + MINUTE };
+    credentials.catch(() => {
+      last = undefined;
+    });
+    return credentials;
+  };
+}
+
+/**
+ * A user's exec plugin, as used by the cloud providers and by kubelogin. This is the only use of the official client,
+ * whose whole takes half a second to load.
+ */
+function pluginOf(user: Mapping, source: string, cluster: Mapping): Refresh | undefined {
+  const command = stringAt(user, "exec", "command");
+  if (command === undefined) {
+    const token = stringAt(user, "auth-provider", "config", "id-token");
+    return token === undefined ? undefined : async (): Promise<Credentials> => ({ token });
+  }
+  const spec = {
+    interactive: false,
+    ...(valueAt(user, "exec", "provideClusterInfo") === true && { cluster }),
+  };
+  const info = JSON.stringify({ apiVersion: stringAt(user, "exec", "apiVersion"), kind: "ExecCredential", spec });
+  const exec = {
+    command: command.includes("/") ? resolve(dirname(source), command) : command,
+    args: listAt(user, "exec", "args").map(String),
+    env: [...listAt(user, "exec", "env"), { name: "KUBERNETES_EXEC_INFO", value: info }],
+  };
+  let runner: import("@kubernetes/client-node/dist/exec_auth.js").ExecAuth | undefined;
+  return async (refused) => {
+    const { ExecAuth } = await import("@kubernetes/client-node/dist/exec_auth.js");
+    if (refused || !runner) runner = new ExecAuth();
+    const given: { cert?: string; key?: string; headers: Record<string, string> } = { headers: {} };
+    await runner.applyAuthentication({ name: "user", exec }, given).catch((error: unknown) => {
+      // A JSON error quotes the plugin's output, which holds its token.
+      const unreadable = error instanceof SyntaxError || error instanceof TypeError;
+      const why = unreadable ? "it did not print an ExecCredential" : messageOf(error).trim().slice(0, 500);
+      throw new KubetrustError(`the credential plugin ${command} of ${source} failed: ${why}`, {
+        fix: stringAt(user, "exec", "installHint"),
+      });
+    });
+    const token = given.headers.Authorization?.replace("Bearer ", "");
+    return { token, ...(given.cert && { certificate: given.cert, key: given.key }) };
+  };
+}

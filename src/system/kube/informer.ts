@@ -1,0 +1,221 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { type ApiClient, ApiError, type ListOptions } from "./client.ts";
+import type { ApiObject, ObjectRef, Resource } from "./resources.ts";
+
+export interface FollowOptions extends Omit<ListOptions, "signal"> {
+  /** Told of each failure. Following goes on. */
+  readonly onError?: ((error: unknown) => void) | undefined;
+  /** A watch that says nothing for this long is taken for dead; 90 seconds by default. */
+  readonly silence?: number | undefined;
+}
+
+interface Follower<T> {
+  /** Catches up with the present, and gives the version to watch from. */
+  list(): Promise<string>;
+  event(object: T, deleted: boolean): void;
+}
+
+/** `namespace/name`, or `/name` for a cluster-scoped object. */
+export function keyOf({ namespace, name }: ObjectRef): string {
+  return `${namespace ?? ""}/${name}`;
+}
+
+/**
+ * Lists, then watches until `signal` aborts. A watch that the server ends in good order is resumed. After any other
+ * end it lists again, since the server may have come back from a backup, whose versions a resumed watch would skip.
+ */
+async function follow<T extends ApiObject>(
+  client: ApiClient,
+  resource: Resource,
+  options: FollowOptions,
+  follower: Follower<T>,
+  signal: AbortSignal,
+): Promise<void> {
+  const { silence = 90 * SECOND } = options;
+  let resourceVersion: string | undefined;
+  let refusals = 0;
+  let outages = 0;
+
+  async function watch(): Promise<void> {
+    const watching = new AbortController();
+    const stop = (): void => watching.abort();
+    const timer = setTimeout(stop, silence);
+    signal.addEventListener("abort", stop);
+    // The server ends a healthy watch before it counts as silent, even where it sends no bookmarks.
+    const timeoutSeconds = Math.max(1, Math.floor((silence / SECOND) * (0.5 + Math.random() / 4)));
+    try {
+      const request = { ...options, resourceVersion, timeoutSeconds, signal: watching.signal };
+      for await (const { type, object } of client.watch<T>(resource, request)) {
+        timer.refresh();
+        resourceVersion = object.metadata.resourceVersion;
+        if (type !== "BOOKMARK") follower.event(object, type === "DELETED");
+      }
+    } catch (error) {
+      if (!watching.signal.aborted) throw error;
+      throw new KubetrustError(`the watch of ${resource.plural} was silent for ${formatDuration(silence)}`);
+    } finally {
+      clearTimeout(timer);
+      signal.removeEventListener("abort", stop);
+    }
+  }
+
+  while (!signal.aborted) {
+    const started = performance.now();
+    let pause: number;
+    try {
+      resourceVersion ??= await follower.list();
+      if (!signal.aborted) await watch();
+      refusals = outages = 0;
+      pause = started + SECOND - performance.now();
+    } catch (error) {
+      if (signal.aborted) return;
+      if (performance.now() - started > 30 * SECOND) refusals = outages = 0;
+      const status = error instanceof ApiError ? error.status : undefined;
+      if (status !== 410) options.onError?.(error);
+      // Dialling a server that is down costs nobody anything; a list that is refused again and again does.
+      const unheard = status === undefined && resourceVersion === undefined;
+      pause = unheard ? backoff(outages++, 2 * SECOND) : backoff(refusals++, 30 * SECOND);
+      resourceVersion = undefined;
+    }
+    if (pause > 0) await sleep(pause, undefined, { signal }).catch(() => undefined);
+  }
+}
+
+function backoff(failures: number, longest: number): number {
+  return Math.min(200 * 2 ** failures, longest) * (0.5 + Math.random() / 2);
+}
+
+export interface ChangeListener<T> {
+  readonly onChange: (object: T, deleted: boolean) => void;
+  /** Anything may have changed unseen before now: at the start, and after each break. */
+  readonly onGap: () => void;
+}
+
+/**
+ * Reports changes from now on, until `signal` aborts. It lists and keeps nothing, so it costs the same among ten
+ * Secrets as among a million. With `metadataOnly`, their data never reaches this process.
+ */
+export function followChanges<T extends ApiObject = ApiObject>(
+  client: ApiClient,
+  resource: Resource,
+  options: FollowOptions & ChangeListener<T>,
+  signal: AbortSignal,
+): Promise<void> {
+  async function list(): Promise<string> {
+    const first = await client.pages(resource, { ...options, pageSize: 1, signal }).next();
+    options.onGap();
+    return first.value.resourceVersion;
+  }
+  return follow<T>(client, resource, options, { list, event: options.onChange }, signal);
+}
+
+export interface InformerOptions<T> extends FollowOptions {
+  /** The part of an object that is worth its memory, or undefined to treat the object as absent. */
+  readonly keep?: ((object: T) => T | undefined) | undefined;
+}
+
+/** `current` is undefined for an object that has gone, and `previous` for one that is new. */
+export type Listener<T> = (current: T | undefined, previous: T | undefined) => void;
+
+/** A copy in memory of the objects of one kind, kept current by a watch. */
+export class Informer<T extends ApiObject = ApiObject> {
+  readonly resource: Resource;
+  /** Resolves after the first whole list. It stays pending while that fails, so never wait for it alone. */
+  readonly synced: Promise<void>;
+  readonly #client: ApiClient;
+  readonly #options: InformerOptions<T>;
+  readonly #objects = new Map<string, T>();
+  readonly #listeners: Listener<T>[] = [];
+  #onSynced = (): void => undefined;
+
+  constructor(client: ApiClient, resource: Resource, options: InformerOptions<T> = {}) {
+    this.#client = client;
+    this.resource = resource;
+    this.#options = options;
+    this.synced = new Promise((resolve) => {
+      this.#onSynced = resolve;
+    });
+  }
+
+  /** Follows the cluster until `signal` aborts. It never rejects. */
+  run(signal: AbortSignal): Promise<void> {
+    const follower: Follower<T> = {
+      list: () => this.#list(signal),
+      event: (object: T, deleted: boolean): void => {
+        const key = keyOf(object.metadata);
+        if (deleted) this.#store(key, undefined);
+        else if (!isOlder(object, this.#objects.get(key))) this.#store(key, this.#trim(object));
+      },
+    };
+    return follow(this.#client, this.resource, this.#options, follower, signal);
+  }
+
+  get(ref: ObjectRef): T | undefined {
+    return this.#objects.get(keyOf(ref));
+  }
+
+  values(): T[] {
+    return [...this.#objects.values()];
+  }
+
+  /** Calls `listener` for each object that is here now, and then for each change. */
+  subscribe(listener: Listener<T>): void {
+    this.#listeners.push(listener);
+    for (const object of this.#objects.values()) listener(object, undefined);
+  }
+
+  /** A lookup of the objects for which `termsOf` gives a term. Make it before subscribing a listener that uses it. */
+  index(termsOf: (object: T) => Iterable<string>): (term: string) => T[] {
+    const index = new Map<string, Set<T>>();
+    this.subscribe((current, previous) => {
+      if (previous) {
+        for (const term of termsOf(previous)) {
+          if (index.get(term)?.delete(previous) && index.get(term)?.size === 0) index.delete(term);
+        }
+      }
+      if (current) for (const term of termsOf(current)) index.set(term, (index.get(term) ?? new Set<T>()).add(current));
+    });
+    return (term): T[] => [...(index.get(term) ?? [])];
+  }
+
+  /** Takes in the answer to a write, so that the next read does not go back to before it. */
+  remember(object: T): void {
+    const known = this.get(object.metadata);
+    if (known && isOlder(known, object)) this.#store(keyOf(object.metadata), this.#trim(object));
+  }
+
+  async #list(signal: AbortSignal): Promise<string> {
+    const listed = new Map<string, T>();
+    let version = "";
+    for await (const page of this.#client.pages<T>(this.resource, { pageSize: 250, ...this.#options, signal })) {
+      version = page.resourceVersion;
+      for (const item of page.items) {
+        const kept = this.#trim(item);
+        if (kept) listed.set(keyOf(item.metadata), kept);
+      }
+    }
+    for (const key of new Set([...this.#objects.keys(), ...listed.keys()])) this.#store(key, listed.get(key));
+    this.#onSynced();
+    return version;
+  }
+
+  #trim(object: T): T | undefined {
+    const slim = { ...object, metadata: { ...object.metadata, managedFields: undefined } };
+    return this.#options.keep ? this.#options.keep(slim) : slim;
+  }
+
+  #store(key: string, current: T | undefined): void {
+    const previous = this.#objects.get(key);
+    if (current?.metadata.resourceVersion === previous?.metadata.resourceVersion) return;
+    if (current) this.#objects.set(key, current);
+    else this.#objects.delete(key);
+    for (const listener of this.#listeners) listener(current, previous);
+  }
+}
+
+/** False where the versions are not numbers, which an aggregated API is free to choose. */
+export function isOlder(object: ApiObject, than: ApiObject | undefined): boolean {
+  return Number(object.metadata.resourceVersion) < Number(than?.metadata.resourceVersion);
+}

@@ -1,0 +1,123 @@
+// A kubelet's certificates from the CSR API, for a node that has no CA key.
+import { type KeyObject, randomBytes } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, MINUTE, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { decodeBase64 } from "../../core/base/text.ts";
+import { listAt, stringAt, valueAt } from "../../core/base/yaml.ts";
+import { issuersOf } from "../../core/trust/bundle.ts";
+import type { Credential } from "../../core/trust/model.ts";
+import { type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
+import type { Usage } from "../../core/x509/details.ts";
+import { type Identity, identityOf } from "../../core/x509/identity.ts";
+import { signRequest } from "../../core/x509/issue.ts";
+import { timeFault } from "../../core/x509/verify.ts";
+import { type ApiClient, ApiError } from "./client.ts";
+import { type ApiObject, type Resource, resource } from "./resources.ts";
+
+/** Long enough for a person to approve a request from another terminal. */
+export const CSR_TIMEOUT: number = 5 * MINUTE;
+
+const REQUESTS = resource("certificates.k8s.io/v1", "CertificateSigningRequest");
+/** Before 1.19. There the request's content chooses the signer. */
+const OLD_REQUESTS = resource("certificates.k8s.io/v1beta1", "CertificateSigningRequest");
+
+const SIGNERS: Readonly<Record<Usage, string>> = {
+  client: "kubernetes.io/kube-apiserver-client-kubelet",
+  server: "kubernetes.io/kubelet-serving",
+};
+
+export interface KubeletOrder {
+  /** The new certificate's key. */
+  readonly key: KeyObject;
+  /** By default that of the old certificate. */
+  readonly identity?: Identity | undefined;
+  /** A wish: the signer gives no more than its own duration, and before 1.22 always that. */
+  readonly validity?: number | undefined;
+  /** How long to wait for approval and signing. */
+  readonly timeout?: number | undefined;
+  readonly progress?: ((message: string) => void) | undefined;
+}
+
+/** The successor of a kubelet's client or serving credential. `client` is that kubelet, or holds a bootstrap token. */
+export async function requestKubeletCredential(
+  client: ApiClient,
+  credential: Credential,
+  order: KubeletOrder,
+): Promise<Credential> {
+  const { key, identity = identityOf(credential.certificate), validity } = order;
+  const usage = credential.name === "kubelet-serving" ? "server" : "client";
+  const metadata = { name: `kubetrust-${usage}-${randomBytes(5).toString("hex")}` };
+  const spec = {
+    request: Buffer.from(signRequest(identity, key)).toString("base64"),
+    // Older approvers want exactly these, whatever the type of key.
+    usages: ["digital signature", "key encipherment", `${usage} auth`],
+  };
+  const expirationSeconds = validity && Math.min(Math.round(validity / SECOND), 2 ** 31 - 1);
+  let kind = REQUESTS;
+  try {
+    await client.create(kind, { metadata, spec: { ...spec, signerName: SIGNERS[usage], expirationSeconds } });
+  } catch (error) {
+    if (!(error instanceof ApiError && error.status === 404)) throw error;
+    kind = OLD_REQUESTS;
+    await client.create(kind, { metadata, spec });
+  }
+
+  const { name } = metadata;
+  const [certificate, ...rest] = await signed(client, kind, name, order);
+  if (!certificate.matchesKey(key)) throw new KubetrustError(`the certificate of request ${name} is for another key`);
+  const fault = timeFault(certificate, new Date());
+  if (fault) {
+    throw new KubetrustError(`the certificate of request ${name} is not valid here: ${fault.message}`, {
+      fix: "compare this machine's clock with the control plane's",
+    });
+  }
+  // The built-in signer returns only the leaf, so a cross-signed CA is kept from the earlier chain.
+  const earlier = credential.chain.filter((each) => !timeFault(each, new Date()));
+  const chain = issuersOf(certificate, rest.length > 0 ? rest : earlier).filter((each) => !each.isSelfSigned);
+  return { ...credential, certificate, key, chain };
+}
+
+async function signed(client: ApiClient, kind: Resource, name: string, order: KubeletOrder): Promise<Certificates> {
+  const { timeout = CSR_TIMEOUT, progress } = order;
+  const approve = `kubectl certificate approve ${name}`;
+  const start = performance.now();
+  let told = false;
+  for (let request: ApiObject | undefined; ; ) {
+    const elapsed = performance.now() - start;
+    try {
+      request = await client.get(kind, { name });
+      if (!request) throw new KubetrustError(`request ${name} was deleted`);
+    } catch (error) {
+      // The API server may restart meanwhile, and the request outlives that.
+      const passes = error instanceof ApiError && (error.status ?? 500) >= 500;
+      if (!passes || elapsed >= timeout) throw error;
+    }
+    const conditions = listAt(request, "status", "conditions");
+    const condition = (type: string): unknown => conditions.find((each) => valueAt(each, "type") === type);
+    const refusal = condition("Denied") ?? condition("Failed");
+    if (refusal) {
+      const why = stringAt(refusal, "message") ?? stringAt(refusal, "reason") ?? "no reason was given";
+      throw new KubetrustError(`request ${name} ${condition("Denied") ? "was denied" : "failed"}: ${why}`);
+    }
+    const issued = stringAt(request, "status", "certificate");
+    if (issued) return parseCertificates(decodeBase64(issued, `request ${name}`), `request ${name}`);
+
+    const approved = condition("Approved") !== undefined;
+    if (elapsed >= timeout) {
+      throw new KubetrustError(
+        `request ${name} was not ${approved ? "signed" : "approved"} within ${formatDuration(timeout)}`,
+        {
+          fix: approved
+            ? "check that the controller-manager runs, and has the CA's key"
+            : "run this again, and approve the new request while it waits",
+        },
+      );
+    }
+    if (!approved && !told && elapsed > SECOND) {
+      told = true;
+      progress?.(`waiting up to ${formatDuration(timeout)} for an administrator to run: ${approve}`);
+    }
+    await sleep(Math.min(100 + elapsed / 4, 2 * SECOND));
+  }
+}

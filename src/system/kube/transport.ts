@@ -1,0 +1,258 @@
+import type { IncomingMessage } from "node:http";
+import { Agent, request } from "node:https";
+import { isIP } from "node:net";
+import { setTimeout as sleep } from "node:timers/promises";
+import { checkServerIdentity, createSecureContext } from "node:tls";
+import { formatDuration, SECOND } from "../../core/base/duration.ts";
+import { codeOf, InputError, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { stringAt } from "../../core/base/yaml.ts";
+import { parseServer, serverPrefix } from "../../core/kubeconfig/read.ts";
+
+export interface Credentials {
+  /** PEM. */
+  readonly certificate?: string | undefined;
+  /** PEM. */
+  readonly key?: string | undefined;
+  readonly token?: string | undefined;
+}
+
+export interface Connection extends Credentials {
+  readonly server: string;
+  /** PEM. As in Go, an intermediate is a trust anchor too. The system's CAs if left out. */
+  readonly ca?: string | undefined;
+  /** The present content of a `ca` that changes, such as a mounted one. Asked before each request. */
+  readonly reloadCa?: (() => string) | undefined;
+  readonly tlsServerName?: string | undefined;
+  readonly insecureSkipTlsVerify?: boolean | undefined;
+  /** Credentials that change, such as a mounted token or a plugin's. Asked before each request; `refused` after a 401. */
+  readonly refresh?: ((refused: boolean) => Promise<Credentials>) | undefined;
+  /** Sent with each request. */
+  readonly headers?: Readonly<Record<string, string | string[]>> | undefined;
+  /** The limit for each request, in milliseconds; 30 seconds by default. */
+  readonly timeout?: number | undefined;
+  /** Aborts every request, present and future. */
+  readonly signal?: AbortSignal | undefined;
+}
+
+export interface ApiRequest {
+  readonly method: "GET" | "POST" | "PUT" | "PATCH" | "DELETE";
+  /** With its query, and encoded. */
+  readonly path: string;
+  /** Completes "cannot …" in an error. */
+  readonly action?: string | undefined;
+  readonly body?: unknown;
+  readonly contentType?: string | undefined;
+  readonly accept?: string | undefined;
+  readonly timeout?: number | undefined;
+  readonly signal?: AbortSignal | undefined;
+}
+
+/** A time in which the server has answered no request, or has refused the credentials of each. */
+export interface Outage {
+  /** In milliseconds. */
+  readonly duration: number;
+  /** Why the latest request failed. */
+  readonly reason: string;
+}
+
+const FIXES: Readonly<Record<number, string>> = {
+  401: "the credentials are expired or from another cluster; check them with: kubetrust doctor --kubeconfig FILE",
+  403: "grant that right with a Role or ClusterRole",
+};
+
+/** A request that failed. */
+export class ApiError extends KubetrustError {
+  /** The HTTP status; undefined when no answer came, and `cause` is then the system's error. */
+  readonly status: number | undefined;
+  /** The API's own word, such as `AlreadyExists`, `Conflict` or `Expired`. */
+  readonly reason: string | undefined;
+  /** The API server itself said that the object does not exist. A proxy's 404, or one for an unknown kind, is not that. */
+  readonly isAbsent: boolean;
+
+  constructor(message: string, status: number | undefined, answer?: unknown, cause?: unknown) {
+    super(message, { cause, fix: FIXES[status ?? 0] });
+    this.status = status;
+    this.reason = stringAt(answer, "reason");
+    this.isAbsent = status === 404 && this.reason === "NotFound" && stringAt(answer, "details", "name") !== undefined;
+  }
+}
+
+/** The error for an answer that is not a success, or for a watch's ERROR event. */
+export function refusal(action: string, status: number, answer: unknown): ApiError {
+  const said = stringAt(answer, "kind") === "Status" ? stringAt(answer, "message") : undefined;
+  // The API quotes the values that it refuses, and those may be a Secret's data.
+  const safe = said?.slice(0, 4000).replace(/-----BEGIN.*|[A-Za-z0-9+/]{64,}={0,2}/gs, "[redacted]");
+  return new ApiError(
+    `cannot ${action}: ${safe?.slice(0, 600) ?? "unexpected answer"} (HTTP ${status})`,
+    status,
+    answer,
+  );
+}
+
+const MAX_ATTEMPTS = 6;
+const MAX_ANSWER_BYTES = 256 * 1024 * 1024;
+
+/** HTTPS to one API server: kept-alive connections, deadlines, and the retries that are always safe. */
+export class Transport {
+  readonly #connection: Connection;
+  readonly #target: { host: string; port: number; prefix: string };
+  readonly #open = new Set<AbortController>();
+  #pool: { agent: Agent; certificate: string | undefined; ca: string | undefined } | undefined;
+  #failing: { since: number; reason: string } | undefined;
+  #closed = false;
+  #lastDate: { time: number; heard: number } | undefined;
+
+  constructor(connection: Connection) {
+    this.#connection = connection;
+    this.#target = { ...parseServer(connection.server), prefix: serverPrefix(connection.server) };
+    connection.signal?.addEventListener("abort", () => this.close(), { once: true });
+    this.#closed = connection.signal?.aborted ?? false;
+  }
+
+  /** The body of a successful answer, as it arrives. The deadline covers the retries and the whole body. */
+  async *stream(call: ApiRequest): AsyncGenerator<string> {
+    const action = call.action ?? `${call.method} ${call.path}`;
+    const timeout = call.timeout ?? this.#connection.timeout ?? 30 * SECOND;
+    const controller = new AbortController();
+    const stop = (): void => controller.abort(new Error("the request was cancelled"));
+    const timer = setTimeout(() => controller.abort(new Error(`no answer within ${formatDuration(timeout)}`)), timeout);
+    call.signal?.addEventListener("abort", stop);
+    this.#open.add(controller);
+    if (this.#closed || call.signal?.aborted) stop();
+    try {
+      yield* await this.#succeed(call, action, controller.signal);
+    } catch (error) {
+      const cause: unknown = controller.signal.aborted ? controller.signal.reason : error;
+      const why = messageOf(cause) || codeOf(cause);
+      const wasHeard = error instanceof ApiError && error.status !== 401;
+      if (!wasHeard && !call.signal?.aborted)
+        this.#failing = { since: this.#failing?.since ?? performance.now(), reason: String(why) };
+      if (error instanceof KubetrustError) throw error;
+      const { host, port } = this.#target;
+      throw new ApiError(`cannot ${action} at ${host}:${port}: ${why}`, undefined, undefined, cause);
+    } finally {
+      clearTimeout(timer);
+      call.signal?.removeEventListener("abort", stop);
+      this.#open.delete(controller);
+    }
+  }
+
+  async text(call: ApiRequest): Promise<string> {
+    return await readAll(this.stream(call));
+  }
+
+  /** The server's own time, from the Date header of its last answer. It does not depend on this machine's clock. */
+  serverTime(): Date | undefined {
+    return this.#lastDate && new Date(this.#lastDate.time + performance.now() - this.#lastDate.heard);
+  }
+
+  outage(): Outage | undefined {
+    return this.#failing && { duration: performance.now() - this.#failing.since, reason: this.#failing.reason };
+  }
+
+  close(): void {
+    this.#closed = true;
+    for (const controller of this.#open) controller.abort(new Error("the request was cancelled"));
+    this.#pool?.agent.destroy();
+  }
+
+  async #succeed(call: ApiRequest, action: string, signal: AbortSignal): Promise<AsyncIterable<string>> {
+    const { refresh } = this.#connection;
+    let refused = false;
+    for (let attempt = 1; ; attempt++) {
+      signal.throwIfAborted();
+      const credentials = { ...this.#connection, ...(refresh && (await until(signal, refresh(refused)))) };
+      const response = await this.#send(call, credentials, signal);
+      const time = Date.parse(response.headers.date ?? "");
+      if (!Number.isNaN(time)) this.#lastDate = { time, heard: performance.now() };
+      const status = response.statusCode ?? 0;
+      if (status !== 401) this.#failing = undefined;
+      if (status >= 200 && status < 300) return response;
+      const error = refusal(action, status, parseJson(await readAll(response)));
+      if (status === 401 && refresh && attempt === 1) {
+        refused = true;
+        continue;
+      }
+      if (status !== 429 || attempt === MAX_ATTEMPTS) throw error;
+      refused = false;
+      const asked = Number(response.headers["retry-after"]);
+      await sleep(Math.min(asked >= 0 ? asked : 1, 60) * SECOND, undefined, { signal }).catch(() => {
+        throw error;
+      });
+    }
+  }
+
+  #send(call: ApiRequest, credentials: Credentials, signal: AbortSignal): Promise<IncomingMessage> {
+    const { host, port, prefix } = this.#target;
+    const body = call.body === undefined ? undefined : Buffer.from(JSON.stringify(call.body));
+    const headers = {
+      ...this.#connection.headers,
+      accept: call.accept ?? "application/json, */*",
+      "user-agent": "kubetrust",
+      ...(credentials.token && { authorization: `Bearer ${credentials.token.trim()}` }),
+      // Node frames the body of a DELETE only when it is told the length.
+      ...(body && { "content-type": call.contentType ?? "application/json", "content-length": body.length }),
+    };
+    const options = { host, port, path: prefix + call.path, method: call.method, headers, signal };
+    return new Promise((resolve, reject) => {
+      let answered = false;
+      const outgoing = request({ ...options, agent: this.#agent(credentials) }, (response) => {
+        answered = true;
+        resolve(response.setEncoding("utf8"));
+      });
+      outgoing.on("error", (error) => {
+        // The server may close an idle connection just as it is taken from the pool.
+        const wasIdle = !answered && outgoing.reusedSocket && codeOf(error) === "ECONNRESET";
+        if (wasIdle && call.method === "GET") resolve(this.#send(call, credentials, signal));
+        else reject(error);
+      });
+      outgoing.end(body);
+    });
+  }
+
+  #agent({ certificate, key }: Credentials): Agent {
+    const ca = this.#connection.reloadCa?.() ?? this.#connection.ca;
+    if (this.#pool && this.#pool.certificate === certificate && this.#pool.ca === ca) return this.#pool.agent;
+    const { tlsServerName, insecureSkipTlsVerify } = this.#connection;
+    const name = tlsServerName ?? this.#target.host;
+    try {
+      const agent = new Agent({
+        keepAlive: true,
+        timeout: 30 * SECOND,
+        secureContext: createSecureContext({ ca, cert: certificate, key, allowPartialTrustChain: true }),
+        servername: isIP(name) ? "" : name,
+        checkServerIdentity: (_, peer): Error | undefined => checkServerIdentity(name, peer),
+        rejectUnauthorized: !insecureSkipTlsVerify,
+      });
+      this.#pool = { agent, certificate, ca };
+      return agent;
+    } catch (cause) {
+      throw new InputError(`cannot use the client certificate and key: ${messageOf(cause)}`);
+    }
+  }
+}
+
+async function readAll(chunks: AsyncIterable<string>): Promise<string> {
+  let text = "";
+  for await (const chunk of chunks) {
+    text += chunk;
+    if (text.length > MAX_ANSWER_BYTES) throw new KubetrustError("the API server's answer is larger than 256 MiB");
+  }
+  return text;
+}
+
+/** Undefined for what is not JSON: the parser's own error would quote the text. */
+export function parseJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+function until<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    signal.addEventListener("abort", () => reject(signal.reason), { once: true });
+    work.then(resolve, reject);
+  });
+}

@@ -1,0 +1,115 @@
+// kubeadm writes each manifest afresh from this ConfigMap at an upgrade or a join, and drops any flag that it lacks.
+import { InputError } from "../../../core/base/errors.ts";
+import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { editYaml } from "../../../core/base/yaml-edit.ts";
+import { type ApiClient, isConflict } from "../../kube/client.ts";
+import { CONFIG_MAPS, type ConfigMap, describeObject } from "../../kube/resources.ts";
+import type { Component } from "./names.ts";
+
+/** By flag name, without the dashes. Undefined or null removes the flag. */
+export type ArgChanges = Readonly<Record<string, string | null | undefined>>;
+
+/** `absent`: the cluster has no kubeadm-config, so kubeadm does not manage it. */
+export type ConfigResult = "changed" | "unchanged" | "absent";
+
+interface WriteOptions {
+  readonly dryRun?: boolean | undefined;
+}
+
+const REF = { namespace: "kube-system", name: "kubeadm-config" };
+const SOURCE = `ClusterConfiguration in ${describeObject(CONFIG_MAPS, REF)}`;
+const MAX_ATTEMPTS = 5;
+
+const SECTIONS: Readonly<Record<Component, readonly string[]>> = {
+  etcd: ["etcd", "local"],
+  "kube-apiserver": ["apiServer"],
+  "kube-controller-manager": ["controllerManager"],
+  "kube-scheduler": ["scheduler"],
+};
+
+/** Sets or removes a component's `extraArgs` in the cluster's kubeadm-config, and changes nothing else in it. */
+export function setExtraArgs(
+  client: ApiClient,
+  component: Component,
+  changes: ArgChanges,
+  options: WriteOptions = {},
+): Promise<ConfigResult> {
+  return updateConfiguration(client, (text) => withExtraArgs(text, component, changes), options);
+}
+
+/** Replaces the cluster's ClusterConfiguration by what `edit` makes of it, without losing another writer's change. */
+export async function updateConfiguration(
+  client: ApiClient,
+  edit: (text: string) => string,
+  { dryRun }: WriteOptions = {},
+): Promise<ConfigResult> {
+  for (let attempt = 1; ; attempt++) {
+    const stored = await client.get<ConfigMap>(CONFIG_MAPS, REF);
+    const before = stored?.data?.ClusterConfiguration;
+    if (!stored || before === undefined) return "absent";
+    const after = edit(before);
+    if (after === before) return "unchanged";
+    const { resourceVersion } = stored.metadata;
+    const patch = { metadata: { resourceVersion }, data: { ClusterConfiguration: after } };
+    try {
+      await client.mergePatch(CONFIG_MAPS, REF, patch, { dryRun });
+      return "changed";
+    } catch (error) {
+      if (!isConflict(error) || attempt === MAX_ATTEMPTS) throw error;
+    }
+  }
+}
+
+/** `text` with what `edit` does to its ClusterConfiguration. Comments and layout stay. */
+export function editConfiguration(text: string, edit: (config: Mapping) => void): string {
+  return editYaml(text, SOURCE, (config) => {
+    if (config.kind === "ClusterConfiguration") edit(config);
+  });
+}
+
+/** A ClusterConfiguration with these changes. Its `extraArgs` are a map up to v1beta3, and a list from v1beta4. */
+export function withExtraArgs(text: string, component: Component, changes: ArgChanges): string {
+  return editConfiguration(text, (config) => {
+    if (component === "etcd" && valueAt(config, "etcd", "external")) return;
+    const path = SECTIONS[component];
+    const takesMap = /\/v1beta[123]$/.test(stringAt(config, "apiVersion") ?? "");
+    const before = valueAt(config, ...path, "extraArgs") ?? (takesMap ? {} : []);
+    if (!Array.isArray(before) && !isMapping(before)) {
+      throw new InputError(`${SOURCE}: ${path.join(".")}.extraArgs is neither a map nor a list`);
+    }
+    const after = Array.isArray(before) ? changedList(before, changes) : changedMap(before, changes);
+    const [had, has] = [before, after].map((args) => Object.keys(args).length > 0);
+    if (!had && !has) return;
+    const section = sectionAt(config, path);
+    if (has) section.extraArgs = after;
+    else delete section.extraArgs;
+  });
+}
+
+/** The mapping at `path`, which is made if it is not there. */
+export function sectionAt(config: Mapping, path: readonly string[]): Mapping {
+  return path.reduce((parent: Mapping, key) => {
+    const section = isMapping(parent[key]) ? parent[key] : {};
+    parent[key] = section;
+    return section;
+  }, config);
+}
+
+function changedMap(args: Mapping, changes: ArgChanges): Mapping {
+  const isRemoved = (name: string): boolean => Object.hasOwn(changes, name) && typeof changes[name] !== "string";
+  return Object.fromEntries(Object.entries({ ...args, ...changes }).filter(([name]) => !isRemoved(name)));
+}
+
+/** A list may repeat a flag. The new value takes the place of the last, which is the one that counted. */
+function changedList(args: readonly unknown[], changes: ArgChanges): unknown[] {
+  let list = [...args];
+  for (const [name, value] of Object.entries(changes)) {
+    const isIt = (arg: unknown): boolean => valueAt(arg, "name") === name;
+    if (!list.some(isIt)) list.push({ name });
+    const last = list.findLastIndex(isIt);
+    list = list.flatMap((arg, index) =>
+      !isIt(arg) ? [arg] : index === last && typeof value === "string" ? [{ name, value }] : [],
+    );
+  }
+  return list;
+}

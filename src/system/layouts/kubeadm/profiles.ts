@@ -1,0 +1,108 @@
+// The subjects and names that kubeadm gives a new node's certificates.
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { type Endpoint, parseServer } from "../../../core/kubeconfig/read.ts";
+import type { LeafProfile } from "../../../core/x509/identity.ts";
+import { firstAddress, parseSan, type San } from "../../../core/x509/names.ts";
+import type { NodeGraph } from "../discover.ts";
+import { nodeNameOf } from "../kubelet-identity.ts";
+import { isAtLeast } from "../reload.ts";
+import { flagOf, type Version } from "../static-pod.ts";
+import type { AuthorityName, LeafName } from "./names.ts";
+import { bindsKubeletClient } from "./versions.ts";
+
+export interface NodeIdentity {
+  readonly nodeName: string;
+  /** Where this node's API server is reached. */
+  readonly local: Endpoint;
+  /** Where the whole cluster is reached, if that differs. */
+  readonly shared: Endpoint | undefined;
+  readonly serviceCidr: string;
+  readonly dnsDomain: string;
+  readonly sans: readonly San[];
+  /** Undefined for the current one. */
+  readonly version: Version | undefined;
+}
+
+export const AUTHORITY_SUBJECTS: Readonly<Record<AuthorityName, string>> = {
+  ca: "kubernetes",
+  "etcd-ca": "etcd-ca",
+  "front-proxy-ca": "front-proxy-ca",
+};
+
+const client = (commonName: string, ...organizations: string[]): LeafProfile => ({
+  commonName,
+  organizations,
+  usages: ["client"],
+});
+
+/** 1.29 took everyday credentials out of system:masters, which no role binding can rein in. */
+const splitsAdmins = ({ version }: NodeIdentity): boolean => version === undefined || isAtLeast(version, 1, 29);
+const adminGroup = (identity: NodeIdentity): string =>
+  splitsAdmins(identity) ? "kubeadm:cluster-admins" : "system:masters";
+
+export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfile> {
+  const { nodeName, local, shared, serviceCidr, dnsDomain } = identity;
+  // Of two address families, the first has the API server's Service.
+  const service = firstAddress(serviceCidr.split(",")[0] ?? "");
+  if (!service) throw new InputError(`"${serviceCidr}" is not a CIDR`, { fix: "write it like 10.96.0.0/12" });
+  const inCluster = [
+    "kubernetes",
+    "kubernetes.default",
+    "kubernetes.default.svc",
+    `kubernetes.default.svc.${dnsDomain}`,
+  ];
+  const names = [nodeName, ...inCluster, service, local.host, ...(shared ? [shared.host] : [])];
+  const kubeletGroups = bindsKubeletClient(identity.version) ? [] : [adminGroup(identity)];
+  const etcd: LeafProfile = {
+    commonName: nodeName,
+    sans: [nodeName, "localhost", local.host, "127.0.0.1", "::1"].map(parseSan),
+    usages: ["server", "client"],
+  };
+  return {
+    apiserver: { commonName: "kube-apiserver", sans: [...names.map(parseSan), ...identity.sans], usages: ["server"] },
+    "apiserver-etcd-client": client("kube-apiserver-etcd-client"),
+    "apiserver-kubelet-client": client("kube-apiserver-kubelet-client", ...kubeletGroups),
+    "etcd-healthcheck-client": client("kube-etcd-healthcheck-client"),
+    "etcd-peer": etcd,
+    "etcd-server": etcd,
+    "front-proxy-client": client("front-proxy-client"),
+  };
+}
+
+/** The names that kubeadm gives a certificate of this node whatever its configuration lists, as far as the files tell. */
+export function builtInSans(node: NodeGraph, leaf: string): San[] {
+  const api = node.pods.get("kube-apiserver");
+  const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;
+  const issuer = URL.parse(flagOf(api, "service-account-issuer") ?? "")?.hostname;
+  try {
+    const profiles: Partial<Record<string, LeafProfile>> = leafProfiles({
+      nodeName: nodeNameOf(node),
+      local: { host: flagOf(api, "advertise-address") ?? "127.0.0.1", port: 0 },
+      shared: server === undefined ? undefined : parseServer(server),
+      serviceCidr: flagOf(api, "service-cluster-ip-range") ?? "10.96.0.0/12",
+      dnsDomain: /^kubernetes\.default\.svc\.(.+)$/.exec(issuer ?? "")?.[1] ?? "cluster.local",
+      sans: [],
+      version: api?.version,
+    });
+    return [...(profiles[leaf]?.sans ?? [])];
+  } catch (error) {
+    if (error instanceof KubetrustError) return [];
+    throw error;
+  }
+}
+
+export interface KubeconfigProfile extends LeafProfile {
+  readonly server: Endpoint;
+}
+
+export function kubeconfigProfiles(identity: NodeIdentity): Record<string, KubeconfigProfile> {
+  const { nodeName, local, shared = local } = identity;
+  const superAdmin = { ...client("kubernetes-super-admin", "system:masters"), server: shared };
+  return {
+    "admin.conf": { ...client("kubernetes-admin", adminGroup(identity)), server: shared },
+    ...(splitsAdmins(identity) && { "super-admin.conf": superAdmin }),
+    "controller-manager.conf": { ...client("system:kube-controller-manager"), server: local },
+    "scheduler.conf": { ...client("system:kube-scheduler"), server: local },
+    "kubelet.conf": { ...client(`system:node:${nodeName}`, "system:nodes"), server: shared },
+  };
+}

@@ -1,0 +1,57 @@
+// kubeadm takes a new serving certificate's names from its configuration, and never from the certificate that it replaces.
+import { InputError } from "../../../core/base/errors.ts";
+import { listAt, valueAt } from "../../../core/base/yaml.ts";
+import { parseSan, type San, sameSan } from "../../../core/x509/names.ts";
+import { editConfiguration, sectionAt } from "./config-map.ts";
+
+/** The names that one certificate has gained and lost. */
+export interface SanChange {
+  /** The certificate's name in the graph. */
+  readonly name: string;
+  readonly added: readonly San[];
+  readonly removed: readonly San[];
+}
+
+const FIELDS: Readonly<Record<string, string>> = {
+  apiserver: "apiServer.certSANs",
+  "etcd-server": "etcd.local.serverCertSANs",
+  "etcd-peer": "etcd.local.peerCertSANs",
+};
+
+/** The field of ClusterConfiguration that holds a certificate's further names, if kubeadm makes that certificate. */
+export function sansField(certificate: string): string | undefined {
+  return FIELDS[certificate];
+}
+
+/** kubeadm refuses its whole configuration over a name that is not in the form of RFC 1123, such as one with `_`. */
+export function kubeadmAccepts({ type, value }: San): boolean {
+  const labels = value.replace(/^\*\./, "").split(".");
+  return type === "ip" || labels.every((label) => /^[a-z0-9]([a-z0-9-]*[a-z0-9])?$/.test(label));
+}
+
+/** A ClusterConfiguration with these changes, and nothing else changed. */
+export function withSanChanges(text: string, changes: readonly SanChange[]): string {
+  return editConfiguration(text, (config) => {
+    for (const { name, added, removed } of changes) {
+      const path = sansField(name)?.split(".") ?? [];
+      const field = path.pop();
+      if (field === undefined || (path[0] === "etcd" && valueAt(config, "etcd", "external"))) continue;
+      const before = listAt(config, ...path, field);
+      const kept = before.filter((entry) => !removed.some((san) => names(entry, san)));
+      const fresh = added.filter((san) => kubeadmAccepts(san) && !kept.some((entry) => names(entry, san)));
+      if (kept.length === before.length && fresh.length === 0) continue;
+      const [section, after] = [sectionAt(config, path), [...kept, ...fresh.map(({ value }) => value)]];
+      if (after.length > 0) section[field] = after;
+      else delete section[field];
+    }
+  });
+}
+
+function names(entry: unknown, san: San): boolean {
+  try {
+    return sameSan(parseSan(String(entry)), san);
+  } catch (error) {
+    if (error instanceof InputError) return false;
+    throw error;
+  }
+}

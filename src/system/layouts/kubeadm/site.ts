@@ -1,0 +1,126 @@
+import { basename, dirname, join, relative } from "node:path";
+import { InputError } from "../../../core/base/errors.ts";
+import { decodeText } from "../../../core/base/text.ts";
+import { skimYaml } from "../../../core/base/yaml-skim.ts";
+import { type OtherPod, otherPodOf } from "../other-pods.ts";
+import type { GraphReader } from "../reader.ts";
+import { reloadRule, type Use } from "../reload.ts";
+import { flagOf, parseStaticPod, pathOnNode, type StaticPod, staticPodOf } from "../static-pod.ts";
+import { type KubeletSettings, readKubeletSettings } from "./kubelet.ts";
+import { COMPONENTS, type Component, DEFAULT_CERT_DIR } from "./names.ts";
+
+/** Says which file each process of a node reads: what its manifest names, or else kubeadm's default. */
+export class Site {
+  readonly reader: GraphReader;
+  readonly kubelet: KubeletSettings;
+  readonly pods: ReadonlyMap<Component, StaticPod>;
+  readonly otherPods: readonly OtherPod[];
+  readonly certDir: string;
+  /** `--cert-dir` names a folder beside the node's own: none of the node's kubeconfigs or processes belong to it. */
+  readonly isDetached: boolean;
+  readonly #ownCertDir: string;
+
+  constructor(reader: GraphReader, certDir: string | undefined, mayBeEmpty: boolean) {
+    const { files } = reader;
+    this.reader = reader;
+    this.kubelet = readKubeletSettings(reader);
+    const { pods, others } = readPods(reader, this.kubelet.manifestsDir);
+    const apiServer = pods.get("kube-apiserver");
+    const clientCa = flagOf(apiServer, "client-ca-file");
+    this.#ownCertDir = apiServer && clientCa ? dirname(pathOnNode(apiServer, clientCa)) : DEFAULT_CERT_DIR;
+    this.certDir = certDir === undefined ? this.#ownCertDir : files.nodePath(certDir);
+    if (certDir !== undefined && !mayBeEmpty && files.list(this.certDir).length === 0) {
+      throw new InputError(
+        `--cert-dir ${certDir} is missing or empty${files.root === "/" ? "" : ` under ${files.root}`}`,
+      );
+    }
+    this.isDetached =
+      files.realPath(this.certDir) !== files.realPath(this.#ownCertDir) &&
+      files.exists(join(this.#ownCertDir, "ca.crt"));
+    this.pods = this.isDetached ? new Map() : pods;
+    this.otherPods = this.isDetached ? [] : others;
+  }
+
+  /** A node path, moved along if `--cert-dir` says that the certificate folder is elsewhere. */
+  moved(path: string): string {
+    return path.startsWith(`${this.#ownCertDir}/`) ? join(this.certDir, path.slice(this.#ownCertDir.length)) : path;
+  }
+
+  /** The node path for a path in a component's flags. */
+  onNode(component: Component, containerPath: string): string {
+    const pod = this.pods.get(component);
+    return this.moved(pod ? pathOnNode(pod, containerPath) : containerPath);
+  }
+
+  /** The file that a flag names. Without a manifest, `fallback` in the certificate folder, if that exists. */
+  fileOf(component: Component, flag: string, fallback?: string): string | undefined {
+    const pod = this.pods.get(component);
+    const value = flagOf(pod, flag);
+    if (value) return this.onNode(component, value);
+    const usual = fallback === undefined || pod ? undefined : join(this.certDir, fallback);
+    return usual !== undefined && this.reader.files.exists(usual) ? usual : undefined;
+  }
+
+  /** A material's name for a file: short in the certificate folder, its path elsewhere. */
+  nameOf(path: string): string {
+    return path.startsWith(`${this.certDir}/`) ? relative(this.certDir, path) : path;
+  }
+
+  /** Records that a component reads a material from these files. */
+  reads(component: Component, material: string, use: Use, ...paths: readonly string[]): void {
+    if (this.isDetached) return;
+    const pod = this.pods.get(component);
+    // A file that is mounted by itself keeps its old inode in the container.
+    const pinned = pod?.mounts.some(([, outside]) => paths.includes(this.moved(outside)));
+    this.reader.reads(component, material, pinned ? "restart" : reloadRule(use, pod?.version));
+  }
+
+  /** The name of the bundle that a flag names, if there is one. */
+  bundleOf(component: Component, flag: string, use: Use, fallback?: string): string | undefined {
+    const path = this.fileOf(component, flag, fallback);
+    if (path === undefined) return undefined;
+    const name = this.reader.bundle(this.nameOf(path), { path });
+    this.reads(component, name, use, path);
+    return name;
+  }
+}
+
+/** Like the kubelet, reads every file whose name does not start with a dot. kubeadm's own names count first. */
+function readPods(reader: GraphReader, folder: string): { pods: Map<Component, StaticPod>; others: OtherPod[] } {
+  const pods = new Map<Component, StaticPod>();
+  const others: OtherPod[] = [];
+  const names = (reader.attempt(folder, { path: folder }, () => reader.files.list(folder)) ?? []).filter(
+    (name) => !name.startsWith("."),
+  );
+  const usual = COMPONENTS.map((component) => `${component}.yaml`).filter((name) => names.includes(name));
+  for (const name of new Set([...usual, ...names])) {
+    const path = join(folder, name);
+    const unusual = usual.includes(name) ? undefined : readManifest(reader, path);
+    const pod = usual.includes(name)
+      ? reader.parse(path, { path }, (bytes) => parseStaticPod(decodeText(bytes), path))
+      : staticPodOf(unusual, path);
+    const other = pod ? undefined : otherPodOf(unusual, path);
+    if (other) others.push(other);
+    const first = pod && pods.get(pod.component);
+    if (pod && !first) pods.set(pod.component, pod);
+    if (!first) continue;
+    reader.report({
+      name: path,
+      location: { path },
+      code: "unreadable",
+      message: `${path} defines ${first.component}, as ${basename(first.path)} does, and the kubelet may run either`,
+      fix: `move ${path} out of ${folder}`,
+    });
+  }
+  return { pods, others };
+}
+
+/** Other people's static pods are not ours to judge. */
+function readManifest(reader: GraphReader, path: string): unknown {
+  try {
+    return skimYaml(reader.files.readText(path) ?? "", path);
+  } catch (error) {
+    if (error instanceof InputError) return undefined;
+    throw error;
+  }
+}

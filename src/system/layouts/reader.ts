@@ -1,0 +1,223 @@
+import type { KeyObject } from "node:crypto";
+import { dirname, resolve } from "node:path";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { decodeBase64 } from "../../core/base/text.ts";
+import type { PemField } from "../../core/kubeconfig/read.ts";
+import { issuersOf } from "../../core/trust/bundle.ts";
+import type {
+  Authority,
+  Credential,
+  Damage,
+  Link,
+  Location,
+  Material,
+  Reload,
+  Renewer,
+  TrustGraph,
+} from "../../core/trust/model.ts";
+import { type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
+import { parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
+import { parsePem } from "../../core/x509/pem.ts";
+import type { NodeFiles } from "../host/files.ts";
+import { crossSignedPath } from "./kubeadm/names.ts";
+
+/** A file, or base64 that a kubeconfig embeds. */
+export interface Source extends Location {
+  readonly embedded?: { readonly field: string; readonly data: string };
+}
+
+export function sourceOf(field: PemField, fieldName: string, kubeconfig: string, entry: string): Source {
+  if ("path" in field) return { path: resolve(dirname(kubeconfig), field.path) };
+  return { path: kubeconfig, entry, embedded: { field: `${fieldName}-data`, data: field.data } };
+}
+
+function locationOf({ path, entry }: Location): Location {
+  return entry === undefined ? { path } : { path, entry };
+}
+
+/** Collects a node's graph. A file that can't be read becomes damage, and never hides another. */
+export class GraphReader {
+  readonly files: NodeFiles;
+  readonly materials: Map<string, Material> = new Map();
+  readonly #damage: Damage[] = [];
+  readonly #links = new Map<string, Link>();
+  readonly #reloads = new Map<string, Map<string, Reload>>();
+  /** Each stored thing is one material, however many flags name it. */
+  readonly #names = new Map<string, string>();
+  /** By real path, the first path that led to a file. */
+  readonly #paths = new Map<string, string>();
+  readonly #parsed = new Map<string, Certificates>();
+
+  constructor(files: NodeFiles) {
+    this.files = files;
+  }
+
+  /** `order` is the order in which consumers restart. */
+  graph(order: readonly string[]): TrustGraph {
+    const consumers = order.flatMap((name) => {
+      const reloads = this.#reloads.get(name);
+      return reloads ? [{ name, reloads }] : [];
+    });
+    return { materials: this.materials, consumers, links: [...this.#links.values()], damage: this.#damage };
+  }
+
+  link(link: Link): void {
+    this.#links.set(JSON.stringify(link), link);
+  }
+
+  /** Records that a process reads a material. Of two uses of one file, the slower counts. */
+  reads(consumer: string, material: string, reload: Reload): void {
+    const reloads = this.#reloads.get(consumer) ?? new Map<string, Reload>();
+    const known = reloads.get(material) ?? 0;
+    reloads.set(material, known === "restart" || reload === "restart" ? "restart" : Math.max(known, reload));
+    this.#reloads.set(consumer, reloads);
+  }
+
+  report(damage: Damage): void {
+    if (!this.#damage.some(({ name, message }) => name === damage.name && message === damage.message))
+      this.#damage.push(damage);
+  }
+
+  /** The result of `read`, or undefined once its failure is recorded. */
+  attempt<T>(name: string, location: Location, read: () => T): T | undefined {
+    try {
+      return read();
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+      this.report({ name, location: locationOf(location), code: "unreadable", message: error.message, fix: error.fix });
+      return undefined;
+    }
+  }
+
+  parse<T>(name: string, source: Source, parse: (bytes: Buffer, shownAs: string) => T): T | undefined {
+    return this.attempt(name, source, () => {
+      const shownAs = source.embedded ? `${source.embedded.field} in ${source.path}` : source.path;
+      const bytes = source.embedded ? decodeBase64(source.embedded.data, shownAs) : this.files.read(source.path);
+      if (bytes) return parse(bytes, shownAs);
+      this.report({ name, location: locationOf(source), code: "missing", message: `${source.path} does not exist` });
+      return undefined;
+    });
+  }
+
+  #certificates(name: string, source: Source): Certificates | undefined {
+    return this.parse(name, source, (bytes, shownAs) => {
+      const text = bytes.toString("latin1");
+      const certificates = this.#parsed.get(text) ?? parseCertificates(bytes, shownAs);
+      this.#parsed.set(text, certificates);
+      const flaw = parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw;
+      const message = `Kubernetes passes over a certificate in ${shownAs}: ${flaw}`;
+      if (flaw) this.report({ name, location: locationOf(source), code: "malformed-pem", message });
+      return certificates;
+    });
+  }
+
+  /** Calls `read` the first time that a source is seen, and returns the name that it was given then. */
+  #once(kind: Material["kind"], name: string, source: Source, read: () => Material | undefined): string {
+    const id = `${kind} ${this.attempt(name, source, () => this.files.realPath(source.path)) ?? source.path} ${source.entry}`;
+    const known = this.#names.get(id);
+    if (known !== undefined) return known;
+    this.#names.set(id, name);
+    const material = read();
+    if (material) this.materials.set(name, material);
+    return name;
+  }
+
+  /** Planners compare paths to see that two things share a file, so links to one file all get the same path. */
+  #shared(name: string, source: Location): Location {
+    if (source.entry !== undefined) return locationOf(source);
+    const real = this.attempt(name, source, () => this.files.realPath(source.path)) ?? source.path;
+    const path = this.#paths.get(real) ?? source.path;
+    this.#paths.set(real, path);
+    return { path };
+  }
+
+  bundle(name: string, source: Source): string {
+    return this.#once("bundle", name, source, () => {
+      const certificates = this.#certificates(name, source);
+      return certificates && { kind: "bundle", name, location: locationOf(source), certificates };
+    });
+  }
+
+  tokenKeys(name: string, path: string, half: "private" | "public"): string {
+    return this.#once("token-keys", name, { path }, () => {
+      const parse =
+        half === "public"
+          ? parsePublicKeys
+          : (bytes: Buffer, shownAs: string): KeyObject[] => [parsePrivateKey(bytes, shownAs)];
+      const keys = this.parse(name, { path }, parse);
+      return keys && { kind: "token-keys", name, location: this.#shared(name, { path }), keys };
+    });
+  }
+
+  /** The signer among the file's certificates is found by its key. A CA without a key file is external. */
+  authority(name: string, path: string, keyPath: string): void {
+    const certificates = this.#certificates(name, { path });
+    if (!certificates) return;
+    const anyKey = this.files.exists(keyPath) ? this.parse(name, { path: keyPath }, parsePrivateKey) : undefined;
+    const signers = certificates.filter((each) => anyKey && each.matchesKey(anyKey));
+    const [signer] = signers.sort((a, b) => b.notAfter.getTime() - a.notAfter.getTime());
+    if (anyKey && !signer) {
+      this.report({
+        name,
+        location: { path: keyPath },
+        code: "key-mismatch",
+        message: `${keyPath} is not the key of any certificate in ${path}`,
+        fix: `restore the matching key, or remove ${keyPath} to treat this CA as external`,
+      });
+    }
+    const lowest = certificates.find(
+      (each) => !certificates.some((other) => other.keyId !== each.keyId && other.isSignedBy(each)),
+    );
+    const certificate = signer ?? lowest ?? certificates[0];
+    const crossPath = crossSignedPath(path);
+    const crossSigned = this.files.exists(crossPath) ? this.#certificates(crossPath, { path: crossPath }) : undefined;
+    this.materials.set(name, {
+      kind: "authority",
+      name,
+      location: { path },
+      keyLocation: this.#shared(name, { path: keyPath }),
+      certificate,
+      chain: certificates.length > 1 ? issuersOf(certificate, certificates) : [],
+      crossSigned: crossSigned?.[0].keyId === certificate.keyId ? crossSigned : undefined,
+      key: signer && anyKey,
+    });
+  }
+
+  /** `expected` is the authority that signs such a credential in kubeadm's layout. */
+  credential(
+    name: string,
+    source: Source,
+    keySource: Source,
+    expected: string | undefined,
+    extra: Partial<Credential> = {},
+  ): string {
+    return this.#once("credential", name, source, () => {
+      const [certificate, ...chain] = this.#certificates(name, source) ?? [];
+      if (!certificate) return undefined;
+      const authorities = [...this.materials.values()].filter((each) => each.kind === "authority");
+      const usual = authorities.find((each) => each.name === expected);
+      const authority =
+        [usual, ...authorities].find((each) => each && certificate.isSignedBy(each.certificate)) ?? usual;
+      return {
+        kind: "credential",
+        name,
+        location: this.#shared(name, source),
+        keyLocation: this.#shared(name, keySource),
+        certificate,
+        chain,
+        key: this.parse(name, keySource, parsePrivateKey),
+        authority: authority?.name,
+        renewer: this.#renewer(certificate.issuer, authority),
+        ...extra,
+      };
+    });
+  }
+
+  /** What a CA of another name has signed is that CA's to renew: clients elsewhere may trust only it. */
+  #renewer(issuer: string, authority: Authority | undefined): Renewer {
+    if (!authority || !this.files.exists(authority.keyLocation.path)) return "external";
+    const stored = this.#certificates(authority.name, authority.location) ?? [];
+    const predecessors = authority.crossSigned?.map((each) => each.issuer) ?? [];
+    return [...stored.map((each) => each.subject), ...predecessors].includes(issuer) ? "kubetrust" : "external";
+  }
+}

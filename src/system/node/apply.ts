@@ -1,0 +1,240 @@
+// Carries out a plan on this machine: writes through the transaction, restarts in batches, then handshakes.
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, SECOND } from "../../core/base/duration.ts";
+import { KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { reloadDelay } from "../../core/issuance/lifetime.ts";
+import { afterSteps, type Plan, type Restart, requireSafe, type Step, writtenPaths } from "../../core/trust/plan.ts";
+import type { NodeFiles } from "../host/files.ts";
+import { handshake } from "../host/handshake.ts";
+import { listenerOn } from "../host/listeners.ts";
+import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "../layouts/discover.ts";
+import { type Server, serversOf } from "../layouts/servers.ts";
+import { Assumptions } from "../transaction/assumptions.ts";
+import { commit, recover } from "../transaction/commit.ts";
+import type { ChangeInfo, Journal } from "../transaction/journal.ts";
+import { withLock } from "../transaction/lock.ts";
+import { owedRestarts, settle } from "../transaction/pending-restarts.ts";
+import { planRollback, type RollbackPlan } from "../transaction/rollback.ts";
+import { fileWrites } from "../transaction/store.ts";
+import { healthyConsumers, isOwn } from "./health.ts";
+import { loadKubeletClient } from "./kubelet-client.ts";
+import { inBatches } from "./restart/order.ts";
+import { awaitedComponents, forgetRemovedPods, settleRecovered } from "./restart/recovery.ts";
+import { untilFine } from "./restart/request.ts";
+import { type Due, Restarter, type RestarterOptions, type RestartFailure, type Restarts } from "./restart/restarter.ts";
+import { requireStartable } from "./startup.ts";
+
+export interface ChangeOptions extends RestarterOptions {
+  /** For the journal. */
+  readonly command: string;
+  /** Plans and checks, without the lock and without a write. */
+  readonly dryRun?: boolean | undefined;
+  /** For a caller that keeps its own record of what worked: the consumers to wait for though they are not healthy now. */
+  readonly expected?: readonly string[] | undefined;
+  /** For a rollback: its plan, which says what it undoes. */
+  readonly undoes?: RollbackPlan | undefined;
+}
+
+export interface Outcome extends Restarts {
+  readonly changed: string[];
+  /** The id of the last backup that was made. */
+  backup?: string | undefined;
+  /** The servers that a handshake showed to present their new certificate. */
+  readonly served: { readonly component: string; readonly certificate: string }[];
+}
+
+const noOutcome = (): Outcome => ({ changed: [], restarted: [], owed: [], served: [] });
+
+/** Runs `use` under the lock, once any interrupted change has been brought to an end. */
+export function withNode<T>(files: NodeFiles, options: ChangeOptions, use: () => Promise<T>): Promise<T> {
+  if (options.dryRun) return use();
+  const onWait = (): void => options.progress?.("waiting for another kubetrust run to end");
+  return withLock(files, onWait, () => {
+    const recovered = recover(files);
+    if (recovered) options.progress?.(recovered);
+    return use();
+  });
+}
+
+/** Locks the node, reads it, plans, and carries the plan out. */
+export async function changeNode<P extends Plan>(
+  files: NodeFiles,
+  discovery: DiscoveryOptions,
+  planner: (node: NodeGraph) => P | Promise<P>,
+  options: ChangeOptions,
+): Promise<{ node: NodeGraph; plan: P; outcome: Outcome }> {
+  // A mistyped root must not gain a state folder.
+  if (!files.exists("/etc/kubernetes")) discoverNode(files, discovery);
+  return withNode(files, options, async () => {
+    const node = discoverNode(files, discovery);
+    const plan = await planner(node);
+    return { node, plan, outcome: await applyPlan(node, plan, options) };
+  });
+}
+
+/** Checks a plan and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
+export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
+  requireSafe(node, plan, new Date());
+  if (options.restart !== false) requireStartable(node, plan);
+  if (options.dryRun) return noOutcome();
+  const run = new Run(node, options, new Set(options.expected));
+  await run.perform(plan.steps);
+  return run.outcome;
+}
+
+class Run {
+  readonly outcome: Outcome = noOutcome();
+  readonly #options: ChangeOptions;
+  readonly #restarter: Restarter;
+  #node: NodeGraph;
+  #last: Journal | undefined;
+  /** Set once the API server's kubelet client certificate has changed. It goes on beside the restarts. */
+  #loading: Promise<void> | undefined;
+
+  constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string>) {
+    this.#node = node;
+    this.#options = options;
+    this.#restarter = new Restarter(options, healthy, this.outcome);
+  }
+
+  async perform(steps: readonly Step[]): Promise<void> {
+    forgetRemovedPods(this.#node);
+    const earlier = owedRestarts(this.#node.files);
+    const awaited = this.#options.expected ? [] : awaitedComponents(this.#node);
+    if (steps.length === 0 && earlier.length === 0 && awaited.length === 0) return;
+    const assumptions = new Assumptions(this.#node, steps.flatMap(writtenPaths));
+    for (const name of await healthyConsumers(this.#node)) this.#restarter.healthy.add(name);
+    settleRecovered(this.#node, this.#restarter.healthy);
+    for (const { consumer, process } of awaited) {
+      if (!this.#restarter.healthy.has(consumer)) this.#restarter.unrecovered.set(consumer, process);
+    }
+    const running = await this.#runningServers();
+
+    let due: Restart[] = [];
+    // A wait counts from the write before it, so the time of the restarts in between is a part of it.
+    let since = performance.now();
+    const restartDue = async (): Promise<void> => {
+      for (const batch of inBatches(due)) await this.#restart(batch);
+      // A restart writes to manifests.
+      if (due.length > 0)
+        assumptions.accept([...this.#node.pods.values(), ...this.#node.otherPods.values()].map(({ path }) => path));
+      due = [];
+    };
+    for (const [index, step] of steps.entries()) {
+      if (step.action === "restart") {
+        due.push(step);
+        continue;
+      }
+      await restartDue();
+      if (step.action === "write") this.#write(step, steps.slice(index + 1), assumptions);
+      else await this.#wait(step.duration - (performance.now() - since), step.reason);
+      since = performance.now();
+    }
+    await restartDue();
+    for (const batch of inBatches(this.#node.consumers.map(({ name }) => ({ consumer: name })))) {
+      const left = owedRestarts(this.#node.files).filter(({ consumer }) => !this.#restarter.considered.has(consumer));
+      await this.#restart(batch.flatMap(({ consumer }) => left.filter((debt) => debt.consumer === consumer)));
+    }
+    await this.#loading;
+    // The first try may have found the kubelet away.
+    if (this.#loading && this.#restarter.attempted.has("kubelet")) await loadKubeletClient(this.#node);
+    for (const before of running) await this.#confirm(before);
+    // With turns, the caller watches the recovery and does other work meanwhile.
+    if (this.#options.restart === false || this.#options.inTurn) return;
+    const kept = this.outcome.backup ? "; the files that this run wrote are kept" : "";
+    await this.#restarter.awaitRecoveries(this.#node, kept);
+  }
+
+  async #wait(duration: number, reason: string): Promise<void> {
+    if (duration <= 0 || this.#restarter.healthy.size === 0) return;
+    this.#options.progress?.(`waiting ${formatDuration(Math.ceil(duration / SECOND) * SECOND)}: ${reason}`);
+    await sleep(duration);
+  }
+
+  #write(step: Extract<Step, { action: "write" }>, following: readonly Step[], assumptions: Assumptions): void {
+    const node = this.#node;
+    const { command, undoes } = this.#options;
+    const info: ChangeInfo = {
+      command,
+      reason: step.reason,
+      keep: true,
+      undoes: undoes?.change.id,
+      certDir: node.options.certDir && node.certDir,
+      alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
+      restarts: following.flatMap((each) => (each.action === "restart" ? [this.#restarter.debt(node, each)] : [])),
+    };
+    const journal = commit(node.files, fileWrites(node, step.materials, step.files), info, assumptions);
+    for (const consumer of undoes?.untouched ?? [])
+      if (!this.#restarter.unrecovered.has(consumer)) settle(node.files, consumer);
+    this.#node = afterSteps(node, [step]);
+    if (!journal) return;
+    this.#last = journal;
+    this.outcome.backup = journal.id;
+    this.outcome.changed.push(...journal.files.map(({ path }) => path));
+    const isForKubelets = step.materials.some(({ name }) => name === node.apiServer?.kubeletClient);
+    if (isForKubelets && this.#restarter.healthy.has("kube-apiserver")) this.#loading = loadKubeletClient(this.#node);
+  }
+
+  async #restart(batch: readonly Due[]): Promise<void> {
+    const failure = await this.#restarter.restart(this.#node, batch);
+    if (failure) await this.#fail(failure);
+  }
+
+  async #runningServers(): Promise<Server[]> {
+    const listening = serversOf(this.#node).filter(({ dial }) => listenerOn(dial.port));
+    const shown = await Promise.all(listening.map(({ dial }) => handshake(dial).catch(() => undefined)));
+    return listening.filter((_, index) => shown[index] && isOwn(this.#node, shown[index]));
+  }
+
+  /** A server whose certificate changed must be seen to present it, if need be after a restart. */
+  async #confirm(before: Server): Promise<void> {
+    const { consumer, credential, dial } =
+      serversOf(this.#node).find((each) => each.credential.name === before.credential.name) ?? before;
+    const { name, certificate } = credential;
+    const isOwed = (): boolean => this.outcome.owed.some(({ component }) => component === consumer);
+    const isUnwatched = this.#restarter.attempted.has(consumer) && !this.#restarter.healthy.has(consumer);
+    if (certificate.equals(before.credential.certificate) || isOwed() || isUnwatched) return;
+    const check = (): Promise<string | undefined> =>
+      untilFine(
+        async () => ((await handshake(dial))[0].equals(certificate) ? undefined : `it still presents the old ${name}`),
+        reloadDelay(this.#node, name) + 8 * SECOND,
+      );
+    let complaint = await check();
+    if (complaint && !this.#restarter.attempted.has(consumer)) {
+      await this.#restart([{ consumer, reason: complaint }]);
+      if (isOwed() || !this.#restarter.healthy.has(consumer)) return;
+      complaint = await check();
+    }
+    const message = `${consumer} does not serve its new certificate: ${complaint}`;
+    if (complaint) await this.#fail({ consumer, message, wasHealthy: this.#restarter.healthy.has(consumer) });
+    this.outcome.served.push({ component: consumer, certificate: name });
+  }
+
+  /** Rolls back where that can help, and ends the run. */
+  async #fail({ consumer, message, wasHealthy }: RestartFailure): Promise<never> {
+    const change = this.#last;
+    if (!change || !wasHealthy || this.#options.rollBack === false) {
+      throw new KubetrustError(message, { fix: `look at the log of ${consumer}, then run: kubetrust restart` });
+    }
+    this.#options.progress?.(`${message}; rolling back`);
+    let result: string;
+    try {
+      const node = rediscover(this.#node);
+      const plan = planRollback(node, change, new Date(), [...this.#restarter.attempted]);
+      requireSafe(node, plan, new Date());
+      // This run has its turn already.
+      const turn = { inTurn: undefined, riskQuorum: true };
+      const options = { ...this.#options, ...turn, command: "rollback", undoes: plan, rollBack: false };
+      const kept = plan.kept.map(({ path, reason }) => `, but kept ${path} (${reason})`).join("");
+      result = `rolled back${kept}`;
+      const run = new Run(node, options, this.#restarter.healthy);
+      await run.perform(plan.steps).catch((error: unknown) => {
+        if (!run.outcome.backup) throw error;
+        result += `; even so, ${messageOf(error)}`;
+      });
+    } catch (error) {
+      result = `the rollback failed too: ${messageOf(error)}`;
+    }
+    throw new KubetrustError(`${message}; ${result}`, { fix: `look at the log of ${consumer}` });
+  }
+}

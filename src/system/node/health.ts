@@ -1,0 +1,73 @@
+import { messageOf } from "../../core/base/errors.ts";
+import { type Endpoint, parseServer } from "../../core/kubeconfig/read.ts";
+import { issuersOf } from "../../core/trust/bundle.ts";
+import { allOf, find } from "../../core/trust/model.ts";
+import type { Certificates } from "../../core/x509/certificate.ts";
+import { memberAilment } from "../host/etcd-client.ts";
+import { handshake, statusOf } from "../host/handshake.ts";
+import { listenerOn } from "../host/listeners.ts";
+import type { NodeGraph } from "../layouts/discover.ts";
+import { isAtLeast } from "../layouts/reload.ts";
+import { endpointOf, etcdClient } from "../layouts/servers.ts";
+import { podAilment } from "./restart/mirror-pod.ts";
+
+/** Whether a presented chain comes from this node's files. Under `--root`, the port may be another cluster's. */
+export function isOwn(node: NodeGraph, [leaf, ...chain]: Certificates): boolean {
+  const known = allOf(node, "bundle").flatMap(({ certificates }) => certificates);
+  return (
+    allOf(node, "credential").some(({ certificate }) => certificate.equals(leaf)) ||
+    [leaf, ...issuersOf(leaf, chain)].some((each) => known.some((authority) => each.isSignedBy(authority)))
+  );
+}
+
+/** Why a consumer is not working, or undefined if it runs here and its credential is accepted. */
+export async function ailment(node: NodeGraph, consumer: string): Promise<string | undefined> {
+  const pod = node.otherPods.get(consumer);
+  if (pod) return await podAilment(node, pod).catch(messageOf);
+  const endpoint = endpointOf(node, consumer);
+  if (!endpoint) return "it has no port to check it on";
+  if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;
+  try {
+    if (consumer === "etcd") return await memberAilment({ ...endpoint, credential: etcdClient(node) });
+    return await (consumer === "kube-apiserver" ? apiAilment(node, endpoint) : clientAilment(node, consumer, endpoint));
+  } catch (error) {
+    return messageOf(error);
+  }
+}
+
+export async function healthyConsumers(node: NodeGraph): Promise<string[]> {
+  const ailments = await Promise.all(node.consumers.map(({ name }) => ailment(node, name)));
+  return node.consumers.map(({ name }) => name).filter((_, index) => ailments[index] === undefined);
+}
+
+function unless(status: number): string | undefined {
+  return status === 200 ? undefined : `its health check answers ${status}`;
+}
+
+export function readinessPath(node: NodeGraph): string {
+  return isAtLeast(node.pods.get("kube-apiserver")?.version, 1, 16) ? "/readyz" : "/healthz";
+}
+
+/** Its readiness includes etcd's acceptance of its client certificate. */
+async function apiAilment(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
+  if (!isOwn(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
+  const path = readinessPath(node);
+  const anonymous = await statusOf(endpoint, path);
+  if (anonymous !== 401 && anonymous !== 403) return unless(anonymous);
+  const credential = find(node, "credential", node.apiServer?.kubeletClient);
+  return unless(await statusOf({ ...endpoint, credential }, path));
+}
+
+/** The `/healthz` of these answers 200 even while the API server refuses them. */
+async function clientAilment(node: NodeGraph, consumer: string, endpoint: Endpoint): Promise<string | undefined> {
+  const client = node.clients.find((each) => each.consumer === consumer);
+  const credential = find(node, "credential", client?.credential);
+  if (!client || !credential) return "it has no client certificate to check";
+  const { server, tlsServerName } = client.cluster;
+  const status = await statusOf({ ...parseServer(server), serverName: tlsServerName, credential }, "/api");
+  if (status !== 200) return `the API server answers ${status} to ${credential.name}`;
+  if (consumer === "kubelet") return undefined;
+  // To answer this, the process asks the API server for permission, with the credential that it has in memory.
+  const own = await statusOf({ ...endpoint, credential }, "/metrics");
+  return own < 500 ? undefined : `it can't use the API server: its /metrics answers ${own}`;
+}

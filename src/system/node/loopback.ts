@@ -1,0 +1,26 @@
+// The certificate with which the API server calls itself. It exists only in memory, and only a restart renews it.
+import { later, SECOND } from "../../core/base/duration.ts";
+import type { Certificate } from "../../core/x509/certificate.ts";
+import { listenerOn } from "../host/listeners.ts";
+import type { NodeGraph } from "../layouts/discover.ts";
+import { endpointOf } from "../layouts/servers.ts";
+
+export const LOOPBACK = "apiserver-loopback-client";
+
+/** Undefined unless this node's API server runs here and answers. */
+export async function readLoopback(node: NodeGraph, timeout: number = 2 * SECOND): Promise<Certificate | undefined> {
+  const endpoint = node.apiServer && !node.isDetached ? endpointOf(node, "kube-apiserver") : undefined;
+  if (!endpoint || !listenerOn(endpoint.port)) return undefined;
+  // `status` on a node that is down should not pay for loading TLS.
+  const [{ handshake }, { isOwn }] = await Promise.all([import("../host/handshake.ts"), import("./health.ts")]);
+  const [usual, loopback] = await Promise.all(
+    [undefined, LOOPBACK].map((serverName) => handshake({ ...endpoint, serverName, timeout }).catch(() => undefined)),
+  );
+  const leaf = usual && isOwn(node, usual) ? loopback?.[0] : undefined;
+  return leaf?.sans.some(({ value }) => value === LOOPBACK) ? leaf : undefined;
+}
+
+/** Later than a file's renewal, since this costs a restart: when a tenth of its life is left. */
+export function loopbackDueAt({ notBefore, notAfter }: Certificate): Date {
+  return later(notAfter, (notBefore.getTime() - notAfter.getTime()) / 10);
+}

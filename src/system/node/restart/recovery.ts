@@ -1,0 +1,39 @@
+// Components that were healthy before a change, and that no run has seen healthy since their restart.
+import type { NodeGraph } from "../../layouts/discover.ts";
+import { COMPONENTS } from "../../layouts/kubeadm/names.ts";
+import { awaitedRestarts, type Owed, owedRestarts, settle } from "../../transaction/pending-restarts.ts";
+import { ailment } from "../health.ts";
+import { processOf } from "./request.ts";
+
+/** In the order of restarts. Under `--root` with nothing running, the tree is a copy or the disk of a stopped machine. */
+export function awaitedComponents(node: NodeGraph): Owed[] {
+  const awaited = awaitedRestarts(node.files);
+  if (awaited.length === 0) return [];
+  if (node.files.root !== "/" && !node.consumers.some(({ name }) => processOf(node, name))) return [];
+  return node.consumers.flatMap(({ name }) => awaited.filter(({ consumer }) => consumer === name));
+}
+
+/** For each awaited component whose old process is gone: why it is not healthy, or undefined if it is. */
+export async function checkRecoveries(node: NodeGraph): Promise<Map<string, string | undefined>> {
+  const health = new Map<string, string | undefined>();
+  for (const { consumer, process } of awaitedComponents(node)) {
+    if (process === undefined || process !== processOf(node, consumer))
+      health.set(consumer, await ailment(node, consumer));
+  }
+  return health;
+}
+
+/** Drops what another program's pod is owed, once its manifest is gone or mounts nothing of ours. Needs the lock. */
+export function forgetRemovedPods(node: NodeGraph): void {
+  if (node.isDetached) return;
+  const known = new Set<string>([...COMPONENTS, "kubelet", ...node.otherPods.keys()]);
+  for (const { consumer } of [...owedRestarts(node.files), ...awaitedRestarts(node.files)])
+    if (!known.has(consumer)) settle(node.files, consumer);
+}
+
+/** Stops waiting for these healthy components, but for those that still need a restart. Needs the lock. */
+export function settleRecovered(node: NodeGraph, healthy: Iterable<string>): void {
+  const owed = new Set(owedRestarts(node.files).map(({ consumer }) => consumer));
+  const awaited = new Set(awaitedRestarts(node.files).map(({ consumer }) => consumer));
+  for (const consumer of healthy) if (awaited.has(consumer) && !owed.has(consumer)) settle(node.files, consumer);
+}

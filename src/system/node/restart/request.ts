@@ -1,0 +1,141 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { setTimeout as sleep } from "node:timers/promises";
+import { formatDuration, MINUTE, SECOND } from "../../../core/base/duration.ts";
+import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import type { FlagChanges } from "../../../core/trust/plan.ts";
+import { listenerOn } from "../../host/listeners.ts";
+import type { NodeGraph } from "../../layouts/discover.ts";
+import type { Component } from "../../layouts/kubeadm/names.ts";
+import { endpointOf } from "../../layouts/servers.ts";
+import { withFlags, withRestartMark } from "../../layouts/static-pod.ts";
+import { commit } from "../../transaction/commit.ts";
+import { owedRestarts } from "../../transaction/pending-restarts.ts";
+import { ailment } from "../health.ts";
+
+/** The kubelet may take 20 s to notice a manifest, and an API server over a minute to drain and start. */
+export const RESTART_TIMEOUT: number = 4 * MINUTE;
+
+export interface RestartOptions {
+  /** A shell command that restarts a component, in place of the manifest and systemd. */
+  readonly restartCommand?: string | undefined;
+  readonly restartTimeout?: number | undefined;
+  /** False leaves the API server in its load balancer, and the firewall alone. */
+  readonly drain?: boolean | undefined;
+}
+
+/** Asks for a restart. Returns why that can't be done from here, or undefined once it is asked for. */
+export async function requestRestart(
+  node: NodeGraph,
+  consumer: string,
+  { restartCommand, restartTimeout = RESTART_TIMEOUT }: RestartOptions,
+): Promise<string | undefined> {
+  const flags = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
+  if (restartCommand !== undefined) {
+    if (flags) setFlags(node, consumer, flags);
+    // The name is one of our own five, never text from a file.
+    const script = restartCommand.replaceAll("{component}", consumer);
+    await run("the restart command", ["/bin/sh", "-c", script, "sh", consumer], consumer, restartTimeout);
+    return undefined;
+  }
+  if (consumer === "kubelet") {
+    if (node.files.root !== "/") return "systemd is out of reach under --root";
+    try {
+      await run("systemctl restart kubelet", ["systemctl", "restart", "kubelet"], consumer, restartTimeout);
+      return undefined;
+    } catch (error) {
+      if (codeOf(error) === "ENOENT") return "there is no systemctl here";
+      throw error;
+    }
+  }
+  return markForRestart(node, consumer, flags) ? undefined : "it has no static-pod manifest";
+}
+
+/** Changes a static pod's manifest so that the kubelet recreates it. False if there is none. */
+export function markForRestart(node: NodeGraph, consumer: string, flags?: FlagChanges): boolean {
+  return editManifest(node, consumer, (text, path) =>
+    withRestartMark(flags ? withFlags(text, path, flags) : text, path, new Date()),
+  );
+}
+
+/** The kubelet recreates a running pod whose flags change. */
+export function setFlags(node: NodeGraph, consumer: string, flags: FlagChanges): void {
+  editManifest(node, consumer, (text, path) => withFlags(text, path, flags));
+}
+
+function editManifest(node: NodeGraph, consumer: string, edit: (text: string, path: string) => string): boolean {
+  const path = (node.pods.get(consumer as Component) ?? node.otherPods.get(consumer))?.path;
+  const manifest = path && node.files.readText(path);
+  if (!path || !manifest) return false;
+  const content = edit(manifest, path);
+  commit(node.files, [{ path, content }], { command: "restart", reason: consumer, keep: false, restarts: [] });
+  return true;
+}
+
+async function run(
+  what: string,
+  argv: readonly [string, ...string[]],
+  consumer: string,
+  timeout: number,
+): Promise<void> {
+  const [program, ...args] = argv;
+  const env = { ...process.env, KUBETRUST_COMPONENT: consumer };
+  // Its output is progress, so it goes to standard error.
+  const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
+  const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
+  const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
+  if (status === 0) return;
+  const outcome = child.killed ? `did not end within ${formatDuration(timeout)}` : `ended with ${status ?? signal}`;
+  throw new KubetrustError(`${what} ${outcome}`);
+}
+
+/** The process of a consumer that runs now, if any. */
+export function processOf(node: NodeGraph, consumer: string): string | undefined {
+  return listenerOn(endpointOf(node, consumer)?.port);
+}
+
+/** Whether a consumer may hold earlier files. Another program's pod has no port by which to see that it does not run. */
+export function mayBeRunning(node: NodeGraph, consumer: string): boolean {
+  return node.otherPods.has(consumer) || processOf(node, consumer) !== undefined;
+}
+
+/** Calls `check` until it has no complaint, or the time is up. Returns its last complaint. */
+export async function untilFine(
+  check: () => Promise<string | undefined>,
+  timeout: number,
+): Promise<string | undefined> {
+  const start = performance.now();
+  for (;;) {
+    const complaint = await check().catch(messageOf);
+    const elapsed = performance.now() - start;
+    if (complaint === undefined || elapsed >= timeout) return complaint;
+    await sleep(Math.min(100 + elapsed / 20, SECOND / 2));
+  }
+}
+
+/** As `untilFine`, but it rejects with the last complaint. */
+export async function awaitHealth(
+  check: () => Promise<string | undefined>,
+  timeout: number = RESTART_TIMEOUT,
+): Promise<void> {
+  const complaint = await untilFine(check, timeout);
+  if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
+}
+
+/** Waits for a process other than `old` whose credential is accepted. */
+export function awaitNewProcess(
+  node: NodeGraph,
+  consumer: string,
+  old: string | undefined,
+  timeout?: number,
+): Promise<void> {
+  return awaitHealth(async () => {
+    const current = processOf(node, consumer);
+    if (current !== undefined && current === old) return "its old process still runs";
+    const trouble = await ailment(node, consumer);
+    if (trouble) return trouble;
+    // A process opens its port before it has read all its files, and may still die of one.
+    await sleep(SECOND / 2);
+    return processOf(node, consumer) === current ? undefined : "it keeps ending";
+  }, timeout);
+}

@@ -1,0 +1,253 @@
+// Whether a component could start with the files that its flags name. A running process may hold what is gone from disk.
+import { KubetrustError } from "../../core/base/errors.ts";
+import { decodeText, shellQuote } from "../../core/base/text.ts";
+import { parseKubeconfig, selectContext } from "../../core/kubeconfig/read.ts";
+import { allOf, find } from "../../core/trust/model.ts";
+import type { FlagChanges, Notice, Plan, Restart, Step } from "../../core/trust/plan.ts";
+import { parsePem } from "../../core/x509/pem.ts";
+import { type NodeGraph, readNode } from "../layouts/discover.ts";
+import { type Component, KUBERNETES_DIR } from "../layouts/kubeadm/names.ts";
+import { GraphReader, type Source, sourceOf } from "../layouts/reader.ts";
+import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
+import { owedRestarts } from "../transaction/pending-restarts.ts";
+import { afterStep } from "../transaction/preview.ts";
+import { statePath } from "../transaction/state.ts";
+import { processOf } from "./restart/request.ts";
+
+/** The flags whose files a component reads as it starts, by what the file must hold. */
+interface StartupFlags {
+  /** A certificate's flag, and its key's. */
+  readonly pairs: readonly (readonly [string, string])[];
+  readonly bundles: readonly string[];
+  readonly kubeconfigs?: readonly string[];
+  readonly privateKeys?: readonly string[];
+  /** Files whose content is not about trust. They only have to be there. */
+  readonly others?: readonly string[];
+}
+
+const SERVING = ["tls-cert-file", "tls-private-key-file"] as const;
+const CLIENT_CAS = ["client-ca-file", "requestheader-client-ca-file"];
+const KUBECONFIGS = ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"];
+
+const STARTUP_FLAGS: Readonly<Record<Component, StartupFlags>> = {
+  etcd: {
+    pairs: ["", "peer-", "client-", "peer-client-"].map((kind) => [`${kind}cert-file`, `${kind}key-file`]),
+    bundles: ["trusted-ca-file", "peer-trusted-ca-file"],
+    others: ["config-file"],
+  },
+  "kube-apiserver": {
+    pairs: [
+      SERVING,
+      ["etcd-certfile", "etcd-keyfile"],
+      ["kubelet-client-certificate", "kubelet-client-key"],
+      ["proxy-client-cert-file", "proxy-client-key-file"],
+    ],
+    bundles: [...CLIENT_CAS, "etcd-cafile", "kubelet-certificate-authority", "oidc-ca-file"],
+    privateKeys: ["service-account-signing-key-file"],
+    others: [
+      "admission-control-config-file",
+      "audit-policy-file",
+      "audit-webhook-config-file",
+      "authentication-config",
+      "authentication-token-webhook-config-file",
+      "authorization-config",
+      "authorization-webhook-config-file",
+      "egress-selector-config-file",
+      "encryption-provider-config",
+      "token-auth-file",
+    ],
+  },
+  "kube-controller-manager": {
+    pairs: [SERVING],
+    bundles: [...CLIENT_CAS, "root-ca-file"],
+    kubeconfigs: KUBECONFIGS,
+    privateKeys: ["service-account-private-key-file"],
+  },
+  "kube-scheduler": { pairs: [SERVING], bundles: CLIENT_CAS, kubeconfigs: KUBECONFIGS, others: ["config"] },
+};
+
+/**
+ * Refuses a plan that restarts a running component which could not start again. Each restart is judged on the files and
+ * flags as the steps before it leave them, so a plan that mends the fault passes.
+ */
+export function requireStartable(node: NodeGraph, { steps }: Plan): void {
+  const isAtRisk = (step: Step): step is Restart =>
+    step.action === "restart" && processOf(node, step.consumer) !== undefined;
+  // No component reads a user's copy of admin.conf.
+  let current: NodeGraph = { ...node, options: { ...node.options, alsoUpdate: [] } };
+  for (const step of steps.slice(0, steps.findLastIndex(isAtRisk) + 1)) {
+    const fault = isAtRisk(step) && faultAt(current, step);
+    if (fault) throw new KubetrustError(`refusing to restart ${step.consumer}: ${fault.message}`, fault);
+    current = afterStep(current, step);
+  }
+}
+
+/** Why a running component must not be restarted now, with the fix. This is for the restarts that are already pending. */
+export function restartFault(node: NodeGraph, consumer: string): Notice | undefined {
+  if (processOf(node, consumer) === undefined) return undefined;
+  const current = readNode(node.files, { certDir: node.options.certDir, mayBeEmpty: true });
+  return faultAt(current, { action: "restart", consumer, reason: "it is pending" });
+}
+
+/** A restart brings its own flags, and those that are pending from before. */
+function faultAt(node: NodeGraph, restart: Restart): Notice | undefined {
+  const { consumer } = restart;
+  const pending = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
+  const faultWith = (flags: FlagChanges | undefined): Notice | undefined =>
+    startFault(afterStep(node, { ...restart, flags }), consumer);
+  const fault = faultWith(pending ? { ...pending, ...restart.flags } : restart.flags);
+  if (!fault || !pending || faultWith(restart.flags)) return fault;
+  const path = statePath(node.files, "owed.json");
+  return { ...fault, fix: `that flag is pending in ${path}; if it is out of date, delete its "flags" entry there` };
+}
+
+/** The first reason why `consumer` would not start on these files, whether or not it runs now. */
+function startFault(node: NodeGraph, consumer: string): Notice | undefined {
+  const pod = node.pods.get(consumer as Component);
+  const files = new StartupFiles(node);
+  const faults = pod ? podFaults(node, pod, files) : consumer === "kubelet" ? kubeletFaults(node, files) : [];
+  const fault = faults.find(Boolean);
+  return fault && { message: `it could not start again, as ${fault.message}`, fix: fault.fix };
+}
+
+type Faults = (Notice | undefined)[];
+
+function podFaults(node: NodeGraph, pod: StaticPod, files: StartupFiles): Faults {
+  const { pairs, bundles, kubeconfigs = [], privateKeys = [], others = [] } = STARTUP_FLAGS[pod.component];
+  const all = (flag: string): readonly string[] => pod.flags.get(flag) ?? [];
+  /** Judges the files of one flag, if they are all in sight. */
+  const judge = (flag: string, values: readonly (string | undefined)[], check: Check): Notice | undefined => {
+    const [path, keyPath = path] = values.map((value) => (value && fileInSight(node, pod, value)) || "");
+    const fault = path && keyPath ? check({ path }, { path: keyPath }) : undefined;
+    return fault && { message: `${fault.message} (see --${flag} in ${pod.path})`, fix: fault.fix };
+  };
+  const each = (flags: readonly string[], check: Check): Faults =>
+    flags.map((flag) => judge(flag, [flagOf(pod, flag)], check));
+  return [
+    ...pairs.map((flags) =>
+      judge(
+        flags[0],
+        flags.map((flag) => flagOf(pod, flag)),
+        files.pair,
+      ),
+    ),
+    ...all("tls-sni-cert-key").map((value) => judge("tls-sni-cert-key", value.split(/\s*[,:]\s*/, 2), files.pair)),
+    ...each(bundles, files.bundle),
+    ...each(kubeconfigs, files.kubeconfig),
+    ...each(privateKeys, files.privateKey),
+    ...all("service-account-key-file").map((value) => judge("service-account-key-file", [value], files.anything)),
+    ...each(others, files.anything),
+    ...signingFlagsOf(pod).map((flag) => {
+      const keyFlag = flag.replace("cert-file", "key-file");
+      const external = `for an external CA, remove --${flag} and --${keyFlag} from ${pod.path}`;
+      return judge(flag, [flagOf(pod, flag), flagOf(pod, keyFlag)], (...pair) => files.signer(...pair, external));
+    }),
+  ];
+}
+
+/** The controller-manager reads these only when it has become the leader, and only if its signing controller is on. */
+function signingFlagsOf(pod: StaticPod): string[] {
+  const controllers = (pod.flags.get("controllers") ?? ["*"]).flatMap((list) => list.split(","));
+  const signer = /^-?(csrsigning|certificatesigningrequest-signing-controller)$/;
+  const choice = controllers.find((name) => signer.test(name));
+  const signs = choice ? !choice.startsWith("-") : controllers.includes("*");
+  return signs ? [...pod.flags.keys()].filter((flag) => /^cluster-signing-(.+-)?cert-file$/.test(flag)) : [];
+}
+
+/**
+ * The node path for a flag's value, or undefined if the file can't be judged from here. It may be part of the pod's
+ * image. And from a container or under `--root`, a file that seems to be missing may only not be mounted or copied.
+ */
+function fileInSight({ files, certDir, options }: NodeGraph, pod: StaticPod, value: string): string | undefined {
+  const isIn = (path: string, folder: string): boolean => `${path}/`.startsWith(`${folder}/`);
+  if (!pod.mounts.some(([inside]) => isIn(value, inside))) return undefined;
+  const path = pathOnNode(pod, value);
+  const seesAll = files.root === "/" && process.env.KUBERNETES_SERVICE_HOST === undefined;
+  const isCertain = isIn(path, certDir) || (options.certDir === undefined && (seesAll || isIn(path, KUBERNETES_DIR)));
+  return isCertain || files.exists(path) ? path : undefined;
+}
+
+function kubeletFaults({ kubelet, files: disk, damage }: NodeGraph, files: StartupFiles): Faults {
+  const { clientCaFile, kubeconfig, bootstrapKubeconfig, servingCertificate, servingKey } = kubelet;
+  const named = (path: string | undefined, check: Check, keyPath = path): Notice | undefined =>
+    path && keyPath ? check({ path }, { path: keyPath }) : undefined;
+  const unreadConfig = damage.find(({ name }) => name === "/var/lib/kubelet/config.yaml");
+  // With a bootstrap kubeconfig, it asks for a new credential in place of one that it can't use.
+  const needsKubeconfig = !disk.exists(bootstrapKubeconfig) && kubelet.configPath !== undefined;
+  // It makes a serving certificate for itself if it has neither of the two files.
+  const serves = disk.exists(servingCertificate) || disk.exists(servingKey);
+  return [
+    unreadConfig && { message: unreadConfig.message, fix: unreadConfig.fix ?? `correct ${unreadConfig.name}` },
+    named(clientCaFile, files.bundle),
+    named(needsKubeconfig ? kubeconfig : undefined, files.kubeconfig),
+    named(serves ? servingCertificate : undefined, files.pair, servingKey),
+  ];
+}
+
+type Check = (source: Source, keySource: Source) => Notice | undefined;
+
+/** Reads files as a component would. Each method returns the first fault that it finds. */
+class StartupFiles {
+  readonly #node: NodeGraph;
+
+  constructor(node: NodeGraph) {
+    this.#node = node;
+  }
+
+  #read(read: (reader: GraphReader) => Notice | string | undefined): Notice | undefined {
+    const reader = new GraphReader(this.#node.files);
+    const result = read(reader);
+    // Go passes over a malformed block, and starts all the same.
+    const damage = reader.graph([]).damage.find(({ code }) => code !== "malformed-pem");
+    if (!damage) return typeof result === "string" ? undefined : result;
+    const restore = `restore ${damage.location.path} from a backup; kubetrust doctor may know another way`;
+    return { message: damage.message, fix: damage.fix ?? restore };
+  }
+
+  readonly anything: Check = (source) => this.#read((reader) => reader.parse("file", source, () => undefined));
+  readonly bundle: Check = (source) => this.#read((reader) => reader.bundle("bundle", source));
+  readonly privateKey: Check = ({ path }) => this.#read((reader) => reader.tokenKeys("key", path, "private"));
+
+  readonly pair: Check = (source, keySource) => {
+    const fault = this.#read((reader) => {
+      const name = reader.credential("pair", source, keySource, undefined);
+      const pair = find(reader.graph([]), "credential", name);
+      if (!pair?.key || pair.certificate.matchesKey(pair.key)) return undefined;
+      const message = `the key in ${keySource.path} is not the key of the certificate in ${source.path}`;
+      return { message, fix: `restore the matching key to ${keySource.path}` };
+    });
+    const own = allOf(this.#node, "credential").find(
+      ({ location, renewer }) => location.path === source.path && renewer !== "external",
+    );
+    return fault && own ? { ...fault, fix: `first run: kubetrust renew ${shellQuote(own.name)}` } : fault;
+  };
+
+  readonly kubeconfig: Check = ({ path }) =>
+    this.#read((reader) =>
+      reader.parse("kubeconfig", { path }, (bytes) => {
+        const { cluster, user } = selectContext(parseKubeconfig(decodeText(bytes), path));
+        const trusted =
+          cluster.authorities && sourceOf(cluster.authorities, "certificate-authority", path, cluster.name);
+        if (trusted) reader.bundle("bundle", trusted);
+        if (!user?.certificate) return undefined;
+        const key = sourceOf(user.key ?? { data: "" }, "client-key", path, user.name);
+        return this.pair(sourceOf(user.certificate, "client-certificate", path, user.name), key);
+      }),
+    );
+
+  /** `external` says how to do without the key. */
+  signer(source: Source, keySource: Source, external: string): Notice | undefined {
+    if (!this.#node.files.exists(keySource.path)) {
+      const message = `its signing key ${keySource.path} does not exist`;
+      return { message, fix: `put the key back; or, ${external}` };
+    }
+    const several = this.#read((reader) =>
+      reader.parse("signer", source, (bytes) => {
+        const { length } = parsePem(bytes, source.path).filter(({ label, flaw }) => label === "CERTIFICATE" && !flaw);
+        const message = `it signs from ${source.path}, which holds ${length} certificates and must hold one`;
+        return length > 1 ? { message, fix: "first run: kubetrust repair signer" } : undefined;
+      }),
+    );
+    return several ?? this.pair(source, keySource);
+  }
+}

@@ -1,0 +1,70 @@
+// The copies of admin.conf that kubeadm tells people to make, and that nothing renews unless it is asked to.
+import { homedir } from "node:os";
+import { join } from "node:path";
+import { formatTime } from "../../core/base/duration.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
+import { shellQuote } from "../../core/base/text.ts";
+import { allOf, type Credential, find } from "../../core/trust/model.ts";
+import type { Notice } from "../../core/trust/plan.ts";
+import { type NodeGraph, readNode } from "../layouts/discover.ts";
+
+export interface StaleCopy extends Notice {
+  readonly copy: Credential;
+  readonly fix: string;
+}
+
+/** That of this user, and of the one who called sudo. Other homes may be on a file server that does not answer. */
+function homes({ files }: NodeGraph): string[] {
+  const caller = process.env.SUDO_USER;
+  const accounts = caller ? (unlessUnreadable(() => files.readText("/etc/passwd")) ?? "").split("\n") : [];
+  const home = accounts.map((line) => line.split(":")).find(([name]) => name === caller)?.[5];
+  try {
+    return [homedir(), ...(home ? [home] : [])];
+  } catch {
+    // A container may run under a user id that has no account.
+    return [];
+  }
+}
+
+function unlessUnreadable<T>(read: () => T): T | undefined {
+  try {
+    return read();
+  } catch (error) {
+    if (error instanceof KubetrustError) return undefined;
+    throw error;
+  }
+}
+
+/** Each `~/.kube/config` that embeds an earlier certificate of `admin.conf`, and ends before the one in `node`. */
+export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
+  const { files, options } = node;
+  const admin = find(node, "credential", "admin.conf");
+  if (!admin) return [];
+  const paths = new Set(homes(node).map((home) => join(home, ".kube/config")));
+  const copies = [...paths].flatMap(
+    (typed) =>
+      unlessUnreadable(() => {
+        const path = files.nodePath(typed);
+        const isFollowed = options.alsoUpdate?.some(
+          (each) => files.realPath(files.nodePath(each)) === files.realPath(path),
+        );
+        if (isFollowed || !files.exists(path)) return undefined;
+        return allOf(readNode(files, { certDir: options.certDir, alsoUpdate: [path] }), "credential").find(
+          ({ copyOf, certificate }) => copyOf === admin.name && certificate.notAfter < admin.certificate.notAfter,
+        );
+      }) ?? [],
+  );
+  const where = [
+    ...(files.root === "/" ? [] : ["--root", files.root]),
+    ...(options.certDir === undefined ? [] : ["--cert-dir", node.certDir]),
+  ];
+  return copies.map((copy) => {
+    const [{ path }, { notAfter }] = [copy.location, copy.certificate];
+    const end = `${notAfter < now ? "expired" : "ends"} at ${formatTime(notAfter)}`;
+    return {
+      copy,
+      message: `${path} holds an earlier certificate of admin.conf, which ${end}`,
+      fix: ["kubetrust", "renew", "admin.conf", "--if-due", "--also-update", path, ...where].map(shellQuote).join(" "),
+    };
+  });
+}

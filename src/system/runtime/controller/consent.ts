@@ -1,0 +1,75 @@
+// The controller may read and write every Secret; the author of a resource may not. These rules keep the two apart.
+
+import { shellQuote } from "../../../core/base/text.ts";
+import { type ApiObject, CONFIG_MAPS, describeObject, type ObjectRef, type Resource } from "../../kube/resources.ts";
+import { Refusal } from "./declared.ts";
+
+/** On an object that a resource may write. The controller puts it on each object that it creates. */
+export const MANAGED_BY = "kubetrust.dev/managed-by";
+
+/** On a Secret of which more than certificates may go into a render. */
+export const RENDER_FOR = "kubetrust.dev/render-for";
+
+/** ConfigMaps from which Kubernetes and OpenShift learn whom to trust. No annotation opens them. */
+const SYSTEM_TRUST: Readonly<Record<string, readonly string[]>> = {
+  "*": ["kube-root-ca.crt", "openshift-service-ca.crt"],
+  "kube-public": ["cluster-info"],
+  "kube-system": ["extension-apiserver-authentication", "kubeadm-config", "kubelet-config", "kube-proxy", "root-ca"],
+};
+
+/** How an annotation names `owner`: `TrustBundle/name`, with its namespace first on a cluster-scoped object. */
+export function nameIn(object: ObjectRef, { kind, metadata }: ApiObject): string {
+  return [kind, ...(object.namespace ? [] : [metadata.namespace]), metadata.name].join("/");
+}
+
+/** Whether `annotation` of `object`, a list with commas, names `owner`. */
+export function names(object: ApiObject, annotation: string, owner: ApiObject): boolean {
+  const { metadata } = object;
+  if (metadata.namespace && metadata.namespace !== owner.metadata.namespace) return false;
+  const listed = (metadata.annotations?.[annotation] ?? "").split(",").map((each) => each.trim().toLowerCase());
+  return listed.includes(nameIn(metadata, owner).toLowerCase());
+}
+
+/** Refuses unless `annotation` of `object` names `owner`. The fix needs the right to change that object. */
+export function requireNamed(resource: Resource, object: ApiObject, annotation: string, owner: ApiObject): void {
+  if (!names(object, annotation, owner)) throw unnamed(resource, object, annotation, owner);
+}
+
+export function unnamed(
+  resource: Pick<Resource, "kind">,
+  object: ApiObject,
+  annotation: string,
+  owner: ApiObject,
+): Refusal {
+  const { name, namespace, annotations } = object.metadata;
+  const others = annotations?.[annotation];
+  const value = `${annotation}=${others ? `${others},` : ""}${nameIn(object.metadata, owner)}`;
+  const words = [...(namespace ? ["-n", namespace] : []), resource.kind.toLowerCase(), name, value];
+  return new Refusal(
+    "NotPermitted",
+    `${describeObject(resource, object.metadata)} has no ${annotation} annotation that names this ${owner.kind}`,
+    `kubectl annotate ${others ? "--overwrite " : ""}${words.map(shellQuote).join(" ")}`,
+  );
+}
+
+/** Refuses to let `owner` write the Secret or ConfigMap at `ref`, unless it is absent or names `owner`. */
+export function requireWritable(
+  resource: Resource,
+  ref: ObjectRef,
+  existing: ApiObject | undefined,
+  owner: ApiObject,
+): void {
+  const isSystem =
+    resource.kind === CONFIG_MAPS.kind
+      ? isSystemTrust(ref)
+      : /^(kubernetes\.io\/service-account-token|bootstrap\.kubernetes\.io\/token)$/.test(String(existing?.type));
+  if (isSystem) {
+    throw new Refusal("NotPermitted", `${describeObject(resource, ref)} belongs to Kubernetes, and is never written`);
+  }
+  if (existing) requireNamed(resource, existing, MANAGED_BY, owner);
+}
+
+export function isSystemTrust({ namespace = "", name }: ObjectRef): boolean {
+  if (/^openshift-config(-managed)?$/.test(namespace)) return true;
+  return Object.entries(SYSTEM_TRUST).some(([place, all]) => ["*", namespace].includes(place) && all.includes(name));
+}

@@ -1,0 +1,171 @@
+import { isDeepStrictEqual } from "node:util";
+import { formatTime, SECOND } from "../../../core/base/duration.ts";
+import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { stringAt } from "../../../core/base/yaml.ts";
+import { ApiError, isConflict, type PatchOperation, unchangedSince } from "../../kube/client.ts";
+import { type Informer, keyOf } from "../../kube/informer.ts";
+import { type ApiObject, type Resource, resource } from "../../kube/resources.ts";
+import { addGauge } from "./metrics.ts";
+import type { Context } from "./reconciler.ts";
+
+export const customResource = (kind: string): Resource => resource("kubetrust.dev/v1alpha1", kind);
+
+/** One of kubetrust's custom resources. The API server has checked `spec` against the schema and filled its defaults. */
+export interface Declared<Spec = unknown, Status = object> extends ApiObject {
+  readonly spec: Spec;
+  readonly status?: Partial<Status> & { readonly conditions?: readonly Condition[] };
+}
+
+export interface Condition {
+  readonly type: string;
+  readonly status: "True" | "False";
+  readonly reason: string;
+  readonly message: string;
+  readonly observedGeneration: number | undefined;
+  readonly lastTransitionTime: string;
+}
+
+/** Something that only a person can put right, with the word for it in a condition. */
+export class Refusal extends InputError {
+  readonly reason: string;
+
+  constructor(reason: string, message: string, fix?: string) {
+    super(message, { fix });
+    this.reason = reason;
+  }
+}
+
+/** What a pass found. */
+export interface Verdict {
+  /** The message of `Ready` when there is no fault. */
+  readonly summary: string;
+  /** Errors that keep the resource from being ready. The first gives the reason. */
+  readonly faults: readonly unknown[];
+  /** Who else writes the same objects. */
+  readonly conflicts: readonly string[];
+}
+
+function reasonOf(fault: unknown): string {
+  if (fault instanceof Refusal) return fault.reason;
+  if (fault instanceof ApiError) return "RequestFailed";
+  return fault instanceof InputError ? "InvalidInput" : "Failed";
+}
+
+export function describeFault(fault: unknown): string {
+  return messageOf(fault) + (fault instanceof KubetrustError && fault.fix ? ` (fix: ${fault.fix})` : "");
+}
+
+/** Bad input waits for a change, which a watch reports. Anything else is thrown, and so tried again. */
+export function throwIfTransient(faults: readonly unknown[]): void {
+  for (const fault of faults) if (!(fault instanceof InputError)) throw fault;
+}
+
+const LONGEST_MESSAGE = 4096;
+
+/** The custom resources of one kind: their watch, their status, and their gauge of readiness. */
+export class Declarations<T extends Declared> {
+  readonly informer: Informer<T>;
+  readonly #context: Context;
+
+  constructor(context: Context, kind: Resource, namespace: string | undefined) {
+    this.#context = context;
+    this.informer = context.inform<T>(kind, { namespace });
+    this.informer.subscribe((current, previous) => {
+      const [now, before] = [current?.metadata, previous?.metadata];
+      const changed = now?.generation !== before?.generation || now?.uid !== before?.uid;
+      const metadata = now ?? before;
+      if (metadata && changed) context.enqueue(keyOf(metadata));
+    });
+    const name = `kubetrust_${kind.kind.toLowerCase()}_condition`;
+    const help = `1 while this condition of a ${kind.kind} is true.`;
+    addGauge(context.registry, { name, help, labelNames: ["namespace", "name", "condition"] }, () =>
+      this.informer
+        .values()
+        .flatMap(({ metadata: { namespace = "", name }, status }) =>
+          (status?.conditions ?? []).map(
+            (each) => [{ namespace, name, condition: each.type }, Number(each.status === "True")] as const,
+          ),
+        ),
+    );
+  }
+
+  /** Adds a gauge of each `status.notAfter`. */
+  exportExpiry(help: string): void {
+    const name = `kubetrust_${this.informer.resource.kind.toLowerCase()}_not_after_seconds`;
+    addGauge(this.#context.registry, { name, help, labelNames: ["namespace", "name"] }, () =>
+      this.informer.values().flatMap(({ metadata: { namespace = "", name }, status }) => {
+        const end = stringAt(status, "notAfter");
+        return end ? [[{ namespace, name }, Date.parse(end) / SECOND] as const] : [];
+      }),
+    );
+  }
+
+  keys(): string[] {
+    return this.informer.values().map(({ metadata }) => keyOf(metadata));
+  }
+
+  /** Undefined once it is gone or going. */
+  get(key: string): T | undefined {
+    const [namespace, name = ""] = key.split("/");
+    const object = this.informer.get({ namespace, name });
+    return object?.metadata.deletionTimestamp ? undefined : object;
+  }
+
+  /** Stores `fields` and the verdict's conditions if they differ, with an Event for trouble and for its end. */
+  async report(object: T, fields: T["status"], { summary, faults, conflicts }: Verdict): Promise<T> {
+    // A write that lost a race is repeated at once, and is nobody's concern.
+    if (faults.some(isConflict)) return object;
+    const observedGeneration = object.metadata.generation;
+    const before = (type: string): Condition | undefined => object.status?.conditions?.find((is) => is.type === type);
+    const condition = (type: string, holds: boolean, reason: string, message: string): Condition => {
+      const status = holds ? "True" : "False";
+      const last = before(type);
+      const lastTransitionTime = last?.status === status ? last.lastTransitionTime : formatTime(new Date());
+      const text = message.slice(0, LONGEST_MESSAGE);
+      return { type, status, reason, message: text, observedGeneration, lastTransitionTime };
+    };
+    const ready =
+      faults.length === 0
+        ? condition("Ready", true, "Current", summary)
+        : condition("Ready", false, reasonOf(faults[0]), faults.map(describeFault).join("; "));
+    const contested = conflicts.length > 0;
+    const conflict = condition("Conflict", contested, contested ? "OtherWriter" : "SoleWriter", conflicts.join("; "));
+    const stored = await this.store(object, { ...fields, observedGeneration, conditions: [ready, conflict] });
+
+    const { events } = this.#context;
+    if (contested && before("Conflict")?.status !== "True") {
+      await events.record(object, "Warning", "Conflict", conflict.message);
+    } else if (ready.status === "False" && ready.message !== before("Ready")?.message && !contested) {
+      await events.record(object, "Warning", ready.reason, ready.message);
+    } else if (ready.status === "True" && before("Ready")?.status === "False" && !contested) {
+      await events.record(object, "Normal", "Recovered", summary);
+    }
+    return stored;
+  }
+
+  /**
+   * Sets these fields of the status, unless they are so already. One that is undefined is removed.
+   * With `ifUnchanged`, the write fails with a conflict if the object has changed since it was read.
+   */
+  async store(object: T, fields: object, { ifUnchanged = false }: { ifUnchanged?: boolean } = {}): Promise<T> {
+    const status: unknown = JSON.parse(JSON.stringify({ ...object.status, ...fields }));
+    if (isDeepStrictEqual(status, object.status)) return object;
+    const { uid, resourceVersion } = object.metadata;
+    const operations: PatchOperation[] = [
+      // Never onto another resource that has taken this name since.
+      { op: "test", path: "/metadata/uid", value: uid },
+      { op: "add", path: "/status", value: status },
+    ];
+    if (ifUnchanged) operations.push(unchangedSince(resourceVersion));
+    const { client } = this.#context;
+    const kind = this.informer.resource;
+    try {
+      const stored = await client.jsonPatch<T>(kind, object.metadata, operations, { subresource: "status" });
+      this.informer.remember(stored);
+      return { ...object, status: stored.status };
+    } catch (error) {
+      if (error instanceof ApiError && error.isAbsent) return object;
+      throw error;
+    }
+  }
+}

@@ -1,0 +1,146 @@
+import { setMaxListeners } from "node:events";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Registry } from "prom-client";
+import { SECOND } from "../../../core/base/duration.ts";
+import { ApiClient, type Connection } from "../../kube/client.ts";
+import { followChanges, Informer, type InformerOptions } from "../../kube/informer.ts";
+import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "../../kube/resources.ts";
+import type { Log } from "../log.ts";
+import { WorkQueue } from "../queue.ts";
+import { Dependencies } from "./dependencies.ts";
+import { EventRecorder } from "./events.ts";
+import { addGauge, type ControllerMetrics } from "./metrics.ts";
+import type { Context, Reconciler } from "./reconciler.ts";
+
+export interface TermOptions {
+  readonly connection: Connection;
+  readonly reconcilers: readonly Reconciler[];
+  readonly watchNamespace: string | undefined;
+  /** How many keys of one reconciler are handled at once. */
+  readonly workers: number;
+  /** How often every key is reconciled, whatever the watches say. */
+  readonly resync: number;
+  readonly log: Log;
+}
+
+/** How long the work in hand may take at a stop. Kubernetes kills a pod after 30 seconds. */
+const STOP_GRACE = 10 * SECOND;
+
+/** The watches and queues of one spell as the leader. */
+export class Term {
+  /** The gauges that only a leader can give. */
+  readonly registry: Registry = new Registry();
+  readonly #options: TermOptions;
+  readonly #metrics: ControllerMetrics;
+  readonly #client: ApiClient;
+  readonly #dependencies: Dependencies;
+  readonly #ended = new AbortController();
+  readonly #unsynced = new Set<{ readonly resource: Resource }>();
+  readonly #running: { name: string; queue: WorkQueue; resync(): void }[];
+  readonly #timer: NodeJS.Timeout;
+
+  /** Starts at once. When `lost` aborts, so does every request. */
+  constructor(options: TermOptions, metrics: ControllerMetrics, lost: AbortSignal) {
+    this.#options = options;
+    this.#metrics = metrics;
+    this.#client = new ApiClient({ ...options.connection, signal: lost });
+    this.#dependencies = new Dependencies(this.#client);
+    setMaxListeners(0, this.#ended.signal);
+    const followed = Promise.all([SECRETS, CONFIG_MAPS].map((resource) => this.#follow(resource)));
+    this.#running = options.reconcilers.map((reconciler) => this.#start(reconciler, followed));
+    this.#timer = setInterval(() => this.#resync(), options.resync);
+    const depth = { name: "kubetrust_queue_depth", help: "Keys that wait for a worker.", labelNames: ["reconciler"] };
+    addGauge(this.registry, depth, () => this.#running.map(({ name, queue }) => [{ reconciler: name }, queue.depth]));
+  }
+
+  /** The kinds that have not been listed yet. */
+  get unsynced(): string[] {
+    return [...this.#unsynced].map(({ resource }) => resource.plural);
+  }
+
+  /** Lets the work in hand finish, for a while. Each write stands alone, so cutting a pass short loses nothing. */
+  async stop(): Promise<void> {
+    clearInterval(this.#timer);
+    this.#ended.abort();
+    const drained = Promise.all(this.#running.map(({ queue }) => queue.stop()));
+    await Promise.race([drained, sleep(STOP_GRACE, undefined, { ref: false })]);
+    this.#client.close();
+    await drained;
+  }
+
+  #resync(): void {
+    for (const { resync } of this.#running) resync();
+  }
+
+  #onWatchError({ plural }: Resource): (error: unknown) => void {
+    return (error): void => {
+      this.#metrics.watchErrors.inc({ resource: plural });
+      this.#options.log.warn({ error }, `cannot follow ${plural}; trying again`);
+    };
+  }
+
+  /** Resolves once no change to an object of this kind can pass unseen. */
+  #follow(resource: Resource): Promise<void> {
+    const waiting = { resource };
+    this.#unsynced.add(waiting);
+    return new Promise((resolve) => {
+      const options = {
+        namespace: this.#options.watchNamespace,
+        metadataOnly: true,
+        onError: this.#onWatchError(resource),
+        onChange: (object: ApiObject, deleted: boolean): void => this.#dependencies.changed(resource, object, deleted),
+        onGap: (): void => (this.#unsynced.delete(waiting) ? resolve() : this.#resync()),
+      };
+      void followChanges(this.#client, resource, options, this.#ended.signal);
+    });
+  }
+
+  #start({ name, start }: Reconciler, followed: Promise<unknown>): { name: string; queue: WorkQueue; resync(): void } {
+    const { reconciles, duration } = this.#metrics;
+    const log = this.#options.log.child({ reconciler: name });
+    const lists = [followed];
+    let synced = false;
+    for (const result of ["success", "error"]) reconciles.inc({ reconciler: name, result }, 0);
+
+    const queue: WorkQueue = new WorkQueue({
+      concurrency: this.#options.workers,
+      work: async (key): Promise<number | undefined> => {
+        const stopTimer = duration.startTimer({ reconciler: name });
+        const wake = (): void => queue.add(key);
+        const pass = this.#dependencies.track(`${name} ${key}`, wake, (objects) => work.reconcile(key, objects));
+        const again = await pass.finally(stopTimer);
+        reconciles.inc({ reconciler: name, result: "success" });
+        log.debug({ key, again }, "reconciled");
+        return again;
+      },
+      onError: (key, error, retryIn): void => {
+        reconciles.inc({ reconciler: name, result: "error" });
+        log.error({ key, error, retryIn: Math.round(retryIn) }, "a pass failed");
+      },
+    });
+    const context: Context = {
+      client: this.#client,
+      log,
+      events: new EventRecorder(this.#client, log),
+      registry: this.registry,
+      namespace: this.#options.watchNamespace,
+      enqueue: (key): void => void (synced && queue.add(key)),
+      inform: <T extends ApiObject>(resource: Resource, options?: InformerOptions<T>): Informer<T> => {
+        const informer = new Informer<T>(this.#client, resource, { ...options, onError: this.#onWatchError(resource) });
+        this.#unsynced.add(informer);
+        lists.push(informer.synced.then(() => this.#unsynced.delete(informer)));
+        void informer.run(this.#ended.signal);
+        return informer;
+      },
+    };
+    const work = start(context);
+    const resync = (): void => {
+      if (synced) for (const key of work.keys()) queue.addInBackground(key);
+    };
+    void Promise.all(lists).then(() => {
+      synced = true;
+      resync();
+    });
+    return { name, queue, resync };
+  }
+}

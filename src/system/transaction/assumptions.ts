@@ -1,0 +1,42 @@
+// What a plan took the node's files to hold. Planning and restarts take time, and kubeadm takes no lock.
+import { KubetrustError } from "../../core/base/errors.ts";
+import type { FileWrite } from "../../core/trust/plan.ts";
+import type { NodeFiles } from "../host/files.ts";
+import type { NodeGraph } from "../layouts/discover.ts";
+import { hashOf } from "./journal.ts";
+
+export class Assumptions {
+  readonly #files: NodeFiles;
+  /** By node path, the hash of a file's content; undefined where there was no file. */
+  readonly #hashes: Map<string, string | undefined>;
+
+  /** Every file that discovery read or looked for, and the other files in `paths` as they are now. */
+  constructor({ files, contents }: NodeGraph, paths: readonly string[]) {
+    this.#files = files;
+    this.#hashes = new Map([...contents].map(([path, bytes]) => [path, hashOf(bytes)]));
+    this.accept(paths.filter((path) => !contents.has(path)));
+  }
+
+  /** Throws if any of the files is no longer as it was. */
+  require(): void {
+    for (const [path, hash] of this.#hashes) {
+      if (hashOf(this.#files.read(path)) === hash) continue;
+      throw new KubetrustError(`another program has changed ${path} since it was read`, { fix: "run this again" });
+    }
+  }
+
+  /** Takes this run's own writes into account. */
+  written(writes: readonly FileWrite[]): void {
+    const files = this.#files;
+    const hashes = new Map(writes.map(({ path, content }) => [files.realPath(path), hashOf(content)]));
+    for (const path of this.#hashes.keys()) {
+      const real = files.realPath(path);
+      if (hashes.has(real)) this.#hashes.set(path, hashes.get(real));
+    }
+  }
+
+  /** Takes these files as they are now. */
+  accept(paths: readonly string[]): void {
+    for (const path of paths) this.#hashes.set(path, hashOf(this.#files.read(path)));
+  }
+}

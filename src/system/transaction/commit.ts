@@ -1,0 +1,234 @@
+// The one way in which a node's files are written: back up, stage, sync, rename. All of it needs the lock.
+import * as fs from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { formatTime } from "../../core/base/duration.ts";
+import { codeOf, KubetrustError } from "../../core/base/errors.ts";
+import type { FileWrite } from "../../core/trust/plan.ts";
+import type { NodeFiles } from "../host/files.ts";
+import { causeOf } from "../host/read-file.ts";
+import type { Assumptions } from "./assumptions.ts";
+import {
+  backupFolder,
+  type ChangeInfo,
+  hashOf,
+  JOURNAL,
+  type Journal,
+  type JournalFile,
+  nextId,
+  readJournal,
+  removeChange,
+} from "./journal.ts";
+import { requireKeysKept } from "./key-guard.ts";
+import { owe } from "./pending-restarts.ts";
+import { pruneBackups } from "./pruning.ts";
+import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "./state.ts";
+
+const pendingFolder = (files: NodeFiles): string => statePath(files, "pending");
+
+/** Beside its target, since a rename can't cross file systems. The dot hides it from the kubelet. */
+function stagedPath(files: NodeFiles, { path }: JournalFile): string {
+  const target = files.hostPath(path);
+  return join(dirname(target), `.${basename(target)}.kubetrust`);
+}
+
+/** Whether a run was interrupted in the middle of a change, or is making one now. */
+export function isInterrupted(files: NodeFiles): boolean {
+  return files.list(pendingFolder(files)).includes(JOURNAL);
+}
+
+/**
+ * Writes all of these files or none. Returns undefined, and writes nothing, if they have that content already.
+ * `assumptions` are what the writes were planned from. They are checked first, and again just before the renames.
+ */
+export function commit(
+  files: NodeFiles,
+  writes: readonly FileWrite[],
+  info: ChangeInfo,
+  assumptions?: Assumptions,
+): Journal | undefined {
+  assumptions?.require();
+  const changes = writes.flatMap((write, index) => {
+    const path = files.realPath(write.path);
+    const old = files.read(path);
+    const [before, after] = [hashOf(old), hashOf(write.content)];
+    if (before === after) return [];
+    const stats = old && fs.statSync(files.hostPath(path));
+    const file: JournalFile = {
+      path,
+      group: write.group ?? path,
+      before,
+      after,
+      backup: old && `${index}-${basename(path)}`,
+      mode: stats ? stats.mode & 0o7777 : (write.mode ?? 0o600),
+      owner: stats && [stats.uid, stats.gid],
+    };
+    return [{ file, old, content: write.content }];
+  });
+  if (changes.length === 0) return undefined;
+  const replacements = changes.map(({ file, content }) => ({ path: file.path, content }));
+  requireKeysKept(files, replacements, info.certDir);
+  const now = new Date();
+  const entries = changes.map(({ file }) => file);
+  const journal: Journal = { version: 1, id: nextId(files, now), time: formatTime(now), ...info, files: entries };
+
+  let subject = statePath(files);
+  try {
+    const pending = makePrivateFolder(files, pendingFolder(files));
+    makePrivateFolder(files, statePath(files, "backups"));
+    for (const { file, old } of changes) if (old && file.backup) createDurably(join(pending, file.backup), old);
+    writeState(files, join(pendingFolder(files), JOURNAL), journal);
+    syncFolder(dirname(pending));
+    for (const { file, content } of changes) {
+      subject = file.path;
+      if (content !== undefined) stage(files, file, content);
+    }
+    syncFolders(files, entries);
+    subject = "the new files";
+    const foreign = entries.find((file) => hashOf(files.read(file.path)) !== file.before);
+    if (foreign) throw new KubetrustError(`another program has just changed ${foreign.path}`);
+    assumptions?.require();
+    install(files, entries);
+  } catch (cause) {
+    const fix = undo(files, journal)
+      ? "nothing was changed; run this again once the cause is gone"
+      : "the next run finishes or undoes this change";
+    throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, { cause, fix });
+  }
+  assumptions?.written(writes);
+  try {
+    finish(files, journal);
+  } catch (cause) {
+    throw new KubetrustError(
+      `the new files are in place, but ${statePath(files)} can't be written: ${causeOf(cause)}`,
+      {
+        cause,
+        fix: "once the cause is gone, finish with: kubetrust restart",
+      },
+    );
+  }
+  return journal;
+}
+
+/** Brings an interrupted change to an end: undone if it had replaced no file yet, and otherwise finished. */
+export function recover(files: NodeFiles): string | undefined {
+  const pending = pendingFolder(files);
+  if (!files.exists(pending)) return undefined;
+  const journal = readJournal(files, pending);
+  try {
+    if (!journal?.files.some((file) => isReplaced(files, file))) {
+      discard(files, journal);
+      return journal && `undid the interrupted ${journal.command} of ${journal.time}`;
+    }
+    for (const name of new Set(journal.files.map(({ group }) => group))) {
+      const group = journal.files.filter((file) => file.group === name);
+      const waiting = group.filter((file) => !isReplaced(files, file));
+      // What someone else has written since is theirs.
+      if (waiting.some((file) => hashOf(files.read(file.path)) !== file.before)) continue;
+      if (waiting.every((file) => isStaged(files, file))) install(files, waiting);
+      else restore(files, group);
+    }
+    unstage(files, journal);
+    finish(files, journal);
+    return `finished the interrupted ${journal.command} of ${journal.time}`;
+  } catch (cause) {
+    throw new KubetrustError(`cannot finish the interrupted change in ${pending}: ${causeOf(cause)}`, { cause });
+  }
+}
+
+function isReplaced(files: NodeFiles, file: JournalFile): boolean {
+  return hashOf(files.read(file.path)) === file.after;
+}
+
+function stage(files: NodeFiles, file: JournalFile, content: Buffer | string): void {
+  const staged = stagedPath(files, file);
+  fs.mkdirSync(dirname(staged), { recursive: true });
+  fs.rmSync(staged, { force: true });
+  createDurably(staged, content, (descriptor) => {
+    const { uid, gid } = fs.fstatSync(descriptor);
+    if (file.owner && (file.owner[0] !== uid || file.owner[1] !== gid)) fs.fchownSync(descriptor, ...file.owner);
+  });
+}
+
+/** The folder may be another user's, so a staged file is never reached through a link. */
+function withStaged<T>(files: NodeFiles, file: JournalFile, use: (descriptor: number) => T): T {
+  const { O_RDONLY, O_NOFOLLOW, O_NONBLOCK } = fs.constants;
+  const descriptor = fs.openSync(stagedPath(files, file), O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  try {
+    return use(descriptor);
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
+function isStaged(files: NodeFiles, file: JournalFile): boolean {
+  if (file.after === undefined) return true;
+  try {
+    return withStaged(files, file, (descriptor) => hashOf(fs.readFileSync(descriptor)) === file.after);
+  } catch (error) {
+    if (codeOf(error) === "ENOENT") return false;
+    throw error;
+  }
+}
+
+/** All else is done first, so that a key and its certificate are renamed back to back. */
+function install(files: NodeFiles, entries: readonly JournalFile[]): void {
+  const moves = entries.map((file) => {
+    if (file.after !== undefined) withStaged(files, file, (descriptor) => fs.fchmodSync(descriptor, file.mode));
+    return { staged: file.after && stagedPath(files, file), target: files.hostPath(file.path) };
+  });
+  for (const { staged, target } of moves) {
+    if (staged) fs.renameSync(staged, target);
+    else fs.rmSync(target, { force: true });
+  }
+}
+
+/** Puts back the old content of those files that have the new one. */
+function restore(files: NodeFiles, entries: readonly JournalFile[]): void {
+  const reversed = entries.filter((file) => isReplaced(files, file)).map((file) => ({ ...file, after: file.before }));
+  for (const file of reversed) {
+    if (!file.backup) continue;
+    const old = files.read(join(pendingFolder(files), file.backup));
+    if (!old || hashOf(old) !== file.before) throw new KubetrustError(`the backup of ${file.path} is damaged`);
+    stage(files, file, old);
+  }
+  install(files, reversed);
+  syncFolders(files, reversed);
+}
+
+/** False if that fails too. The journal then stays, for the next run. */
+function undo(files: NodeFiles, journal: Journal): boolean {
+  try {
+    restore(files, journal.files);
+    discard(files, journal);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function unstage(files: NodeFiles, journal: Journal): void {
+  for (const file of journal.files) fs.rmSync(stagedPath(files, file), { force: true });
+}
+
+function discard(files: NodeFiles, journal: Journal | undefined): void {
+  if (journal) unstage(files, journal);
+  removeChange(files, pendingFolder(files));
+}
+
+function finish(files: NodeFiles, journal: Journal): void {
+  syncFolders(files, journal.files);
+  owe(files, journal.restarts, journal.id);
+  if (!journal.keep) {
+    removeChange(files, pendingFolder(files));
+    return;
+  }
+  // A state folder that was restored may lack the folder of backups, or have this very change in it.
+  makePrivateFolder(files, statePath(files, "backups"));
+  removeChange(files, backupFolder(files, journal.id));
+  fs.renameSync(files.hostPath(pendingFolder(files)), files.hostPath(backupFolder(files, journal.id)));
+  pruneBackups(files);
+}
+
+function syncFolders(files: NodeFiles, entries: readonly JournalFile[]): void {
+  for (const folder of new Set(entries.map(({ path }) => dirname(files.hostPath(path))))) syncFolder(folder);
+}

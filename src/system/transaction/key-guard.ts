@@ -1,0 +1,102 @@
+// The one rule for a node's signing keys: nothing removes the last copy of a CA or service-account key that is in use.
+// It reads the node for itself, so that it holds whatever a plan or a state file believes.
+import type { KeyObject } from "node:crypto";
+import { InputError, KubetrustError } from "../../core/base/errors.ts";
+import { allOf } from "../../core/trust/model.ts";
+import { keyId, privateKeysIn } from "../../core/x509/key.ts";
+import type { NodeFiles } from "../host/files.ts";
+import { type NodeGraph, readNode } from "../layouts/discover.ts";
+import { AUTHORITY_FILES } from "../layouts/kubeadm/names.ts";
+import { ROTATION_STATE, statePath } from "./state.ts";
+
+/** A file that is about to be replaced, or without `content` removed. */
+export interface Replacement {
+  /** With every symbolic link followed. */
+  readonly path: string;
+  readonly content?: Buffer | string | undefined;
+}
+
+/** Where the node's processes find their signing keys. */
+function signingKeyPaths(node: NodeGraph): string[] {
+  return [
+    ...allOf(node, "authority").map(({ keyLocation }) => keyLocation.path),
+    ...allOf(node, "token-keys").map(({ location }) => location.path),
+    ...node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []),
+    // A CA whose certificate can't be read is no material, but its key is as precious.
+    ...Object.values(AUTHORITY_FILES).map((stem) => `${node.certDir}/${stem}.key`),
+  ]
+    .filter((path) => isReadable(node.files, path))
+    .map((path) => node.files.realPath(path));
+}
+
+/** A key that is out of this run's reach, as root's are for another user, can't be replaced by it or count as a copy. */
+function isReadable(files: NodeFiles, path: string): boolean {
+  try {
+    return files.read(path) !== undefined;
+  } catch (error) {
+    if (error instanceof InputError) return false;
+    throw error;
+  }
+}
+
+function keysAt(files: NodeFiles, path: string): KeyObject[] {
+  return privateKeysIn(files.read(path) ?? "");
+}
+
+/** By key id, what each key is in use as: it signs here, or something here trusts what it has signed. */
+function keysInUse(node: NodeGraph): Map<string, string> {
+  // A trust store may pin a self-signed serving certificate, whose key is no CA's.
+  const leaves = new Set(allOf(node, "credential").map(({ certificate }) => certificate.keyId));
+  return new Map([
+    ...signingKeyPaths(node).flatMap((path) =>
+      keysAt(node.files, path).map((key) => [keyId(key), `the signing key in ${path}`] as const),
+    ),
+    ...allOf(node, "token-keys").flatMap(({ keys, location }) =>
+      keys.map((key) => [keyId(key), `a service-account key that ${location.path} holds`] as const),
+    ),
+    ...allOf(node, "bundle").flatMap(({ certificates, location }) =>
+      certificates
+        .filter((ca) => !leaves.has(ca.keyId))
+        .map((ca) => [ca.keyId, `the key of "${ca.subject}", which ${location.path} trusts`] as const),
+    ),
+  ]);
+}
+
+export interface LostKey {
+  readonly id: string;
+  /** The file that holds its last copy. */
+  readonly path: string;
+  readonly use: string;
+}
+
+/**
+ * The keys in use of which these replacements would remove the last copy.
+ * Only the node's signing files and a rotation's state count as copies, since backups are pruned.
+ */
+export function keysLostBy(files: NodeFiles, replacements: readonly Replacement[], certDir?: string): LostKey[] {
+  const written = new Set(replacements.flatMap(({ content = "" }) => privateKeysIn(content).map(keyId)));
+  const leaving = replacements
+    .flatMap(({ path }) => keysAt(files, path).map((key) => ({ id: keyId(key), path })))
+    .filter(({ id }) => !written.has(id));
+  if (leaving.length === 0) return [];
+  // A change may be made in a certificate folder beside the node's own.
+  const isApart = certDir !== undefined && files.list(certDir).length > 0;
+  const nodes = [readNode(files), ...(isApart ? [readNode(files, { certDir })] : [])];
+  const uses = new Map(nodes.flatMap((node) => [...keysInUse(node)]));
+  const staying = [...nodes.flatMap(signingKeyPaths), files.realPath(statePath(files, ROTATION_STATE))].filter(
+    (path) => !replacements.some((each) => each.path === path),
+  );
+  const copies = new Set(staying.flatMap((path) => keysAt(files, path).map(keyId)));
+  return leaving.flatMap(({ id, path }) => {
+    const use = copies.has(id) ? undefined : uses.get(id);
+    return use ? [{ id, path, use }] : [];
+  });
+}
+
+export function requireKeysKept(files: NodeFiles, replacements: readonly Replacement[], certDir?: string): void {
+  const [lost] = keysLostBy(files, replacements, certDir);
+  if (!lost) return;
+  throw new KubetrustError(`refusing to replace ${lost.path}: it holds the last copy of ${lost.use}`, {
+    fix: "nothing was changed; see what the node holds now with: kubetrust doctor",
+  });
+}
