@@ -8,7 +8,11 @@ import { Missing, provide } from "./harness/needs.ts";
 import { findFiles, launch, prepare, readSuite, type Suite, workspace } from "./harness/suite.ts";
 
 /** Beside the unit tests, these are repeated on Node 24: they lean most on Node's own crypto, TLS and modules. */
-const ON_NODE_24 = ["test/renew.test.ts", "test/doctor/kubectl-verdict.test.ts", "test/library.test.ts"];
+const ON_NODE_24 = [
+  "test/renewal/renew.test.ts",
+  "test/doctor/kubectl-verdict.test.ts",
+  "test/webhook/library.test.ts",
+];
 
 const { values: flags, positionals } = parseArgs({
   allowPositionals: true,

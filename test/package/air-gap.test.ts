@@ -5,8 +5,8 @@ import { X509Certificate } from "node:crypto";
 import * as fs from "node:fs";
 import { dirname, join } from "node:path";
 import { test } from "node:test";
-import { freshClone } from "./harness/clone.ts";
-import { createNode, type LabNode, ok, program, repository, run, runGuide, scratch } from "./harness/lab.ts";
+import { freshClone } from "../harness/clone.ts";
+import { createNode, type LabNode, ok, program, repository, run, runGuide, scratch } from "../harness/lab.ts";
 
 const GUIDE = "docs/air-gap.md";
 const clone = await freshClone();

@@ -3,10 +3,10 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { logged, startAgent } from "./agent/running.ts";
-import { requireWorkingControllers, startKubeletServer } from "./agent/workload.ts";
-import { createNode, ok, startControlPlane, startRequestLoop } from "./harness/lab.ts";
-import { CONFS, certificateOf, timeLeft } from "./node/tree.ts";
+import { logged, startAgent } from "../agent/running.ts";
+import { requireWorkingControllers, startKubeletServer } from "../agent/workload.ts";
+import { createNode, ok, startControlPlane, startRequestLoop } from "../harness/lab.ts";
+import { CONFS, certificateOf, timeLeft } from "../node/tree.ts";
 
 // Here the controller-manager runs all its controllers.
 delete process.env.LAB_LEAN;

@@ -7,6 +7,7 @@ import { parseCertificates } from "../../src/core/x509/certificate.ts";
 import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
 import { connect } from "../../src/system/kube/connect.ts";
 import { CONFIG_MAPS, SECRETS } from "../../src/system/kube/resources.ts";
+import { conditionOf, inNamespace, MANAGED_BY, pem, resourceOf, tlsData } from "../controller/fixture.ts";
 import { CHART, helm, installChart } from "../harness/chart.ts";
 import { API_ONLY, createNode, kubetrust, ok, program, run, startControlPlane, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
@@ -21,7 +22,6 @@ import {
   SECRET_NAME,
   serviceObject,
 } from "../harness/webhook-objects.ts";
-import { conditionOf, inNamespace, MANAGED_BY, pem, resourceOf, tlsData } from "./fixture.ts";
 
 const node = await createNode();
 const plane = await startControlPlane(node, { components: API_ONLY });

@@ -4,10 +4,10 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
-import { certificatesIn } from "../src/features/webhook/plan/secrets.ts";
-import { connect } from "../src/system/kube/connect.ts";
-import { SECRETS } from "../src/system/kube/resources.ts";
-import { compileAgainstPackage } from "./harness/consumer.ts";
+import { certificatesIn } from "../../src/features/webhook/plan/secrets.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { SECRETS } from "../../src/system/kube/resources.ts";
+import { compileAgainstPackage } from "../harness/consumer.ts";
 import {
   API_ONLY,
   createNode,
@@ -19,9 +19,9 @@ import {
   startControlPlane,
   startRequestLoop,
   until,
-} from "./harness/lab.ts";
-import { deleteSecret } from "./harness/secrets.ts";
-import { routeService, serviceAccountKubeconfig, startWebhookPod } from "./harness/webhook.ts";
+} from "../harness/lab.ts";
+import { deleteSecret } from "../harness/secrets.ts";
+import { routeService, serviceAccountKubeconfig, startWebhookPod } from "../harness/webhook.ts";
 
 const node = await createNode();
 const plane = await startControlPlane(node, { components: API_ONLY });

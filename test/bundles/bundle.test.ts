@@ -7,9 +7,9 @@ import { test } from "node:test";
 import { DAY, later } from "../../src/core/base/duration.ts";
 import { parseAllCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { corporate, PKI } from "../doctor/fixtures.ts";
 import { createNode, createWorker, kubetrust, ok, program, run, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
-import { corporate, PKI } from "./fixtures.ts";
 
 const [a, b, c] = ["a", "b", "c"].map((name) => makeAuthority(name));
 const [A, B, C] = [a, b, c].map(({ certificate }) => certificate.pem);

@@ -4,12 +4,12 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer, connect as dial } from "node:net";
 import { after, describe, test } from "node:test";
-import { ApiClient } from "../src/system/kube/client.ts";
-import { connect } from "../src/system/kube/connect.ts";
-import { followChanges, Informer } from "../src/system/kube/informer.ts";
-import { Lease } from "../src/system/kube/lease.ts";
-import { CONFIG_MAPS, CRDS, resource, SECRETS } from "../src/system/kube/resources.ts";
-import { API_ONLY, createNode, startControlPlane, until } from "./harness/lab.ts";
+import { ApiClient } from "../../src/system/kube/client.ts";
+import { connect } from "../../src/system/kube/connect.ts";
+import { followChanges, Informer } from "../../src/system/kube/informer.ts";
+import { Lease } from "../../src/system/kube/lease.ts";
+import { CONFIG_MAPS, CRDS, resource, SECRETS } from "../../src/system/kube/resources.ts";
+import { API_ONLY, createNode, startControlPlane, until } from "../harness/lab.ts";
 
 const node = await createNode();
 const plane = await startControlPlane(node, { components: API_ONLY });

@@ -7,8 +7,6 @@ import { parse } from "yaml";
 import { HOUR } from "../../src/core/base/duration.ts";
 import { formatCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
-import { createNode, createWorker, LabNode, ok } from "../harness/lab.ts";
-import { makeAuthority, makeCredential } from "../harness/pki.ts";
 import {
   addNamedCertificate,
   corporate,
@@ -19,7 +17,9 @@ import {
   PKI,
   readPair,
   trustedBy,
-} from "./fixtures.ts";
+} from "../doctor/fixtures.ts";
+import { createNode, createWorker, LabNode, ok } from "../harness/lab.ts";
+import { makeAuthority, makeCredential } from "../harness/pki.ts";
 
 const stock = await createNode({ kubelet: true });
 const ca = readPair(stock, "ca");

@@ -6,8 +6,8 @@ import { writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { join } from "node:path";
 import { test } from "node:test";
-import { compileAgainstPackage } from "./harness/consumer.ts";
-import { ok, repository, run, scratch } from "./harness/lab.ts";
+import { compileAgainstPackage } from "../harness/consumer.ts";
+import { ok, repository, run, scratch } from "../harness/lab.ts";
 
 test("the shipped types are those of the source", async () => {
   await ok(run([process.execPath, join(repository, "scripts/api.mjs"), "--check"]));

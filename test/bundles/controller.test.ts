@@ -10,6 +10,7 @@ import { appendToObject } from "../../src/features/bundles/object.ts";
 import { connect } from "../../src/system/kube/connect.ts";
 import { CONFIG_MAPS, SECRETS } from "../../src/system/kube/resources.ts";
 import { parseReference } from "../../src/system/kube/sources.ts";
+import { conditionOf, inNamespace, MANAGED_BY, pem, tlsData } from "../controller/fixture.ts";
 import { installChart } from "../harness/chart.ts";
 import {
   addHost,
@@ -25,7 +26,6 @@ import {
   until,
 } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
-import { conditionOf, inNamespace, MANAGED_BY, pem, tlsData } from "./fixture.ts";
 
 const HOST = "api.corp.example";
 const PKI = "/etc/kubernetes/pki";

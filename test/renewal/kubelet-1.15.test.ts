@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { test } from "node:test";
 import { parse, stringify } from "yaml";
-import { createNode, createWorker, ok, startControlPlane } from "./harness/lab.ts";
+import { createNode, createWorker, ok, startControlPlane } from "../harness/lab.ts";
 
 test("1.15 gets the experimental flag, and signs a worker's request through v1beta1", async (t) => {
   const config = { controllerManager: { extraArgs: { "leader-elect": "false" } } };

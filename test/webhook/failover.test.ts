@@ -4,12 +4,12 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";
 import { connect } from "../../src/system/kube/connect.ts";
+import { inNamespace, pem } from "../controller/fixture.ts";
 import { installChart } from "../harness/chart.ts";
 import { API_ONLY, createNode, startControlPlane, startRequestLoop, until } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
 import { startWebhookPod } from "../harness/webhook.ts";
 import { configuration, serviceObject } from "../harness/webhook-objects.ts";
-import { inNamespace, pem } from "./fixture.ts";
 
 const node = await createNode();
 const plane = await startControlPlane(node, { components: API_ONLY });

@@ -4,12 +4,12 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { dirname, resolve } from "node:path";
 import { test } from "node:test";
-import { fullName, leafCommands, REFERENCE, reference } from "../scripts/reference.ts";
-import { formatKubeconfig } from "../src/core/kubeconfig/write.ts";
-import { formatPrivateKey } from "../src/core/x509/key.ts";
-import { examplesOf } from "../src/programs/cli/options/common.ts";
-import { kubetrust, ok, repository, run, scratch } from "./harness/lab.ts";
-import { makeAuthority, makeCredential } from "./harness/pki.ts";
+import { fullName, leafCommands, REFERENCE, reference } from "../../scripts/reference.ts";
+import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { examplesOf } from "../../src/programs/cli/options/common.ts";
+import { kubetrust, ok, repository, run, scratch } from "../harness/lab.ts";
+import { makeAuthority, makeCredential } from "../harness/pki.ts";
 
 test("the command reference is current, and every command has an example whose flags exist", async () => {
   assert.equal(fs.readFileSync(REFERENCE, "utf8"), await reference(), "run: npm run reference");

@@ -6,8 +6,8 @@ import * as fs from "node:fs";
 import { dirname, join } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-import { freshClone } from "./harness/clone.ts";
-import { ok, program, repository, run, scratch } from "./harness/lab.ts";
+import { freshClone } from "../harness/clone.ts";
+import { ok, program, repository, run, scratch } from "../harness/lab.ts";
 
 const env = { npm_config_offline: "true", npm_config_audit: "false", npm_config_update_notifier: "false" };
 const timeout = 240_000;

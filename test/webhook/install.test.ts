@@ -3,15 +3,15 @@ import assert from "node:assert/strict";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { DAY, later, MINUTE } from "../src/core/base/duration.ts";
-import { parseManifests } from "../src/core/base/manifests.ts";
-import { formatYaml } from "../src/core/base/yaml.ts";
-import { installWebhook, webhookObjectsIn } from "../src/features/webhook/plan/install/manifests.ts";
-import { certificatesIn } from "../src/features/webhook/plan/secrets.ts";
-import { webhookSettings } from "../src/features/webhook/plan/settings.ts";
-import { targetsOf } from "../src/features/webhook/plan/targets.ts";
-import { kubetrust, ok, scratch } from "./harness/lab.ts";
-import { makeAuthority } from "./harness/pki.ts";
+import { DAY, later, MINUTE } from "../../src/core/base/duration.ts";
+import { parseManifests } from "../../src/core/base/manifests.ts";
+import { formatYaml } from "../../src/core/base/yaml.ts";
+import { installWebhook, webhookObjectsIn } from "../../src/features/webhook/plan/install/manifests.ts";
+import { certificatesIn } from "../../src/features/webhook/plan/secrets.ts";
+import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
+import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
+import { kubetrust, ok, scratch } from "../harness/lab.ts";
+import { makeAuthority } from "../harness/pki.ts";
 import {
   apiService,
   configuration,
@@ -20,7 +20,7 @@ import {
   pairAt,
   SECRET_NAME,
   serviceObject,
-} from "./harness/webhook-objects.ts";
+} from "../harness/webhook-objects.ts";
 
 const service = { namespace: "ns", name: "hook" };
 const hook = configuration("Validating", "hook", "ns", [{ service }]);

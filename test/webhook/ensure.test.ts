@@ -5,15 +5,15 @@ import { once } from "node:events";
 import { readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, describe, test } from "node:test";
-import { DAY, later, YEAR } from "../src/core/base/duration.ts";
-import { formatPrivateKey, keyId } from "../src/core/x509/key.ts";
-import { listTargets, reconcileWebhook } from "../src/features/webhook/ensure.ts";
-import { keepWebhook } from "../src/features/webhook/keeper.ts";
-import { planWebhook, secretAfter } from "../src/features/webhook/plan/plan.ts";
-import { certificatesIn } from "../src/features/webhook/plan/secrets.ts";
-import { webhookSettings } from "../src/features/webhook/plan/settings.ts";
-import { ApiError } from "../src/system/kube/client.ts";
-import { connect } from "../src/system/kube/connect.ts";
+import { DAY, later, YEAR } from "../../src/core/base/duration.ts";
+import { formatPrivateKey, keyId } from "../../src/core/x509/key.ts";
+import { listTargets, reconcileWebhook } from "../../src/features/webhook/ensure.ts";
+import { keepWebhook } from "../../src/features/webhook/keeper.ts";
+import { planWebhook, secretAfter } from "../../src/features/webhook/plan/plan.ts";
+import { certificatesIn } from "../../src/features/webhook/plan/secrets.ts";
+import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
+import { ApiError } from "../../src/system/kube/client.ts";
+import { connect } from "../../src/system/kube/connect.ts";
 import {
   API_SERVICES,
   CONFIG_MAPS,
@@ -22,7 +22,7 @@ import {
   SECRETS,
   SERVICES,
   VALIDATING_WEBHOOKS,
-} from "../src/system/kube/resources.ts";
+} from "../../src/system/kube/resources.ts";
 import {
   API_ONLY,
   createNode,
@@ -34,10 +34,10 @@ import {
   startControlPlane,
   startRequestLoop,
   until,
-} from "./harness/lab.ts";
-import { makeAuthority, makeCredential } from "./harness/pki.ts";
-import { deleteSecret, patchSecret } from "./harness/secrets.ts";
-import { routeService, serviceAccountKubeconfig, startWebhookPod } from "./harness/webhook.ts";
+} from "../harness/lab.ts";
+import { makeAuthority, makeCredential } from "../harness/pki.ts";
+import { deleteSecret, patchSecret } from "../harness/secrets.ts";
+import { routeService, serviceAccountKubeconfig, startWebhookPod } from "../harness/webhook.ts";
 import {
   apiService,
   base64,
@@ -48,7 +48,7 @@ import {
   SECRET_NAME,
   secretObject,
   serviceObject,
-} from "./harness/webhook-objects.ts";
+} from "../harness/webhook-objects.ts";
 
 const node = await createNode();
 const plane = await startControlPlane(node, { components: API_ONLY });

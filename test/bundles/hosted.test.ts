@@ -6,6 +6,16 @@ import { test } from "node:test";
 import { formatCertificates, parseCertificates } from "../../src/core/x509/certificate.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import {
+  addNamedCertificate,
+  corporate,
+  doctor,
+  kubeconfigFor,
+  NAME,
+  PKI,
+  readPair,
+  trustedBy,
+} from "../doctor/fixtures.ts";
+import {
   addHost,
   bootstrapKubelet,
   bootstrapToken,
@@ -18,7 +28,6 @@ import {
   until,
 } from "../harness/lab.ts";
 import { makeCredential } from "../harness/pki.ts";
-import { addNamedCertificate, corporate, doctor, kubeconfigFor, NAME, PKI, readPair, trustedBy } from "./fixtures.ts";
 
 const SERVER = `https://${NAME}:6443`;
 const [BOOTSTRAP, KUBELET] = ["/etc/kubernetes/bootstrap-kubelet.conf", "/etc/kubernetes/kubelet.conf"];

@@ -5,7 +5,7 @@ import { existsSync, readlinkSync, rmSync } from "node:fs";
 import { networkInterfaces } from "node:os";
 import { before, describe, test } from "node:test";
 import { stringify } from "yaml";
-import { confined } from "./harness/kubelet.ts";
+import { confined } from "./kubelet.ts";
 import {
   bootstrapKubelet,
   bootstrapToken,
@@ -19,7 +19,7 @@ import {
   startHAProxy,
   startRequestLoop,
   until,
-} from "./harness/lab.ts";
+} from "./lab.ts";
 
 test("a suite has no network but its own", async () => {
   assert.deepEqual(Object.keys(networkInterfaces()), ["lo"]);

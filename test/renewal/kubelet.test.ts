@@ -4,16 +4,16 @@ import assert from "node:assert/strict";
 import { createPrivateKey, X509Certificate } from "node:crypto";
 import { after, test } from "node:test";
 import { parse } from "yaml";
-import { DAY, MINUTE } from "../src/core/base/duration.ts";
-import { formatKubeconfig } from "../src/core/kubeconfig/write.ts";
-import { parseCertificates } from "../src/core/x509/certificate.ts";
-import { identityOf } from "../src/core/x509/identity.ts";
-import { signCertificate } from "../src/core/x509/issue.ts";
-import { formatPrivateKey } from "../src/core/x509/key.ts";
-import { NodeFiles } from "../src/system/host/files.ts";
-import { discoverNode } from "../src/system/layouts/discover.ts";
-import { setExtraArgs } from "../src/system/layouts/kubeadm/config-map.ts";
-import { nodeClient } from "../src/system/node/api-client.ts";
+import { DAY, MINUTE } from "../../src/core/base/duration.ts";
+import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { identityOf } from "../../src/core/x509/identity.ts";
+import { signCertificate } from "../../src/core/x509/issue.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { discoverNode } from "../../src/system/layouts/discover.ts";
+import { setExtraArgs } from "../../src/system/layouts/kubeadm/config-map.ts";
+import { nodeClient } from "../../src/system/node/api-client.ts";
 import {
   bootstrapKubelet,
   bootstrapToken,
@@ -27,7 +27,7 @@ import {
   runGuide,
   startControlPlane,
   until,
-} from "./harness/lab.ts";
+} from "../harness/lab.ts";
 
 const GUIDE = "docs/kubelets.md";
 const CURRENT = "/var/lib/kubelet/pki/kubelet-client-current.pem";

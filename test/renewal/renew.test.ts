@@ -11,7 +11,7 @@ import {
   startControlPlane,
   startRequestLoop,
   until,
-} from "./harness/lab.ts";
+} from "../harness/lab.ts";
 import {
   assertWhole,
   CONFS,
@@ -24,7 +24,7 @@ import {
   redate,
   timeLeft,
   withFault,
-} from "./node/tree.ts";
+} from "../node/tree.ts";
 
 const CLIENTS = ["kube-controller-manager", "kube-scheduler"];
 const OWED = "/var/lib/kubetrust/owed.json";
