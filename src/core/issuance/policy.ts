@@ -1,10 +1,10 @@
 // What unattended renewal aims for: how long each certificate lives, and when it is replaced.
 
-import { endsWithAuthority, type RenewalRequest } from "../../features/renewal/plan/renewal.ts";
-import { earliest, formatDuration, HOUR, later, MINUTE, SECOND } from "../base/duration.ts";
+import { earliest, formatDuration, later, MINUTE, SECOND } from "../base/duration.ts";
 import { InputError } from "../base/errors.ts";
 import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
+import { endsWithAuthority } from "./due.ts";
 import { credentialDueAt, issuedAt, reloadDelay, shortestSafeLifetime } from "./lifetime.ts";
 
 export interface Policy {
@@ -15,8 +15,6 @@ export interface Policy {
   readonly every?: number | undefined;
   readonly keepKey?: boolean | undefined;
 }
-
-export const OVERLONG = "it lasts longer than its lifetime here";
 
 /** Refuses an interval that leaves no time to renew and restart before a certificate ends. */
 export function requireWorkable({ validity, lifetimes = {}, every }: Policy): void {
@@ -40,7 +38,7 @@ function askedLifetime(policy: Policy, { name }: Credential): number {
 }
 
 /** The lifetime that was asked for, or more if a consumer could not reload the certificate in time. */
-function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
+export function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
   return Math.max(askedLifetime(policy, credential), shortestSafeLifetime(reloadDelay(graph, credential.name)));
 }
 
@@ -55,7 +53,7 @@ function intervalOf(policy: Policy, credential: Credential): number | undefined 
 }
 
 /** Counted from the certificate's own dates, so that it holds across restarts and suspensions without any state. */
-function intervalEnd(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
+export function intervalEnd(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
   const { certificate, authority } = credential;
   const every = intervalOf(policy, credential);
   return every === undefined
@@ -70,26 +68,6 @@ export function renewalTime(graph: TrustGraph, policy: Policy, credential: Crede
     intervalEnd(graph, policy, credential) ?? [],
   ].flat();
   return first && earliest(first, ...others);
-}
-
-/** `shorten` also replaces what outlasts its lifetime, as after `kubeadm certs renew` or a clock set back. */
-export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten: boolean): RenewalRequest {
-  const { keepKey = false } = policy;
-  const etcd = graph.consumers.find(({ name }) => name === "etcd")?.reloads;
-  return {
-    now,
-    ifDue: true,
-    validity: (credential) => lifetimeOf(graph, policy, credential),
-    // These are reread for each connection, which would fail between the two renames of a key and its certificate.
-    keepKey: ({ name }) => keepKey || name === "apiserver-etcd-client" || (etcd?.has(name) ?? false),
-    alsoDue(credential): string | undefined {
-      const end = intervalEnd(graph, policy, credential);
-      if (end && now >= end) return "its interval has passed";
-      const lifetime = lifetimeOf(graph, policy, credential);
-      const limit = later(now, lifetime + Math.min(lifetime / 10, HOUR));
-      return shorten && credential.certificate.notAfter > limit ? OVERLONG : undefined;
-    },
-  };
 }
 
 /** Where a node will not get exactly what the policy asks for. */

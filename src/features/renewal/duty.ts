@@ -1,9 +1,8 @@
 import { earliest, formatTime, HOUR, later, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
-import { governed, OVERLONG, renewalTime, requestFor } from "../../core/issuance/policy.ts";
+import { governed, renewalTime } from "../../core/issuance/policy.ts";
 import { allOf } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
-import { settingNotices } from "../../programs/agent/settings.ts";
 import type { NodeGraph } from "../../system/layouts/discover.ts";
 import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
 import { staleCopies } from "../../system/node/user-copies.ts";
@@ -12,6 +11,8 @@ import { createTeller } from "../../system/runtime/agent/notices.ts";
 import { Repairs } from "../../system/runtime/agent/repairs.ts";
 import { planWithKubelet } from "./kubelet.ts";
 import type { RenewalPlan } from "./plan/renewal.ts";
+import { OVERLONG, requestFor } from "./plan/request.ts";
+import { settingNotices } from "./settings.ts";
 
 /** At boot the kubelet waits for this, and systemd gives it 90 seconds. */
 const CSR_WAIT = 30 * SECOND;

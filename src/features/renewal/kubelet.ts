@@ -3,6 +3,7 @@ import { formatDuration, formatTime, SECOND, YEAR } from "../../core/base/durati
 import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { clockFault } from "../../core/issuance/clock.ts";
+import { defectOf, renewalReason } from "../../core/issuance/due.ts";
 import { issue } from "../../core/issuance/issuing.ts";
 import { BACKDATING, credentialDueAt } from "../../core/issuance/lifetime.ts";
 import { chainFor, nextKey } from "../../core/issuance/reissue.ts";
@@ -19,15 +20,7 @@ import type { NodeGraph } from "../../system/layouts/discover.ts";
 import { addressesOf, kubeletCredential, nodeNameOf, servingIdentity } from "../../system/layouts/kubelet-identity.ts";
 import { nodeClient, serverOf } from "../../system/node/api-client.ts";
 import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../../system/node/signing-duration.ts";
-import {
-  type Decided,
-  defectOf,
-  lifetimeInDoubt,
-  planRenewal,
-  type RenewalPlan,
-  type RenewalRequest,
-  renewalReason,
-} from "./plan/renewal.ts";
+import { type Decided, lifetimeInDoubt, planRenewal, type RenewalPlan, type RenewalRequest } from "./plan/renewal.ts";
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
 export interface KubeletOptions {

@@ -2,11 +2,11 @@
 import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { suggestion } from "../../core/base/suggest.ts";
+import { anchorsOf, nameAnchor } from "../../core/trust/anchors.ts";
 import { linkFaults } from "../../core/trust/links.ts";
 import { describeLink, find, locationsOf, type Material, sameContent } from "../../core/trust/model.ts";
 import { type FileWrite, type Plan, restartsFor } from "../../core/trust/plan.ts";
 import { timeFault } from "../../core/x509/verify.ts";
-import { anchorsOf, nameAnchor } from "../../features/rotation/plan/anchors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { type NodeGraph, readNode } from "../layouts/discover.ts";
 import { backupFolder, hashOf, type Journal, type JournalFile, listChanges } from "./journal.ts";

@@ -4,9 +4,10 @@ import { formatTime, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { clockFault } from "../../../core/issuance/clock.ts";
+import { endsWithAuthority, renewalReason } from "../../../core/issuance/due.ts";
 import { signingKey } from "../../../core/issuance/issuing.ts";
-import { authorityEnd, credentialDueAt } from "../../../core/issuance/lifetime.ts";
-import { nextKey, reissue, usableKey } from "../../../core/issuance/reissue.ts";
+import { credentialDueAt } from "../../../core/issuance/lifetime.ts";
+import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { type Repair, repairsFor } from "../../../core/issuance/repair.ts";
 import { dialsRemoved, hasSan, type SanChanges, sanTargets, selectNames } from "../../../core/issuance/selection.ts";
 import {
@@ -53,29 +54,6 @@ export interface RenewalPlan extends Plan {
   readonly warnings: readonly Notice[];
   /** What should have been renewed and can't be. The rest of the plan still stands. */
   readonly errors: readonly Notice[];
-}
-
-/** Why `credential` can't work as it is, or undefined if it can. */
-export function defectOf(credential: Credential, authority: Authority | undefined, now: Date): string | undefined {
-  const fault = timeFault(credential.certificate, now);
-  if (fault) return fault.code === "expired" ? "it has expired" : "it is not valid yet";
-  if (!usableKey(credential)) return "its key is missing or does not match";
-  const isStray = authority && !credential.certificate.isSignedBy(authority.certificate);
-  return isStray ? `it is not signed by the current ${authority.name}` : undefined;
-}
-
-/** Why `credential` needs a new certificate, or undefined while it is fine. */
-export function renewalReason(graph: TrustGraph, credential: Credential, now: Date): string | undefined {
-  const authority = find(graph, "authority", credential.authority);
-  const defect = defectOf(credential, authority, now);
-  if (defect || endsWithAuthority(graph, credential)) return defect;
-  return now >= credentialDueAt(graph, credential) ? "it is due" : undefined;
-}
-
-/** A new certificate would end no later, so renewing it when due would go on ever faster. */
-export function endsWithAuthority(graph: TrustGraph, { certificate, authority: name }: Credential): boolean {
-  const authority = find(graph, "authority", name);
-  return authority !== undefined && certificate.notAfter >= authorityEnd(authority);
 }
 
 /**

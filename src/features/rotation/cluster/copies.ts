@@ -4,6 +4,7 @@ import { compactVerify } from "jose";
 import { decodeBase64 } from "../../../core/base/text.ts";
 import { parseKubeconfig } from "../../../core/kubeconfig/read.ts";
 import { editKubeconfig, type KubeconfigChange } from "../../../core/kubeconfig/write.ts";
+import { type Anchor, anchorsIn } from "../../../core/trust/anchors.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { publicHalf } from "../../../core/x509/key.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
@@ -12,7 +13,7 @@ import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { setExtraArgs } from "../../../system/layouts/kubeadm/config-map.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { SIGNER } from "../node/stage-plan.ts";
-import { type Anchor, anchorsIn, isOwn } from "../plan/anchors.ts";
+import { isOwn } from "../plan/anchors.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "../plan/model.ts";
 import { trustFor, withoutDropped } from "../plan/stage.ts";
 

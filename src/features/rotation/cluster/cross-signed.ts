@@ -3,6 +3,7 @@
 import { statSync } from "node:fs";
 import { earliest, formatTime, later, MINUTE } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
+import { RELOADS_CA } from "../../../core/trust/annotations.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import { type Authority, find } from "../../../core/trust/model.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
@@ -14,7 +15,7 @@ import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
 import { type Hold, type HoldOptions, listed } from "../holds.ts";
 import type { RotationState } from "../node/state.ts";
-import { mayHoldCaFromBefore, RELOADS_CA } from "../plan/pods.ts";
+import { mayHoldCaFromBefore } from "../plan/pods.ts";
 
 const PUBLISHED: ObjectRef = { namespace: "kube-system", name: "kubetrust-cross-signed" };
 const CERTIFICATES = "ca-cross-signed.crt";

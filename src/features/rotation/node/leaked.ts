@@ -2,13 +2,14 @@
 // brings such a key back, and nothing in those files says that it has leaked. It holds key ids alone.
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt } from "../../../core/base/yaml.ts";
+import { shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
 import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { readState, statePath, writeState } from "../../../system/transaction/state.ts";
-import { keyIdsOf, shortId } from "../plan/anchors.ts";
+import { keyIdsOf } from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
 
 const pathOf = (files: NodeFiles): string => statePath(files, "leaked-keys.json");

@@ -1,21 +1,13 @@
 // The check that stands before "Rotated" and "Aborted": what the node's files and servers really trust.
 import { KubetrustError } from "../../../core/base/errors.ts";
+import { type Anchor, describeAnchor, mergeAnchors } from "../../../core/trust/anchors.ts";
 import { withMaterials } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
-import {
-  type Anchor,
-  type AnchorChoices,
-  describeAnchor,
-  isNamed,
-  mergeAnchors,
-  otherAnchors,
-  retiredAnchors,
-  undecided,
-} from "../plan/anchors.ts";
+import { type AnchorChoices, isNamed, otherAnchors, retiredAnchors, undecided } from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
 import { fitsStage, positionsOf } from "../plan/position.ts";
 import { trustChanges } from "../plan/stage.ts";

@@ -2,13 +2,14 @@
 // has come. Only the user can say which way it should go, by naming the CA to retire.
 import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { type Anchor, anchorsOf, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { backupFolder, backupIds } from "../../../system/transaction/journal.ts";
 import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
-import { type Anchor, anchorsOf, isNamed, keyIdsOf, nameAnchor, shortId } from "../plan/anchors.ts";
+import { isNamed, keyIdsOf } from "../plan/anchors.ts";
 import { costOfAbort, type Generation, holds, type Rotation, type Succession, targetsOf } from "../plan/model.ts";
 import { fitsStage, positionsOf, STAGE_AT } from "../plan/position.ts";
 import { markPath } from "./mark.ts";

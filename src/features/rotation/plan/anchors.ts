@@ -1,32 +1,26 @@
 // The CAs and service-account keys that a node trusts beside those of a rotation. kubetrust did not put them there, so
 // it keeps them unless the user drops them by name.
-import type { KeyObject } from "node:crypto";
+
 import { InputError } from "../../../core/base/errors.ts";
+import type { Anchor } from "../../../core/trust/anchors.ts";
+import {
+  anchorsIn,
+  anchorsOf,
+  describeAnchor,
+  mergeAnchors,
+  shortId,
+  tokenAnchors,
+} from "../../../core/trust/anchors.ts";
 import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { holds, type Rotation, STANCES, type Stage } from "./model.ts";
 
-/** A CA or a service-account key in one trust store or more. */
-export interface Anchor {
-  readonly keyId: string;
-  /** Absent for a service-account key. */
-  readonly certificate?: Certificate | undefined;
-  /** The trust stores that hold it. */
-  readonly paths: readonly string[];
-}
-
 /** What the user has decided about other CAs. Each entry is a key id, or the start of one. */
 export interface AnchorChoices {
   readonly keepCas?: readonly string[] | undefined;
   readonly dropCas?: readonly string[] | undefined;
-}
-
-const SHOWN_DIGITS = 16;
-
-export function shortId(id: string): string {
-  return id.slice(0, SHOWN_DIGITS);
 }
 
 const digitsOf = (typed: string): string =>
@@ -59,32 +53,6 @@ export function mergeChoices(earlier: AnchorChoices, later: AnchorChoices): Anch
   return { keepCas: merge("keepCas", "dropCas"), dropCas: merge("dropCas", "keepCas") };
 }
 
-/** One entry for each key, with all the stores that hold it. */
-export function mergeAnchors(anchors: readonly Anchor[]): Anchor[] {
-  const merged = new Map<string, Anchor>();
-  for (const anchor of anchors) {
-    const earlier = merged.get(anchor.keyId);
-    merged.set(anchor.keyId, { ...anchor, paths: [...new Set([...(earlier?.paths ?? []), ...anchor.paths])] });
-  }
-  return [...merged.values()];
-}
-
-export function anchorsIn(certificates: readonly Certificate[], path: string): Anchor[] {
-  return certificates.map((certificate) => ({ keyId: certificate.keyId, certificate, paths: [path] }));
-}
-
-function tokenAnchors(graph: TrustGraph): Anchor[] {
-  return allOf(graph, "token-keys").flatMap(({ keys, location }) =>
-    keys.map((key: KeyObject) => ({ keyId: keyId(key), paths: [location.path] })),
-  );
-}
-
-/** Everything that the node trusts. */
-export function anchorsOf(graph: TrustGraph): Anchor[] {
-  const cas = allOf(graph, "bundle").flatMap(({ certificates, location }) => anchorsIn(certificates, location.path));
-  return mergeAnchors([...cas, ...tokenAnchors(graph)]);
-}
-
 /** The ids of a rotation's old or new keys. */
 export function keyIdsOf({ authorities, tokens }: Rotation, side: "old" | "next"): string[] {
   return [...authorities.map((each) => each[side].certificate.keyId), ...(tokens ? [keyId(tokens[side])] : [])];
@@ -112,16 +80,6 @@ export function otherAnchors(graph: TrustGraph, rotation: Rotation): Anchor[] {
 export function retiredAnchors(graph: TrustGraph, rotation: Rotation, stage: Stage): Anchor[] {
   const retired = keyIdsOf(rotation, STANCES[stage].other);
   return anchorsOf(graph).filter((anchor) => retired.includes(anchor.keyId));
-}
-
-/** `"CN=kubernetes" (key id 0123456789abcdef)`. */
-export function nameAnchor({ keyId: id, certificate }: Pick<Anchor, "keyId" | "certificate">): string {
-  return `${certificate ? `"${certificate.subject}"` : "a service-account key"} (key id ${shortId(id)})`;
-}
-
-export function describeAnchor(anchor: Anchor): string {
-  const [first, ...others] = anchor.paths;
-  return `${nameAnchor(anchor)} in ${first}${others.length > 0 ? ` and ${others.length} more` : ""}`;
 }
 
 /** A CA that has issued an old CA lets that one's clients in, as long as they send their chain. */

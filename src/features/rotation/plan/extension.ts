@@ -1,8 +1,12 @@
 // A later end for a CA, with the same key and name. Everything that it has signed stays valid, so no phases are needed.
-import { formatTime, later } from "../../../core/base/duration.ts";
+
+import { formatTime, later, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { endsWithAuthority } from "../../../core/issuance/due.ts";
 import { selfSign } from "../../../core/issuance/issuing.ts";
+import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
+import { repairsFor } from "../../../core/issuance/repair.ts";
 import { distinct } from "../../../core/trust/bundle.ts";
 import {
   type Authority,
@@ -18,7 +22,6 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { identityOf } from "../../../core/x509/identity.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
-import { endsWithAuthority, planRenewal } from "../../renewal/plan/renewal.ts";
 import { holds } from "./model.ts";
 
 export interface ExtensionRequest {
@@ -46,14 +49,18 @@ export async function planExtension(
   const { now } = request;
   const isCutShort = (credential: Credential): boolean =>
     endsWithAuthority(graph, credential) || credential.certificate.notAfter < now;
-  const names = allOf(graph, "credential")
-    .filter(
-      (each) =>
-        extended.some(({ key, certificate }) => key && each.certificate.isSignedBy(certificate)) && isCutShort(each),
-    )
-    .map(({ name }) => name);
-  const renewal = names.length > 0 ? await planRenewal(after, { names, now }) : undefined;
-  const renewed = (renewal?.steps ?? []).flatMap((step) => (step.action === "write" ? step.materials : []));
+  const reissued = await Promise.all(
+    allOf(graph, "credential").flatMap((credential) => {
+      const issuer = extended.find(({ key, certificate }) => key && credential.certificate.isSignedBy(certificate));
+      if (!issuer || credential.copyOf || !isCutShort(credential)) return [];
+      return [nextKey(graph, credential, {}).then((key) => reissue(credential, issuer, { key, validity: YEAR, now }))];
+    }),
+  );
+  // A copy may have ended before the certificate that it follows.
+  const copies = allOf(graph, "credential").filter((each) => each.copyOf && isCutShort(each));
+  const names = new Set([...reissued, ...copies].map(({ name }) => name));
+  const followers = repairsFor(withMaterials(after, reissued), names, now).map(({ material }) => material);
+  const renewed = [...reissued, ...followers];
   const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];
   return {
     steps: writeAndRestart(graph, materials, "the same CA, with a later end"),

@@ -1,8 +1,7 @@
 // Which pods may know only an earlier cluster CA. Most clients read their CA file once, when they start.
-import { listAt, stringAt } from "../../../core/base/yaml.ts";
 
-/** With the value "true", this annotation says that a pod rereads its CA file. kubetrust's own pods have it. */
-export const RELOADS_CA = "kubetrust.dev/reloads-ca";
+import { listAt, stringAt } from "../../../core/base/yaml.ts";
+import { RELOADS_CA } from "../../../core/trust/annotations.ts";
 
 const ROOT_CA = "kube-root-ca.crt";
 /** Before 1.21 this is a Secret's volume, which only its place tells from others. */

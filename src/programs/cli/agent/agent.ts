@@ -1,13 +1,13 @@
 import type { Command } from "commander";
 import { SECOND } from "../../../core/base/duration.ts";
 import { printable } from "../../../core/base/text.ts";
-import { requestFor } from "../../../core/issuance/policy.ts";
 import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
+import { requestFor } from "../../../features/renewal/plan/request.ts";
+import { idleSettings, needingService, settingNotices } from "../../../features/renewal/settings.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { createLog } from "../../../system/runtime/log.ts";
 import { runAgent } from "../../agent/agent.ts";
-import { idleSettings, needingService, settingNotices } from "../../agent/settings.ts";
 import { formatPlan } from "../options/change.ts";
 import { addExamples } from "../options/common.ts";
 import { printNotice, warn } from "../output/terminal.ts";

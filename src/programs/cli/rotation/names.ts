@@ -2,22 +2,14 @@
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
+import { type Anchor, anchorsOf, describeAnchor, mergeAnchors, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts";
 import { legacyTokens, otherPublishedCas } from "../../../features/rotation/cluster/copies.ts";
 import { peersOf } from "../../../features/rotation/cluster/peers.ts";
 import { STALE_TOKENS } from "../../../features/rotation/cluster/stale-tokens.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
-import {
-  type Anchor,
-  anchorsOf,
-  describeAnchor,
-  isNamed,
-  keyIdsOf,
-  mergeAnchors,
-  otherAnchors,
-  shortId,
-} from "../../../features/rotation/plan/anchors.ts";
+import { isNamed, keyIdsOf, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
 import { QUORUM } from "../../../features/rotation/restarts.ts";
 import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { warn } from "../output/terminal.ts";

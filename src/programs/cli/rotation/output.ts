@@ -3,6 +3,7 @@
 import { printable } from "../../../core/base/text.ts";
 import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
 import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { type Anchor, anchorsOf, describeAnchor, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
@@ -15,16 +16,11 @@ import { lostTrack } from "../../../features/rotation/node/recovery.ts";
 import { type StagePreview, strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import {
-  type Anchor,
   type AnchorChoices,
-  anchorsOf,
-  describeAnchor,
   isNamed,
   keyIdsOf,
   mergeChoices,
-  nameAnchor,
   otherAnchors,
-  shortId,
 } from "../../../features/rotation/plan/anchors.ts";
 import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
 import type { RunResult } from "../../../features/rotation/run.ts";

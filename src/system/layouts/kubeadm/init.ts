@@ -4,6 +4,7 @@ import { createPublicKey } from "node:crypto";
 import { join } from "node:path";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { defectOf } from "../../../core/issuance/due.ts";
 import { issue, selfSign } from "../../../core/issuance/issuing.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { hasSan } from "../../../core/issuance/selection.ts";
@@ -14,7 +15,6 @@ import { type FileWrite, type Plan, restartsFor } from "../../../core/trust/plan
 import { formatCertificates } from "../../../core/x509/certificate.ts";
 import { authorityIdentity, type LeafProfile, leafIdentity } from "../../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, parsePrivateKey, successorType } from "../../../core/x509/key.ts";
-import { defectOf } from "../../../features/renewal/plan/renewal.ts";
 import type { NodeGraph } from "../discover.ts";
 import { AUTHORITY_FILES, type AuthorityName, KUBERNETES_DIR, LEAVES, type LeafName } from "./names.ts";
 import {

@@ -1,6 +1,6 @@
 import { SECOND } from "../../../../core/base/duration.ts";
 import type { Mapping } from "../../../../core/base/yaml.ts";
-import { RELOADS_CA } from "../../../rotation/plan/pods.ts";
+import { RELOADS_CA } from "../../../../core/trust/annotations.ts";
 import type { WebhookSettings } from "../settings.ts";
 import { TARGET_KINDS, type Target } from "../targets.ts";
 

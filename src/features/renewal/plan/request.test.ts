@@ -1,11 +1,12 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
-import { makeAuthority, makeCredential } from "../../../test/harness/pki.ts";
-import { planRenewal } from "../../features/renewal/plan/renewal.ts";
-import { DAY, HOUR, later, MINUTE, SECOND } from "../base/duration.ts";
-import { graphOf, withMaterials } from "../trust/model.ts";
-import { policyNotices, renewalTime, requestFor, requireWorkable } from "./policy.ts";
+import { makeAuthority, makeCredential } from "../../../../test/harness/pki.ts";
+import { DAY, HOUR, later, MINUTE, SECOND } from "../../../core/base/duration.ts";
+import { policyNotices, renewalTime, requireWorkable } from "../../../core/issuance/policy.ts";
+import { graphOf, withMaterials } from "../../../core/trust/model.ts";
+import { planRenewal } from "./renewal.ts";
+import { requestFor } from "./request.ts";
 
 const ca = makeAuthority();
 const leaf = makeCredential("leaf", ca);

@@ -5,14 +5,13 @@ import { find } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
 import type { NodeGraph } from "../../system/layouts/discover.ts";
 import type { AgentSettings } from "../../system/runtime/agent/duty.ts";
-import type { AgentOptions } from "./agent.ts";
 
 function when(condition: unknown, message: string, fix: string): Notice[] {
   return condition ? [{ message, fix }] : [];
 }
 
 /** What an agent that ends after one round can't do, as under a timer. */
-export function needingService({ listen, caRotation }: AgentOptions): Notice[] {
+export function needingService({ listen, caRotation }: AgentSettings & { readonly listen?: unknown }): Notice[] {
   return [
     ...when(listen, "--listen needs an agent that keeps running", "with --timer or --once, use --textfile"),
     ...when(
