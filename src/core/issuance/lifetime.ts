@@ -69,9 +69,9 @@ export function heldUntil(graph: TrustGraph, consumer: string, now: Date): Date 
 }
 
 /** The longest that any consumer which reloads by itself may go on using the old content of a material. */
-export function reloadDelay(graph: TrustGraph, material: string): number {
+export function reloadDelay(graph: TrustGraph, material: string | undefined): number {
   return graph.consumers.reduce((longest, { reloads }) => {
-    const reload = reloads.get(material);
+    const reload = material === undefined ? undefined : reloads.get(material);
     return typeof reload === "number" ? Math.max(longest, reload) : longest;
   }, 0);
 }

@@ -1,8 +1,10 @@
 // Which credentials a list of names on the command line means.
+
 import { InputError } from "../base/errors.ts";
 import { suggestion } from "../base/suggest.ts";
 import type { LinkFault } from "../trust/links.ts";
 import { allOf, type Credential, find, type Link, type TrustGraph } from "../trust/model.ts";
+import { hasRole } from "../trust/roles.ts";
 import { detailsOf } from "../x509/details.ts";
 import { coversHost, type San, sameSan } from "../x509/names.ts";
 
@@ -10,13 +12,13 @@ import { coversHost, type San, sameSan } from "../x509/names.ts";
 export function selectNames(graph: TrustGraph, typed: readonly string[]): Set<string> | undefined {
   if (typed.length === 0 || typed.includes("all")) return undefined;
   const credentials = allOf(graph, "credential").map(({ name }) => name);
-  const kubelet = credentials.filter((name) => name === "kubelet-client" || name === "kubelet.conf");
+  const kubelet = credentials.filter((name) => hasRole(graph, name, "kubeletClient", "kubeletKubeconfig"));
   const known = [...credentials, ...(kubelet.length > 0 ? ["kubelet"] : [])];
   return new Set(
     typed
       .flatMap((list) => list.split(","))
       .flatMap((name) => {
-        if (kubelet.length > 0 && (name === "kubelet" || name === "kubelet.conf")) return kubelet;
+        if (kubelet.length > 0 && (name === "kubelet" || hasRole(graph, name, "kubeletKubeconfig"))) return kubelet;
         if (find(graph, "authority", name)) {
           throw new InputError(`${name} is a CA, and renewal is for the certificates that it signs`, {
             fix: `give it a later end with: kubetrust rotate-ca ${name} --extend`,
@@ -43,7 +45,7 @@ export function sanTargets(
   if (addSans.length + removeSans.length === 0) return [];
   const both = addSans.find((san) => removeSans.some((other) => sameSan(san, other)));
   if (both) throw new InputError(`${both.value} is both added and removed`);
-  const targets = [...(names ?? ["apiserver"])]
+  const targets = [...(names ?? [graph.roles.apiServer])]
     .flatMap((name) => find(graph, "credential", name) ?? [])
     .filter(({ certificate }) => detailsOf(certificate).usages.includes("server"));
   if (targets.length === 0) {

@@ -2,6 +2,7 @@ import type { KeyObject } from "node:crypto";
 import type { Certificate } from "../x509/certificate.ts";
 import type { Usage } from "../x509/details.ts";
 import { keyId } from "../x509/key.ts";
+import type { Role, Roles } from "./roles.ts";
 
 export interface Location {
   /** A path as the node sees it, or a reference such as `secret:NS/NAME:KEY`. */
@@ -105,14 +106,16 @@ export interface TrustGraph {
   /** A link may name a material that is damaged, and so absent from `materials`. */
   readonly links: readonly Link[];
   readonly damage: readonly Damage[];
+  readonly roles: Roles;
 }
 
 export function graphOf(
   materials: readonly Material[],
   consumers: readonly Consumer[],
   links: readonly Link[],
+  roles: Roles = {},
 ): TrustGraph {
-  return withMaterials({ materials: new Map(), consumers, links, damage: [] }, materials);
+  return withMaterials({ materials: new Map(), consumers, links, damage: [], roles }, materials);
 }
 
 /** A copy of the graph with these materials added or replaced. */
@@ -154,4 +157,9 @@ export function sameContent(a: Material, b: Material | undefined): boolean {
 export function describeLink({ presenter, credential, verifier, bundle, name }: Link): string {
   const dialled = name === undefined ? "" : ` as ${name}`;
   return `${verifier} (trusting ${bundle}) must accept ${presenter} (presenting ${credential})${dialled}`;
+}
+
+/** Whether the graph holds the material that has this role. */
+export function hasMaterial({ materials, roles }: TrustGraph, role: Role): boolean {
+  return materials.has(roles[role] ?? "");
 }

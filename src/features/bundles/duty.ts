@@ -4,8 +4,7 @@ import type { Notice, Plan } from "../../core/trust/plan.ts";
 import { type Certificate, parseAllCertificates } from "../../core/x509/certificate.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import { readBytes } from "../../system/host/read-file.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
 import { Repairs } from "../../system/runtime/agent/repairs.ts";
@@ -49,8 +48,8 @@ export function trustDuty({ node, settings, log }: Context): Duty {
 
   async function run(): Promise<Progress> {
     const { graph } = node;
-    if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", "ca")) return {};
-    if (upgradeSign(node.files, new Date())) return {};
+    if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", graph.roles.serverCa)) return {};
+    if (graph.layout.upgradeSign?.(node.files, new Date())) return {};
     const { paths, warnings } = await node.change(planner);
     tell(warnings);
     for (const path of paths) log.info({ path, reason: "it lacked a CA that the other clients trust" }, "updated");

@@ -5,7 +5,7 @@ import { type Notice, type Plan, restartsFor } from "../../core/trust/plan.ts";
 import { type Certificate, formatCertificates } from "../../core/x509/certificate.ts";
 import { clientTrustOf, outsideAuthorities } from "../../system/layouts/client-trust.ts";
 import { clusterTrust } from "../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { type Additions, appendToBundle, requireClientCaAllowed } from "./plan/append.ts";
 
 export interface AppendRequest extends Additions {

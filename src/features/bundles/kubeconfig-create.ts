@@ -1,4 +1,5 @@
 // `kubeconfig create`: one CA set for every kind, and a credential for each.
+
 import type { KeyObject } from "node:crypto";
 import { formatTime, later } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
@@ -11,15 +12,16 @@ import { formatKubeconfig } from "../../core/kubeconfig/write.ts";
 import { issuersOf } from "../../core/trust/bundle.ts";
 import { find } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
+import { hasRole } from "../../core/trust/roles.ts";
 import { requireCovered, type ServerTrustInputs, serverTrust } from "../../core/trust/server-trust.ts";
 import { type Certificate, type Certificates, formatCertificates } from "../../core/x509/certificate.ts";
 import { detailsOf } from "../../core/x509/details.ts";
 import { leafIdentity } from "../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, successorType } from "../../core/x509/key.ts";
 import { timeFault, verifyChain } from "../../core/x509/verify.ts";
+import { servingCredential } from "../../system/layouts/api-server.ts";
 import { clusterTrust, isForeign } from "../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { servingCredential } from "../../system/layouts/kubeadm/control-plane.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 
 /** Certificates with the key of one of them. */
 export interface Pair {
@@ -61,7 +63,7 @@ export async function createKubeconfig(
   const node = isForeign(machine, given) ? undefined : machine;
   const trust = clusterTrust(machine, given);
   if (trust.clusterCa.length === 0) {
-    const damage = machine.damage.find(({ name }) => name === "ca");
+    const damage = machine.damage.find(({ name }) => hasRole(machine, name, "serverCa"));
     throw new InputError(damage?.message ?? "the cluster's CA is not on this machine", {
       fix: damage?.fix ?? "give it with --cluster-ca, or check --root",
     });
@@ -69,7 +71,9 @@ export async function createKubeconfig(
   const unread = node?.damage.find(({ name }) => name.startsWith("sni:") && !node.materials.has(name));
   if (unread) throw new InputError(`cannot tell the CA of a named certificate: ${unread.message}`, unread);
 
-  const usual = node?.clients.find(({ name }) => name === "admin.conf" || name.endsWith("kubelet.conf"))?.cluster;
+  const usual = node?.clients.find(({ name }) =>
+    hasRole(node, name, "admin", "kubeletKubeconfig", "kubeletBootstrap"),
+  )?.cluster;
   const typed = request.server?.trim() ?? usual?.server;
   if (typed === undefined)
     throw new InputError("there is no kubeconfig here to take the server from", { fix: "give --server" });
@@ -148,13 +152,14 @@ async function signClient(node: NodeGraph | undefined, signing: Signing, now: Da
   const { user, validity, keyType, signer } = signing;
   const issuer: Issuer | undefined = signer
     ? { name: signer.source, ...clientOf(signer) }
-    : node && find(node, "authority", "ca");
-  const admin = node && find(node, "credential", "admin.conf");
+    : node && find(node, "authority", node.roles.clientCa);
+  const admin = node && find(node, "credential", node.roles.admin);
   if (!issuer?.key) {
     const key = !user && admin && !timeFault(admin.certificate, now) ? usableKey(admin) : undefined;
     if (!admin || !key) {
       throw new InputError(
-        node?.damage.find(({ name }) => name === "ca")?.message ?? "the key of the cluster's CA is not here",
+        node?.damage.find(({ name }) => hasRole(node, name, "clientCa"))?.message ??
+          "the key of the cluster's CA is not here",
         {
           fix: "give the CA that signs clients with --signer and --signer-key",
         },

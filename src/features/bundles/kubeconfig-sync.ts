@@ -8,9 +8,9 @@ import { type Bundle, find, withMaterials } from "../../core/trust/model.ts";
 import type { Notice, Plan, Step } from "../../core/trust/plan.ts";
 import { type ServerTrustInputs, serverTrust } from "../../core/trust/server-trust.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
+import type { Client } from "../../system/layouts/clients.ts";
 import { clusterTrust, isForeign, withServerLink } from "../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import type { Client } from "../../system/layouts/kubeadm/clients.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { GraphReader, sourceOf } from "../../system/layouts/reader.ts";
 
 export interface SyncRequest {

@@ -1,7 +1,7 @@
 import { parseServer } from "../../core/kubeconfig/read.ts";
 import { orderFindings } from "../../core/trust/findings.ts";
 import type { Link } from "../../core/trust/model.ts";
-import type { Client } from "../../system/layouts/kubeadm/clients.ts";
+import type { Client } from "../../system/layouts/clients.ts";
 import type { Report } from "./examine.ts";
 import type { Evidence } from "./plan/explain.ts";
 import type { Sighting } from "./plan/log-scan.ts";

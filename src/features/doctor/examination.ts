@@ -4,7 +4,7 @@ import type { Link } from "../../core/trust/model.ts";
 import type { ServerTrustInputs } from "../../core/trust/server-trust.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import type { StoreFile } from "../../system/host/host-store.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 
 /** All that a check may look at. */
 export interface Examination {

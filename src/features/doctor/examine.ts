@@ -1,4 +1,5 @@
 // `doctor`: builds the graph to examine, and runs the checks over it.
+
 import { SECOND } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
 import { verifiedName } from "../../core/kubeconfig/read.ts";
@@ -8,11 +9,10 @@ import { type ServerTrustInputs, serverTrust } from "../../core/trust/server-tru
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { detailsOf } from "../../core/x509/details.ts";
 import { readHostStore, type StoreFile } from "../../system/host/host-store.ts";
+import { readLoneClient } from "../../system/layouts/clients.ts";
 import { clusterTrust, distributionOf, withServerLink } from "../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { readLoneClient } from "../../system/layouts/kubeadm/clients.ts";
-import { Site } from "../../system/layouts/kubeadm/site.ts";
-import { GraphReader } from "../../system/layouts/reader.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
+import { GraphReader, materialName } from "../../system/layouts/reader.ts";
 import { checkDamage, checkModes, checkProxyName, checkSigningFlags } from "./checks/files.ts";
 import { checkHorizon, checkOutlives, checkUserCopies } from "./checks/lifetimes.ts";
 import { checkCredentials, checkLinks } from "./checks/links.ts";
@@ -105,8 +105,14 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
 function loneGraph(machine: NodeGraph, typed: string, context: string | undefined): NodeGraph {
   const { files } = machine;
   const reader = new GraphReader(files);
-  const client = readLoneClient(new Site(reader, undefined, false), files.nodePath(typed), context);
-  const graph = reader.graph([]);
+  const site = {
+    reader,
+    roles: {},
+    moved: (path: string): string => path,
+    nameOf: (path: string): string => materialName(machine.certDir, path),
+  };
+  const client = readLoneClient(site, files.nodePath(typed), context);
+  const graph = reader.graph([], machine.roles);
   const damage = graph.damage.filter(({ name }) => [client.name, client.bundle, client.credential].includes(name));
   return { ...machine, ...graph, damage, clients: [client], pods: new Map(), apiServer: undefined, signingFlags: [] };
 }

@@ -1,10 +1,11 @@
 // The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
+
 import { shellQuote } from "../../core/base/text.ts";
 import { authorityEnd } from "../../core/issuance/lifetime.ts";
 import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../core/trust/distribution.ts";
 import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../core/trust/model.ts";
+import { hasRole } from "../../core/trust/roles.ts";
 import { isRemote } from "../../system/layouts/cluster-trust.ts";
-import { LEAVES } from "../../system/layouts/kubeadm/names.ts";
 import { flagOf } from "../../system/layouts/static-pod.ts";
 import type { Examination } from "./examination.ts";
 
@@ -62,12 +63,13 @@ export function renewFix(exam: Examination, credential: Credential): string {
     const pair = [location, keyLocation].map(({ path }) => fileWord(exam, path)).join(" ");
     return `rm ${pair} && systemctl restart kubelet # it makes a new pair when it starts`;
   }
-  if (renewer === "kubelet" && name === "kubelet-serving") return "approve the kubelet's request: kubectl get csr";
+  if (renewer === "kubelet" && hasRole(exam.node, name, "kubeletServing"))
+    return "approve the kubelet's request: kubectl get csr";
   if (renewer === "kubelet") {
     const renew = command(exam, "renew", "kubelet");
     return `${renew} # once it has expired, add --token with one from a control-plane node's kubeadm token create`;
   }
-  if (name === "kubelet-serving" && !exam.node.apiServer) return command(exam, "renew", name);
+  if (hasRole(exam.node, name, "kubeletServing") && !exam.node.apiServer) return command(exam, "renew", name);
   return requestFix(exam, name);
 }
 
@@ -91,7 +93,7 @@ export function reissueFix(exam: Examination, credential: Credential): string {
 
 export function addNameFix(exam: Examination, credential: Credential, { name = "", presenter }: Link): string {
   if (isRenewable(exam, credential)) return command(exam, "renew", credential.name, `--add-san=${name}`);
-  if (exam.distribution === "kubeadm" && credential.name in LEAVES)
+  if (exam.distribution === "kubeadm" && exam.node.layout.names.certificates.includes(credential.name))
     return requestFix(exam, credential.name, `--add-san=${name}`);
   const isOwnServer = presenter === "kube-apiserver" && !isOutside(exam, credential);
   return isOwnServer && (isRemote(credential) || exam.distribution !== "kubeadm")
@@ -103,7 +105,7 @@ export function addNameFix(exam: Examination, credential: Credential, { name = "
 export function initFix(exam: Examination, lost: string): string | undefined {
   const { pods, clients } = exam.node;
   const pod = pods.get("kube-apiserver");
-  const shared = clients.find(({ name }) => name === "admin.conf" || name === "kubelet.conf")?.cluster.server;
+  const shared = clients.find(({ name }) => hasRole(exam.node, name, "admin", "kubeletKubeconfig"))?.cluster.server;
   const flags = {
     "advertise-address": flagOf(pod, "advertise-address"),
     "node-name": flagOf(pods.get("etcd"), "name"),
@@ -115,7 +117,7 @@ export function initFix(exam: Examination, lost: string): string | undefined {
   if (!flags["advertise-address"]) return undefined;
   const words = Object.entries(flags).flatMap(([flag, value]) => (value ? [`--${flag}=${value}`] : []));
   const init = command(exam, "init", ...words);
-  return lost === "apiserver" ? `${init} # give any further name that it had with --san` : init;
+  return hasRole(exam.node, lost, "apiServer") ? `${init} # give any further name that it had with --san` : init;
 }
 
 export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {

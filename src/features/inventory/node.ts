@@ -5,10 +5,10 @@ import { shellQuote } from "../../core/base/text.ts";
 import { authorityEnd, credentialDueAt, effectiveEnd } from "../../core/issuance/lifetime.ts";
 import { type Authority, allOf, type Credential, find, type Renewer } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
+import { hasRole } from "../../core/trust/roles.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { describeKey } from "../../core/x509/key.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { AUTHORITY_FILES, KUBECONFIGS, LEAVES, type LeafName } from "../../system/layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { LOOPBACK, loopbackDueAt } from "../../system/node/loopback.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
@@ -88,6 +88,7 @@ export function factsOf(certificate: Certificate, now: Date): CertificateFacts {
 }
 
 export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate): NodeStatus {
+  const { names } = node.layout;
   const authorities = allOf(node, "authority");
   const credentials = allOf(node, "credential").map((credential) => credentialStatus(node, credential, now));
   const withMissing = <T extends Stored>(found: readonly T[], usual: readonly string[]): (T | Missing)[] => [
@@ -102,10 +103,10 @@ export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate)
   return {
     kind: "CertificateExpirationInfo",
     apiVersion: "output.kubeadm.k8s.io/v1alpha3",
-    certificates: withMissing(credentials, [...Object.keys(LEAVES), ...Object.keys(KUBECONFIGS)]),
+    certificates: withMissing(credentials, [...names.certificates, ...names.kubeconfigs]),
     certificateAuthorities: withMissing(
       authorities.map((authority) => stored(node, authority, authorityEnd(authority), now)),
-      Object.keys(AUTHORITY_FILES),
+      names.authorities,
     ),
     kubeconfigs: node.clients.map(({ name, path, cluster, credential, bundle }) => ({
       name,
@@ -158,17 +159,20 @@ function stored(node: NodeGraph, material: Authority | Credential, end: Date, no
 }
 
 function credentialStatus(node: NodeGraph, credential: Credential, now: Date): CredentialStatus {
-  const { name, renewer, authority = LEAVES[name as LeafName]?.authority ?? "" } = credential;
+  const { name, renewer } = credential;
+  const { layout } = node;
+  const authority =
+    credential.authority ?? (layout.names.certificates.includes(name) ? layout.expectedAuthority(name) : "");
   return {
     ...stored(node, credential, effectiveEnd(node, credential), now),
     caName: renewer === "nobody" ? "" : authority,
     renewalDue: formatTime(credentialDueAt(node, credential)),
-    renewedBy: credential.copyOf === "kubelet-client" ? "nobody" : renewer,
+    renewedBy: hasRole(node, credential.copyOf, "kubeletClient") ? "nobody" : renewer,
   };
 }
 
 function warningsOf(node: NodeGraph, now: Date): Notice[] {
-  const ca = find(node, "authority", "ca")?.certificate;
+  const ca = find(node, "authority", node.roles.serverCa)?.certificate;
   const expiredAuthorities = allOf(node, "authority")
     .filter((authority) => authorityEnd(authority) < now)
     .map(({ name }) => ({
@@ -197,6 +201,6 @@ function warningsOf(node: NodeGraph, now: Date): Notice[] {
       message: `${path} embeds an earlier CA: it has the name of ca, and another key`,
       fix: "kubetrust kubeconfig sync",
     })),
-    ...(find(node, "credential", "kubelet-serving")?.renewer === "nobody" ? [SELF_SIGNED] : []),
+    ...(find(node, "credential", node.roles.kubeletServing)?.renewer === "nobody" ? [SELF_SIGNED] : []),
   ];
 }

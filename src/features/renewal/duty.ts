@@ -3,8 +3,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { governed, renewalTime } from "../../core/issuance/policy.ts";
 import { allOf } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { staleCopies } from "../../system/node/user-copies.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
@@ -44,7 +43,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
   function planner(graph: NodeGraph): Promise<RenewalPlan> {
     const now = new Date();
     // An upgrade writes certificates of its own. They work, so they are left until it has ended.
-    const shorten = repairs.allowed && !upgradeSign(graph.files, now);
+    const shorten = repairs.allowed && !graph.layout.upgradeSign?.(graph.files, now);
     const kubeletValidity = shorten && performance.now() >= askSignerAt ? settings.kubeletValidity : undefined;
     return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }

@@ -1,4 +1,5 @@
 // The part of a renewal that the offline planner can't do: a kubelet's certificates, where they need the API.
+
 import { formatDuration, formatTime, SECOND, YEAR } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
@@ -16,11 +17,18 @@ import { timeFault } from "../../core/x509/verify.ts";
 import { ApiClient, ApiError } from "../../system/kube/client.ts";
 import { requestKubeletCredential } from "../../system/kube/kubelet-csr.ts";
 import { resource } from "../../system/kube/resources.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { addressesOf, kubeletCredential, nodeNameOf, servingIdentity } from "../../system/layouts/kubelet-identity.ts";
+import {
+  addressesOf,
+  kubeletCredential,
+  kubeletUsage,
+  nodeNameOf,
+  servingIdentity,
+} from "../../system/layouts/kubelet-identity.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { nodeClient, serverOf } from "../../system/node/api-client.ts";
 import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../../system/node/signing-duration.ts";
-import { type Decided, lifetimeInDoubt, planRenewal, type RenewalPlan, type RenewalRequest } from "./plan/renewal.ts";
+import type { Decided, RenewalRequest } from "./plan/model.ts";
+import { lifetimeInDoubt, planRenewal, type RenewalPlan } from "./plan/renewal.ts";
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
 export interface KubeletOptions {
@@ -95,7 +103,7 @@ class KubeletRenewal {
   }
 
   async decideServing(): Promise<void> {
-    const before = find(this.#node, "credential", "kubelet-serving");
+    const before = find(this.#node, "credential", this.#node.roles.kubeletServing);
     if (!before || !this.#isOurs(before)) return;
     const isSelfSigned = before.renewer === "nobody";
     const mustGo =
@@ -187,7 +195,10 @@ class KubeletRenewal {
     const client = this.#open(token);
     if (dryRun) return before;
     const order = { key, identity, validity, timeout, progress };
-    const after = await requestKubeletCredential(client, before, order).finally(() => client.close());
+    const after = await requestKubeletCredential(client, before, {
+      ...order,
+      usage: kubeletUsage(this.#node, before),
+    }).finally(() => client.close());
     this.warnings.push(...lifetimeWarnings(after, validity));
     return after;
   }

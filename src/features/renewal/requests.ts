@@ -7,7 +7,7 @@ import { allOf, type Credential } from "../../core/trust/model.ts";
 import { identityOf, withSans } from "../../core/x509/identity.ts";
 import { signRequest } from "../../core/x509/issue.ts";
 import { describeKey, formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { commit } from "../../system/transaction/commit.ts";
 import { statePath } from "../../system/transaction/state.ts";
 

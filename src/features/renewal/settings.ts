@@ -3,7 +3,7 @@
 import { policyNotices } from "../../core/issuance/policy.ts";
 import { find } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { AgentSettings } from "../../system/runtime/agent/duty.ts";
 
 function when(condition: unknown, message: string, fix: string): Notice[] {
@@ -35,8 +35,8 @@ export function idleSettings({ restart, restartCommand, lease, drain }: AgentSet
 /** Where this node will not get what the settings ask for. */
 export function settingNotices(node: NodeGraph, settings: AgentSettings): Notice[] {
   const { ca = [], kubeletValidity } = settings;
-  const keepsTrust = node.clients.length > 0 && find(node, "authority", "ca") !== undefined;
-  const rotates = find(node, "credential", "kubelet-client")?.renewer === "kubelet";
+  const keepsTrust = node.clients.length > 0 && find(node, "authority", node.roles.serverCa) !== undefined;
+  const rotates = find(node, "credential", node.roles.kubeletClient)?.renewer === "kubelet";
   return [
     ...policyNotices(node, settings),
     ...when(

@@ -1,8 +1,7 @@
 import { HOUR, later, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { Plan } from "../../core/trust/plan.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
-import { upgradeSign } from "../../system/layouts/kubeadm/upgrade.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
@@ -21,7 +20,7 @@ export function signingDuty({ node, settings, log }: Context): Duty {
     const restart = signingRestart(graph, signingFlags(graph, validity));
     const owed = owedRestarts(graph.files).find(({ consumer }) => consumer === SIGNER)?.flags;
     const isOwed = Object.entries(restart?.flags ?? {}).every(([name, value]) => owed?.[name] === value);
-    if (!restart || isOwed || upgradeSign(graph.files, new Date())) return { steps: [] };
+    if (!restart || isOwed || graph.layout.upgradeSign?.(graph.files, new Date())) return { steps: [] };
     if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${SIGNER}`);
     return { steps: [restart] };
   }

@@ -1,7 +1,7 @@
 // The end of a rotation on one node: the check of what is trusted now, and then the tidying up.
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { withNode } from "../../system/node/apply.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
 import { commit } from "../../system/transaction/commit.ts";

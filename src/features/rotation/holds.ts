@@ -1,13 +1,15 @@
 // What must be true outside this node before it enters a stage.
+
 import { formatTime, HOUR, later, MINUTE } from "../../core/base/duration.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
-import type { Notice } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import { ApiClient } from "../../system/kube/client.ts";
-import type { NodeGraph } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { serverOf } from "../../system/node/api-client.ts";
 import { accessOf, type NodeAccess } from "./cluster/api.ts";
 import { clusterInfoCas, laggingCopy, legacyTokens } from "./cluster/copies.ts";
+import type { Hold, HoldOptions } from "./cluster/hold.ts";
+import { listed } from "./cluster/hold.ts";
 import { type CheckedPeer, checkPeer, isPlausible, peersOf, progressOf, reportStage } from "./cluster/peers.ts";
 import { progressVerifiers } from "./cluster/signed-progress.ts";
 import { STALE_TOKENS, staleTokenHold } from "./cluster/stale-tokens.ts";
@@ -15,6 +17,7 @@ import { type RotationState, rotatingNode } from "./node/state.ts";
 import { blockers, hasRetired, isWayBack, shows, unfinished } from "./plan/gate.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "./plan/model.ts";
 import { keyChangesOf } from "./plan/observation.ts";
+import { CLUSTER_CA, ofClusterCa } from "./plan/targets.ts";
 
 /** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
@@ -22,32 +25,6 @@ const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
 const USUAL_TOKEN_REFRESH = HOUR;
 
 const RESUME = "kubetrust rotate-ca --resume";
-
-export interface Hold extends Notice {
-  /** The nodes that are waited for. */
-  readonly nodes?: readonly string[] | undefined;
-  /** When it ends by itself, if that is known. */
-  readonly until?: Date | undefined;
-  /** It should end by itself within a minute or so. */
-  readonly brief?: boolean | undefined;
-  /** The option with which the user can end it. */
-  readonly setting?: keyof HoldOptions | undefined;
-}
-
-export interface HoldOptions {
-  /** Nodes, credentials and token Secrets that the user gives up. */
-  readonly ignore?: readonly string[] | undefined;
-  /** Ask nothing of the API. */
-  readonly offline?: boolean | undefined;
-  /** The user has given the new CA to the clients that are out of reach. */
-  readonly clientsReady?: boolean | undefined;
-  /** The time between the last node's switch and the old CA's retirement. */
-  readonly settle?: number | undefined;
-}
-
-export function listed(names: readonly string[]): string {
-  return names.length > 10 ? `${names.slice(0, 10).join(", ")} and ${names.length - 10} more` : names.join(", ");
-}
 
 /** What an agent knows beyond a person who rotates by hand. */
 export interface GateOptions extends HoldOptions {
@@ -84,7 +61,7 @@ export function holdAtEnd(files: NodeFiles, state: RotationState, options: HoldO
 /** The workers that have not said that they dropped the old cluster CA. Their kubelets may still accept its clients. */
 export async function workersBehind(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<string[]> {
   const { rotation, stage } = state;
-  if (options.offline || stage !== "retire" || !rotation.authorities.some(({ name }) => name === "ca")) return [];
+  if (options.offline || stage !== "retire" || !rotation.authorities.some(({ name }) => name === CLUSTER_CA)) return [];
   const peers = await checkedPeers(accessOf(rotatingNode(files, state)), rotation, options);
   const changes = keyChangesOf(rotation);
   return peers.filter((peer) => !peer.controlPlane && !shows(peer, stage, changes)).map(({ name }) => name);
@@ -217,7 +194,7 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
 
 async function switchHold(node: NodeAccess, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
   const { rotation, notCrossSigned, running } = state;
-  const cluster = rotation.authorities.find(({ name }) => name === "ca");
+  const cluster = ofClusterCa(rotation.authorities);
   const isUnbridged = cluster !== undefined && !cluster.next.crossSigned;
   if (isUnbridged && !rotation.compromised && !options.clientsReady) {
     return {
@@ -258,7 +235,7 @@ async function timeHold(
   const [{ rotation, running, switchedAt }, { graph }] = [state, node];
   if (switchedAt === undefined || (running.length === 0 && settle === undefined)) return undefined;
   // This node's own kubelet has restarted, which ended the connection to it. Those to other kubelets may be open still.
-  const reachesOthers = peers.length > 0 && rotation.authorities.some(({ name }) => name === "ca");
+  const reachesOthers = peers.length > 0 && rotation.authorities.some(({ name }) => name === CLUSTER_CA);
   const [usual, why] = rotation.tokens
     ? [rotation.compromised ? USUAL_TOKEN_REFRESH : TOKEN_REFRESH, "pods may still hold tokens from the earlier key"]
     : [

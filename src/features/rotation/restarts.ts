@@ -1,10 +1,11 @@
 // A rotation restarts etcd and the API server only while the other nodes can carry the cluster.
 import { KubetrustError } from "../../core/base/errors.ts";
-import { type NodeGraph, rediscover } from "../../system/layouts/discover.ts";
+import { rediscover } from "../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { ChangeOptions } from "../../system/node/apply.ts";
 import { quorumObstacle } from "../../system/node/restart/quorum.ts";
 import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
-import type { HoldOptions } from "./holds.ts";
+import type { HoldOptions } from "./cluster/hold.ts";
 
 /** In `ignore`, this gives up the check. */
 export const QUORUM = "etcd-quorum";

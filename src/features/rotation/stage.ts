@@ -9,9 +9,12 @@ import { reloadDelay } from "../../core/issuance/lifetime.ts";
 import { chainFor, nextKey } from "../../core/issuance/reissue.ts";
 import type { Credential } from "../../core/trust/model.ts";
 import { describeStep } from "../../core/trust/plan.ts";
+import { hasRole } from "../../core/trust/roles.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import { requestKubeletCredential } from "../../system/kube/kubelet-csr.ts";
-import { type NodeGraph, rediscover } from "../../system/layouts/discover.ts";
+import { rediscover } from "../../system/layouts/discover.ts";
+import { kubeletUsage } from "../../system/layouts/kubelet-identity.ts";
+import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { endpointOf } from "../../system/layouts/servers.ts";
 import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../system/node/apply.ts";
 import { ailment, healthyConsumers } from "../../system/node/health.ts";
@@ -20,7 +23,7 @@ import { awaitedComponents } from "../../system/node/restart/recovery.ts";
 import { mayBeRunning, processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
 import { withApi } from "./cluster/api.ts";
 import { followStage, otherPublishedCas } from "./cluster/copies.ts";
-import type { Hold, HoldOptions } from "./holds.ts";
+import type { Hold, HoldOptions } from "./cluster/hold.ts";
 import { admitted, changedMeanwhile, requireFitting } from "./node/current.ts";
 import { saveMark } from "./node/mark.ts";
 import { othersAfterRetire, undecidedAnchors } from "./node/outcome.ts";
@@ -127,7 +130,7 @@ export function enterStage(
     }
     // The wait of an interrupted run is in no plan any more.
     if (isRepeat && (isStored || before.unknownRestarts) && !before.completedAt && awaited.length > 0)
-      await sleep(Math.min(reloadDelay(node, "front-proxy-client"), MINUTE));
+      await sleep(Math.min(reloadDelay(node, node.roles.frontProxyClient), MINUTE));
     const after = rediscover(node);
     await requireHealthy(after, awaited, `after ${stage}`, options);
     await probeStage(after, rotation, stage, awaited);
@@ -232,7 +235,7 @@ async function requestAll(
   const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer]);
   const issued: Credential[] = [];
   for (const credential of pending) {
-    if (!credential.name.startsWith("kubelet") || options.offline) {
+    if (!hasRole(node, credential.name, "kubeletClient", "kubeletKubeconfig", "kubeletServing") || options.offline) {
       throw new KubetrustError(
         `cannot ${stage}: ${credential.name} needs a certificate from a CA whose key is not on this node`,
         {
@@ -240,7 +243,11 @@ async function requestAll(
         },
       );
     }
-    const order = { key: await nextKey(node, credential, {}), progress: options.progress };
+    const order = {
+      usage: kubeletUsage(node, credential),
+      key: await nextKey(node, credential, {}),
+      progress: options.progress,
+    };
     const fresh = await withApi(node, (client) => requestKubeletCredential(client, credential, order));
     const signer = signers.find(({ certificate }) => fresh.certificate.isSignedBy(certificate));
     if (!signer) {

@@ -24,8 +24,7 @@ import {
   type Secret,
   VALIDATING_WEBHOOKS,
 } from "../../system/kube/resources.ts";
-import type { Move } from "./plan/moves.ts";
-import type { Refusal } from "./plan/owners.ts";
+import type { Move, Refusal } from "./plan/model.ts";
 import {
   describeMove,
   immediate,

@@ -6,7 +6,7 @@ import { Informer } from "../../system/kube/informer.ts";
 import { type ApiObject, describeObject, SECRETS, type Secret } from "../../system/kube/resources.ts";
 import { WorkQueue } from "../../system/runtime/queue.ts";
 import { listTargets, type Pass, reconcileWebhook, TARGET_RESOURCES } from "./ensure.ts";
-import type { Refusal } from "./plan/owners.ts";
+import type { Refusal } from "./plan/model.ts";
 import { caBundleOf, certificatesIn, type KeyPair, readServingSecret } from "./plan/secrets.ts";
 import { ownTargets, type WebhookSettings } from "./plan/settings.ts";
 import { type Target, trimToTargets } from "./plan/targets.ts";

@@ -2,7 +2,7 @@
 import { formatDuration, MINUTE, SECOND } from "../../core/base/duration.ts";
 import { shortestLifetime } from "../../core/issuance/policy.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
-import type { DiscoveryOptions } from "../../system/layouts/discover.ts";
+import type { DiscoveryOptions } from "../../system/layouts/machine.ts";
 import { RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import type { AgentSettings } from "../../system/runtime/agent/duty.ts";
 import { runDuties } from "../../system/runtime/agent/loop.ts";

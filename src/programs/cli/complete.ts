@@ -1,15 +1,21 @@
 // What a shell may offer for the last word of a command line.
 
 import { KEY_TYPES } from "../../core/x509/key.ts";
-import { AUTHORITY_FILES, COMPONENTS, KUBECONFIGS, LEAVES } from "../../system/layouts/kubeadm/names.ts";
+import { TARGETS } from "../../features/rotation/plan/targets.ts";
+import { LAYOUTS } from "../../system/layouts/discover.ts";
+import { COMPONENTS } from "../../system/layouts/static-pod.ts";
 import { buildProgram } from "./program.ts";
 
-const CERTIFICATES = [...Object.keys(LEAVES), ...Object.keys(KUBECONFIGS), "kubelet", "kubelet-serving"];
+const CERTIFICATES = [
+  ...new Set(LAYOUTS.flatMap(({ names }) => [...names.certificates, ...names.kubeconfigs])),
+  "kubelet",
+  "kubelet-serving",
+];
 const ARGUMENTS: Readonly<Record<string, readonly string[]>> = {
   renew: CERTIFICATES,
   csr: CERTIFICATES,
   restart: [...COMPONENTS, "kubelet"],
-  "rotate-ca": [...Object.keys(AUTHORITY_FILES), "sa", "all"],
+  "rotate-ca": [...TARGETS, "all"],
 };
 
 export async function completions(words: readonly string[]): Promise<string[]> {

@@ -32,6 +32,7 @@ export interface KubeletOrder {
   readonly key: KeyObject;
   /** By default that of the old certificate. */
   readonly identity?: Identity | undefined;
+  readonly usage: Usage;
   /** A wish: the signer gives no more than its own duration, and before 1.22 always that. */
   readonly validity?: number | undefined;
   /** How long to wait for approval and signing. */
@@ -45,8 +46,7 @@ export async function requestKubeletCredential(
   credential: Credential,
   order: KubeletOrder,
 ): Promise<Credential> {
-  const { key, identity = identityOf(credential.certificate), validity } = order;
-  const usage = credential.name === "kubelet-serving" ? "server" : "client";
+  const { usage, key, identity = identityOf(credential.certificate), validity } = order;
   const metadata = { name: `kubetrust-${usage}-${randomBytes(5).toString("hex")}` };
   const spec = {
     request: Buffer.from(signRequest(identity, key)).toString("base64"),

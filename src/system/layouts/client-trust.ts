@@ -3,7 +3,7 @@ import { issuersOf } from "../../core/trust/bundle.ts";
 import { allOf, type Bundle } from "../../core/trust/model.ts";
 import type { ServerTrustInputs } from "../../core/trust/server-trust.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
-import type { NodeGraph } from "./discover.ts";
+import type { NodeGraph } from "./layout.ts";
 import { flagOf, pathOnNode } from "./static-pod.ts";
 
 const CLIENT_FLAGS = ["client-ca-file", "requestheader-client-ca-file", "trusted-ca-file", "peer-trusted-ca-file"];

@@ -5,8 +5,8 @@ import { type Credential, find, type Link, type Location, withMaterials } from "
 import type { ServerTrustInputs, ServingCertificate } from "../../core/trust/server-trust.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { coversHost } from "../../core/x509/names.ts";
-import type { NodeGraph } from "./discover.ts";
-import { servingCredential } from "./kubeadm/control-plane.ts";
+import { servingCredential } from "./api-server.ts";
+import type { NodeGraph } from "./layout.ts";
 
 const MARKS: readonly (readonly [Distribution, string])[] = [
   ["canonical", "/var/snap/k8s"],
@@ -23,7 +23,7 @@ export function distributionOf(node: NodeGraph): Distribution | undefined {
 
 /** The content of the cluster CA's file, its signer first. OpenShift's kubelet has only a CA for its own clients. */
 function clusterCaOf(node: NodeGraph): Certificate[] {
-  const authority = node.kubelet.openShift ? undefined : find(node, "authority", "ca");
+  const authority = node.kubelet.openShift ? undefined : find(node, "authority", node.roles.serverCa);
   if (!authority) return [];
   const stored = [...node.materials.values()].flatMap((each) =>
     each.kind === "bundle" && each.location.path === authority.location.path ? each.certificates : [],

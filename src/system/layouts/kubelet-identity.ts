@@ -1,21 +1,24 @@
 // What a kubelet's certificates say about its node.
+
 import { KubetrustError } from "../../core/base/errors.ts";
 import { type Credential, find } from "../../core/trust/model.ts";
+import { hasRole } from "../../core/trust/roles.ts";
+import type { Usage } from "../../core/x509/details.ts";
 import { detailsOf } from "../../core/x509/details.ts";
 import { type Identity, leafIdentity } from "../../core/x509/identity.ts";
 import { canonicalIp, parseSan, type San } from "../../core/x509/names.ts";
-import type { NodeGraph } from "./discover.ts";
+import type { Machine } from "./machine.ts";
 import { flagOf } from "./static-pod.ts";
 
 const USER_PREFIX = "system:node:";
 
 /** The client credential that the kubelet uses: the one that it rotates, or else the one in kubelet.conf. */
-export function kubeletCredential(node: NodeGraph): Credential | undefined {
-  return find(node, "credential", "kubelet-client") ?? find(node, "credential", "kubelet.conf");
+export function kubeletCredential(node: Machine): Credential | undefined {
+  return find(node, "credential", node.roles.kubeletClient) ?? find(node, "credential", node.roles.kubeletKubeconfig);
 }
 
 /** The name of the Node object, which need not be the hostname. */
-export function nodeNameOf(node: NodeGraph): string {
+export function nodeNameOf(node: Machine): string {
   const certificate = kubeletCredential(node)?.certificate;
   const user = certificate ? detailsOf(certificate).commonName : "";
   if (user.startsWith(USER_PREFIX)) return user.slice(USER_PREFIX.length);
@@ -23,7 +26,7 @@ export function nodeNameOf(node: NodeGraph): string {
 }
 
 /** The node's addresses, as far as its files tell. */
-export function addressesOf({ kubelet, pods }: NodeGraph): San[] {
+export function addressesOf({ kubelet, pods }: Machine): San[] {
   return [...kubelet.nodeIps, kubelet.address, flagOf(pods.get("kube-apiserver"), "advertise-address")]
     .flatMap((text) => canonicalIp(text ?? "") ?? [])
     .filter((value) => value !== "0.0.0.0" && value !== "::")
@@ -38,4 +41,8 @@ export function servingIdentity(nodeName: string, sans: readonly San[]): Identit
     sans: [parseSan(nodeName), ...sans],
     usages: ["server"],
   });
+}
+
+export function kubeletUsage(node: Machine, { name }: Credential): Usage {
+  return hasRole(node, name, "kubeletServing") ? "server" : "client";
 }

@@ -4,7 +4,6 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { locationsOf } from "../../core/trust/model.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { KUBERNETES_DIR } from "./kubeadm/names.ts";
 import type { GraphReader } from "./reader.ts";
 import { mountsOf } from "./static-pod.ts";
 
@@ -46,9 +45,9 @@ function isIn(path: string, folder: string): boolean {
 }
 
 /** A mount of `/` or `/etc` is for other things, unless the pod names the file. */
-function usesFile(files: NodeFiles, { mounts, words }: OtherPod, path: string, certDir: string): boolean {
+function usesFile(files: NodeFiles, { mounts, words }: OtherPod, path: string, folders: readonly string[]): boolean {
   const real = files.realPath(path);
-  const ownFolders = [KUBERNETES_DIR, certDir].map((folder) => files.realPath(folder));
+  const ownFolders = folders.map((folder) => files.realPath(folder));
   return mounts.some(([inside, outside]) => {
     const source = sourceOf(files, outside);
     if (source === undefined || !isIn(real, source)) return false;
@@ -68,11 +67,14 @@ function sourceOf(files: NodeFiles, path: string): string | undefined {
   }
 }
 
-/** Records each pod as a consumer of the materials that it mounts. Returns those that have any, by consumer name. */
+/**
+ * Records each pod as a consumer of the materials that it mounts, and returns those that have any, by consumer name.
+ * A mount of one of the layout's own `folders` counts for every file below it.
+ */
 export function readOtherPods(
   reader: GraphReader,
   pods: readonly OtherPod[],
-  certDir: string,
+  folders: readonly string[],
   taken: readonly string[],
 ): Map<string, OtherPod> {
   const consumers = new Map<string, OtherPod>();
@@ -81,7 +83,7 @@ export function readOtherPods(
     // Of two manifests of one pod the kubelet runs either, so both are marked.
     const consumer = isTaken ? pod.path : pod.name;
     for (const material of reader.materials.values()) {
-      if (!locationsOf(material).some(({ path }) => usesFile(reader.files, pod, path, certDir))) continue;
+      if (!locationsOf(material).some(({ path }) => usesFile(reader.files, pod, path, folders))) continue;
       reader.reads(consumer, material.name, "restart");
       consumers.set(consumer, pod);
     }

@@ -1,5 +1,5 @@
 import type { KeyObject } from "node:crypto";
-import { dirname, resolve } from "node:path";
+import { dirname, relative, resolve } from "node:path";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { decodeBase64 } from "../../core/base/text.ts";
 import type { PemField } from "../../core/kubeconfig/read.ts";
@@ -15,11 +15,21 @@ import type {
   Renewer,
   TrustGraph,
 } from "../../core/trust/model.ts";
+import type { Roles } from "../../core/trust/roles.ts";
 import { type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
 import { parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
 import { parsePem } from "../../core/x509/pem.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { crossSignedPath } from "./kubeadm/names.ts";
+
+/** Beside a CA's `X.crt`: that CA signed by its predecessors, for the API server to send. */
+export function crossSignedPath(certificatePath: string): string {
+  return `${certificatePath.replace(/\.(crt|pem)$/, "")}-cross-signed.crt`;
+}
+
+/** A material's name for a file: short in the certificate folder, and its path elsewhere. */
+export function materialName(certDir: string, path: string): string {
+  return path.startsWith(`${certDir}/`) ? relative(certDir, path) : path;
+}
 
 /** A file, or base64 that a kubeconfig embeds. */
 export interface Source extends Location {
@@ -53,12 +63,12 @@ export class GraphReader {
   }
 
   /** `order` is the order in which consumers restart. */
-  graph(order: readonly string[]): TrustGraph {
+  graph(order: readonly string[], roles: Roles = {}): TrustGraph {
     const consumers = order.flatMap((name) => {
       const reloads = this.#reloads.get(name);
       return reloads ? [{ name, reloads }] : [];
     });
-    return { materials: this.materials, consumers, links: [...this.#links.values()], damage: this.#damage };
+    return { materials: this.materials, consumers, links: [...this.#links.values()], damage: this.#damage, roles };
   }
 
   link(link: Link): void {
@@ -183,7 +193,7 @@ export class GraphReader {
     });
   }
 
-  /** `expected` is the authority that signs such a credential in kubeadm's layout. */
+  /** `expected` is the authority that signs such a credential in the machine's layout. */
   credential(
     name: string,
     source: Source,

@@ -3,10 +3,9 @@ import type { Endpoint } from "../../core/kubeconfig/read.ts";
 import { type Credential, find } from "../../core/trust/model.ts";
 import { servedNames } from "../../core/trust/sni.ts";
 import type { Dial } from "../host/handshake.ts";
-import type { NodeGraph } from "./discover.ts";
-import { httpsUrls } from "./kubeadm/control-plane.ts";
-import type { Component } from "./kubeadm/names.ts";
-import { flagOf } from "./static-pod.ts";
+import type { NodeGraph } from "./layout.ts";
+import type { Component } from "./static-pod.ts";
+import { flagOf, httpsUrls } from "./static-pod.ts";
 
 const SECURE_PORTS: Readonly<Record<string, number>> = {
   "kube-apiserver": 6443,
@@ -45,7 +44,7 @@ export function endpointOf(node: NodeGraph, consumer: string): Endpoint | undefi
 
 /** etcd ends a handshake that brings no client certificate. */
 export function etcdClient(node: NodeGraph): Credential | undefined {
-  return find(node, "credential", "etcd-healthcheck-client") ?? find(node, "credential", "apiserver-etcd-client");
+  return find(node, "credential", node.roles.etcdProbe) ?? find(node, "credential", node.roles.etcdClient);
 }
 
 export interface Server {
@@ -65,13 +64,16 @@ export function serversOf(node: NodeGraph): Server[] {
     const serverName = servedNames(each)[0]?.replace("*", "any");
     return serverName ? server("kube-apiserver", each.credential, { serverName }) : [];
   });
-  const peer = { ...etcdEndpoint(node, "listen-peer-urls", 2380), credential: find(node, "credential", "etcd-peer") };
+  const peer = {
+    ...etcdEndpoint(node, "listen-peer-urls", 2380),
+    credential: find(node, "credential", node.roles.etcdPeer),
+  };
   return [
-    ...server("etcd", "etcd-server", { credential: etcdClient(node) }),
-    ...server("etcd", "etcd-peer", peer),
+    ...server("etcd", node.roles.etcdServer, { credential: etcdClient(node) }),
+    ...server("etcd", node.roles.etcdPeer, peer),
     // A name that no named certificate covers brings the default one.
     ...server("kube-apiserver", node.apiServer?.serving, { serverName: "default.invalid" }),
     ...named,
-    ...server("kubelet", "kubelet-serving"),
+    ...server("kubelet", node.roles.kubeletServing),
   ];
 }

@@ -3,7 +3,11 @@ import { InputError } from "../../core/base/errors.ts";
 import { isMapping, listAt, type Mapping, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { editYaml } from "../../core/base/yaml-edit.ts";
 import { skimYaml } from "../../core/base/yaml-skim.ts";
-import { COMPONENTS, type Component } from "./kubeadm/names.ts";
+
+/** The static pods, in the order in which they are restarted. */
+export const COMPONENTS = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] as const;
+
+export type Component = (typeof COMPONENTS)[number];
 
 export type Flags = ReadonlyMap<string, readonly string[]>;
 
@@ -127,4 +131,12 @@ export function withFlags(
       last.push(...replacement);
     }
   });
+}
+
+/** A flag's comma-separated https URLs. */
+export function httpsUrls(value: string | undefined): URL[] {
+  return (value ?? "")
+    .split(",")
+    .flatMap((url) => URL.parse(url.trim()) ?? [])
+    .filter((url) => url.protocol === "https:");
 }

@@ -1,14 +1,17 @@
 // The API, with the credentials that a node has on its own disk.
+
 import { SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { usableKey } from "../../core/issuance/reissue.ts";
 import { type Credential, find } from "../../core/trust/model.ts";
+import type { Role } from "../../core/trust/roles.ts";
+import { hasRole } from "../../core/trust/roles.ts";
 import { formatCertificates } from "../../core/x509/certificate.ts";
 import { formatPrivateKey } from "../../core/x509/key.ts";
 import { timeFault } from "../../core/x509/verify.ts";
 import { ApiClient, type Connection } from "../kube/client.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
-import type { Client } from "../layouts/kubeadm/clients.ts";
+import type { Client } from "../layouts/clients.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 
 export type NodeRole = "administrator" | "kubelet";
 
@@ -16,9 +19,9 @@ export type NodeRole = "administrator" | "kubelet";
 const TIMEOUT = 5 * SECOND;
 
 /** In order of preference. super-admin.conf is for emergencies, such as an admin.conf that has expired. */
-const KUBECONFIGS: Readonly<Record<NodeRole, readonly [string, ...string[]]>> = {
-  administrator: ["admin.conf", "super-admin.conf"],
-  kubelet: ["kubelet.conf"],
+const KUBECONFIGS: Readonly<Record<NodeRole, readonly [Role, ...Role[]]>> = {
+  administrator: ["admin", "superAdmin"],
+  kubelet: ["kubeletKubeconfig"],
 };
 
 /**
@@ -31,8 +34,8 @@ export function nodeClient(node: NodeGraph, role: NodeRole, overrides: Partial<C
 
 export function nodeConnection(node: NodeGraph, role: NodeRole): Connection {
   const now = new Date();
-  const candidates = KUBECONFIGS[role].flatMap((name) => {
-    const client = node.clients.find((each) => each.name === name);
+  const candidates = KUBECONFIGS[role].flatMap((kubeconfig) => {
+    const client = node.clients.find(({ name }) => hasRole(node, name, kubeconfig));
     const own = find(node, "credential", client?.credential);
     // The kubelet prefers the file that it rotates to what kubelet.conf embeds.
     const credentials = [find(node, "credential", own?.copyOf), own].flatMap((each) => each ?? []);
@@ -41,7 +44,10 @@ export function nodeConnection(node: NodeGraph, role: NodeRole): Connection {
   const faultOf = (credential: Credential): string | undefined =>
     usableKey(credential) ? timeFault(credential.certificate, now)?.message : "its key is missing or does not match";
   const chosen = candidates.find(({ credential }) => !faultOf(credential)) ?? candidates[0];
-  if (!chosen) throw new KubetrustError(`this node has no ${KUBECONFIGS[role][0]} with a client certificate`);
+  if (!chosen)
+    throw new KubetrustError(
+      `this node has no ${node.roles[KUBECONFIGS[role][0]] ?? "kubeconfig"} with a client certificate`,
+    );
   const { client, credential } = chosen;
   const fault = faultOf(credential);
   if (fault || !credential.key) throw new KubetrustError(`cannot use ${credential.name}: ${fault}`);

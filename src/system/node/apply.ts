@@ -1,4 +1,5 @@
 // Carries out a plan on this machine: writes through the transaction, restarts in batches, then handshakes.
+
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../core/base/errors.ts";
@@ -7,7 +8,9 @@ import { afterSteps, type Plan, type Restart, requireSafe, type Step, writtenPat
 import type { NodeFiles } from "../host/files.ts";
 import { handshake } from "../host/handshake.ts";
 import { listenerOn } from "../host/listeners.ts";
-import { type DiscoveryOptions, discoverNode, type NodeGraph, rediscover } from "../layouts/discover.ts";
+import { discoverNode, layoutOf, rediscover } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
+import { type DiscoveryOptions, manifestOf } from "../layouts/machine.ts";
 import { type Server, serversOf } from "../layouts/servers.ts";
 import { Assumptions } from "../transaction/assumptions.ts";
 import { commit, recover } from "../transaction/commit.ts";
@@ -64,7 +67,7 @@ export async function changeNode<P extends Plan>(
   options: ChangeOptions,
 ): Promise<{ node: NodeGraph; plan: P; outcome: Outcome }> {
   // A mistyped root must not gain a state folder.
-  if (!files.exists("/etc/kubernetes")) discoverNode(files, discovery);
+  if (!files.exists(layoutOf(files).configDir)) discoverNode(files, discovery);
   return withNode(files, options, async () => {
     const node = discoverNode(files, discovery);
     const plan = await planner(node);
@@ -117,7 +120,9 @@ class Run {
       for (const batch of inBatches(due)) await this.#restart(batch);
       // A restart writes to manifests.
       if (due.length > 0)
-        assumptions.accept([...this.#node.pods.values(), ...this.#node.otherPods.values()].map(({ path }) => path));
+        assumptions.accept(
+          [...this.#node.services.keys()].flatMap((consumer) => manifestOf(this.#node, consumer) ?? []),
+        );
       due = [];
     };
     for (const [index, step] of steps.entries()) {

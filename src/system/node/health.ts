@@ -6,7 +6,7 @@ import type { Certificates } from "../../core/x509/certificate.ts";
 import { memberAilment } from "../host/etcd-client.ts";
 import { handshake, statusOf } from "../host/handshake.ts";
 import { listenerOn } from "../host/listeners.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { isAtLeast } from "../layouts/reload.ts";
 import { endpointOf, etcdClient } from "../layouts/servers.ts";
 import { podAilment } from "./restart/mirror-pod.ts";

@@ -7,8 +7,8 @@ import { SECOND } from "../../core/base/duration.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { find } from "../../core/trust/model.ts";
 import { type Dial, getJson, statusOf } from "../host/handshake.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
 import { nodeNameOf } from "../layouts/kubelet-identity.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { endpointOf } from "../layouts/servers.ts";
 
 /** client-go reads the files at most once a second. */
@@ -45,7 +45,7 @@ export async function loadKubeletClient(node: NodeGraph): Promise<void> {
   if (!endpoint) return;
   try {
     // The first has the right to `nodes/proxy`, or no kubelet would serve it. But the API server need not trust its CA.
-    for (const name of [node.apiServer?.kubeletClient, "admin.conf"]) {
+    for (const name of [node.apiServer?.kubeletClient, node.roles.admin]) {
       const dial = { ...endpoint, credential: find(node, "credential", name) };
       const target = await someNode(node, dial);
       if (target === undefined) continue;

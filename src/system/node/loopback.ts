@@ -2,7 +2,7 @@
 import { later, SECOND } from "../../core/base/duration.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { listenerOn } from "../host/listeners.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { endpointOf } from "../layouts/servers.ts";
 
 export const LOOPBACK = "apiserver-loopback-client";

@@ -4,7 +4,7 @@ import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { BACKDATING } from "../../core/issuance/lifetime.ts";
 import { find } from "../../core/trust/model.ts";
 import type { FlagChanges, Step } from "../../core/trust/plan.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { isAtLeast } from "../layouts/reload.ts";
 import { flagOf, type StaticPod } from "../layouts/static-pod.ts";
 import { owedRestarts } from "../transaction/pending-restarts.ts";
@@ -49,7 +49,7 @@ export function signingDurationOf({ pods }: NodeGraph): number | undefined {
 
 /** Whether the certificate that this node's kubelet rotates lasts longer than one of `validity` would. */
 export function kubeletOutlasts(node: NodeGraph, validity: number, now: Date): boolean {
-  const credential = find(node, "credential", "kubelet-client");
+  const credential = find(node, "credential", node.roles.kubeletClient);
   // The margin is for a signer whose clock is ahead.
   return credential?.renewer === "kubelet" && credential.certificate.notAfter > later(now, validity + BACKDATING);
 }

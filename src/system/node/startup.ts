@@ -5,10 +5,10 @@ import { parseKubeconfig, selectContext } from "../../core/kubeconfig/read.ts";
 import { allOf, find } from "../../core/trust/model.ts";
 import type { FlagChanges, Notice, Plan, Restart, Step } from "../../core/trust/plan.ts";
 import { parsePem } from "../../core/x509/pem.ts";
-import { type NodeGraph, readNode } from "../layouts/discover.ts";
-import { type Component, KUBERNETES_DIR } from "../layouts/kubeadm/names.ts";
+import { readNode } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { GraphReader, type Source, sourceOf } from "../layouts/reader.ts";
-import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
+import { type Component, flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
 import { owedRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
 import { statePath } from "../transaction/state.ts";
@@ -158,12 +158,16 @@ function signingFlagsOf(pod: StaticPod): string[] {
  * The node path for a flag's value, or undefined if the file can't be judged from here. It may be part of the pod's
  * image. And from a container or under `--root`, a file that seems to be missing may only not be mounted or copied.
  */
-function fileInSight({ files, certDir, options }: NodeGraph, pod: StaticPod, value: string): string | undefined {
+function fileInSight(
+  { files, certDir, options, layout }: NodeGraph,
+  pod: StaticPod,
+  value: string,
+): string | undefined {
   const isIn = (path: string, folder: string): boolean => `${path}/`.startsWith(`${folder}/`);
   if (!pod.mounts.some(([inside]) => isIn(value, inside))) return undefined;
   const path = pathOnNode(pod, value);
   const seesAll = files.root === "/" && process.env.KUBERNETES_SERVICE_HOST === undefined;
-  const isCertain = isIn(path, certDir) || (options.certDir === undefined && (seesAll || isIn(path, KUBERNETES_DIR)));
+  const isCertain = isIn(path, certDir) || (options.certDir === undefined && (seesAll || isIn(path, layout.configDir)));
   return isCertain || files.exists(path) ? path : undefined;
 }
 
@@ -171,7 +175,7 @@ function kubeletFaults({ kubelet, files: disk, damage }: NodeGraph, files: Start
   const { clientCaFile, kubeconfig, bootstrapKubeconfig, servingCertificate, servingKey } = kubelet;
   const named = (path: string | undefined, check: Check, keyPath = path): Notice | undefined =>
     path && keyPath ? check({ path }, { path: keyPath }) : undefined;
-  const unreadConfig = damage.find(({ name }) => name === "/var/lib/kubelet/config.yaml");
+  const unreadConfig = damage.find(({ name }) => name === kubelet.expectedConfigPath);
   // With a bootstrap kubeconfig, it asks for a new credential in place of one that it can't use.
   const needsKubeconfig = !disk.exists(bootstrapKubeconfig) && kubelet.configPath !== undefined;
   // It makes a serving certificate for itself if it has neither of the two files.

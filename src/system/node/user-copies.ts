@@ -6,7 +6,8 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { shellQuote } from "../../core/base/text.ts";
 import { allOf, type Credential, find } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
-import { type NodeGraph, readNode } from "../layouts/discover.ts";
+import { readNode } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 
 export interface StaleCopy extends Notice {
   readonly copy: Credential;
@@ -38,7 +39,7 @@ function unlessUnreadable<T>(read: () => T): T | undefined {
 /** Each `~/.kube/config` that embeds an earlier certificate of `admin.conf`, and ends before the one in `node`. */
 export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
   const { files, options } = node;
-  const admin = find(node, "credential", "admin.conf");
+  const admin = find(node, "credential", node.roles.admin);
   if (!admin) return [];
   const paths = new Set(homes(node).map((home) => join(home, ".kube/config")));
   const copies = [...paths].flatMap(
@@ -64,7 +65,7 @@ export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
     return {
       copy,
       message: `${path} holds an earlier certificate of admin.conf, which ${end}`,
-      fix: ["kubetrust", "renew", "admin.conf", "--if-due", "--also-update", path, ...where].map(shellQuote).join(" "),
+      fix: ["kubetrust", "renew", admin.name, "--if-due", "--also-update", path, ...where].map(shellQuote).join(" "),
     };
   });
 }

@@ -2,7 +2,7 @@
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { hashOf } from "./journal.ts";
 
 export class Assumptions {

@@ -5,8 +5,8 @@ import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { allOf } from "../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { type NodeGraph, readNode } from "../layouts/discover.ts";
-import { AUTHORITY_FILES } from "../layouts/kubeadm/names.ts";
+import { readNode } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { ROTATION_STATE, statePath } from "./state.ts";
 
 /** A file that is about to be replaced, or without `content` removed. */
@@ -23,7 +23,7 @@ function signingKeyPaths(node: NodeGraph): string[] {
     ...allOf(node, "token-keys").map(({ location }) => location.path),
     ...node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []),
     // A CA whose certificate can't be read is no material, but its key is as precious.
-    ...Object.values(AUTHORITY_FILES).map((stem) => `${node.certDir}/${stem}.key`),
+    ...node.layout.authorityKeyPaths(node.certDir),
   ]
     .filter((path) => isReadable(node.files, path))
     .map((path) => node.files.realPath(path));

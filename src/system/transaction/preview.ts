@@ -1,14 +1,16 @@
 // A node as it would read after a step of a plan. Nothing is written.
+
 import type { FileWrite, Step } from "../../core/trust/plan.ts";
-import { type NodeGraph, readNode } from "../layouts/discover.ts";
-import type { Component } from "../layouts/kubeadm/names.ts";
+import { readNode } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
+import { manifestOf } from "../layouts/machine.ts";
 import { withFlags } from "../layouts/static-pod.ts";
 import { fileWrites } from "./store.ts";
 
 /** Unlike `afterSteps`, this also shows the files that hold no material, and the flags that a restart brings. */
 export function afterStep(node: NodeGraph, step: Step): NodeGraph {
   const writes: FileWrite[] = step.action === "write" ? fileWrites(node, step.materials, step.files) : [];
-  const manifest = step.action === "restart" && step.flags && node.pods.get(step.consumer as Component)?.path;
+  const manifest = step.action === "restart" && step.flags && manifestOf(node, step.consumer);
   if (manifest)
     writes.push({ path: manifest, content: withFlags(node.files.readText(manifest) ?? "", manifest, step.flags) });
   if (writes.length === 0) return node;
@@ -16,5 +18,5 @@ export function afterStep(node: NodeGraph, step: Step): NodeGraph {
     ({ path, content }) =>
       [node.files.realPath(path), content === undefined ? undefined : Buffer.from(content)] as const,
   );
-  return readNode(node.files.with(new Map(contents)), node.options);
+  return readNode(node.files.with(new Map(contents)), node.options, node.layout);
 }

@@ -1,10 +1,11 @@
 // Disk space that is set aside, so that a renewal still fits once something else has filled the disk.
+
 import { randomBytes } from "node:crypto";
 import { appendFileSync, lstatSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { KUBERNETES_DIR } from "../layouts/kubeadm/names.ts";
+import { layoutOf } from "../layouts/discover.ts";
 import { pruneBackups } from "./pruning.ts";
 import { makePrivateFolder, statePath } from "./state.ts";
 
@@ -17,7 +18,7 @@ export function isDiskFull(error: unknown): boolean {
 
 /** One for each file system that a renewal writes to. */
 function reserves(files: NodeFiles): string[] {
-  const [state, config] = [makePrivateFolder(files, statePath(files)), files.hostPath(KUBERNETES_DIR)];
+  const [state, config] = [makePrivateFolder(files, statePath(files)), files.hostPath(layoutOf(files).configDir)];
   const device = statSync(config, { throwIfNoEntry: false })?.dev;
   const isApart = device !== undefined && device !== statSync(state).dev;
   return [join(state, "reserve"), ...(isApart ? [join(config, ".kubetrust-reserve")] : [])];

@@ -8,7 +8,8 @@ import { describeLink, find, locationsOf, type Material, sameContent } from "../
 import { type FileWrite, type Plan, restartsFor } from "../../core/trust/plan.ts";
 import { timeFault } from "../../core/x509/verify.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { type NodeGraph, readNode } from "../layouts/discover.ts";
+import { readNode } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 import { backupFolder, hashOf, type Journal, type JournalFile, listChanges } from "./journal.ts";
 import { owedRestarts } from "./pending-restarts.ts";
 

@@ -5,7 +5,8 @@ import { dirname, join } from "node:path";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { valueAt } from "../../core/base/yaml.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { STATE_DIR } from "../layouts/kubeadm/names.ts";
+
+export const STATE_DIR = "/var/lib/kubetrust";
 
 /** In the state folder, the file with a rotation's old and new keys. */
 export const ROTATION_STATE = "rotation.json";

@@ -5,7 +5,7 @@ import type { Credential, Location, Material } from "../../core/trust/model.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import { formatCertificates } from "../../core/x509/certificate.ts";
 import { formatPrivateKey, formatPublicKey } from "../../core/x509/key.ts";
-import type { NodeGraph } from "../layouts/discover.ts";
+import type { NodeGraph } from "../layouts/layout.ts";
 
 const [PUBLIC, PRIVATE] = [0o644, 0o600];
 

@@ -10,6 +10,8 @@ import { followEnd, followStage } from "../../../src/features/rotation/cluster/c
 import { isLast, mayFollow, STANCES } from "../../../src/features/rotation/plan/model.ts";
 import { planStage } from "../../../src/features/rotation/plan/stage.ts";
 import { NodeFiles } from "../../../src/system/host/files.ts";
+import { kubeadm } from "../../../src/system/layouts/kubeadm/layout.ts";
+import { ROLES } from "../../../src/system/layouts/kubeadm/names.ts";
 import { makeAuthority, makeCredential, newKey } from "../../harness/pki.ts";
 
 /** Each CA of a control-plane node, and the certificate that stands for all that it signs there. */
@@ -44,6 +46,7 @@ export const FIRST_KEYS = graphOf(
   ],
   [],
   [],
+  ROLES,
 );
 
 /** A root without any of a node's files, for the code that looks for one that is not in the graph. */
@@ -51,7 +54,9 @@ const place = { files: new NodeFiles(fileURLToPath(new URL(".", import.meta.url)
 
 function nodeGraph(materials, apiServer) {
   return {
-    ...graphOf(materials, [], []),
+    ...graphOf(materials, [], [], ROLES),
+    layout: kubeadm,
+    services: new Map(),
     ...place,
     apiServer,
     pods: new Map(),

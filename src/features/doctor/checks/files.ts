@@ -1,10 +1,11 @@
 // Files that can't be read, that others can read, or that a flag can't take.
+
 import { statSync } from "node:fs";
 import { shellQuote } from "../../../core/base/text.ts";
 import { type Damage, find, locationsOf, type Material } from "../../../core/trust/model.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { parseCertificates } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
-import { expectedAuthority, KUBECONFIGS, LEAVES } from "../../../system/layouts/kubeadm/names.ts";
 import { GraphReader } from "../../../system/layouts/reader.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
@@ -27,9 +28,11 @@ function damageFix(exam: Examination, { code, name, location, message, fix }: Da
   const credential = find(exam.node, "credential", name);
   // Its certificate was read, so the key is lost, and a renewal makes a new one.
   if (credential && isRenewable(exam, credential)) return renewFix(exam, credential);
-  const isKubeadms = exam.distribution === "kubeadm" && !exam.lone && (name in LEAVES || name in KUBECONFIGS);
+  const { layout } = exam.node;
+  const isUsual = [...layout.names.certificates, ...layout.names.kubeconfigs].includes(name);
+  const isKubeadms = exam.distribution === "kubeadm" && !exam.lone && isUsual;
   const init =
-    isKubeadms && find(exam.node, "authority", expectedAuthority(name))?.key ? initFix(exam, name) : undefined;
+    isKubeadms && find(exam.node, "authority", layout.expectedAuthority(name))?.key ? initFix(exam, name) : undefined;
   if (init) return init;
   const sync = location.entry !== undefined && exam.wanted.length > 0 ? syncFix(exam, name) : undefined;
   return (
@@ -48,7 +51,9 @@ export function checkModes(exam: Examination): Diagnosis[] {
   const { files, materials, clients } = exam.node;
   const secret = new Set([
     ...[...materials.values()].map(secretPathOf),
-    ...clients.map(({ path, token, name }) => (token || name.startsWith("bootstrap") ? path : undefined)),
+    ...clients.map(({ path, token, name }) =>
+      token || hasRole(exam.node, name, "kubeletBootstrap") ? path : undefined,
+    ),
   ]);
   const paths = new Set([...[...materials.values()].flatMap(locationsOf), ...clients].map(({ path }) => path));
   return [...paths].flatMap((path): Diagnosis[] => {
@@ -81,7 +86,8 @@ export function checkSigningFlags(exam: Examination): Diagnosis[] {
   const bundles = node.signingFlags.flatMap(({ flag, path, keyPath }): Diagnosis[] => {
     // The CA's own pair is part of the graph, and its damage is reported there.
     const isOwn =
-      find(node, "authority", "ca")?.location.path === path || node.damage.some((each) => each.location.path === path);
+      find(node, "authority", node.roles.clientCa)?.location.path === path ||
+      node.damage.some((each) => each.location.path === path);
     if (!isOwn) reader.authority(`--${flag}`, path, keyPath ?? path);
     const { length } = new GraphReader(node.files).parse(flag, { path }, parseCertificates) ?? [];
     if (length < 2) return [];
@@ -104,7 +110,7 @@ export function checkProxyName({ node }: Examination): Diagnosis[] {
   const allowed = (pod?.flags.get("requestheader-allowed-names") ?? [])
     .flatMap((list) => list.split(","))
     .filter(Boolean);
-  const client = flagOf(pod, "proxy-client-cert-file") && find(node, "credential", "front-proxy-client");
+  const client = flagOf(pod, "proxy-client-cert-file") && find(node, "credential", node.roles.frontProxyClient);
   if (!pod || !client || allowed.length === 0) return [];
   const { commonName } = detailsOf(client.certificate);
   if (allowed.includes(commonName)) return [];

@@ -1,10 +1,11 @@
 // Every fault of every link, blamed on the file that must change.
+
 import { formatTime } from "../../../core/base/duration.ts";
 import { type LinkFault, linkFaults } from "../../../core/trust/links.ts";
 import { type Authority, allOf, type Bundle, type Credential, find, type Link } from "../../../core/trust/model.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
-import { expectedAuthority } from "../../../system/layouts/kubeadm/names.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
 import { addNameFix, command, extendFix, fileWord, isRenewable, reissueFix, renewFix, syncFix } from "../fixes.ts";
 
@@ -138,7 +139,7 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
     return { subject, detail, fix: `${sync("--ca", "CA_FILE")} # get that CA from the server's operator` };
   }
 
-  const expected = find(node, "authority", expectedAuthority(shown.name));
+  const expected = find(node, "authority", node.layout.expectedAuthority(shown.name));
   if (expected && shown.certificate.isSignedBy(expected.certificate)) {
     const source = node.files.hostPath(expected.location.path);
     return { subject, fix: command(exam, "bundle", source, "--into", subject, "--allow-client-ca") };
@@ -162,7 +163,9 @@ function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted:
 /** Several certificates from an earlier CA say that the CA's own file has changed, perhaps by mistake. */
 function blameReplaced(exam: Examination, { name, location }: Authority, strays: readonly Credential[]): Blame {
   const names = strays.map((each) => each.name);
-  const sync = name === "ca" ? [command(exam, "kubeconfig", "sync", ...exam.trustFlags, "--no-restart")] : [];
+  const sync = hasRole(exam.node, name, "serverCa")
+    ? [command(exam, "kubeconfig", "sync", ...exam.trustFlags, "--no-restart")]
+    : [];
   return {
     subject: location.path,
     message: `the CA in ${location.path} is not the one that signed ${names.join(", ")}`,

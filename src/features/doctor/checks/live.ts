@@ -9,13 +9,12 @@ import { verifyChain } from "../../../core/x509/verify.ts";
 import { type Dial, handshake, verifiedStatusOf } from "../../../system/host/handshake.ts";
 import { readHostStore } from "../../../system/host/host-store.ts";
 import { listenerOn } from "../../../system/host/listeners.ts";
+import type { Client } from "../../../system/layouts/clients.ts";
 import { remoteCredential, withLink } from "../../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import type { Client } from "../../../system/layouts/kubeadm/clients.ts";
-import { httpsUrls } from "../../../system/layouts/kubeadm/control-plane.ts";
-import type { Component } from "../../../system/layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf, type Server, serversOf } from "../../../system/layouts/servers.ts";
-import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
+import type { Component } from "../../../system/layouts/static-pod.ts";
+import { flagOf, httpsUrls, pathOnNode } from "../../../system/layouts/static-pod.ts";
 import { isOwn } from "../../../system/node/health.ts";
 import { LOOPBACK, readLoopback } from "../../../system/node/loopback.ts";
 import { checkRecoveries } from "../../../system/node/restart/recovery.ts";
@@ -123,8 +122,8 @@ function clientRoutes({ node, lone }: Examination, notes: string[]): Route[] {
 /** The API server to each of its etcd servers, and etcd to each peer. etcd shows nothing without a client certificate. */
 function etcdRoutes(node: NodeGraph): Route[] {
   const kinds = [
-    ["kube-apiserver", "etcd-servers", "etcd-cafile", "apiserver-etcd-client"],
-    ["etcd", "initial-cluster", "peer-trusted-ca-file", "etcd-peer"],
+    ["kube-apiserver", "etcd-servers", "etcd-cafile", node.roles.etcdClient],
+    ["etcd", "initial-cluster", "peer-trusted-ca-file", node.roles.etcdPeer],
   ] as const;
   return kinds.flatMap(([verifier, urls, caFlag, credential]) => {
     const pod = node.pods.get(verifier);

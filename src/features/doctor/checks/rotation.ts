@@ -1,7 +1,6 @@
 // Whether a CA rotation can go on: its state against the node's files.
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { STATE_DIR } from "../../../system/layouts/kubeadm/names.ts";
-import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
+import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/transaction/state.ts";
 import { situationOf } from "../../rotation/node/current.ts";
 import { leakedSigners, leakInUse } from "../../rotation/node/leaked.ts";
 import { lostTrack } from "../../rotation/node/recovery.ts";

@@ -8,7 +8,7 @@ import { type Certificate, formatCertificates, parseCertificates } from "../../.
 import { detailsOf } from "../../../core/x509/details.ts";
 import { identityOf } from "../../../core/x509/identity.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { SIGNER } from "../../../system/node/signing-duration.ts";
 import { lifetimeInDoubt, planRenewal, type RenewalPlan } from "../../renewal/plan/renewal.ts";
 

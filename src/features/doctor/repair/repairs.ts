@@ -1,4 +1,5 @@
 // The plans behind those of doctor's fixes that no other command makes.
+
 import { basename, dirname, join } from "node:path";
 import { YEAR } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
@@ -8,6 +9,7 @@ import { issue } from "../../../core/issuance/issuing.ts";
 import { chainFor, nextKey } from "../../../core/issuance/reissue.ts";
 import { allOf, find, type Material } from "../../../core/trust/model.ts";
 import { type FileWrite, type Plan, restartsFor, type Step } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import type { ServerTrustInputs } from "../../../core/trust/server-trust.ts";
 import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
@@ -16,8 +18,7 @@ import { parsePrivateKey } from "../../../core/x509/key.ts";
 import { formatPem, parsePem, requireOnlyPem } from "../../../core/x509/pem.ts";
 import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/client-trust.ts";
 import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { expectedAuthority } from "../../../system/layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../../../system/layouts/static-pod.ts";
 
 const MANAGER = "kube-controller-manager";
@@ -153,13 +154,15 @@ export async function planCertificate(node: NodeGraph, name: string, now: Date):
     );
     throw new InputError(`this node has no certificate named "${name}"`, { fix });
   }
-  const authority = find(node, "authority", expectedAuthority(name));
-  if (!authority) throw new InputError(`cannot issue ${name}: ${expectedAuthority(name)} is not on this node`);
+  const expected = node.layout.expectedAuthority(name);
+  const authority = find(node, "authority", expected);
+  if (!authority) throw new InputError(`cannot issue ${name}: ${expected} is not on this node`);
   const { rawSubject, alternativeNames, usages: had } = detailsOf(credential.certificate);
   const needed = node.links.flatMap((link) => (link.credential === name && link.usage !== "token" ? [link.usage] : []));
   // etcd's gateway dials its own server, with the serving certificate.
-  const usages =
-    name === "etcd-server" ? (["server", "client"] as const) : [...new Set(needed.length > 0 ? needed : had)];
+  const usages = hasRole(node, name, "etcdServer")
+    ? (["server", "client"] as const)
+    : [...new Set(needed.length > 0 ? needed : had)];
   const identity = { ...leafIdentity({ commonName: name, usages }), rawSubject, alternativeNames };
   requireSoundClock(node, now);
   const key = await nextKey(node, credential, {});

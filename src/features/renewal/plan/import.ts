@@ -19,7 +19,7 @@ import type { Certificates } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { type San, sameSan } from "../../../core/x509/names.ts";
 import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
-import type { Renewal } from "./renewal.ts";
+import type { Renewal } from "./model.ts";
 
 /** What came back from the CA. */
 export interface Delivery {

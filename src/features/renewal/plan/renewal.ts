@@ -9,7 +9,7 @@ import { signingKey } from "../../../core/issuance/issuing.ts";
 import { credentialDueAt } from "../../../core/issuance/lifetime.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { type Repair, repairsFor } from "../../../core/issuance/repair.ts";
-import { dialsRemoved, hasSan, type SanChanges, sanTargets, selectNames } from "../../../core/issuance/selection.ts";
+import { dialsRemoved, hasSan, sanTargets, selectNames } from "../../../core/issuance/selection.ts";
 import {
   type Authority,
   allOf,
@@ -19,32 +19,10 @@ import {
   withMaterials,
 } from "../../../core/trust/model.ts";
 import { type Notice, type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
-import type { KeyType } from "../../../core/x509/key.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
+import type { Renewal, RenewalRequest } from "./model.ts";
 import { renewalWarnings } from "./warnings.ts";
-
-export interface RenewalRequest extends SanChanges {
-  /** None for all. */
-  readonly names?: readonly string[] | undefined;
-  /** One year by default. */
-  readonly validity?: ((credential: Credential) => number) | undefined;
-  readonly keepKey?: ((credential: Credential) => boolean) | undefined;
-  readonly keyType?: KeyType | undefined;
-  readonly ifDue?: boolean | undefined;
-  /** With `ifDue`: a further reason to renew a credential now. */
-  readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
-  /** By name: what has been decided elsewhere, and is only folded into the plan. */
-  readonly decided?: ReadonlyMap<string, Decided> | undefined;
-  readonly now: Date;
-}
-
-export type Decided = Renewal | { readonly skip: string } | Notice;
-
-export interface Renewal {
-  readonly before: Credential;
-  readonly after: Credential;
-  readonly reason: string;
-}
 
 export interface RenewalPlan extends Plan {
   readonly renewed: readonly Renewal[];
@@ -80,7 +58,7 @@ function decide(
   const damage = graph.damage.find((each) => each.name === credential.authority && each.code !== "malformed-pem");
   // A kubelet does not replace a certificate that a clock which was ahead has left it, and neither does anyone else.
   const isUntimely = timeFault(certificate, now) !== undefined;
-  const isHalfRotated = renewer === "kubelet" && name === "kubelet.conf";
+  const isHalfRotated = renewer === "kubelet" && hasRole(graph, name, "kubeletKubeconfig");
 
   if (!wish.named && !isUntimely && renewer === "kubelet") {
     return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; name it to renew it now` };

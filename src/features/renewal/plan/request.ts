@@ -4,7 +4,8 @@ import { HOUR, later } from "../../../core/base/duration.ts";
 import type { Policy } from "../../../core/issuance/policy.ts";
 import { intervalEnd, lifetimeOf } from "../../../core/issuance/policy.ts";
 import type { TrustGraph } from "../../../core/trust/model.ts";
-import type { RenewalRequest } from "./renewal.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
+import type { RenewalRequest } from "./model.ts";
 
 export const OVERLONG = "it lasts longer than its lifetime here";
 
@@ -17,7 +18,7 @@ export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten
     ifDue: true,
     validity: (credential) => lifetimeOf(graph, policy, credential),
     // These are reread for each connection, which would fail between the two renames of a key and its certificate.
-    keepKey: ({ name }) => keepKey || name === "apiserver-etcd-client" || (etcd?.has(name) ?? false),
+    keepKey: ({ name }) => keepKey || hasRole(graph, name, "etcdClient") || (etcd?.has(name) ?? false),
     alsoDue(credential): string | undefined {
       const end = intervalEnd(graph, policy, credential);
       if (end && now >= end) return "its interval has passed";

@@ -5,12 +5,13 @@ import { shellQuote } from "../../../core/base/text.ts";
 import { describeEnd, SOON } from "../../../core/issuance/clock.ts";
 import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
 import { keySharer, usableKey } from "../../../core/issuance/reissue.ts";
-import { allOf, type Credential, type TrustGraph } from "../../../core/trust/model.ts";
+import { allOf, type Credential, hasMaterial, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { describeKey } from "../../../core/x509/key.ts";
 import { coversHost } from "../../../core/x509/names.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
-import type { Renewal, RenewalRequest } from "./renewal.ts";
+import type { Renewal, RenewalRequest } from "./model.ts";
 
 /** The way back for a worker whose kubelet the API no longer accepts. */
 export const REJOIN_FIX =
@@ -69,9 +70,9 @@ function untimelyCrossSigned(graph: TrustGraph, now: Date): Notice[] {
 }
 
 function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
-  const isWorker = !graph.materials.has("apiserver");
+  const isWorker = !hasMaterial(graph, "apiServer");
   if (!isWorker || renewer === "external") return `kubetrust csr ${shellQuote(name)}`;
-  return name === "kubelet-serving" ? `kubetrust renew ${name}` : REJOIN_FIX;
+  return hasRole(graph, name, "kubeletServing") ? `kubetrust renew ${name}` : REJOIN_FIX;
 }
 
 function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
@@ -128,7 +129,7 @@ function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date
     .map(({ after }) => after)
     .filter(({ certificate, renewer }) => renewer !== "kubelet" && certificate.notAfter < later(now, SOON));
   const vital = short.filter(
-    ({ name }) => name !== "kubelet-serving" && graph.consumers.some(({ reloads }) => reloads.has(name)),
+    ({ name }) => !hasRole(graph, name, "kubeletServing") && graph.consumers.some(({ reloads }) => reloads.has(name)),
   );
   const [first, ...others] = (vital.length > 0 ? vital : short).map(({ certificate }) => certificate.notAfter);
   if (!first) return [];

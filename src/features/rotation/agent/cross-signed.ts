@@ -2,12 +2,13 @@ import { HOUR, later, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { type Authority, find } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 import type { Context, Duty, Progress } from "../../../system/runtime/agent/duty.ts";
 import { publishedCrossSigned } from "../cluster/cross-signed.ts";
 import { planChainRepair } from "../node/cross-signed.ts";
 import { readRotation } from "../node/state.ts";
+import { CLUSTER_CA } from "../plan/targets.ts";
 
 const RETRY = 15 * SECOND;
 
@@ -30,7 +31,7 @@ export function crossSignedDuty({ node, log }: Context): Duty {
 
   async function run(): Promise<Progress> {
     const { graph } = node;
-    const authority = find(graph, "authority", "ca");
+    const authority = find(graph, "authority", CLUSTER_CA);
     if (!graph.apiServer || !authority || authority.crossSigned || readRotation(node.files)) return {};
     if (performance.now() >= askAt) {
       const published = await ask(graph, authority);

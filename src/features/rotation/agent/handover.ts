@@ -1,11 +1,12 @@
 // How a node comes by the new CAs of a CARotation, and how a control-plane node passes them on.
+
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { generateKey, keyId } from "../../../core/x509/key.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { NodeAccess } from "../cluster/api.ts";
 import { peersOf, requireOnlyOne } from "../cluster/peers.ts";
 import { type CARotation, type CARotationReport, type Report, ROTATION_REPORTS } from "../cluster/resources.ts";
@@ -28,6 +29,7 @@ import type { RotationState } from "../node/state.ts";
 import type { Rotation, Succession } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
 import { positionsOf } from "../plan/position.ts";
+import { CLUSTER_CA } from "../plan/targets.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
 export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
@@ -51,11 +53,11 @@ export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObj
 /** The offer's old and new cluster CA, if the node trusts both. */
 function installedCas(node: NodeGraph, offer: string): Succession | undefined {
   const [ids] = offeredChanges(offer);
-  const trusted = trustedWith(node, authorityOf(node, "ca"));
+  const trusted = trustedWith(node, authorityOf(node, CLUSTER_CA));
   const [old, next] = [ids?.old, ids?.next].map((id) => trusted.find((each) => each.keyId === id));
   if (!old || !next || old === next) return undefined;
   return {
-    name: "ca",
+    name: CLUSTER_CA,
     old: { certificate: old, chain: issuersOf(old, trusted) },
     next: { certificate: next, chain: [] },
   };
@@ -152,7 +154,7 @@ export class Handover {
 
   /** A worker that joined the cluster after switch has the new CA first, and the one that signed the offer after it. */
   #verify(node: NodeGraph, offer: string): Promise<unknown> {
-    const own = authorityOf(node, "ca");
+    const own = authorityOf(node, CLUSTER_CA);
     const isLate = offeredChanges(offer).some(({ next }) => next === own.certificate.keyId);
     const keys = (isLate ? trustedWith(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
     return verifyOffer(this.id, offer, keys);

@@ -3,8 +3,8 @@
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import type { Metadata } from "../../../system/kube/resources.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { annotate, annotationOf, ownNode, progressOf } from "../cluster/peers.ts";
 import { CA_ROTATIONS, type CARotation, type Report, ROTATION_REPORTS } from "../cluster/resources.ts";
 import { offeredChanges, offeredSigners, UntrustedMessage, verifyOffer, verifySuccessor } from "../cluster/sealing.ts";
@@ -19,6 +19,7 @@ import {
 import { authorityOf } from "../node/start.ts";
 import { hasRetired, isWayBack, shows } from "../plan/gate.ts";
 import { observe } from "../plan/observation.ts";
+import { CLUSTER_CA } from "../plan/targets.ts";
 import { installedNewKey } from "./handover.ts";
 import type { NodeReading } from "./machine.ts";
 
@@ -95,8 +96,10 @@ export class Reporter {
   /** Anyone can offer the keys that a node has had all along. */
   async #requireRotated(graph: NodeGraph, own: Metadata | undefined, resource: CARotation): Promise<void> {
     const { metadata, spec, status } = resource;
-    const [offer = "", ca] = [status?.offer, authorityOf(graph, "ca").certificate.publicKey];
-    await (spec.targets.includes("ca") ? verifySuccessor(this.#id, offer, ca) : verifyOffer(this.#id, offer, [ca]));
+    const [offer = "", ca] = [status?.offer, authorityOf(graph, CLUSTER_CA).certificate.publicKey];
+    await (spec.targets.includes(CLUSTER_CA)
+      ? verifySuccessor(this.#id, offer, ca)
+      : verifyOffer(this.#id, offer, [ca]));
     const annotation = own && annotationOf(own);
     const isSince = (time = ""): boolean => Date.parse(time) >= Date.parse(metadata.creationTimestamp ?? "");
     // A node that has had to rebuild its state knows the rotation by another id.
@@ -113,7 +116,10 @@ export class Reporter {
     if (annotation?.id !== this.#id || annotation.stage !== "withdraw") return false;
     if (!own || !graph.apiServer || !status?.signedProgress) return true;
     const { token = "" } = annotation;
-    const keys = [authorityOf(graph, "ca").certificate.publicKey, offeredSigners(status.offer)?.next ?? []].flat();
+    const keys = [
+      authorityOf(graph, CLUSTER_CA).certificate.publicKey,
+      offeredSigners(status.offer)?.next ?? [],
+    ].flat();
     return (
       decodeProgress(this.#id, own, token)?.stage === "withdraw" && (await isProven(this.#id, own.name, token, keys))
     );

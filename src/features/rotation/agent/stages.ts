@@ -1,7 +1,6 @@
 // The agent's way into a stage, and how it keeps a paused one whole.
 
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { upgradeSign } from "../../../system/layouts/kubeadm/upgrade.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import type { Context } from "../../../system/runtime/agent/duty.ts";
 import { Repairs } from "../../../system/runtime/agent/repairs.ts";
@@ -34,7 +33,7 @@ export class Stages {
   /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */
   async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<string | undefined> {
     const { node, log, metrics } = this.#context;
-    const upgrade = upgradeSign(node.files, new Date());
+    const upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
     if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
     const known = readRotation(node.files);
     // Only a person can end this hold, so the node takes no turn for it.

@@ -4,7 +4,7 @@ import { SECOND } from "../../../core/base/duration.ts";
 import { messageOf } from "../../../core/base/errors.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { Informer } from "../../../system/kube/informer.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient, nodeConnection } from "../../../system/node/api-client.ts";
 import type { Log } from "../../../system/runtime/log.ts";
 import { CA_ROTATIONS, type CARotation } from "../cluster/resources.ts";

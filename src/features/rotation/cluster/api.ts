@@ -1,9 +1,11 @@
 // A rotating node's way to the API.
+
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { SECOND } from "../../../core/base/duration.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { type ApiClient, ApiError, isConflict } from "../../../system/kube/client.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
 import { type NodeRole, nodeClient } from "../../../system/node/api-client.ts";
 import { ailment } from "../../../system/node/health.ts";
@@ -27,7 +29,7 @@ export async function withApi<T>(
       return await use(client);
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
-      const stronger = graph.clients.filter(({ name }) => name === "super-admin.conf");
+      const stronger = graph.clients.filter(({ name }) => hasRole(graph, name, "superAdmin"));
       const passes = isConflict(error) || error.status === 403 || (error.status ?? 500) >= 500;
       if (error.status === 403 && graph === node && role === "administrator" && stronger.length > 0)
         graph = { ...node, clients: stronger };

@@ -1,4 +1,5 @@
 // The copies of a cluster's trust that live in its API.
+
 import type { KeyObject } from "node:crypto";
 import { compactVerify } from "jose";
 import { decodeBase64 } from "../../../core/base/text.ts";
@@ -9,13 +10,13 @@ import { type Certificate, formatCertificates, parseCertificates } from "../../.
 import { publicHalf } from "../../../core/x509/key.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { CONFIG_MAPS, type ConfigMap, type ObjectRef, SECRETS, type Secret } from "../../../system/kube/resources.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { setExtraArgs } from "../../../system/layouts/kubeadm/config-map.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { SIGNER } from "../node/stage-plan.ts";
 import { isOwn } from "../plan/anchors.ts";
 import { holds, isLast, type Rotation, STANCES, type Stage } from "../plan/model.ts";
 import { trustFor, withoutDropped } from "../plan/stage.ts";
+import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
 const CLUSTER_INFO = { namespace: "kube-public", name: "cluster-info" };
@@ -73,7 +74,7 @@ export async function followStage(
   stage: Stage,
   dropCas?: readonly string[],
 ): Promise<void> {
-  const cluster = rotation.authorities.find(({ name }) => name === "ca");
+  const cluster = ofClusterCa(rotation.authorities);
   if (!cluster) return;
   await editClusterInfo(client, (certificates) => {
     // The others have retired the old CA without this node, which must not bring it back.
@@ -87,7 +88,8 @@ export async function followStage(
     if (path.endsWith(SIGNER)) return [[flag, value]];
     return value && node.files.exists(path + SIGNER) ? [[flag, value + SIGNER]] : [];
   });
-  if (!isLast(stage) && moved.length > 0) await setExtraArgs(client, MANAGER, Object.fromEntries(moved));
+  if (!isLast(stage) && moved.length > 0)
+    await (await node.layout.storedConfig?.())?.setFlags(client, MANAGER, Object.fromEntries(moved));
 }
 
 /** After every control-plane node has completed the last stage. */
@@ -103,7 +105,8 @@ export async function followEnd(
     const isDefault = flag === "cluster-signing-cert-file" && path === `${node.certDir}/ca.crt`;
     return [flag, isDefault ? undefined : flagOf(node.pods.get(MANAGER), flag)];
   });
-  if (changes.length > 0) await setExtraArgs(client, MANAGER, Object.fromEntries(changes));
+  if (changes.length > 0)
+    await (await node.layout.storedConfig?.())?.setFlags(client, MANAGER, Object.fromEntries(changes));
   // API servers add their CAs to this ConfigMap, and take one out only when it has expired.
   for (const succession of rotation.authorities) {
     const key = AUTHENTICATION_KEYS[succession.name];
@@ -124,7 +127,7 @@ export async function otherPublishedCas(client: ApiClient, rotation: Rotation): 
     const pem = authentication?.[AUTHENTICATION_KEYS[succession.name] ?? ""];
     const copies = [
       [AUTHENTICATION, pem ? parseCertificates(pem, AUTHENTICATION.name) : undefined] as const,
-      [CLUSTER_INFO, succession.name === "ca" ? await clusterInfoCas(client) : undefined] as const,
+      [CLUSTER_INFO, succession.name === CLUSTER_CA ? await clusterInfoCas(client) : undefined] as const,
     ];
     for (const [{ namespace, name }, certificates = []] of copies)
       anchors.push(...anchorsIn(trustFor(certificates, succession, "retire", true), `configmap:${namespace}/${name}`));
@@ -143,7 +146,7 @@ export async function laggingCopy(
   for (const succession of rotation.authorities) {
     const copies = [
       [AUTHENTICATION, AUTHENTICATION_KEYS[succession.name]] as const,
-      [ROOT_CA, withPods && succession.name === "ca" && "ca.crt"] as const,
+      [ROOT_CA, withPods && succession.name === CLUSTER_CA && "ca.crt"] as const,
     ];
     for (const [ref, key] of copies) {
       const pem = key && (await client.get<ConfigMap>(CONFIG_MAPS, ref))?.data?.[key];

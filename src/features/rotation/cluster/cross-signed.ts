@@ -1,5 +1,6 @@
 // What outlives a rotation of the cluster CA in the API: the cross-signed CA, for control-plane nodes that join later,
 // and the time since which pods are given the new CA. Both are public.
+
 import { statSync } from "node:fs";
 import { earliest, formatTime, later, MINUTE } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
@@ -11,11 +12,12 @@ import { timeFault } from "../../../core/x509/verify.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
 import { CONFIG_MAPS, type ConfigMap, type ObjectRef, PODS } from "../../../system/kube/resources.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
-import { type Hold, type HoldOptions, listed } from "../holds.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { crossSignedPath } from "../../../system/layouts/reader.ts";
 import type { RotationState } from "../node/state.ts";
 import { mayHoldCaFromBefore } from "../plan/pods.ts";
+import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
+import { type Hold, type HoldOptions, listed } from "./hold.ts";
 
 const PUBLISHED: ObjectRef = { namespace: "kube-system", name: "kubetrust-cross-signed" };
 const CERTIFICATES = "ca-cross-signed.crt";
@@ -31,7 +33,7 @@ async function recordOf(client: ApiClient, ca: Certificate): Promise<ConfigMap["
 
 /** For each control-plane node that has completed `retire`, and has seen kube-root-ca.crt follow. */
 export async function publishCrossSigned(client: ApiClient, { rotation, trustedAt }: RotationState): Promise<void> {
-  const next = rotation.authorities.find(({ name }) => name === "ca")?.next;
+  const next = ofClusterCa(rotation.authorities)?.next;
   if (!next) return;
   if (!next.crossSigned) return void (await client.delete(CONFIG_MAPS, PUBLISHED));
   const now = new Date();
@@ -69,7 +71,7 @@ export async function unpublishCrossSigned(client: ApiClient): Promise<void> {
 
 /** Since when a container that starts is given the present CA. Undefined if no client can rely on a cross-signed one. */
 async function trustedSince(client: ApiClient, node: NodeGraph): Promise<Date | undefined> {
-  const authority = find(node, "authority", "ca");
+  const authority = find(node, "authority", CLUSTER_CA);
   if (!authority) return undefined;
   const [record, [crossed] = []] = [await recordOf(client, authority.certificate), authority.crossSigned];
   if (crossed ? timeFault(crossed, new Date()) : !record?.[CERTIFICATES]) return undefined;

@@ -10,15 +10,15 @@ import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { type Metadata, type Resource, resource } from "../../../system/kube/resources.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
 import { kubeletCredential, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
-import type { HoldOptions } from "../holds.ts";
 import type { RotationState } from "../node/state.ts";
 import type { Member } from "../plan/gate.ts";
 import { isLast, type Rotation, type Stage } from "../plan/model.ts";
 import { keyChangesOf, observe } from "../plan/observation.ts";
 import { type NodeAccess, withApi } from "./api.ts";
+import type { HoldOptions } from "./hold.ts";
 import {
   decodeProgress,
   encodeProgress,

@@ -4,6 +4,7 @@ import type { KeyType } from "../../../core/x509/key.ts";
 import { type ApiObject, type Resource, resource } from "../../../system/kube/resources.ts";
 import type { NodeStatus } from "../plan/gate.ts";
 import type { Assignment, Goal } from "../plan/progress.ts";
+import { CLUSTER_CA } from "../plan/targets.ts";
 
 export const CA_ROTATIONS: Resource = resource("kubetrust.dev/v1alpha1", "CARotation");
 export const ROTATION_REPORTS: Resource = resource("kubetrust.dev/v1alpha1", "CARotationReport");
@@ -77,7 +78,7 @@ export function isOver({ status }: CARotation): boolean {
 
 /** A worker has no part of the other CAs. */
 export function involvesWorkers({ spec }: CARotation): boolean {
-  return spec.targets.includes("ca");
+  return spec.targets.includes(CLUSTER_CA);
 }
 
 /** The one rotation that may run: the furthest along, or else the oldest. The controller and agents choose alike. */

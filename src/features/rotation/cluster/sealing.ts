@@ -2,6 +2,7 @@
 //
 // Every message is signed with a key that only control-plane nodes hold: the cluster CA's own, or one of the new keys.
 // A certificate from that CA would prove nothing, since each kubelet has one and the CSR API hands out more.
+
 import { createHash, createPublicKey, type KeyObject } from "node:crypto";
 import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify, SignJWT } from "jose";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -10,6 +11,7 @@ import { describeKey, formatPublicKey, keyId } from "../../../core/x509/key.ts";
 import { encodeRotation } from "../node/format.ts";
 import type { Rotation } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
+import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA, TOKEN_KEY } from "../plan/targets.ts";
 
 type Purpose = "offer" | "successor" | "request" | "keys" | "progress";
 
@@ -81,7 +83,7 @@ export function newKeyOf({ authorities: [first], tokens }: Rotation): KeyObject 
 
 /** What every node may know: the ids of the old and new keys, and the cluster CA's certificates. */
 export async function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
-  const authorities = rotation.authorities.filter(({ name }) => name === "ca");
+  const authorities = rotation.authorities.filter(({ name }) => name === CLUSTER_CA);
   const changes = keyChangesOf(rotation);
   const keys = { ...Object.fromEntries(changes.map(({ name, next }) => [name, next])), [OLD_CA]: keyId(caKey) };
   const [next, newKey] = [authorities[0]?.next.key, newKeyOf(rotation)];
@@ -112,9 +114,9 @@ let lastOffer: { readonly offer: string | undefined; readonly changes: readonly 
 export function offeredChanges(offer: string | undefined): readonly KeyChange[] {
   if (lastOffer && lastOffer.offer === offer) return lastOffer.changes;
   const claims = unverified(offer);
-  const changes = ["ca", "etcd-ca", "front-proxy-ca", "sa"].flatMap((name) => {
+  const changes = [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA, TOKEN_KEY].flatMap((name) => {
     const next = stringAt(claims, "keys", name);
-    const old = name === "ca" ? stringAt(claims, "keys", OLD_CA) : stringAt(claims, "oldKeys", name);
+    const old = name === CLUSTER_CA ? stringAt(claims, "keys", OLD_CA) : stringAt(claims, "oldKeys", name);
     return next ? [{ name, old, next }] : [];
   });
   lastOffer = { offer, changes };

@@ -1,5 +1,6 @@
 // A node's word on how far it has come. It is a JWT, the same in the node's report and in its Node's annotation.
 // A control-plane node signs it. A worker has no key that proves anything, so its word counts for itself alone.
+
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { UnsecuredJWT } from "jose";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -9,6 +10,7 @@ import type { Metadata } from "../../../system/kube/resources.ts";
 import type { NodeStatus } from "../plan/gate.ts";
 import { type Rotation, STANCES, type Stage } from "../plan/model.ts";
 import { keyChangesOf } from "../plan/observation.ts";
+import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 import { newKeyOf, sign, unverified, verified } from "./sealing.ts";
 
 export interface NodeProgress extends NodeStatus {
@@ -28,7 +30,7 @@ export function oldClusterCa(
   graph: TrustGraph,
   rotation?: Rotation,
 ): Rotation["authorities"][number]["old"] | undefined {
-  return rotation?.authorities.find(({ name }) => name === "ca")?.old ?? find(graph, "authority", "ca");
+  return ofClusterCa(rotation?.authorities ?? [])?.old ?? find(graph, "authority", CLUSTER_CA);
 }
 
 /** The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024. */

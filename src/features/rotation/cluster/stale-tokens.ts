@@ -9,8 +9,8 @@ import { formatServer } from "../../../core/kubeconfig/read.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { ENDPOINT_SLICES } from "../../../system/kube/resources.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
-import type { Hold } from "../holds.ts";
 import type { NodeAccess } from "./api.ts";
+import type { Hold } from "./hold.ts";
 
 /** The entry of `ignore` that gives these clients up. */
 export const STALE_TOKENS = "stale-tokens";

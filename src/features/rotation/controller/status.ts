@@ -4,12 +4,13 @@ import { formatDuration, formatTime, MINUTE, parseDuration } from "../../../core
 import { printable } from "../../../core/base/text.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { type Condition, describeFault } from "../../../system/runtime/controller/declared.ts";
+import { listed } from "../cluster/hold.ts";
 import type { CARotation, RotationStatus } from "../cluster/resources.ts";
 import { digestOf, offeredChanges } from "../cluster/sealing.ts";
-import { listed } from "../holds.ts";
 import { isWayBack } from "../plan/gate.ts";
 import { STANCES } from "../plan/model.ts";
 import type { Progress } from "../plan/progress.ts";
+import { ofClusterCa } from "../plan/targets.ts";
 import { type BatchedProgress, planInBatches } from "./batches.ts";
 import { isSilent, type Reading, type Reporter } from "./reports.ts";
 
@@ -90,7 +91,7 @@ export async function assess(
   const isOverdue = now.getTime() - since.getTime() >= deadline;
   const { state, reason, message, nodes } = (isOverdue && stalledVerdict(present, deadline, now)) || present;
 
-  const pin = workers && STANCES[workers].signer === "next" ? changes.find(({ name }) => name === "ca") : undefined;
+  const pin = workers && STANCES[workers].signer === "next" ? ofClusterCa(changes) : undefined;
   const status = {
     state,
     stage,

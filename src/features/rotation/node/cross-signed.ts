@@ -4,8 +4,9 @@ import { strippedChain } from "../../../core/issuance/repair.ts";
 import { allOf, find, type Material, withMaterials } from "../../../core/trust/model.ts";
 import { type FileWrite, type Plan, restartsFor } from "../../../core/trust/plan.ts";
 import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { crossSignedPath } from "../../../system/layouts/reader.ts";
+import { CLUSTER_CA } from "../plan/targets.ts";
 
 function writing(node: NodeGraph, materials: readonly Material[], files: readonly FileWrite[], reason: string): Plan {
   if (materials.length + files.length === 0) return { steps: [] };
@@ -15,7 +16,7 @@ function writing(node: NodeGraph, materials: readonly Material[], files: readonl
 
 /** Servers send the cross-signed CA: the node's own, or else `published`, which must be of the node's present CA. */
 export function planChainRepair(node: NodeGraph, published: readonly Certificate[], now: Date): Plan {
-  const authority = find(node, "authority", "ca");
+  const authority = find(node, "authority", CLUSTER_CA);
   const crossSigned = authority?.crossSigned ?? published;
   if (!authority || crossSigned[0]?.keyId !== authority.certificate.keyId) return { steps: [] };
   const graph = withMaterials(node, [{ ...authority, crossSigned }]);
@@ -30,11 +31,11 @@ export function planChainRepair(node: NodeGraph, published: readonly Certificate
 
 /** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
 export function planChainDrop(node: NodeGraph): Plan {
-  const authority = find(node, "authority", "ca");
+  const authority = find(node, "authority", CLUSTER_CA);
   if (!authority) return { steps: [] };
   const { certificate: ca, location } = authority;
   // A worker has no file of it, and holds it only in its kubelet's chain.
-  const kubelets = find(node, "credential", "kubelet-serving")?.chain ?? [];
+  const kubelets = find(node, "credential", node.roles.kubeletServing)?.chain ?? [];
   const isCrossSigned = kubelets[0]?.keyId === ca.keyId && kubelets[0].issuer !== ca.issuer;
   const crossSigned = authority.crossSigned ?? (isCrossSigned && !node.apiServer ? kubelets : []);
   const materials = allOf(node, "credential").flatMap((credential) => {

@@ -4,7 +4,7 @@ import { InputError } from "../../../core/base/errors.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { holds, type Stage, type Succession } from "../plan/model.ts";
 import { keyChangesOf, keyUse, observe } from "../plan/observation.ts";
 import { decodeRotation } from "./format.ts";

@@ -1,5 +1,6 @@
 // The keys that a rotation was told have leaked. The record outlasts the rotation, because a backup of the node's files
 // brings such a key back, and nothing in those files says that it has leaked. It holds key ids alone.
+
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt } from "../../../core/base/yaml.ts";
 import { shortId } from "../../../core/trust/anchors.ts";
@@ -7,10 +8,11 @@ import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { readState, statePath, writeState } from "../../../system/transaction/state.ts";
 import { keyIdsOf } from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
+import { TOKEN_KEY } from "../plan/targets.ts";
 
 const pathOf = (files: NodeFiles): string => statePath(files, "leaked-keys.json");
 
@@ -48,7 +50,7 @@ export function leakedSigners(node: NodeGraph, stale?: Rotation): LeakedSigner[]
       path,
     })),
     ...allOf(node, "token-keys").flatMap(({ keys, location: { path } }) =>
-      keys.filter(({ type }) => type === "private").map((key) => ({ name: "sa", keyId: keyId(key), path })),
+      keys.filter(({ type }) => type === "private").map((key) => ({ name: TOKEN_KEY, keyId: keyId(key), path })),
     ),
   ];
   const found = signers.filter((each) => leaked.includes(each.keyId));

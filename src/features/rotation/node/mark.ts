@@ -1,7 +1,7 @@
 // A mark beside the CAs that says which rotation they are in. It holds no private key, and no progress.
 // The state folder may be lost, restored or left by an earlier cluster, while this shares the fate of the CA files.
 import { join } from "node:path";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commit } from "../../../system/transaction/commit.ts";
 import { readState } from "../../../system/transaction/state.ts";
 import type { Rotation } from "../plan/model.ts";

@@ -4,7 +4,7 @@ import { type Anchor, describeAnchor, mergeAnchors } from "../../../core/trust/a
 import { withMaterials } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { type AnchorChoices, isNamed, otherAnchors, retiredAnchors, undecided } from "../plan/anchors.ts";

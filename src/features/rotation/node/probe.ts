@@ -1,28 +1,30 @@
 // Asks the running servers whom they accept, with throw-away client certificates that belong to no group.
+
 import { MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issue } from "../../../core/issuance/issuing.ts";
 import { authorityEnd, reloadDelay } from "../../../core/issuance/lifetime.ts";
-import { find } from "../../../core/trust/model.ts";
+import { find, hasMaterial } from "../../../core/trust/model.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { leafIdentity } from "../../../core/x509/identity.ts";
 import { generateKey } from "../../../core/x509/key.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { memberAccepts } from "../../../system/host/etcd-client.ts";
 import { statusOf } from "../../../system/host/handshake.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf } from "../../../system/layouts/servers.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { untilFine } from "../../../system/node/restart/request.ts";
 import { type Generation, type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA } from "../plan/targets.ts";
 
 const API = "kube-apiserver";
 const PROBE_USER = "kubetrust:probe";
 
 /** The server that checks its clients against an authority. Undefined if this node runs none. */
 function verifierOf(node: NodeGraph, authority: string): string | undefined {
-  if (authority === "etcd-ca") return node.materials.has("etcd-server") ? "etcd" : undefined;
-  const isUsed = authority === "ca" || userHeader(node) !== undefined;
+  if (authority === ETCD_CA) return hasMaterial(node, "etcdServer") ? "etcd" : undefined;
+  const isUsed = authority === CLUSTER_CA || userHeader(node) !== undefined;
   return node.apiServer && isUsed ? API : undefined;
 }
 
@@ -33,7 +35,7 @@ function userHeader(node: NodeGraph): string | undefined {
 
 async function accepts(node: NodeGraph, server: string, authority: string, generation: Generation): Promise<boolean> {
   // The API server takes a front proxy's word only under an allowed name.
-  const proxy = authority === "front-proxy-ca" ? find(node, "credential", "front-proxy-client") : undefined;
+  const proxy = authority === FRONT_PROXY_CA ? find(node, "credential", node.roles.frontProxyClient) : undefined;
   const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;
   const key = await generateKey("ECDSA-P256");
   const identity = leafIdentity({ commonName, usages: ["client"] });
@@ -74,7 +76,7 @@ export async function probeStage(
           (await accepts(node, server, succession.name, generation)) === expected
             ? undefined
             : `${server} ${expected ? "refuses" : "still accepts"} clients of ${which}`;
-        const complaint = await untilFine(check, reloadDelay(node, node.apiServer?.clientCa ?? "") + 20 * SECOND);
+        const complaint = await untilFine(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
         if (!complaint) continue;
         throw new KubetrustError(`after ${stage}, ${complaint}`, {
           fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,

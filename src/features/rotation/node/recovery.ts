@@ -1,17 +1,19 @@
 // How a node goes on when its files are in the middle of a rotation and no state fits them. The files say how far it
 // has come. Only the user can say which way it should go, by naming the CA to retire.
+
 import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { type Anchor, anchorsOf, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { backupFolder, backupIds } from "../../../system/transaction/journal.ts";
 import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
 import { isNamed, keyIdsOf } from "../plan/anchors.ts";
 import { costOfAbort, type Generation, holds, type Rotation, type Succession, targetsOf } from "../plan/model.ts";
 import { fitsStage, positionsOf, STAGE_AT } from "../plan/position.ts";
+import { TOKEN_KEY } from "../plan/targets.ts";
 import { markPath } from "./mark.ts";
 import { stateOf, trustedWith } from "./start.ts";
 import { type RotationState, setAsideStates } from "./state.ts";
@@ -59,7 +61,7 @@ function obstacleTo(node: NodeGraph, rotation: Rotation, kept: Side): string | u
     positions.some((each) => each.name === name && ["switched", "after"].includes(each.position) === (kept === "next"));
   const keyless = [
     ...rotation.authorities.filter((each) => !each[kept].key).map(({ name }) => name),
-    ...(rotation.tokens && rotation.tokens[kept].type !== "private" ? ["sa"] : []),
+    ...(rotation.tokens && rotation.tokens[kept].type !== "private" ? [TOKEN_KEY] : []),
   ].find((name) => !signsAlready(name));
   return keyless && `the key of the ${kept === "old" ? "old" : "new"} ${keyless} is not on this node`;
 }

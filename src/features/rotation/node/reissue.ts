@@ -1,6 +1,6 @@
 // A CA that is reissued in the middle of its rotation. The rotation's records must follow, or it would put its own back.
 
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { Generation, Rotation } from "../plan/model.ts";
 import { readMark, saveMark } from "./mark.ts";
 import { readRotation, saveRotation } from "./state.ts";

@@ -13,11 +13,12 @@ import {
   restartsFor,
   type Step,
 } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey } from "../../../core/x509/key.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import type { SigningFlag } from "../../../system/layouts/kubeadm/control-plane.ts";
-import { crossSignedPath } from "../../../system/layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import type { SigningFlag } from "../../../system/layouts/machine.ts";
+import { crossSignedPath } from "../../../system/layouts/reader.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { requireStartable } from "../../../system/node/startup.ts";
@@ -26,6 +27,7 @@ import { isRotated } from "../plan/anchors.ts";
 import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
 import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
+import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
 
@@ -49,11 +51,13 @@ export async function planNodeStage(
     return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
   });
   if (keyless) throw keyIsGone(keyless.name, rotation, stage);
-  if (stage === "switch" && !request.ignore?.includes("kubelet.conf")) requireOwnKubeletFile(node, rotation);
+  if (stage === "switch" && !request.ignore?.some((name) => hasRole(node, name, "kubeletKubeconfig")))
+    requireOwnKubeletFile(node, rotation);
   // etcd rereads its files for each connection, and two renames are not atomic.
-  const keepKey = ({ name }: Credential): boolean => !rotation.compromised && name.includes("etcd");
+  const keepKey = ({ name }: Credential): boolean =>
+    !rotation.compromised && hasRole(node, name, "etcdServer", "etcdPeer", "etcdClient", "etcdProbe");
   const plan = await planStage(node, rotation, stage, { keepKey, ...request });
-  const cluster = rotation.authorities.find(({ name }) => name === "ca");
+  const cluster = ofClusterCa(rotation.authorities);
   const signer = cluster?.[STANCES[stage].signer];
   if (!cluster || !signer?.key) return plan;
 
@@ -92,12 +96,9 @@ export async function planNodeStage(
 
 /** Why the kubelet's own file will not follow the rotation, if so: `kubeadm init` leaves an earlier cluster's in place. */
 export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): Notice | undefined {
-  const [cluster, kubelet] = [
-    authorities.find(({ name }) => name === "ca"),
-    find(node, "credential", "kubelet-client"),
-  ];
+  const [cluster, kubelet] = [ofClusterCa(authorities), find(node, "credential", node.roles.kubeletClient)];
   if (!cluster || !kubelet) return undefined;
-  const cas = [cluster.old.certificate, cluster.next.certificate, ...trustedBy(node, "ca")];
+  const cas = [cluster.old.certificate, cluster.next.certificate, ...trustedBy(node, CLUSTER_CA)];
   if (cas.some((ca) => [kubelet.certificate, ...kubelet.chain].some((each) => each.isSignedBy(ca)))) return undefined;
   return {
     message: `${kubelet.location.path} is not signed by this cluster's CA, and may be left from an earlier cluster`,
@@ -107,7 +108,7 @@ export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): 
 
 /** At `switch`, a kubelet.conf that embeds a certificate is pointed at the kubelet's own file. */
 function requireOwnKubeletFile(node: NodeGraph, rotation: Rotation): void {
-  const isEmbedded = allOf(node, "credential").some(({ copyOf }) => copyOf === "kubelet-client");
+  const isEmbedded = allOf(node, "credential").some(({ copyOf }) => hasRole(node, copyOf, "kubeletClient"));
   const stray = isEmbedded ? strayKubeletNotice(node, rotation) : undefined;
   if (stray) throw new KubetrustError(`cannot switch: ${stray.message}`, stray);
 }
@@ -130,7 +131,7 @@ function changed({ files }: NodeGraph, writes: readonly FileWrite[]): FileWrite[
 }
 
 function signerFiles(node: NodeGraph, flags: readonly SigningFlag[], { certificate, key }: Generation): FileWrite[] {
-  const own = find(node, "authority", "ca");
+  const own = find(node, "authority", CLUSTER_CA);
   const group = own && node.files.realPath(own.location.path);
   return flags.flatMap(({ path, keyPath }) => [
     { path, content: certificate.pem, mode: 0o644, group },
@@ -141,7 +142,7 @@ function signerFiles(node: NodeGraph, flags: readonly SigningFlag[], { certifica
 }
 
 function crossSignedFile(node: NodeGraph, { crossSigned }: Generation): FileWrite {
-  const path = crossSignedPath(find(node, "authority", "ca")?.location.path ?? "");
+  const path = crossSignedPath(find(node, "authority", CLUSTER_CA)?.location.path ?? "");
   return { path, content: crossSigned && formatCertificates(crossSigned), mode: 0o644 };
 }
 
@@ -155,7 +156,7 @@ function flagValues(
 }
 
 function copySigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
-  const content = find(node, "authority", "ca")?.certificate.pem;
+  const content = find(node, "authority", CLUSTER_CA)?.certificate.pem;
   const files = changed(
     node,
     moved.map(({ path }) => ({ path, content, mode: 0o644 })),

@@ -1,29 +1,27 @@
 // How the first node enters a rotation: it makes the new CAs.
+
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { requireSoundClock } from "../../../core/issuance/clock.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
-import { type Authority, allOf, find } from "../../../core/trust/model.ts";
+import { type Authority, allOf, find, hasMaterial } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { generateKey, keyId, successorType } from "../../../core/x509/key.ts";
 import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
-import { AUTHORITY_FILES } from "../../../system/layouts/kubeadm/names.ts";
-import { requireJoinableTokenKey } from "../../../system/layouts/kubeadm/versions.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { Rotation } from "../plan/model.ts";
 import { holds, type Succession } from "../plan/model.ts";
 import { type SuccessionRequest, succeed } from "../plan/succession.ts";
+import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
-
-const TARGETS: readonly string[] = [...Object.keys(AUTHORITY_FILES), "sa"];
 
 /** In a fixed order. None means the cluster CA. */
 export function parseTargets(typed: readonly string[]): string[] {
   const names = typed.flatMap((list) => list.split(","));
   const unknown = names.find((name) => name !== "all" && !TARGETS.includes(name));
   if (unknown !== undefined) throw new InputError(`cannot rotate "${unknown}"`, { fix: suggestion(unknown, TARGETS) });
-  return names.length === 0 ? ["ca"] : TARGETS.filter((name) => names.includes(name) || names.includes("all"));
+  return names.length === 0 ? [CLUSTER_CA] : TARGETS.filter((name) => names.includes(name) || names.includes("all"));
 }
 
 export function authorityOf(node: NodeGraph, name: string): Authority {
@@ -51,16 +49,18 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     });
   }
   requireSoundClock(node, request.now);
-  const olds = targets.filter((name) => name !== "sa").map((name) => replaceable(node, name, brought !== undefined));
+  const olds = targets
+    .filter((name) => name !== TOKEN_KEY)
+    .map((name) => replaceable(node, name, brought !== undefined));
   if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
-  const old = targets.includes("sa") ? tokenKeyOf(node) : undefined;
+  const old = targets.includes(TOKEN_KEY) ? tokenKeyOf(node) : undefined;
   const [authorities, next] = await Promise.all([
-    Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === "ca" && !compromised }))),
+    Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === CLUSTER_CA && !compromised }))),
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
   for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
-  if (next) requireJoinableTokenKey(next, node.pods.get("kube-apiserver")?.version);
+  if (next) node.layout.requireUsableTokenKey?.(next, node.pods.get("kube-apiserver")?.version);
   const tokens = old && next && { old, next };
   return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
 }
@@ -83,7 +83,7 @@ export function replaceable(node: NodeGraph, name: string, isBrought: boolean): 
   );
   if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
   if (authority.key) requireOnePurpose(node, name, authority.key);
-  if (name === "etcd-ca" && !node.materials.has("etcd-server")) {
+  if (name === ETCD_CA && !hasMaterial(node, "etcdServer")) {
     throw new KubetrustError("etcd is external, so the trust of its members is out of reach", {
       fix: "name the others: kubetrust rotate-ca ca front-proxy-ca sa",
     });
@@ -110,7 +110,7 @@ export function tokenKeyOf(node: NodeGraph): KeyObject {
       },
     );
   }
-  requireOnePurpose(node, "sa", key);
+  requireOnePurpose(node, TOKEN_KEY, key);
   return key;
 }
 
@@ -119,7 +119,7 @@ function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void 
   const id = keyId(key);
   const other = [...node.materials.values()].find((each) =>
     each.kind === "token-keys"
-      ? name !== "sa" && each.keys.some((token) => keyId(token) === id)
+      ? name !== TOKEN_KEY && each.keys.some((token) => keyId(token) === id)
       : each.kind !== "bundle" && each.name !== name && each.certificate.keyId === id,
   );
   if (!other) return;

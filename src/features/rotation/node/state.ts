@@ -6,7 +6,8 @@ import { shellQuote } from "../../../core/base/text.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
-import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { hashOf } from "../../../system/transaction/journal.ts";
 import { keysLostBy, requireKeysKept } from "../../../system/transaction/key-guard.ts";
 import {

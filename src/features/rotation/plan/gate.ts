@@ -3,8 +3,10 @@
 // A node may sign with a key only once all trust it, and stop trusting a key only once none presents it. Both follow
 // from what each node's files show. A node's own word adds only what files can't show: its direction, and whether its
 // processes have loaded the files.
+
 import { PHASES, STANCES, type Stage } from "./model.ts";
 import { type KeyChange, type KeyUse, keyUse, type Observation } from "./observation.ts";
+import { CLUSTER_CA } from "./targets.ts";
 
 /** What one node says of itself. */
 export interface NodeStatus {
@@ -54,7 +56,7 @@ export function isWithin(stage: Stage, goal: Stage | undefined): boolean {
 
 /** A worker has a part only in the cluster CA. */
 function changesOn({ controlPlane }: Member, changes: readonly KeyChange[]): readonly KeyChange[] {
-  return controlPlane ? changes : changes.filter(({ name }) => name === "ca");
+  return controlPlane ? changes : changes.filter(({ name }) => name === CLUSTER_CA);
 }
 
 type Uses = readonly [old: KeyUse, next: KeyUse];
@@ -106,7 +108,7 @@ export function hasRetired(member: Member, changes: readonly KeyChange[]): boole
 /** The other nodes for whose sake a control-plane node must not enter `stage` yet. */
 export function blockers<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
   const { changes, own, allReport = false } = context;
-  const involvesWorkers = changes.length === 0 || changes.some(({ name }) => name === "ca");
+  const involvesWorkers = changes.length === 0 || changes.some(({ name }) => name === CLUSTER_CA);
   const members = others.filter(({ controlPlane }) => controlPlane || involvesWorkers);
   if (stage === "switch" || stage === "retire") {
     const needed = stage === "switch" ? "trust" : "switch";

@@ -1,6 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import type { Authority } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
+import { TOKEN_KEY } from "./targets.ts";
 
 export const PHASES = ["prepare", "trust", "switch", "retire"] as const;
 export type Phase = (typeof PHASES)[number];
@@ -62,7 +63,7 @@ export function mayFollow(from: Stage, isComplete: boolean, to: Stage): boolean 
 
 /** The names of what is rotated, as the command line has them. */
 export function targetsOf({ authorities, tokens }: Rotation): string[] {
-  return [...authorities.map(({ name }) => name), ...(tokens ? ["sa"] : [])];
+  return [...authorities.map(({ name }) => name), ...(tokens ? [TOKEN_KEY] : [])];
 }
 
 export function holds(certificates: readonly Certificate[], { certificate }: Pick<Generation, "certificate">): boolean {

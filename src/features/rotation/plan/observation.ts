@@ -3,6 +3,7 @@
 import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { Rotation } from "./model.ts";
+import { TOKEN_KEY } from "./targets.ts";
 
 /** One target of a rotation, by key ids. */
 export interface KeyChange {
@@ -33,7 +34,7 @@ export interface KeyUse {
 export function keyChangesOf({ authorities, tokens }: Rotation): KeyChange[] {
   return [
     ...authorities.map(({ name, old, next }) => ({ name, old: old.certificate.keyId, next: next.certificate.keyId })),
-    ...(tokens ? [{ name: "sa", old: keyId(tokens.old), next: keyId(tokens.next) }] : []),
+    ...(tokens ? [{ name: TOKEN_KEY, old: keyId(tokens.old), next: keyId(tokens.next) }] : []),
   ];
 }
 

@@ -4,6 +4,7 @@ import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { holds, type Rotation, type Stage, type Succession } from "./model.ts";
+import { TOKEN_KEY } from "./targets.ts";
 
 /**
  * `before` and `after`: only the old or only the new CA is trusted. `trusting` and `switched`: both are, and the old or
@@ -49,7 +50,11 @@ function tokenPosition(graph: TrustGraph, tokens: NonNullable<Rotation["tokens"]
   const has = (type: string, side: "old" | "next"): boolean =>
     keys.some((key) => key.type === type && keyId(key) === keyId(tokens[side]));
   const signer = has("private", "next") ? "next" : has("private", "old") ? "old" : undefined;
-  return { name: "sa", isInferred: false, position: positionOf(signer, has("public", "old") && has("public", "next")) };
+  return {
+    name: TOKEN_KEY,
+    isInferred: false,
+    position: positionOf(signer, has("public", "old") && has("public", "next")),
+  };
 }
 
 export function positionsOf(graph: TrustGraph, { authorities, tokens }: Rotation): TargetPosition[] {

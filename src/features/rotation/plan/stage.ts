@@ -1,5 +1,6 @@
 // The rotation planner. It plans the way from whatever the graph holds to what a stage should hold, so the same call
 // starts a stage, resumes it after a crash, and repairs what kubeadm undid.
+
 import type { KeyObject } from "node:crypto";
 import { MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -33,6 +34,7 @@ import {
   type Stage,
   type Succession,
 } from "./model.ts";
+import { TOKEN_KEY } from "./targets.ts";
 
 export interface StageRequest {
   readonly now: Date;
@@ -252,7 +254,7 @@ function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?
     const signs = stored.keys[0]?.type === "private";
     const material = { ...stored, keys: signs ? [signer] : accepted };
     if (sameContent(material, stored)) return [];
-    if (signs && signer.type !== "private") throw keyIsGone("sa", rotation, stage);
+    if (signs && signer.type !== "private") throw keyIsGone(TOKEN_KEY, rotation, stage);
     return [material];
   });
 }

@@ -7,7 +7,7 @@ import type { Objects } from "../../../system/runtime/controller/dependencies.ts
 import type { Context } from "../../../system/runtime/controller/reconciler.ts";
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
 import { Rivalry } from "../keeper.ts";
-import type { Refusal as Objection } from "../plan/owners.ts";
+import type { Refusal as Objection } from "../plan/model.ts";
 import { caBundleOf, readCaSecret, type WebhookCa } from "../plan/secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../plan/settings.ts";
 import { type Target, targetsOf, trimToTargets } from "../plan/targets.ts";

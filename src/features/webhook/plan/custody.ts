@@ -9,7 +9,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { coversHost } from "../../../core/x509/names.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import { hasOwnIssuer, isOwnCa } from "./authority.ts";
-import type { Refusal, WebhookObjects } from "./owners.ts";
+import type { Refusal, WebhookObjects } from "./model.ts";
 import {
   authoritiesIn,
   certificatesIn,

@@ -1,7 +1,7 @@
 import { type Bundle, type Credential, graphOf, type Link, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Plan, Step } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import type { Move } from "./moves.ts";
+import type { Move } from "./model.ts";
 import type { KeyPair } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
 import { describeTarget, type Target } from "./targets.ts";

@@ -11,7 +11,7 @@ import { describeKey } from "../../../core/x509/key.ts";
 import { coversHost, type San, sameSan } from "../../../core/x509/names.ts";
 import { type Fault, timeFault, verifyChain } from "../../../core/x509/verify.ts";
 import { ownCaName } from "./authority.ts";
-import type { Context, Move, WebhookState } from "./moves.ts";
+import type { Context, Move, WebhookState } from "./model.ts";
 import { caBundleOf, intermediatesOf, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
 import { DEFAULT_CA_VALIDITY, DEFAULT_VALIDITY, type WebhookSettings } from "./settings.ts";
 

@@ -1,69 +1,15 @@
-import type { KeyObject } from "node:crypto";
 import { later } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { authorityEnd, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
 import { missingFrom } from "../../../core/trust/bundle.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import type { San } from "../../../core/x509/names.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { isOwnCa } from "./authority.ts";
 import { isIssuedBy, newCa, newLeaf, outlasts, renewLeaf } from "./issuing.ts";
-import { anchorOf, isSuperseded, type Presented, relianceOf, stillNeeded, unreplacedCa } from "./retiring.ts";
-import { caBundleOf, type KeyPair, type Reading, trustAnchor, type WebhookCa } from "./secrets.ts";
-import type { WebhookSettings } from "./settings.ts";
+import type { Context, Move, WebhookState } from "./model.ts";
+import { anchorOf, isSuperseded, relianceOf, stillNeeded, unreplacedCa } from "./retiring.ts";
+import { caBundleOf, trustAnchor, type WebhookCa } from "./secrets.ts";
 import type { Target } from "./targets.ts";
-
-/** One write, or a pause. */
-export type Move = {
-  readonly reason: string;
-  /** It records the time by which the moves before it were done. Whoever was slow with those plans again first. */
-  readonly stamps?: boolean;
-} & (
-  | { readonly action: "store-ca"; readonly ca: WebhookCa }
-  | {
-      readonly action: "store-leaf";
-      readonly leaf: KeyPair;
-      readonly ca: WebhookCa;
-      readonly caBundle: string;
-      readonly issued: boolean;
-    }
-  | { readonly action: "inject"; readonly targets: readonly Target[]; readonly caBundle: string }
-  | { readonly action: "wait"; readonly duration: number }
-);
-
-/** One webhook certificate, as it is stored or as a plan would leave it. */
-export interface WebhookState {
-  readonly ca: Reading<WebhookCa>;
-  readonly leaf: Reading<KeyPair>;
-  /** The serving Secret's `ca.crt`, if nothing else in that Secret needs a write. */
-  readonly leafBundle: string | undefined;
-  /** The targets that may be written. */
-  readonly targets: readonly Target[];
-  /** The caBundle that this plan has given them all. */
-  readonly injected?: string;
-}
-
-export interface Context {
-  readonly settings: WebhookSettings;
-  /** Those of the settings, and the hosts of the targets. */
-  readonly names: readonly San[];
-  /** The CAs that the targets and Secrets held at the start, among which is the issuer of whatever is being served. */
-  readonly knownAuthorities: () => readonly Certificate[];
-  /** What the server is known to present at that time, which may be nothing. */
-  readonly presented: (now: Date) => readonly Presented[];
-  /** What the API server's clock said at the start, if one was asked. */
-  readonly serverTime: Date | undefined;
-  readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
-  /** Neither start a CA rotation nor move one on. */
-  readonly hold: boolean;
-}
-
-export function afterMove(state: WebhookState, move: Move): WebhookState {
-  if (move.action === "store-ca") return { ...state, ca: { value: move.ca } };
-  if (move.action === "store-leaf")
-    return { ...state, ca: { value: move.ca }, leaf: { value: move.leaf }, leafBundle: move.caBundle };
-  return move.action === "inject" ? { ...state, injected: move.caBundle } : state;
-}
 
 /**
  * The next thing to do, from what is stored and nothing else, so that any replica can resume any other's work.

@@ -8,7 +8,7 @@ import {
   releaseCommand,
   servingSecretRefusal,
 } from "./custody.ts";
-import type { Presented } from "./retiring.ts";
+import type { Refusal, WebhookObjects } from "./model.ts";
 import {
   certificatesIn,
   foreignCaSecretOf,
@@ -20,23 +20,6 @@ import {
 } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
 import { describeTarget, type Injector, type Target } from "./targets.ts";
-
-/** What was read, from a cluster or from manifests. A Secret is undefined only when it is known not to exist. */
-export interface WebhookObjects {
-  readonly caSecret: unknown;
-  readonly secret: unknown;
-  /** Those that point at the Service. */
-  readonly targets: readonly Target[];
-  /** The targets of other Services, where they were looked for. */
-  readonly otherTargets?: readonly Target[] | undefined;
-  /** What the server was seen to present, where it was dialled. */
-  readonly presented?: readonly Presented[] | undefined;
-  /** What the API server's clock says, where one was asked. */
-  readonly serverTime?: Date | undefined;
-}
-
-/** Why a caller will not have an object written. */
-export type Refusal = Pick<Finding, "code" | "message" | "fix">;
 
 export interface Restrictions {
   /** Asked about each Secret that exists. A refusal stops everything: that Secret's content is not even used. */

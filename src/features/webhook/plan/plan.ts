@@ -15,8 +15,9 @@ import { timeFault } from "../../../core/x509/verify.ts";
 import { replaceableKeys, warnFrom } from "./custody.ts";
 import { asPlan, graphFor } from "./graph.ts";
 import { nextDue } from "./issuing.ts";
-import { afterMove, type Context, type Move, nextMove, type WebhookState } from "./moves.ts";
-import { claims, type Restrictions, type WebhookObjects } from "./owners.ts";
+import { afterMove, type Context, type Move, type WebhookObjects, type WebhookState } from "./model.ts";
+import { nextMove } from "./moves.ts";
+import { claims, type Restrictions } from "./owners.ts";
 import { keptCaWarning, type Presented } from "./retiring.ts";
 import {
   authoritiesIn,

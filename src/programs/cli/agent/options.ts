@@ -1,4 +1,5 @@
 // The agent's settings, which `agent` and `schedule` both take as flags or from one file.
+
 import { isAbsolute } from "node:path";
 import { type Command, Option } from "commander";
 import { parseValidity } from "../../../core/base/duration.ts";
@@ -8,7 +9,7 @@ import { decodeText } from "../../../core/base/text.ts";
 import { isMapping, parseYaml } from "../../../core/base/yaml.ts";
 import { requireWorkable } from "../../../core/issuance/policy.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
-import { KUBECONFIGS, LEAVES } from "../../../system/layouts/kubeadm/names.ts";
+import { LAYOUTS } from "../../../system/layouts/discover.ts";
 import { LOG_LEVELS, type LogLevel } from "../../../system/runtime/log.ts";
 import { parseListenAddress } from "../../../system/runtime/server.ts";
 import type { AgentOptions } from "../../agent/agent.ts";
@@ -29,11 +30,7 @@ export interface AgentFlags extends Omit<AgentOptions, "certDir">, NodeOptions {
 }
 
 const CERTIFICATES = [
-  ...Object.keys(LEAVES),
-  ...Object.keys(KUBECONFIGS),
-  "kubelet.conf",
-  "kubelet-client",
-  "kubelet-serving",
+  ...LAYOUTS.flatMap(({ names }) => [...names.certificates, ...names.kubeconfigs, ...names.kubelet]),
 ];
 
 /** The settings whose values are paths. */

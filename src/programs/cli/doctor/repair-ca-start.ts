@@ -10,9 +10,11 @@ import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts"
 import { editClusterInfo } from "../../../features/rotation/cluster/copies.ts";
 import { followReissue } from "../../../features/rotation/node/reissue.ts";
 import { authorityOf } from "../../../features/rotation/node/start.ts";
+import { ofClusterCa } from "../../../features/rotation/plan/targets.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
-import { type NodeGraph, rediscover } from "../../../system/layouts/discover.ts";
+import { rediscover } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
@@ -54,7 +56,7 @@ const OTHER_COPIES = {
 
 /** Joining nodes take the cluster CA from there. */
 async function updateClusterInfo(node: NodeGraph, { authorities }: CaStartPlan): Promise<void> {
-  const ca = authorities.find(({ name }) => name === "ca");
+  const ca = ofClusterCa(authorities);
   if (!ca || (await hasNeverRun(node))) return;
   await withApi(node, (client) =>
     editClusterInfo(client, (held) => withEarlierStarts(held, [ca.certificate, ...ca.chain], new Date())),

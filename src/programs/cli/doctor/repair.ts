@@ -3,7 +3,7 @@ import { describeStep, type Plan } from "../../../core/trust/plan.ts";
 import { planCertificate, planCleanPem, planClientTrust, planSigner } from "../../../features/doctor/repair/repairs.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, type Outcome } from "../../../system/node/apply.ts";
 import { changeFiles } from "../bundles/change-files.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";

@@ -6,11 +6,11 @@ import { InputError } from "../../../core/base/errors.ts";
 import { installedBetween } from "../../../core/issuance/installed.ts";
 import { parseServer } from "../../../core/kubeconfig/read.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import { canonicalIp, parseSan, type San } from "../../../core/x509/names.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readNode } from "../../../system/layouts/discover.ts";
-import { planInit } from "../../../system/layouts/kubeadm/init.ts";
 import { type Version, versionOf } from "../../../system/layouts/static-pod.ts";
 import { applyPlan, withNode } from "../../../system/node/apply.ts";
 import { afterStep } from "../../../system/transaction/preview.ts";
@@ -108,11 +108,14 @@ async function run(options: Options): Promise<void> {
     const version = options.kubernetesVersion ?? node.pods.get("kube-apiserver")?.version;
     const identity = { nodeName, local: { host, port }, shared, sans: options.san ?? [], version };
     const now = new Date();
-    const plan = await planInit(node, { ...options, ...identity, keyType, externalEtcd, now });
+    if (!node.layout.planInit) throw new InputError(`init can't write the files of ${node.layout.name}`);
+    const plan = await node.layout.planInit(node, { ...options, ...identity, keyType, externalEtcd, now });
     const installed = installedBetween(node, plan.steps.reduce(afterStep, node));
     const outcome = await applyPlan(node, plan, changeOptions);
     const rows = plan.items.map(({ name, action, reason }) => [name, reason ? `${action}: ${reason}` : action]);
-    const remarks = { warnings: installed.some(({ name }) => name === "apiserver") ? sanWarnings(options.san) : [] };
+    const remarks = {
+      warnings: installed.some(({ name }) => hasRole(node, name, "apiServer")) ? sanWarnings(options.san) : [],
+    };
     const result = { items: plan.items, ...endFields(installed, now, remarks) };
     printChange(options, plan, outcome, result, formatTable(["NAME", "RESULT"], rows));
     reportEnds(installed, now, remarks);

@@ -1,15 +1,12 @@
 // Keeps a change of SANs from being undone when kubeadm next makes that certificate.
 
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { shellQuote } from "../../../core/base/text.ts";
 import { hasSan, type SanChanges } from "../../../core/issuance/selection.ts";
 import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
-import { type San, sameSan } from "../../../core/x509/names.ts";
-import { type NodeGraph, rediscover } from "../../../system/layouts/discover.ts";
-import { type ConfigResult, updateConfiguration } from "../../../system/layouts/kubeadm/config-map.ts";
-import { builtInSans } from "../../../system/layouts/kubeadm/profiles.ts";
-import { kubeadmAccepts, type SanChange, sansField, withSanChanges } from "../../../system/layouts/kubeadm/sans.ts";
+import { rediscover } from "../../../system/layouts/discover.ts";
+import type { ConfigResult, SanChange } from "../../../system/layouts/installer.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import { note } from "../output/terminal.ts";
@@ -45,59 +42,24 @@ export function sansBetween(before: TrustGraph, after: TrustGraph): SanChange[] 
 
 /** Call this after the change, which may be what lets the API server answer. What can't be recorded is a warning. */
 export async function recordSans(node: NodeGraph, all: readonly SanChange[], dryRun = false): Promise<SanRecord> {
-  const changes = all.filter(({ name, added, removed }) => sansField(name) && added.length + removed.length > 0);
-  if (changes.length === 0 || node.isDetached) return { warnings: [] };
-  const warnings = changes.flatMap((change) => beyondConfiguration(node, change));
+  const changed = all.filter(({ added, removed }) => added.length + removed.length > 0);
+  const config = changed.length > 0 && !node.isDetached ? await node.layout.storedConfig?.() : undefined;
+  const changes = changed.filter(({ name }) => config?.holdsSans(name));
+  if (!config || changes.length === 0) return { warnings: [] };
+  const warnings = changes.flatMap((change) => config.sanLimits(node, change));
   if (dryRun) {
-    note("would record the names in kubeadm-config");
+    note(`would record the names in ${config.name}`);
     return { warnings };
   }
   try {
     // A tree that is not running may be a copy, and the cluster that its admin.conf names is not to be changed for it.
     if (!processOf(node, "kube-apiserver")) throw new KubetrustError("the API server is not running here");
     const client = nodeClient(rediscover(node), "administrator");
-    const edit = (text: string): string => withSanChanges(text, changes);
-    const kubeadmSans = await updateConfiguration(client, edit).finally(() => client.close());
-    if (kubeadmSans === "changed") note("recorded the names in kubeadm-config");
+    const kubeadmSans = await config.setSans(client, changes).finally(() => client.close());
+    if (kubeadmSans === "changed") note(`recorded the names in ${config.name}`);
     return { kubeadmSans, warnings };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    return { kubeadmSans: "failed", warnings: [...warnings, ...notRecorded(changes, error.message)] };
+    return { kubeadmSans: "failed", warnings: [...warnings, ...config.sansNotRecorded(changes, error.message)] };
   }
-}
-
-const listed = (sans: readonly San[]): string => sans.map(({ value }) => value).join(", ");
-
-function notRecorded(changes: readonly SanChange[], cause: string): Notice[] {
-  const edits = changes.flatMap(({ name, added, removed }) => [
-    ...(added.some(kubeadmAccepts) ? [`add ${listed(added.filter(kubeadmAccepts))} to ${sansField(name)}`] : []),
-    ...(removed.length > 0 ? [`remove ${listed(removed)} from ${sansField(name)}`] : []),
-  ]);
-  const names = changes.map(({ name }) => name).join(" or ");
-  const notice = {
-    message: `kubeadm-config was not updated, so kubeadm undoes the change of names when it makes ${names} anew: ${cause}`,
-    fix: `${edits.join(", and ")}, with: kubectl -n kube-system edit configmap kubeadm-config`,
-  };
-  return edits.length > 0 ? [notice] : [];
-}
-
-/** What no ClusterConfiguration can say. */
-function beyondConfiguration(node: NodeGraph, { name, added, removed }: SanChange): Notice[] {
-  const refused = added.filter((san) => !kubeadmAccepts(san));
-  const builtIn = builtInSans(node, name);
-  const returning = removed.filter((san) => builtIn.some((each) => sameSan(each, san)));
-  const about = (sans: readonly San[], message: string, flag: string): Notice[] => {
-    const flags = sans.map(({ value }) => `${flag} ${shellQuote(value)}`).join(" ");
-    return sans.length > 0
-      ? [{ message, fix: `after kubeadm has done so, run: kubetrust renew ${name} ${flags}` }]
-      : [];
-  };
-  return [
-    ...about(
-      refused,
-      `kubeadm accepts no name like ${listed(refused)}, so it leaves that out when it makes ${name} anew`,
-      "--add-san",
-    ),
-    ...about(returning, `kubeadm puts ${listed(returning)} back by itself when it makes ${name} anew`, "--remove-san"),
-  ];
 }

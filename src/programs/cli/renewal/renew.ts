@@ -2,11 +2,12 @@ import { type Command, Option } from "commander";
 import { sanTargets, selectNames } from "../../../core/issuance/selection.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { afterSteps, type Notice } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
 import type { RenewalPlan } from "../../../features/renewal/plan/renewal.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode } from "../../../system/node/apply.ts";
 import { staleCopies } from "../../../system/node/user-copies.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
@@ -112,13 +113,15 @@ async function run(names: readonly string[], options: Options, command: Command)
 /** Flags that concern only certificates which the named ones leave out. */
 function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined, options: Options): Notice[] {
   if (!selected) return [];
-  const copies = allOf(node, "credential").filter(({ copyOf }) => copyOf === "admin.conf");
-  const isLeftOut = (...names: readonly string[]): boolean => !names.some((name) => selected.has(name));
+  const copies = allOf(node, "credential").filter(({ copyOf }) => hasRole(node, copyOf, "admin"));
+  const { admin, kubeletClient, kubeletKubeconfig } = node.roles;
+  const isLeftOut = (...names: readonly (string | undefined)[]): boolean =>
+    !names.some((name) => name && selected.has(name));
   return [
-    ...(options.alsoUpdate && isLeftOut("admin.conf", ...copies.map(({ name }) => name))
-      ? [{ message: "--also-update did nothing, as admin.conf is not among the names", fix: "name admin.conf too" }]
+    ...(options.alsoUpdate && isLeftOut(admin, ...copies.map(({ name }) => name))
+      ? [{ message: `--also-update did nothing, as ${admin} is not among the names`, fix: `name ${admin} too` }]
       : []),
-    ...(options.token !== undefined && isLeftOut("kubelet-client", "kubelet.conf")
+    ...(options.token !== undefined && isLeftOut(kubeletClient, kubeletKubeconfig)
       ? [{ message: "--token did nothing, as kubelet is not among the names", fix: "name kubelet too" }]
       : []),
   ];

@@ -5,7 +5,7 @@ import { hasSan } from "../../../core/issuance/selection.ts";
 import type { Credential } from "../../../core/trust/model.ts";
 import { describeKey } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import type { Renewal } from "../../../features/renewal/plan/renewal.ts";
+import type { Renewal } from "../../../features/renewal/plan/model.ts";
 import { formatTable } from "../output/terminal.ts";
 import { formatDate } from "../output/times.ts";
 

@@ -3,7 +3,7 @@ import { InputError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import type { Plan } from "../../../core/trust/plan.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode } from "../../../system/node/apply.ts";
 import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { addRestartOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";

@@ -12,15 +12,16 @@ import {
   publishedCrossSigned,
   unpublishCrossSigned,
 } from "../../../features/rotation/cluster/cross-signed.ts";
-import type { HoldOptions } from "../../../features/rotation/holds.ts";
+import type { HoldOptions } from "../../../features/rotation/cluster/hold.ts";
 import { planChainRepair } from "../../../features/rotation/node/cross-signed.ts";
 import { authorityOf } from "../../../features/rotation/node/start.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import { CLUSTER_CA } from "../../../features/rotation/plan/targets.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 
 /** `repair cross-signed`. The API is asked only if the node lacks the file. */
 export async function planCrossSigned(node: NodeGraph): Promise<Plan> {
-  const authority = authorityOf(node, "ca");
+  const authority = authorityOf(node, CLUSTER_CA);
   const asks = node.apiServer && !authority.crossSigned;
   const published = asks ? await withApi(node, (client) => publishedCrossSigned(client, authority)) : [];
   return planChainRepair(node, published, new Date());
@@ -28,7 +29,7 @@ export async function planCrossSigned(node: NodeGraph): Promise<Plan> {
 
 /** For `doctor --live`, which has other findings for an API server that can't be asked. */
 export async function checkPublishedCrossSigned(node: NodeGraph, timeout: number): Promise<Diagnosis[]> {
-  const [authority, serving] = [find(node, "authority", "ca"), find(node, "credential", node.apiServer?.serving)];
+  const [authority, serving] = [find(node, "authority", CLUSTER_CA), find(node, "credential", node.apiServer?.serving)];
   if (!authority || !serving || authority.crossSigned) return [];
   try {
     const client = nodeClient(node, "administrator", { timeout });

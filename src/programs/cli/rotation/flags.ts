@@ -1,11 +1,12 @@
 import { homedir } from "node:os";
 import { join } from "node:path";
 import type { KeyType } from "../../../core/x509/key.ts";
-import type { HoldOptions } from "../../../features/rotation/holds.ts";
+import type { HoldOptions } from "../../../features/rotation/cluster/hold.ts";
 import { adminCopies } from "../../../features/rotation/node/state.ts";
 import type { Phase } from "../../../features/rotation/plan/model.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { type DiscoveryOptions, discoverNode } from "../../../system/layouts/discover.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import type { DiscoveryOptions } from "../../../system/layouts/machine.ts";
 import type { ChangeFlags } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
 import type { OutputFormat } from "../output/terminal.ts";

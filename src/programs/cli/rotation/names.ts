@@ -11,7 +11,7 @@ import { STALE_TOKENS } from "../../../features/rotation/cluster/stale-tokens.ts
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import { isNamed, keyIdsOf, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
 import { QUORUM } from "../../../features/rotation/restarts.ts";
-import type { NodeGraph } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 

@@ -8,7 +8,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { listed } from "../../../features/rotation/holds.ts";
+import { listed } from "../../../features/rotation/cluster/hold.ts";
 import { settleSituation } from "../../../features/rotation/node/current.ts";
 import { leakInUse } from "../../../features/rotation/node/leaked.ts";
 import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
@@ -23,9 +23,11 @@ import {
   otherAnchors,
 } from "../../../features/rotation/plan/anchors.ts";
 import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { RunResult } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
 import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
@@ -97,11 +99,11 @@ export function consequencesOf(
   const messages = [
     notCrossSigned &&
       `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
-    has("ca") &&
+    has(CLUSTER_CA) &&
       "from retire on, client certificates that were handed out earlier will stop working, in every copy of admin.conf too",
-    has("sa") && "from retire on, service-account tokens that were issued earlier will stop working",
+    has(TOKEN_KEY) && "from retire on, service-account tokens that were issued earlier will stop working",
     rotation.compromised &&
-      has("ca") &&
+      has(CLUSTER_CA) &&
       "nothing is cross-signed: from switch on, running pods and kubeconfigs elsewhere fail until they get the new CA",
     rotation.compromised &&
       "the leaked key is accepted until retire, and a rotation can't undo what was done with it: Secrets that were read, accounts, bindings and workloads that were made, or copies of the key in your own backups",
@@ -141,7 +143,7 @@ function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
 
 /** What `kubeadm join --discovery-token-ca-cert-hash` takes: that of the CA which signs now. */
 function joinPin({ authorities }: Rotation, stage: Stage): string | undefined {
-  const cluster = authorities.find(({ name }) => name === "ca");
+  const cluster = ofClusterCa(authorities);
   return cluster && `sha256:${cluster[STANCES[stage].signer].certificate.keyId}`;
 }
 

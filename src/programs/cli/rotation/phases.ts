@@ -20,7 +20,8 @@ import { requireUsableDates } from "../../../features/rotation/plan/succession.t
 import { runRotation, type Shown, stagesAhead } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
-import { discoverNode, type NodeGraph } from "../../../system/layouts/discover.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { withNode } from "../../../system/node/apply.ts";
 import { statePath } from "../../../system/transaction/state.ts";
 import { changeOptionsOf } from "../options/change.ts";

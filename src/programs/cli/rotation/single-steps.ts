@@ -6,6 +6,7 @@ import { shellQuote } from "../../../core/base/text.ts";
 import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
 import { authorityEnd } from "../../../core/issuance/lifetime.ts";
 import type { Authority } from "../../../core/trust/model.ts";
+import { hasMaterial } from "../../../core/trust/model.ts";
 import { describeStep, type Plan } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
@@ -20,10 +21,12 @@ import type { RotationState } from "../../../features/rotation/node/state.ts";
 import { type ExtensionPlan, planExtension, withLaterEnds } from "../../../features/rotation/plan/extension.ts";
 import { isWayBack } from "../../../features/rotation/plan/gate.ts";
 import { costOfAbort } from "../../../features/rotation/plan/model.ts";
+import { CLUSTER_CA, ETCD_CA, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import { outwait } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf, readBytes } from "../../../system/host/read-file.ts";
-import { discoverNode, type NodeGraph, rediscover } from "../../../system/layouts/discover.ts";
+import { discoverNode, rediscover } from "../../../system/layouts/discover.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf, printChange } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
@@ -79,13 +82,14 @@ function warnOfNearEnds({ extended }: ExtensionPlan): void {
 }
 
 export async function extend(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
-  if (typed.includes("sa")) throw new InputError("the service-account key has no end to extend");
+  if (typed.includes(TOKEN_KEY)) throw new InputError("the service-account key has no end to extend");
   const source = flags.newCert;
   const brought =
     source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
     const state = rotationOf(files, flags);
-    const isHere = (name: string): boolean => node.materials.has(name === "etcd-ca" ? "etcd-server" : name);
+    const isHere = (name: string): boolean =>
+      name === ETCD_CA ? hasMaterial(node, "etcdServer") : node.materials.has(name);
     const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
     const named = names.map((name) => authorityOf(node, name));
     if (!named.some((each) => hasEnded(each, state))) requireNoRotation(state);
@@ -112,7 +116,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
   printChange(flags, plan, outcome, { extended }, formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows));
   if (flags.yes || flags.dryRun) warnOfNearEnds(plan);
-  if (typed.includes("all") && node.materials.has("etcd-ca") && !node.materials.has("etcd-server"))
+  if (typed.includes("all") && node.materials.has(ETCD_CA) && !hasMaterial(node, "etcdServer"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
   if (flags.dryRun || !node.apiServer) return;
   warn(
@@ -125,7 +129,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   ).catch((error: unknown) =>
     warn(
       `cluster-info was not updated: ${messageOf(error)}`,
-      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(`${node.certDir}/ca.crt`)}`,
+      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(authorityOf(node, CLUSTER_CA).location.path)}`,
     ),
   );
 }

@@ -7,7 +7,7 @@ import { MAX_MANIFEST_BYTES, type ManifestFile, parseManifests } from "../../../
 import { decodeText } from "../../../core/base/text.ts";
 import { listTargets, readWebhookSecrets } from "../../../features/webhook/ensure.ts";
 import { concernsWebhook, installWebhook, webhookObjectsIn } from "../../../features/webhook/plan/install/manifests.ts";
-import type { WebhookObjects } from "../../../features/webhook/plan/owners.ts";
+import type { WebhookObjects } from "../../../features/webhook/plan/model.ts";
 import { describeMove, immediate, type WebhookPlan } from "../../../features/webhook/plan/plan.ts";
 import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan/settings.ts";
 import type { Target } from "../../../features/webhook/plan/targets.ts";

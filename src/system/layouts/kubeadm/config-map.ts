@@ -1,16 +1,12 @@
 // kubeadm writes each manifest afresh from this ConfigMap at an upgrade or a join, and drops any flag that it lacks.
+
 import { InputError } from "../../../core/base/errors.ts";
 import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { editYaml } from "../../../core/base/yaml-edit.ts";
 import { type ApiClient, isConflict } from "../../kube/client.ts";
 import { CONFIG_MAPS, type ConfigMap, describeObject } from "../../kube/resources.ts";
-import type { Component } from "./names.ts";
-
-/** By flag name, without the dashes. Undefined or null removes the flag. */
-export type ArgChanges = Readonly<Record<string, string | null | undefined>>;
-
-/** `absent`: the cluster has no kubeadm-config, so kubeadm does not manage it. */
-export type ConfigResult = "changed" | "unchanged" | "absent";
+import type { ArgChanges, ConfigResult } from "../installer.ts";
+import type { Component } from "../static-pod.ts";
 
 interface WriteOptions {
   readonly dryRun?: boolean | undefined;

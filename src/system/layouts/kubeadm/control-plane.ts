@@ -1,37 +1,11 @@
 import { join } from "node:path";
 import type { Link } from "../../../core/trust/model.ts";
-import { type NamedCertificate, selectNamed } from "../../../core/trust/sni.ts";
+import type { ApiServer, NamedCredential } from "../api-server.ts";
+import type { SigningFlag } from "../machine.ts";
 import type { Use } from "../reload.ts";
-import { flagOf } from "../static-pod.ts";
-import {
-  AUTHORITY_FILES,
-  type AuthorityName,
-  type Component,
-  LEAVES,
-  type LeafLayout,
-  type LeafName,
-} from "./names.ts";
+import { type Component, flagOf, httpsUrls } from "../static-pod.ts";
+import { AUTHORITY_FILES, type AuthorityName, LEAVES, type LeafLayout, type LeafName } from "./names.ts";
 import type { Site } from "./site.ts";
-
-export interface NamedCredential extends NamedCertificate {
-  /** The credential's name in the graph. */
-  readonly credential: string;
-}
-
-/** A controller-manager flag that names a signing certificate. It dies if that file holds more than one. */
-export interface SigningFlag {
-  readonly flag: string;
-  readonly path: string;
-  readonly keyPath: string | undefined;
-}
-
-/** What clients on the node need to know of its API server. Names are those of materials. */
-export interface ApiServer {
-  readonly serving: string;
-  readonly named: readonly NamedCredential[];
-  readonly clientCa: string | undefined;
-  readonly kubeletClient: string | undefined;
-}
 
 const API = "kube-apiserver";
 const USES: Readonly<Record<LeafName, Use>> = {
@@ -106,19 +80,6 @@ function readNamed(site: Site): NamedCredential[] {
       },
     ];
   });
-}
-
-/** The credential that the API server presents to a client that dials `host`. */
-export function servingCredential(apiServer: ApiServer, host: string): string {
-  return selectNamed(apiServer.named, host)?.credential ?? apiServer.serving;
-}
-
-/** The hosts of a flag's comma-separated https URLs. */
-export function httpsUrls(value: string | undefined): URL[] {
-  return (value ?? "")
-    .split(",")
-    .flatMap((url) => URL.parse(url.trim()) ?? [])
-    .filter((url) => url.protocol === "https:");
 }
 
 /** Reads the control plane's certificates and keys, and the links among its processes. */

@@ -1,4 +1,5 @@
 // Plans a whole kubeadm tree. What is there and valid stays, and a CA is never replaced.
+
 import type { KeyObject } from "node:crypto";
 import { createPublicKey } from "node:crypto";
 import { join } from "node:path";
@@ -11,40 +12,15 @@ import { hasSan } from "../../../core/issuance/selection.ts";
 import { formatServer } from "../../../core/kubeconfig/read.ts";
 import { formatKubeconfig } from "../../../core/kubeconfig/write.ts";
 import { type Authority, allOf, type Credential, find, type Material } from "../../../core/trust/model.ts";
-import { type FileWrite, type Plan, restartsFor } from "../../../core/trust/plan.ts";
+import { type FileWrite, restartsFor } from "../../../core/trust/plan.ts";
 import { formatCertificates } from "../../../core/x509/certificate.ts";
 import { authorityIdentity, type LeafProfile, leafIdentity } from "../../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, parsePrivateKey, successorType } from "../../../core/x509/key.ts";
-import type { NodeGraph } from "../discover.ts";
+import type { InitItem, InitPlan, InitRequest } from "../installer.ts";
+import type { NodeGraph } from "../layout.ts";
 import { AUTHORITY_FILES, type AuthorityName, KUBERNETES_DIR, LEAVES, type LeafName } from "./names.ts";
-import {
-  AUTHORITY_SUBJECTS,
-  type KubeconfigProfile,
-  kubeconfigProfiles,
-  leafProfiles,
-  type NodeIdentity,
-} from "./profiles.ts";
+import { AUTHORITY_SUBJECTS, type KubeconfigProfile, kubeconfigProfiles, leafProfiles } from "./profiles.ts";
 import { requireJoinableTokenKey } from "./versions.ts";
-
-export interface InitRequest extends NodeIdentity {
-  readonly clusterName: string;
-  readonly externalEtcd: boolean;
-  /** By default that of the cluster CA, or RSA-2048. */
-  readonly keyType: KeyType | undefined;
-  readonly validity: number;
-  readonly caValidity: number;
-  readonly now: Date;
-}
-
-export interface InitItem {
-  readonly name: string;
-  readonly action: "kept" | "created" | "replaced";
-  readonly reason?: string | undefined;
-}
-
-export interface InitPlan extends Plan {
-  readonly items: readonly InitItem[];
-}
 
 type Part = InitItem & { readonly materials?: readonly Material[]; readonly files?: readonly FileWrite[] };
 

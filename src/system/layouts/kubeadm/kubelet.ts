@@ -1,30 +1,10 @@
 import { dirname, join, resolve } from "node:path";
 import { decodeText } from "../../../core/base/text.ts";
 import { parseYaml, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import type { KubeletSettings } from "../machine.ts";
 import type { GraphReader } from "../reader.ts";
 import { flagOf, parseFlags } from "../static-pod.ts";
 import { KUBERNETES_DIR } from "./names.ts";
-
-/** The kubelet's settings that bear on trust. All paths are node paths. */
-export interface KubeletSettings {
-  /** Undefined if the node has no kubelet configuration, and these are kubeadm's defaults. */
-  readonly configPath: string | undefined;
-  readonly openShift: boolean;
-  readonly kubeconfig: string;
-  readonly bootstrapKubeconfig: string;
-  readonly manifestsDir: string;
-  readonly clientCaFile: string | undefined;
-  readonly rotatesClient: boolean;
-  /** Where the kubelet keeps the client certificate that it rotates, with its key. */
-  readonly currentClient: string;
-  readonly rotatesServing: boolean;
-  readonly servingCertificate: string;
-  readonly servingKey: string;
-  readonly address: string | undefined;
-  readonly port: number;
-  /** From `--node-ip`. */
-  readonly nodeIps: readonly string[];
-}
 
 const FLAG_FILES = ["/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet"];
 const KUBELET_CONF = join(KUBERNETES_DIR, "kubelet.conf");
@@ -57,6 +37,7 @@ export function readKubeletSettings(reader: GraphReader): KubeletSettings {
   const rotated = rotatesServing ? join(certDir, "kubelet-server-current.pem") : undefined;
   return {
     configPath: config === undefined ? undefined : path,
+    expectedConfigPath: path,
     openShift,
     kubeconfig: flagOf(process, "kubeconfig") ?? (openShift ? "/var/lib/kubelet/kubeconfig" : KUBELET_CONF),
     bootstrapKubeconfig:

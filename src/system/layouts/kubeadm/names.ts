@@ -1,12 +1,10 @@
 // Where kubeadm puts things, and what it calls them.
 
+import type { Roles } from "../../../core/trust/roles.ts";
+import type { Component } from "../static-pod.ts";
+
 export const KUBERNETES_DIR = "/etc/kubernetes";
 export const DEFAULT_CERT_DIR = "/etc/kubernetes/pki";
-export const STATE_DIR = "/var/lib/kubetrust";
-
-/** The static pods, in the order in which they are restarted. */
-export const COMPONENTS = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] as const;
-export type Component = (typeof COMPONENTS)[number];
 
 /** Each CA's files in the certificate folder, without `.crt` and `.key`. */
 export const AUTHORITY_FILES = { ca: "ca", "etcd-ca": "etcd/ca", "front-proxy-ca": "front-proxy-ca" } as const;
@@ -51,12 +49,27 @@ export const KUBECONFIGS: Readonly<Record<string, Component | undefined>> = {
   "super-admin.conf": undefined,
 };
 
-/** Beside a CA's `X.crt`: that CA signed by its predecessors, for the API server to send. */
-export function crossSignedPath(certificatePath: string): string {
-  return `${certificatePath.replace(/\.(crt|pem)$/, "")}-cross-signed.crt`;
-}
-
 /** The CA that signs a credential of this name. */
 export function expectedAuthority(credential: string): AuthorityName {
   return LEAVES[credential as LeafName]?.authority ?? "ca";
 }
+
+export const ROLES: Required<Roles> = {
+  serverCa: "ca",
+  clientCa: "ca",
+  frontProxyCa: "front-proxy-ca",
+  etcdServerCa: "etcd-ca",
+  etcdPeerCa: "etcd-ca",
+  apiServer: "apiserver",
+  frontProxyClient: "front-proxy-client",
+  admin: "admin.conf",
+  superAdmin: "super-admin.conf",
+  kubeletKubeconfig: "kubelet.conf",
+  kubeletBootstrap: "bootstrap-kubelet.conf",
+  kubeletClient: "kubelet-client",
+  kubeletServing: "kubelet-serving",
+  etcdServer: "etcd-server",
+  etcdPeer: "etcd-peer",
+  etcdClient: "apiserver-etcd-client",
+  etcdProbe: "etcd-healthcheck-client",
+};

@@ -1,27 +1,16 @@
 // The subjects and names that kubeadm gives a new node's certificates.
+
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { type Endpoint, parseServer } from "../../../core/kubeconfig/read.ts";
 import type { LeafProfile } from "../../../core/x509/identity.ts";
 import { firstAddress, parseSan, type San } from "../../../core/x509/names.ts";
-import type { NodeGraph } from "../discover.ts";
+import type { NodeIdentity } from "../installer.ts";
 import { nodeNameOf } from "../kubelet-identity.ts";
+import type { Machine } from "../machine.ts";
 import { isAtLeast } from "../reload.ts";
-import { flagOf, type Version } from "../static-pod.ts";
+import { flagOf } from "../static-pod.ts";
 import type { AuthorityName, LeafName } from "./names.ts";
 import { bindsKubeletClient } from "./versions.ts";
-
-export interface NodeIdentity {
-  readonly nodeName: string;
-  /** Where this node's API server is reached. */
-  readonly local: Endpoint;
-  /** Where the whole cluster is reached, if that differs. */
-  readonly shared: Endpoint | undefined;
-  readonly serviceCidr: string;
-  readonly dnsDomain: string;
-  readonly sans: readonly San[];
-  /** Undefined for the current one. */
-  readonly version: Version | undefined;
-}
 
 export const AUTHORITY_SUBJECTS: Readonly<Record<AuthorityName, string>> = {
   ca: "kubernetes",
@@ -70,7 +59,7 @@ export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfi
 }
 
 /** The names that kubeadm gives a certificate of this node whatever its configuration lists, as far as the files tell. */
-export function builtInSans(node: NodeGraph, leaf: string): San[] {
+export function builtInSans(node: Machine, leaf: string): San[] {
   const api = node.pods.get("kube-apiserver");
   const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;
   const issuer = URL.parse(flagOf(api, "service-account-issuer") ?? "")?.hostname;

@@ -1,16 +1,10 @@
 // kubeadm takes a new serving certificate's names from its configuration, and never from the certificate that it replaces.
+
 import { InputError } from "../../../core/base/errors.ts";
 import { listAt, valueAt } from "../../../core/base/yaml.ts";
 import { parseSan, type San, sameSan } from "../../../core/x509/names.ts";
+import type { SanChange } from "../installer.ts";
 import { editConfiguration, sectionAt } from "./config-map.ts";
-
-/** The names that one certificate has gained and lost. */
-export interface SanChange {
-  /** The certificate's name in the graph. */
-  readonly name: string;
-  readonly added: readonly San[];
-  readonly removed: readonly San[];
-}
 
 const FIELDS: Readonly<Record<string, string>> = {
   apiserver: "apiServer.certSANs",

@@ -1,17 +1,30 @@
-import { basename, dirname, join, relative } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { skimYaml } from "../../../core/base/yaml-skim.ts";
+import type { Roles } from "../../../core/trust/roles.ts";
+import type { ClientSite } from "../clients.ts";
+import type { KubeletSettings } from "../machine.ts";
 import { type OtherPod, otherPodOf } from "../other-pods.ts";
 import type { GraphReader } from "../reader.ts";
+import { materialName } from "../reader.ts";
 import { reloadRule, type Use } from "../reload.ts";
-import { flagOf, parseStaticPod, pathOnNode, type StaticPod, staticPodOf } from "../static-pod.ts";
-import { type KubeletSettings, readKubeletSettings } from "./kubelet.ts";
-import { COMPONENTS, type Component, DEFAULT_CERT_DIR } from "./names.ts";
+import {
+  COMPONENTS,
+  type Component,
+  flagOf,
+  parseStaticPod,
+  pathOnNode,
+  type StaticPod,
+  staticPodOf,
+} from "../static-pod.ts";
+import { readKubeletSettings } from "./kubelet.ts";
+import { DEFAULT_CERT_DIR, ROLES } from "./names.ts";
 
 /** Says which file each process of a node reads: what its manifest names, or else kubeadm's default. */
-export class Site {
+export class Site implements ClientSite {
   readonly reader: GraphReader;
+  readonly roles: Roles = ROLES;
   readonly kubelet: KubeletSettings;
   readonly pods: ReadonlyMap<Component, StaticPod>;
   readonly otherPods: readonly OtherPod[];
@@ -61,9 +74,8 @@ export class Site {
     return usual !== undefined && this.reader.files.exists(usual) ? usual : undefined;
   }
 
-  /** A material's name for a file: short in the certificate folder, its path elsewhere. */
   nameOf(path: string): string {
-    return path.startsWith(`${this.certDir}/`) ? relative(this.certDir, path) : path;
+    return materialName(this.certDir, path);
   }
 
   /** Records that a component reads a material from these files. */

@@ -2,6 +2,7 @@
 //
 // On SIGTERM an API server answers 503 on the connections that it has just accepted. `--shutdown-delay-duration` would
 // avoid that, but kubeadm does not set it, and a running process can't be given a flag. So the port is closed first.
+
 import { lookup } from "node:dns/promises";
 import { networkInterfaces } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -10,9 +11,10 @@ import { messageOf } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { type Endpoint, parseServer } from "../../../core/kubeconfig/read.ts";
 import { find } from "../../../core/trust/model.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { type ClosedPort, refuseNewConnections } from "../../host/firewall.ts";
 import { type Dial, getJson, statusOf } from "../../host/handshake.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { flagOf } from "../../layouts/static-pod.ts";
 import { ailment, readinessPath } from "../health.ts";
@@ -46,7 +48,7 @@ function isOwnAddress(node: NodeGraph, address: string): boolean {
 
 /** Whether the cluster's endpoint is this very server, as with a virtual IP that the node holds and no proxy behind it. */
 async function isDialledDirectly(node: NodeGraph, { port }: Endpoint): Promise<boolean> {
-  const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;
+  const server = node.clients.find(({ name }) => hasRole(node, name, "admin"))?.cluster.server;
   const endpoint = server === undefined ? undefined : parseServer(server);
   if (endpoint?.port !== port) return false;
   return (await lookup(endpoint.host, { all: true })).some(({ address }) => isOwnAddress(node, address));

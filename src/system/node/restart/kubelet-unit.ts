@@ -2,7 +2,7 @@
 import { execFile } from "node:child_process";
 import { promisify } from "node:util";
 import { SECOND } from "../../../core/base/duration.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
 import { processOf, type RestartOptions } from "./request.ts";
 
 export const KUBELET_STOPPED = "the kubelet is stopped";
@@ -15,8 +15,10 @@ export async function kubeletState(
   node: NodeGraph,
   { restartCommand }: RestartOptions,
 ): Promise<"stopped" | "not started" | undefined> {
+  const service = node.services.get("kubelet");
+  if (service?.kind !== "systemd") return undefined;
   if (node.files.root !== "/" || restartCommand !== undefined || processOf(node, "kubelet")) return undefined;
-  const args = ["show", "kubelet", "--property=LoadState,ActiveState,InactiveExitTimestampMonotonic"];
+  const args = ["show", service.unit, "--property=LoadState,ActiveState,InactiveExitTimestampMonotonic"];
   const shown = await promisify(execFile)("systemctl", args, { timeout: 5 * SECOND }).then(
     ({ stdout }) => stdout,
     () => "",

@@ -1,10 +1,12 @@
 // Whether this node's etcd member can be spared, asked of the members themselves through etcd's JSON gateway.
+
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { parseServer } from "../../../core/kubeconfig/read.ts";
+import { hasMaterial } from "../../../core/trust/model.ts";
 import { memberAilment } from "../../host/etcd-client.ts";
 import { postJson } from "../../host/handshake.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
 import { etcdClient, etcdGateway } from "../../layouts/servers.ts";
 import { processOf } from "./request.ts";
 
@@ -69,7 +71,7 @@ export async function quorumLoss(node: NodeGraph): Promise<string | undefined> {
 
 /** Why this node's member must not stop now. Not knowing is a reason too. */
 export async function quorumObstacle(node: NodeGraph): Promise<string | undefined> {
-  if (!node.materials.has("etcd-server") || processOf(node, "etcd") === undefined) return undefined;
+  if (!hasMaterial(node, "etcdServer") || processOf(node, "etcd") === undefined) return undefined;
   return await quorumLoss(node).catch(
     (error: unknown) => `cannot tell whether etcd's quorum is safe: ${messageOf(error)}`,
   );

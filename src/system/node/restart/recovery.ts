@@ -1,6 +1,6 @@
 // Components that were healthy before a change, and that no run has seen healthy since their restart.
-import type { NodeGraph } from "../../layouts/discover.ts";
-import { COMPONENTS } from "../../layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
+import { COMPONENTS } from "../../layouts/static-pod.ts";
 import { awaitedRestarts, type Owed, owedRestarts, settle } from "../../transaction/pending-restarts.ts";
 import { ailment } from "../health.ts";
 import { processOf } from "./request.ts";
@@ -26,7 +26,7 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
 /** Drops what another program's pod is owed, once its manifest is gone or mounts nothing of ours. Needs the lock. */
 export function forgetRemovedPods(node: NodeGraph): void {
   if (node.isDetached) return;
-  const known = new Set<string>([...COMPONENTS, "kubelet", ...node.otherPods.keys()]);
+  const known = new Set<string>([...COMPONENTS, ...node.services.keys()]);
   for (const { consumer } of [...owedRestarts(node.files), ...awaitedRestarts(node.files)])
     if (!known.has(consumer)) settle(node.files, consumer);
 }

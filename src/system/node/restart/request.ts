@@ -5,8 +5,8 @@ import { formatDuration, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import type { FlagChanges } from "../../../core/trust/plan.ts";
 import { listenerOn } from "../../host/listeners.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
-import type { Component } from "../../layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
+import { manifestOf } from "../../layouts/machine.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { withFlags, withRestartMark } from "../../layouts/static-pod.ts";
 import { commit } from "../../transaction/commit.ts";
@@ -38,10 +38,11 @@ export async function requestRestart(
     await run("the restart command", ["/bin/sh", "-c", script, "sh", consumer], consumer, restartTimeout);
     return undefined;
   }
-  if (consumer === "kubelet") {
+  const service = node.services.get(consumer);
+  if (service?.kind === "systemd") {
     if (node.files.root !== "/") return "systemd is out of reach under --root";
     try {
-      await run("systemctl restart kubelet", ["systemctl", "restart", "kubelet"], consumer, restartTimeout);
+      await run(`systemctl restart ${service.unit}`, ["systemctl", "restart", service.unit], consumer, restartTimeout);
       return undefined;
     } catch (error) {
       if (codeOf(error) === "ENOENT") return "there is no systemctl here";
@@ -64,7 +65,7 @@ export function setFlags(node: NodeGraph, consumer: string, flags: FlagChanges):
 }
 
 function editManifest(node: NodeGraph, consumer: string, edit: (text: string, path: string) => string): boolean {
-  const path = (node.pods.get(consumer as Component) ?? node.otherPods.get(consumer))?.path;
+  const path = manifestOf(node, consumer);
   const manifest = path && node.files.readText(path);
   if (!path || !manifest) return false;
   const content = edit(manifest, path);

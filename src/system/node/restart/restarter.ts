@@ -1,11 +1,12 @@
 // Makes the restarts of one run, a batch at a time, and keeps the record of what is still owed.
+
 import { isDeepStrictEqual } from "node:util";
 import { formatTime } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { heldUntil } from "../../../core/issuance/lifetime.ts";
 import type { Restart } from "../../../core/trust/plan.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
-import type { Component } from "../../layouts/kubeadm/names.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
+import { manifestOf } from "../../layouts/machine.ts";
 import type { OtherPod } from "../../layouts/other-pods.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { type Debt, excuse, owe, owedRestarts, settle } from "../../transaction/pending-restarts.ts";
@@ -132,7 +133,7 @@ export class Restarter {
     if (!this.#isKubeletStopped) this.#options.progress?.(`${KUBELET_STOPPED}, and kubetrust does not start it`);
     this.#isKubeletStopped = true;
     return batch.filter(({ consumer }) => {
-      const isPod = node.pods.has(consumer as Component) || node.otherPods.has(consumer);
+      const isPod = manifestOf(node, consumer) !== undefined;
       if (consumer !== "kubelet" && !(isPod && state === "not started")) return true;
       const flags = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
       if (flags) setFlags(node, consumer, flags);

@@ -8,7 +8,7 @@ import { governed } from "../../../core/issuance/policy.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { causeOf } from "../../host/read-file.ts";
-import type { NodeGraph } from "../../layouts/discover.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
 import { LOOPBACK } from "../../node/loopback.ts";
 import { owedRestarts } from "../../transaction/pending-restarts.ts";
 

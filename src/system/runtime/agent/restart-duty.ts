@@ -2,7 +2,6 @@ import { isDeepStrictEqual } from "node:util";
 import { later, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { governed } from "../../../core/issuance/policy.ts";
-import { upgradeSign } from "../../layouts/kubeadm/upgrade.ts";
 import { applyPlan, type Outcome } from "../../node/apply.ts";
 import { inBatches } from "../../node/restart/order.ts";
 import { quorumObstacle } from "../../node/restart/quorum.ts";
@@ -110,7 +109,7 @@ export function restartDuty(context: Context): Duty {
         return false;
       }
       if (await isStillStarting(debt)) return false;
-      upgrade = upgradeSign(node.files, new Date());
+      upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
       // What is not running can't be missed, so it needs no turn.
       const needsTurn = !upgrade && mayBeRunning(node.graph, consumer);
       const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));

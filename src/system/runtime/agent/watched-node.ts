@@ -4,8 +4,9 @@ import { InputError } from "../../../core/base/errors.ts";
 import { locationsOf } from "../../../core/trust/model.ts";
 import type { Plan } from "../../../core/trust/plan.ts";
 import type { NodeFiles } from "../../host/files.ts";
-import { type DiscoveryOptions, discoverNode, type NodeGraph } from "../../layouts/discover.ts";
-import { KUBERNETES_DIR } from "../../layouts/kubeadm/names.ts";
+import { discoverNode } from "../../layouts/discover.ts";
+import type { NodeGraph } from "../../layouts/layout.ts";
+import type { DiscoveryOptions } from "../../layouts/machine.ts";
 import { applyPlan, type ChangeOptions, withNode } from "../../node/apply.ts";
 import { isDiskFull, spendReserve } from "../../transaction/reserve.ts";
 import { statePath } from "../../transaction/state.ts";
@@ -39,7 +40,7 @@ export class WatchedNode {
     const graph = this.#discover();
     this.#read = { graph, stamp };
     const paths = [
-      KUBERNETES_DIR,
+      graph.layout.configDir,
       graph.certDir,
       graph.kubelet.manifestsDir,
       graph.kubelet.configPath ?? [],

@@ -4,7 +4,7 @@ import { isMapping, type Mapping, stringAt, valueAt } from "../../../../core/bas
 import type { Finding } from "../../../../core/trust/findings.ts";
 import { dataOf } from "../../../../core/trust/secret-keys.ts";
 import { damagedCaRefusal } from "../custody.ts";
-import type { WebhookObjects } from "../owners.ts";
+import type { WebhookObjects } from "../model.ts";
 import { planWebhook, type WebhookPlan } from "../plan.ts";
 import {
   caBundleOf,

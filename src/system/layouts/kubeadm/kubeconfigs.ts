@@ -1,0 +1,92 @@
+// kubeadm's kubeconfigs, and the kubelet's certificates.
+
+import { join } from "node:path";
+import type { Credential } from "../../../core/trust/model.ts";
+import type { ApiServer } from "../api-server.ts";
+import type { Client } from "../clients.ts";
+import { linkClient, readContext } from "../clients.ts";
+import { reloadRule } from "../reload.ts";
+import { KUBECONFIGS, KUBERNETES_DIR, ROLES } from "./names.ts";
+import type { Site } from "./site.ts";
+
+/** kubeadm's kubeconfigs for the administrators, the controller-manager and the scheduler. */
+export function readControlPlaneClients(site: Site, apiServer: ApiServer | undefined): Client[] {
+  return Object.entries(KUBECONFIGS).flatMap(([name, component]) => {
+    const named = component && site.fileOf(component, "kubeconfig");
+    const path = named ?? join(KUBERNETES_DIR, name);
+    const context = named || site.reader.files.exists(path) ? readContext(site, name, path, component) : undefined;
+    return context ? [linkClient(site, apiServer, context, name)] : [];
+  });
+}
+
+/** The kubeconfig with which the kubelet asks for its certificate. Its credential is not the node's to renew. */
+export function readBootstrapClient(site: Site, apiServer: ApiServer | undefined): Client[] {
+  const [name, path] = [ROLES.kubeletBootstrap, site.kubelet.bootstrapKubeconfig];
+  const context = site.reader.files.exists(path) ? readContext(site, name, path, "kubelet") : undefined;
+  return context ? [linkClient(site, apiServer, { ...context, user: undefined }, name)] : [];
+}
+
+/**
+ * The kubelet's kubeconfig and certificates. A certificate that `kubelet.conf` embeds is listed under that name,
+ * beside `kubelet-client`, the file that the kubelet rotates.
+ */
+export function readKubelet(site: Site, apiServer: ApiServer | undefined): Client[] {
+  const { reader, kubelet } = site;
+  const { files } = reader;
+  const rotated: Partial<Credential> = kubelet.rotatesClient ? { renewer: "kubelet" } : {};
+  const context = files.exists(kubelet.kubeconfig)
+    ? readContext(site, "kubelet.conf", kubelet.kubeconfig, "kubelet")
+    : undefined;
+  const embeds = context?.user?.certificate !== undefined && "data" in context.user.certificate;
+  const isSuperseded = embeds && kubelet.rotatesClient && files.exists(kubelet.currentClient);
+  const client =
+    context &&
+    linkClient(site, apiServer, context, embeds ? "kubelet.conf" : "kubelet-client", {
+      ...rotated,
+      ...(isSuperseded && { copyOf: "kubelet-client" }),
+    });
+  if ((embeds || !client?.credential) && kubelet.rotatesClient && files.exists(kubelet.currentClient)) {
+    const source = { path: kubelet.currentClient };
+    const credential = reader.credential("kubelet-client", source, source, "ca", rotated);
+    reader.reads("kubelet", credential, "restart");
+    const bundle = apiServer?.clientCa;
+    if (bundle) reader.link({ presenter: "kubelet", credential, verifier: "kube-apiserver", bundle, usage: "client" });
+  }
+
+  const caFile = kubelet.clientCaFile && site.moved(kubelet.clientCaFile);
+  const clientCa = caFile ? reader.bundle(site.nameOf(caFile), { path: caFile }) : apiServer?.clientCa;
+  if (clientCa && (context || kubelet.configPath)) reader.reads("kubelet", clientCa, "restart");
+  if (clientCa && apiServer?.kubeletClient) {
+    reader.link({
+      presenter: "kube-apiserver",
+      credential: apiServer.kubeletClient,
+      verifier: "kubelet",
+      bundle: clientCa,
+      usage: "client",
+      // client-go's poll only ends connections that are open.
+      rereads: reloadRule("kubelet-client", site.pods.get("kube-apiserver")?.version) !== "restart",
+    });
+  }
+  if (files.exists(kubelet.servingCertificate)) readKubeletServing(site);
+  return client ? [client] : [];
+}
+
+function readKubeletServing(site: Site): void {
+  const { reader, kubelet } = site;
+  const credential = reader.credential(
+    "kubelet-serving",
+    { path: kubelet.servingCertificate },
+    { path: kubelet.servingKey },
+    "ca",
+  );
+  const serving = reader.materials.get(credential);
+  if (serving?.kind === "credential") {
+    // The kubelet makes a CA for this one certificate, named like host-ca@1700000000, and throws its key away.
+    const selfMade = /^CN=.*-ca@\d+$/.test(serving.certificate.issuer) || serving.certificate.isSelfSigned;
+    const renewer = kubelet.rotatesServing ? "kubelet" : selfMade ? "nobody" : serving.renewer;
+    reader.materials.set(credential, { ...serving, renewer });
+  }
+  reader.reads("kubelet", credential, "restart");
+  const bundle = site.bundleOf("kube-apiserver", "kubelet-certificate-authority", "once");
+  if (bundle) reader.link({ presenter: "kubelet", credential, verifier: "kube-apiserver", bundle, usage: "server" });
+}

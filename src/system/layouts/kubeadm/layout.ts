@@ -1,0 +1,51 @@
+// The layout of kubeadm: static pods and kubeconfigs in /etc/kubernetes, and a kubelet under systemd.
+
+import { readAdminCopies } from "../clients.ts";
+import type { Layout } from "../layout.ts";
+import type { DiscoveryOptions, Machine, Service } from "../machine.ts";
+import { readOtherPods } from "../other-pods.ts";
+import type { GraphReader } from "../reader.ts";
+import { COMPONENTS } from "../static-pod.ts";
+import { readAuthorities, readControlPlane, readSigningFlags } from "./control-plane.ts";
+import { readBootstrapClient, readControlPlaneClients, readKubelet } from "./kubeconfigs.ts";
+import { AUTHORITY_FILES, expectedAuthority, KUBECONFIGS, KUBERNETES_DIR, LEAVES, ROLES } from "./names.ts";
+import { Site } from "./site.ts";
+import { upgradeSign } from "./upgrade.ts";
+import { requireJoinableTokenKey } from "./versions.ts";
+
+export const kubeadm: Layout = {
+  name: "kubeadm",
+  configDir: KUBERNETES_DIR,
+  names: {
+    authorities: Object.keys(AUTHORITY_FILES),
+    certificates: Object.keys(LEAVES),
+    kubeconfigs: Object.keys(KUBECONFIGS),
+    kubelet: [ROLES.kubeletKubeconfig, ROLES.kubeletClient, ROLES.kubeletServing],
+  },
+  detect: (files) => files.exists(KUBERNETES_DIR),
+  read,
+  expectedAuthority,
+  authorityKeyPaths: (certDir) => Object.values(AUTHORITY_FILES).map((stem) => `${certDir}/${stem}.key`),
+  upgradeSign,
+  requireUsableTokenKey: requireJoinableTokenKey,
+  planInit: async (node, request) => (await import("./init.ts")).planInit(node, request),
+  storedConfig: async () => (await import("./stored-config.ts")).kubeadmConfig,
+};
+
+function read(reader: GraphReader, options: DiscoveryOptions): Machine {
+  const site = new Site(reader, options.certDir, options.mayBeEmpty ?? false);
+  const { certDir, isDetached, pods, kubelet } = site;
+  readAuthorities(site);
+  const apiServer = readControlPlane(site);
+  const clients = isDetached
+    ? []
+    : [readControlPlaneClients, readKubelet, readBootstrapClient].flatMap((readSome) => readSome(site, apiServer));
+  for (const path of options.alsoUpdate ?? []) clients.push(...readAdminCopies(site, apiServer, path));
+  const signingFlags = apiServer && !isDetached ? readSigningFlags(site) : [];
+  const own = [...COMPONENTS, "kubelet"];
+  const otherPods = readOtherPods(reader, site.otherPods, [KUBERNETES_DIR, certDir], own);
+  const services = new Map<string, Service>([["kubelet", { kind: "systemd", unit: "kubelet" }]]);
+  for (const [name, { path }] of [...pods, ...otherPods]) services.set(name, { kind: "static-pod", manifest: path });
+  const graph = reader.graph([...own, ...otherPods.keys()], ROLES);
+  return { ...graph, certDir, isDetached, services, pods, otherPods, kubelet, apiServer, clients, signingFlags };
+}

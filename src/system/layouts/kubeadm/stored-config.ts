@@ -1,0 +1,56 @@
+// kubeadm-config, as the rest of kubetrust sees it.
+
+import { shellQuote } from "../../../core/base/text.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
+import type { San } from "../../../core/x509/names.ts";
+import { sameSan } from "../../../core/x509/names.ts";
+import type { SanChange, StoredConfig } from "../installer.ts";
+import type { Machine } from "../machine.ts";
+import { setExtraArgs, updateConfiguration } from "./config-map.ts";
+import { builtInSans } from "./profiles.ts";
+import { kubeadmAccepts, sansField, withSanChanges } from "./sans.ts";
+
+export const kubeadmConfig: StoredConfig = {
+  name: "kubeadm-config",
+  setFlags: setExtraArgs,
+  holdsSans: (certificate) => sansField(certificate) !== undefined,
+  setSans: (client, changes) => updateConfiguration(client, (text) => withSanChanges(text, changes)),
+  sanLimits: beyondConfiguration,
+  sansNotRecorded: notRecorded,
+};
+
+const listed = (sans: readonly San[]): string => sans.map(({ value }) => value).join(", ");
+
+function notRecorded(changes: readonly SanChange[], cause: string): Notice[] {
+  const edits = changes.flatMap(({ name, added, removed }) => [
+    ...(added.some(kubeadmAccepts) ? [`add ${listed(added.filter(kubeadmAccepts))} to ${sansField(name)}`] : []),
+    ...(removed.length > 0 ? [`remove ${listed(removed)} from ${sansField(name)}`] : []),
+  ]);
+  const names = changes.map(({ name }) => name).join(" or ");
+  const notice = {
+    message: `kubeadm-config was not updated, so kubeadm undoes the change of names when it makes ${names} anew: ${cause}`,
+    fix: `${edits.join(", and ")}, with: kubectl -n kube-system edit configmap kubeadm-config`,
+  };
+  return edits.length > 0 ? [notice] : [];
+}
+
+/** What no ClusterConfiguration can say. */
+function beyondConfiguration(node: Machine, { name, added, removed }: SanChange): Notice[] {
+  const refused = added.filter((san) => !kubeadmAccepts(san));
+  const builtIn = builtInSans(node, name);
+  const returning = removed.filter((san) => builtIn.some((each) => sameSan(each, san)));
+  const about = (sans: readonly San[], message: string, flag: string): Notice[] => {
+    const flags = sans.map(({ value }) => `${flag} ${shellQuote(value)}`).join(" ");
+    return sans.length > 0
+      ? [{ message, fix: `after kubeadm has done so, run: kubetrust renew ${name} ${flags}` }]
+      : [];
+  };
+  return [
+    ...about(
+      refused,
+      `kubeadm accepts no name like ${listed(refused)}, so it leaves that out when it makes ${name} anew`,
+      "--add-san",
+    ),
+    ...about(returning, `kubeadm puts ${listed(returning)} back by itself when it makes ${name} anew`, "--remove-san"),
+  ];
+}

@@ -1,0 +1,72 @@
+// One machine, as every layout describes it.
+
+import type { TrustGraph } from "../../core/trust/model.ts";
+import type { ApiServer } from "./api-server.ts";
+import type { Client } from "./clients.ts";
+import type { OtherPod } from "./other-pods.ts";
+import type { Component, StaticPod } from "./static-pod.ts";
+
+export interface DiscoveryOptions {
+  readonly certDir?: string | undefined;
+  /** The certificate folder is about to be filled. */
+  readonly mayBeEmpty?: boolean | undefined;
+  /** Users' kubeconfigs that follow the administrator's. */
+  readonly alsoUpdate?: readonly string[] | undefined;
+}
+
+/** The kubelet's settings that bear on trust. All paths are node paths. */
+export interface KubeletSettings {
+  /** Undefined if the node has no kubelet configuration, and these are the layout's defaults. */
+  readonly configPath: string | undefined;
+  /** Where the kubelet looks for its configuration, whether or not that can be read. */
+  readonly expectedConfigPath: string;
+  readonly openShift: boolean;
+  readonly kubeconfig: string;
+  readonly bootstrapKubeconfig: string;
+  readonly manifestsDir: string;
+  readonly clientCaFile: string | undefined;
+  readonly rotatesClient: boolean;
+  /** Where the kubelet keeps the client certificate that it rotates, with its key. */
+  readonly currentClient: string;
+  readonly rotatesServing: boolean;
+  readonly servingCertificate: string;
+  readonly servingKey: string;
+  readonly address: string | undefined;
+  readonly port: number;
+  /** From `--node-ip`. */
+  readonly nodeIps: readonly string[];
+}
+
+/** A controller-manager flag that names a signing certificate. It dies if that file holds more than one. */
+export interface SigningFlag {
+  readonly flag: string;
+  readonly path: string;
+  readonly keyPath: string | undefined;
+}
+
+/** What restarts a consumer. Several consumers may share a service. */
+export type Service =
+  { readonly kind: "static-pod"; readonly manifest: string } | { readonly kind: "systemd"; readonly unit: string };
+
+/** A machine's trust graph, with the processes that use it. */
+export interface Machine extends TrustGraph {
+  readonly certDir: string;
+  /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
+  readonly isDetached: boolean;
+  /** By the consumer's name. A consumer without a service can only be restarted by `--restart-command`. */
+  readonly services: ReadonlyMap<string, Service>;
+  readonly pods: ReadonlyMap<Component, StaticPod>;
+  /** The static pods of other programs that mount a material, by their names as consumers. */
+  readonly otherPods: ReadonlyMap<string, OtherPod>;
+  readonly kubelet: KubeletSettings;
+  /** Undefined on a worker. */
+  readonly apiServer: ApiServer | undefined;
+  readonly clients: readonly Client[];
+  readonly signingFlags: readonly SigningFlag[];
+}
+
+/** The manifest of the static pod that runs a consumer, if one does. */
+export function manifestOf({ services }: Machine, consumer: string): string | undefined {
+  const service = services.get(consumer);
+  return service?.kind === "static-pod" ? service.manifest : undefined;
+}
