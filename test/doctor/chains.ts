@@ -6,8 +6,7 @@ import fc from "fast-check";
 import { DAY, later } from "../../src/core/base/duration.ts";
 import { Certificate } from "../../src/core/x509/certificate.ts";
 import { authorityIdentity, encodeExtension, leafIdentity } from "../../src/core/x509/identity.ts";
-import { signCertificate } from "../../src/core/x509/issue.ts";
-import { makeAuthority, newKey } from "../harness/pki.ts";
+import { makeAuthority, newKey, signCertificate } from "../harness/pki.ts";
 
 const NAME = "api.corp.example";
 const dns = (dNSName) => new asn.GeneralName({ dNSName });

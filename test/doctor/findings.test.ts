@@ -10,11 +10,10 @@ import { Extension } from "@peculiar/asn1-x509";
 import { DAY, later } from "../../src/core/base/duration.ts";
 import { formatCertificates } from "../../src/core/x509/certificate.ts";
 import { identityOf } from "../../src/core/x509/identity.ts";
-import { signCertificate } from "../../src/core/x509/issue.ts";
 import { formatPrivateKey, formatPublicKey } from "../../src/core/x509/key.ts";
 import { formatPem } from "../../src/core/x509/pem.ts";
 import { createNode, createWorker, kubetrust, type LabNode, ok, repository, run, scratch } from "../harness/lab.ts";
-import { makeAuthority, makeCredential, newKey } from "../harness/pki.ts";
+import { makeAuthority, makeCredential, newKey, signCertificate } from "../harness/pki.ts";
 import {
   addNamedCertificate,
   corporate,

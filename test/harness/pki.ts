@@ -1,11 +1,19 @@
 // Certificates made in memory, for tests that need no real tree.
-import { generateKeyPairSync } from "node:crypto";
+import { generateKeyPairSync, sign as signData } from "node:crypto";
 import { later, YEAR } from "../../src/core/base/duration.ts";
+import { Certificate } from "../../src/core/x509/certificate.ts";
 import { authorityIdentity, leafIdentity } from "../../src/core/x509/identity.ts";
-import { signCertificate } from "../../src/core/x509/issue.ts";
+import { draftCertificate } from "../../src/core/x509/issue.ts";
 import { parseSan } from "../../src/core/x509/names.ts";
+import { keySigner } from "../../src/core/x509/signer.ts";
 
 export const newKey = () => generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
+
+/** The product's draft of a certificate, signed at once. `issuer` has no `certificate` for a self-signed one. */
+export function signCertificate(request, { certificate, key }, random?) {
+  const { draft } = draftCertificate(request, { certificate, signer: keySigner(key) }, random);
+  return new Certificate(draft.withSignature(signData(draft.digest, draft.content, key)));
+}
 
 function sign(identity, { issuer, key = newKey(), notBefore, notAfter, extensions = [] }, years) {
   const now = new Date();

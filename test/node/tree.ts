@@ -6,8 +6,8 @@ import { parse, stringify } from "yaml";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";
 import { detailsOf } from "../../src/core/x509/details.ts";
 import { identityOf } from "../../src/core/x509/identity.ts";
-import { signCertificate } from "../../src/core/x509/issue.ts";
 import { type LabNode, ok, repository } from "../harness/lab.ts";
+import { signCertificate } from "../harness/pki.ts";
 
 export const PKI = "/etc/kubernetes/pki";
 export const DAY = 86_400_000;

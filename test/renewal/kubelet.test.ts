@@ -8,7 +8,6 @@ import { DAY, MINUTE } from "../../src/core/base/duration.ts";
 import { formatKubeconfig } from "../../src/core/kubeconfig/write.ts";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";
 import { identityOf } from "../../src/core/x509/identity.ts";
-import { signCertificate } from "../../src/core/x509/issue.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { NodeFiles } from "../../src/system/host/files.ts";
 import { discoverNode } from "../../src/system/layouts/discover.ts";
@@ -28,6 +27,7 @@ import {
   startControlPlane,
   until,
 } from "../harness/lab.ts";
+import { signCertificate } from "../harness/pki.ts";
 
 const GUIDE = "docs/kubelets.md";
 const CURRENT = "/var/lib/kubelet/pki/kubelet-client-current.pem";

@@ -10,6 +10,7 @@ import { reportStage } from "../../src/features/rotation/cluster/peers.ts";
 import { digestOf, sealKeys, signOffer } from "../../src/features/rotation/cluster/sealing.ts";
 import { holdBefore } from "../../src/features/rotation/holds.ts";
 import { newRotation } from "../../src/features/rotation/node/start.ts";
+import { signSuccessors } from "../../src/features/rotation/plan/succession.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 import { SimulatedCluster } from "./simulation/cluster.ts";
 import { FIRST_KEYS } from "./simulation/nodes.ts";
@@ -38,6 +39,7 @@ async function rotateByHand(stages: string[], changes = {}) {
   const [first, ...others] = cluster.nodes;
   const request = { id: "by-hand", targets: ["ca"], compromised: false, validity: YEAR, now: new Date(), ...changes };
   const state = await newRotation(first.disk, request);
+  await signSuccessors(state.rotation);
   await cluster.byHand(first).enter("prepare", { ...state, rotation: { ...state.rotation, ...changes } });
   for (const node of others) await cluster.byHand(node).join(first);
   for (const stage of stages) for (const node of cluster.nodes) await cluster.byHand(node).enter(stage);

@@ -1,10 +1,16 @@
+// The one way to issue a certificate. Each function here returns a draft, which is signed when its plan is carried out.
+
 import type { KeyObject } from "node:crypto";
 import { earliest, formatTime, later } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
 import type { Authority } from "../trust/model.ts";
 import type { Certificate } from "../x509/certificate.ts";
+import { detailsOf } from "../x509/details.ts";
 import type { Identity } from "../x509/identity.ts";
-import { signCertificate } from "../x509/issue.ts";
+import { identityOf } from "../x509/identity.ts";
+import { draftCertificate } from "../x509/issue.ts";
+import type { Signer } from "../x509/signer.ts";
+import { keySigner } from "../x509/signer.ts";
 import { timeFault } from "../x509/verify.ts";
 import { authorityEnd, BACKDATING } from "./lifetime.ts";
 
@@ -18,17 +24,22 @@ export interface Order {
   readonly subjectKeyId?: ArrayBuffer | undefined;
 }
 
-export type Issuer = Pick<Authority, "name" | "certificate" | "chain" | "key">;
+export type Issuer = Pick<Authority, "name" | "certificate" | "chain" | "key" | "signer">;
 
-/** A self-signed certificate, usually for a new CA. */
-export function selfSign(order: Order): Certificate {
-  const { now, validity, key } = order;
-  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { key });
+/** Whether this machine can sign as this CA. */
+export function canSign(issuer: Pick<Issuer, "key" | "signer"> | undefined): boolean {
+  return (issuer?.signer ?? issuer?.key) !== undefined;
 }
 
-/** The key of a CA that may sign now. One that is not valid now never does. */
-export function signingKey({ name, certificate, chain, key }: Issuer, now: Date): KeyObject {
-  if (!key) throw new KubetrustError(`cannot sign with ${name}: its key is not here`);
+/** A self-signed certificate, usually for a new CA. `signer` is needed only if the order's key is a public one. */
+export function selfSign(order: Order, signer: Signer = keySigner(order.key)): Certificate {
+  const { now, validity } = order;
+  return draftCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { signer });
+}
+
+/** The signer of a CA that may sign now. One that is not valid now never does. */
+export function signerOf({ name, certificate, chain, key, signer = key && keySigner(key) }: Issuer, now: Date): Signer {
+  if (!signer) throw new KubetrustError(`cannot sign with ${name}: its key is not here`);
   for (const each of [certificate, ...chain]) {
     const fault = timeFault(each, now);
     if (!fault) continue;
@@ -39,13 +50,27 @@ export function signingKey({ name, certificate, chain, key }: Issuer, now: Date)
           : `check this machine's clock, which says ${formatTime(now)}`,
     });
   }
-  return key;
+  return signer;
 }
 
 /** A certificate from `issuer`, which it never outlives. */
 export function issue(order: Order, issuer: Issuer): Certificate {
   const { now, validity } = order;
-  const signer = { certificate: issuer.certificate, key: signingKey(issuer, now) };
+  const signer = signerOf(issuer, now);
   const notAfter = earliest(later(now, validity), authorityEnd(issuer));
-  return signCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter }, signer);
+  return draftCertificate(
+    { ...order, notBefore: later(now, -BACKDATING), notAfter },
+    { certificate: issuer.certificate, signer },
+  );
+}
+
+/** A self-signed CA's certificate with new dates. Its key, name and key identifier stay, so all that it has signed stays valid. */
+export function redate(authority: Issuer, validity: number, now: Date): Certificate {
+  const { certificate, key, signer = key && keySigner(key) } = authority;
+  if (!signer) throw new KubetrustError(`cannot sign with ${authority.name}: its key is not here`);
+  const { subjectKeyId } = detailsOf(certificate);
+  return selfSign(
+    { identity: identityOf(certificate), key: certificate.publicKey, validity, now, subjectKeyId },
+    signer,
+  );
 }

@@ -2,6 +2,7 @@ import type { KeyObject } from "node:crypto";
 import type { Certificate } from "../x509/certificate.ts";
 import type { Usage } from "../x509/details.ts";
 import { keyId } from "../x509/key.ts";
+import type { Signer } from "../x509/signer.ts";
 import type { Role, Roles } from "./roles.ts";
 
 export interface Location {
@@ -25,8 +26,10 @@ export interface Authority extends Stored {
   readonly chain: readonly Certificate[];
   /** This CA signed by its predecessors. Servers send these, for clients that know only an earlier CA. */
   readonly crossSigned?: readonly Certificate[] | undefined;
-  /** Absent for an external CA. */
+  /** Absent for an external CA, and for one whose key can't be read. */
   readonly key?: KeyObject | undefined;
+  /** What signs in place of `key`, where that can't be read. */
+  readonly signer?: Signer | undefined;
   readonly keyLocation: Location;
 }
 

@@ -1,5 +1,6 @@
 import { formatDuration, later } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
+import type { Certificate } from "../x509/certificate.ts";
 import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
 import { describeLink, type Link, locationsOf, type Material, type TrustGraph, withMaterials } from "./model.ts";
 
@@ -14,6 +15,13 @@ export interface FileWrite {
   readonly group?: string | undefined;
 }
 
+/** A whole file that holds certificates. Its content is made when it is written, since until then they may be drafts. */
+export interface CertificateFile {
+  readonly path: string;
+  readonly certificates: readonly Certificate[];
+  format(certificates: readonly Certificate[]): string;
+}
+
 /** A program's flags by name, without the dashes. Null removes one. */
 export type FlagChanges = Readonly<Record<string, string | null>>;
 
@@ -22,7 +30,7 @@ export type Step = { readonly reason: string } & (
       readonly action: "write";
       readonly materials: readonly Material[];
       /** Files that are written as given: those that hold no material, or whose exact bytes matter. */
-      readonly files?: readonly FileWrite[];
+      readonly files?: readonly (FileWrite | CertificateFile)[];
     }
   | {
       readonly action: "restart";
@@ -35,6 +43,7 @@ export type Step = { readonly reason: string } & (
   | { readonly action: "wait"; readonly duration: number }
 );
 
+export type Write = Extract<Step, { action: "write" }>;
 export type Restart = Extract<Step, { action: "restart" }>;
 
 export interface Plan {

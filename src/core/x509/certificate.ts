@@ -1,23 +1,41 @@
 import { type KeyObject, X509Certificate } from "node:crypto";
-import { InputError } from "../base/errors.ts";
+import { InputError, KubetrustError } from "../base/errors.ts";
 import { keyId } from "./key.ts";
 import { canonicalIp, type San } from "./names.ts";
 import { formatPem, parsePem, requireOnlyPem } from "./pem.ts";
+import type { Digest, Signer } from "./signer.ts";
+
+/** What a certificate needs to become signed. All its other fields are final. */
+export interface Draft {
+  readonly signer: Signer;
+  /** The TBSCertificate, which is what gets signed. */
+  readonly content: Buffer;
+  readonly digest: Digest;
+  /** The DER of the whole certificate, with this signature. */
+  withSignature(signature: Uint8Array): Buffer;
+}
 
 /**
- * A read-only view of one certificate, with the fields that are cheap to read.
- * Its extensions are in `detailsOf`, which loads the ASN.1 library.
+ * One certificate, with the fields that are cheap to read. Its extensions are in `detailsOf`, which loads the ASN.1 library.
+ *
+ * A planner makes drafts: certificates that lack only their signature. Checks treat a draft as signed by its signer,
+ * but it has no PEM, so it can't be stored until `sign` has completed it. That is the only change that a certificate undergoes.
  */
 export class Certificate {
   readonly notBefore: Date;
   readonly notAfter: Date;
   readonly publicKey: KeyObject;
-  readonly #x509: X509Certificate;
+  #x509: X509Certificate;
+  #draft: Draft | undefined;
+  #signing: Promise<void> | undefined;
+  /** Set in a preview, which is never signed. */
+  #isPreview = false;
   #signatures: Map<string, boolean> | undefined;
   #fingerprint: string | undefined;
   #keyId: string | undefined;
 
-  constructor(der: Uint8Array) {
+  constructor(der: Uint8Array, draft?: Draft) {
+    this.#draft = draft;
     this.#x509 = new X509Certificate(der);
     // OpenSSL passes over a damaged key until it is asked for.
     this.publicKey = this.#x509.publicKey;
@@ -31,7 +49,37 @@ export class Certificate {
   }
 
   get pem(): string {
+    if (this.#draft && !this.#isPreview) throw new Error(`the certificate for "${this.subject}" is not signed yet`);
     return formatPem("CERTIFICATE", this.der);
+  }
+
+  /** Undefined once it is signed. */
+  get draft(): Draft | undefined {
+    return this.#draft;
+  }
+
+  /** Has a draft's signer sign it, once. A certificate that is signed already stays as it is. */
+  async sign(): Promise<this> {
+    if (this.#isPreview) throw new Error(`the preview of "${this.subject}" can't be signed`);
+    const draft = this.#draft;
+    this.#signing ??= draft?.signer.sign(draft.content, draft.digest).then((signature) => {
+      const signed = new X509Certificate(draft.withSignature(signature));
+      if (!signed.verify(draft.signer.publicKey))
+        throw new KubetrustError(`the new certificate for "${this.subject}" does not verify under its issuer`);
+      this.#x509 = signed;
+      this.#draft = undefined;
+      this.#fingerprint = undefined;
+    });
+    await this.#signing;
+    return this;
+  }
+
+  /** A copy of a draft that has a PEM, to show what a plan would leave. No other program accepts it. */
+  preview(): Certificate {
+    if (!this.#draft || this.#isPreview) return this;
+    const copy = new Certificate(this.der, this.#draft);
+    copy.#isPreview = true;
+    return copy;
   }
 
   /** The SHA-256 of the DER, in hex. */
@@ -81,6 +129,7 @@ export class Certificate {
   /** Whether this names `issuer` and carries its key's signature. `verifyChain` judges whether that is enough. */
   isSignedBy(issuer: Certificate): boolean {
     if (this.issuer !== issuer.subject) return false;
+    if (this.#draft) return keyId(this.#draft.signer.publicKey) === issuer.keyId;
     this.#signatures ??= new Map();
     const signed = this.#signatures.get(issuer.fingerprint) ?? this.#x509.verify(issuer.publicKey);
     this.#signatures.set(issuer.fingerprint, signed);

@@ -4,11 +4,11 @@ import { execFileSync } from "node:child_process";
 import { writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { scratch } from "../../../test/harness/context.ts";
-import { makeAuthority, makeCredential, newKey } from "../../../test/harness/pki.ts";
+import { makeAuthority, makeCredential, newKey, signCertificate } from "../../../test/harness/pki.ts";
 import { parseCertificates } from "./certificate.ts";
 import { detailsOf } from "./details.ts";
 import { identityOf, leafIdentity } from "./identity.ts";
-import { signCertificate, signRequest } from "./issue.ts";
+import { signRequest } from "./issue.ts";
 import { formatPrivateKey, generateKey, KEY_TYPES } from "./key.ts";
 
 const cwd = scratch();

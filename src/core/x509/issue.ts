@@ -4,10 +4,11 @@ import * as asn from "@peculiar/asn1-x509";
 import { KubetrustError } from "../base/errors.ts";
 import { Certificate } from "./certificate.ts";
 import { element, objectId, sequence, TAGS, tagged, time } from "./der.ts";
-import { type Details, detailsOf } from "./details.ts";
+import { detailsOf } from "./details.ts";
 import type { Identity } from "./identity.ts";
 import { describeKey, publicKeyInfo } from "./key.ts";
 import { formatPem } from "./pem.ts";
+import type { Digest, Signer } from "./signer.ts";
 
 export interface CertificateRequest {
   readonly identity: Identity;
@@ -19,25 +20,22 @@ export interface CertificateRequest {
   readonly subjectKeyId?: ArrayBuffer | undefined;
 }
 
-export interface Signer {
+export interface CertificateIssuer {
   /** Left out for a self-signed certificate. */
   readonly certificate?: Certificate;
-  readonly key: KeyObject;
+  readonly signer: Signer;
 }
 
-/** What a CA that was just made gives to its leaves. Decoding it again would cost more than making it did. */
-const signedHere = new WeakMap<Certificate, Pick<Details, "rawSubject" | "subjectKeyId">>();
-
-/** Encodes and signs a certificate, and reads it back. Lifetimes are the caller's business: see `issuance/issuing.ts`. */
-export function signCertificate(
+/** Encodes a certificate, and leaves it unsigned. Lifetimes are the caller's business: see `issuance/issuing.ts`. */
+export function draftCertificate(
   request: CertificateRequest,
-  signer: Signer,
+  { certificate: issuerCertificate, signer }: CertificateIssuer,
   random: Buffer = randomBytes(20),
 ): Certificate {
   const { identity, key } = request;
-  const issuer = signer.certificate && (signedHere.get(signer.certificate) ?? detailsOf(signer.certificate));
+  const issuer = issuerCertificate && detailsOf(issuerCertificate);
   const subjectKeyId = request.subjectKeyId ?? keyIdentifier(key);
-  const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.key)) : subjectKeyId;
+  const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.publicKey)) : subjectKeyId;
   const extensions = [
     ...holderExtensions(identity, key),
     extension(asn.id_ce_subjectKeyIdentifier, element(TAGS.octets, subjectKeyId)),
@@ -45,36 +43,33 @@ export function signCertificate(
   ];
   // With its top bits set to 01, a serial is positive and minimal, and needs no 21st byte.
   const serial = Buffer.from([((random[0] ?? 0) & 0x3f) | 0x40, ...random.subarray(1, 20)]);
-  const certificate = new Certificate(
-    signed(signer.key, [
-      tagged(0, element(TAGS.integer, Buffer.of(2))),
-      element(TAGS.integer, serial),
-      algorithmOf(signer.key).identifier,
-      issuer?.rawSubject ?? identity.rawSubject,
-      sequence(time(request.notBefore), time(request.notAfter)),
-      identity.rawSubject,
-      publicKeyInfo(key),
-      tagged(3, sequence(...extensions)),
-    ]),
+  const { identifier, digest } = algorithmOf(signer.publicKey);
+  const content = sequence(
+    tagged(0, element(TAGS.integer, Buffer.of(2))),
+    element(TAGS.integer, serial),
+    identifier,
+    issuer?.rawSubject ?? identity.rawSubject,
+    sequence(time(request.notBefore), time(request.notAfter)),
+    identity.rawSubject,
+    publicKeyInfo(key),
+    tagged(3, sequence(...extensions)),
   );
-  if (!certificate.isSignedBy(signer.certificate ?? certificate)) {
-    throw new KubetrustError(`the new certificate for "${certificate.subject}" does not verify under its issuer`);
+  const withSignature = (signature: Uint8Array): Buffer => signedForm(content, identifier, signature);
+  const draft = new Certificate(withSignature(Buffer.of(0)), { signer, content, digest, withSignature });
+  if (!draft.isSignedBy(issuerCertificate ?? draft)) {
+    throw new KubetrustError(`the new certificate for "${draft.subject}" does not verify under its issuer`);
   }
-  signedHere.set(certificate, { rawSubject: identity.rawSubject, subjectKeyId });
-  return certificate;
+  return draft;
 }
 
 /** A PKCS#10 request, in PEM, that asks for `identity`. */
 export function signRequest(identity: Identity, key: KeyObject): string {
   const extensions = sequence(...holderExtensions(identity, key));
   const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
-  const fields = [
-    element(TAGS.integer, Buffer.of(0)),
-    identity.rawSubject,
-    publicKeyInfo(key),
-    tagged(0, extensionRequest),
-  ];
-  return formatPem("CERTIFICATE REQUEST", signed(key, fields));
+  const version = element(TAGS.integer, Buffer.of(0));
+  const content = sequence(version, identity.rawSubject, publicKeyInfo(key), tagged(0, extensionRequest));
+  const { identifier, digest } = algorithmOf(key);
+  return formatPem("CERTIFICATE REQUEST", signedForm(content, identifier, sign(digest, content, key)));
 }
 
 function holderExtensions(identity: Identity, key: KeyObject): Buffer[] {
@@ -104,7 +99,7 @@ function keyIdentifier(key: KeyObject): ArrayBuffer {
 }
 
 /** The signature algorithm that Go would choose for this key. */
-function algorithmOf(key: KeyObject): { identifier: Buffer; digest: string } {
+function algorithmOf(key: KeyObject): { identifier: Buffer; digest: Digest } {
   const identifier = (oid: string, ...parameters: Buffer[]): Buffer => sequence(objectId(oid), ...parameters);
   if (key.asymmetricKeyType === "rsa")
     return { identifier: identifier("1.2.840.113549.1.1.11", element(TAGS.null)), digest: "sha256" };
@@ -115,8 +110,6 @@ function algorithmOf(key: KeyObject): { identifier: Buffer; digest: string } {
   throw new KubetrustError(`cannot sign with a key of type ${type}`);
 }
 
-function signed(key: KeyObject, fields: readonly Buffer[]): Buffer {
-  const { identifier, digest } = algorithmOf(key);
-  const content = sequence(...fields);
-  return sequence(content, identifier, element(TAGS.bits, Buffer.of(0), sign(digest, content, key)));
+function signedForm(content: Buffer, algorithm: Buffer, signature: Uint8Array): Buffer {
+  return sequence(content, algorithm, element(TAGS.bits, Buffer.of(0), signature));
 }

@@ -68,7 +68,7 @@ export async function createAuthority(
   }
   // The snap reads only RSA keys.
   const key = await generateKey("RSA-2048");
-  const { pem } = selfSign({ identity: authorityIdentity(commonName), key, validity: 10 * YEAR, now });
+  const { pem } = await selfSign({ identity: authorityIdentity(commonName), key, validity: 10 * YEAR, now }).sign();
   if (!reference) {
     storeInFiles(pair.certificate, pem, keyPath, formatPrivateKey(key));
     return true;

@@ -4,7 +4,7 @@ import type { KeyObject } from "node:crypto";
 import { formatTime, later } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
 import { type Installed, installedCa, installedLeaf } from "../../core/issuance/installed.ts";
-import { type Issuer, issue } from "../../core/issuance/issuing.ts";
+import { canSign, type Issuer, issue } from "../../core/issuance/issuing.ts";
 import { authorityEnd } from "../../core/issuance/lifetime.ts";
 import { usableKey } from "../../core/issuance/reissue.ts";
 import { parseServer } from "../../core/kubeconfig/read.ts";
@@ -154,7 +154,7 @@ async function signClient(node: NodeGraph | undefined, signing: Signing, now: Da
     ? { name: signer.source, ...clientOf(signer) }
     : node && find(node, "authority", node.roles.clientCa);
   const admin = node && find(node, "credential", node.roles.admin);
-  if (!issuer?.key) {
+  if (!issuer || !canSign(issuer)) {
     const key = !user && admin && !timeFault(admin.certificate, now) ? usableKey(admin) : undefined;
     if (!admin || !key) {
       throw new InputError(
@@ -180,10 +180,10 @@ async function signClient(node: NodeGraph | undefined, signing: Signing, now: Da
   }
   const end = authorityEnd(issuer);
   const key = await generateKey(keyType ?? successorType(issuer.certificate.publicKey));
-  const certificate = issue(
+  const certificate = await issue(
     { identity: leafIdentity({ commonName, organizations, usages: ["client"] }), key, validity, now },
     issuer,
-  );
+  ).sign();
   if (later(now, validity) > end)
     warnings.push({ message: `the certificate ends early, with its CA, at ${formatTime(end)}` });
   return { certificate, chain: issuer.certificate.isSelfSigned ? [] : [issuer.certificate], key };

@@ -1,6 +1,7 @@
 // The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
 
 import { shellQuote } from "../../core/base/text.ts";
+import { canSign } from "../../core/issuance/issuing.ts";
 import { authorityEnd } from "../../core/issuance/lifetime.ts";
 import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../core/trust/distribution.ts";
 import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../core/trust/model.ts";
@@ -33,7 +34,7 @@ export function syncFix(exam: Examination, bundle: string, ...flags: readonly st
 
 /** Whether kubetrust can sign this credential's successor on this node. */
 export function isRenewable(exam: Examination, { renewer, authority }: Credential): boolean {
-  const hasKey = find(exam.node, "authority", authority)?.key !== undefined;
+  const hasKey = canSign(find(exam.node, "authority", authority));
   return exam.distribution === "kubeadm" && hasKey && (renewer === "kubetrust" || renewer === "kubelet");
 }
 
@@ -86,7 +87,7 @@ export function newKubeconfigFix({ distribution }: Examination): string {
 /** How a certificate that is not fit for its job is replaced. A renewal would copy the flaw. */
 export function reissueFix(exam: Examination, credential: Credential): string {
   const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(credential);
-  return isOurs && find(exam.node, "authority", credential.authority)?.key
+  return isOurs && canSign(find(exam.node, "authority", credential.authority))
     ? command(exam, "repair", "certificate", credential.name)
     : renewFix(exam, credential);
 }
@@ -121,13 +122,14 @@ export function initFix(exam: Examination, lost: string): string | undefined {
 }
 
 export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {
-  if (!authority?.key || exam.distribution !== "kubeadm")
+  if (!authority || !canSign(authority) || exam.distribution !== "kubeadm")
     return `get that CA's next certificate from its owner, and put it in ${where.path}`;
   // kubeadm's CAs end together, and the API server does not come back while one of them is left out.
   const names = allOf(exam.node, "authority")
     .filter(
-      ({ name, key, certificate }) =>
-        name === authority.name || (key && certificate.isSelfSigned && certificate.notAfter < exam.now),
+      (each) =>
+        each.name === authority.name ||
+        (canSign(each) && each.certificate.isSelfSigned && each.certificate.notAfter < exam.now),
     )
     .map(({ name }) => name);
   return command(exam, "rotate-ca", ...names, "--extend");

@@ -5,7 +5,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { clockFault } from "../../core/issuance/clock.ts";
 import { defectOf, renewalReason } from "../../core/issuance/due.ts";
-import { issue } from "../../core/issuance/issuing.ts";
+import { canSign, issue } from "../../core/issuance/issuing.ts";
 import { BACKDATING, credentialDueAt } from "../../core/issuance/lifetime.ts";
 import { chainFor, nextKey } from "../../core/issuance/reissue.ts";
 import { hasSan, sanTargets, selectNames } from "../../core/issuance/selection.ts";
@@ -128,7 +128,7 @@ class KubeletRenewal {
   }
 
   #hasKey({ authority }: Credential): boolean {
-    return find(this.#node, "authority", authority)?.key !== undefined;
+    return canSign(find(this.#node, "authority", authority));
   }
 
   /** A control plane without the CA's key signs no requests either. That, and another CA's certificate, are for `csr`. */
@@ -182,7 +182,7 @@ class KubeletRenewal {
     const { dryRun, csrTimeout: timeout, progress } = this.#options;
     const key = await nextKey(node, before, { keepKey: keepKey?.(before), keyType });
     const authority = find(node, "authority", before.authority);
-    if (authority?.key) {
+    if (authority && canSign(authority)) {
       const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
       const asked = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
       const lifetime = this.#doubt ? lifetimeInDoubt(before, asked, now) : asked;

@@ -1,4 +1,5 @@
 // What a webhook's plan may need beyond its own objects: what its server presents, and who else relies on it.
+
 import { isIP } from "node:net";
 import { SECOND } from "../../core/base/duration.ts";
 import { stringAt } from "../../core/base/yaml.ts";
@@ -6,7 +7,7 @@ import { handshake } from "../../system/host/handshake.ts";
 import { type ApiClient, ApiError } from "../../system/kube/client.ts";
 import { SERVICES } from "../../system/kube/resources.ts";
 import type { WebhookObjects } from "./plan/model.ts";
-import type { Restrictions } from "./plan/owners.ts";
+import type { PlanOptions } from "./plan/plan.ts";
 import { planWebhook, type WebhookPlan } from "./plan/plan.ts";
 import { needsHandshake, type Presented } from "./plan/retiring.ts";
 import { readCaSecret, readServingSecret } from "./plan/secrets.ts";
@@ -24,7 +25,7 @@ export async function planInCluster(
   client: Pick<ApiClient, "get" | "serverTime">,
   settings: WebhookSettings,
   read: WebhookObjects,
-  options: SurveyOptions & Restrictions,
+  options: SurveyOptions & PlanOptions,
 ): Promise<WebhookPlan> {
   const { allTargets, clock = (): Date => new Date() } = options;
   const plan = (objects: WebhookObjects): Promise<WebhookPlan> =>

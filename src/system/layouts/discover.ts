@@ -22,7 +22,13 @@ export function readNode(
   layout: Layout = layoutOf(files),
 ): NodeGraph {
   const contents = new Map<string, Buffer | undefined>();
-  return { ...layout.read(new GraphReader(files.noting(contents)), options), layout, files, contents, options };
+  return {
+    ...layout.read(new GraphReader(files.noting(contents), options.previews), options),
+    layout,
+    files,
+    contents,
+    options,
+  };
 }
 
 /** Like `readNode`, but a place without a node is an error: it is most likely a mistyped folder. */

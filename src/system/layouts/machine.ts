@@ -1,6 +1,7 @@
 // One machine, as every layout describes it.
 
 import type { TrustGraph } from "../../core/trust/model.ts";
+import type { Certificate } from "../../core/x509/certificate.ts";
 import type { ApiServer } from "./api-server.ts";
 import type { Client } from "./clients.ts";
 import type { OtherPod } from "./other-pods.ts";
@@ -10,6 +11,8 @@ export interface DiscoveryOptions {
   readonly certDir?: string | undefined;
   /** The certificate folder is about to be filled. */
   readonly mayBeEmpty?: boolean | undefined;
+  /** The unsigned certificates that the files of a preview hold. Nothing in a file can say that it is one of them. */
+  readonly previews?: readonly Certificate[] | undefined;
   /** Users' kubeconfigs that follow the administrator's. */
   readonly alsoUpdate?: readonly string[] | undefined;
 }

@@ -16,7 +16,7 @@ import type {
   TrustGraph,
 } from "../../core/trust/model.ts";
 import type { Roles } from "../../core/trust/roles.ts";
-import { type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
+import { type Certificate, type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
 import { parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
 import { parsePem } from "../../core/x509/pem.ts";
 import type { NodeFiles } from "../host/files.ts";
@@ -57,9 +57,11 @@ export class GraphReader {
   /** By real path, the first path that led to a file. */
   readonly #paths = new Map<string, string>();
   readonly #parsed = new Map<string, Certificates>();
+  readonly #previews: readonly Certificate[];
 
-  constructor(files: NodeFiles) {
+  constructor(files: NodeFiles, previews: readonly Certificate[] = []) {
     this.files = files;
+    this.#previews = previews;
   }
 
   /** `order` is the order in which consumers restart. */
@@ -112,13 +114,18 @@ export class GraphReader {
   #certificates(name: string, source: Source): Certificates | undefined {
     return this.parse(name, source, (bytes, shownAs) => {
       const text = bytes.toString("latin1");
-      const certificates = this.#parsed.get(text) ?? parseCertificates(bytes, shownAs);
+      const certificates = this.#parsed.get(text) ?? this.#withPreviews(parseCertificates(bytes, shownAs));
       this.#parsed.set(text, certificates);
       const flaw = parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw;
       const message = `Kubernetes passes over a certificate in ${shownAs}: ${flaw}`;
       if (flaw) this.report({ name, location: locationOf(source), code: "malformed-pem", message });
       return certificates;
     });
+  }
+
+  #withPreviews([first, ...others]: Certificates): Certificates {
+    const known = (read: Certificate): Certificate => this.#previews.find((each) => each.equals(read)) ?? read;
+    return [known(first), ...others.map(known)];
   }
 
   /** Calls `read` the first time that a source is seen, and returns the name that it was given then. */

@@ -3,7 +3,9 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { signDrafts } from "../../core/issuance/drafts.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
+import type { Write } from "../../core/trust/plan.ts";
 import { afterSteps, type Plan, type Restart, requireSafe, type Step, writtenPaths } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { handshake } from "../host/handshake.ts";
@@ -75,11 +77,12 @@ export async function changeNode<P extends Plan>(
   });
 }
 
-/** Checks a plan and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
+/** Checks a plan, signs its drafts and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
   requireSafe(node, plan, new Date());
   if (options.restart !== false) requireStartable(node, plan);
   if (options.dryRun) return noOutcome();
+  await signDrafts(plan.steps);
   const run = new Run(node, options, new Set(options.expected));
   await run.perform(plan.steps);
   return run.outcome;
@@ -156,7 +159,7 @@ class Run {
     await sleep(duration);
   }
 
-  #write(step: Extract<Step, { action: "write" }>, following: readonly Step[], assumptions: Assumptions): void {
+  #write(step: Write, following: readonly Step[], assumptions: Assumptions): void {
     const node = this.#node;
     const { command, undoes } = this.#options;
     const info: ChangeInfo = {
@@ -168,7 +171,7 @@ class Run {
       alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
       restarts: following.flatMap((each) => (each.action === "restart" ? [this.#restarter.debt(node, each)] : [])),
     };
-    const journal = commit(node.files, fileWrites(node, step.materials, step.files), info, assumptions);
+    const journal = commit(node.files, fileWrites(node, step), info, assumptions);
     for (const consumer of undoes?.untouched ?? [])
       if (!this.#restarter.unrecovered.has(consumer)) settle(node.files, consumer);
     this.#node = afterSteps(node, [step]);

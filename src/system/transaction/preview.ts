@@ -1,5 +1,6 @@
 // A node as it would read after a step of a plan. Nothing is written.
 
+import { draftsOf, previewOfWrite } from "../../core/issuance/drafts.ts";
 import type { FileWrite, Step } from "../../core/trust/plan.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
@@ -9,7 +10,8 @@ import { fileWrites } from "./store.ts";
 
 /** Unlike `afterSteps`, this also shows the files that hold no material, and the flags that a restart brings. */
 export function afterStep(node: NodeGraph, step: Step): NodeGraph {
-  const writes: FileWrite[] = step.action === "write" ? fileWrites(node, step.materials, step.files) : [];
+  const write = step.action === "write" ? previewOfWrite(step) : undefined;
+  const writes: FileWrite[] = write ? fileWrites(node, write) : [];
   const manifest = step.action === "restart" && step.flags && manifestOf(node, step.consumer);
   if (manifest)
     writes.push({ path: manifest, content: withFlags(node.files.readText(manifest) ?? "", manifest, step.flags) });
@@ -18,5 +20,6 @@ export function afterStep(node: NodeGraph, step: Step): NodeGraph {
     ({ path, content }) =>
       [node.files.realPath(path), content === undefined ? undefined : Buffer.from(content)] as const,
   );
-  return readNode(node.files.with(new Map(contents)), node.options, node.layout);
+  const previews = [...(node.options.previews ?? []), ...draftsOf(write ? [write] : [])];
+  return readNode(node.files.with(new Map(contents)), { ...node.options, previews }, node.layout);
 }

@@ -1,8 +1,9 @@
 // Turns a plan's materials into the content of files.
+
 import { InputError } from "../../core/base/errors.ts";
 import { editKubeconfig, type KubeconfigChange, type PemFieldName } from "../../core/kubeconfig/write.ts";
 import type { Credential, Location, Material } from "../../core/trust/model.ts";
-import type { FileWrite } from "../../core/trust/plan.ts";
+import type { FileWrite, Write } from "../../core/trust/plan.ts";
 import { formatCertificates } from "../../core/x509/certificate.ts";
 import { formatPrivateKey, formatPublicKey } from "../../core/x509/key.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
@@ -15,13 +16,12 @@ type Piece = { readonly path: string; readonly group: string } & (
   | { readonly change: KubeconfigChange }
 );
 
-/** The writes that store `materials`. A file in `given` is written as it is, whatever materials it holds. */
-export function fileWrites(
-  node: NodeGraph,
-  materials: readonly Material[],
-  given: readonly FileWrite[] = [],
-): FileWrite[] {
+/** The writes that carry out a step. A file that the step gives whole is written as it is, whatever materials it holds. */
+export function fileWrites(node: NodeGraph, { materials, files: whole = [] }: Write): FileWrite[] {
   const { files } = node;
+  const given = whole.map(
+    (file): FileWrite => ("certificates" in file ? { path: file.path, content: file.format(file.certificates) } : file),
+  );
   const fixed = new Map(given.map((write) => [files.realPath(write.path), write]));
   const writes = new Map<string, FileWrite>();
   const edits = new Map<string, { group: string; changes: KubeconfigChange[] }>();

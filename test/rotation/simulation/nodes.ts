@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { createPublicKey } from "node:crypto";
 import { fileURLToPath } from "node:url";
 import { formatTime, YEAR } from "../../../src/core/base/duration.ts";
+import { signDrafts } from "../../../src/core/issuance/drafts.ts";
 import { reissue } from "../../../src/core/issuance/reissue.ts";
 import { allOf, find, graphOf, withMaterials } from "../../../src/core/trust/model.ts";
 import { afterSteps } from "../../../src/core/trust/plan.ts";
@@ -139,6 +140,7 @@ export class SimulatedNode {
     const switchedAt = stage === "switch" && !isRepeat ? formatTime(new Date()) : before.switchedAt;
     this.state = { ...before, stage, switchedAt, completedAt: isRepeat ? before.completedAt : undefined };
     await around.pause();
+    await signDrafts(plan.steps);
     if (plan.steps.length > 0) this.disk = this.#reread(afterSteps(this.disk, plan.steps));
     await around.pause();
     if (this.loaded !== this.disk) {

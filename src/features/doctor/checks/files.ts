@@ -2,6 +2,7 @@
 
 import { statSync } from "node:fs";
 import { shellQuote } from "../../../core/base/text.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { type Damage, find, locationsOf, type Material } from "../../../core/trust/model.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import { parseCertificates } from "../../../core/x509/certificate.ts";
@@ -32,7 +33,9 @@ function damageFix(exam: Examination, { code, name, location, message, fix }: Da
   const isUsual = [...layout.names.certificates, ...layout.names.kubeconfigs].includes(name);
   const isKubeadms = exam.distribution === "kubeadm" && !exam.lone && isUsual;
   const init =
-    isKubeadms && find(exam.node, "authority", layout.expectedAuthority(name))?.key ? initFix(exam, name) : undefined;
+    isKubeadms && canSign(find(exam.node, "authority", layout.expectedAuthority(name)))
+      ? initFix(exam, name)
+      : undefined;
   if (init) return init;
   const sync = location.entry !== undefined && exam.wanted.length > 0 ? syncFix(exam, name) : undefined;
   return (

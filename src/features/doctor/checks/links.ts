@@ -1,6 +1,7 @@
 // Every fault of every link, blamed on the file that must change.
 
 import { formatTime } from "../../../core/base/duration.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { type LinkFault, linkFaults } from "../../../core/trust/links.ts";
 import { type Authority, allOf, type Bundle, type Credential, find, type Link } from "../../../core/trust/model.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
@@ -111,7 +112,11 @@ function blameAuthority(
   if (sync) return { subject, fix: sync };
   if (code === "expired") return { subject, fix: extendFix(exam, authority, where) };
   if (code === "not-yet-valid") {
-    const reissue = authority?.key && certificate.isSelfSigned && command(exam, "repair", "ca-start", authority.name);
+    const reissue =
+      authority &&
+      canSign(authority) &&
+      certificate.isSelfSigned &&
+      command(exam, "repair", "ca-start", authority.name);
     return { subject, fix: reissue ? `${clockFix(exam)}; if both are right by now, run: ${reissue}` : clockFix(exam) };
   }
   return { subject, fix: `have "${shown.certificate.subject}" issued under a CA that is fit for it` };

@@ -1,12 +1,12 @@
 // An earlier start for a CA that was made while the clock was ahead. Its key, name and end stay as they are.
+
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
-import { selfSign } from "../../../core/issuance/issuing.ts";
+import { canSign, redate } from "../../../core/issuance/issuing.ts";
 import { distinct } from "../../../core/trust/bundle.ts";
 import { type Authority, allOf, type Credential, type Material, withMaterials } from "../../../core/trust/model.ts";
-import { type FileWrite, type Plan, restartsFor } from "../../../core/trust/plan.ts";
+import type { CertificateFile } from "../../../core/trust/plan.ts";
+import { type Plan, restartsFor } from "../../../core/trust/plan.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
-import { detailsOf } from "../../../core/x509/details.ts";
-import { identityOf } from "../../../core/x509/identity.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { SIGNER } from "../../../system/node/signing-duration.ts";
@@ -45,7 +45,7 @@ export async function planCaStart(
   });
   const names = allOf(node, "credential")
     .filter(({ certificate }) => now < certificate.notBefore)
-    .filter(({ certificate }) => authorities.some((each) => each.key && certificate.isSignedBy(each.certificate)))
+    .filter(({ certificate }) => authorities.some((each) => canSign(each) && certificate.isSignedBy(each.certificate)))
     .map(({ name }) => name);
   const after = withMaterials(node, [...authorities, ...bundles]);
   const validity = (credential: Credential): number => lifetimeInDoubt(credential, 0, now);
@@ -83,7 +83,8 @@ export function withEarlierStarts(
   return distinct(certificates.map((old) => (now < old.notBefore && replacement(old)) || old));
 }
 
-function startingNow({ name, certificate: old, key, keyLocation }: Authority, request: CaStartRequest): Certificate {
+function startingNow(authority: Authority, request: CaStartRequest): Certificate {
+  const { name, certificate: old, keyLocation } = authority;
   const { brought, now } = request;
   if (now >= old.notBefore) return old;
   if (brought) {
@@ -91,22 +92,24 @@ function startingNow({ name, certificate: old, key, keyLocation }: Authority, re
     if (certificate !== old) return certificate;
     throw new InputError(`${brought.source} holds no CA that is valid now and has the key and name of ${name}`);
   }
-  if (!key || !old.isSelfSigned) {
-    const cause = key ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
+  if (!canSign(authority) || !old.isSelfSigned) {
+    const cause = canSign(authority) ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
     throw new KubetrustError(`cannot reissue ${name} here: ${cause}`, {
       fix: `have it reissued with the same key, then run: kubetrust repair ca-start ${name} --new-cert FILE`,
     });
   }
   const validity = old.notAfter.getTime() - now.getTime();
-  return selfSign({ identity: identityOf(old), key, validity, now, subjectKeyId: detailsOf(old).subjectKeyId });
+  return redate(authority, validity, now);
 }
 
 /** The controller-manager's signing files, which are no part of the graph. */
-function signerFiles({ files, signingFlags }: NodeGraph, valid: readonly Certificate[], now: Date): FileWrite[] {
+function signerFiles({ files, signingFlags }: NodeGraph, valid: readonly Certificate[], now: Date): CertificateFile[] {
   return [...new Set(signingFlags.map(({ path }) => path))].flatMap((path) => {
     const bytes = files.read(path);
     const held = bytes ? parseCertificates(bytes, path) : [];
-    const content = formatCertificates(withEarlierStarts(held, valid, now));
-    return content === formatCertificates(held) ? [] : { path, content };
+    const certificates = withEarlierStarts(held, valid, now);
+    const isSame =
+      certificates.length === held.length && certificates.every((each) => held.some((old) => old.equals(each)));
+    return isSame ? [] : { path, certificates, format: formatCertificates };
   });
 }

@@ -5,7 +5,7 @@ import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { clockFault } from "../../../core/issuance/clock.ts";
 import { endsWithAuthority, renewalReason } from "../../../core/issuance/due.ts";
-import { signingKey } from "../../../core/issuance/issuing.ts";
+import { canSign, signerOf } from "../../../core/issuance/issuing.ts";
 import { credentialDueAt } from "../../../core/issuance/lifetime.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { type Repair, repairsFor } from "../../../core/issuance/repair.ts";
@@ -69,9 +69,9 @@ function decide(
   if (damage && (renewer !== "external" || !authority)) {
     return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
   }
-  if (!authority?.key || (renewer === "external" && !wish.named)) {
+  if (!authority || !canSign(authority) || (renewer === "external" && !wish.named)) {
     const cause =
-      authority && !authority.key
+      authority && !canSign(authority)
         ? `${authority.keyLocation.path} is not on this node`
         : `it is from "${certificate.issuer}"`;
     if (!wish.named && !wish.sans) return { skip: `its CA is external: ${cause}` };
@@ -89,7 +89,7 @@ function decide(
   const isEarly = [authority.certificate, ...authority.chain].some(({ notBefore }) => now < notBefore);
   if (doubt && (need === undefined || isEarly)) return doubt;
   try {
-    signingKey(authority, now);
+    signerOf(authority, now);
   } catch (error) {
     if (error instanceof KubetrustError) return { message: error.message, fix: error.fix };
     throw error;

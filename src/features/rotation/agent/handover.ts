@@ -29,6 +29,7 @@ import type { RotationState } from "../node/state.ts";
 import type { Rotation, Succession } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
 import { positionsOf } from "../plan/position.ts";
+import { signSuccessors } from "../plan/succession.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
@@ -149,6 +150,7 @@ export class Handover {
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
     const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
     requireOnlyOne(peers, state);
+    await signSuccessors(state.rotation);
     return state;
   }
 

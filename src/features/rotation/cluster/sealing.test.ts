@@ -7,7 +7,7 @@ import { YEAR } from "../../../core/base/duration.ts";
 import { generateKey, keyId } from "../../../core/x509/key.ts";
 import { decodeRotation } from "../node/format.ts";
 import { keyChangesOf } from "../plan/observation.ts";
-import { succeed } from "../plan/succession.ts";
+import { signSuccessors, succeed } from "../plan/succession.ts";
 import { offeredChanges, openKeys, sealKeys, signOffer, signRequest, verifyOffer, verifySuccessor } from "./sealing.ts";
 
 const id = "one";
@@ -15,6 +15,7 @@ const ca = makeAuthority("ca");
 const trusted = ca.certificate.publicKey;
 const kubelet = makeCredential("system:node:worker1", ca);
 const succession = await succeed(ca, { validity: YEAR, crossSign: true, now: new Date() });
+await signSuccessors({ authorities: [succession] });
 const rotation = { id, compromised: false, authorities: [succession], tokens: { old: newKey(), next: newKey() } };
 const UNSIGNED = /is not signed for this rotation by this node's cluster CA/;
 

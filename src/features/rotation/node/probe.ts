@@ -39,7 +39,10 @@ async function accepts(node: NodeGraph, server: string, authority: string, gener
   const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;
   const key = await generateKey("ECDSA-P256");
   const identity = leafIdentity({ commonName, usages: ["client"] });
-  const certificate = issue({ identity, key, validity: MINUTE, now: new Date() }, { ...generation, name: "the CA" });
+  const certificate = await issue(
+    { identity, key, validity: MINUTE, now: new Date() },
+    { ...generation, name: "the CA" },
+  ).sign();
   // A client of an intermediate CA may send it, and is then accepted through any CA above it.
   const chain = generation.certificate.isSelfSigned ? [] : [generation.certificate, ...generation.chain];
   const dial = { host: "", port: 0, ...endpointOf(node, server), credential: { certificate, chain, key } };

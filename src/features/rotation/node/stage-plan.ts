@@ -27,6 +27,7 @@ import { isRotated } from "../plan/anchors.ts";
 import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
 import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
+import { previewOfRotation } from "../plan/succession.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
@@ -213,12 +214,13 @@ export async function previewStages(
   stages: readonly Stage[],
   request: StageRequest,
 ): Promise<StagePreview[]> {
+  const unsigned = previewOfRotation(rotation);
   const previews: StagePreview[] = [];
   const ignore = [...(request.ignore ?? [])];
   let current = node;
   for (const [index, stage] of stages.entries()) {
     const next = stages[index + 1];
-    const plan = await planNodeStage(current, rotation, stage, { ...request, ignore, next, keepKey: () => true });
+    const plan = await planNodeStage(current, unsigned, stage, { ...request, ignore, next, keepKey: () => true });
     requireSafe(current, plan, request.now);
     requireStartable(current, plan);
     const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);

@@ -40,7 +40,7 @@ export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
   readonly allowClientCa?: boolean | undefined;
 }
 
-/** Makes the new CAs and keys, in memory. */
+/** Makes the new keys, and drafts of the new CAs. `signSuccessors` completes those. */
 export async function newRotation(node: NodeGraph, request: RotationRequest): Promise<RotationState> {
   const { id, targets, compromised, brought } = request;
   if (!node.apiServer) {

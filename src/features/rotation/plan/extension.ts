@@ -4,7 +4,7 @@ import { formatTime, later, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { requireSoundClock } from "../../../core/issuance/clock.ts";
 import { endsWithAuthority } from "../../../core/issuance/due.ts";
-import { selfSign } from "../../../core/issuance/issuing.ts";
+import { canSign, redate } from "../../../core/issuance/issuing.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { repairsFor } from "../../../core/issuance/repair.ts";
 import { distinct } from "../../../core/trust/bundle.ts";
@@ -19,8 +19,6 @@ import {
 } from "../../../core/trust/model.ts";
 import { type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import { detailsOf } from "../../../core/x509/details.ts";
-import { identityOf } from "../../../core/x509/identity.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { holds } from "./model.ts";
 
@@ -51,7 +49,7 @@ export async function planExtension(
     endsWithAuthority(graph, credential) || credential.certificate.notAfter < now;
   const reissued = await Promise.all(
     allOf(graph, "credential").flatMap((credential) => {
-      const issuer = extended.find(({ key, certificate }) => key && credential.certificate.isSignedBy(certificate));
+      const issuer = extended.find((each) => canSign(each) && credential.certificate.isSignedBy(each.certificate));
       if (!issuer || credential.copyOf || !isCutShort(credential)) return [];
       return [nextKey(graph, credential, {}).then((key) => reissue(credential, issuer, { key, validity: YEAR, now }))];
     }),
@@ -81,10 +79,8 @@ function withExtended(bundle: Bundle, extended: readonly Authority[]): Bundle[] 
   return certificates.some((each) => !bundle.certificates.includes(each)) ? [{ ...bundle, certificates }] : [];
 }
 
-function successor(
-  { name, certificate: old, key, keyLocation }: Authority,
-  { brought, validity, now }: ExtensionRequest,
-): Certificate {
+function successor(authority: Authority, { brought, validity, now }: ExtensionRequest): Certificate {
+  const { name, certificate: old, keyLocation } = authority;
   if (brought) {
     const certificate = brought.certificates.find((each) => each.keyId === old.keyId && each.subject === old.subject);
     if (!certificate?.isCA) throw new InputError(`${brought.source} holds no CA with the key and name of ${name}`);
@@ -93,8 +89,8 @@ function successor(
       throw new InputError(`${brought.source}: ${fault ?? `it ends before the present ${name}`}`);
     return certificate;
   }
-  if (!key || !old.isSelfSigned) {
-    const cause = key ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
+  if (!canSign(authority) || !old.isSelfSigned) {
+    const cause = canSign(authority) ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
     throw new KubetrustError(`cannot extend ${name} here: ${cause}`, {
       fix: `have it reissued there with the same key, then: kubetrust rotate-ca ${name} --extend --new-cert FILE`,
     });
@@ -104,5 +100,5 @@ function successor(
       fix: "give a longer --validity",
     });
   }
-  return selfSign({ identity: identityOf(old), key, validity, now, subjectKeyId: detailsOf(old).subjectKeyId });
+  return redate(authority, validity, now);
 }

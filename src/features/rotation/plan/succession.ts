@@ -98,7 +98,7 @@ function crossSign(old: Authority, next: Generation, now: Date): Certificate[] {
   return crossSigned;
 }
 
-/** Signs a trial certificate, and has the verifier judge it. */
+/** Drafts a trial certificate, and has the verifier judge it. */
 function requireWorking(
   signer: Generation,
   roots: readonly Certificate[],
@@ -112,4 +112,19 @@ function requireWorking(
     const [fault] = verifyChain(leaf, { intermediates: signer.crossSigned ?? [], roots, usage, now }).faults;
     if (fault) throw new KubetrustError(fault.message);
   }
+}
+
+/** Signs the new CAs and their cross-signed certificates. Call it once the rotation is certain to begin. */
+export async function signSuccessors({ authorities }: Rotation): Promise<void> {
+  const drafts = authorities.flatMap(({ next }) => [next.certificate, ...(next.crossSigned ?? [])]);
+  await Promise.all(drafts.map((draft) => draft.sign()));
+}
+
+/** The same rotation, with a preview in the place of each new CA that is not signed yet. */
+export function previewOfRotation(rotation: Rotation): Rotation {
+  const authorities = rotation.authorities.map(({ next, ...rest }) => {
+    const crossSigned = next.crossSigned?.map((each) => each.preview());
+    return { ...rest, next: { ...next, certificate: next.certificate.preview(), crossSigned } };
+  });
+  return { ...rotation, authorities };
 }

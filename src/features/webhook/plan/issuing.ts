@@ -9,7 +9,7 @@ import { detailsOf } from "../../../core/x509/details.ts";
 import { authorityIdentity, leafIdentity } from "../../../core/x509/identity.ts";
 import { describeKey } from "../../../core/x509/key.ts";
 import { coversHost, type San, sameSan } from "../../../core/x509/names.ts";
-import { type Fault, timeFault, verifyChain } from "../../../core/x509/verify.ts";
+import { type Fault, verifyChain } from "../../../core/x509/verify.ts";
 import { ownCaName } from "./authority.ts";
 import type { Context, Move, WebhookState } from "./model.ts";
 import { caBundleOf, intermediatesOf, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
@@ -19,11 +19,7 @@ import { DEFAULT_CA_VALIDITY, DEFAULT_VALIDITY, type WebhookSettings } from "./s
 export const isIssuedBy = (leaf: KeyPair | undefined, ca: WebhookCa): boolean =>
   leaf?.certificate.isSignedBy(ca.certificate) === true && missingFrom(leaf.chain, intermediatesOf(ca)).length === 0;
 
-/** The CAs that a plan has made, and their leaves. Only a stored CA can have constraints that a new leaf breaks. */
-const madeHere = new WeakSet<Certificate>();
-
 function faultOf(certificate: Certificate, ca: WebhookCa, now: Date): Fault | undefined {
-  if (madeHere.has(certificate) && certificate.isSignedBy(ca.certificate)) return timeFault(certificate, now);
   return verifyChain(certificate, {
     intermediates: intermediatesOf(ca),
     roots: [trustAnchor(ca)],
@@ -86,8 +82,7 @@ export async function newCa(
   const { service, caValidity = DEFAULT_CA_VALIDITY } = context.settings;
   const key = await context.newKey("ca");
   const identity = authorityIdentity(ownCaName(service, now), 0);
-  const certificate = selfSign({ identity, key, validity: caValidity, now });
-  madeHere.add(certificate);
+  const certificate = await context.complete(selfSign({ identity, key, validity: caValidity, now }));
   const retiring = distinct(former).filter(({ notAfter }) => notAfter >= now);
   const ca = { certificate, chain: [], key, retiring, progress: undefined, superseded: previous?.superseded };
   return { action: "store-ca", ca, reason: `make a new CA, since ${why}` };
@@ -105,8 +100,7 @@ export async function newLeaf(
   const names = namesUnder(ca, context);
   const sans = [...names, ...kept.filter((san) => !names.some((name) => sameSan(name, san)))];
   const identity = leafIdentity({ commonName: service, sans, usages: ["server"] });
-  const certificate = issue({ identity, key, validity, now }, { ...ca, name: caSecret });
-  if (madeHere.has(ca.certificate)) madeHere.add(certificate);
+  const certificate = await context.complete(issue({ identity, key, validity, now }, { ...ca, name: caSecret }));
   const fault = faultOf(certificate, ca, now);
   if (fault) {
     throw new KubetrustError(`the CA in Secret ${caSecret} cannot vouch for this webhook: ${fault.message}`, {

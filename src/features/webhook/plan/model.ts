@@ -49,6 +49,8 @@ export interface Context {
   /** What the API server's clock said at the start, if one was asked. */
   readonly serverTime: Date | undefined;
   readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
+  /** Later moves hold the bytes of a new certificate, so each draft is signed, or previewed, as soon as it is made. */
+  readonly complete: (draft: Certificate) => Promise<Certificate>;
   /** Neither start a CA rotation nor move one on. */
   readonly hold: boolean;
 }

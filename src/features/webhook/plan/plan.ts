@@ -53,6 +53,11 @@ export interface WebhookPlan {
   readonly blocked: boolean;
 }
 
+export interface PlanOptions extends Restrictions {
+  /** Nothing is signed, so the moves can only be shown. */
+  readonly dryRun?: boolean | undefined;
+}
+
 /** Two whole rotations are about 25. */
 const MAX_MOVES = 60;
 
@@ -61,10 +66,10 @@ export async function planWebhook(
   settings: WebhookSettings,
   objects: WebhookObjects,
   now: Date,
-  restrictions: Restrictions = {},
+  options: PlanOptions = {},
 ): Promise<WebhookPlan> {
   const stored = { ca: readCaSecret(objects.caSecret, objects.secret), leaf: readServingSecret(objects.secret) };
-  const { writable, blocked, problems } = claims(settings, objects, stored, restrictions, now);
+  const { writable, blocked, problems } = claims(settings, objects, stored, options, now);
   const nothing = {
     moves: [],
     problems,
@@ -107,6 +112,7 @@ export async function planWebhook(
       ),
     serverTime: objects.serverTime,
     newKey: (owner) => keyLike(start[owner].value ?? start.ca.value),
+    complete: async (draft) => (options.dryRun ? draft.preview() : await draft.sign()),
     hold: false,
   };
   const repairs = await movesToRest(start, { ...context, hold: true }, now);

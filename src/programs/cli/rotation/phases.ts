@@ -16,7 +16,7 @@ import { newRotation, parseTargets } from "../../../features/rotation/node/start
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
 import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
 import { costOfAbort, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
-import { requireUsableDates } from "../../../features/rotation/plan/succession.ts";
+import { requireUsableDates, signSuccessors } from "../../../features/rotation/plan/succession.ts";
 import { runRotation, type Shown, stagesAhead } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
@@ -78,6 +78,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const verb = stages.includes("withdraw") ? "Abort the rotation of" : "Rotate";
   if (!flags.yes) await confirm(`${verb} ${targetsOf(state.rotation).join(", ")}?`);
 
+  await signSuccessors(state.rotation);
   await storeAlsoUpdate(files, start, state, flags);
   const offline = flags.offline || (await hasNeverRun(node));
   const onStage = (stage: Stage): void =>

@@ -112,7 +112,7 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
     client,
     settings,
     { ...(await readWebhookSecrets(client, settings)), targets },
-    { allTargets: () => listTargets(client) },
+    { allTargets: () => listTargets(client), dryRun: true },
   );
   const service = settings.takeOver && ca ? await serviceToClaim(client, settings, targets) : undefined;
   const steps = [

@@ -6,14 +6,15 @@ import { join } from "node:path";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { requireSoundClock } from "../../../core/issuance/clock.ts";
 import { defectOf } from "../../../core/issuance/due.ts";
-import { issue, selfSign } from "../../../core/issuance/issuing.ts";
+import { canSign, issue, selfSign } from "../../../core/issuance/issuing.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { hasSan } from "../../../core/issuance/selection.ts";
 import { formatServer } from "../../../core/kubeconfig/read.ts";
 import { formatKubeconfig } from "../../../core/kubeconfig/write.ts";
 import { type Authority, allOf, type Credential, find, type Material } from "../../../core/trust/model.ts";
-import { type FileWrite, restartsFor } from "../../../core/trust/plan.ts";
-import { formatCertificates } from "../../../core/x509/certificate.ts";
+import type { CertificateFile } from "../../../core/trust/plan.ts";
+import { restartsFor } from "../../../core/trust/plan.ts";
+import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
 import { authorityIdentity, type LeafProfile, leafIdentity } from "../../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, parsePrivateKey, successorType } from "../../../core/x509/key.ts";
 import type { InitItem, InitPlan, InitRequest } from "../installer.ts";
@@ -22,7 +23,7 @@ import { AUTHORITY_FILES, type AuthorityName, KUBERNETES_DIR, LEAVES, type LeafN
 import { AUTHORITY_SUBJECTS, type KubeconfigProfile, kubeconfigProfiles, leafProfiles } from "./profiles.ts";
 import { requireJoinableTokenKey } from "./versions.ts";
 
-type Part = InitItem & { readonly materials?: readonly Material[]; readonly files?: readonly FileWrite[] };
+type Part = InitItem & { readonly materials?: readonly Material[]; readonly files?: readonly CertificateFile[] };
 
 export async function planInit(node: NodeGraph, request: InitRequest): Promise<InitPlan> {
   const tree = new Tree(node, request);
@@ -101,7 +102,7 @@ class Tree {
 
   async #signer(name: AuthorityName, leaf: string): Promise<Authority> {
     const authority = await this.authorities.get(name);
-    if (authority?.key) return authority;
+    if (authority && canSign(authority)) return authority;
     throw new KubetrustError(`cannot issue ${leaf}: the key of ${name} is not on this node`, {
       fix: "put that certificate in place from the external CA, or run init where the key is",
     });
@@ -160,14 +161,16 @@ class Tree {
     const { certificate, key } = await this.#issue("ca", name, profile);
     const ca = await this.#signer("ca", name);
     const trusted = find(this.#node, "bundle", this.#node.apiServer?.clientCa)?.certificates ?? [ca.certificate];
-    const content = formatKubeconfig({
-      clusterName: this.#request.clusterName,
-      server: formatServer(profile.server),
-      authorities: formatCertificates(trusted),
-      userName: profile.commonName,
-      credential: { certificate: certificate.pem, key: formatPrivateKey(key) },
-    });
-    return { ...this.#fresh(name), files: [{ path: join(KUBERNETES_DIR, name), content }] };
+    const format = (certificates: readonly Certificate[]): string =>
+      formatKubeconfig({
+        clusterName: this.#request.clusterName,
+        server: formatServer(profile.server),
+        authorities: formatCertificates(certificates.slice(1)),
+        userName: profile.commonName,
+        credential: { certificate: formatCertificates(certificates.slice(0, 1)), key: formatPrivateKey(key) },
+      });
+    const file = { path: join(KUBERNETES_DIR, name), certificates: [certificate, ...trusted], format };
+    return { ...this.#fresh(name), files: [file] };
   }
 
   async tokenKeys(): Promise<Part> {
