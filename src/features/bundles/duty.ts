@@ -7,7 +7,7 @@ import { readBytes } from "../../system/host/read-file.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
-import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { planSync } from "./kubeconfig-sync.ts";
 
 interface TrustPlan extends Plan {
@@ -24,7 +24,7 @@ export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] 
 
 /** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
 export function trustDuty({ node, settings, log }: Context): Duty {
-  const repairs = new Repairs();
+  const repairs = new RepairBudget();
   const tell = createTeller(log);
   let checked: NodeGraph | undefined;
 

@@ -7,7 +7,7 @@ import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { staleCopies } from "../../system/node/user-copies.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
-import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { planWithKubelet } from "./kubelet.ts";
 import type { RenewalPlan } from "./plan/renewal.ts";
 import { OVERLONG, requestFor } from "./plan/request.ts";
@@ -18,7 +18,7 @@ const CSR_WAIT = 30 * SECOND;
 
 /** Renews what is due, broken, or longer-lived than the settings allow. */
 export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
-  let repairs = new Repairs();
+  let repairs = new RepairBudget();
   /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
   let askSignerAt = 0;
   let copies: { readonly graph: NodeGraph; readonly notices: readonly Notice[] } | undefined;
@@ -79,7 +79,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
 
   /** A clock that is set back makes certificates outlast their lifetime, and no other program is to blame for that. */
   function onClockJump(): void {
-    repairs = new Repairs();
+    repairs = new RepairBudget();
     askSignerAt = 0;
   }
 

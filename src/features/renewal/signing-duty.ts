@@ -5,13 +5,13 @@ import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
 import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
 import { createTeller } from "../../system/runtime/agent/notices.ts";
-import { Repairs } from "../../system/runtime/agent/repairs.ts";
+import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
 import { recordKubeletValidity } from "./kubelet-validity.ts";
 
 /** Keeps `--kubelet-validity` in the controller-manager's manifest and in kubeadm-config. */
 export function signingDuty({ node, settings, log }: Context): Duty {
-  const repairs = new Repairs();
+  const repairs = new RepairBudget();
   const tell = createTeller(log);
   /** On the monotonic clock. */
   let recordAt = 0;

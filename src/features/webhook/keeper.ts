@@ -6,10 +6,10 @@ import { Informer } from "../../system/kube/informer.ts";
 import { type ApiObject, describeObject, SECRETS, type Secret } from "../../system/kube/resources.ts";
 import { WorkQueue } from "../../system/runtime/queue.ts";
 import { listTargets, type Pass, reconcileWebhook, TARGET_RESOURCES } from "./ensure.ts";
-import type { Refusal } from "./plan/model.ts";
-import { caBundleOf, certificatesIn, type KeyPair, readServingSecret } from "./plan/secrets.ts";
+import { caBundleOf, type KeyPair, readServingSecret } from "./plan/secrets.ts";
 import { ownTargets, type WebhookSettings } from "./plan/settings.ts";
-import { type Target, trimToTargets } from "./plan/targets.ts";
+import { trimToTargets } from "./plan/targets.ts";
+import { WriteLimit } from "./write-limit.ts";
 
 /** Something that was done, or that went wrong. It never holds a key. */
 export interface WebhookEvent {
@@ -69,7 +69,7 @@ export async function keepWebhook(
       onError(error);
     }
   };
-  const rivalry = new Rivalry(settings);
+  const writeLimit = new WriteLimit(settings);
   let reported = new Set<string>();
   let listAfresh = false;
 
@@ -83,17 +83,17 @@ export async function keepWebhook(
         : targets.flatMap((each) => ownTargets(each.values(), settings)),
       allTargets: () => listTargets(client),
       signal,
-      refuseSecret: (secret) => rivalry.overSecret(secret),
-      refuseTarget: (target) => rivalry.overTarget(target),
+      refuseSecret: (secret) => writeLimit.refuseSecret(secret),
+      refuseTarget: (target) => writeLimit.refuseTarget(target),
       onWrite(resource, object, { message }): void {
         targets.find((each) => each.resource === resource)?.remember(object);
-        rivalry.wrote(describeObject(resource, object.metadata));
+        writeLimit.recordWrite(describeObject(resource, object.metadata));
         onEvent({ level: "info", message });
       },
     });
     // The watch may be silent; but if it has spoken meanwhile, its word is the later one.
     if (seen === serving.get({ namespace: settings.namespace, name: settings.secret })) offer(pass.leaf);
-    if (pass.ca) rivalry.caBundle = caBundleOf(pass.ca);
+    if (pass.ca) writeLimit.caBundle = caBundleOf(pass.ca);
     for (const { severity, message, fix } of pass.problems) {
       if (afresh || !reported.has(message)) onEvent({ level: severity === "error" ? "error" : "warn", message, fix });
     }
@@ -129,46 +129,4 @@ export async function keepWebhook(
 
 function canServe({ certificate }: KeyPair, { service, namespace }: WebhookSettings): boolean {
   return certificate.notAfter > new Date() && coversHost(certificate.sans, `${service}.${namespace}.svc`);
-}
-
-/** Notices an object that somebody else keeps writing back, so that the two don't fight at full speed. */
-export class Rivalry {
-  /** The last that was stored. */
-  caBundle: string | undefined;
-  readonly #writes = new Map<string, number[]>();
-  readonly #limit: number;
-
-  constructor({ grace }: WebhookSettings) {
-    // A rotation writes one object up to four times, and takes more than a grace period.
-    this.#limit = 10 + Math.ceil((4 * MINUTE) / grace);
-  }
-
-  wrote(object: string): void {
-    this.#writes.set(object, [...this.#recent(object), performance.now()]);
-  }
-
-  overSecret({ metadata }: Secret): Refusal | undefined {
-    return this.#refusal(describeObject(SECRETS, metadata));
-  }
-
-  /** A caBundle that was only wiped is nobody's, and is always restored. */
-  overTarget(target: Target): Refusal | undefined {
-    const refusal = this.#refusal(describeObject(target, target));
-    return refusal && target.caBundle !== this.caBundle && certificatesIn(target.caBundle).length > 0
-      ? refusal
-      : undefined;
-  }
-
-  #recent(object: string): number[] {
-    return (this.#writes.get(object) ?? []).filter((time) => time > performance.now() - MINUTE);
-  }
-
-  #refusal(object: string): Refusal | undefined {
-    if (this.#recent(object).length < this.#limit) return undefined;
-    return {
-      code: "contested",
-      message: `something else keeps rewriting ${object}, so it is left alone for a minute`,
-      fix: "find the other writer in the object's managedFields, and stop one of the two",
-    };
-  }
 }

@@ -6,6 +6,7 @@ import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
 import { keysInSecret } from "../../../core/trust/secret-keys.ts";
 import { Certificate } from "../../../core/x509/certificate.ts";
 import { type ApiObject, describeObject, SECRETS } from "../../../system/kube/resources.ts";
+import { ConflictBackoff, DOUBLING, lastWriter } from "../../../system/runtime/conflict-backoff.ts";
 import { MANAGED_BY, nameIn, requireWritable } from "../../../system/runtime/controller/consent.ts";
 import {
   customResource,
@@ -15,7 +16,6 @@ import {
 } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
-import { Rewrites } from "../../../system/runtime/controller/rewrites.ts";
 import { dropAt, type Member, withOverlap } from "../plan/overlap.ts";
 import { renderedDestination } from "./render.ts";
 import { describeKey, readSources, type Supplied } from "./sources.ts";
@@ -26,18 +26,18 @@ export const trustBundles: Reconciler = { name: "TrustBundle", start };
 
 function start(context: Context): Work {
   const bundles = new Declarations<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
-  const rewrites = new Map<string, { readonly spec: string; readonly history: Rewrites }>();
+  const backoffs = new Map<string, { readonly spec: string; readonly history: ConflictBackoff }>();
   bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
   return {
     keys: (): string[] => bundles.keys(),
     async reconcile(key, objects): Promise<number | undefined> {
       const bundle = bundles.get(key);
-      if (!bundle) return void rewrites.delete(key);
+      if (!bundle) return void backoffs.delete(key);
       // A changed spec starts afresh: it may be the very cure for a conflict.
       const spec = `${bundle.metadata.uid} ${bundle.metadata.generation}`;
-      const known = rewrites.get(key);
-      const history = known?.spec === spec ? known.history : new Rewrites();
-      rewrites.set(key, { spec, history });
+      const known = backoffs.get(key);
+      const history = known?.spec === spec ? known.history : new ConflictBackoff(DOUBLING);
+      backoffs.set(key, { spec, history });
       return await new Pass(context, bundles, bundle, objects, history).run();
     },
   };
@@ -47,7 +47,7 @@ class Pass {
   readonly #context: Context;
   readonly #bundles: Declarations<TrustBundle>;
   readonly #objects: Objects;
-  readonly #rewrites: Rewrites;
+  readonly #backoff: ConflictBackoff;
   readonly #now = new Date();
   readonly #faults: unknown[] = [];
   readonly #conflicts: string[] = [];
@@ -60,13 +60,13 @@ class Pass {
     bundles: Declarations<TrustBundle>,
     bundle: TrustBundle,
     objects: Objects,
-    rewrites: Rewrites,
+    backoff: ConflictBackoff,
   ) {
     this.#context = context;
     this.#bundles = bundles;
     this.#bundle = bundle;
     this.#objects = objects;
-    this.#rewrites = rewrites;
+    this.#backoff = backoff;
   }
 
   async run(): Promise<number | undefined> {
@@ -132,28 +132,28 @@ class Pass {
     const present = bytes && decodeText(bytes);
     const text = destination.text(present, place);
     const now = performance.now();
-    const pause = text === present ? 0 : this.#rewrites.pause(place, wanted, now);
-    if (text === present) this.#rewrites.holds(place, wanted, now);
+    const pause = text === present ? 0 : this.#backoff.pause(place, now, wanted);
+    if (text === present) this.#backoff.recordIntact(place, now, wanted);
     else if (pause === 0) {
       const object = this.#withText(destination, existing, key, text);
       const copies = existing && destination.ownsKeys?.(existing, present ?? "") ? keysInSecret(existing) : [];
       const discards = copies.filter(({ field }) => field === key).map(({ id }) => id);
       await (existing ? this.#objects.replace(resource, object, { discards }) : this.#objects.create(resource, object));
-      this.#rewrites.wrote(place, wanted, existing, now);
+      this.#backoff.recordWrite(place, now, wanted, lastWriter(existing));
       await this.#context.events.record(this.#bundle, "Normal", existing ? "Updated" : "Created", `wrote ${place}`);
       for (const warning of destination.warnings ?? []) {
         await this.#context.events.record(this.#bundle, "Warning", "RenderWarning", warning);
       }
     }
 
-    const rival = this.#rewrites.rival(place);
-    if (rival === undefined) return;
-    this.#conflicts.push(`${rival} keeps rewriting ${place}, so it is repaired less and less often`);
+    const otherWriter = this.#backoff.otherWriter(place);
+    if (otherWriter === undefined) return;
+    this.#conflicts.push(`${otherWriter} keeps rewriting ${place}, so it is repaired less and less often`);
     this.#wakeIn(pause || MINUTE);
     if (pause === 0) return;
     throw new Refusal(
       "Conflict",
-      `${describeObject(resource, ref)} does not hold the bundle: ${rival} keeps rewriting it`,
+      `${describeObject(resource, ref)} does not hold the bundle: ${otherWriter} keeps rewriting it`,
       "give the CAs to that writer instead; on HyperShift, render a nodepool ConfigMap",
     );
   }

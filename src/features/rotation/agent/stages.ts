@@ -3,7 +3,7 @@
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import type { Context } from "../../../system/runtime/agent/duty.ts";
-import { Repairs } from "../../../system/runtime/agent/repairs.ts";
+import { RepairBudget } from "../../../system/runtime/agent/repairs.ts";
 import { Turns } from "../../../system/runtime/agent/restart-lease.ts";
 import { currentRotation, requireSameState, situationOf } from "../node/current.ts";
 import { planNodeStage } from "../node/stage-plan.ts";
@@ -14,7 +14,7 @@ import { anchorHold, enterStage, type StageOptions } from "../stage.ts";
 export class Stages {
   readonly #context: Context;
   readonly #turns: Turns;
-  readonly #repairs = new Repairs();
+  readonly #repairs = new RepairBudget();
   /** The files as they were when last found whole. */
   #whole: NodeGraph | undefined;
 

@@ -6,11 +6,11 @@ import { canonicalBundle } from "../../../core/trust/bundle.ts";
 import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap, SECRETS, SERVICES } from "../../../system/kube/resources.ts";
+import { ConflictBackoff, DOUBLING, lastWriter } from "../../../system/runtime/conflict-backoff.ts";
 import { isSystemTrust, MANAGED_BY, names } from "../../../system/runtime/controller/consent.ts";
 import { describeFault } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
-import { Rewrites } from "../../../system/runtime/controller/rewrites.ts";
 import { authoritiesIn, readCaSecret, trustAnchor } from "../plan/secrets.ts";
 import { type WebhookSettings, webhookSettings } from "../plan/settings.ts";
 import { serviceCaSecret } from "../plan/targets.ts";
@@ -62,7 +62,7 @@ function start(context: Context): Work {
     });
   }
   const upkeep = new WebhookUpkeep(context, (service) => enqueue(`${SERVICES.kind} ${service}`));
-  const rewrites = new Map<string, Rewrites>();
+  const backoffs = new Map<string, ConflictBackoff>();
   /** Neither kind has a status for us, so trouble is an Event, once. */
   const complaints = new Map<string, string>();
 
@@ -106,15 +106,15 @@ function start(context: Context): Work {
     );
     const stored = await objects.get<ConfigMap>(CONFIG_MAPS, known.metadata);
     if (!stored || !wantsBundle(stored) || text === "") return undefined;
-    const history = rewrites.get(key) ?? new Rewrites();
-    rewrites.set(key, history);
+    const history = backoffs.get(key) ?? new ConflictBackoff(DOUBLING);
+    backoffs.set(key, history);
     const now = performance.now();
-    if (stored.data?.[BUNDLE_KEY] === text) return void history.holds(key, text, now);
-    const pause = history.pause(key, text, now);
-    await complain(key, known, pause > 0 ? `${history.rival(key)} keeps rewriting ${BUNDLE_KEY}` : "");
+    if (stored.data?.[BUNDLE_KEY] === text) return void history.recordIntact(key, now, text);
+    const pause = history.pause(key, now, text);
+    await complain(key, known, pause > 0 ? `${history.otherWriter(key)} keeps rewriting ${BUNDLE_KEY}` : "");
     if (pause > 0) return pause;
     await objects.replace(CONFIG_MAPS, { ...stored, data: { ...stored.data, [BUNDLE_KEY]: text } });
-    history.wrote(key, text, stored, now);
+    history.recordWrite(key, now, text, lastWriter(stored));
     await events.record(known, "Normal", "Injected", `wrote ${BUNDLE_KEY}`);
     return undefined;
   }

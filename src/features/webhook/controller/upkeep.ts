@@ -6,11 +6,11 @@ import { Refusal } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import type { Context } from "../../../system/runtime/controller/reconciler.ts";
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
-import { Rivalry } from "../keeper.ts";
 import type { Refusal as Objection } from "../plan/model.ts";
 import { caBundleOf, readCaSecret, type WebhookCa } from "../plan/secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../plan/settings.ts";
 import { type Target, targetsOf, trimToTargets } from "../plan/targets.ts";
+import { WriteLimit } from "../write-limit.ts";
 
 /** One certificate to keep, and on whose behalf. */
 export interface Order {
@@ -37,7 +37,7 @@ const servicesOf = (object: ApiObject | undefined): string[] =>
 export class WebhookUpkeep {
   readonly #context: Context;
   readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
-  readonly #rivalries = new Map<string, Rivalry>();
+  readonly #writeLimits = new Map<string, WriteLimit>();
   /** By Service, while a pass runs: the versions that it wrote, and those that the watches reported. */
   readonly #running = new Map<string, { written: Set<string | undefined>; heard: (string | undefined)[] }>();
   readonly #onChange: (service: string) => void;
@@ -65,15 +65,15 @@ export class WebhookUpkeep {
   }
 
   forget(key: string): void {
-    this.#rivalries.delete(key);
+    this.#writeLimits.delete(key);
   }
 
   /** Call it in the same tick as `targetsOf`. `again` is the time until the next pass. */
   async run(key: string, order: Order, objects: Objects): Promise<Pass & { readonly again: number | undefined }> {
     const { owner, settings, targets } = order;
     const service = serviceKey(settings);
-    const rivalry = this.#rivalries.get(key) ?? new Rivalry(settings);
-    this.#rivalries.set(key, rivalry);
+    const writeLimit = this.#writeLimits.get(key) ?? new WriteLimit(settings);
+    this.#writeLimits.set(key, writeLimit);
     const secrets = new Map<string, Secret>();
     let held: { readonly ca: WebhookCa | undefined } | undefined;
     const remember = (secret: Secret): void => {
@@ -98,22 +98,22 @@ export class WebhookUpkeep {
           const isShared = secret.metadata.name === settings.caSecret && heldCa()?.isForeign;
           if (isShared) requireNamed(SECRETS, secret, MANAGED_BY, owner);
           else requireOwn(secret, owner);
-          return rivalry.overSecret(secret);
+          return writeLimit.refuseSecret(secret);
         },
         refuseTarget(target): Objection | undefined {
           const refusal = order.refuseTarget?.(target, heldCa());
-          if (!refusal) return rivalry.overTarget(target);
+          if (!refusal) return writeLimit.refuseTarget(target);
           return { code: "not-permitted", message: refusal.message, fix: refusal.fix ?? "" };
         },
         onWrite: (resource, object, change): void => {
           running.written.add(object.metadata.resourceVersion);
           if (resource === SECRETS) remember(object);
           this.#kinds.find(({ informer }) => informer.resource === resource)?.informer.remember(object);
-          rivalry.wrote(describeObject(resource, object.metadata));
+          writeLimit.recordWrite(describeObject(resource, object.metadata));
           changes.push(change);
         },
       });
-      if (pass.ca) rivalry.caBundle = caBundleOf(pass.ca);
+      if (pass.ca) writeLimit.caBundle = caBundleOf(pass.ca);
       const due = pass.next && pass.next.getTime() - Date.now();
       const isContested = pass.problems.some(({ code }) => code === "contested");
       return { ...pass, again: isContested ? Math.min(due ?? MINUTE, MINUTE) : due };

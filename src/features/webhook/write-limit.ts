@@ -1,0 +1,45 @@
+import { MINUTE } from "../../core/base/duration.ts";
+import type { Secret } from "../../system/kube/resources.ts";
+import { describeObject, SECRETS } from "../../system/kube/resources.ts";
+import { atMost, ConflictBackoff } from "../../system/runtime/conflict-backoff.ts";
+import type { Refusal } from "./plan/model.ts";
+import { certificatesIn } from "./plan/secrets.ts";
+import type { WebhookSettings } from "./plan/settings.ts";
+import type { Target } from "./plan/targets.ts";
+
+/** Leaves a webhook's object alone for a while if another program keeps writing it back. */
+export class WriteLimit {
+  /** The caBundle that was last stored. */
+  caBundle: string | undefined;
+  readonly #backoff: ConflictBackoff;
+
+  constructor({ grace }: WebhookSettings) {
+    // A rotation writes one object up to four times, and takes more than a grace period.
+    this.#backoff = new ConflictBackoff(atMost(10 + Math.ceil((4 * MINUTE) / grace), MINUTE));
+  }
+
+  recordWrite(object: string): void {
+    this.#backoff.recordWrite(object, performance.now());
+  }
+
+  refuseSecret({ metadata }: Secret): Refusal | undefined {
+    return this.#refusal(describeObject(SECRETS, metadata));
+  }
+
+  /** A caBundle that was only wiped is nobody's, and is always restored. */
+  refuseTarget(target: Target): Refusal | undefined {
+    const refusal = this.#refusal(describeObject(target, target));
+    return refusal && target.caBundle !== this.caBundle && certificatesIn(target.caBundle).length > 0
+      ? refusal
+      : undefined;
+  }
+
+  #refusal(object: string): Refusal | undefined {
+    if (this.#backoff.pause(object, performance.now()) === 0) return undefined;
+    return {
+      code: "contested",
+      message: `something else keeps rewriting ${object}, so it is left alone for a minute`,
+      fix: "find the other writer in the object's managedFields, and stop one of the two",
+    };
+  }
+}
