@@ -1,6 +1,7 @@
 import { formatDuration, later } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
 import type { Certificate } from "../x509/certificate.ts";
+import type { San } from "../x509/names.ts";
 import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
 import { describeLink, type Link, locationsOf, type Material, type TrustGraph, withMaterials } from "./model.ts";
 
@@ -46,8 +47,29 @@ export type Step = { readonly reason: string } & (
 export type Write = Extract<Step, { action: "write" }>;
 export type Restart = Extract<Step, { action: "restart" }>;
 
+/** The names that one certificate has gained and lost. */
+export interface SanChange {
+  /** The certificate's name in the graph. */
+  readonly name: string;
+  readonly added: readonly San[];
+  readonly removed: readonly San[];
+}
+
+/** A change to the configuration from which the distribution writes a node's files anew, such as kubeadm-config. */
+export type ConfigEdit = {
+  readonly action: "record";
+  /** The name of that configuration. */
+  readonly config: string;
+  readonly reason: string;
+} & ({ readonly consumer: string; readonly flags: FlagChanges } | { readonly sans: readonly SanChange[] });
+
+/** A write through the API: of bundles that the cluster publishes, or of the distribution's configuration. */
+export type ClusterStep = Write | ConfigEdit;
+
 export interface Plan {
   readonly steps: readonly Step[];
+  /** These follow the node's own steps, which may be what lets the API server answer. */
+  readonly clusterSteps?: readonly ClusterStep[] | undefined;
   /** The breaks that are the plan's declared purpose, such as retiring a CA or removing a name. */
   readonly intends?: (link: Link, fault: LinkFault) => boolean;
 }
@@ -65,17 +87,36 @@ export interface Break {
 }
 
 /** One line for a step. It names materials and never shows their content. */
-export function describeStep(step: Step): string {
+export function describeStep(step: Step | ConfigEdit): string {
+  if (step.action === "record") return `record ${describeEdit(step)} in ${step.config}: ${step.reason}`;
   if (step.action === "write") {
     const held = new Set(step.materials.flatMap((each) => locationsOf(each).map(({ path }) => path)));
     const others = (step.files ?? []).map(({ path }) => path).filter((path) => !held.has(path));
     return `write ${[...step.materials.map(({ name }) => name), ...others].join(", ")}: ${step.reason}`;
   }
   if (step.action === "wait") return `wait ${formatDuration(step.duration)}: ${step.reason}`;
-  const flags = Object.entries(step.flags ?? {}).map(([name, value]) =>
-    value === null ? ` without --${name}` : ` with --${name}=${value}`,
-  );
-  return `${step.isInterim ? "configure" : "restart"} ${step.consumer}${flags.join(",")}: ${step.reason}`;
+  const action = step.isInterim ? "configure" : "restart";
+  return `${action} ${step.consumer}${describeFlags(step.flags ?? {})}: ${step.reason}`;
+}
+
+function describeFlags(flags: FlagChanges): string {
+  return Object.entries(flags)
+    .map(([name, value]) => (value === null ? ` without --${name}` : ` with --${name}=${value}`))
+    .join(",");
+}
+
+function describeEdit(edit: ConfigEdit): string {
+  if ("flags" in edit) return `${edit.consumer}${describeFlags(edit.flags)}`;
+  const changes = edit.sans.map(({ name, added, removed }) => {
+    const names = [...added.map(({ value }) => ` with ${value}`), ...removed.map(({ value }) => ` without ${value}`)];
+    return `${name}${names.join(",")}`;
+  });
+  return changes.join(" and ");
+}
+
+/** One line for each step of a plan, in the order in which they are made. */
+export function describePlan({ steps, clusterSteps = [] }: Plan): string[] {
+  return [...steps, ...clusterSteps].map(describeStep);
 }
 
 /** The files that a step writes. */
@@ -165,7 +206,8 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
       )
       .find((fault) => !plan.intends?.(link, fault));
 
-  for (const [index, step] of plan.steps.entries()) {
+  const published = (plan.clusterSteps ?? []).filter((step) => step.action === "write");
+  for (const [index, step] of [...plan.steps, ...published].entries()) {
     if (step.action === "wait") elapsed += step.duration;
     if (step.action === "restart" && !step.isInterim) {
       held.delete(step.consumer);

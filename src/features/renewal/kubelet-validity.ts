@@ -1,9 +1,11 @@
 // One lifetime for every kubelet's certificate: in the controller-manager's manifest, and in kubeadm-config.
+
 import { KubetrustError } from "../../core/base/errors.ts";
-import type { Plan } from "../../core/trust/plan.ts";
+import type { ConfigEdit, Plan } from "../../core/trust/plan.ts";
 import type { ConfigResult } from "../../system/layouts/installer.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { nodeClient } from "../../system/node/api-client.ts";
+import { applyConfigEdit } from "../../system/node/cluster-steps.ts";
 import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
 
 /** `plan`, and the manifest's flag. If the controller-manager restarts anyway, that one restart serves for both. */
@@ -17,18 +19,26 @@ export function withKubeletValidity<P extends Plan>(node: NodeGraph, plan: P, va
   return { ...plan, steps };
 }
 
-/** Keeps the flag across kubeadm's upgrades and joins. It needs the API, and throws with what that means if it fails. */
+/** The edit that keeps the flag across the distribution's upgrades and joins, if it has a configuration for those. */
+export function kubeletValidityEdit(node: NodeGraph, validity: number): ConfigEdit | undefined {
+  const config = node.layout.storedConfigName;
+  const reason = "an upgrade or a join must keep the kubelets' lifetime";
+  return config
+    ? { action: "record", config, consumer: SIGNER, flags: signingFlags(node, validity), reason }
+    : undefined;
+}
+
+/** Makes that edit. It needs the API, and throws with what that means if it fails. */
 export async function recordKubeletValidity(node: NodeGraph, validity: number): Promise<ConfigResult> {
-  const flags = signingFlags(node, validity);
-  const config = await node.layout.storedConfig?.();
-  if (!config) return "absent";
+  const edit = kubeletValidityEdit(node, validity);
+  if (!edit) return "absent";
   try {
     const client = nodeClient(node, "administrator");
-    return await config.setFlags(client, SIGNER, flags).finally(() => client.close());
+    return await applyConfigEdit(client, node, edit).finally(() => client.close());
   } catch (cause) {
     if (!(cause instanceof KubetrustError)) throw cause;
     throw new KubetrustError(
-      `${config.name} was not updated, so ${node.layout.name}'s next upgrade may drop the kubelets' lifetime: ${cause.message}`,
+      `${edit.config} was not updated, so ${node.layout.name}'s next upgrade may drop the kubelets' lifetime: ${cause.message}`,
       { cause, fix: "once the API server answers, run this again with --if-due" },
     );
   }

@@ -61,10 +61,10 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<En
 
 /** Takes the retired CAs out of the API's copies, and waits until that shows. Returns what can't follow from here. */
 async function endInApi(node: NodeGraph, state: RotationState, options: StageOptions): Promise<string[]> {
-  const { rotation, stage, dropCas } = state;
+  const { rotation, stage } = state;
   const check = (withPods: boolean): Promise<string | undefined> =>
     withApi(node, (client) => laggingCopy(client, rotation, stage, withPods));
-  await withApi(node, (client) => followEnd(client, node, rotation, stage, dropCas));
+  await withApi(node, (client) => followEnd(client, node, rotation, stage, state));
   // The controller-manager publishes kube-root-ca.crt once it leads again.
   const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
   const first = await check(hasPublisher);

@@ -140,7 +140,7 @@ export function enterStage(
       now: new Date(),
     });
     if (after.apiServer && !options.offline)
-      await withApi(after, (client) => followStage(client, after, rotation, stage, choices.dropCas));
+      await withApi(after, (client) => followStage(client, after, rotation, stage, request));
 
     if (begun.completedAt) return { state: begun, outcome };
     const completedAt = formatTime(new Date());

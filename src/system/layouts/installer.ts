@@ -1,12 +1,12 @@
 // The work of a distribution's own installer, such as kubeadm, that kubetrust can do too or must keep in step with.
 
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
-import type { Notice, Plan } from "../../core/trust/plan.ts";
+import type { ConfigEdit, Notice, Plan, SanChange } from "../../core/trust/plan.ts";
 import type { KeyType } from "../../core/x509/key.ts";
 import type { San } from "../../core/x509/names.ts";
 import type { ApiClient } from "../kube/client.ts";
 import type { Machine } from "./machine.ts";
-import type { Component, Version } from "./static-pod.ts";
+import type { Version } from "./static-pod.ts";
 
 export interface NodeIdentity {
   readonly nodeName: string;
@@ -41,30 +41,17 @@ export interface InitPlan extends Plan {
   readonly items: readonly InitItem[];
 }
 
-/** By flag name, without the dashes. Undefined or null removes the flag. */
-export type ArgChanges = Readonly<Record<string, string | null | undefined>>;
-
 /** `absent`: the cluster has no such configuration, so the installer does not manage it. */
 export type ConfigResult = "changed" | "unchanged" | "absent";
 
-/** The names that one certificate has gained and lost. */
-export interface SanChange {
-  /** The certificate's name in the graph. */
-  readonly name: string;
-  readonly added: readonly San[];
-  readonly removed: readonly San[];
-}
-
 /** The configuration in the API from which the installer writes a node's files anew, at an upgrade or a join. */
 export interface StoredConfig {
-  /** The object that holds it, as plans and messages name it. */
-  readonly name: string;
-  setFlags(client: ApiClient, component: Component, changes: ArgChanges): Promise<ConfigResult>;
+  /** With `dryRun`, it only finds out whether the edit would change anything. */
+  apply(client: ApiClient, edit: ConfigEdit, dryRun: boolean): Promise<ConfigResult>;
   /** Whether it lists further names for this certificate. */
   holdsSans(certificate: string): boolean;
-  setSans(client: ApiClient, changes: readonly SanChange[]): Promise<ConfigResult>;
   /** Warns of the part of a change that no configuration can express. */
   sanLimits(node: Machine, change: SanChange): Notice[];
-  /** Tells the user how to record by hand what `setSans` could not. */
+  /** Tells the user how to record by hand what `apply` could not. */
   sansNotRecorded(changes: readonly SanChange[], cause: string): Notice[];
 }

@@ -23,16 +23,18 @@ export interface Layout {
   read(reader: GraphReader, options: DiscoveryOptions): Machine;
   /** The name of the authority that signs a credential of this name. */
   expectedAuthority(credential: string): string;
-  /** Where CA keys usually are. The key guard protects them even if their certificates can't be read. */
-  authorityKeyPaths(certDir: string): string[];
+  /** Where one of `names.authorities` is unless a flag says otherwise. */
+  usualAuthorityFiles(certDir: string, name: string): { readonly certificate: string; readonly key: string };
   /** What shows that the distribution is upgrading this machine, if it is. */
   upgradeSign?(files: NodeFiles, now: Date): string | undefined;
   /** Throws if this version of the distribution could not use a new service-account key. */
   requireUsableTokenKey?(key: KeyObject, version: Version | undefined): void;
   /** Plans the certificates and kubeconfigs of a new control-plane node. */
   planInit?(node: NodeGraph, request: InitRequest): Promise<InitPlan>;
+  /** The name of the object in the API from which the distribution writes a node's files anew, if it has one. */
+  readonly storedConfigName?: string;
   /** It is loaded on demand, since most commands never reach the API. */
-  storedConfig?(): Promise<StoredConfig>;
+  loadStoredConfig?(): Promise<StoredConfig>;
 }
 
 /** One machine's trust graph, with where it came from. */

@@ -23,7 +23,7 @@ function signingKeyPaths(node: NodeGraph): string[] {
     ...allOf(node, "token-keys").map(({ location }) => location.path),
     ...node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []),
     // A CA whose certificate can't be read is no material, but its key is as precious.
-    ...node.layout.authorityKeyPaths(node.certDir),
+    ...node.layout.names.authorities.map((name) => node.layout.usualAuthorityFiles(node.certDir, name).key),
   ]
     .filter((path) => isReadable(node.files, path))
     .map((path) => node.files.realPath(path));

@@ -6,9 +6,9 @@ import { parseCertificates } from "../../../core/x509/certificate.ts";
 import { ApiError, isConflict } from "../../../system/kube/client.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../../system/kube/resources.ts";
+import { AUTHENTICATION } from "../../../system/node/cluster-steps.ts";
 import { Declarations, type Declared } from "../../../system/runtime/controller/declared.ts";
 import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
-import { AUTHENTICATION } from "../cluster/copies.ts";
 import { isControlPlane, NODES } from "../cluster/peers.ts";
 import {
   activeRotation,

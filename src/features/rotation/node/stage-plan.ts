@@ -5,11 +5,9 @@ import { shellQuote } from "../../../core/base/text.ts";
 import { allOf, type Credential, find } from "../../../core/trust/model.ts";
 import {
   afterSteps,
-  describeStep,
   type FileWrite,
   type Notice,
   type Restart,
-  requireSafe,
   restartsFor,
   type Step,
 } from "../../../core/trust/plan.ts";
@@ -21,13 +19,10 @@ import type { SigningFlag } from "../../../system/layouts/machine.ts";
 import { crossSignedPath } from "../../../system/layouts/reader.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
-import { requireStartable } from "../../../system/node/startup.ts";
-import { afterStep } from "../../../system/transaction/preview.ts";
 import { isRotated } from "../plan/anchors.ts";
 import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
 import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
-import { previewOfRotation } from "../plan/succession.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
@@ -200,37 +195,4 @@ export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rota
     .filter(({ consumer }) => !planned.has(consumer) && mayBeRunning(node, consumer))
     .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
   return { ...plan, steps: [...plan.steps, ...restarts] };
-}
-
-export interface StagePreview {
-  readonly phase: Stage;
-  readonly steps: readonly string[];
-}
-
-/** Plans and checks each stage on the files as the one before would leave them. Nothing is written. */
-export async function previewStages(
-  node: NodeGraph,
-  rotation: Rotation,
-  stages: readonly Stage[],
-  request: StageRequest,
-): Promise<StagePreview[]> {
-  const unsigned = previewOfRotation(rotation);
-  const previews: StagePreview[] = [];
-  const ignore = [...(request.ignore ?? [])];
-  let current = node;
-  for (const [index, stage] of stages.entries()) {
-    const next = stages[index + 1];
-    const plan = await planNodeStage(current, unsigned, stage, { ...request, ignore, next, keepKey: () => true });
-    requireSafe(current, plan, request.now);
-    requireStartable(current, plan);
-    const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);
-    previews.push({ phase: stage, steps: [...plan.steps.map(describeStep), ...requests] });
-    ignore.push(
-      ...allOf(current, "credential")
-        .filter(({ name, copyOf }) => plan.pending.some((each) => each.name === (copyOf ?? name)))
-        .map(({ name }) => name),
-    );
-    current = plan.steps.reduce(afterStep, current);
-  }
-  return previews;
 }

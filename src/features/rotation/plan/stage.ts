@@ -54,7 +54,7 @@ export interface StagePlan extends Plan {
   readonly pending: readonly Credential[];
 }
 
-const REASONS: Readonly<Record<Stage, string>> = {
+export const REASONS: Readonly<Record<Stage, string>> = {
   prepare: "the old CA goes on signing",
   trust: "trust the new beside the old",
   switch: "the new signs",

@@ -126,7 +126,7 @@ function start(context: Context): Work {
       const [informer, keep] = kind === SERVICES.kind ? [services, keepService] : [configMaps, keepConfigMap];
       const object = informer.get({ namespace, name });
       if (!object) {
-        for (const memory of [rewrites, complaints]) memory.delete(key);
+        for (const memory of [backoffs, complaints]) memory.delete(key);
         return void upkeep.forget(key);
       }
       return await keep(key, object, objects).catch(async (error: unknown) => {

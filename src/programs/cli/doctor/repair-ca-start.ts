@@ -1,25 +1,23 @@
 // `repair ca-start`: the way out after a rotation, an extension or `init` ran under a clock that was ahead.
 
-import { messageOf } from "../../../core/base/errors.ts";
 import { installedBetween } from "../../../core/issuance/installed.ts";
 import { allOf, withMaterials } from "../../../core/trust/model.ts";
 import { afterSteps } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { type CaStartPlan, planCaStart, withEarlierStarts } from "../../../features/doctor/repair/ca-start.ts";
-import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts";
-import { editClusterInfo } from "../../../features/rotation/cluster/copies.ts";
 import { followReissue } from "../../../features/rotation/node/reissue.ts";
 import { authorityOf } from "../../../features/rotation/node/start.ts";
 import { ofClusterCa } from "../../../features/rotation/plan/targets.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
-import { rediscover } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
 import { endFields, reportEnds } from "../output/ends.ts";
-import { note, type OutputFormat, warn } from "../output/terminal.ts";
+import { note, type OutputFormat } from "../output/terminal.ts";
+import type { ClusterInfoEdit } from "../rotation/cluster-info.ts";
+import { followInClusterInfo } from "../rotation/cluster-info.ts";
 
 export interface CaStartFlags extends NodeOptions, ChangeFlags {
   readonly newCert?: string;
@@ -43,9 +41,19 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));
   const warnings = [...plan.warnings, ...(plan.steps.length > 0 && node.apiServer ? [OTHER_COPIES] : [])];
   if (plan.steps.length === 0 && !flags.dryRun) note("there is nothing to repair");
-  printChange(flags, plan, outcome, endFields(installed, now, { warnings }));
+  const ca = node.isDetached ? undefined : ofClusterCa(plan.authorities);
+  const change: ClusterInfoEdit | undefined = ca && {
+    edit: (held) => withEarlierStarts(held, [ca.certificate, ...ca.chain], now),
+    reason: "joining nodes get the CA with its earlier start",
+    fix: "once the API server is up, run this again",
+  };
+  printChange(
+    flags,
+    change ? await followInClusterInfo(node, plan, change, flags) : plan,
+    outcome,
+    endFields(installed, now, { warnings }),
+  );
   reportEnds(installed, now, { warnings });
-  if (!flags.dryRun && node.apiServer && !node.isDetached) await updateClusterInfo(rediscover(node), plan);
 }
 
 const OTHER_COPIES = {
@@ -53,14 +61,3 @@ const OTHER_COPIES = {
     "every other copy of the CA is still not valid: on other nodes, in kubeconfigs elsewhere, and in running pods",
   fix: "copy the CA's certificate to each node for kubetrust repair ca-start NAME --new-cert FILE, and restart those pods",
 };
-
-/** Joining nodes take the cluster CA from there. */
-async function updateClusterInfo(node: NodeGraph, { authorities }: CaStartPlan): Promise<void> {
-  const ca = ofClusterCa(authorities);
-  if (!ca || (await hasNeverRun(node))) return;
-  await withApi(node, (client) =>
-    editClusterInfo(client, (held) => withEarlierStarts(held, [ca.certificate, ...ca.chain], new Date())),
-  ).catch((error: unknown) =>
-    warn(`cluster-info was not updated: ${messageOf(error)}`, "once the API server is up, run this again"),
-  );
-}

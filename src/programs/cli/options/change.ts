@@ -1,8 +1,9 @@
 // What the commands that change a node have in common.
+
 import type { Command } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { count, printable } from "../../../core/base/text.ts";
-import { describeStep, type Plan } from "../../../core/trust/plan.ts";
+import { describePlan, type Plan } from "../../../core/trust/plan.ts";
 import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
 import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
@@ -48,16 +49,14 @@ export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOpti
 
 /** The fields that every changing command has in its JSON. */
 function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
-  return { dryRun, plan: plan.steps.map(describeStep), ...outcome };
+  return { dryRun, plan: describePlan(plan), ...outcome };
 }
 
 /** The plan as a numbered list, for `--dry-run`. */
 export function formatPlan(plan: Plan): string[] {
-  if (plan.steps.length === 0) return ["Dry run: there is nothing to do."];
-  return [
-    "Dry run: nothing was changed. The plan:",
-    ...plan.steps.map((step, index) => `${index + 1}. ${describeStep(step)}`),
-  ];
+  const lines = describePlan(plan);
+  if (lines.length === 0) return ["Dry run: there is nothing to do."];
+  return ["Dry run: nothing was changed. The plan:", ...lines.map((line, index) => `${index + 1}. ${line}`)];
 }
 
 /** Tells on standard error what was written, restarted, seen, and left owed. */

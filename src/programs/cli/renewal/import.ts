@@ -75,10 +75,10 @@ async function run(sources: readonly string[], options: Options): Promise<void> 
     if (plan.renewed.length === 0) note("already installed");
     // A name that an outside CA has added stays out of kubeadm-config: kubeadm would demand it of every joining node.
     const lost = sansBetween(node, afterSteps(node, plan.steps)).map((change) => ({ ...change, added: [] }));
-    const sans = await recordSans(node, lost, options.dryRun);
+    const { edits, ...sans } = await recordSans(node, lost, options.dryRun);
     const installed = installedBy(node, plan);
     const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
-    printChange(options, plan, outcome, result, formatRenewals(plan.renewed, now));
+    printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatRenewals(plan.renewed, now));
     // The table has a certificate's own end, and its chain may end before that.
     const isInTable = ({ name, end }: Ending): boolean =>
       plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);

@@ -3,11 +3,12 @@
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { hasSan, type SanChanges } from "../../../core/issuance/selection.ts";
 import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
-import type { Notice } from "../../../core/trust/plan.ts";
+import type { ConfigEdit, Notice, SanChange } from "../../../core/trust/plan.ts";
 import { rediscover } from "../../../system/layouts/discover.ts";
-import type { ConfigResult, SanChange } from "../../../system/layouts/installer.ts";
+import type { ConfigResult } from "../../../system/layouts/installer.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
+import { applyConfigEdit, isEditNeeded } from "../../../system/node/cluster-steps.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import { note } from "../output/terminal.ts";
 
@@ -15,6 +16,8 @@ export interface SanRecord {
   /** The JSON field. Undefined if no name of kubeadm's certificates has changed, and in a dry run. */
   readonly kubeadmSans?: ConfigResult | "failed";
   readonly warnings: readonly Notice[];
+  /** The edit that was made, or that would be. */
+  readonly edits: readonly ConfigEdit[];
 }
 
 /** The part of what was asked for that holds in `after`. It may have held before too, so that a second run records it. */
@@ -43,23 +46,27 @@ export function sansBetween(before: TrustGraph, after: TrustGraph): SanChange[] 
 /** Call this after the change, which may be what lets the API server answer. What can't be recorded is a warning. */
 export async function recordSans(node: NodeGraph, all: readonly SanChange[], dryRun = false): Promise<SanRecord> {
   const changed = all.filter(({ added, removed }) => added.length + removed.length > 0);
-  const config = changed.length > 0 && !node.isDetached ? await node.layout.storedConfig?.() : undefined;
+  const config = changed.length > 0 && !node.isDetached ? await node.layout.loadStoredConfig?.() : undefined;
   const changes = changed.filter(({ name }) => config?.holdsSans(name));
-  if (!config || changes.length === 0) return { warnings: [] };
+  const name = node.layout.storedConfigName;
+  if (!config || !name || changes.length === 0) return { warnings: [], edits: [] };
+  const reason = "an upgrade or a join must keep these names";
+  const edit: ConfigEdit = { action: "record", config: name, sans: changes, reason };
   const warnings = changes.flatMap((change) => config.sanLimits(node, change));
-  if (dryRun) {
-    note(`would record the names in ${config.name}`);
-    return { warnings };
-  }
+  if (dryRun) return { warnings, edits: (await isEditNeeded(node, edit)) ? [edit] : [] };
   try {
     // A tree that is not running may be a copy, and the cluster that its admin.conf names is not to be changed for it.
     if (!processOf(node, "kube-apiserver")) throw new KubetrustError("the API server is not running here");
     const client = nodeClient(rediscover(node), "administrator");
-    const kubeadmSans = await config.setSans(client, changes).finally(() => client.close());
-    if (kubeadmSans === "changed") note(`recorded the names in ${config.name}`);
-    return { kubeadmSans, warnings };
+    const kubeadmSans = await applyConfigEdit(client, node, edit).finally(() => client.close());
+    if (kubeadmSans === "changed") note(`recorded the names in ${name}`);
+    return { kubeadmSans, warnings, edits: kubeadmSans === "changed" ? [edit] : [] };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    return { kubeadmSans: "failed", warnings: [...warnings, ...config.sansNotRecorded(changes, error.message)] };
+    return {
+      kubeadmSans: "failed",
+      warnings: [...warnings, ...config.sansNotRecorded(changes, error.message)],
+      edits: [],
+    };
   }
 }

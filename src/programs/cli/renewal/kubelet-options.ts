@@ -1,16 +1,24 @@
 // The flags of `renew` that are about kubelets.
+
 import type { Command, Option } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
+import type { ConfigEdit } from "../../../core/trust/plan.ts";
 import { planWithKubelet } from "../../../features/renewal/kubelet.ts";
-import { recordKubeletValidity, withKubeletValidity } from "../../../features/renewal/kubelet-validity.ts";
+import {
+  kubeletValidityEdit,
+  recordKubeletValidity,
+  withKubeletValidity,
+} from "../../../features/renewal/kubelet-validity.ts";
 import type { RenewalRequest } from "../../../features/renewal/plan/model.ts";
 import type { RenewalPlan } from "../../../features/renewal/plan/renewal.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { CSR_TIMEOUT } from "../../../system/kube/kubelet-csr.ts";
 import { rediscover } from "../../../system/layouts/discover.ts";
+import type { ConfigResult } from "../../../system/layouts/installer.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { isEditNeeded } from "../../../system/node/cluster-steps.ts";
 import { parseKubeletValidity, signingDurationOf, signingFlagName } from "../../../system/node/signing-duration.ts";
 import { durationOption, parsedOption } from "../options/common.ts";
 import { note, warn } from "../output/terminal.ts";
@@ -61,13 +69,21 @@ export async function planForFlags(
   }
 }
 
-/** After the renewal, which may be what lets the API server answer. Returns the fields for the command's JSON. */
-export async function recordForFlags(before: NodeGraph, { kubeletValidity, dryRun }: KubeletFlags): Promise<object> {
-  if (kubeletValidity === undefined || !signingFlagName(before)) return {};
-  if (dryRun) {
-    note("would record the kubelets' lifetime in kubeadm-config");
-    return {};
-  }
+export interface ValidityRecord {
+  /** The JSON field. Undefined without the flag, and in a dry run. */
+  readonly kubeadmConfig?: ConfigResult | "failed";
+  /** The edit that was made, or that would be. */
+  readonly edits: readonly ConfigEdit[];
+}
+
+/** Call this after the renewal, which may be what lets the API server answer. */
+export async function recordForFlags(
+  before: NodeGraph,
+  { kubeletValidity, dryRun }: KubeletFlags,
+): Promise<ValidityRecord> {
+  if (kubeletValidity === undefined || !signingFlagName(before)) return { edits: [] };
+  const edit = kubeletValidityEdit(before, kubeletValidity);
+  if (dryRun) return { edits: edit && (await isEditNeeded(before, edit)) ? [edit] : [] };
   const node = rediscover(before);
   if (signingDurationOf(node) !== signingDurationOf(before)) {
     const lifetime = formatDuration(kubeletValidity);
@@ -75,11 +91,12 @@ export async function recordForFlags(before: NodeGraph, { kubeletValidity, dryRu
   }
   try {
     const kubeadmConfig = await recordKubeletValidity(node, kubeletValidity);
-    if (kubeadmConfig === "changed") note("recorded the kubelets' lifetime in kubeadm-config");
-    return { kubeadmConfig };
+    if (!edit || kubeadmConfig !== "changed") return { kubeadmConfig, edits: [] };
+    note(`recorded the kubelets' lifetime in ${edit.config}`);
+    return { kubeadmConfig, edits: [edit] };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
     warn(error.message, error.fix);
-    return { kubeadmConfig: "failed" };
+    return { kubeadmConfig: "failed", edits: [] };
   }
 }

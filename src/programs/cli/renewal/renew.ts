@@ -102,9 +102,15 @@ async function run(names: readonly string[], options: Options, command: Command)
     errors,
     ends: endResults(installed, now),
     kubeadmSans: sans.kubeadmSans,
-    ...recorded,
+    kubeadmConfig: recorded.kubeadmConfig,
   };
-  printChange(options, plan, outcome, result, formatRenewals(renewed, now));
+  printChange(
+    options,
+    { ...plan, clusterSteps: [...recorded.edits, ...sans.edits] },
+    outcome,
+    result,
+    formatRenewals(renewed, now),
+  );
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
   reportEnds(others, now, { warnings });
   if (errors.length > 0) process.exitCode = 1;

@@ -41,9 +41,9 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
     const rows = restored.map((path) => [path, change.id]);
     const [now, installed] = [new Date(), installedBy(node, plan)];
-    const sans = await recordSans(node, sansBetween(node, afterSteps(node, plan.steps)), options.dryRun);
+    const { edits, ...sans } = await recordSans(node, sansBetween(node, afterSteps(node, plan.steps)), options.dryRun);
     const result = { undoes: change.id, restored, kept, ...endFields(installed, now, sans) };
-    printChange(options, plan, outcome, result, formatTable(["FILE", "FROM BACKUP"], rows));
+    printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatTable(["FILE", "FROM BACKUP"], rows));
     reportEnds(installed, now, sans);
   });
 }

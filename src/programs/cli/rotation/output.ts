@@ -13,7 +13,7 @@ import { settleSituation } from "../../../features/rotation/node/current.ts";
 import { leakInUse } from "../../../features/rotation/node/leaked.ts";
 import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
 import { lostTrack } from "../../../features/rotation/node/recovery.ts";
-import { type StagePreview, strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
+import { strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import {
   type AnchorChoices,
@@ -24,6 +24,7 @@ import {
 } from "../../../features/rotation/plan/anchors.ts";
 import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
+import type { StagePreview } from "../../../features/rotation/preview.ts";
 import type { RunResult } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";

@@ -11,22 +11,24 @@ import { handoverContent } from "../../../features/rotation/node/format.ts";
 import { joinRotation } from "../../../features/rotation/node/join.ts";
 import { leakInUse } from "../../../features/rotation/node/leaked.ts";
 import { lostTrack, namesNew, planRetirement } from "../../../features/rotation/node/recovery.ts";
-import { previewStages } from "../../../features/rotation/node/stage-plan.ts";
 import { newRotation, parseTargets } from "../../../features/rotation/node/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
 import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
 import { costOfAbort, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
 import { requireUsableDates, signSuccessors } from "../../../features/rotation/plan/succession.ts";
+import { previewStages } from "../../../features/rotation/preview.ts";
 import { runRotation, type Shown, stagesAhead } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { withNode } from "../../../system/node/apply.ts";
+import { AUTHENTICATION, CLUSTER_INFO } from "../../../system/node/cluster-steps.ts";
 import { statePath } from "../../../system/transaction/state.ts";
 import { changeOptionsOf } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
 import { note, printResult, warn } from "../output/terminal.ts";
+import { readForPlan } from "./cluster-info.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
 import { requireIgnorable, requireOthers } from "./names.ts";
 import {
@@ -64,7 +66,14 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const now = new Date();
   requireUsableDates(node, state.rotation, stages.at(-1) ?? state.stage, now);
   const { dropCas } = mergeChoices(state, choices);
-  const plan = await previewStages(node, state.rotation, stages, { now, ignore: flags.ignore, dropCas });
+  const published = await readForPlan(node, flags, [CLUSTER_INFO, AUTHENTICATION]);
+  const plan = await previewStages(
+    node,
+    state.rotation,
+    stages,
+    { now, ignore: flags.ignore, dropCas },
+    published?.bundles,
+  );
   const notices = consequencesOf(node, state, stages, choices);
   if (flags.dryRun) {
     printResult(

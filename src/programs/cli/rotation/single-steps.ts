@@ -1,17 +1,15 @@
 // The modes of `rotate-ca` that take a single step.
 
 import { writeFileSync } from "node:fs";
-import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
 import { authorityEnd } from "../../../core/issuance/lifetime.ts";
 import type { Authority } from "../../../core/trust/model.ts";
-import { hasMaterial } from "../../../core/trust/model.ts";
+import { find, hasMaterial } from "../../../core/trust/model.ts";
 import { describeStep, type Plan } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts";
-import { editClusterInfo } from "../../../features/rotation/cluster/copies.ts";
 import { planChainDrop } from "../../../features/rotation/node/cross-signed.ts";
 import { currentRotation, requireSameTrust } from "../../../features/rotation/node/current.ts";
 import { formatHandover } from "../../../features/rotation/node/format.ts";
@@ -25,13 +23,15 @@ import { CLUSTER_CA, ETCD_CA, TOKEN_KEY } from "../../../features/rotation/plan/
 import { outwait } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf, readBytes } from "../../../system/host/read-file.ts";
-import { discoverNode, rediscover } from "../../../system/layouts/discover.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf, printChange } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
 import { formatTable, note, warn } from "../output/terminal.ts";
 import { formatDate } from "../output/times.ts";
+import type { ClusterInfoEdit } from "./cluster-info.ts";
+import { followInClusterInfo } from "./cluster-info.ts";
 import { clusterDropOf } from "./cross-signed.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
 
@@ -114,7 +114,19 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     formatDate(authorityEnd(each)),
   ]);
   const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
-  printChange(flags, plan, outcome, { extended }, formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows));
+  const caFile = find(node, "authority", CLUSTER_CA)?.location.path ?? "FILE";
+  const change: ClusterInfoEdit = {
+    edit: (held) => withLaterEnds(held, plan.extended),
+    reason: "joining nodes get the CA with its later end",
+    fix: `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(caFile)}`,
+  };
+  printChange(
+    flags,
+    await followInClusterInfo(node, plan, change, flags),
+    outcome,
+    { extended },
+    formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows),
+  );
   if (flags.yes || flags.dryRun) warnOfNearEnds(plan);
   if (typed.includes("all") && node.materials.has(ETCD_CA) && !hasMaterial(node, "etcdServer"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
@@ -122,15 +134,6 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   warn(
     "every other copy of the CA still ends when it did: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",
     "before then, copy the CA's certificate to each node for kubetrust rotate-ca NAME --extend --new-cert FILE, and restart those pods",
-  );
-  if (flags.offline || (await hasNeverRun(node))) return;
-  await withApi(rediscover(node), (client) =>
-    editClusterInfo(client, (held) => withLaterEnds(held, plan.extended)),
-  ).catch((error: unknown) =>
-    warn(
-      `cluster-info was not updated: ${messageOf(error)}`,
-      `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(authorityOf(node, CLUSTER_CA).location.path)}`,
-    ),
   );
 }
 

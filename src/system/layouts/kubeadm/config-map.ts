@@ -5,10 +5,14 @@ import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/y
 import { editYaml } from "../../../core/base/yaml-edit.ts";
 import { type ApiClient, isConflict } from "../../kube/client.ts";
 import { CONFIG_MAPS, type ConfigMap, describeObject } from "../../kube/resources.ts";
-import type { ArgChanges, ConfigResult } from "../installer.ts";
+import type { ConfigResult } from "../installer.ts";
 import type { Component } from "../static-pod.ts";
 
+/** By flag name, without the dashes. Undefined or null removes the flag. */
+type ArgChanges = Readonly<Record<string, string | null | undefined>>;
+
 interface WriteOptions {
+  /** Only find out whether anything would change. */
   readonly dryRun?: boolean | undefined;
 }
 
@@ -45,10 +49,11 @@ export async function updateConfiguration(
     if (!stored || before === undefined) return "absent";
     const after = edit(before);
     if (after === before) return "unchanged";
+    if (dryRun) return "changed";
     const { resourceVersion } = stored.metadata;
     const patch = { metadata: { resourceVersion }, data: { ClusterConfiguration: after } };
     try {
-      await client.mergePatch(CONFIG_MAPS, REF, patch, { dryRun });
+      await client.mergePatch(CONFIG_MAPS, REF, patch);
       return "changed";
     } catch (error) {
       if (!isConflict(error) || attempt === MAX_ATTEMPTS) throw error;

@@ -8,6 +8,7 @@ import type { GraphReader } from "../reader.ts";
 import { COMPONENTS } from "../static-pod.ts";
 import { readAuthorities, readControlPlane, readSigningFlags } from "./control-plane.ts";
 import { readBootstrapClient, readControlPlaneClients, readKubelet } from "./kubeconfigs.ts";
+import type { AuthorityName } from "./names.ts";
 import { AUTHORITY_FILES, expectedAuthority, KUBECONFIGS, KUBERNETES_DIR, LEAVES, ROLES } from "./names.ts";
 import { Site } from "./site.ts";
 import { upgradeSign } from "./upgrade.ts";
@@ -25,11 +26,15 @@ export const kubeadm: Layout = {
   detect: (files) => files.exists(KUBERNETES_DIR),
   read,
   expectedAuthority,
-  authorityKeyPaths: (certDir) => Object.values(AUTHORITY_FILES).map((stem) => `${certDir}/${stem}.key`),
+  usualAuthorityFiles: (certDir, name) => {
+    const stem = `${certDir}/${AUTHORITY_FILES[name as AuthorityName]}`;
+    return { certificate: `${stem}.crt`, key: `${stem}.key` };
+  },
   upgradeSign,
   requireUsableTokenKey: requireJoinableTokenKey,
   planInit: async (node, request) => (await import("./init.ts")).planInit(node, request),
-  storedConfig: async () => (await import("./stored-config.ts")).kubeadmConfig,
+  storedConfigName: "kubeadm-config",
+  loadStoredConfig: async () => (await import("./stored-config.ts")).kubeadmConfig,
 };
 
 function read(reader: GraphReader, options: DiscoveryOptions): Machine {

@@ -2,8 +2,8 @@
 
 import { InputError } from "../../../core/base/errors.ts";
 import { listAt, valueAt } from "../../../core/base/yaml.ts";
+import type { SanChange } from "../../../core/trust/plan.ts";
 import { parseSan, type San, sameSan } from "../../../core/x509/names.ts";
-import type { SanChange } from "../installer.ts";
 import { editConfiguration, sectionAt } from "./config-map.ts";
 
 const FIELDS: Readonly<Record<string, string>> = {

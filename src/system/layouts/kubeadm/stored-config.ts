@@ -1,20 +1,22 @@
 // kubeadm-config, as the rest of kubetrust sees it.
 
 import { shellQuote } from "../../../core/base/text.ts";
-import type { Notice } from "../../../core/trust/plan.ts";
+import type { Notice, SanChange } from "../../../core/trust/plan.ts";
 import type { San } from "../../../core/x509/names.ts";
 import { sameSan } from "../../../core/x509/names.ts";
-import type { SanChange, StoredConfig } from "../installer.ts";
+import type { StoredConfig } from "../installer.ts";
 import type { Machine } from "../machine.ts";
+import type { Component } from "../static-pod.ts";
 import { setExtraArgs, updateConfiguration } from "./config-map.ts";
 import { builtInSans } from "./profiles.ts";
 import { kubeadmAccepts, sansField, withSanChanges } from "./sans.ts";
 
 export const kubeadmConfig: StoredConfig = {
-  name: "kubeadm-config",
-  setFlags: setExtraArgs,
+  apply: (client, edit, dryRun) =>
+    "flags" in edit
+      ? setExtraArgs(client, edit.consumer as Component, edit.flags, { dryRun })
+      : updateConfiguration(client, (text) => withSanChanges(text, edit.sans), { dryRun }),
   holdsSans: (certificate) => sansField(certificate) !== undefined,
-  setSans: (client, changes) => updateConfiguration(client, (text) => withSanChanges(text, changes)),
   sanLimits: beyondConfiguration,
   sansNotRecorded: notRecorded,
 };

@@ -1,0 +1,67 @@
+// The steps of a rotation that a control-plane node makes through the API.
+import type { ClusterStep, ConfigEdit, Plan } from "../../../core/trust/plan.ts";
+import type { PublishedBundle } from "../../../core/trust/published.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { flagOf } from "../../../system/layouts/static-pod.ts";
+import type { Rotation, Stage } from "../plan/model.ts";
+import { isLast } from "../plan/model.ts";
+import { planPublishedTrust } from "../plan/published.ts";
+import type { StageRequest } from "../plan/stage.ts";
+import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
+import { SIGNER } from "./stage-plan.ts";
+
+const MANAGER = "kube-controller-manager";
+
+export type ClusterRequest = Pick<StageRequest, "ignore" | "dropCas">;
+
+/** `node` has completed the stage on its disk. */
+export function planAfterStage(
+  node: NodeGraph,
+  published: readonly PublishedBundle[],
+  rotation: Rotation,
+  stage: Stage,
+  { ignore, dropCas }: ClusterRequest,
+): Plan {
+  const clusterInfo = published.filter(({ use }) => use === "joining");
+  // The copy may be there before the flag names it, and an upgrade must find the flag from trust's first write on.
+  const moved = node.signingFlags.flatMap(({ flag, path }): [string, string | null][] => {
+    const value = flagOf(node.pods.get(MANAGER), flag);
+    if (path.endsWith(SIGNER)) return [[flag, value ?? null]];
+    return value && node.files.exists(path + SIGNER) ? [[flag, value + SIGNER]] : [];
+  });
+  const keepsFlags = ofClusterCa(rotation.authorities) !== undefined && !isLast(stage);
+  const edits = recordFlags(node, keepsFlags ? moved : [], "an upgrade must keep the separate signing file");
+  return clusterPlan([...planPublishedTrust(clusterInfo, rotation, stage, dropCas), ...edits], ignore);
+}
+
+/** Every control-plane node has completed the last stage. */
+export function planAfterEnd(
+  node: NodeGraph,
+  published: readonly PublishedBundle[],
+  rotation: Rotation,
+  stage: Stage,
+  { ignore, dropCas }: ClusterRequest,
+): Plan {
+  const restored = node.signingFlags
+    .filter(({ path }) => node.files.exists(path + SIGNER))
+    .map(({ flag, path }): [string, string | null] => {
+      const isDefault =
+        flag === "cluster-signing-cert-file" &&
+        path === node.layout.usualAuthorityFiles(node.certDir, CLUSTER_CA).certificate;
+      return [flag, isDefault ? null : (flagOf(node.pods.get(MANAGER), flag) ?? null)];
+    });
+  const edits = recordFlags(node, restored, "the separate signing file is no longer needed");
+  // API servers add their CAs to extension-apiserver-authentication, and take one out only when it has expired.
+  const authentication = published.filter(({ use }) => use !== "joining");
+  return clusterPlan([...edits, ...planPublishedTrust(authentication, rotation, stage, dropCas)], ignore);
+}
+
+function recordFlags(node: NodeGraph, flags: readonly [string, string | null][], reason: string): ConfigEdit[] {
+  const config = node.layout.storedConfigName;
+  if (config === undefined || flags.length === 0) return [];
+  return [{ action: "record", config, consumer: MANAGER, flags: Object.fromEntries(flags), reason }];
+}
+
+function clusterPlan(clusterSteps: readonly ClusterStep[], ignore: readonly string[] = []): Plan {
+  return { steps: [], clusterSteps, intends: ({ credential }) => ignore.includes(credential) };
+}
