@@ -49,8 +49,6 @@ if (unknown) {
 }
 
 const node = flags["node-24"] ? provide(["node-24"], workspace)["node-24"]! : process.execPath;
-// The bytecode in dist/ serves only the version of Node that built it.
-if (node !== process.execPath) execFileSync(node, ["scripts/build.mjs"], { stdio: "inherit" });
 const rows: Row[] = [];
 const broken: string[] = [];
 /** These take from twenty minutes to an hour, so they run only when they are named. */

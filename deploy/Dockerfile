@@ -9,13 +9,20 @@ RUN npm run build
 # Of the same Debian release as the image, whose libc is all that flock needs.
 FROM debian:13-slim AS tools
 
+# Pods have a read-only root, so Node's compile cache is filled here: by the image's own Node, as the image's user.
+FROM gcr.io/distroless/nodejs24-debian13:nonroot AS cache
+COPY --from=build --chown=65532:65532 /src/dist /app
+RUN ["/nodejs/bin/node", "/app/bin.cjs", "controller", "--help"]
+
 # The command is one file without native code, so the image needs only Node, and flock for the agent's lock on a node:
 # no shell, no package manager.
 FROM gcr.io/distroless/nodejs24-debian13:nonroot
 COPY --from=build /src/dist/kubetrust.cjs /app/kubetrust.cjs
+COPY --from=build /src/dist/bin.cjs /app/bin.cjs
 COPY --from=tools /usr/bin/flock /usr/bin/flock
 COPY --from=build /src/dist/THIRD-PARTY-NOTICES.txt /app/
 COPY LICENSE /app/LICENSE
+COPY --from=cache --chown=65532:65532 /app/compile-cache /app/compile-cache
 USER 65532:65532
-ENTRYPOINT ["/nodejs/bin/node", "/app/kubetrust.cjs"]
+ENTRYPOINT ["/nodejs/bin/node", "/app/bin.cjs"]
 CMD ["controller"]

@@ -38,8 +38,8 @@ function archive(folder, node, libraries) {
   for (const path of [bin, lib]) fs.mkdirSync(path);
   for (const [name, path] of libraries) fs.copyFileSync(path, join(lib, name));
   fs.copyFileSync(node, join(bin, "node"));
-  fs.copyFileSync(inCheckout("dist/kubetrust.cjs"), join(bin, "kubetrust.cjs"));
-  fs.symlinkSync("kubetrust.cjs", join(bin, "kubectl-trust"));
+  for (const name of ["bin.cjs", "kubetrust.cjs"]) fs.copyFileSync(inCheckout(`dist/${name}`), join(bin, name));
+  fs.symlinkSync("bin.cjs", join(bin, "kubectl-trust"));
   fs.writeFileSync(join(bin, "LICENSES.txt"), licences([["node", node], ...libraries]));
   const fixed = ["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner", "--mode=755"];
   const payload = execFileSync("tar", ["-cf", "-", "-I", "gzip -n -3", ...fixed, "-C", folder, "bin", "lib"], {

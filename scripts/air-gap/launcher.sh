@@ -81,7 +81,7 @@ kubetrust_runtime=$(prepare) || exit 1
 if [ "$*" = --licenses ]; then exec cat -- "$kubetrust_runtime/bin/LICENSES.txt"; fi
 case ${0##*/} in
   kubectl-trust) set -- "$kubetrust_runtime/bin/kubectl-trust" "$@" ;;
-  *) set -- "$kubetrust_runtime/bin/kubetrust.cjs" "$@" ;;
+  *) set -- "$kubetrust_runtime/bin/bin.cjs" "$@" ;;
 esac
 # The paths that were compiled into Node are the build machine's: here they could be anybody's.
 exec "$kubetrust_runtime/lib/@LOADER@" --inhibit-rpath "" --library-path "$kubetrust_runtime/lib" \

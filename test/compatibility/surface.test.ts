@@ -30,16 +30,16 @@ for (const release of releases) {
 }
 
 const COMMAND = "dist/kubetrust.cjs";
-/** A file, a text in it, what replaces that, and the loss to be reported. The command's text must keep its length. */
+/** A file, a text in it, what replaces that, and the loss to be reported. */
 const BREAKS = [
-  [COMMAND, 'name:\\"completion\\"', 'name:\\"completiom\\"', "kubetrust completion"],
+  [COMMAND, 'name: "completion"', 'name: "completiom"', "kubetrust completion"],
   [COMMAND, "--drop-expired", "--drop-expirex", "kubetrust bundle --drop-expired"],
   [COMMAND, "-y, --yes", "-Y, --yes", "kubetrust rotate-ca -y is --yes"],
-  [COMMAND, '\\"html\\"', '\\"htmx\\"', "kubetrust doctor --output may be html"],
+  [COMMAND, '"html"', '"htmx"', "kubetrust doctor --output may be html"],
   [COMMAND, "residualTime", "residualTimx", "status -o json .certificates[].residualTime: number"],
   [COMMAND, "pin-mismatch", "pin-mismatcx", "finding pin-mismatch"],
   [COMMAND, "name-mismatch", "name-mismatcx", "doctor --horizon 30d -o json finds the error name-mismatch"],
-  [COMMAND, "exitCode===0?0:2", "exitCode===0?0:3", "renew --no-such-flag exits with 2"],
+  [COMMAND, "exitCode === 0 ? 0 : 2", "exitCode === 0 ? 0 : 3", "renew --no-such-flag exits with 2"],
   [COMMAND, "x509_cert_expired", "x509_cert_expirex", "x509_cert_expired is a gauge"],
   ["deploy/chart/values.schema.json", '"keepKey"', '"keepKeys"', "values.agent.config.keepKey"],
   [
@@ -55,9 +55,8 @@ const BREAKS = [
 
 test("each check notices a break in a copy of today's build", async () => {
   const broken = new Build("broken", scratch());
-  const filter = (path) => !path.endsWith("/bytecode");
   for (const path of ["dist", "deploy", "schemas", "docs/doctor.md", "package.json"])
-    fs.cpSync(today.path(path), broken.path(path), { recursive: true, filter });
+    fs.cpSync(today.path(path), broken.path(path), { recursive: true });
   for (const [path, from, to] of BREAKS) {
     const text = fs.readFileSync(broken.path(path), "utf8");
     assert.ok(text.includes(from), `${path} holds ${from}`);

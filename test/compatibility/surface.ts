@@ -40,7 +40,8 @@ export async function commandFacts(build: Build, only: RegExp, words: string[] =
 export function findingFacts(build: Build): string[] {
   const command = read(build, "dist/kubetrust.cjs");
   const listed = [...read(build, "docs/doctor.md").matchAll(/^\| `([a-z-]+)` /gm)].map(([, code]) => code!);
-  return listed.filter((code) => command.includes(`\\"${code}\\"`)).map((code) => `finding ${code}`);
+  // The first release holds its code in JSON strings, where each quote has a backslash.
+  return listed.filter((code) => new RegExp(`"${code}\\\\?"`).test(command)).map((code) => `finding ${code}`);
 }
 
 /** The exit status of a command, and for `-o json` its fields and the findings that it names. */

@@ -8,7 +8,7 @@ import { fileURLToPath } from "node:url";
 export const repository = fileURLToPath(new URL("../..", import.meta.url));
 
 /** The built command. */
-export const cli = join(repository, "dist/kubetrust.cjs");
+export const cli = join(repository, "dist/bin.cjs");
 
 /** Holds what is installed or built once. */
 export const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kubetrust");

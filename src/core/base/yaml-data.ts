@@ -17,7 +17,8 @@ export class Literal {
 interface Reading {
   /** What aliases may still add, over all the documents of a text. */
   readonly budget: { readonly maxBytes: number; left: number };
-  readonly literals: boolean;
+  readonly literals?: boolean;
+  readonly repeatedKeys?: boolean;
   readonly refuse: (offset: number, cause: string) => never;
 }
 
@@ -35,7 +36,7 @@ const VALUE_SIZE = 8;
  * A syntax tree as plain data, in one pass. The library's own conversion searches the document again for each alias,
  * and counts aliases but not the size or depth that they add.
  */
-export function plainData(root: unknown, { budget, literals, refuse }: Reading): unknown {
+export function plainData(root: unknown, { budget, literals, repeatedKeys, refuse }: Reading): unknown {
   const anchors = new Map<string, Data | "open">();
   const fail = (node: unknown, cause: string): never => refuse(isNode(node) ? (node.range?.[0] ?? 0) : 0, cause);
 
@@ -84,7 +85,7 @@ export function plainData(root: unknown, { budget, literals, refuse }: Reading):
       }
       if (key.depth > 0) fail(pair.key, "a key is a map or a list; quote a value that starts with {{");
       const name = key.value instanceof Literal ? key.value.text : String(key.value ?? "");
-      if (written.has(name)) fail(pair.key, `the key "${name.slice(0, 64)}" appears twice`);
+      if (written.has(name) && !repeatedKeys) fail(pair.key, `the key "${name.slice(0, 64)}" appears twice`);
       written.add(name);
       entries.set(name, item.value);
     }

@@ -28,6 +28,8 @@ export interface YamlOptions {
   readonly maxBytes?: number;
   /** Gives numbers and booleans as `Literal`s, and keys as they are written, for a reader that goes by field types. */
   readonly literals?: boolean;
+  /** Lets the last of two equal keys win, as the kubelet does in a manifest. Otherwise that is an error. */
+  readonly repeatedKeys?: boolean;
 }
 
 export interface YamlDocument {
@@ -135,7 +137,7 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
     if (error) invalid(error.pos[0], error.message);
     if (index >= maxDocuments) refuse(tree.range[0], `more than the limit of ${maxDocuments} documents`);
     return {
-      value: plainData(tree.contents, { budget, refuse, literals: options.literals ?? false }),
+      value: plainData(tree.contents, { ...options, budget, refuse }),
       tree,
       lineOf: (path) => lines.linePos(offsetOf(tree.contents, path)).line,
     };

@@ -6,6 +6,7 @@ import { scratch } from "../../../test/harness/lab.ts";
 import { makeAuthority, makeCredential } from "../../../test/harness/pki.ts";
 import { formatPrivateKey } from "../../core/x509/key.ts";
 import { connect } from "./connect.ts";
+import { pluginOf } from "./credential-plugin.ts";
 
 const ca = makeAuthority();
 const cluster = {
@@ -43,4 +44,25 @@ test("a client certificate wins over a plugin", () => {
   const pair = { "client-certificate-data": btoa(certificate.pem), "client-key-data": btoa(formatPrivateKey(key)) };
   const connection = connectionOf({ exec, ...pair });
   assert.deepEqual([connection.certificate, connection.refresh], [certificate.pem, undefined]);
+});
+
+test("a plugin runs again only once its credential has expired or was refused, and its failure names the cause", async () => {
+  const script = `JSON.stringify({ status: { token: String(process.pid), expirationTimestamp: process.env.END } })`;
+  for (const [END, runs] of [
+    ["2999-01-01T00:00:00Z", 1],
+    ["2001-01-01T00:00:00Z", 2],
+  ]) {
+    const plugin = pluginOf(
+      { exec: { ...exec, args: ["-p", script], env: [{ name: "END", value: END }] } },
+      "config",
+      {},
+    );
+    const tokens = [(await plugin(false)).token, (await plugin(false)).token];
+    assert.equal(new Set(tokens).size, runs);
+    assert.notEqual((await plugin(true)).token, tokens[1]);
+  }
+  const failing = (command, ...args) => pluginOf({ exec: { command, args } }, "config", {})(false);
+  await assert.rejects(failing("sh", "-c", "echo log in first >&2; exit 1"), /failed: log in first$/);
+  await assert.rejects(failing("sh", "-c", "exit 3", "hunter2"), /failed: it ended with 3$/);
+  await assert.rejects(failing("no-such-plugin"), /failed: it is not installed$/);
 });

@@ -3,7 +3,7 @@ import { isIPv6 } from "node:net";
 import { homedir } from "node:os";
 import { delimiter, dirname, join, resolve } from "node:path";
 import { MINUTE } from "../../core/base/duration.ts";
-import { InputError, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { InputError } from "../../core/base/errors.ts";
 import { decodeBase64, decodeText } from "../../core/base/text.ts";
 import { isMapping, listAt, type Mapping, parseYaml, stringAt, valueAt } from "../../core/base/yaml.ts";
 import {
@@ -18,7 +18,8 @@ import { formatCertificates, parseCertificates } from "../../core/x509/certifica
 import { formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
 import { readBytes } from "../host/read-file.ts";
 import { ApiClient } from "./client.ts";
-import type { Connection, Credentials } from "./transport.ts";
+import { pluginOf } from "./credential-plugin.ts";
+import type { Connection, Credentials, Refresh } from "./transport.ts";
 
 /** kubectl's flags of the same names. */
 export interface ClusterOptions {
@@ -171,8 +172,6 @@ function clusterInfo(cluster: ClusterEntry, ca: string | undefined, file: Config
   };
 }
 
-type Refresh = NonNullable<Connection["refresh"]>;
-
 /** Asks again after a minute, or once the server has refused what it gave. */
 function cached(load: Refresh): Refresh {
   let last: { credentials: Promise<Credentials>; until: number } | undefined;
@@ -184,43 +183,5 @@ function cached(load: Refresh): Refresh {
       last = undefined;
     });
     return credentials;
-  };
-}
-
-/**
- * A user's exec plugin, as used by the cloud providers and by kubelogin. This is the only use of the official client,
- * whose whole takes half a second to load.
- */
-function pluginOf(user: Mapping, source: string, cluster: Mapping): Refresh | undefined {
-  const command = stringAt(user, "exec", "command");
-  if (command === undefined) {
-    const token = stringAt(user, "auth-provider", "config", "id-token");
-    return token === undefined ? undefined : async (): Promise<Credentials> => ({ token });
-  }
-  const spec = {
-    interactive: false,
-    ...(valueAt(user, "exec", "provideClusterInfo") === true && { cluster }),
-  };
-  const info = JSON.stringify({ apiVersion: stringAt(user, "exec", "apiVersion"), kind: "ExecCredential", spec });
-  const exec = {
-    command: command.includes("/") ? resolve(dirname(source), command) : command,
-    args: listAt(user, "exec", "args").map(String),
-    env: [...listAt(user, "exec", "env"), { name: "KUBERNETES_EXEC_INFO", value: info }],
-  };
-  let runner: import("@kubernetes/client-node/dist/exec_auth.js").ExecAuth | undefined;
-  return async (refused) => {
-    const { ExecAuth } = await import("@kubernetes/client-node/dist/exec_auth.js");
-    if (refused || !runner) runner = new ExecAuth();
-    const given: { cert?: string; key?: string; headers: Record<string, string> } = { headers: {} };
-    await runner.applyAuthentication({ name: "user", exec }, given).catch((error: unknown) => {
-      // A JSON error quotes the plugin's output, which holds its token.
-      const unreadable = error instanceof SyntaxError || error instanceof TypeError;
-      const why = unreadable ? "it did not print an ExecCredential" : messageOf(error).trim().slice(0, 500);
-      throw new KubetrustError(`the credential plugin ${command} of ${source} failed: ${why}`, {
-        fix: stringAt(user, "exec", "installHint"),
-      });
-    });
-    const token = given.headers.Authorization?.replace("Bearer ", "");
-    return { token, ...(given.cert && { certificate: given.cert, key: given.key }) };
   };
 }

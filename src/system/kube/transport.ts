@@ -256,3 +256,5 @@ function until<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
     work.then(resolve, reject);
   });
 }
+
+export type Refresh = NonNullable<Connection["refresh"]>;

@@ -1,8 +1,8 @@
 import { basename, join, resolve } from "node:path";
 import { InputError } from "../../core/base/errors.ts";
-import { isMapping, listAt, type Mapping, stringAt, valueAt } from "../../core/base/yaml.ts";
+import type { YamlOptions } from "../../core/base/yaml.ts";
+import { isMapping, listAt, type Mapping, parseYamlDocuments, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { editYaml } from "../../core/base/yaml-edit.ts";
-import { skimYaml } from "../../core/base/yaml-skim.ts";
 
 /** The static pods, in the order in which they are restarted. */
 export const COMPONENTS = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] as const;
@@ -73,9 +73,28 @@ export function mountsOf(pod: unknown, container: unknown): [string, string][] {
   });
 }
 
+const MANIFEST: YamlOptions = { maxBytes: 2 ** 20, repeatedKeys: true };
+
+/** The pod of a manifest. Like the kubelet, it reads only the first document. */
+export function parseManifest(text: string, path: string): unknown {
+  const first = parseYamlDocuments(text, path, MANIFEST).find(({ value }) => value !== null);
+  if (!first) throw new InputError(`${path} is empty`);
+  return first.value;
+}
+
+/** Changes the pod that `parseManifest` reads, and nothing else. */
+function editPod(text: string, path: string, change: (pod: Mapping) => void): string {
+  let isFirst = true;
+  const changeFirst = (pod: Mapping): void => {
+    if (isFirst) change(pod);
+    isFirst = false;
+  };
+  return editYaml(text, path, changeFirst, MANIFEST);
+}
+
 /** Undefined for a pod that is not part of the control plane. */
 export function parseStaticPod(text: string, path: string): StaticPod | undefined {
-  return staticPodOf(skimYaml(text, path), path);
+  return staticPodOf(parseManifest(text, path), path);
 }
 
 export function staticPodOf(pod: unknown, path: string): StaticPod | undefined {
@@ -99,7 +118,7 @@ export const RESTART_ANNOTATION = "kubetrust.dev/restarted-at";
 
 /** The manifest with one annotation changed, which makes the kubelet recreate the pod. */
 export function withRestartMark(text: string, path: string, now: Date): string {
-  return editYaml(text, path, (pod) => {
+  return editPod(text, path, (pod) => {
     if (!isMapping(pod.metadata)) throw new InputError(`${path} has no metadata`);
     const { annotations } = pod.metadata;
     pod.metadata.annotations = { ...(isMapping(annotations) && annotations), [RESTART_ANNOTATION]: now.toISOString() };
@@ -112,7 +131,7 @@ export function withFlags(
   path: string,
   changes: Readonly<Record<string, string | null | undefined>>,
 ): string {
-  return editYaml(text, path, (pod) => {
+  return editPod(text, path, (pod) => {
     const container = mainContainer(pod);
     const lists = [listAt(container, "command"), listAt(container, "args")].filter((words) => words.length > 0);
     const last = lists.at(-1);

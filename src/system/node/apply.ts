@@ -27,7 +27,7 @@ import { inBatches } from "./restart/order.ts";
 import { awaitedComponents, forgetRemovedPods, settleRecovered } from "./restart/recovery.ts";
 import { untilFine } from "./restart/request.ts";
 import { type Due, Restarter, type RestarterOptions, type RestartFailure, type Restarts } from "./restart/restarter.ts";
-import { requireStartable } from "./startup.ts";
+import { requireEditableManifests, requireStartable } from "./startup.ts";
 
 export interface ChangeOptions extends RestarterOptions {
   /** For the journal. */
@@ -81,6 +81,7 @@ export async function changeNode<P extends Plan>(
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
   requireSafe(node, plan, new Date());
   if (options.restart !== false) requireStartable(node, plan);
+  if (options.restart !== false && options.restartCommand === undefined) requireEditableManifests(node, plan);
   if (options.dryRun) return noOutcome();
   await signDrafts(plan.steps);
   const run = new Run(node, options, new Set(options.expected));

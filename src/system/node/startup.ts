@@ -1,5 +1,6 @@
 // Whether a component could start with the files that its flags name. A running process may hold what is gone from disk.
-import { KubetrustError } from "../../core/base/errors.ts";
+
+import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { decodeText, shellQuote } from "../../core/base/text.ts";
 import { parseKubeconfig, selectContext } from "../../core/kubeconfig/read.ts";
 import { allOf, find } from "../../core/trust/model.ts";
@@ -7,8 +8,9 @@ import type { FlagChanges, Notice, Plan, Restart, Step } from "../../core/trust/
 import { parsePem } from "../../core/x509/pem.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
+import { manifestOf } from "../layouts/machine.ts";
 import { GraphReader, type Source, sourceOf } from "../layouts/reader.ts";
-import { type Component, flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
+import { type Component, flagOf, pathOnNode, type StaticPod, withRestartMark } from "../layouts/static-pod.ts";
 import { owedRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
 import { statePath } from "../transaction/state.ts";
@@ -79,6 +81,21 @@ export function requireStartable(node: NodeGraph, { steps }: Plan): void {
     const fault = isAtRisk(step) && faultAt(current, step);
     if (fault) throw new KubetrustError(`refusing to restart ${step.consumer}: ${fault.message}`, fault);
     current = afterStep(current, step);
+  }
+}
+
+/** Refuses a plan that restarts a running static pod whose manifest can't take the annotation that restarts it. */
+export function requireEditableManifests(node: NodeGraph, { steps }: Plan): void {
+  for (const step of steps) {
+    if (step.action !== "restart" || processOf(node, step.consumer) === undefined) continue;
+    const path = manifestOf(node, step.consumer);
+    if (path === undefined) continue;
+    try {
+      withRestartMark(node.files.readText(path) ?? "", path, new Date());
+    } catch (error) {
+      if (!(error instanceof InputError)) throw error;
+      throw new KubetrustError(`refusing to restart ${step.consumer}: ${error.message}`, error);
+    }
   }
 }
 

@@ -1,7 +1,6 @@
 import { basename, dirname, join } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
-import { skimYaml } from "../../../core/base/yaml-skim.ts";
 import type { Roles } from "../../../core/trust/roles.ts";
 import type { ClientSite } from "../clients.ts";
 import type { KubeletSettings } from "../machine.ts";
@@ -13,6 +12,7 @@ import {
   COMPONENTS,
   type Component,
   flagOf,
+  parseManifest,
   parseStaticPod,
   pathOnNode,
   type StaticPod,
@@ -130,7 +130,7 @@ function readPods(reader: GraphReader, folder: string): { pods: Map<Component, S
 /** Other people's static pods are not ours to judge. */
 function readManifest(reader: GraphReader, path: string): unknown {
   try {
-    return skimYaml(reader.files.readText(path) ?? "", path);
+    return parseManifest(reader.files.readText(path) ?? "", path);
   } catch (error) {
     if (error instanceof InputError) return undefined;
     throw error;

@@ -1,13 +1,13 @@
 // Follows the restart of another program's static pod. It has no port that we know, so its mirror pod tells.
+
 import { listAt, stringAt } from "../../../core/base/yaml.ts";
-import { skimYaml } from "../../../core/base/yaml-skim.ts";
 import { type Endpoint, formatServer, parseServer } from "../../../core/kubeconfig/read.ts";
 import { getJson, handshake } from "../../host/handshake.ts";
 import { kubeletCredential, nodeNameOf } from "../../layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import type { OtherPod } from "../../layouts/other-pods.ts";
 import { endpointOf } from "../../layouts/servers.ts";
-import { RESTART_ANNOTATION } from "../../layouts/static-pod.ts";
+import { parseManifest, RESTART_ANNOTATION } from "../../layouts/static-pod.ts";
 
 const NO_NEW_POD = "the kubelet reports no new pod that is Ready";
 
@@ -33,7 +33,7 @@ async function readyManifest(node: NodeGraph, pod: OtherPod): Promise<string | u
 /** Why the pod is not known to run since its last restart. A mirror pod has the annotations of its manifest. */
 export async function podAilment(node: NodeGraph, pod: OtherPod): Promise<string | undefined> {
   const mirror = await readyMirror(node, pod);
-  const mark = annotationOf(skimYaml(node.files.readText(pod.path) ?? "", pod.path), RESTART_ANNOTATION);
+  const mark = annotationOf(parseManifest(node.files.readText(pod.path) ?? "", pod.path), RESTART_ANNOTATION);
   return mirror !== undefined && annotationOf(mirror, RESTART_ANNOTATION) === mark ? undefined : NO_NEW_POD;
 }
 
