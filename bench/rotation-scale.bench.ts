@@ -8,9 +8,9 @@ import { signOffer } from "../src/features/rotation/cluster/sealing.ts";
 import { encodeProgress } from "../src/features/rotation/cluster/signed-progress.ts";
 import { readReports } from "../src/features/rotation/controller/reports.ts";
 import { assess } from "../src/features/rotation/controller/status.ts";
-import { PHASES, STANCES } from "../src/features/rotation/plan/model.ts";
+import { PHASES, STAGE_RULES } from "../src/features/rotation/plan/model.ts";
 import { planStage } from "../src/features/rotation/plan/stage.ts";
-import { succeed } from "../src/features/rotation/plan/succession.ts";
+import { createSuccessorCa } from "../src/features/rotation/plan/succession.ts";
 import { makeAuthority, makeBundle, makeCredential, newKey } from "../test/harness/pki.ts";
 import { progress } from "../test/harness/progress.ts";
 import { MemoryApi } from "../test/rotation/simulation/api.ts";
@@ -23,7 +23,7 @@ const PLANES = 3;
 const BATCH = 100;
 
 const [ca, now] = [makeAuthority("ca"), new Date()];
-const authorities = [await succeed(ca, { validity: YEAR, crossSign: true, now })];
+const authorities = [await createSuccessorCa(ca, { validity: YEAR, crossSign: true, now })];
 const rotation = { id: "id", compromised: false, authorities };
 
 /** The controller's time for a whole rotation, in which each node reports as its agent would. */
@@ -43,8 +43,11 @@ async function planningTime(): Promise<number> {
   const client = new MemoryApi().client("controller");
   let planning = 0;
   for (const step of steps) {
-    const { signer, other, theOther } = STANCES[step.stage ?? "prepare"];
-    const seen = { stores: [(theOther === "add" ? [signer, other] : [signer]).map(idOf)], signers: [idOf(signer)] };
+    const { signer, other, inactiveTrust } = STAGE_RULES[step.stage ?? "prepare"];
+    const seen = {
+      stores: [(inactiveTrust === "add" ? [signer, other] : [signer]).map(idOf)],
+      signers: [idOf(signer)],
+    };
     for (const [index, { metadata }] of nodes.entries()) {
       const token = await encodeProgress("id", metadata, { ...step, seen }, index < PLANES ? ca.key : undefined);
       const offered = index === 0 && step.stage === "prepare" ? offer : undefined;

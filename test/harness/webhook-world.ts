@@ -4,12 +4,12 @@ import { verifyChain } from "../../src/core/x509/verify.ts";
 import { immediate, isStore, planWebhook, secretAfter, slotOf } from "../../src/features/webhook/plan/plan.ts";
 import { certificatesIn, readServingSecret } from "../../src/features/webhook/plan/secrets.ts";
 import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
-import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
+import { targetsIn } from "../../src/features/webhook/plan/targets.ts";
 import { configuration } from "./webhook-objects.ts";
 
 export const service = { namespace: "ns", name: "hook" };
 export const target = (name, client = { service }, annotations) =>
-  targetsOf(configuration("Validating", name, "ns", [client], annotations))[0];
+  targetsIn(configuration("Validating", name, "ns", [client], annotations))[0];
 
 /** A cluster in memory, with a clock. */
 export class World {

@@ -9,7 +9,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Registry } from "prom-client";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";
 import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/features/rotation/cluster/resources.ts";
-import { signOffer, signRequest } from "../../src/features/rotation/cluster/sealing.ts";
+import { signKeyRequest, signOffer } from "../../src/features/rotation/cluster/sealing.ts";
 import { Informer } from "../../src/system/kube/informer.ts";
 import { ENDPOINT_SLICES, PODS } from "../../src/system/kube/resources.ts";
 import { Declarations } from "../../src/system/runtime/controller/declared.ts";
@@ -215,7 +215,7 @@ test("with agents", async (t) => {
   await t.test("nor get the new key, nor skip the wait for a node", async () => {
     await dictate({ ...orders, turn: "cp1" });
     const offer = await until(async () => (await reportOf("cp1")).offer, "cp1 to make the new CA", 120_000);
-    await dictate({ ...orders, offer, request: await signRequest(rotation.id, newKey(), kubeletKey) });
+    await dictate({ ...orders, offer, request: await signKeyRequest(rotation.id, newKey(), kubeletKey) });
     await until(async () => /request in the API is not signed/.test((await reportOf("cp1")).problem), "a refusal");
     assert.equal((await reportOf("cp1")).sealed, undefined);
     await dictate({ ...orders, offer, stage: "retire", turn: "cp1" });

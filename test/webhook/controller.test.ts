@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { DAY, later } from "../../src/core/base/duration.ts";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";
-import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
+import { targetsIn } from "../../src/features/webhook/plan/targets.ts";
 import { connect } from "../../src/system/kube/connect.ts";
 import { CONFIG_MAPS, SECRETS } from "../../src/system/kube/resources.ts";
 import { conditionOf, inNamespace, MANAGED_BY, pem, resourceOf, tlsData } from "../controller/fixture.ts";
@@ -34,7 +34,7 @@ const [CA, TLS] = ["webhook-serving-ca", "manager-serving-cert"];
 async function setUp(namespace) {
   const lab = await inNamespace(client, namespace);
   const service = { namespace, name: "hook" };
-  const caBundles = async (object) => targetsOf(await lab.read(object)).map(({ caBundle }) => caBundle);
+  const caBundles = async (object) => targetsIn(await lab.read(object)).map(({ caBundle }) => caBundle);
   return {
     ...lab,
     service,

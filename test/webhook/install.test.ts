@@ -9,7 +9,7 @@ import { formatYaml } from "../../src/core/base/yaml.ts";
 import { installWebhook, webhookObjectsIn } from "../../src/features/webhook/plan/install/manifests.ts";
 import { certificatesIn } from "../../src/features/webhook/plan/secrets.ts";
 import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
-import { targetsOf } from "../../src/features/webhook/plan/targets.ts";
+import { targetsIn } from "../../src/features/webhook/plan/targets.ts";
 import { kubetrust, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
 import {
@@ -29,7 +29,7 @@ const objectsOf = (text) => parseManifests(text, "output").objects.map(({ value 
 const secretsOf = (text) => objectsOf(text).filter(({ kind }) => kind === "Secret");
 const bundlesOf = (text) =>
   objectsOf(text)
-    .flatMap(targetsOf)
+    .flatMap(targetsIn)
     .map(({ caBundle }) => caBundle);
 const caOf = (text) => secretsOf(text).find(({ metadata }) => metadata.name === "webhook-serving-ca").data["ca.crt"];
 

@@ -81,7 +81,7 @@ function incomingWitness(certificate: Certificate): Witness {
 export const SOON: number = 30 * DAY;
 
 /** A certificate or CA that a command has installed or restored. */
-export interface Ending {
+export interface Expiry {
   readonly name: string;
   /** When it stops working: the earliest end in its chain. */
   readonly end: Date;
@@ -101,7 +101,7 @@ export function describeEnd(end: Date, now: Date): string {
 }
 
 /** The warning for something that ends within `soon`, or that has ended. */
-export function endNotice({ name, end, fix }: Ending, now: Date, soon: number = SOON): Notice | undefined {
+export function endNotice({ name, end, fix }: Expiry, now: Date, soon: number = SOON): Notice | undefined {
   if (timeLeft(end, now) >= soon) return undefined;
   return { message: `${name} ${end < now ? "ended" : "ends soon,"} at ${describeEnd(end, now)}`, fix };
 }

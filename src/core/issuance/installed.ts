@@ -3,10 +3,10 @@ import { shellQuote } from "../base/text.ts";
 import { distinct, missingFrom } from "../trust/bundle.ts";
 import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
 import type { Certificate } from "../x509/certificate.ts";
-import type { Ending } from "./clock.ts";
+import type { Expiry } from "./clock.ts";
 import { authorityEnd, effectiveEnd } from "./lifetime.ts";
 
-export interface Installed extends Ending {
+export interface Installed extends Expiry {
   readonly kind: "certificate" | "ca";
   readonly subject: string;
 }

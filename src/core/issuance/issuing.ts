@@ -14,7 +14,7 @@ import { keySigner } from "../x509/signer.ts";
 import { timeFault } from "../x509/verify.ts";
 import { authorityEnd, BACKDATING } from "./lifetime.ts";
 
-export interface Order {
+export interface CertificateOrder {
   readonly identity: Identity;
   /** The holder's key. */
   readonly key: KeyObject;
@@ -32,7 +32,7 @@ export function canSign(issuer: Pick<Issuer, "key" | "signer"> | undefined): boo
 }
 
 /** A self-signed certificate, usually for a new CA. `signer` is needed only if the order's key is a public one. */
-export function selfSign(order: Order, signer: Signer = keySigner(order.key)): Certificate {
+export function selfSign(order: CertificateOrder, signer: Signer = keySigner(order.key)): Certificate {
   const { now, validity } = order;
   return draftCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { signer });
 }
@@ -54,7 +54,7 @@ export function signerOf({ name, certificate, chain, key, signer = key && keySig
 }
 
 /** A certificate from `issuer`, which it never outlives. */
-export function issue(order: Order, issuer: Issuer): Certificate {
+export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
   const { now, validity } = order;
   const signer = signerOf(issuer, now);
   const notAfter = earliest(later(now, validity), authorityEnd(issuer));

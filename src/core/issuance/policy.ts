@@ -43,7 +43,7 @@ export function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Creden
 }
 
 /** The credentials that a policy keeps renewed. */
-export function governed(graph: TrustGraph): Credential[] {
+export function managedCredentials(graph: TrustGraph): Credential[] {
   return allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "kubetrust" && !copyOf);
 }
 
@@ -73,7 +73,7 @@ export function renewalTime(graph: TrustGraph, policy: Policy, credential: Crede
 /** Where a node will not get exactly what the policy asks for. */
 export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
   const { every = 0 } = policy;
-  const credentials = governed(graph);
+  const credentials = managedCredentials(graph);
   const raised = credentials.flatMap((credential): Notice[] => {
     const [asked, given] = [askedLifetime(policy, credential), lifetimeOf(graph, policy, credential)];
     const [delay, name] = [formatDuration(reloadDelay(graph, credential.name)), credential.name];

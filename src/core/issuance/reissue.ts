@@ -66,7 +66,7 @@ export function reissue(credential: Credential, authority: Authority, order: Rei
 }
 
 /** A copy with its source's content. One that embeds what the kubelet rotates is pointed at that file instead. */
-export function following(copy: Credential, source: Credential): Credential {
+export function copyFrom(copy: Credential, source: Credential): Credential {
   const { certificate, chain, key, location, keyLocation } = source;
   return { ...copy, certificate, chain, key, ...(source.renewer === "kubelet" && { location, keyLocation }) };
 }

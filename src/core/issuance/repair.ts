@@ -5,7 +5,7 @@ import { linkFaults } from "../trust/links.ts";
 import { allOf, type Credential, find, type Material, sameContent, type TrustGraph } from "../trust/model.ts";
 import { timeFault } from "../x509/verify.ts";
 import { credentialDueAt } from "./lifetime.ts";
-import { chainFor, following, usableKey } from "./reissue.ts";
+import { chainFor, copyFrom, usableKey } from "./reissue.ts";
 
 export interface Repair {
   readonly material: Material;
@@ -30,7 +30,7 @@ export function repairsFor(graph: TrustGraph, names: ReadonlySet<string> | undef
 function staleCopy(graph: TrustGraph, copy: Credential, named: boolean, now: Date): Repair | undefined {
   const source = find(graph, "credential", copy.copyOf);
   if (!source || !usableKey(source) || timeFault(source.certificate, now)) return undefined;
-  const material = following(copy, source);
+  const material = copyFrom(copy, source);
   if (source.renewer !== "kubelet") {
     return sameContent(material, copy) ? undefined : { material, reason: `it follows ${source.name}` };
   }

@@ -153,7 +153,7 @@ export function writeAndRestart(graph: TrustGraph, materials: readonly Material[
 }
 
 /** A wait until the consumers that reload `materials` by themselves have all done so, if there are any. */
-export function waitFor(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
+export function waitForReloads(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
   const restarted = new Set(restarts.map(({ consumer }) => consumer));
   const lasting = new Set(graph.consumers.map(({ name }) => name).filter((name) => !restarted.has(name)));
   const linksOf = indexBy(graph.links, (link) => [link.credential]);

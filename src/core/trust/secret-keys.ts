@@ -48,7 +48,7 @@ export function keysInSecret(secret: unknown): StoredKey[] {
  * Secret's key has another copy or is still in use, so each counts as the last copy of a live key.
  * `after` is undefined for a deletion.
  */
-export function requireKeysKept(before: unknown, after: unknown, discards: readonly string[] = []): void {
+export function requireSecretKeysKept(before: unknown, after: unknown, discards: readonly string[] = []): void {
   const allowed = new Set([...discards, ...keysInSecret(after).map(({ id }) => id)]);
   const lost = keysInSecret(before).find(({ id }) => !allowed.has(id));
   if (!lost) return;

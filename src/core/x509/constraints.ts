@@ -1,6 +1,6 @@
 import { BlockList } from "node:net";
 import type { GeneralName, GeneralSubtree } from "@peculiar/asn1-x509";
-import type { Details } from "./details.ts";
+import type { CertificateDetails } from "./details.ts";
 import { coversHost } from "./names.ts";
 
 type Matcher = (name: string, constraint: string) => boolean;
@@ -31,7 +31,10 @@ const MATCHERS = {
 } satisfies Partial<Record<keyof GeneralName, Matcher>>;
 const TYPES = Object.keys(MATCHERS) as (keyof typeof MATCHERS)[];
 
-function subtrees({ nameConstraints }: Details): { permitted: GeneralSubtree[]; excluded: GeneralSubtree[] } {
+function subtrees({ nameConstraints }: CertificateDetails): {
+  permitted: GeneralSubtree[];
+  excluded: GeneralSubtree[];
+} {
   return {
     permitted: [...(nameConstraints?.permittedSubtrees ?? [])],
     excluded: [...(nameConstraints?.excludedSubtrees ?? [])],
@@ -39,7 +42,7 @@ function subtrees({ nameConstraints }: Details): { permitted: GeneralSubtree[]; 
 }
 
 /** The first of `names` that the CA's name constraints forbid. Go checks every SAN, not just the one dialled. */
-export function forbiddenName(authority: Details, names: readonly GeneralName[]): string | undefined {
+export function forbiddenName(authority: CertificateDetails, names: readonly GeneralName[]): string | undefined {
   const { permitted, excluded } = subtrees(authority);
   for (const type of TYPES) {
     const allowed = permitted.flatMap(({ base }) => base[type] ?? []);
@@ -56,7 +59,7 @@ export function forbiddenName(authority: Details, names: readonly GeneralName[])
 }
 
 /** Whether the CA constrains a type of name that Go does not know, such as a directory name. */
-export function hasUnknownConstraint(authority: Details): boolean {
+export function hasUnknownConstraint(authority: CertificateDetails): boolean {
   const { permitted, excluded } = subtrees(authority);
   return [...permitted, ...excluded].some(({ base }) => TYPES.every((type) => base[type] === undefined));
 }

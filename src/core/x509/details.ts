@@ -14,7 +14,7 @@ export const USAGE_OIDS: Readonly<Record<Usage, string>> = {
 export const NAME_OIDS = { commonName: "2.5.4.3", organization: "2.5.4.10" } as const;
 
 /** The parts of a certificate that verification and reissue need. */
-export interface Details {
+export interface CertificateDetails {
   readonly version: number;
   readonly rawSubject: Buffer;
   readonly rawIssuer: Buffer;
@@ -36,9 +36,9 @@ export interface Details {
   readonly subjectKeyId: ArrayBuffer | undefined;
 }
 
-const cache = new WeakMap<Certificate, Details>();
+const cache = new WeakMap<Certificate, CertificateDetails>();
 
-export function detailsOf(certificate: Certificate): Details {
+export function detailsOf(certificate: Certificate): CertificateDetails {
   try {
     const details = cache.get(certificate) ?? readDetails(certificate);
     cache.set(certificate, details);
@@ -79,7 +79,7 @@ function extensionOf(value: Element): asn.Extension {
   });
 }
 
-function readDetails({ der, sans }: Certificate): Details {
+function readDetails({ der, sans }: Certificate): CertificateDetails {
   const fields = within(within(elementsOf(der)[0])[0]);
   const [version] = fields[0]?.tag === TAGS.integer ? [] : within(fields[0]);
   const [, signature, issuer, , subject, , ...optional] = fields.slice(version ? 1 : 0);

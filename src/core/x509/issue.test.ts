@@ -8,7 +8,7 @@ import { makeAuthority, makeCredential, newKey, signCertificate } from "../../..
 import { parseCertificates } from "./certificate.ts";
 import { detailsOf } from "./details.ts";
 import { identityOf, leafIdentity } from "./identity.ts";
-import { signRequest } from "./issue.ts";
+import { createCsr } from "./issue.ts";
 import { formatPrivateKey, generateKey, KEY_TYPES } from "./key.ts";
 
 const cwd = scratch();
@@ -60,7 +60,7 @@ test("a subject that another tool encoded, and names of any type, are copied byt
   const fresh = signCertificate({ identity: identityOf(old), key, ...dates }, { key });
   assert.deepEqual(detailsOf(fresh).rawSubject, detailsOf(old).rawSubject);
   assert.deepEqual(detailsOf(fresh).alternativeNames, detailsOf(old).alternativeNames);
-  writeFileSync(`${cwd}/request`, signRequest(identityOf(old), key));
+  writeFileSync(`${cwd}/request`, createCsr(identityOf(old), key));
   assert.match(openssl("req -verify -noout -text -in request"), /DNS:b, IP Address:0:0:0:0:0:0:0:1, URI:spiffe/);
 });
 

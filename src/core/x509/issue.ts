@@ -63,7 +63,7 @@ export function draftCertificate(
 }
 
 /** A PKCS#10 request, in PEM, that asks for `identity`. */
-export function signRequest(identity: Identity, key: KeyObject): string {
+export function createCsr(identity: Identity, key: KeyObject): string {
   const extensions = sequence(...holderExtensions(identity, key));
   const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
   const version = element(TAGS.integer, Buffer.of(0));

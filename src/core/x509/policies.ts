@@ -1,10 +1,10 @@
 import { AsnConvert } from "@peculiar/asn1-schema";
 import * as asn from "@peculiar/asn1-x509";
-import type { Details } from "./details.ts";
+import type { CertificateDetails } from "./details.ts";
 
 const ANY_POLICY = "2.5.29.32.0";
 
-function extension<T>({ extensions }: Details, oid: string, type: new () => T): T | undefined {
+function extension<T>({ extensions }: CertificateDetails, oid: string, type: new () => T): T | undefined {
   const found = extensions.find(({ extnID }) => extnID === oid);
   return found && AsnConvert.parse(found.extnValue.buffer, type);
 }
@@ -18,7 +18,7 @@ function skipped(integer: ArrayBuffer | undefined): number {
  * Whether a CA of the chain demands a certificate policy and none holds all the way down (RFC 5280, section 6.1),
  * which Go refuses since 1.24. The chain runs from the leaf to its anchor, whose own policies do not count.
  */
-export function lacksRequiredPolicy(chain: readonly Details[]): boolean {
+export function lacksRequiredPolicy(chain: readonly CertificateDetails[]): boolean {
   const path = chain.slice(0, -1).reverse();
   if (!path.some(({ extensions }) => extensions.some(({ extnID }) => extnID === asn.id_ce_policyConstraints))) {
     return false;

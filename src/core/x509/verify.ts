@@ -27,7 +27,7 @@ export interface Verification {
   readonly now: Date;
 }
 
-export interface Verdict {
+export interface ChainVerdict {
   /** From the leaf to a trusted certificate, or as far up as it goes. */
   readonly chain: readonly Certificate[];
   /** Empty if Go accepts the leaf. Otherwise all that is wrong with the best chain. */
@@ -38,7 +38,7 @@ export interface Verdict {
 const MAX_CANDIDATES = 100;
 
 /** The verdict of Go's crypto/x509 on a presented certificate. */
-export function verifyChain(leaf: Certificate, verification: Verification): Verdict {
+export function verifyChain(leaf: Certificate, verification: Verification): ChainVerdict {
   const { trusted, longest } = buildChains(leaf, verification);
   const faultsOf = (chain: Chain): Fault[] => [
     ...chainFaults(chain, verification),

@@ -33,10 +33,14 @@ export interface ManagedCluster extends ClusterName {
 }
 
 /** Something that Cluster API's controllers have yet to write. */
-export class NotYet extends KubetrustError {}
+export class NotReadyError extends KubetrustError {}
 
-/** Tries `read` each second for as long as `wait`, while it throws `NotYet` or the API server is in trouble. */
-export async function waitFor<T>(read: () => Promise<T>, wait: number, note: (message: string) => void): Promise<T> {
+/** Tries `read` each second for as long as `wait`, while it throws `NotReadyError` or the API server is in trouble. */
+export async function pollUntilReady<T>(
+  read: () => Promise<T>,
+  wait: number,
+  note: (message: string) => void,
+): Promise<T> {
   const deadline = performance.now() + wait;
   let said: string | undefined;
   for (;;) {
@@ -44,7 +48,7 @@ export async function waitFor<T>(read: () => Promise<T>, wait: number, note: (me
       return await read();
     } catch (error) {
       const isPassing = error instanceof ApiError && wait > 0 && (error.status === undefined || error.status >= 500);
-      if (!(error instanceof NotYet || isPassing)) throw error;
+      if (!(error instanceof NotReadyError || isPassing)) throw error;
       const left = deadline - performance.now();
       if (wait === 0) throw new KubetrustError(error.message, { fix: error.fix ?? "wait for it with --wait" });
       if (left <= 0) throw new KubetrustError(`gave up after ${formatDuration(wait)}: ${error.message}`);
@@ -64,7 +68,7 @@ async function getPreferred(client: ApiClient, group: string, kind: string, ref:
     });
   });
   const object = await client.get(resource(stringAt(found, "preferredVersion", "groupVersion") ?? "", kind), ref);
-  if (!object) throw new NotYet(`${describeObject({ kind }, ref)} does not exist`);
+  if (!object) throw new NotReadyError(`${describeObject({ kind }, ref)} does not exist`);
   return object;
 }
 
@@ -72,9 +76,9 @@ export async function readManagedCluster(client: ApiClient, ref: ClusterName): P
   const { spec, status } = await getPreferred(client, "cluster.x-k8s.io", "Cluster", ref);
   const cluster = describeObject({ kind: "Cluster" }, ref);
   const host = stringAt(spec, "controlPlaneEndpoint", "host");
-  if (!host) throw new NotYet(`${cluster} has no control-plane endpoint yet`);
+  if (!host) throw new NotReadyError(`${cluster} has no control-plane endpoint yet`);
   const [kind, name] = ["kind", "name"].map((key) => stringAt(spec, "controlPlaneRef", key));
-  if (!name) throw new NotYet(`${cluster} has no controlPlaneRef yet`);
+  if (!name) throw new NotReadyError(`${cluster} has no controlPlaneRef yet`);
   if (kind !== "CK8sControlPlane")
     throw new InputError(`the control plane of ${cluster} is a ${kind}, not a CK8sControlPlane`);
   const controlPlane = await getPreferred(client, "controlplane.cluster.x-k8s.io", kind, { ...ref, name });
@@ -109,7 +113,7 @@ async function readUserConfig(
   if (secret) return { ...input, layer: configInSecret(secret, input.secret) };
   // A control plane may point at the rendered Secret before it exists: the provider then waits for the render.
   if (ref.name === configSecretName(name)) return { ...input, layer: NO_CONFIG };
-  throw new NotYet(`${describeObject(SECRETS, ref)}, which holds the bootstrapConfig, does not exist`);
+  throw new NotReadyError(`${describeObject(SECRETS, ref)}, which holds the bootstrapConfig, does not exist`);
 }
 
 async function readDatastore(client: ApiClient, { namespace, name }: ClusterName, settings: unknown): Promise<Mapping> {

@@ -13,7 +13,7 @@ import type { ApiClient } from "../../system/kube/client.ts";
 import { SECRETS } from "../../system/kube/resources.ts";
 import { CA_KEYS, type ClusterAccess, ifPresent, parseReference, readSource } from "../../system/kube/sources.ts";
 import { CLUSTER_LABEL, CLUSTER_SECRET_TYPE } from "./plan/formats.ts";
-import type { KeyPair } from "./plan/inputs.ts";
+import type { InputKeyPair } from "./plan/inputs.ts";
 
 export interface PairSource {
   readonly certificate: string;
@@ -29,7 +29,7 @@ function usualKey(certificate: string): string | undefined {
 }
 
 /** With `withKey`, a key that is named must exist, while one that is only assumed may be absent. */
-export async function readPair(pair: PairSource, withKey: boolean, access: ClusterAccess): Promise<KeyPair> {
+export async function readPair(pair: PairSource, withKey: boolean, access: ClusterAccess): Promise<InputKeyPair> {
   // In a Secret that has both, ca.crt is the issuer of tls.crt, which is the one that goes with the key.
   const { source, bytes } = await readSource(
     pair.certificate,

@@ -27,12 +27,12 @@ import { type ClusterDocument, parseEndpoint } from "./plan/document.ts";
 import { configSecretName } from "./plan/formats.ts";
 import {
   type ClusterInputs,
+  type InputKeyPair,
   isSnapFormat,
-  type KeyPair,
+  type RenderTarget,
   required,
   roleOf,
   type SnapInputs,
-  type Target,
 } from "./plan/inputs.ts";
 
 /** Where the CAs are, under the document's folder, when nothing names them. */
@@ -56,7 +56,7 @@ export interface Resolved {
 /** The inputs of `render` for a document. Those of a worker hold no CA key. */
 export async function resolveInputs(
   document: ClusterDocument,
-  target: Target,
+  target: RenderTarget,
   resolution: Resolution,
 ): Promise<Resolved> {
   const { access, managed } = resolution;
@@ -137,7 +137,7 @@ async function readCa(
   { cas }: ClusterDocument,
   withKey: boolean,
   resolution: Resolution,
-): Promise<KeyPair> {
+): Promise<InputKeyPair> {
   const { access, managed, folder, onMissingCa } = resolution;
   const given = cas?.[which];
   const secret = managed && `secret:${managed.namespace}/${managed.name}-${which === "root" ? "ca" : "cca"}`;

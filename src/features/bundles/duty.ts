@@ -5,8 +5,8 @@ import { type Certificate, parseAllCertificates } from "../../core/x509/certific
 import type { NodeFiles } from "../../system/host/files.ts";
 import { readBytes } from "../../system/host/read-file.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
-import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
-import { createTeller } from "../../system/runtime/agent/notices.ts";
+import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
+import { createNoticeLogger } from "../../system/runtime/agent/notices.ts";
 import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { planSync } from "./kubeconfig-sync.ts";
 
@@ -23,9 +23,9 @@ export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] 
 }
 
 /** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
-export function trustDuty({ node, settings, log }: Context): Duty {
+export function trustDuty({ node, settings, log }: DutyContext): Duty {
   const repairs = new RepairBudget();
-  const tell = createTeller(log);
+  const tell = createNoticeLogger(log);
   let checked: NodeGraph | undefined;
 
   function planner(graph: NodeGraph): TrustPlan {
@@ -46,7 +46,7 @@ export function trustDuty({ node, settings, log }: Context): Duty {
     }
   }
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const { graph } = node;
     if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", graph.roles.serverCa)) return {};
     if (graph.layout.upgradeSign?.(node.files, new Date())) return {};

@@ -2,16 +2,19 @@ import { parseServer } from "../../core/kubeconfig/read.ts";
 import { orderFindings } from "../../core/trust/findings.ts";
 import type { Link } from "../../core/trust/model.ts";
 import type { Client } from "../../system/layouts/clients.ts";
-import type { Report } from "./examine.ts";
+import type { DoctorReport } from "./examine.ts";
 import type { Evidence } from "./plan/explain.ts";
-import type { Sighting } from "./plan/log-scan.ts";
+import type { LogMatch } from "./plan/log-scan.ts";
 
 /** The faults for which the other side only says that it refuses. */
 const REFUSALS = ["unknown-authority", "expired", "not-yet-valid", "wrong-usage", "invalid-chain"];
 const PORTS: Readonly<Record<string, string>> = { 2379: "etcd", 2380: "etcd", 10250: "kubelet" };
 
 /** What this node's files say about one error. A log may come from elsewhere, so all that it tells must fit. */
-export function evidenceFor(sighting: Sighting, { graph, diagnoses }: Report): Pick<Evidence, "findings" | "files"> {
+export function evidenceFor(
+  sighting: LogMatch,
+  { graph, diagnoses }: DoctorReport,
+): Pick<Evidence, "findings" | "files"> {
   const { symptom, program, server, name, webhook, ofClient } = sighting;
   if (webhook || program === "curl" || program === "openssl") return {};
   const endpoint = server && URL.canParse(`https://${server}`) ? parseServer(server) : undefined;

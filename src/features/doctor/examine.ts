@@ -52,14 +52,14 @@ export interface ExamineOptions {
   readonly context?: string | undefined;
 }
 
-export interface Report {
+export interface DoctorReport {
   readonly graph: NodeGraph;
   readonly diagnoses: readonly Diagnosis[];
   /** What could not be checked. */
   readonly notes: readonly string[];
 }
 
-export async function examine(discovered: NodeGraph, options: ExamineOptions): Promise<Report> {
+export async function examine(discovered: NodeGraph, options: ExamineOptions): Promise<DoctorReport> {
   const machine = withoutDamagedCertificates(discovered);
   const {
     now,
@@ -91,8 +91,8 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
       notes: unseenServers(exam.node),
     };
   }
-  const { observe } = await import("./checks/live.ts");
-  const { node, diagnoses, notes } = await observe(exam, timeout);
+  const { probeServers } = await import("./checks/live.ts");
+  const { node, diagnoses, notes } = await probeServers(exam, timeout);
   const seen = allOf(node, "credential").map(({ certificate }) => distributionByIssuer(certificate.issuer));
   exam = {
     ...exam,

@@ -6,7 +6,7 @@ import { issuersOf } from "../../core/trust/bundle.ts";
 import type { Finding } from "../../core/trust/findings.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { type Fault, timeFault, verifyChain } from "../../core/x509/verify.ts";
-import { describeTarget, type Target } from "../webhook/plan/targets.ts";
+import { describeTarget, type WebhookTarget } from "../webhook/plan/targets.ts";
 import { type CaBundle, type Inventory, servingSecrets, type TlsSecret } from "./cluster.ts";
 
 interface Outlook {
@@ -105,7 +105,7 @@ function secretFix({ namespace, name, managedBy }: TlsSecret): string {
   return `store a new pair: ${create} --dry-run=client -o yaml | kubectl apply --server-side --force-conflicts -f -`;
 }
 
-function bundleFix({ service, injector, unverified, host }: Target, secrets: readonly TlsSecret[]): string {
+function bundleFix({ service, injector, unverified, host }: WebhookTarget, secrets: readonly TlsSecret[]): string {
   const [namespace, name] = service?.split("/") ?? [];
   if (injector) return `${injector} is asked to inject this caBundle: see that it runs, and read its log`;
   if (unverified) return "give the server a certificate from a CA, and set caBundle in place of that field";

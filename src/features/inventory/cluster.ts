@@ -7,7 +7,7 @@ import { type ApiClient, ApiError, type ListOptions } from "../../system/kube/cl
 import { type ApiObject, type Resource, SECRETS, type Secret } from "../../system/kube/resources.ts";
 import { TARGET_RESOURCES } from "../webhook/ensure.ts";
 import { certificatesIn, secretOwner } from "../webhook/plan/secrets.ts";
-import { type Target, targetsOf } from "../webhook/plan/targets.ts";
+import { targetsIn, type WebhookTarget } from "../webhook/plan/targets.ts";
 
 interface Stored {
   /** Empty where there are none, or they cannot be read. */
@@ -27,7 +27,7 @@ export interface TlsSecret extends Stored {
 }
 
 export interface CaBundle extends Stored {
-  readonly target: Target;
+  readonly target: WebhookTarget;
 }
 
 export interface Inventory {
@@ -53,7 +53,7 @@ export async function readInventory(client: ApiClient, namespace: string | undef
     return found;
   }
   const bundlesIn = (object: ApiObject): CaBundle[] =>
-    targetsOf(object)
+    targetsIn(object)
       .filter(({ service }) => namespace === undefined || service?.startsWith(`${namespace}/`))
       .map((target) => ({ target, ...readCertificates(target.caBundle, "its caBundle") }));
   const [secrets, ...caBundles] = await Promise.all([
@@ -100,7 +100,7 @@ function keyFaultOf(leaf: Certificate, base64: string): string | undefined {
 }
 
 /** For each caBundle, the TLS Secrets of its Service's namespace whose certificate has the name that is dialled. */
-export function servingSecrets({ secrets }: Inventory): (target: Target) => readonly TlsSecret[] {
+export function servingSecrets({ secrets }: Inventory): (target: WebhookTarget) => readonly TlsSecret[] {
   const byName = new Map<string, TlsSecret[]>();
   for (const secret of secrets) {
     for (const name of new Set(secret.certificates[0]?.sans.map(({ value }) => value.toLowerCase()))) {

@@ -11,7 +11,7 @@ import { describeKey } from "../../core/x509/key.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { LOOPBACK, loopbackDueAt } from "../../system/node/loopback.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
-import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
+import { pendingRestarts } from "../../system/transaction/pending-restarts.ts";
 
 export interface CertificateFacts {
   readonly expirationDate: string;
@@ -50,7 +50,7 @@ interface Missing {
   readonly missing: true;
 }
 
-export interface NodeStatus {
+export interface CertificateReport {
   readonly kind: "CertificateExpirationInfo";
   readonly apiVersion: "output.kubeadm.k8s.io/v1alpha3";
   readonly certificates: readonly (CredentialStatus | Missing)[];
@@ -87,7 +87,7 @@ export function factsOf(certificate: Certificate, now: Date): CertificateFacts {
   };
 }
 
-export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate): NodeStatus {
+export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate): CertificateReport {
   const { names } = node.layout;
   const authorities = allOf(node, "authority");
   const credentials = allOf(node, "credential").map((credential) => credentialStatus(node, credential, now));
@@ -123,7 +123,7 @@ export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate)
       : null,
     errors: node.damage.map(({ name, location, message, fix }) => ({ name, path: location.path, message, fix })),
     warnings: [...warningsOf(node, now), ...(canSeeState && isInterrupted(node.files) ? [INTERRUPTED] : [])],
-    owedRestarts: (canSeeState ? owedRestarts(node.files) : []).map(({ consumer, reason, since }) => ({
+    owedRestarts: (canSeeState ? pendingRestarts(node.files) : []).map(({ consumer, reason, since }) => ({
       component: consumer,
       reason,
       since,

@@ -20,7 +20,7 @@ export interface Found {
 }
 
 /** A file that is named must hold certificates. In a folder, one that does not look like it is passed over. */
-export class Scan {
+export class PathScan {
   readonly found: Found[] = [];
   readonly errors: (Notice & { readonly path: string })[] = [];
   readonly #files: NodeFiles;

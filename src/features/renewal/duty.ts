@@ -1,12 +1,12 @@
 import { earliest, formatTime, HOUR, later, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
-import { governed, renewalTime } from "../../core/issuance/policy.ts";
+import { managedCredentials, renewalTime } from "../../core/issuance/policy.ts";
 import { allOf } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { staleCopies } from "../../system/node/user-copies.ts";
-import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
-import { createTeller } from "../../system/runtime/agent/notices.ts";
+import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
+import { createNoticeLogger } from "../../system/runtime/agent/notices.ts";
 import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { planWithKubelet } from "./kubelet.ts";
 import type { RenewalPlan } from "./plan/renewal.ts";
@@ -17,16 +17,16 @@ import { settingNotices } from "./settings.ts";
 const CSR_WAIT = 30 * SECOND;
 
 /** Renews what is due, broken, or longer-lived than the settings allow. */
-export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
+export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty {
   let repairs = new RepairBudget();
   /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
   let askSignerAt = 0;
   let copies: { readonly graph: NodeGraph; readonly notices: readonly Notice[] } | undefined;
-  const tell = createTeller(log);
+  const tell = createNoticeLogger(log);
 
   function overlong(graph: NodeGraph, now: Date): string[] {
     const { alsoDue } = requestFor(graph, settings, now, true);
-    return governed(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
+    return managedCredentials(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
   }
 
   /** Looked for only when the node's files have changed, since each copy takes a reading of the whole node. */
@@ -48,7 +48,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
     return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const plan = await node.change(planner);
     for (const { after, reason } of plan.renewed) {
       log.info({ certificate: after.name, reason, expires: formatTime(after.certificate.notAfter) }, "renewed");
@@ -70,7 +70,7 @@ export function renewalDuty({ node, settings, log, metrics }: Context): Duty {
     // What someone else should renew is taken over, if the CA's key is here, once it has expired.
     const ends = allOf(graph, "credential").map(({ certificate }) => later(certificate.notAfter, SECOND));
     const [first, ...rest] = [
-      ...governed(graph).flatMap((each) => renewalTime(graph, settings, each) ?? []),
+      ...managedCredentials(graph).flatMap((each) => renewalTime(graph, settings, each) ?? []),
       ...ends.filter((end) => end > now),
       ...(left.length > 0 ? [later(now, 5 * SECOND)] : []),
     ];

@@ -6,13 +6,13 @@ import type { ConfigResult } from "../../system/layouts/installer.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { nodeClient } from "../../system/node/api-client.ts";
 import { applyConfigEdit } from "../../system/node/cluster-steps.ts";
-import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
+import { CONTROLLER_MANAGER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
 
 /** `plan`, and the manifest's flag. If the controller-manager restarts anyway, that one restart serves for both. */
 export function withKubeletValidity<P extends Plan>(node: NodeGraph, plan: P, validity: number): P {
   const restart = signingRestart(node, signingFlags(node, validity));
   if (!restart) return plan;
-  const planned = plan.steps.find((step) => step.action === "restart" && step.consumer === SIGNER);
+  const planned = plan.steps.find((step) => step.action === "restart" && step.consumer === CONTROLLER_MANAGER);
   const steps = planned
     ? plan.steps.map((step) => (step === planned ? { ...restart, reason: `${step.reason}; ${restart.reason}` } : step))
     : [...plan.steps, restart];
@@ -24,7 +24,7 @@ export function kubeletValidityEdit(node: NodeGraph, validity: number): ConfigEd
   const config = node.layout.storedConfigName;
   const reason = "an upgrade or a join must keep the kubelets' lifetime";
   return config
-    ? { action: "record", config, consumer: SIGNER, flags: signingFlags(node, validity), reason }
+    ? { action: "record", config, consumer: CONTROLLER_MANAGER, flags: signingFlags(node, validity), reason }
     : undefined;
 }
 

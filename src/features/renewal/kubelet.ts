@@ -28,7 +28,7 @@ import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { nodeClient, serverOf } from "../../system/node/api-client.ts";
 import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../../system/node/signing-duration.ts";
 import type { Decided, RenewalRequest } from "./plan/model.ts";
-import { lifetimeInDoubt, planRenewal, type RenewalPlan } from "./plan/renewal.ts";
+import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "./plan/renewal.ts";
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
 export interface KubeletOptions {
@@ -185,7 +185,7 @@ class KubeletRenewal {
     if (authority && canSign(authority)) {
       const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
       const asked = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
-      const lifetime = this.#doubt ? lifetimeInDoubt(before, asked, now) : asked;
+      const lifetime = this.#doubt ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
       const certificate = issue({ identity, key, validity: lifetime, now }, authority);
       return { ...before, certificate, key, chain: chainFor(certificate, before.chain, authority, now) };
     }

@@ -5,7 +5,7 @@ import { type KeyChoice, nextKey } from "../../core/issuance/reissue.ts";
 import { type SanChanges, sanTargets, selectNames } from "../../core/issuance/selection.ts";
 import { allOf, type Credential } from "../../core/trust/model.ts";
 import { identityOf, withSans } from "../../core/x509/identity.ts";
-import { signRequest } from "../../core/x509/issue.ts";
+import { createCsr } from "../../core/x509/issue.ts";
 import { describeKey, formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { commit } from "../../system/transaction/commit.ts";
@@ -74,7 +74,7 @@ export async function makeRequests(
     const { name, certificate } = credential;
     const identity = identityOf(certificate);
     const wanted = targets.includes(credential) ? withSans(identity, addSans, removeSans) : identity;
-    return { name, issuer: certificate.issuer, request: signRequest(wanted, key) };
+    return { name, issuer: certificate.issuer, request: createCsr(wanted, key) };
   });
 }
 

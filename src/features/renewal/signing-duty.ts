@@ -2,31 +2,31 @@ import { HOUR, later, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { Plan } from "../../core/trust/plan.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
-import { SIGNER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
-import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
-import { createTeller } from "../../system/runtime/agent/notices.ts";
+import { CONTROLLER_MANAGER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
+import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
+import { createNoticeLogger } from "../../system/runtime/agent/notices.ts";
 import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
-import { owedRestarts } from "../../system/transaction/pending-restarts.ts";
+import { pendingRestarts } from "../../system/transaction/pending-restarts.ts";
 import { recordKubeletValidity } from "./kubelet-validity.ts";
 
 /** Keeps `--kubelet-validity` in the controller-manager's manifest and in kubeadm-config. */
-export function signingDuty({ node, settings, log }: Context): Duty {
+export function signingDuty({ node, settings, log }: DutyContext): Duty {
   const repairs = new RepairBudget();
-  const tell = createTeller(log);
+  const tell = createNoticeLogger(log);
   /** On the monotonic clock. */
   let recordAt = 0;
 
   function planner(graph: NodeGraph, validity: number): Plan {
     const restart = signingRestart(graph, signingFlags(graph, validity));
-    const owed = owedRestarts(graph.files).find(({ consumer }) => consumer === SIGNER)?.flags;
+    const owed = pendingRestarts(graph.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags;
     const isOwed = Object.entries(restart?.flags ?? {}).every(([name, value]) => owed?.[name] === value);
     if (!restart || isOwed || graph.layout.upgradeSign?.(graph.files, new Date())) return { steps: [] };
-    if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${SIGNER}`);
+    if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${CONTROLLER_MANAGER}`);
     return { steps: [restart] };
   }
 
   /** The agent needs no API server, so one that is down is no failure. */
-  async function record(validity: number): Promise<Progress> {
+  async function record(validity: number): Promise<DutyResult> {
     try {
       const result = await recordKubeletValidity(node.graph, validity);
       if (result === "changed") log.info("recorded the kubelets' lifetime in kubeadm-config");
@@ -41,7 +41,7 @@ export function signingDuty({ node, settings, log }: Context): Duty {
     }
   }
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const validity = settings.kubeletValidity;
     if (validity === undefined || !node.graph.apiServer) return {};
     const { steps } = await node.change((graph) => planner(graph, validity));

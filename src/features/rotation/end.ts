@@ -3,7 +3,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { withNode } from "../../system/node/apply.ts";
-import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import { pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import { commit } from "../../system/transaction/commit.ts";
 import { pruneBackups } from "../../system/transaction/pruning.ts";
 import { withApi } from "./cluster/api.ts";
@@ -12,8 +12,8 @@ import { publishCrossSigned } from "./cluster/cross-signed.ts";
 import { requireFitting } from "./node/current.ts";
 import { recordLeak } from "./node/leaked.ts";
 import { saveMark } from "./node/mark.ts";
-import { type Ending, requireRetired } from "./node/outcome.ts";
-import { SIGNER } from "./node/stage-plan.ts";
+import { type RotationOutcome, requireRetired } from "./node/outcome.ts";
+import { SIGNER_SUFFIX } from "./node/stage-plan.ts";
 import { purgeSetAside, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
 import { keyIdsOf, mergeChoices } from "./plan/anchors.ts";
 import { isLast } from "./plan/model.ts";
@@ -23,7 +23,7 @@ import { COMMAND, type StageOptions } from "./stage.ts";
  * Checks the end state, and removes all that the rotation had added. Every control-plane node must have completed its
  * last stage. Returns undefined if the node is in no rotation.
  */
-export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ending | undefined> {
+export function endRotation(files: NodeFiles, options: StageOptions): Promise<RotationOutcome | undefined> {
   return withNode(files, { ...options, command: COMMAND }, async () => {
     const stored = readRotation(files);
     options.requireAsPlanned?.(stored);
@@ -40,7 +40,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<En
     // The wait for the API's copies may have been long.
     const node = isOnline ? rotatingNode(files, state) : before;
     const { kept, unchecked } = await requireRetired(node, state, elsewhere);
-    const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER))].map((path) => ({
+    const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER_SUFFIX))].map((path) => ({
       path,
       content: undefined,
     }));
@@ -69,7 +69,8 @@ async function endInApi(node: NodeGraph, state: RotationState, options: StageOpt
   const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
   const first = await check(hasPublisher);
   if (first) options.progress?.(`waiting for ${first} to follow`);
-  const lagging = first && (await untilFine(() => check(hasPublisher), options.restartTimeout ?? RESTART_TIMEOUT));
+  const lagging =
+    first && (await pollUntilHealthy(() => check(hasPublisher), options.restartTimeout ?? RESTART_TIMEOUT));
   if (lagging) {
     throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA that should go`, {
       fix: `check that a controller-manager leads, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,

@@ -15,7 +15,7 @@ import { progressVerifiers } from "./cluster/signed-progress.ts";
 import { STALE_TOKENS, staleTokenHold } from "./cluster/stale-tokens.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
 import { blockers, hasRetired, isWayBack, shows, unfinished } from "./plan/gate.ts";
-import { holds, isLast, type Rotation, STANCES, type Stage } from "./plan/model.ts";
+import { holds, isLast, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
 import { keyChangesOf } from "./plan/observation.ts";
 import { CLUSTER_CA, ofClusterCa } from "./plan/targets.ts";
 
@@ -183,7 +183,7 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
   // kubeadm lets only the anonymous user read it.
   const client = new ApiClient(serverOf(node, kubelet));
   const published = await clusterInfoCas(client).finally(() => client.close());
-  if (published && !holds(published, succession[STANCES[stage].other])) return undefined;
+  if (published && !holds(published, succession[STAGE_RULES[stage].other])) return undefined;
   return {
     message: published
       ? `no control-plane node has completed ${stage} yet`

@@ -4,7 +4,7 @@ import { rediscover } from "../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { ChangeOptions } from "../../system/node/apply.ts";
 import { quorumObstacle } from "../../system/node/restart/quorum.ts";
-import { processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import { pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import type { HoldOptions } from "./cluster/hold.ts";
 
 /** In `ignore`, this gives up the check. */
@@ -22,7 +22,7 @@ export function whileQuorumIsSafe(
     if (processOf(node, consumer) === undefined) return;
     const first = await quorumObstacle(node);
     if (first) progress?.(`waiting: ${first}`);
-    const obstacle = first && (await untilFine(() => quorumObstacle(node), restartTimeout));
+    const obstacle = first && (await pollUntilHealthy(() => quorumObstacle(node), restartTimeout));
     if (obstacle) {
       throw new KubetrustError(`${consumer} was not restarted: ${obstacle}`, {
         fix: `bring etcd back to health and run kubetrust rotate-ca --resume, or accept an outage by adding --ignore ${QUORUM}`,

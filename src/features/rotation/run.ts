@@ -12,7 +12,7 @@ import { peersOf, reportStage, requireOnlyOne } from "./cluster/peers.ts";
 import { endRotation } from "./end.ts";
 import { holdAt, holdAtEnd, workersBehind } from "./holds.ts";
 import { requireSameState, requireSameTrust } from "./node/current.ts";
-import type { Ending } from "./node/outcome.ts";
+import type { RotationOutcome } from "./node/outcome.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
 import { isLast, PHASES, type Phase, type Stage, stageAfter } from "./plan/model.ts";
 import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
@@ -43,7 +43,7 @@ export interface RunResult {
   readonly hold?: Hold | undefined;
   readonly outcomes: readonly Outcome[];
   /** What the check of the end state found, once the rotation is finished. */
-  readonly ending?: Ending | undefined;
+  readonly ending?: RotationOutcome | undefined;
   /** The workers that have yet to retire the old CA, though this node is finished. */
   readonly workersBehind?: readonly string[] | undefined;
 }
@@ -83,7 +83,8 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     const isNext = stage !== state.stage;
     // No wait brings a decision about other CAs, so that is asked for first.
     const undecided = isNext && stage === "retire" && (await anchorHold(rotatingNode(files, state), state, options));
-    const hold = undecided || (isNext ? await outwait(options, () => holdAt(files, state, stage, options)) : undefined);
+    const hold =
+      undecided || (isNext ? await waitOutHold(options, () => holdAt(files, state, stage, options)) : undefined);
     if (hold) return { state, finished: false, hold, outcomes };
     if (first || isNext || !state.completedAt) options.onStage?.(stage);
     const entered = await enterStage(
@@ -101,7 +102,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   }
   if (!isLast(state.stage)) return { state, finished: false, outcomes };
   let behind: string[] = [];
-  const hold = await outwait(options, async () => {
+  const hold = await waitOutHold(options, async () => {
     const unfinished = await holdAtEnd(files, state, options);
     behind = unfinished ? [] : await workersBehind(files, state, options);
     return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedOn(behind) : undefined);
@@ -121,7 +122,7 @@ function leakedOn(nodes: readonly string[]): Hold {
 }
 
 /** The hold that remains after what is short, or with `wait` all, has been waited for. */
-export async function outwait(
+export async function waitOutHold(
   { wait, progress }: Pick<RunOptions, "wait" | "progress">,
   check: () => Promise<Hold | undefined>,
 ): Promise<Hold | undefined> {

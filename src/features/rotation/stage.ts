@@ -17,10 +17,10 @@ import { kubeletUsage } from "../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { endpointOf } from "../../system/layouts/servers.ts";
 import { applyPlan, type ChangeOptions, type Outcome, withNode } from "../../system/node/apply.ts";
-import { ailment, healthyConsumers } from "../../system/node/health.ts";
+import { healthError, healthyConsumers } from "../../system/node/health.ts";
 import { KUBELET_STOPPED, kubeletState } from "../../system/node/restart/kubelet-unit.ts";
 import { awaitedComponents } from "../../system/node/restart/recovery.ts";
-import { mayBeRunning, processOf, RESTART_TIMEOUT, untilFine } from "../../system/node/restart/request.ts";
+import { mayBeRunning, pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import { withApi } from "./cluster/api.ts";
 import { followStage, otherPublishedCas } from "./cluster/copies.ts";
 import type { Hold, HoldOptions } from "./cluster/hold.ts";
@@ -31,7 +31,7 @@ import { probeStage } from "./node/probe.ts";
 import { planNodeStage, withAllRestarts } from "./node/stage-plan.ts";
 import { describeState, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
 import { type AnchorChoices, mergeChoices } from "./plan/anchors.ts";
-import { isLast, mayFollow, type Rotation, STANCES, type Stage } from "./plan/model.ts";
+import { isLast, mayFollow, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
 import type { StageRequest } from "./plan/stage.ts";
 import { requireUsableDates } from "./plan/succession.ts";
 import { whileQuorumIsSafe } from "./restarts.ts";
@@ -97,7 +97,8 @@ export function enterStage(
     // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
     const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
     const awaited = hasNoSwitchToUndo ? healthy : running;
-    if (!isRepeat && STANCES[stage].signer === "next") await requireHealthy(node, running, `before ${stage}`, options);
+    if (!isRepeat && STAGE_RULES[stage].signer === "next")
+      await requireHealthy(node, running, `before ${stage}`, options);
     const hold = isRepeat ? undefined : await options.admit?.(before);
     if (hold) return { hold };
 
@@ -216,7 +217,7 @@ async function requireHealthy(
   options: StageOptions,
 ): Promise<void> {
   for (const name of running) {
-    const complaint = await untilFine(() => ailment(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
+    const complaint = await pollUntilHealthy(() => healthError(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
     if (!complaint) continue;
     throw new KubetrustError(`${name} is not healthy ${when}: ${complaint}`, {
       fix: `look at the log of ${name}, then run: kubetrust rotate-ca --resume`,
@@ -232,7 +233,7 @@ async function requestAll(
   stage: Stage,
   options: StageOptions,
 ): Promise<Credential[] | Hold> {
-  const signers = rotation.authorities.map((succession) => succession[STANCES[stage].signer]);
+  const signers = rotation.authorities.map((succession) => succession[STAGE_RULES[stage].signer]);
   const issued: Credential[] = [];
   for (const credential of pending) {
     if (!hasRole(node, credential.name, "kubeletClient", "kubeletKubeconfig", "kubeletServing") || options.offline) {

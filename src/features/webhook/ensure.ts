@@ -24,7 +24,7 @@ import {
   type Secret,
   VALIDATING_WEBHOOKS,
 } from "../../system/kube/resources.ts";
-import type { Move, Refusal } from "./plan/model.ts";
+import type { Move, WriteRefusal } from "./plan/model.ts";
 import {
   describeMove,
   immediate,
@@ -41,8 +41,8 @@ import {
   describeTarget,
   serviceCaMarks,
   serviceCaSecret,
-  type Target,
-  targetsOf,
+  targetsIn,
+  type WebhookTarget,
 } from "./plan/targets.ts";
 import { planInCluster, type SurveyOptions } from "./survey.ts";
 
@@ -54,11 +54,11 @@ export interface PassOptions extends SurveyOptions {
    * Those that point at the Service, perhaps from a cache that is behind. They must have been read before the pass
    * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
    */
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** Asked about each Secret that exists. A refusal stops the pass before any write. */
-  readonly refuseSecret?: ((secret: Secret) => Refusal | undefined) | undefined;
+  readonly refuseSecret?: ((secret: Secret) => WriteRefusal | undefined) | undefined;
   /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
-  readonly refuseTarget?: ((target: Target) => Refusal | undefined) | undefined;
+  readonly refuseTarget?: ((target: WebhookTarget) => WriteRefusal | undefined) | undefined;
   /** Added to the Secrets that the pass creates. */
   readonly metadata?: Pick<Metadata, "labels" | "annotations" | "ownerReferences"> | undefined;
   /** Given the answer to each write, as for `Informer.remember`, and what the write was for. */
@@ -80,7 +80,7 @@ export interface Pass {
   readonly ca: WebhookCa | undefined;
   readonly leaf: KeyPair | undefined;
   /** The targets that hold the stored CAs. */
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** What a CA rotation that is under way is waiting for. */
   readonly waiting: "propagation" | "grace" | "server" | undefined;
   /** When to run again if nothing changes. Undefined when only somebody else's change can help. */
@@ -102,11 +102,11 @@ export function reconcileWebhook(client: PassClient, settings: WebhookSettings, 
 }
 
 /** Every target in the cluster; with `settings`, those that point at the Service. */
-export async function listTargets(client: ApiClient, settings?: WebhookSettings): Promise<Target[]> {
+export async function listTargets(client: ApiClient, settings?: WebhookSettings): Promise<WebhookTarget[]> {
   const lists = TARGET_RESOURCES.map(async (resource) => {
-    const found: Target[] = [];
+    const found: WebhookTarget[] = [];
     for await (const { items } of client.pages(resource, { pageSize: 100 })) {
-      found.push(...(settings ? ownTargets(items, settings) : items.flatMap(targetsOf)));
+      found.push(...(settings ? ownTargets(items, settings) : items.flatMap(targetsIn)));
     }
     return found;
   });
@@ -129,7 +129,7 @@ export async function readWebhookSecrets(client: PassClient, settings: WebhookSe
 export async function serviceToClaim(
   client: PassClient,
   settings: WebhookSettings,
-  targets: readonly Target[],
+  targets: readonly WebhookTarget[],
 ): Promise<ApiObject | undefined> {
   const service = await client.get(SERVICES, { namespace: settings.namespace, name: settings.service });
   const secret = serviceCaSecret(service);
@@ -147,13 +147,13 @@ export function describeClaim({ metadata }: ApiObject): string {
 
 const versionOf = (object: ApiObject | undefined): string | undefined => object?.metadata.resourceVersion;
 
-const resourceOf = (target: Target | undefined): Resource | undefined =>
+const resourceOf = (target: WebhookTarget | undefined): Resource | undefined =>
   TARGET_RESOURCES.find(({ kind }) => kind === target?.kind);
 
-const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
+const objectOf = ({ kind, name }: WebhookTarget): string => `${kind}/${name}`;
 
-function byObject(targets: readonly Target[]): Map<string, readonly Target[]> {
-  const groups = new Map<string, Target[]>();
+function byObject(targets: readonly WebhookTarget[]): Map<string, readonly WebhookTarget[]> {
+  const groups = new Map<string, WebhookTarget[]>();
   for (const target of targets) {
     const group = groups.get(objectOf(target)) ?? [];
     groups.set(objectOf(target), group);
@@ -170,9 +170,9 @@ class Reconciliation {
   readonly #client: PassClient;
   readonly #settings: WebhookSettings;
   readonly #options: PassOptions;
-  readonly #targets: Map<string, readonly Target[]>;
+  readonly #targets: Map<string, readonly WebhookTarget[]>;
   /** The objects whose patch was refused. */
-  readonly #failed = new Map<string, Refusal>();
+  readonly #failed = new Map<string, WriteRefusal>();
   readonly #changes: Change[] = [];
   #secrets: WebhookSecrets | undefined;
 
@@ -239,7 +239,7 @@ class Reconciliation {
    * A write is conditional only on its own object, so the others that the move relies on are read again just before:
    * the Secrets, and for a certificate from another CA, the targets that were believed to trust that CA.
    */
-  async #requireUnchanged(move: Move, targets: readonly Target[]): Promise<void> {
+  async #requireUnchanged(move: Move, targets: readonly WebhookTarget[]): Promise<void> {
     // Filling an empty caBundle takes nothing away, and calls fail until it is done.
     if (move.action === "inject" && move.targets.every(({ caBundle }) => caBundle === "")) return;
     const { namespace } = this.#settings;
@@ -250,7 +250,7 @@ class Reconciliation {
       if (versionOf(current) !== versionOf(this.#secrets?.[slot])) throw changedSinceRead(describeObject(SECRETS, ref));
     }
     if (move.action !== "store-leaf" || !move.issued || move.ca.progress?.phase !== "published") return;
-    const changed: Target[] = [];
+    const changed: WebhookTarget[] = [];
     for (const key of byObject(targets).keys()) {
       const [first] = this.#targets.get(key) ?? [];
       const resource = resourceOf(first);
@@ -323,7 +323,7 @@ class Reconciliation {
   }
 
   /** The targets in a newer version of an object, as the caller would have given them. */
-  #retarget(before: Target, object: ApiObject | undefined): Target[] {
+  #retarget(before: WebhookTarget, object: ApiObject | undefined): WebhookTarget[] {
     // A caller that stands in for service-ca has passed that injector's targets as nobody's.
     const standsIn = before.injector === undefined && serviceCaMarks(before.annotations).length > 0;
     return ownTargets([object], this.#settings).map((target) =>

@@ -12,11 +12,11 @@ import { planWebhook, type WebhookPlan } from "./plan/plan.ts";
 import { needsHandshake, type Presented } from "./plan/retiring.ts";
 import { readCaSecret, readServingSecret } from "./plan/secrets.ts";
 import { serviceKey, type WebhookSettings } from "./plan/settings.ts";
-import type { Target } from "./plan/targets.ts";
+import type { WebhookTarget } from "./plan/targets.ts";
 
 export interface SurveyOptions {
   /** The targets of every Service. Asked only before a certificate is replaced that may serve another one too. */
-  readonly allTargets?: (() => Promise<readonly Target[]>) | undefined;
+  readonly allTargets?: (() => Promise<readonly WebhookTarget[]>) | undefined;
   readonly clock?: (() => Date) | undefined;
 }
 
@@ -59,7 +59,7 @@ const TIMEOUT = 2 * SECOND;
 async function presentedCertificates(
   client: Pick<ApiClient, "get">,
   { namespace, service }: WebhookSettings,
-  targets: readonly Target[],
+  targets: readonly WebhookTarget[],
 ): Promise<Presented[]> {
   const object = await client.get(SERVICES, { namespace, name: service }).catch((error: unknown) => {
     // The right to read the Service is optional.

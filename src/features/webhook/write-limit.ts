@@ -2,10 +2,10 @@ import { MINUTE } from "../../core/base/duration.ts";
 import type { Secret } from "../../system/kube/resources.ts";
 import { describeObject, SECRETS } from "../../system/kube/resources.ts";
 import { atMost, ConflictBackoff } from "../../system/runtime/conflict-backoff.ts";
-import type { Refusal } from "./plan/model.ts";
+import type { WriteRefusal } from "./plan/model.ts";
 import { certificatesIn } from "./plan/secrets.ts";
 import type { WebhookSettings } from "./plan/settings.ts";
-import type { Target } from "./plan/targets.ts";
+import type { WebhookTarget } from "./plan/targets.ts";
 
 /** Leaves a webhook's object alone for a while if another program keeps writing it back. */
 export class WriteLimit {
@@ -22,19 +22,19 @@ export class WriteLimit {
     this.#backoff.recordWrite(object, performance.now());
   }
 
-  refuseSecret({ metadata }: Secret): Refusal | undefined {
+  refuseSecret({ metadata }: Secret): WriteRefusal | undefined {
     return this.#refusal(describeObject(SECRETS, metadata));
   }
 
   /** A caBundle that was only wiped is nobody's, and is always restored. */
-  refuseTarget(target: Target): Refusal | undefined {
+  refuseTarget(target: WebhookTarget): WriteRefusal | undefined {
     const refusal = this.#refusal(describeObject(target, target));
     return refusal && target.caBundle !== this.caBundle && certificatesIn(target.caBundle).length > 0
       ? refusal
       : undefined;
   }
 
-  #refusal(object: string): Refusal | undefined {
+  #refusal(object: string): WriteRefusal | undefined {
     if (this.#backoff.pause(object, performance.now()) === 0) return undefined;
     return {
       code: "contested",

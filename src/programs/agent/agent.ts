@@ -6,7 +6,7 @@ import type { DiscoveryOptions } from "../../system/layouts/machine.ts";
 import { RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import type { AgentSettings } from "../../system/runtime/agent/duty.ts";
 import { runDuties } from "../../system/runtime/agent/loop.ts";
-import { economize } from "../../system/runtime/agent/memory.ts";
+import { limitMemory } from "../../system/runtime/agent/memory.ts";
 import { AgentMetrics } from "../../system/runtime/agent/metrics.ts";
 import { WatchedNode } from "../../system/runtime/agent/watched-node.ts";
 import type { Log } from "../../system/runtime/log.ts";
@@ -27,7 +27,7 @@ export async function runAgent(
   signal: AbortSignal,
 ): Promise<boolean> {
   const { once = false, listen, textfile, validity, every, restartTimeout = RESTART_TIMEOUT } = options;
-  const collectGarbage = economize();
+  const collectGarbage = limitMemory();
   const node = new WatchedNode(files, options, log);
   const metrics = new AgentMetrics();
   metrics.observe(node.graph, new Date());

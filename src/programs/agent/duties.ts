@@ -3,14 +3,14 @@ import { renewalDuty } from "../../features/renewal/duty.ts";
 import { signingDuty } from "../../features/renewal/signing-duty.ts";
 import { crossSignedDuty } from "../../features/rotation/agent/cross-signed.ts";
 import { rotationDuty } from "../../features/rotation/agent/duty.ts";
-import type { Context, Duty, Progress } from "../../system/runtime/agent/duty.ts";
+import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { fillReserve } from "../../system/transaction/reserve.ts";
 
 /** In the order of a round: whatever writes comes before the restarts, so that one restart serves all of them. */
-export function dutiesOf(context: Context): Duty[] {
+export function dutiesOf(context: DutyContext): Duty[] {
   return [
     recoveryDuty(context),
     renewalDuty(context),
@@ -25,14 +25,14 @@ export function dutiesOf(context: Context): Duty[] {
   ];
 }
 
-function recoveryDuty({ node }: Context): Duty {
+function recoveryDuty({ node }: DutyContext): Duty {
   // Taking the lock is what brings an interrupted change to an end.
-  const run = async (): Promise<Progress> => (isInterrupted(node.files) ? await node.locked(async () => ({})) : {});
+  const run = async (): Promise<DutyResult> => (isInterrupted(node.files) ? await node.locked(async () => ({})) : {});
   return { name: "recovery", run };
 }
 
-function reserveDuty({ node }: Context): Duty {
-  async function run(): Promise<Progress> {
+function reserveDuty({ node }: DutyContext): Duty {
+  async function run(): Promise<DutyResult> {
     fillReserve(node.files);
     return {};
   }

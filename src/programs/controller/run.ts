@@ -5,11 +5,11 @@ import { Registry } from "prom-client";
 import { messageOf } from "../../core/base/errors.ts";
 import { ApiClient } from "../../system/kube/client.ts";
 import { Lease } from "../../system/kube/lease.ts";
-import { Term, type TermOptions } from "../../system/runtime/controller/leader-session.ts";
+import { LeaderSession, type LeaderSessionOptions } from "../../system/runtime/controller/leader-session.ts";
 import { createMetrics } from "../../system/runtime/controller/metrics.ts";
 import { cutOffCheck, type ListenAddress, startServer } from "../../system/runtime/server.ts";
 
-export interface ControllerOptions extends TermOptions {
+export interface ControllerOptions extends LeaderSessionOptions {
   readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
   readonly listen: ListenAddress;
   /** How long the API server may be out of reach before /healthz fails. */
@@ -24,7 +24,7 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
   const { connection, log } = options;
   const metrics = createMetrics();
   const identity = `${hostname()}_${randomBytes(4).toString("hex")}`;
-  let term: Term | undefined;
+  let term: LeaderSession | undefined;
   let leader: string | undefined;
   let leaseFault: string | undefined = "the Lease has not been read yet";
   // A request that hangs must leave time for another before the lease runs out.
@@ -63,7 +63,7 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
       log.info("leading");
       leader = undefined;
       metrics.leader.set(1);
-      term = new Term(options, metrics, held.lost);
+      term = new LeaderSession(options, metrics, held.lost);
       const over = AbortSignal.any([stop, held.lost]);
       if (!over.aborted) await once(over, "abort");
       if (held.lost.aborted) log.warn({ error: held.lost.reason }, "no longer leading");

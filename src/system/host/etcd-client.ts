@@ -39,7 +39,7 @@ function readStatus(dial: Dial): Promise<number> {
  * Why the member at a client URL is not healthy, or undefined if it is. It rejects if the member does not answer.
  * Both checks read through the leader, so a member that is cut off or far behind fails them.
  */
-export async function memberAilment(dial: Dial): Promise<string | undefined> {
+export async function memberHealthError(dial: Dial): Promise<string | undefined> {
   let status: number;
   try {
     status = await statusOf(dial, "/health");

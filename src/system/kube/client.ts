@@ -1,7 +1,7 @@
 import { SECOND } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../../core/base/yaml.ts";
-import { requireKeysKept } from "../../core/trust/secret-keys.ts";
+import { requireSecretKeysKept } from "../../core/trust/secret-keys.ts";
 import { type ApiObject, describeObject, type Metadata, type ObjectRef, type Resource, SECRETS } from "./resources.ts";
 import { ApiError, type ApiRequest, type Connection, type Outage, parseJson, refusal, Transport } from "./transport.ts";
 
@@ -271,7 +271,7 @@ export class ApiClient {
     });
     const { resourceVersion } = stored.metadata;
     if ((ref.resourceVersion ?? resourceVersion) !== resourceVersion) throw changedSinceRead(name);
-    requireKeysKept(stored, await result(), discards);
+    requireSecretKeysKept(stored, await result(), discards);
     return resourceVersion;
   }
 

@@ -10,7 +10,7 @@ import type { Credential } from "../../core/trust/model.ts";
 import { type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
 import type { Usage } from "../../core/x509/details.ts";
 import { type Identity, identityOf } from "../../core/x509/identity.ts";
-import { signRequest } from "../../core/x509/issue.ts";
+import { createCsr } from "../../core/x509/issue.ts";
 import { timeFault } from "../../core/x509/verify.ts";
 import { type ApiClient, ApiError } from "./client.ts";
 import { type ApiObject, type Resource, resource } from "./resources.ts";
@@ -49,7 +49,7 @@ export async function requestKubeletCredential(
   const { usage, key, identity = identityOf(credential.certificate), validity } = order;
   const metadata = { name: `kubetrust-${usage}-${randomBytes(5).toString("hex")}` };
   const spec = {
-    request: Buffer.from(signRequest(identity, key)).toString("base64"),
+    request: Buffer.from(createCsr(identity, key)).toString("base64"),
     // Older approvers want exactly these, whatever the type of key.
     usages: ["digital signature", "key encipherment", `${usage} auth`],
   };

@@ -70,14 +70,14 @@ export function contentsOf({ kind }: Reference, object: ApiObject | undefined): 
   ]);
 }
 
-export interface Content {
+export interface SourceContent {
   /** The file, or the reference with its key. */
   readonly source: string;
   readonly bytes: Buffer;
 }
 
 /** The key that a reference names, or else the first of `usualKeys` that is there, or else the only key. */
-function pick(reference: Reference, data: ReadonlyMap<string, Buffer>, usualKeys: readonly string[]): Content {
+function pick(reference: Reference, data: ReadonlyMap<string, Buffer>, usualKeys: readonly string[]): SourceContent {
   const object = `${reference.kind}:${reference.namespace}/${reference.name}`;
   const keys = [...data.keys()];
   const key = reference.key ?? usualKeys.find((each) => data.get(each)?.length) ?? (keys.length === 1 ? keys[0] : "");
@@ -93,7 +93,7 @@ export async function readSource(
   source: string,
   usualKeys: readonly string[],
   access: ClusterAccess = {},
-): Promise<Content> {
+): Promise<SourceContent> {
   const reference = parseReference(source);
   if (reference) return pick(reference, await readObject(reference, access), usualKeys);
   try {

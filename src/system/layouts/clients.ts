@@ -9,7 +9,7 @@ import type { Roles } from "../../core/trust/roles.ts";
 import { parseCertificates } from "../../core/x509/certificate.ts";
 import type { ApiServer } from "./api-server.ts";
 import { servingCredential } from "./api-server.ts";
-import type { Source } from "./reader.ts";
+import type { PemSource } from "./reader.ts";
 import { type GraphReader, sourceOf } from "./reader.ts";
 
 /** One context of a kubeconfig on the node. `bundle` and `credential` are names of materials. */
@@ -64,7 +64,7 @@ export function linkClient(
 ): Client {
   const { reader } = site;
   const { name, path, consumer, cluster, user } = context;
-  const moved = (source: Source): Source => (source.embedded ? source : { path: site.moved(source.path) });
+  const moved = (source: PemSource): PemSource => (source.embedded ? source : { path: site.moved(source.path) });
   const trusted =
     cluster.authorities && moved(sourceOf(cluster.authorities, "certificate-authority", path, cluster.name));
   const bundle = trusted && reader.bundle(trusted.embedded ? `${name}:ca` : site.nameOf(trusted.path), trusted);

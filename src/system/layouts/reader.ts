@@ -32,11 +32,11 @@ export function materialName(certDir: string, path: string): string {
 }
 
 /** A file, or base64 that a kubeconfig embeds. */
-export interface Source extends Location {
+export interface PemSource extends Location {
   readonly embedded?: { readonly field: string; readonly data: string };
 }
 
-export function sourceOf(field: PemField, fieldName: string, kubeconfig: string, entry: string): Source {
+export function sourceOf(field: PemField, fieldName: string, kubeconfig: string, entry: string): PemSource {
   if ("path" in field) return { path: resolve(dirname(kubeconfig), field.path) };
   return { path: kubeconfig, entry, embedded: { field: `${fieldName}-data`, data: field.data } };
 }
@@ -101,7 +101,7 @@ export class GraphReader {
     }
   }
 
-  parse<T>(name: string, source: Source, parse: (bytes: Buffer, shownAs: string) => T): T | undefined {
+  parse<T>(name: string, source: PemSource, parse: (bytes: Buffer, shownAs: string) => T): T | undefined {
     return this.attempt(name, source, () => {
       const shownAs = source.embedded ? `${source.embedded.field} in ${source.path}` : source.path;
       const bytes = source.embedded ? decodeBase64(source.embedded.data, shownAs) : this.files.read(source.path);
@@ -111,7 +111,7 @@ export class GraphReader {
     });
   }
 
-  #certificates(name: string, source: Source): Certificates | undefined {
+  #certificates(name: string, source: PemSource): Certificates | undefined {
     return this.parse(name, source, (bytes, shownAs) => {
       const text = bytes.toString("latin1");
       const certificates = this.#parsed.get(text) ?? this.#withPreviews(parseCertificates(bytes, shownAs));
@@ -129,7 +129,7 @@ export class GraphReader {
   }
 
   /** Calls `read` the first time that a source is seen, and returns the name that it was given then. */
-  #once(kind: Material["kind"], name: string, source: Source, read: () => Material | undefined): string {
+  #once(kind: Material["kind"], name: string, source: PemSource, read: () => Material | undefined): string {
     const id = `${kind} ${this.attempt(name, source, () => this.files.realPath(source.path)) ?? source.path} ${source.entry}`;
     const known = this.#names.get(id);
     if (known !== undefined) return known;
@@ -148,7 +148,7 @@ export class GraphReader {
     return { path };
   }
 
-  bundle(name: string, source: Source): string {
+  bundle(name: string, source: PemSource): string {
     return this.#once("bundle", name, source, () => {
       const certificates = this.#certificates(name, source);
       return certificates && { kind: "bundle", name, location: locationOf(source), certificates };
@@ -203,8 +203,8 @@ export class GraphReader {
   /** `expected` is the authority that signs such a credential in the machine's layout. */
   credential(
     name: string,
-    source: Source,
-    keySource: Source,
+    source: PemSource,
+    keySource: PemSource,
     expected: string | undefined,
     extra: Partial<Credential> = {},
   ): string {

@@ -3,14 +3,14 @@ import type { Reload } from "../../core/trust/model.ts";
 import type { Version } from "./static-pod.ts";
 
 /** What a process uses a file for. Anything else, such as a client's CAs, is read once at start. */
-export type Use = "serving" | "client-ca" | "etcd-client" | "kubelet-client" | "proxy-client" | "etcd-own" | "once";
+export type FileUse = "serving" | "client-ca" | "etcd-client" | "kubelet-client" | "proxy-client" | "etcd-own" | "once";
 
 export function isAtLeast(version: Version | undefined, major: number, minor: number): boolean {
   return version !== undefined && (version[0] > major || (version[0] === major && version[1] >= minor));
 }
 
 /** How soon a process of this version notices a new file. An old or unknown version notices nothing. */
-export function reloadRule(use: Use, version: Version | undefined): Reload {
+export function reloadRule(use: FileUse, version: Version | undefined): Reload {
   // The API server has watched its files since 1.23; from 1.17 it polled them once a minute.
   const watched = isAtLeast(version, 1, 23) ? 2 * SECOND : MINUTE;
   switch (use) {

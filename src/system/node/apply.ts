@@ -18,15 +18,21 @@ import { Assumptions } from "../transaction/assumptions.ts";
 import { commit, recover } from "../transaction/commit.ts";
 import type { ChangeInfo, Journal } from "../transaction/journal.ts";
 import { withLock } from "../transaction/lock.ts";
-import { owedRestarts, settle } from "../transaction/pending-restarts.ts";
+import { clearPendingRestart, pendingRestarts } from "../transaction/pending-restarts.ts";
 import { planRollback, type RollbackPlan } from "../transaction/rollback.ts";
 import { fileWrites } from "../transaction/store.ts";
-import { healthyConsumers, isOwn } from "./health.ts";
+import { healthyConsumers, isFromThisNode } from "./health.ts";
 import { loadKubeletClient } from "./kubelet-client.ts";
 import { inBatches } from "./restart/order.ts";
 import { awaitedComponents, forgetRemovedPods, settleRecovered } from "./restart/recovery.ts";
-import { untilFine } from "./restart/request.ts";
-import { type Due, Restarter, type RestarterOptions, type RestartFailure, type Restarts } from "./restart/restarter.ts";
+import { pollUntilHealthy } from "./restart/request.ts";
+import {
+  type DueRestart,
+  Restarter,
+  type RestarterOptions,
+  type RestartFailure,
+  type Restarts,
+} from "./restart/restarter.ts";
 import { requireEditableManifests, requireStartable } from "./startup.ts";
 
 export interface ChangeOptions extends RestarterOptions {
@@ -106,7 +112,7 @@ class Run {
 
   async perform(steps: readonly Step[]): Promise<void> {
     forgetRemovedPods(this.#node);
-    const earlier = owedRestarts(this.#node.files);
+    const earlier = pendingRestarts(this.#node.files);
     const awaited = this.#options.expected ? [] : awaitedComponents(this.#node);
     if (steps.length === 0 && earlier.length === 0 && awaited.length === 0) return;
     const assumptions = new Assumptions(this.#node, steps.flatMap(writtenPaths));
@@ -141,7 +147,9 @@ class Run {
     }
     await restartDue();
     for (const batch of inBatches(this.#node.consumers.map(({ name }) => ({ consumer: name })))) {
-      const left = owedRestarts(this.#node.files).filter(({ consumer }) => !this.#restarter.considered.has(consumer));
+      const left = pendingRestarts(this.#node.files).filter(
+        ({ consumer }) => !this.#restarter.considered.has(consumer),
+      );
       await this.#restart(batch.flatMap(({ consumer }) => left.filter((debt) => debt.consumer === consumer)));
     }
     await this.#loading;
@@ -170,11 +178,13 @@ class Run {
       undoes: undoes?.change.id,
       certDir: node.options.certDir && node.certDir,
       alsoUpdate: node.options.alsoUpdate?.map((path) => node.files.nodePath(path)),
-      restarts: following.flatMap((each) => (each.action === "restart" ? [this.#restarter.debt(node, each)] : [])),
+      restarts: following.flatMap((each) =>
+        each.action === "restart" ? [this.#restarter.pendingRestart(node, each)] : [],
+      ),
     };
     const journal = commit(node.files, fileWrites(node, step), info, assumptions);
     for (const consumer of undoes?.untouched ?? [])
-      if (!this.#restarter.unrecovered.has(consumer)) settle(node.files, consumer);
+      if (!this.#restarter.unrecovered.has(consumer)) clearPendingRestart(node.files, consumer);
     this.#node = afterSteps(node, [step]);
     if (!journal) return;
     this.#last = journal;
@@ -184,7 +194,7 @@ class Run {
     if (isForKubelets && this.#restarter.healthy.has("kube-apiserver")) this.#loading = loadKubeletClient(this.#node);
   }
 
-  async #restart(batch: readonly Due[]): Promise<void> {
+  async #restart(batch: readonly DueRestart[]): Promise<void> {
     const failure = await this.#restarter.restart(this.#node, batch);
     if (failure) await this.#fail(failure);
   }
@@ -192,7 +202,7 @@ class Run {
   async #runningServers(): Promise<Server[]> {
     const listening = serversOf(this.#node).filter(({ dial }) => listenerOn(dial.port));
     const shown = await Promise.all(listening.map(({ dial }) => handshake(dial).catch(() => undefined)));
-    return listening.filter((_, index) => shown[index] && isOwn(this.#node, shown[index]));
+    return listening.filter((_, index) => shown[index] && isFromThisNode(this.#node, shown[index]));
   }
 
   /** A server whose certificate changed must be seen to present it, if need be after a restart. */
@@ -204,7 +214,7 @@ class Run {
     const isUnwatched = this.#restarter.attempted.has(consumer) && !this.#restarter.healthy.has(consumer);
     if (certificate.equals(before.credential.certificate) || isOwed() || isUnwatched) return;
     const check = (): Promise<string | undefined> =>
-      untilFine(
+      pollUntilHealthy(
         async () => ((await handshake(dial))[0].equals(certificate) ? undefined : `it still presents the old ${name}`),
         reloadDelay(this.#node, name) + 8 * SECOND,
       );

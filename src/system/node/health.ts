@@ -3,16 +3,16 @@ import { type Endpoint, parseServer } from "../../core/kubeconfig/read.ts";
 import { issuersOf } from "../../core/trust/bundle.ts";
 import { allOf, find } from "../../core/trust/model.ts";
 import type { Certificates } from "../../core/x509/certificate.ts";
-import { memberAilment } from "../host/etcd-client.ts";
+import { memberHealthError } from "../host/etcd-client.ts";
 import { handshake, statusOf } from "../host/handshake.ts";
 import { listenerOn } from "../host/listeners.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { isAtLeast } from "../layouts/reload.ts";
 import { endpointOf, etcdClient } from "../layouts/servers.ts";
-import { podAilment } from "./restart/mirror-pod.ts";
+import { podHealthError } from "./restart/mirror-pod.ts";
 
 /** Whether a presented chain comes from this node's files. Under `--root`, the port may be another cluster's. */
-export function isOwn(node: NodeGraph, [leaf, ...chain]: Certificates): boolean {
+export function isFromThisNode(node: NodeGraph, [leaf, ...chain]: Certificates): boolean {
   const known = allOf(node, "bundle").flatMap(({ certificates }) => certificates);
   return (
     allOf(node, "credential").some(({ certificate }) => certificate.equals(leaf)) ||
@@ -21,22 +21,24 @@ export function isOwn(node: NodeGraph, [leaf, ...chain]: Certificates): boolean 
 }
 
 /** Why a consumer is not working, or undefined if it runs here and its credential is accepted. */
-export async function ailment(node: NodeGraph, consumer: string): Promise<string | undefined> {
+export async function healthError(node: NodeGraph, consumer: string): Promise<string | undefined> {
   const pod = node.otherPods.get(consumer);
-  if (pod) return await podAilment(node, pod).catch(messageOf);
+  if (pod) return await podHealthError(node, pod).catch(messageOf);
   const endpoint = endpointOf(node, consumer);
   if (!endpoint) return "it has no port to check it on";
   if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;
   try {
-    if (consumer === "etcd") return await memberAilment({ ...endpoint, credential: etcdClient(node) });
-    return await (consumer === "kube-apiserver" ? apiAilment(node, endpoint) : clientAilment(node, consumer, endpoint));
+    if (consumer === "etcd") return await memberHealthError({ ...endpoint, credential: etcdClient(node) });
+    return await (consumer === "kube-apiserver"
+      ? apiServerHealthError(node, endpoint)
+      : clientHealthError(node, consumer, endpoint));
   } catch (error) {
     return messageOf(error);
   }
 }
 
 export async function healthyConsumers(node: NodeGraph): Promise<string[]> {
-  const ailments = await Promise.all(node.consumers.map(({ name }) => ailment(node, name)));
+  const ailments = await Promise.all(node.consumers.map(({ name }) => healthError(node, name)));
   return node.consumers.map(({ name }) => name).filter((_, index) => ailments[index] === undefined);
 }
 
@@ -49,8 +51,8 @@ export function readinessPath(node: NodeGraph): string {
 }
 
 /** Its readiness includes etcd's acceptance of its client certificate. */
-async function apiAilment(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
-  if (!isOwn(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
+async function apiServerHealthError(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
+  if (!isFromThisNode(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
   const path = readinessPath(node);
   const anonymous = await statusOf(endpoint, path);
   if (anonymous !== 401 && anonymous !== 403) return unless(anonymous);
@@ -59,7 +61,7 @@ async function apiAilment(node: NodeGraph, endpoint: Endpoint): Promise<string |
 }
 
 /** The `/healthz` of these answers 200 even while the API server refuses them. */
-async function clientAilment(node: NodeGraph, consumer: string, endpoint: Endpoint): Promise<string | undefined> {
+async function clientHealthError(node: NodeGraph, consumer: string, endpoint: Endpoint): Promise<string | undefined> {
   const client = node.clients.find((each) => each.consumer === consumer);
   const credential = find(node, "credential", client?.credential);
   if (!client || !credential) return "it has no client certificate to check";

@@ -12,11 +12,14 @@ export async function readLoopback(node: NodeGraph, timeout: number = 2 * SECOND
   const endpoint = node.apiServer && !node.isDetached ? endpointOf(node, "kube-apiserver") : undefined;
   if (!endpoint || !listenerOn(endpoint.port)) return undefined;
   // `status` on a node that is down should not pay for loading TLS.
-  const [{ handshake }, { isOwn }] = await Promise.all([import("../host/handshake.ts"), import("./health.ts")]);
+  const [{ handshake }, { isFromThisNode }] = await Promise.all([
+    import("../host/handshake.ts"),
+    import("./health.ts"),
+  ]);
   const [usual, loopback] = await Promise.all(
     [undefined, LOOPBACK].map((serverName) => handshake({ ...endpoint, serverName, timeout }).catch(() => undefined)),
   );
-  const leaf = usual && isOwn(node, usual) ? loopback?.[0] : undefined;
+  const leaf = usual && isFromThisNode(node, usual) ? loopback?.[0] : undefined;
   return leaf?.sans.some(({ value }) => value === LOOPBACK) ? leaf : undefined;
 }
 

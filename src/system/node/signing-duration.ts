@@ -7,9 +7,9 @@ import type { FlagChanges, Step } from "../../core/trust/plan.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { isAtLeast } from "../layouts/reload.ts";
 import { flagOf, type StaticPod } from "../layouts/static-pod.ts";
-import { owedRestarts } from "../transaction/pending-restarts.ts";
+import { pendingRestarts } from "../transaction/pending-restarts.ts";
 
-export const SIGNER = "kube-controller-manager";
+export const CONTROLLER_MANAGER = "kube-controller-manager";
 
 /** 1.19 renamed the flag, and 1.25 dropped the old name. A controller-manager does not start with a flag unknown to it. */
 const [FLAG, OLD_FLAG] = ["cluster-signing-duration", "experimental-cluster-signing-duration"];
@@ -44,7 +44,7 @@ function durationIn(pod: StaticPod | undefined, flag: string): number | undefine
 
 /** What this node's manifest sets, if anything. */
 export function signingDurationOf({ pods }: NodeGraph): number | undefined {
-  return durationIn(pods.get(SIGNER), FLAG) ?? durationIn(pods.get(SIGNER), OLD_FLAG);
+  return durationIn(pods.get(CONTROLLER_MANAGER), FLAG) ?? durationIn(pods.get(CONTROLLER_MANAGER), OLD_FLAG);
 }
 
 /** Whether the certificate that this node's kubelet rotates lasts longer than one of `validity` would. */
@@ -56,16 +56,16 @@ export function kubeletOutlasts(node: NodeGraph, validity: number, now: Date): b
 
 /** Undefined without a manifest, or if neither its image nor its flags tell the spelling. */
 export function signingFlagName({ pods }: NodeGraph): string | undefined {
-  const pod = pods.get(SIGNER);
+  const pod = pods.get(CONTROLLER_MANAGER);
   if (pod?.version) return isAtLeast(pod.version, 1, 19) ? FLAG : OLD_FLAG;
   return [FLAG, OLD_FLAG].find((flag) => pod?.flags.has(flag));
 }
 
 /** The flag in this version's spelling, and the other spelling removed. Throws where that can't be known. */
 export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
-  const [pod, name] = [node.pods.get(SIGNER), signingFlagName(node)];
+  const [pod, name] = [node.pods.get(CONTROLLER_MANAGER), signingFlagName(node)];
   if (!pod) {
-    throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${SIGNER}`, {
+    throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${CONTROLLER_MANAGER}`, {
       fix: `give --${FLAG}=${goDuration(validity)} to it where it runs`,
     });
   }
@@ -80,13 +80,13 @@ export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
 
 /** The restart that gives the controller-manager these flags, or undefined if it has them. */
 export function signingRestart(node: NodeGraph, flags: FlagChanges): Extract<Step, { action: "restart" }> | undefined {
-  const pod = node.pods.get(SIGNER);
-  const owed = owedRestarts(node.files).find(({ consumer }) => consumer === SIGNER)?.flags ?? {};
+  const pod = node.pods.get(CONTROLLER_MANAGER);
+  const owed = pendingRestarts(node.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags ?? {};
   const entries = Object.entries(flags);
   const isSet = entries.every(
     ([name, value]) => (flagOf(pod, name) ?? null) === value && (owed[name] ?? value) === value,
   );
   if (isSet) return undefined;
   const needed = Object.fromEntries(entries.filter(([name, value]) => value !== null || pod?.flags.has(name)));
-  return { action: "restart", consumer: SIGNER, reason: "its signing duration changes", flags: needed };
+  return { action: "restart", consumer: CONTROLLER_MANAGER, reason: "its signing duration changes", flags: needed };
 }

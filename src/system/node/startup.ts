@@ -9,9 +9,9 @@ import { parsePem } from "../../core/x509/pem.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { manifestOf } from "../layouts/machine.ts";
-import { GraphReader, type Source, sourceOf } from "../layouts/reader.ts";
+import { GraphReader, type PemSource, sourceOf } from "../layouts/reader.ts";
 import { type Component, flagOf, pathOnNode, type StaticPod, withRestartMark } from "../layouts/static-pod.ts";
-import { owedRestarts } from "../transaction/pending-restarts.ts";
+import { pendingRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
 import { statePath } from "../transaction/state.ts";
 import { processOf } from "./restart/request.ts";
@@ -109,7 +109,7 @@ export function restartFault(node: NodeGraph, consumer: string): Notice | undefi
 /** A restart brings its own flags, and those that are pending from before. */
 function faultAt(node: NodeGraph, restart: Restart): Notice | undefined {
   const { consumer } = restart;
-  const pending = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
+  const pending = pendingRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
   const faultWith = (flags: FlagChanges | undefined): Notice | undefined =>
     startFault(afterStep(node, { ...restart, flags }), consumer);
   const fault = faultWith(pending ? { ...pending, ...restart.flags } : restart.flags);
@@ -205,7 +205,7 @@ function kubeletFaults({ kubelet, files: disk, damage }: NodeGraph, files: Start
   ];
 }
 
-type Check = (source: Source, keySource: Source) => Notice | undefined;
+type Check = (source: PemSource, keySource: PemSource) => Notice | undefined;
 
 /** Reads files as a component would. Each method returns the first fault that it finds. */
 class StartupFiles {
@@ -257,7 +257,7 @@ class StartupFiles {
     );
 
   /** `external` says how to do without the key. */
-  signer(source: Source, keySource: Source, external: string): Notice | undefined {
+  signer(source: PemSource, keySource: PemSource, external: string): Notice | undefined {
     if (!this.#node.files.exists(keySource.path)) {
       const message = `its signing key ${keySource.path} does not exist`;
       return { message, fix: `put the key back; or, ${external}` };

@@ -19,7 +19,7 @@ import {
   removeChange,
 } from "./journal.ts";
 import { requireKeysKept } from "./key-guard.ts";
-import { owe } from "./pending-restarts.ts";
+import { recordPendingRestarts } from "./pending-restarts.ts";
 import { pruneBackups } from "./pruning.ts";
 import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "./state.ts";
 
@@ -217,7 +217,7 @@ function discard(files: NodeFiles, journal: Journal | undefined): void {
 
 function finish(files: NodeFiles, journal: Journal): void {
   syncFolders(files, journal.files);
-  owe(files, journal.restarts, journal.id);
+  recordPendingRestarts(files, journal.restarts, journal.id);
   if (!journal.keep) {
     removeChange(files, pendingFolder(files));
     return;

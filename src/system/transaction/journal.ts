@@ -4,7 +4,7 @@ import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { formatStamp } from "../../core/base/duration.ts";
 import type { NodeFiles } from "../host/files.ts";
-import type { Debt } from "./pending-restarts.ts";
+import type { PendingRestart } from "./pending-restarts.ts";
 import { readState, statePath } from "./state.ts";
 
 export const JOURNAL = "journal.json";
@@ -35,7 +35,7 @@ export interface ChangeInfo {
   readonly certDir?: string | undefined;
   readonly alsoUpdate?: readonly string[] | undefined;
   /** The restarts that are owed once the files are in place. */
-  readonly restarts: readonly Debt[];
+  readonly restarts: readonly PendingRestart[];
 }
 
 export interface Journal extends ChangeInfo {

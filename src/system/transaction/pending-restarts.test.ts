@@ -4,16 +4,16 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { NodeFiles } from "../host/files.ts";
-import { awaitedRestarts, owe, owedRestarts } from "./pending-restarts.ts";
+import { awaitedRestarts, pendingRestarts, recordPendingRestarts } from "./pending-restarts.ts";
 import { makePrivateFolder, statePath, writeState } from "./state.ts";
 
 test("the flags that several changes owe one component add up, and the later value wins", () => {
   const files = new NodeFiles(mkdtempSync(join(tmpdir(), "owed-")));
   makePrivateFolder(files, statePath(files));
   for (const flags of [{ a: "1", b: "1" }, undefined, { b: "2", c: null }]) {
-    owe(files, [{ consumer: "kube-controller-manager", reason: "a change", flags }]);
+    recordPendingRestarts(files, [{ consumer: "kube-controller-manager", reason: "a change", flags }]);
   }
-  assert.deepEqual(owedRestarts(files)[0]?.flags, { a: "1", b: "2", c: null });
+  assert.deepEqual(pendingRestarts(files)[0]?.flags, { a: "1", b: "2", c: null });
 });
 
 test("a restart that was owed before a boot is owed no more, and its component is still awaited", () => {
@@ -21,5 +21,5 @@ test("a restart that was owed before a boot is owed no more, and its component i
   makePrivateFolder(files, statePath(files));
   const debt = { consumer: "kube-scheduler", reason: "a change", since: "2026-01-01T00:00:00Z", process: "earlier/7" };
   writeState(files, statePath(files, "owed.json"), { version: 1, restarts: [debt] });
-  assert.deepEqual([owedRestarts(files), awaitedRestarts(files)], [[], [debt]]);
+  assert.deepEqual([pendingRestarts(files), awaitedRestarts(files)], [[], [debt]]);
 });

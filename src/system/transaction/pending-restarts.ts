@@ -8,7 +8,7 @@ import { isOfThisBoot, listenerOn } from "../host/listeners.ts";
 import { causeOf } from "../host/read-file.ts";
 import { readState, statePath, writeState } from "./state.ts";
 
-export interface Debt {
+export interface PendingRestart {
   readonly consumer: string;
   readonly reason: string;
   /** What the restart is to write to its manifest. */
@@ -21,7 +21,7 @@ export interface Debt {
   readonly wasHealthy?: boolean | undefined;
 }
 
-export interface Owed extends Debt {
+export interface RecordedRestart extends PendingRestart {
   readonly since: string;
   /** The process that holds the old content, if one was running. */
   readonly process?: string | undefined;
@@ -31,39 +31,39 @@ export interface Owed extends Debt {
 
 interface OwedFile {
   readonly version: 1;
-  readonly restarts: readonly Owed[];
+  readonly restarts: readonly RecordedRestart[];
 }
 
 const owedPath = (files: NodeFiles): string => statePath(files, "owed.json");
 
-function recorded(files: NodeFiles): readonly Owed[] {
+function recorded(files: NodeFiles): readonly RecordedRestart[] {
   return readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? [];
 }
 
 /** A restart that someone else has made meanwhile, or a reboot, counts, unless it had flags to bring. */
-function isOwed({ port, process, flags }: Owed): boolean {
+function isOwed({ port, process, flags }: RecordedRestart): boolean {
   if (flags !== undefined || process === undefined) return true;
   return isOfThisBoot(process) && (listenerOn(port) ?? process) === process;
 }
 
-function isAwaited({ wasHealthy, process }: Owed): boolean {
+function isAwaited({ wasHealthy, process }: RecordedRestart): boolean {
   return wasHealthy ?? process !== undefined;
 }
 
-export function owedRestarts(files: NodeFiles): Owed[] {
+export function pendingRestarts(files: NodeFiles): RecordedRestart[] {
   return recorded(files).filter(isOwed);
 }
 
 /** The restarts, made or not, of components that were healthy. A new process is not enough to end one of these. */
-export function awaitedRestarts(files: NodeFiles): Owed[] {
+export function awaitedRestarts(files: NodeFiles): RecordedRestart[] {
   return recorded(files).filter(isAwaited);
 }
 
-function unsettled(files: NodeFiles): Owed[] {
+function unsettled(files: NodeFiles): RecordedRestart[] {
   return recorded(files).filter((each) => isOwed(each) || isAwaited(each));
 }
 
-function save(files: NodeFiles, restarts: readonly Owed[]): void {
+function save(files: NodeFiles, restarts: readonly RecordedRestart[]): void {
   const state: OwedFile = { version: 1, restarts };
   try {
     if (restarts.length > 0) writeState(files, owedPath(files), state);
@@ -74,7 +74,7 @@ function save(files: NodeFiles, restarts: readonly Owed[]): void {
 }
 
 /** Call this after the files have changed: a process that started before then may hold the old content. */
-export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): void {
+export function recordPendingRestarts(files: NodeFiles, debts: readonly PendingRestart[], change?: string): void {
   if (debts.length === 0) return;
   const owed = new Map(unsettled(files).map((each) => [each.consumer, each]));
   const now = formatTime(new Date());
@@ -96,8 +96,13 @@ export function owe(files: NodeFiles, debts: readonly Debt[], change?: string): 
 }
 
 /** For a consumer whose next start reads the new files. If it was healthy, it must still be seen so again. */
-export function excuse(files: NodeFiles, consumer: string): void {
-  const excused = (each: Owed): Owed => ({ ...each, flags: undefined, wasHealthy: isAwaited(each), process: "none" });
+export function markRestartUnneeded(files: NodeFiles, consumer: string): void {
+  const excused = (each: RecordedRestart): RecordedRestart => ({
+    ...each,
+    flags: undefined,
+    wasHealthy: isAwaited(each),
+    process: "none",
+  });
   const restarts = unsettled(files).map((each) => (each.consumer === consumer ? excused(each) : each));
   save(
     files,
@@ -105,7 +110,7 @@ export function excuse(files: NodeFiles, consumer: string): void {
   );
 }
 
-export function settle(files: NodeFiles, consumer: string): void {
+export function clearPendingRestart(files: NodeFiles, consumer: string): void {
   if (!files.exists(owedPath(files))) return;
   save(
     files,

@@ -11,7 +11,7 @@ import type { NodeFiles } from "../host/files.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { backupFolder, hashOf, type Journal, type JournalFile, listChanges } from "./journal.ts";
-import { owedRestarts } from "./pending-restarts.ts";
+import { pendingRestarts } from "./pending-restarts.ts";
 
 export interface RollbackPlan extends Plan {
   readonly change: Journal;
@@ -72,7 +72,7 @@ export function planRollback(
     node,
     stillNew.map(({ name }) => name),
   ).map(({ consumer }) => consumer);
-  const untouched = owedRestarts(node.files)
+  const untouched = pendingRestarts(node.files)
     .filter((owed) => owed.change === change.id && ![...restarted, ...needed].includes(owed.consumer))
     .map(({ consumer }) => consumer);
   const restarts = restartsFor(node, names).filter(({ consumer }) => !untouched.includes(consumer));

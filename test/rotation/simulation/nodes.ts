@@ -8,7 +8,7 @@ import { reissue } from "../../../src/core/issuance/reissue.ts";
 import { allOf, find, graphOf, withMaterials } from "../../../src/core/trust/model.ts";
 import { afterSteps } from "../../../src/core/trust/plan.ts";
 import { followEnd, followStage } from "../../../src/features/rotation/cluster/copies.ts";
-import { isLast, mayFollow, STANCES } from "../../../src/features/rotation/plan/model.ts";
+import { isLast, mayFollow, STAGE_RULES } from "../../../src/features/rotation/plan/model.ts";
 import { planStage } from "../../../src/features/rotation/plan/stage.ts";
 import { NodeFiles } from "../../../src/system/host/files.ts";
 import { kubeadm } from "../../../src/system/layouts/kubeadm/layout.ts";
@@ -127,7 +127,7 @@ export class SimulatedNode {
     let plan = await planStage(this.disk, rotation, stage, request);
     if (plan.pending.length > 0) {
       const signer = around.signer();
-      if (!signer.certificate.equals(rotation.authorities[0][STANCES[stage].signer].certificate))
+      if (!signer.certificate.equals(rotation.authorities[0][STAGE_RULES[stage].signer].certificate))
         return "the controller-manager still signs with the other CA";
       const fresh = plan.pending.map((each) =>
         reissue(each, signer, { key: each.key, validity: YEAR, now: request.now }),

@@ -14,7 +14,7 @@ import { timeFault } from "../../../core/x509/verify.ts";
 import { type Config, textAt } from "./config/config.ts";
 import { hasJinja } from "./config/jinja.ts";
 import { namesOf } from "./config/merge.ts";
-import type { ClusterInputs, Format, KeyPair } from "./inputs.ts";
+import type { ClusterInputs, Format, InputKeyPair } from "./inputs.ts";
 
 export interface Checked {
   readonly inputs: ClusterInputs;
@@ -56,7 +56,7 @@ function checkClientTrust({ inputs, format, clientTrust }: Checked): string[] {
   );
 }
 
-function requireSigner({ source, certificates: [certificate], key }: KeyPair, now: Date): void {
+function requireSigner({ source, certificates: [certificate], key }: InputKeyPair, now: Date): void {
   if (!certificate.isCA) throw new InputError(`${source} starts with "${certificate.subject}", which is not a CA`);
   if (key && !certificate.matchesKey(key)) {
     throw new InputError(
@@ -71,7 +71,7 @@ function requireSigner({ source, certificates: [certificate], key }: KeyPair, no
 }
 
 /** A certificate and key of the merged config, unless either is a template. */
-function pairIn(config: Config | undefined, name: string): KeyPair | undefined {
+function pairIn(config: Config | undefined, name: string): InputKeyPair | undefined {
   const [crt = "", key = ""] = ["crt", "key"].map((half) => config && textAt(config, `${name}-${half}`));
   if (!crt || hasJinja(crt + key)) return undefined;
   const source = `${name}-crt of the config`;
@@ -80,7 +80,7 @@ function pairIn(config: Config | undefined, name: string): KeyPair | undefined {
 }
 
 /** The CA that the merged config ends up with: the document's, unless the user's config has a say in it. */
-function mergedCa({ inputs, config }: Checked, name: "ca" | "client-ca"): KeyPair | undefined {
+function mergedCa({ inputs, config }: Checked, name: "ca" | "client-ca"): InputKeyPair | undefined {
   if (!config) return undefined;
   const user = inputs.snap?.user.config ?? {};
   const given = name === "ca" ? inputs.rootCa : inputs.clientCa;
@@ -135,9 +135,9 @@ function checkConfig(checked: Checked): string[] {
 /** A certificate such as the snap will issue for the API server, from the merged CA and SANs. */
 function expectedServing(
   config: Config,
-  { certificates: [certificate], key }: KeyPair,
+  { certificates: [certificate], key }: InputKeyPair,
   now: Date,
-): KeyPair | undefined {
+): InputKeyPair | undefined {
   // The endpoint is always among the SANs, so only a CA's name constraints can rule it out.
   if (!key || !detailsOf(certificate).nameConstraints) return undefined;
   const sans = namesOf(config).filter((name) => !hasJinja(name));
@@ -153,7 +153,7 @@ function checkServer(checked: Checked): string[] {
   const ca = mergedCa(checked, "ca");
   // The snap's config alone is not tied to the document's CA: checkConfig has said so.
   const roots = format === "k8s-snap" ? [...trusted, ...(ca?.certificates ?? [])] : trusted;
-  const requireTrusted = (shown: KeyPair, name?: string): void => {
+  const requireTrusted = (shown: InputKeyPair, name?: string): void => {
     const [fault] = faultsOf(shown, roots, { usage: "server", name }, now);
     if (!fault) return;
     const uncovered = fault.code === "name-mismatch";
@@ -209,7 +209,7 @@ function checkCredential({ inputs: { credential, snap }, clientTrust, trusted, n
 }
 
 function faultsOf(
-  shown: KeyPair,
+  shown: InputKeyPair,
   roots: readonly Certificate[],
   use: Pick<Link, "usage" | "name">,
   now: Date,

@@ -41,7 +41,7 @@ export function diffRenders(a: Side, b: Side): Difference[] {
 }
 
 /** Every certificate in a rendered document's files, also those inside a config or a kubeconfig. */
-export function certificatesIn({ text, source }: Side): Certificate[] {
+export function certificatesInText({ text, source }: Side): Certificate[] {
   const texts = [...(attempt(() => readRender(text, source)) ?? [])].flatMap(([file, { bytes }]) => {
     const settings = attempt(() => settingsIn(file, decodeText(bytes)));
     return settings ? [...settings.values()].map((entry) => entry.text) : decodeText(bytes);

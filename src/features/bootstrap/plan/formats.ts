@@ -7,7 +7,7 @@ import { formatPrivateKey } from "../../../core/x509/key.ts";
 import { hasJinja } from "./config/jinja.ts";
 import { CONFIG_KEY, USER_CONFIG_KEY } from "./config/provider.ts";
 import { contentHash, formatMode, type NodeContent } from "./content.ts";
-import { type ClusterInputs, type KeyPair, type Role, required } from "./inputs.ts";
+import { type BootstrapRole, type ClusterInputs, type InputKeyPair, required } from "./inputs.ts";
 
 export const HASH_ANNOTATION = "kubetrust.dev/content-hash";
 export const CLUSTER_LABEL = "cluster.x-k8s.io/cluster-name";
@@ -48,7 +48,7 @@ export function ignitionConfig({ files, units }: NodeContent, version = "3.2.0")
   };
 }
 
-export function machineConfig(content: NodeContent, role: Role, ignitionVersion: string | undefined): Mapping {
+export function machineConfig(content: NodeContent, role: BootstrapRole, ignitionVersion: string | undefined): Mapping {
   // OpenShift's name for the pool.
   const pool = role === "worker" ? "worker" : "master";
   return {
@@ -92,7 +92,7 @@ export function clusterApiSecrets(inputs: ClusterInputs, config: string, userCon
     type: CLUSTER_SECRET_TYPE,
     data: Object.fromEntries(Object.entries(data).map(([key, text]) => [key, base64(text)])),
   });
-  const authority = (suffix: string, field: string, given: KeyPair | undefined): Mapping => {
+  const authority = (suffix: string, field: string, given: InputKeyPair | undefined): Mapping => {
     const { source, certificates, key } = required(given, "both CAs", field);
     return secret(`${cluster}-${suffix}`, {
       "tls.crt": formatCertificates(canonicalBundle(certificates)),

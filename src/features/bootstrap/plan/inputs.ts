@@ -8,21 +8,21 @@ import type { Layer } from "./config/config.ts";
 export const FORMATS = ["k8s-snap", "cluster-api", "cloud-init", "ignition", "machineconfig", "nodepool"] as const;
 export type Format = (typeof FORMATS)[number];
 
-export const ROLES = ["control-plane", "worker"] as const;
-export type Role = (typeof ROLES)[number];
+export const BOOTSTRAP_ROLES = ["control-plane", "worker"] as const;
+export type BootstrapRole = (typeof BOOTSTRAP_ROLES)[number];
 
 export const IGNITION_VERSIONS = ["3.0.0", "3.1.0", "3.2.0", "3.3.0", "3.4.0", "3.5.0"] as const;
 
 /** What to render. */
-export interface Target {
+export interface RenderTarget {
   readonly format: Format;
   /** A worker for `nodepool`, and otherwise a control-plane node, unless it is given. */
-  readonly role?: Role | undefined;
+  readonly role?: BootstrapRole | undefined;
   /** 3.2.0 by default. */
   readonly ignitionVersion?: (typeof IGNITION_VERSIONS)[number] | undefined;
 }
 
-export function roleOf({ format, role }: Target): Role {
+export function roleOf({ format, role }: RenderTarget): BootstrapRole {
   const only = format === "nodepool" ? "worker" : isSnapFormat(format) ? "control-plane" : undefined;
   if (only && role && role !== only) {
     throw new InputError(`the format ${format} is only for the role ${only}`, {
@@ -38,7 +38,7 @@ export function isSnapFormat(format: Format): boolean {
 }
 
 /** A certificate with whatever follows it in its file, and its key where that is at hand. */
-export interface KeyPair {
+export interface InputKeyPair {
   /** Where the certificate was read, for messages. */
   readonly source: string;
   readonly certificates: Certificates;
@@ -69,8 +69,8 @@ export interface ClusterInputs {
   readonly namespace?: string | undefined;
   readonly endpoint?: Endpoint | undefined;
   /** Only `nodepool` can do without it. */
-  readonly rootCa?: KeyPair | undefined;
-  readonly clientCa?: KeyPair | undefined;
+  readonly rootCa?: InputKeyPair | undefined;
+  readonly clientCa?: InputKeyPair | undefined;
   /** The kube-ca and the other CAs of the cluster: trusted for servers and for clients. */
   readonly clusterCas?: readonly Certificate[] | undefined;
   /** Outside CAs: trusted for the API server alone. */
@@ -80,7 +80,7 @@ export interface ClusterInputs {
   /** What the API server presents when no named certificate applies. It is only checked. */
   readonly serving?: ServingCertificate | undefined;
   /** The kubelet's bootstrap credential. Without one, no kubeconfig is rendered. */
-  readonly credential?: { readonly token: string } | KeyPair | undefined;
+  readonly credential?: { readonly token: string } | InputKeyPair | undefined;
   /** Where the kubelet's bootstrap kubeconfig is on the node. */
   readonly kubeconfigPath?: string | undefined;
   /** Present for a Canonical Kubernetes cluster. */

@@ -17,7 +17,7 @@ import {
   machineConfig,
   nodePoolConfigMap,
 } from "./formats.ts";
-import { type ClusterInputs, isSnapFormat, required, roleOf, type Target } from "./inputs.ts";
+import { type ClusterInputs, isSnapFormat, type RenderTarget, required, roleOf } from "./inputs.ts";
 import { nodePoolContent } from "./nodepool.ts";
 import { SNAP_CONFIG_PATH, snapConfig, withSortedNames } from "./snap.ts";
 
@@ -40,7 +40,7 @@ export interface Rendered {
  * The one renderer, for first boot and for later. `now` decides only whether the inputs pass the trust checks:
  * the bytes depend on their content alone.
  */
-export function render(given: ClusterInputs, target: Target, now: Date): Rendered {
+export function render(given: ClusterInputs, target: RenderTarget, now: Date): Rendered {
   const { format } = target;
   const role = roleOf(target);
   const inputs = format === "nodepool" || isSnapFormat(format) ? { ...given, credential: undefined } : given;
@@ -120,7 +120,11 @@ function bootstrapKubeconfig(
   });
 }
 
-function wrap(content: NodeContent, inputs: ClusterInputs, target: Target): Pick<Rendered, "text" | "machineConfig"> {
+function wrap(
+  content: NodeContent,
+  inputs: ClusterInputs,
+  target: RenderTarget,
+): Pick<Rendered, "text" | "machineConfig"> {
   const config = content.files[0]?.text ?? "";
   const forPool = (): Mapping => machineConfig(content, roleOf(target), target.ignitionVersion);
   switch (target.format) {

@@ -2,7 +2,7 @@ import { formatCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey } from "../../../core/x509/key.ts";
 import { type Config, layerOf, textAt } from "./config/config.ts";
 import { mergeLayers, mergeMaps, namesOf } from "./config/merge.ts";
-import { type ClusterInputs, type KeyPair, required, type SnapInputs } from "./inputs.ts";
+import { type ClusterInputs, type InputKeyPair, required, type SnapInputs } from "./inputs.ts";
 
 export const SNAP_CONFIG_PATH = "/capi/etc/config.yaml";
 
@@ -47,7 +47,7 @@ export function withSortedNames(config: Config): Config {
 }
 
 /** The signer alone: the snap gives `ca-crt` to the controller-manager, which refuses to sign with a bundle. */
-function pairKeys(name: string, { certificates, key }: KeyPair): Config {
+function pairKeys(name: string, { certificates, key }: InputKeyPair): Config {
   return {
     [`${name}-crt`]: formatCertificates(certificates.slice(0, 1)),
     ...(key && { [`${name}-key`]: formatPrivateKey(key) }),

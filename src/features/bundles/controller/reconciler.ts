@@ -11,20 +11,20 @@ import { MANAGED_BY, nameIn, requireWritable } from "../../../system/runtime/con
 import {
   customResource,
   Declarations,
-  Refusal,
+  RefusalError,
   throwIfTransient,
 } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
-import { dropAt, type Member, withOverlap } from "../plan/overlap.ts";
+import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
+import { type BundleEntry, dropAt, withOverlap } from "../plan/overlap.ts";
 import { renderedDestination } from "./render.ts";
-import { describeKey, readSources, type Supplied } from "./sources.ts";
+import { describeObjectKey, readSources, type Supplied } from "./sources.ts";
 import { type AuthorityStatus, bytesAt, type TrustBundle } from "./spec.ts";
 import { type Destination, destinationOf } from "./targets.ts";
 
 export const trustBundles: Reconciler = { name: "TrustBundle", start };
 
-function start(context: Context): Work {
+function start(context: ReconcilerContext): Work {
   const bundles = new Declarations<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
   const backoffs = new Map<string, { readonly spec: string; readonly history: ConflictBackoff }>();
   bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
@@ -44,7 +44,7 @@ function start(context: Context): Work {
 }
 
 class Pass {
-  readonly #context: Context;
+  readonly #context: ReconcilerContext;
   readonly #bundles: Declarations<TrustBundle>;
   readonly #objects: Objects;
   readonly #backoff: ConflictBackoff;
@@ -56,7 +56,7 @@ class Pass {
   #again = Infinity;
 
   constructor(
-    context: Context,
+    context: ReconcilerContext,
     bundles: Declarations<TrustBundle>,
     bundle: TrustBundle,
     objects: Objects,
@@ -88,7 +88,8 @@ class Pass {
     const overdue = previous
       .filter(({ certificate }) => !certificates.some((each) => each.equals(certificate)))
       .map(({ certificate, leftAt = now }) => ({ certificate, leftAt }));
-    const statusOf = (list: readonly Member[]): AuthorityStatus[] => list.map((each) => describeMember(each, overlap));
+    const statusOf = (list: readonly BundleEntry[]): AuthorityStatus[] =>
+      list.map((each) => describeMember(each, overlap));
 
     // Recorded before any client can come to rely on it, so that a CA gets its overlap whenever this process dies.
     const known = previous.map(({ certificate }) => certificate);
@@ -123,7 +124,7 @@ class Pass {
     const existing = await this.#objects.get(resource, ref);
     requireWritable(resource, ref, existing, this.#bundle);
     const key = destination.keyIn(existing);
-    const place = describeKey(resource, ref, key);
+    const place = describeObjectKey(resource, ref, key);
     if (supplied.keys.has(place)) throw new InputError(`${place} is both a source and a target`);
     if (this.#written.has(place)) throw new InputError(`${place} is the place of two targets`);
     this.#written.add(place);
@@ -151,7 +152,7 @@ class Pass {
     this.#conflicts.push(`${otherWriter} keeps rewriting ${place}, so it is repaired less and less often`);
     this.#wakeIn(pause || MINUTE);
     if (pause === 0) return;
-    throw new Refusal(
+    throw new RefusalError(
       "Conflict",
       `${describeObject(resource, ref)} does not hold the bundle: ${otherWriter} keeps rewriting it`,
       "give the CAs to that writer instead; on HyperShift, render a nodepool ConfigMap",
@@ -175,14 +176,14 @@ class Pass {
   }
 }
 
-function memberOf({ certificate, leftAt }: AuthorityStatus): Member {
+function memberOf({ certificate, leftAt }: AuthorityStatus): BundleEntry {
   return {
     certificate: new Certificate(Buffer.from(certificate, "base64")),
     leftAt: leftAt === undefined ? undefined : new Date(leftAt),
   };
 }
 
-function describeMember(member: Member, overlap: number): AuthorityStatus {
+function describeMember(member: BundleEntry, overlap: number): AuthorityStatus {
   const { certificate, leftAt } = member;
   const end = dropAt(member, overlap);
   return {

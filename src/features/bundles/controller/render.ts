@@ -12,7 +12,7 @@ import {
 } from "../../../system/kube/resources.ts";
 import { parseReference } from "../../../system/kube/sources.ts";
 import { names, RENDER_FOR, unnamed } from "../../../system/runtime/controller/consent.ts";
-import { Refusal } from "../../../system/runtime/controller/declared.ts";
+import { RefusalError } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import { type ClusterDocument, readDocument } from "../../bootstrap/plan/document.ts";
 import { HASH_ANNOTATION } from "../../bootstrap/plan/formats.ts";
@@ -20,20 +20,20 @@ import { roleOf } from "../../bootstrap/plan/inputs.ts";
 import { render } from "../../bootstrap/plan/render.ts";
 import { resolveInputs } from "../../bootstrap/read-inputs.ts";
 import { certificatesIn } from "../../webhook/plan/secrets.ts";
-import { describeKey, readOwn } from "./sources.ts";
-import { bytesAt, type Target, type TrustBundle } from "./spec.ts";
+import { describeObjectKey, readOwn } from "./sources.ts";
+import { type BundleTarget, bytesAt, type TrustBundle } from "./spec.ts";
 import type { Destination } from "./targets.ts";
 
 /** The node config that `bootstrap render` gives for the document, with `certificates` added to its `cas.server`. */
 export async function renderedDestination(
   bundle: TrustBundle,
-  { configMap, secret }: Target,
-  request: NonNullable<Target["render"]>,
+  { configMap, secret }: BundleTarget,
+  request: NonNullable<BundleTarget["render"]>,
   certificates: readonly Certificate[],
   objects: Objects,
 ): Promise<Destination> {
   const holder = await readOwn(bundle, objects, CONFIG_MAPS, request.document.name);
-  const source = describeKey(CONFIG_MAPS, holder.metadata, request.document.key);
+  const source = describeObjectKey(CONFIG_MAPS, holder.metadata, request.document.key);
   const bytes = bytesAt(holder, request.document.key);
   if (!bytes) throw new InputError(`${source} does not exist`);
   const document = readDocument({ text: decodeText(bytes), source });
@@ -55,7 +55,7 @@ export async function renderedDestination(
   );
   if (rendered.holdsSecrets && !secret) {
     const message = `the render of ${source} may hold a key, a token or a config, so it goes only to a Secret`;
-    throw new Refusal("NotPermitted", message, "make the target a secret");
+    throw new RefusalError("NotPermitted", message, "make the target a secret");
   }
 
   const text = rendered.machineConfig ?? rendered.text;
@@ -86,7 +86,7 @@ class AuthorsView {
   /** The Secrets that the document names for something other than certificates. */
   readonly #needed: ReadonlySet<string | undefined>;
   /** By source, such as `secret:ns/name`: what to say about each Secret that was shown in part. */
-  readonly #withheld = new Map<string, Refusal>();
+  readonly #withheld = new Map<string, RefusalError>();
 
   constructor(bundle: TrustBundle, objects: Objects, { kubelet, config, controlPlane }: ClusterDocument) {
     this.#bundle = bundle;
@@ -97,7 +97,10 @@ class AuthorsView {
 
   async get<T extends ApiObject>(resource: Resource, ref: ObjectRef): Promise<T | undefined> {
     if (ref.namespace !== this.#bundle.metadata.namespace) {
-      throw new Refusal("NotPermitted", `${describeObject(resource, ref)} is outside this TrustBundle's namespace`);
+      throw new RefusalError(
+        "NotPermitted",
+        `${describeObject(resource, ref)} is outside this TrustBundle's namespace`,
+      );
     }
     const object = await this.#objects.get<T & Secret>(resource, ref);
     if (!object || resource !== SECRETS || names(object, RENDER_FOR, this.#bundle)) return object;

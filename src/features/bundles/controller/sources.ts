@@ -3,20 +3,20 @@ import { type ServingCertificate, serverTrust } from "../../../core/trust/server
 import { type Certificate, type Certificates, parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { type ApiObject, CONFIG_MAPS, describeObject, type Resource, SECRETS } from "../../../system/kube/resources.ts";
 import { CA_KEYS } from "../../../system/kube/sources.ts";
-import { Refusal } from "../../../system/runtime/controller/declared.ts";
+import { RefusalError } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import { bytesAt, type Source, type TrustBundle } from "./spec.ts";
+import { type BundleSource, bytesAt, type TrustBundle } from "./spec.ts";
 
 /** With as many former ones, the bundle still fits in its own status and in a Secret. */
 const MAX_BYTES = 256 * 1024;
 
 export interface Supplied {
   readonly certificates: readonly Certificate[];
-  /** Each key that was read, as `describeKey` gives it. */
+  /** Each key that was read, as `describeObjectKey` gives it. */
   readonly keys: ReadonlySet<string>;
 }
 
-export function describeKey(resource: Resource, ref: ApiObject["metadata"], key: string): string {
+export function describeObjectKey(resource: Resource, ref: ApiObject["metadata"], key: string): string {
   return `${describeObject(resource, ref)}, key ${key}`;
 }
 
@@ -44,14 +44,14 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
     for (const key of wanted) {
       const bytes = bytesAt(object, key);
       if (!bytes) continue;
-      const source = describeKey(resource, object.metadata, key);
+      const source = describeObjectKey(resource, object.metadata, key);
       keys.add(source);
       return parseAllCertificates(bytes, source);
     }
     throw new InputError(`${describeObject(resource, object.metadata)} has no key ${wanted.join(" or ")}`);
   }
 
-  async function read({ configMap, secret, namedCertificate, inline }: Source, index: number): Promise<void> {
+  async function read({ configMap, secret, namedCertificate, inline }: BundleSource, index: number): Promise<void> {
     const ref = configMap ?? secret;
     if (ref) {
       const resource = configMap ? CONFIG_MAPS : SECRETS;
@@ -79,6 +79,6 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
   } catch (error) {
     if (!(error instanceof InputError)) throw error;
     const fix = error.fix?.replace("with --ca", "as another source").replace("--pin-leaf", "spec.pinLeaf");
-    throw new Refusal("SourceUnreadable", error.message, fix);
+    throw new RefusalError("SourceUnreadable", error.message, fix);
   }
 }

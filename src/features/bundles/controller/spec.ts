@@ -3,7 +3,7 @@
 import { stringAt } from "../../../core/base/yaml.ts";
 import type { ApiObject } from "../../../system/kube/resources.ts";
 import type { Declared } from "../../../system/runtime/controller/declared.ts";
-import type { Target as RenderTarget } from "../../bootstrap/plan/inputs.ts";
+import type { RenderTarget } from "../../bootstrap/plan/inputs.ts";
 
 interface KeyRef {
   readonly name: string;
@@ -11,7 +11,7 @@ interface KeyRef {
 }
 
 /** Exactly one field is set. */
-export interface Source {
+export interface BundleSource {
   readonly configMap?: KeyRef;
   readonly secret?: KeyRef;
   readonly namedCertificate?: { readonly name: string };
@@ -19,7 +19,7 @@ export interface Source {
 }
 
 /** Exactly one of `configMap`, `secret` and `kubeconfig` is set. */
-export interface Target {
+export interface BundleTarget {
   readonly configMap?: KeyRef;
   readonly secret?: KeyRef;
   readonly kubeconfig?: KeyRef & { readonly cluster?: string };
@@ -28,8 +28,8 @@ export interface Target {
 }
 
 interface Spec {
-  readonly sources: readonly Source[];
-  readonly targets: readonly Target[];
+  readonly sources: readonly BundleSource[];
+  readonly targets: readonly BundleTarget[];
   readonly overlap: string;
   readonly pinLeaf?: boolean;
 }

@@ -6,10 +6,10 @@ import { editKubeconfig } from "../../../core/kubeconfig/write.ts";
 import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "../../../system/kube/resources.ts";
-import { bytesAt, type Target } from "./spec.ts";
+import { type BundleTarget, bytesAt } from "./spec.ts";
 
 /** What is to be published. */
-export interface Content {
+export interface BundleContent {
   /** Canonical, with the former CAs whose overlap still runs. */
   readonly certificates: readonly Certificate[];
   /** The former CAs whose overlap is over. */
@@ -35,7 +35,7 @@ export interface Destination {
 /** Where kubeadm-like tools and HyperShift, and Cluster API, keep a kubeconfig. */
 const KUBECONFIG_KEYS = ["kubeconfig", "value"] as const;
 
-export function destinationOf({ configMap, secret, kubeconfig }: Target, content: Content): Destination {
+export function destinationOf({ configMap, secret, kubeconfig }: BundleTarget, content: BundleContent): Destination {
   const wanted = formatCertificates(content.certificates);
   if (kubeconfig) {
     return {
@@ -63,7 +63,12 @@ export function destinationOf({ configMap, secret, kubeconfig }: Target, content
 }
 
 /** The kubeconfig with the bundle in one cluster's CA data. A CA that the bundle never held stays. */
-function withAuthorities(text: string | undefined, source: string, name: string | undefined, content: Content): string {
+function withAuthorities(
+  text: string | undefined,
+  source: string,
+  name: string | undefined,
+  content: BundleContent,
+): string {
   if (text === undefined) {
     throw new InputError(`${source} does not exist`, { fix: "store a kubeconfig there: only its CA data is managed" });
   }

@@ -15,7 +15,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf, type Server, serversOf } from "../../../system/layouts/servers.ts";
 import type { Component } from "../../../system/layouts/static-pod.ts";
 import { flagOf, httpsUrls, pathOnNode } from "../../../system/layouts/static-pod.ts";
-import { isOwn } from "../../../system/node/health.ts";
+import { isFromThisNode } from "../../../system/node/health.ts";
 import { LOOPBACK, readLoopback } from "../../../system/node/loopback.ts";
 import { checkRecoveries } from "../../../system/node/restart/recovery.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
@@ -33,7 +33,7 @@ interface Route {
 
 type Answer = Certificates | string;
 
-export interface Observation {
+export interface LiveResult {
   /** The graph, with the links as the handshakes showed them. */
   readonly node: NodeGraph;
   readonly diagnoses: readonly Diagnosis[];
@@ -41,7 +41,7 @@ export interface Observation {
   readonly notes: readonly string[];
 }
 
-export async function observe(exam: Examination, timeout: number): Promise<Observation> {
+export async function probeServers(exam: Examination, timeout: number): Promise<LiveResult> {
   const notes: string[] = [];
   const diagnoses: Diagnosis[] = [];
   const [servers, routes] = [serversOf(exam.node), [...clientRoutes(exam, notes), ...etcdRoutes(exam.node)]];
@@ -53,7 +53,7 @@ export async function observe(exam: Examination, timeout: number): Promise<Obser
     const answer = own[index] ?? "";
     if (typeof answer === "string") diagnoses.push(silentServer(exam, server, answer));
     else if (answer[0].equals(server.credential.certificate)) continue;
-    else if (exam.node.files.root !== "/" && !isOwn(exam.node, answer)) {
+    else if (exam.node.files.root !== "/" && !isFromThisNode(exam.node, answer)) {
       notes.push(`port ${server.dial.port} is served by another cluster than the one under --root`);
     } else {
       stale.add(answer[0].fingerprint);

@@ -3,7 +3,7 @@ import { KubetrustError } from "../../../core/base/errors.ts";
 import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/transaction/state.ts";
 import { situationOf } from "../../rotation/node/current.ts";
 import { leakedSigners, leakInUse } from "../../rotation/node/leaked.ts";
-import { lostTrack } from "../../rotation/node/recovery.ts";
+import { untrackedRotationError } from "../../rotation/node/recovery.ts";
 import { readRotation } from "../../rotation/node/state.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
 import { command } from "../fixes.ts";
@@ -19,7 +19,7 @@ export function checkRotation(exam: Examination): Diagnosis[] {
   try {
     const situation = situationOf(node, readRotation(node.files));
     if (situation.kind === "untracked")
-      return finding("rotation-state", path, lostTrack(node, situation.rotation, situation.cause));
+      return finding("rotation-state", path, untrackedRotationError(node, situation.rotation, situation.cause));
     if (situation.kind === "known" && situation.state) return [];
     const leaked = leakedSigners(node, situation.state?.rotation);
     return leaked[0] ? finding("leaked-key", leaked[0].path, leakInUse(node, leaked)) : [];

@@ -3,7 +3,7 @@ import { formatDuration } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { addNameAdvice, adviceFor, type Distribution, RENEW_ADVICE } from "../../../core/trust/distribution.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
-import type { Sighting } from "./log-scan.ts";
+import type { LogMatch } from "./log-scan.ts";
 
 /** One group of lines. This is what `explain -o json` prints. */
 export interface Explanation {
@@ -28,7 +28,7 @@ export interface Evidence {
   readonly files?: readonly string[];
 }
 
-export function explain(sighting: Sighting, { distribution, findings = [], files = [] }: Evidence): Explanation {
+export function explain(sighting: LogMatch, { distribution, findings = [], files = [] }: Evidence): Explanation {
   const { symptom, error, count, firstLine, program, server, gap, webhook } = sighting;
   const cause = [
     ...(webhook ? [`The API server could not call the webhook ${webhook}.`] : []),
@@ -40,7 +40,7 @@ export function explain(sighting: Sighting, { distribution, findings = [], files
   return { code: symptom.code, error, count, firstLine, program, server, cause, fix, findings, files };
 }
 
-function fixOf(sighting: Sighting, distribution: Distribution | undefined, files: readonly string[]): string[] {
+function fixOf(sighting: LogMatch, distribution: Distribution | undefined, files: readonly string[]): string[] {
   const { symptom, webhook, server, name = "NAME", ofClient, program } = sighting;
   if (symptom.fix) return [symptom.fix];
   if (webhook) {

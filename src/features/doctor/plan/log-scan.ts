@@ -2,7 +2,7 @@ import type { Distribution } from "../../../core/trust/distribution.ts";
 import { SYMPTOMS, type Symptom } from "./symptoms.ts";
 
 /** All the lines of a log that report one failure. */
-export interface Sighting {
+export interface LogMatch {
   readonly symptom: Symptom;
   /** The recognised words alone. The rest of a line is never kept, as it may hold a token. */
   readonly error: string;
@@ -23,9 +23,9 @@ export interface Sighting {
   count: number;
 }
 
-export interface Scan {
+export interface LogScan {
   /** The most frequent first. */
-  readonly sightings: readonly Sighting[];
+  readonly sightings: readonly LogMatch[];
   /** Lines that report a TLS failure that is not known here. */
   readonly unrecognised: { readonly count: number; readonly firstLine: number | undefined };
   /** Recognised lines that would have started a group past the limit. */
@@ -69,7 +69,7 @@ function serverOf(before: string): string | undefined {
   return [...before.matchAll(addresses)].at(-1)?.[1];
 }
 
-function recognise(line: string, firstLine: number): Sighting | undefined {
+function recognise(line: string, firstLine: number): LogMatch | undefined {
   for (const symptom of SYMPTOMS) {
     const match = symptom.pattern.exec(line);
     if (!match) continue;
@@ -98,8 +98,8 @@ const bothEnds = (line: string): string =>
   line.length > MAX_LINE ? line.slice(0, MAX_LINE / 2) + line.slice(-MAX_LINE / 2) : line;
 
 /** Groups the TLS failures of a text of any size, in a fixed amount of memory. */
-export async function scanLog(chunks: AsyncIterable<string> | Iterable<string>): Promise<Scan> {
-  const groups = new Map<string, Sighting>();
+export async function scanLog(chunks: AsyncIterable<string> | Iterable<string>): Promise<LogScan> {
+  const groups = new Map<string, LogMatch>();
   const unrecognised: { count: number; firstLine: number | undefined } = { count: 0, firstLine: undefined };
   let leftOut = 0;
   let lines = 0;

@@ -9,8 +9,8 @@ import { type Plan, restartsFor } from "../../../core/trust/plan.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { SIGNER } from "../../../system/node/signing-duration.ts";
-import { lifetimeInDoubt, planRenewal, type RenewalPlan } from "../../renewal/plan/renewal.ts";
+import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
+import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "../../renewal/plan/renewal.ts";
 
 export interface CaStartRequest {
   /** The CAs as another node, or their own issuer, has reissued them. */
@@ -48,7 +48,7 @@ export async function planCaStart(
     .filter(({ certificate }) => authorities.some((each) => canSign(each) && certificate.isSignedBy(each.certificate)))
     .map(({ name }) => name);
   const after = withMaterials(node, [...authorities, ...bundles]);
-  const validity = (credential: Credential): number => lifetimeInDoubt(credential, 0, now);
+  const validity = (credential: Credential): number => lifetimeWithDoubtfulClock(credential, 0, now);
   const renewal = names.length > 0 ? await planRenewal(after, { names, validity, now }) : undefined;
   const renewed = (renewal?.steps ?? []).flatMap((step) => (step.action === "write" ? step.materials : []));
   const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];
@@ -60,8 +60,8 @@ export async function planCaStart(
     node,
     materials.map(({ name }) => name),
   );
-  if (files.length > 0 && !restarts.some(({ consumer }) => consumer === SIGNER)) {
-    restarts.push({ action: "restart", consumer: SIGNER, reason: "it signs from a file that changes" });
+  if (files.length > 0 && !restarts.some(({ consumer }) => consumer === CONTROLLER_MANAGER)) {
+    restarts.push({ action: "restart", consumer: CONTROLLER_MANAGER, reason: "it signs from a file that changes" });
   }
   return {
     steps: materials.length + files.length > 0 ? [{ action: "write", materials, files, reason }, ...restarts] : [],

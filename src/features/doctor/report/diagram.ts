@@ -1,14 +1,14 @@
 // Who trusts whom: each verifier with its bundle, joined to the certificates that it is shown.
 
 import { describeLink, type Link } from "../../../core/trust/model.ts";
-import type { Report } from "../examine.ts";
+import type { DoctorReport } from "../examine.ts";
 import { html, type Markup, shorten } from "./markup.ts";
 
 const [WIDTH, BOX, ROW, TOP] = [1000, 320, 46, 26];
 
 const verifierOf = ({ verifier, bundle }: Link): string => `${verifier}\n${bundle}`;
 
-export function drawDiagram({ graph, diagnoses }: Report): Markup {
+export function drawDiagram({ graph, diagnoses }: DoctorReport): Markup {
   // Verifiers of one certificate stand together, those of servers first.
   const order = ({ usage, credential, verifier }: Link): string =>
     `${usage === "server" ? 0 : 1} ${credential} ${verifier}`;
@@ -26,7 +26,7 @@ export function drawDiagram({ graph, diagnoses }: Report): Markup {
   const rows = Math.max(left.length, right.length);
   const y = (row: number, of: number): number => Math.round(TOP + (row + 0.5) * ROW * (rows / of));
 
-  const about = (link: Link): Report["diagnoses"] => diagnoses.filter((each) => each.links?.includes(link));
+  const about = (link: Link): DoctorReport["diagnoses"] => diagnoses.filter((each) => each.links?.includes(link));
   const stateOf = (some: readonly Link[]): string => {
     const severities = some.flatMap(about).map(({ severity }) => severity);
     return severities.includes("error") ? "error" : (severities[0] ?? "ok");

@@ -3,7 +3,7 @@ import { hostname } from "node:os";
 import { formatTime } from "../../../core/base/duration.ts";
 import { count } from "../../../core/base/text.ts";
 import { orderFindings } from "../../../core/trust/findings.ts";
-import type { Report } from "../examine.ts";
+import type { DoctorReport } from "../examine.ts";
 import { drawDiagram } from "./diagram.ts";
 import { html, Markup } from "./markup.ts";
 import { drawTimeline } from "./timeline.ts";
@@ -32,7 +32,7 @@ figure { margin: 10px 0; overflow-x: auto; } svg { min-width: 760px; font-size: 
 .bar text { paint-order: stroke; stroke: var(--page); stroke-width: 4; }
 `);
 
-export function formatReport(report: Report, kubeconfig: string | undefined, now: Date): string {
+export function formatReport(report: DoctorReport, kubeconfig: string | undefined, now: Date): string {
   const { graph, notes } = report;
   const findings = orderFindings(report.diagnoses);
   const title = `Trust report for ${kubeconfig ?? (graph.files.root === "/" ? hostname() : graph.files.root)}`;

@@ -2,13 +2,13 @@
 import { DAY, formatDuration, formatTime, HOUR, MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { authorityEnd, effectiveEnd } from "../../../core/issuance/lifetime.ts";
 import { allOf } from "../../../core/trust/model.ts";
-import type { Report } from "../examine.ts";
+import type { DoctorReport } from "../examine.ts";
 import { html, type Markup, shorten } from "./markup.ts";
 
 const [WIDTH, LABEL, BARS, ROW, TOP] = [1000, 250, 590, 22, 24];
 const TICKS = [10 * MINUTE, HOUR, DAY, 7 * DAY, 30 * DAY, YEAR, 10 * YEAR];
 
-export function drawTimeline({ graph, diagnoses }: Report, now: Date): Markup {
+export function drawTimeline({ graph, diagnoses }: DoctorReport, now: Date): Markup {
   const rows = [
     ...allOf(graph, "credential").map((each) => ({ ...each, end: effectiveEnd(graph, each) })),
     ...allOf(graph, "authority").map((each) => ({ ...each, name: `${each.name} (CA)`, end: authorityEnd(each) })),

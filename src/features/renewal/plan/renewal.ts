@@ -38,7 +38,7 @@ export interface RenewalPlan extends Plan {
  * While the clock seems to be behind, a replacement ends no sooner than the certificate that it replaces.
  * It then works whether the clock is wrong or the files are.
  */
-export function lifetimeInDoubt({ certificate }: Credential, validity: number, now: Date): number {
+export function lifetimeWithDoubtfulClock({ certificate }: Credential, validity: number, now: Date): number {
   return Math.max(validity, certificate.notAfter.getTime() - now.getTime());
 }
 
@@ -128,7 +128,7 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
     if ("after" in decision) return [Promise.resolve(decision)];
     if (!("renew" in decision)) return [];
     const asked = request.validity?.(before) ?? YEAR;
-    const validity = doubt ? lifetimeInDoubt(before, asked, now) : asked;
+    const validity = doubt ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
     return [
       nextKey(graph, before, { keepKey: request.keepKey?.(before), keyType }).then((key) => ({
         before,

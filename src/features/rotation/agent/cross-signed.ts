@@ -4,7 +4,7 @@ import { type Authority, find } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
-import type { Context, Duty, Progress } from "../../../system/runtime/agent/duty.ts";
+import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { publishedCrossSigned } from "../cluster/cross-signed.ts";
 import { planChainRepair } from "../node/cross-signed.ts";
 import { readRotation } from "../node/state.ts";
@@ -13,7 +13,7 @@ import { CLUSTER_CA } from "../plan/targets.ts";
 const RETRY = 15 * SECOND;
 
 /** Gives a control-plane node that joined after a rotation the cross-signed CA, which kubeadm does not copy. */
-export function crossSignedDuty({ node, log }: Context): Duty {
+export function crossSignedDuty({ node, log }: DutyContext): Duty {
   /** On the monotonic clock. */
   let askAt = 0;
 
@@ -29,7 +29,7 @@ export function crossSignedDuty({ node, log }: Context): Duty {
     }
   }
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const { graph } = node;
     const authority = find(graph, "authority", CLUSTER_CA);
     if (!graph.apiServer || !authority || authority.crossSigned || readRotation(node.files)) return {};

@@ -1,5 +1,5 @@
 import { later, SECOND } from "../../../core/base/duration.ts";
-import type { Context, Duty, Progress } from "../../../system/runtime/agent/duty.ts";
+import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { readRotation } from "../node/state.ts";
 import { localMachine } from "./machine.ts";
 import { follower } from "./participant.ts";
@@ -7,13 +7,13 @@ import { Stages } from "./stages.ts";
 import { RotationWatch } from "./watch.ts";
 
 /** Keeps any paused rotation whole, and with `--ca-rotation` carries out this node's part of a CARotation. */
-export function rotationDuty(context: Context): Duty {
+export function rotationDuty(context: DutyContext): Duty {
   const { node, settings, log } = context;
   const stages = new Stages(context);
   const watch = settings.caRotation ? new RotationWatch(log) : undefined;
   const follow = follower(localMachine(context, stages), log);
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     // A stage that can't be repaired must not stand in the way of an abort.
     const repair = await stages.keepWhole(readRotation(node.files)).then(
       (wait) => ({ wait }),

@@ -15,8 +15,8 @@ import {
   offeredChanges,
   openKeys,
   sealKeys,
+  signKeyRequest,
   signOffer,
-  signRequest,
   UntrustedMessage,
   verifyOffer,
   verifySuccessor,
@@ -176,7 +176,7 @@ export class Handover {
       const [key, newKey] = [await generateKey("ECDSA-P256"), installedNewKey(graph, resource)];
       const proof = newKey ?? clusterKey(graph);
       const isLate = newKey !== undefined;
-      this.#asked = { key, proof, isLate, request: await signRequest(this.id, key, proof, isLate) };
+      this.#asked = { key, proof, isLate, request: await signKeyRequest(this.id, key, proof, isLate) };
     }
     const [{ key, proof, request }, { status }] = [this.#asked, resource];
     const name = status?.request === request ? status.sealedBy : undefined;

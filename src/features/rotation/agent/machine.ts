@@ -2,7 +2,7 @@
 
 import { quorumObstacle } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
-import type { Context } from "../../../system/runtime/agent/duty.ts";
+import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { accessOf, type NodeAccess } from "../cluster/api.ts";
 import { type CARotation, involvesWorkers, type RotationSpec } from "../cluster/resources.ts";
 import { endRotation } from "../end.ts";
@@ -22,23 +22,23 @@ export interface NodeReading extends NodeAccess {
 }
 
 /** As for `enterStage`. */
-export interface Entry extends Pick<StageOptions, "admit"> {
+export interface StageEntry extends Pick<StageOptions, "admit"> {
   readonly first?: RotationState | undefined;
 }
 
 /** The agent has the local machine. The simulation of whole clusters has machines in memory. */
-export interface Machine {
+export interface RotatingMachine {
   read(): NodeReading;
   /** Why this rotation must not run here, or why the agent, as it was started, could not see it through. */
   limitation(resource: CARotation): string | undefined;
   /** Why this node's etcd member must not stop now. */
   quorumObstacle(): Promise<string | undefined>;
   /** Returns what to wait for, or undefined once the stage is complete. */
-  enter(stage: Stage, spec: RotationSpec, entry: Entry): Promise<string | undefined>;
+  enter(stage: Stage, spec: RotationSpec, entry: StageEntry): Promise<string | undefined>;
   end(spec: RotationSpec): Promise<unknown>;
 }
 
-export function localMachine({ node, settings }: Context, stages: Stages): Machine {
+export function localMachine({ node, settings }: DutyContext, stages: Stages): RotatingMachine {
   const { files } = node;
   const optionsOf = (spec: RotationSpec): StageOptions => ({
     ...stages.options(spec.ignore),

@@ -4,7 +4,7 @@ import { earliest, later, MINUTE, parseDuration, SECOND } from "../../../core/ba
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { ApiError } from "../../../system/kube/client.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
-import type { Progress } from "../../../system/runtime/agent/duty.ts";
+import type { DutyResult } from "../../../system/runtime/agent/duty.ts";
 import type { Log } from "../../../system/runtime/log.ts";
 import type { Hold } from "../cluster/hold.ts";
 import { activeRotation, CA_ROTATIONS, type CARotation, involvesWorkers, isOver } from "../cluster/resources.ts";
@@ -17,10 +17,10 @@ import { isLast, type Stage } from "../plan/model.ts";
 import { type Assignment, mayRestart, stageFor } from "../plan/progress.ts";
 import { QUORUM } from "../restarts.ts";
 import { clusterKey, Handover, requireOffered } from "./handover.ts";
-import type { Machine, NodeReading } from "./machine.ts";
-import { isMissed, REWRITE, Reporter } from "./reporter.ts";
+import type { NodeReading, RotatingMachine } from "./machine.ts";
+import { isMissed, ProgressReporter, REWRITE } from "./reporter.ts";
 
-interface Step extends Progress {
+interface Step extends DutyResult {
   readonly problem?: string | undefined;
 }
 
@@ -48,7 +48,10 @@ function isUnlabelled({ graph }: NodeReading, resource: CARotation): boolean {
 }
 
 /** A function that takes one step in whichever of the cluster's CARotations is this node's. */
-export function follower(machine: Machine, log: Log): (rotations: readonly CARotation[]) => Promise<Progress> {
+export function follower(
+  machine: RotatingMachine,
+  log: Log,
+): (rotations: readonly CARotation[]) => Promise<DutyResult> {
   let participant: Participant | undefined;
   return async (rotations) => {
     if (rotations.length === 0) return {};
@@ -68,25 +71,25 @@ export function follower(machine: Machine, log: Log): (rotations: readonly CARot
 
 class Participant {
   readonly id: string;
-  readonly #machine: Machine;
+  readonly #machine: RotatingMachine;
   readonly #log: Log;
   readonly #handover: Handover;
-  readonly #reporter: Reporter;
+  readonly #reporter: ProgressReporter;
   #problem: string | undefined;
   #refusal: string | undefined;
   #isHeld = false;
   #outageSince: number | undefined;
 
-  constructor(machine: Machine, log: Log, id: string) {
+  constructor(machine: RotatingMachine, log: Log, id: string) {
     this.id = id;
     this.#machine = machine;
     this.#log = log;
     this.#handover = new Handover(id);
-    this.#reporter = new Reporter(id);
+    this.#reporter = new ProgressReporter(id);
   }
 
   /** Takes one step at most. The node reports before it too, so it never changes without the cluster knowing of it. */
-  async advance(resource: CARotation, assignment: Assignment): Promise<Progress> {
+  async advance(resource: CARotation, assignment: Assignment): Promise<DutyResult> {
     try {
       const { problem, next } = await this.#attempt(resource, assignment).catch((error: unknown): Step => {
         if (!(error instanceof UntrustedMessage)) throw error;

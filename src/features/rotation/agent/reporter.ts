@@ -28,7 +28,7 @@ const HEARTBEAT = 2 * MINUTE;
 /** The same, while the controller says that it has no good report from this node. */
 export const REWRITE: number = 10 * SECOND;
 
-export type Details = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
+export type ReportDetails = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
 
 /** A clock that is set back must not put off what is due. */
 const since = (time: number): number => Math.abs(Date.now() - time);
@@ -49,7 +49,7 @@ function isAwaited({ status }: CARotation, name: string): boolean {
   return condition?.reason === "NodesHeld" && (condition.message ?? "").split(/[\s,:;()]+/).includes(name);
 }
 
-export class Reporter {
+export class ProgressReporter {
   readonly #id: string;
   /** What the API was last told, so that nothing is written twice. */
   #told: { readonly content: string; readonly uid: string | undefined; readonly at: number } | undefined;
@@ -126,7 +126,12 @@ export class Reporter {
   }
 
   /** Writes the Node's annotation and then the report, as far as they have changed or may have been lost. */
-  async publish(node: NodeReading, resource: CARotation, progress: NodeProgress, details: Details): Promise<void> {
+  async publish(
+    node: NodeReading,
+    resource: CARotation,
+    progress: NodeProgress,
+    details: ReportDetails,
+  ): Promise<void> {
     const [{ graph, state }, { status }, id] = [node, resource, this.#id];
     const name = nodeNameOf(graph);
     const content = JSON.stringify([progress, details, status?.signedProgress]);

@@ -2,9 +2,9 @@
 
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
-import type { Context } from "../../../system/runtime/agent/duty.ts";
+import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { RepairBudget } from "../../../system/runtime/agent/repairs.ts";
-import { Turns } from "../../../system/runtime/agent/restart-lease.ts";
+import { RestartLease } from "../../../system/runtime/agent/restart-lease.ts";
 import { currentRotation, requireSameState, situationOf } from "../node/current.ts";
 import { planNodeStage } from "../node/stage-plan.ts";
 import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
@@ -12,15 +12,15 @@ import type { Stage } from "../plan/model.ts";
 import { anchorHold, enterStage, type StageOptions } from "../stage.ts";
 
 export class Stages {
-  readonly #context: Context;
-  readonly #turns: Turns;
+  readonly #context: DutyContext;
+  readonly #turns: RestartLease;
   readonly #repairs = new RepairBudget();
   /** The files as they were when last found whole. */
   #whole: NodeGraph | undefined;
 
-  constructor(context: Context) {
+  constructor(context: DutyContext) {
     this.#context = context;
-    this.#turns = new Turns(context);
+    this.#turns = new RestartLease(context);
   }
 
   options(ignore: readonly string[] | undefined): StageOptions {
@@ -41,7 +41,7 @@ export class Stages {
     const undecided = isRetiring && (await anchorHold(rotatingNode(node.files, known), known, options));
     if (undecided) return `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)`;
     // What is not running can't be missed, so it needs no turn.
-    const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.obstacle();
+    const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.tryAcquire();
     if (rival) return rival;
     try {
       const requireAsPlanned = (stored: RotationState | undefined): void => requireSameState(known, stored);
@@ -52,7 +52,7 @@ export class Stages {
       log.info({ rotation: state.rotation.id, stage }, "completed a stage");
       return undefined;
     } finally {
-      await this.#turns.end();
+      await this.#turns.release();
     }
   }
 
@@ -88,6 +88,6 @@ export class Stages {
   }
 
   close(): Promise<void> {
-    return this.#turns.end();
+    return this.#turns.release();
   }
 }

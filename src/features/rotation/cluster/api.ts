@@ -8,7 +8,7 @@ import { type ApiClient, ApiError, isConflict } from "../../../system/kube/clien
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
 import { type NodeRole, nodeClient } from "../../../system/node/api-client.ts";
-import { ailment } from "../../../system/node/health.ts";
+import { healthError } from "../../../system/node/health.ts";
 
 const PATIENCE = 20 * SECOND;
 
@@ -56,5 +56,5 @@ export async function hasNeverRun(node: NodeGraph): Promise<boolean> {
   const etcd = node.pods.get("etcd");
   if (!node.apiServer || (!etcd && node.pods.has("kube-apiserver"))) return false;
   const data = etcd ? pathOnNode(etcd, flagOf(etcd, "data-dir") ?? "/var/lib/etcd") : "/var/lib/etcd";
-  return !node.files.exists(join(data, "member")) && (await ailment(node, "kube-apiserver")) !== undefined;
+  return !node.files.exists(join(data, "member")) && (await healthError(node, "kube-apiserver")) !== undefined;
 }

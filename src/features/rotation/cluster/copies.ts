@@ -12,9 +12,9 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { AUTHENTICATION, applyClusterSteps, CLUSTER_INFO, readPublished } from "../../../system/node/cluster-steps.ts";
 import type { ClusterRequest } from "../node/cluster-plan.ts";
 import { planAfterEnd, planAfterStage } from "../node/cluster-plan.ts";
-import { isOwn } from "../plan/anchors.ts";
+import { isRotationKey } from "../plan/anchors.ts";
 import type { Succession } from "../plan/model.ts";
-import { holds, type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { holds, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { isCopyOf } from "../plan/published.ts";
 import { trustFor } from "../plan/stage.ts";
 import { ofClusterCa } from "../plan/targets.ts";
@@ -63,7 +63,7 @@ export async function otherPublishedCas(client: ApiClient, rotation: Rotation): 
         anchorsIn(trustFor(certificates, succession, "retire", true), location.path),
       ),
   );
-  return anchors.filter(({ keyId }) => !isOwn(keyId, rotation));
+  return anchors.filter(({ keyId }) => !isRotationKey(keyId, rotation));
 }
 
 /** Names a copy that Kubernetes itself keeps, and that does not yet trust what `stage` does. */
@@ -73,10 +73,10 @@ export async function laggingCopy(
   stage: Stage,
   withPods: boolean,
 ): Promise<string | undefined> {
-  const { signer, other, theOther } = STANCES[stage];
+  const { signer, other, inactiveTrust } = STAGE_RULES[stage];
   const lags = (certificates: readonly Certificate[], succession: Succession): boolean => {
     const [hasSigner, hasOther] = [holds(certificates, succession[signer]), holds(certificates, succession[other])];
-    return (hasSigner || hasOther) && !(hasSigner && hasOther === (theOther === "add"));
+    return (hasSigner || hasOther) && !(hasSigner && hasOther === (inactiveTrust === "add"));
   };
   const { bundles } = await readPublished(client, rotation.authorities.length > 0 ? [AUTHENTICATION] : []);
   const isBehind = rotation.authorities.some((succession) =>
@@ -97,7 +97,8 @@ export async function legacyTokens(client: ApiClient, { tokens }: Rotation, stag
   })) {
     for (const { metadata, data } of items) {
       const token = Buffer.from(data?.token ?? "", "base64").toString();
-      if (await isSignedBy(token, tokens[STANCES[stage].other])) names.push(`${metadata.namespace}/${metadata.name}`);
+      if (await isSignedBy(token, tokens[STAGE_RULES[stage].other]))
+        names.push(`${metadata.namespace}/${metadata.name}`);
     }
   }
   return names;

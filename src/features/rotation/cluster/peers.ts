@@ -14,7 +14,7 @@ import { kubeletCredential, nodeNameOf } from "../../../system/layouts/kubelet-i
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { RotationState } from "../node/state.ts";
-import type { Member } from "../plan/gate.ts";
+import type { RotationMember } from "../plan/gate.ts";
 import { isLast, type Rotation, type Stage } from "../plan/model.ts";
 import { keyChangesOf, observe } from "../plan/observation.ts";
 import { type NodeAccess, withApi } from "./api.ts";
@@ -51,7 +51,7 @@ export interface Peer {
 }
 
 /** A peer, with as much of its annotation as can be believed. */
-export interface CheckedPeer extends Member {
+export interface CheckedPeer extends RotationMember {
   readonly status?: NodeProgress | undefined;
   /** It is a control-plane node whose annotation lacks a good signature. */
   readonly isUnproven?: boolean | undefined;

@@ -137,7 +137,7 @@ export function offeredSigners(offer: string | undefined): { cluster: KeyObject;
  * Asks for the keys, sealed to `recipient`: an ECDH key that exists only in the memory of the asking agent.
  * A node that joined the cluster after switch has the new keys, and asks for the old ones too, so that it can go back.
  */
-export function signRequest(id: string, recipient: KeyObject, key: KeyObject, withOld?: boolean): Promise<string> {
+export function signKeyRequest(id: string, recipient: KeyObject, key: KeyObject, withOld?: boolean): Promise<string> {
   return sign("request", id, { key: formatPublicKey(recipient), withOld }, key);
 }
 

@@ -8,7 +8,7 @@ import { find, type TrustGraph } from "../../../core/trust/model.ts";
 import { keyTypeOf } from "../../../core/x509/key.ts";
 import type { Metadata } from "../../../system/kube/resources.ts";
 import type { NodeStatus } from "../plan/gate.ts";
-import { type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { keyChangesOf } from "../plan/observation.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 import { newKeyOf, sign, unverified, verified } from "./sealing.ts";
@@ -22,7 +22,7 @@ export interface NodeProgress extends NodeStatus {
 type NodeId = Pick<Metadata, "name" | "uid">;
 
 export function stageNamed(name: string | undefined): Stage | undefined {
-  return name !== undefined && Object.hasOwn(STANCES, name) ? (name as Stage) : undefined;
+  return name !== undefined && Object.hasOwn(STAGE_RULES, name) ? (name as Stage) : undefined;
 }
 
 /** The cluster CA as it was before the rotation. */

@@ -18,10 +18,10 @@ import {
   withUnreadyPods,
 } from "../plan/batches.ts";
 import { isWayBack } from "../plan/gate.ts";
-import { type Progress, planProgress } from "../plan/progress.ts";
-import { isSilent, type Reading } from "./reports.ts";
+import { planProgress, type RotationProgress } from "../plan/progress.ts";
+import { isSilent, type ReportReading } from "./reports.ts";
 
-export interface BatchedProgress extends Progress {
+export interface BatchedProgress extends RotationProgress {
   readonly obstacles: readonly BatchObstacle[];
 }
 
@@ -29,7 +29,7 @@ export interface BatchedProgress extends Progress {
 export async function planInBatches(
   client: ApiClient,
   rotation: CARotation,
-  reading: Reading,
+  reading: ReportReading,
   now: Date,
 ): Promise<BatchedProgress> {
   const { spec, status: before } = rotation;
@@ -80,7 +80,7 @@ export async function planInBatches(
 /** Without what is given up. Nor is an endpoint ready whose control-plane node has only just restarted its kubelet. */
 function reliable(
   services: readonly ServiceEndpoints[],
-  { members }: Reading,
+  { members }: ReportReading,
   ignored: ReadonlySet<string>,
   now: Date,
 ): ServiceEndpoints[] {

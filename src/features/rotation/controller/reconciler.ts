@@ -8,7 +8,7 @@ import { keyOf } from "../../../system/kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../../system/kube/resources.ts";
 import { AUTHENTICATION } from "../../../system/node/cluster-steps.ts";
 import { Declarations, type Declared } from "../../../system/runtime/controller/declared.ts";
-import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
 import { isControlPlane, NODES } from "../cluster/peers.ts";
 import {
   activeRotation,
@@ -31,7 +31,7 @@ const GATHERING = 1;
 
 export const caRotations: Reconciler = { name: "CARotation", start };
 
-function start(context: Context): Work {
+function start(context: ReconcilerContext): Work {
   const rotations = new Declarations<Stored>(context, CA_ROTATIONS, undefined);
   const reports = context.inform<CARotationReport>(ROTATION_REPORTS);
   const nodes = context.inform(NODES, {

@@ -8,11 +8,11 @@ import { isControlPlane } from "../cluster/peers.ts";
 import { type CARotation, type CARotationReport, involvesWorkers, type Report } from "../cluster/resources.ts";
 import { offeredChanges, offeredSigners, unverified, verified } from "../cluster/sealing.ts";
 import { decodeProgress, isProven } from "../cluster/signed-progress.ts";
-import { type Member, type NodeStatus, shows } from "../plan/gate.ts";
+import { type NodeStatus, type RotationMember, shows } from "../plan/gate.ts";
 import type { KeyChange } from "../plan/observation.ts";
 import type { Participation } from "../plan/progress.ts";
 
-export interface Reporter extends Participation {
+export interface ReportingNode extends Participation {
   /** Present only if it is believed. */
   readonly report?: Report | undefined;
   /** It has a report without the signature, or the progress, that this rotation requires. */
@@ -21,9 +21,9 @@ export interface Reporter extends Participation {
   readonly claimsOtherKeys?: boolean | undefined;
 }
 
-export interface Reading {
-  readonly members: readonly Reporter[];
-  readonly departed: readonly Member[];
+export interface ReportReading {
+  readonly members: readonly ReportingNode[];
+  readonly departed: readonly RotationMember[];
   /** The Nodes in `spec.ignore` that would have had a part. */
   readonly givenUp: readonly string[];
   readonly offer: string | undefined;
@@ -34,7 +34,7 @@ export interface Reading {
 /** An agent that is waited for reports every two minutes, or every five while it fails. */
 const LONGEST_SILENCE = 7 * MINUTE;
 
-export function isSilent({ report }: Reporter, now: Date): boolean {
+export function isSilent({ report }: ReportingNode, now: Date): boolean {
   return Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > LONGEST_SILENCE;
 }
 
@@ -55,7 +55,7 @@ export async function readReports(
   nodes: readonly ApiObject[],
   reports: readonly CARotationReport[],
   clusterKeys: () => Promise<KeyObject[]>,
-): Promise<Reading> {
+): Promise<ReportReading> {
   const { metadata, spec, status: before } = rotation;
   const ignored = new Set(spec.ignore);
   const ours = reports.filter(
@@ -63,10 +63,10 @@ export async function readReports(
   );
   const reportOf = new Map(ours.map((each) => [each.metadata.name, each.report]));
   const present = nodes.map((node) => node.metadata).filter(({ name }) => !ignored.has(name));
-  const takesPart = ({ controlPlane }: Member): boolean => controlPlane || involvesWorkers(rotation);
+  const takesPart = ({ controlPlane }: RotationMember): boolean => controlPlane || involvesWorkers(rotation);
   const givenUp = nodes
     .filter((node) => ignored.has(node.metadata.name))
-    .map((node): Member => ({ name: node.metadata.name, controlPlane: isControlPlane(node.metadata) }))
+    .map((node): RotationMember => ({ name: node.metadata.name, controlPlane: isControlPlane(node.metadata) }))
     .filter(takesPart)
     .map(({ name }) => name);
   // Only the controller writes a status, and this one never gives a stage without the mark.
@@ -91,7 +91,7 @@ export async function readReports(
     return result;
   }
 
-  const members: Reporter[] = [];
+  const members: ReportingNode[] = [];
   for (const node of present) {
     const [{ name, uid }, report] = [node, reportOf.get(node.name)];
     reportOf.delete(name);
@@ -112,7 +112,7 @@ export async function readReports(
       problem: status && report?.problem,
     });
   }
-  const departed: Member[] = [];
+  const departed: RotationMember[] = [];
   for (const [name, report] of reportOf) {
     const { isSigned, status } = await check({ name, uid: stringAt(unverified(report.progress), "uid") }, report);
     if (isSigned) departed.push({ name, controlPlane: true, status });
@@ -140,7 +140,7 @@ async function firstOffer(
   nodes: readonly Metadata[],
   reportOf: ReadonlyMap<string, Report>,
   anchors: readonly KeyObject[],
-): Promise<Partial<Pick<Reading, "offer" | "offeredBy">>> {
+): Promise<Partial<Pick<ReportReading, "offer" | "offeredBy">>> {
   const inUse = (): string[] => [
     ...anchors.map(keyId),
     ...nodes
@@ -167,10 +167,10 @@ function readUnsigned(
   rotation: CARotation,
   nodes: readonly Metadata[],
   reportOf: ReadonlyMap<string, Report>,
-  takesPart: (member: Member) => boolean,
-): Omit<Reading, "givenUp"> {
+  takesPart: (member: RotationMember) => boolean,
+): Omit<ReportReading, "givenUp"> {
   const before = rotation.status;
-  const members = nodes.map((node): Reporter => {
+  const members = nodes.map((node): ReportingNode => {
     const report = reportOf.get(node.name);
     const { stage, complete, ended, problem } = report ?? {};
     // Such a report does not say whether the node has switched, so it is taken that it may have.
@@ -184,6 +184,6 @@ function readUnsigned(
   const isAtRetire = before?.stage === "retire";
   const departed = [...reportOf]
     .filter(([name, { stage }]) => isAtRetire && stage === "retire" && !names.has(name))
-    .map(([name, { stage, complete }]): Member => ({ name, controlPlane: true, status: { stage, complete } }));
+    .map(([name, { stage, complete }]): RotationMember => ({ name, controlPlane: true, status: { stage, complete } }));
   return { members: members.filter(takesPart), departed, offer, offeredBy, signedProgress: false };
 }

@@ -8,11 +8,11 @@ import { listed } from "../cluster/hold.ts";
 import type { CARotation, RotationStatus } from "../cluster/resources.ts";
 import { digestOf, offeredChanges } from "../cluster/sealing.ts";
 import { isWayBack } from "../plan/gate.ts";
-import { STANCES } from "../plan/model.ts";
-import type { Progress } from "../plan/progress.ts";
+import { STAGE_RULES } from "../plan/model.ts";
+import type { RotationProgress } from "../plan/progress.ts";
 import { ofClusterCa } from "../plan/targets.ts";
 import { type BatchedProgress, planInBatches } from "./batches.ts";
-import { isSilent, type Reading, type Reporter } from "./reports.ts";
+import { isSilent, type ReportingNode, type ReportReading } from "./reports.ts";
 
 export interface Assessment {
   readonly status: { readonly [Field in keyof RotationStatus]?: RotationStatus[Field] | undefined } & Pick<
@@ -28,7 +28,7 @@ interface Verdict {
   readonly reason: string;
   readonly message: string;
   /** The nodes that it is about. */
-  readonly nodes: readonly Reporter[];
+  readonly nodes: readonly ReportingNode[];
   /** How it is held after the deadline, if the nodes' agents are not the cause. */
   readonly overdue?: { readonly reason: string; readonly fix: string } | undefined;
 }
@@ -39,7 +39,7 @@ const MOST_NAMES = 20;
 const PROGRESS_DEADLINE = 15 * MINUTE;
 
 const GIVE_UP = "or give the node up in spec.ignore";
-const namesOf = (nodes: readonly Reporter[]): string => listed(nodes.map(({ name }) => name));
+const namesOf = (nodes: readonly ReportingNode[]): string => listed(nodes.map(({ name }) => name));
 
 export function queuedBehind({ metadata }: CARotation): Assessment {
   const status = {
@@ -61,7 +61,7 @@ export function unassessed(fault: unknown): Assessment {
 export async function assess(
   client: ApiClient,
   rotation: CARotation,
-  reading: Reading,
+  reading: ReportReading,
   now: Date,
 ): Promise<Assessment> {
   const { metadata, spec, status: before } = rotation;
@@ -91,7 +91,7 @@ export async function assess(
   const isOverdue = now.getTime() - since.getTime() >= deadline;
   const { state, reason, message, nodes } = (isOverdue && stalledVerdict(present, deadline, now)) || present;
 
-  const pin = workers && STANCES[workers].signer === "next" ? ofClusterCa(changes) : undefined;
+  const pin = workers && STAGE_RULES[workers].signer === "next" ? ofClusterCa(changes) : undefined;
   const status = {
     state,
     stage,
@@ -117,7 +117,7 @@ export async function assess(
   return { status, reason, message: [message, ...remarksOn(progress, rotation, state)].join("; ") };
 }
 
-function remarksOn({ stage, lost }: Progress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
+function remarksOn({ stage, lost }: RotationProgress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
   return [
     spec.abort && !isWayBack(stage) && "the abort came after retire had begun",
     !spec.abort && isWayBack(stage) && `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
@@ -127,8 +127,8 @@ function remarksOn({ stage, lost }: Progress, { spec }: CARotation, state: Rotat
 
 /** While a control-plane node waits for the keys, the rotation depends on those that have them. */
 function keysVerdict(
-  asker: Reporter,
-  { members, offeredBy }: Reading,
+  asker: ReportingNode,
+  { members, offeredBy }: ReportReading,
   request: string | undefined,
 ): Verdict | undefined {
   const others = members.filter((member) => member.controlPlane && member !== asker);
@@ -143,7 +143,10 @@ function keysVerdict(
   return { state: "Held", reason: "KeysLost", message, nodes };
 }
 
-function verdictOf({ state, stage, awaited, lost }: Progress, { members, departed, givenUp }: Reading): Verdict {
+function verdictOf(
+  { state, stage, awaited, lost }: RotationProgress,
+  { members, departed, givenUp }: ReportReading,
+): Verdict {
   const settled = (reason: "Paused" | "Rotated" | "Aborted", message: string): Verdict => ({
     state: reason,
     reason,
@@ -170,10 +173,10 @@ function verdictOf({ state, stage, awaited, lost }: Progress, { members, departe
 function withBatch(
   verdict: Verdict,
   { batch, obstacles, dueWorkers, turn, workers }: BatchedProgress,
-  { members }: Reading,
+  { members }: ReportReading,
 ): Verdict {
   if (!batch || turn) return verdict;
-  const among = (names: readonly string[]): Reporter[] => {
+  const among = (names: readonly string[]): ReportingNode[] => {
     const wanted = new Set(names);
     return members.filter(({ name }) => wanted.has(name)).sort((a, b) => (a.name < b.name ? -1 : 1));
   };
@@ -200,9 +203,9 @@ function withBatch(
   return batch.nodes.length > 0 ? waitingFor(among(batch.nodes), "report on their pods") : verdict;
 }
 
-function waitingFor(awaited: readonly Reporter[], what: string): Verdict {
+function waitingFor(awaited: readonly ReportingNode[], what: string): Verdict {
   const waited = awaited.toSorted((a, b) => (a.name < b.name ? -1 : 1));
-  const held = (reason: string, nodes: readonly Reporter[], message: string): Verdict => ({
+  const held = (reason: string, nodes: readonly ReportingNode[], message: string): Verdict => ({
     state: "Held",
     reason,
     message,

@@ -8,7 +8,7 @@ import { isLast } from "../plan/model.ts";
 import { planPublishedTrust } from "../plan/published.ts";
 import type { StageRequest } from "../plan/stage.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
-import { SIGNER } from "./stage-plan.ts";
+import { SIGNER_SUFFIX } from "./stage-plan.ts";
 
 const MANAGER = "kube-controller-manager";
 
@@ -26,8 +26,8 @@ export function planAfterStage(
   // The copy may be there before the flag names it, and an upgrade must find the flag from trust's first write on.
   const moved = node.signingFlags.flatMap(({ flag, path }): [string, string | null][] => {
     const value = flagOf(node.pods.get(MANAGER), flag);
-    if (path.endsWith(SIGNER)) return [[flag, value ?? null]];
-    return value && node.files.exists(path + SIGNER) ? [[flag, value + SIGNER]] : [];
+    if (path.endsWith(SIGNER_SUFFIX)) return [[flag, value ?? null]];
+    return value && node.files.exists(path + SIGNER_SUFFIX) ? [[flag, value + SIGNER_SUFFIX]] : [];
   });
   const keepsFlags = ofClusterCa(rotation.authorities) !== undefined && !isLast(stage);
   const edits = recordFlags(node, keepsFlags ? moved : [], "an upgrade must keep the separate signing file");
@@ -43,7 +43,7 @@ export function planAfterEnd(
   { ignore, dropCas }: ClusterRequest,
 ): Plan {
   const restored = node.signingFlags
-    .filter(({ path }) => node.files.exists(path + SIGNER))
+    .filter(({ path }) => node.files.exists(path + SIGNER_SUFFIX))
     .map(({ flag, path }): [string, string | null] => {
       const isDefault =
         flag === "cluster-signing-cert-file" &&

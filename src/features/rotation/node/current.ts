@@ -9,7 +9,7 @@ import { isLast, type Rotation, targetsOf } from "../plan/model.ts";
 import { fitsStage, positionsOf, trustsBoth } from "../plan/position.ts";
 import { type LeakedSigner, leakedSigners } from "./leaked.ts";
 import { readMark } from "./mark.ts";
-import { lostTrack } from "./recovery.ts";
+import { untrackedRotationError } from "./recovery.ts";
 import { describeState, type RotationState, readRotation, setRotationAside } from "./state.ts";
 
 export type Situation =
@@ -102,13 +102,13 @@ function nodeOf(files: NodeFiles, state: RotationState | undefined, { certDir }:
 export function currentRotation(files: NodeFiles, lookup: Lookup): RotationState | undefined {
   const situation = settleSituation(files, lookup);
   if (situation.kind === "known") return situation.state;
-  throw lostTrack(nodeOf(files, readRotation(files), lookup), situation.rotation, situation.cause);
+  throw untrackedRotationError(nodeOf(files, readRotation(files), lookup), situation.rotation, situation.cause);
 }
 
 /** Throws unless the node's files are as `state` says. */
 export function requireFitting(node: NodeGraph, state: RotationState): void {
   const situation = situationOf(node, state);
-  if (situation.kind === "untracked") throw lostTrack(node, situation.rotation, situation.cause);
+  if (situation.kind === "untracked") throw untrackedRotationError(node, situation.rotation, situation.cause);
   if (situation.kind === "stale") throw changedMeanwhile(`its files are not in rotation ${state.rotation.id}`);
 }
 
@@ -116,7 +116,7 @@ export function requireFitting(node: NodeGraph, state: RotationState): void {
 export function admitted(node: NodeGraph, first: RotationState, now: Date): RotationState {
   const { rotation, stage } = first;
   const marked = markedRotation(node);
-  if (marked && marked.id !== rotation.id) throw lostTrack(node, marked, "its state is missing");
+  if (marked && marked.id !== rotation.id) throw untrackedRotationError(node, marked, "its state is missing");
   const astray = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, false));
   if (astray) throw changedMeanwhile(`its ${astray.name} is not the one that rotation ${rotation.id} goes on from`);
   if (!marked && !first.recovered) return first;

@@ -6,7 +6,7 @@ import type { Notice } from "../../../core/trust/plan.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
-import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
+import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { type AnchorChoices, isNamed, otherAnchors, retiredAnchors, undecided } from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
 import { fitsStage, positionsOf } from "../plan/position.ts";
@@ -14,7 +14,7 @@ import { trustChanges } from "../plan/stage.ts";
 import { probeStage } from "./probe.ts";
 import type { RotationState } from "./state.ts";
 
-export interface Ending {
+export interface RotationOutcome {
   /** The other CAs and keys that the rotated trust stores still hold. */
   readonly kept: readonly Anchor[];
   /** What could not be checked, and why. */
@@ -48,7 +48,7 @@ export async function requireRetired(
   node: NodeGraph,
   state: RotationState,
   elsewhere: readonly Anchor[],
-): Promise<Ending> {
+): Promise<RotationOutcome> {
   const { rotation, stage, running, dropCas } = state;
   const unfinished = (cause: string): KubetrustError =>
     new KubetrustError(`${stage} is not complete: ${cause}`, { fix: "kubetrust rotate-ca --resume" });
@@ -60,7 +60,7 @@ export async function requireRetired(
   if (astray) throw unfinished(`another key signs for ${astray.name}`);
   const notice = stage === "retire" ? undecidedAnchors(node, kept, rotation, state) : undefined;
   if (notice) throw new KubetrustError(notice.message, notice);
-  const pending = owedRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
+  const pending = pendingRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
   if (pending) throw unfinished(`${pending.consumer} needs a restart`);
 
   const isOn = running.some((name) => processOf(node, name));

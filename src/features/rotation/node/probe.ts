@@ -14,8 +14,8 @@ import { statusOf } from "../../../system/host/handshake.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf } from "../../../system/layouts/servers.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
-import { untilFine } from "../../../system/node/restart/request.ts";
-import { type Generation, type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { pollUntilHealthy } from "../../../system/node/restart/request.ts";
+import { type Generation, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA } from "../plan/targets.ts";
 
 const API = "kube-apiserver";
@@ -61,12 +61,12 @@ export async function probeStage(
   stage: Stage,
   running: readonly string[],
 ): Promise<string[]> {
-  const { signer, other, theOther } = STANCES[stage];
+  const { signer, other, inactiveTrust } = STAGE_RULES[stage];
   const unasked = new Set<string>();
   for (const succession of rotation.authorities) {
     const server = verifierOf(node, succession.name);
     if (!server) continue;
-    for (const side of theOther === "leave" ? [signer] : [signer, other]) {
+    for (const side of inactiveTrust === "leave" ? [signer] : [signer, other]) {
       const [generation, which] = [succession[side], `the ${side === "old" ? "old" : "new"} ${succession.name}`];
       const now = new Date();
       // No server accepts a CA outside its dates.
@@ -74,12 +74,12 @@ export async function probeStage(
       if (!running.includes(server)) unasked.add(`${server} is not running here, so only its files were checked`);
       else if (!generation.key) unasked.add(`${server} was shown no client of ${which}, whose key is not here`);
       else {
-        const expected = side === signer || theOther === "add";
+        const expected = side === signer || inactiveTrust === "add";
         const check = async (): Promise<string | undefined> =>
           (await accepts(node, server, succession.name, generation)) === expected
             ? undefined
             : `${server} ${expected ? "refuses" : "still accepts"} clients of ${which}`;
-        const complaint = await untilFine(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
+        const complaint = await pollUntilHealthy(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
         if (!complaint) continue;
         throw new KubetrustError(`after ${stage}, ${complaint}`, {
           fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,

@@ -83,7 +83,7 @@ function waysOut(node: NodeGraph, rotation: Rotation): string {
 }
 
 /** The refusal for a node whose files are in the middle of `rotation`. */
-export function lostTrack(node: NodeGraph, rotation: Rotation, cause: string): KubetrustError {
+export function untrackedRotationError(node: NodeGraph, rotation: Rotation, cause: string): KubetrustError {
   const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
   const what = `${targetsOf(rotation).join(", ")} from ${old} to ${next}`;
   return new KubetrustError(`this node is in the middle of rotating ${what}, but ${cause}`, {

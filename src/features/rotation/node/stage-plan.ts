@@ -20,15 +20,23 @@ import { crossSignedPath } from "../../../system/layouts/reader.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { isRotated } from "../plan/anchors.ts";
-import { type Generation, holds, isLast, type Rotation, STANCES, type Stage, type Succession } from "../plan/model.ts";
+import {
+  type Generation,
+  holds,
+  isLast,
+  type Rotation,
+  STAGE_RULES,
+  type Stage,
+  type Succession,
+} from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
-import { keyIsGone, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
+import { missingKeyError, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
 
 /** The controller-manager dies of a signing file with two certificates, so it reads `ca.crt.signer` meanwhile. */
-export const SIGNER = ".signer";
+export const SIGNER_SUFFIX = ".signer";
 
 export async function planNodeStage(
   node: NodeGraph,
@@ -42,11 +50,11 @@ export async function planNodeStage(
       fix: damage.fix ?? `repair it, or give it up with --ignore ${shellQuote(damage.name)}`,
     });
   }
-  const keyless = rotation.authorities.find(({ name, [STANCES[stage].signer]: wanted }) => {
+  const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
     const authority = find(node, "authority", name);
     return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
   });
-  if (keyless) throw keyIsGone(keyless.name, rotation, stage);
+  if (keyless) throw missingKeyError(keyless.name, rotation, stage);
   if (stage === "switch" && !request.ignore?.some((name) => hasRole(node, name, "kubeletKubeconfig")))
     requireOwnKubeletFile(node, rotation);
   // etcd rereads its files for each connection, and two renames are not atomic.
@@ -54,7 +62,7 @@ export async function planNodeStage(
     !rotation.compromised && hasRole(node, name, "etcdServer", "etcdPeer", "etcdClient", "etcdProbe");
   const plan = await planStage(node, rotation, stage, { keepKey, ...request });
   const cluster = ofClusterCa(rotation.authorities);
-  const signer = cluster?.[STANCES[stage].signer];
+  const signer = cluster?.[STAGE_RULES[stage].signer];
   if (!cluster || !signer?.key) return plan;
 
   const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
@@ -62,14 +70,14 @@ export async function planNodeStage(
   const apart = flags.filter((flag) => !shared.includes(flag));
   if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, apart) };
 
-  const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER })) : [];
+  const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER_SUFFIX })) : [];
   if (moved.length < shared.length && processOf(node, MANAGER)) {
     throw new KubetrustError(
       `${MANAGER} has no manifest here, and would die of a second certificate in ${shared[0]?.path}`,
     );
   }
   const alone = moved.find(({ path }) =>
-    node.pods.get(MANAGER)?.mounts.some(([, outside]) => outside + SIGNER === path),
+    node.pods.get(MANAGER)?.mounts.some(([, outside]) => outside + SIGNER_SUFFIX === path),
   );
   if (alone) {
     throw new KubetrustError(`${MANAGER} mounts its signing certificate by itself, so it would not see ${alone.path}`, {
@@ -111,7 +119,7 @@ function requireOwnKubeletFile(node: NodeGraph, rotation: Rotation): void {
 
 function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succession): boolean {
   const bytes = node.files.read(path);
-  if (!bytes) return path.endsWith(SIGNER);
+  if (!bytes) return path.endsWith(SIGNER_SUFFIX);
   const certificates = parseCertificates(bytes, path);
   return holds(certificates, old) || holds(certificates, next);
 }
@@ -163,17 +171,17 @@ function copySigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
 /** The flags come before the second CA, so that the controller-manager could start after a kill at any point. */
 function useSigner(node: NodeGraph, moved: readonly SigningFlag[], isInterim: boolean): Step[] {
   if (moved.length === 0) return [];
-  const flags = flagValues(node, moved, (value) => value + SIGNER);
+  const flags = flagValues(node, moved, (value) => value + SIGNER_SUFFIX);
   return [{ action: "restart", consumer: MANAGER, flags, isInterim, reason: "it can't sign from a file with two CAs" }];
 }
 
 function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: readonly SigningFlag[]): Step[] {
   const after = allOf(afterSteps(node, steps), "bundle");
   const ours = apart.filter(({ path }) =>
-    after.some(({ location, certificates }) => location.path + SIGNER === path && certificates.length === 1),
+    after.some(({ location, certificates }) => location.path + SIGNER_SUFFIX === path && certificates.length === 1),
   );
   if (ours.length === 0) return [...steps];
-  const flags = flagValues(node, ours, (value) => value.slice(0, -SIGNER.length));
+  const flags = flagValues(node, ours, (value) => value.slice(0, -SIGNER_SUFFIX.length));
   const isRestart = (step: Step): step is Restart => step.action === "restart" && step.consumer === MANAGER;
   if (steps.some(isRestart)) return steps.map((step) => (isRestart(step) ? { ...step, flags } : step));
   return [...steps, { action: "restart", consumer: MANAGER, flags, reason: "it signs from kubeadm's file again" }];

@@ -12,7 +12,7 @@ import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { Rotation } from "../plan/model.ts";
 import { holds, type Succession } from "../plan/model.ts";
-import { type SuccessionRequest, succeed } from "../plan/succession.ts";
+import { createSuccessorCa, type SuccessionRequest } from "../plan/succession.ts";
 import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
 
@@ -55,7 +55,9 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
   if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
   const old = targets.includes(TOKEN_KEY) ? tokenKeyOf(node) : undefined;
   const [authorities, next] = await Promise.all([
-    Promise.all(olds.map((each) => succeed(each, { ...request, crossSign: each.name === CLUSTER_CA && !compromised }))),
+    Promise.all(
+      olds.map((each) => createSuccessorCa(each, { ...request, crossSign: each.name === CLUSTER_CA && !compromised })),
+    ),
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
   for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);

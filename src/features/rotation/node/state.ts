@@ -19,7 +19,7 @@ import {
   writeState,
 } from "../../../system/transaction/state.ts";
 import type { AnchorChoices } from "../plan/anchors.ts";
-import { type Rotation, STANCES, type Stage } from "../plan/model.ts";
+import { type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { decodeRotation, encodeRotation } from "./format.ts";
 import { recordLeak } from "./leaked.ts";
 
@@ -66,7 +66,7 @@ export function readRotation(files: NodeFiles): RotationState | undefined {
   const stored = readState<Stored>(files, path, 1, fix);
   if (!stored) return undefined;
   try {
-    if (!Object.hasOwn(STANCES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))
+    if (!Object.hasOwn(STAGE_RULES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))
       throw new InputError("it does not say where the node stands");
     return { ...stored, rotation: decodeRotation(stored.rotation, path) };
   } catch (cause) {

@@ -15,7 +15,7 @@ import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
-import { holds, type Rotation, STANCES, type Stage } from "./model.ts";
+import { holds, type Rotation, STAGE_RULES, type Stage } from "./model.ts";
 
 /** What the user has decided about other CAs. Each entry is a key id, or the start of one. */
 export interface AnchorChoices {
@@ -63,7 +63,7 @@ export function isRotated(certificates: readonly Certificate[], { authorities }:
   return authorities.some(({ old, next }) => holds(certificates, old) || holds(certificates, next));
 }
 
-export function isOwn(id: string, rotation: Rotation): boolean {
+export function isRotationKey(id: string, rotation: Rotation): boolean {
   return keyIdsOf(rotation, "old").includes(id) || keyIdsOf(rotation, "next").includes(id);
 }
 
@@ -73,12 +73,12 @@ export function otherAnchors(graph: TrustGraph, rotation: Rotation): Anchor[] {
     .filter(({ certificates }) => isRotated(certificates, rotation))
     .flatMap(({ certificates, location }) => anchorsIn(certificates, location.path));
   const all = mergeAnchors([...cas, ...(rotation.tokens ? tokenAnchors(graph) : [])]);
-  return all.filter((anchor) => !isOwn(anchor.keyId, rotation));
+  return all.filter((anchor) => !isRotationKey(anchor.keyId, rotation));
 }
 
 /** What the last stage of a rotation takes out of use, and the node trusts all the same. */
 export function retiredAnchors(graph: TrustGraph, rotation: Rotation, stage: Stage): Anchor[] {
-  const retired = keyIdsOf(rotation, STANCES[stage].other);
+  const retired = keyIdsOf(rotation, STAGE_RULES[stage].other);
   return anchorsOf(graph).filter((anchor) => retired.includes(anchor.keyId));
 }
 

@@ -4,7 +4,7 @@
 // from what each node's files show. A node's own word adds only what files can't show: its direction, and whether its
 // processes have loaded the files.
 
-import { PHASES, STANCES, type Stage } from "./model.ts";
+import { PHASES, STAGE_RULES, type Stage } from "./model.ts";
 import { type KeyChange, type KeyUse, keyUse, type Observation } from "./observation.ts";
 import { CLUSTER_CA } from "./targets.ts";
 
@@ -23,7 +23,7 @@ export interface NodeStatus {
   readonly seen?: Observation | undefined;
 }
 
-export interface Member {
+export interface RotationMember {
   readonly name: string;
   readonly controlPlane: boolean;
   /** Absent while it has said nothing of this rotation that can be believed. */
@@ -55,7 +55,7 @@ export function isWithin(stage: Stage, goal: Stage | undefined): boolean {
 }
 
 /** A worker has a part only in the cluster CA. */
-function changesOn({ controlPlane }: Member, changes: readonly KeyChange[]): readonly KeyChange[] {
+function changesOn({ controlPlane }: RotationMember, changes: readonly KeyChange[]): readonly KeyChange[] {
   return controlPlane ? changes : changes.filter(({ name }) => name === CLUSTER_CA);
 }
 
@@ -64,7 +64,7 @@ type Uses = readonly [old: KeyUse, next: KeyUse];
 /** The controller asks about each of thousands of reports several times in every pass. */
 const known = new WeakMap<Observation, { changes: readonly KeyChange[]; controlPlane: boolean; uses: Uses }>();
 
-function usesOf(member: Member, changes: readonly KeyChange[]): Uses {
+function usesOf(member: RotationMember, changes: readonly KeyChange[]): Uses {
   const [{ controlPlane }, { seen, stage = "prepare" }] = [member, member.status ?? {}];
   if (!seen) return [impliedUse(stage, "old"), impliedUse(stage, "next")];
   const last = known.get(seen);
@@ -77,13 +77,13 @@ function usesOf(member: Member, changes: readonly KeyChange[]): Uses {
 
 /** kubetrust 0.1.0 names only its stage, which then has to stand for its files. */
 function impliedUse(stage: Stage, side: "old" | "next"): KeyUse {
-  const { signer, theOther } = STANCES[stage];
+  const { signer, inactiveTrust } = STAGE_RULES[stage];
   if (side === signer) return { trusted: true, kept: true, presented: true };
-  return { trusted: theOther === "add", kept: theOther === "add" || stage === "revert", presented: false };
+  return { trusted: inactiveTrust === "add", kept: inactiveTrust === "add" || stage === "revert", presented: false };
 }
 
 /** Whether the node trusts and presents what `stage` leaves behind, with nothing of that still under way. */
-export function shows(member: Member, stage: Stage, changes: readonly KeyChange[]): boolean {
+export function shows(member: RotationMember, stage: Stage, changes: readonly KeyChange[]): boolean {
   const { status } = member;
   if (!status?.stage && !status?.seen) return false;
   if (status.stage && !status.complete && isWithin(status.stage, stage)) return false;
@@ -98,7 +98,7 @@ export function shows(member: Member, stage: Stage, changes: readonly KeyChange[
 }
 
 /** Whether the node has stopped trusting the old keys, or is about to. It can't go back then. */
-export function hasRetired(member: Member, changes: readonly KeyChange[]): boolean {
+export function hasRetired(member: RotationMember, changes: readonly KeyChange[]): boolean {
   if (!member.status) return false;
   const [old, next] = usesOf(member, changes);
   const isRetiring = member.status.stage === "retire" && !member.status.complete;
@@ -106,7 +106,7 @@ export function hasRetired(member: Member, changes: readonly KeyChange[]): boole
 }
 
 /** The other nodes for whose sake a control-plane node must not enter `stage` yet. */
-export function blockers<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
+export function blockers<M extends RotationMember>(stage: Stage, others: readonly M[], context: GateContext): M[] {
   const { changes, own, allReport = false } = context;
   const involvesWorkers = changes.length === 0 || changes.some(({ name }) => name === CLUSTER_CA);
   const members = others.filter(({ controlPlane }) => controlPlane || involvesWorkers);
@@ -136,7 +136,7 @@ export function blockers<M extends Member>(stage: Stage, others: readonly M[], c
 }
 
 /** The control-plane nodes that have not completed the last `stage`. They may still need the keys and flags of others. */
-export function unfinished<M extends Member>(stage: Stage, others: readonly M[], context: GateContext): M[] {
+export function unfinished<M extends RotationMember>(stage: Stage, others: readonly M[], context: GateContext): M[] {
   const isSilenceFine = stage === "withdraw" && !context.allReport;
   return others.filter(
     (member) => member.controlPlane && (member.status ? !shows(member, stage, context.changes) : !isSilenceFine),

@@ -32,23 +32,23 @@ export interface Rotation {
 }
 
 /** Which of the two signs in a stage, and what trust stores do with the other. */
-export interface Stance {
+export interface StageRule {
   readonly signer: "old" | "next";
   readonly other: "old" | "next";
-  readonly theOther: "add" | "leave" | "drop";
+  readonly inactiveTrust: "add" | "leave" | "drop";
 }
 
-export const STANCES: Readonly<Record<Stage, Stance>> = {
-  prepare: { signer: "old", other: "next", theOther: "leave" },
-  trust: { signer: "old", other: "next", theOther: "add" },
-  switch: { signer: "next", other: "old", theOther: "add" },
-  retire: { signer: "next", other: "old", theOther: "drop" },
-  revert: { signer: "old", other: "next", theOther: "leave" },
-  withdraw: { signer: "old", other: "next", theOther: "drop" },
+export const STAGE_RULES: Readonly<Record<Stage, StageRule>> = {
+  prepare: { signer: "old", other: "next", inactiveTrust: "leave" },
+  trust: { signer: "old", other: "next", inactiveTrust: "add" },
+  switch: { signer: "next", other: "old", inactiveTrust: "add" },
+  retire: { signer: "next", other: "old", inactiveTrust: "drop" },
+  revert: { signer: "old", other: "next", inactiveTrust: "leave" },
+  withdraw: { signer: "old", other: "next", inactiveTrust: "drop" },
 };
 
 export function isLast(stage: Stage): boolean {
-  return STANCES[stage].theOther === "drop";
+  return STAGE_RULES[stage].inactiveTrust === "drop";
 }
 
 /** The stage that follows a completed one, or undefined after the last. */

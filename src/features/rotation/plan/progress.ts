@@ -1,6 +1,15 @@
 // Who goes next in a CARotation. It follows from the nodes' reports alone, so a controller may restart at will.
 import { type Batch, isInBatch } from "./batches.ts";
-import { blockers, hasRetired, isWayBack, isWithin, type Member, type NodeStatus, shows, wayOf } from "./gate.ts";
+import {
+  blockers,
+  hasRetired,
+  isWayBack,
+  isWithin,
+  type NodeStatus,
+  type RotationMember,
+  shows,
+  wayOf,
+} from "./gate.ts";
 import { isLast, type Phase, type Stage, stageAfter } from "./model.ts";
 import type { KeyChange } from "./observation.ts";
 
@@ -23,7 +32,7 @@ export interface Assignment {
   readonly batch?: Batch | undefined;
 }
 
-export interface Participation extends Member {
+export interface Participation extends RotationMember {
   /** What keeps it from going on. */
   readonly problem?: string | undefined;
 }
@@ -36,12 +45,12 @@ export interface ClusterView {
   /** The last turn that was given. */
   readonly turn?: string | undefined;
   /** Control-plane nodes that have reported, and whose Node has been deleted since. They may register again. */
-  readonly departed?: readonly Member[] | undefined;
+  readonly departed?: readonly RotationMember[] | undefined;
   /** A batch of workers has not ended. Only the start of an abort goes ahead of that. */
   readonly hasOpenBatch?: boolean | undefined;
 }
 
-export interface Progress extends Assignment {
+export interface RotationProgress extends Assignment {
   readonly state: "starting" | "running" | "paused" | "ending" | "ended";
   /** The nodes on which the next step depends. */
   readonly awaited: readonly string[];
@@ -54,14 +63,18 @@ export interface Progress extends Assignment {
 }
 
 /** Only the control plane's word decides this: a worker speaks for itself alone. */
-function goesBack(planes: readonly Member[], { changes, departed = [] }: ClusterView, { abort }: Goal): boolean {
+function goesBack(
+  planes: readonly RotationMember[],
+  { changes, departed = [] }: ClusterView,
+  { abort }: Goal,
+): boolean {
   if (planes.some((plane) => hasRetired(plane, changes))) return false;
   if (planes.some(({ status }) => isWayBack(status?.stage) && !status?.ended)) return true;
   if (departed.some((plane) => hasRetired(plane, changes))) return false;
   return abort === true || planes.some(({ status }) => isWayBack(status?.stage));
 }
 
-export function planProgress(view: ClusterView, goal: Goal): Progress {
+export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   const { changes, turn, hasOpenBatch = false } = view;
   const planes = view.members.filter(({ controlPlane }) => controlPlane).sort((a, b) => (a.name < b.name ? -1 : 1));
   const isAborted = goesBack(planes, view, goal);
@@ -69,13 +82,13 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
   const members = view.members.filter((member) => !lost.has(member));
   const isOffered = changes.length > 0;
 
-  function hasCompleted(member: Member, stage: Stage): boolean {
+  function hasCompleted(member: RotationMember, stage: Stage): boolean {
     // Before the offer, only the node whose turn it is can have anything to undo.
     if (!member.status) return isAborted && !isOffered && member.name !== turn;
     return isWithin(stage, member.status.stage) && shows(member, stage, changes);
   }
-  const behindAt = (stage: Stage): Member[] => members.filter((member) => !hasCompleted(member, stage));
-  const blockersOf = (stage: Stage, plane?: Member): Member[] =>
+  const behindAt = (stage: Stage): RotationMember[] => members.filter((member) => !hasCompleted(member, stage));
+  const blockersOf = (stage: Stage, plane?: RotationMember): RotationMember[] =>
     blockers(
       stage,
       members.filter((member) => member !== plane),
@@ -97,7 +110,7 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
   const workers = way.findLast((each) => planes.length > 0 && planes.every((plane) => hasCompleted(plane, each)));
   const behindWorkers = !workers || workers === "prepare" ? [] : workers === stage ? behind : behindAt(workers);
   const dueWorkers = behindWorkers.map(({ name }) => name);
-  const result = (state: Progress["state"], awaited: readonly Member[]): Progress => ({
+  const result = (state: RotationProgress["state"], awaited: readonly RotationMember[]): RotationProgress => ({
     state,
     stage,
     workers,
@@ -112,7 +125,7 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
 
   const due = planes.filter((plane) => !hasCompleted(plane, stage));
   if (hasOpenBatch && (stage !== "revert" || due.length === 0)) return result("running", behindWorkers);
-  const obstacles = (plane: Member): Member[] => {
+  const obstacles = (plane: RotationMember): RotationMember[] => {
     const next = plane.status && stageAhead(plane.status, isAborted);
     return next && next !== plane.status?.stage ? blockersOf(next, plane) : [];
   };
@@ -130,8 +143,12 @@ export function planProgress(view: ClusterView, goal: Goal): Progress {
 }
 
 /** A node that may be in the middle of a restart keeps its turn. Otherwise the one that is furthest behind goes. */
-function nextInTurn(able: readonly Member[], way: readonly Stage[], turn: string | undefined): Member | undefined {
-  const rank = ({ status }: Member): number => {
+function nextInTurn(
+  able: readonly RotationMember[],
+  way: readonly Stage[],
+  turn: string | undefined,
+): RotationMember | undefined {
+  const rank = ({ status }: RotationMember): number => {
     // One that lacks the keys may be unable to prove itself to the others, whose gates would then wait for it.
     if (!status?.stage) return -2;
     return status.complete ? way.indexOf(status.stage) : -3;
@@ -152,7 +169,7 @@ export function mayRestart(name: string, { workers, batch }: Partial<Assignment>
 }
 
 /** The stage that a node which has the new CA should enter now, if any. No assignment takes it past the spec. */
-export function stageFor(member: Member, assignment: Assignment, spec: Goal): Stage | undefined {
+export function stageFor(member: RotationMember, assignment: Assignment, spec: Goal): Stage | undefined {
   const { until, abort } = spec;
   const { name, controlPlane, status = {} } = member;
   const hasTurn = controlPlane && assignment.turn === name;

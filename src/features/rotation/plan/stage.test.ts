@@ -9,14 +9,14 @@ import { linkFaults } from "../../../core/trust/links.ts";
 import { allOf, graphOf, withMaterials } from "../../../core/trust/model.ts";
 import { afterSteps, brokenLinks } from "../../../core/trust/plan.ts";
 import { blockers } from "./gate.ts";
-import { PHASES, STANCES } from "./model.ts";
+import { PHASES, STAGE_RULES } from "./model.ts";
 import { planStage } from "./stage.ts";
-import { succeed } from "./succession.ts";
+import { createSuccessorCa } from "./succession.ts";
 
 const now = new Date();
 const [ca, etcdCa, tokenKey] = [makeAuthority("ca"), makeAuthority("etcd-ca"), newKey()];
 const successions = await Promise.all(
-  [ca, etcdCa].map((old) => succeed(old, { validity: 10 * YEAR, crossSign: old === ca, now })),
+  [ca, etcdCa].map((old) => createSuccessorCa(old, { validity: 10 * YEAR, crossSign: old === ca, now })),
 );
 const tokens = { old: tokenKey, next: newKey() };
 const credentials = new Map();
@@ -106,7 +106,7 @@ async function planOn(graph, node, rotation, stage) {
     next: keyless(next),
   }));
   const { pending } = await planStage(seen, { ...rotation, authorities }, stage, { now });
-  const signer = { ...ca, ...successions[0][STANCES[stage].signer] };
+  const signer = { ...ca, ...successions[0][STAGE_RULES[stage].signer] };
   const issued = pending.map((each) => reissue(each, signer, { key: each.key, validity: YEAR, now }));
   return planStage(seen, { ...rotation, authorities }, stage, { now, issued });
 }
@@ -169,7 +169,8 @@ async function simulate(
     if (!state.queue) {
       state.stage = state.ahead[0];
       // The hold before the last stage.
-      if (STANCES[state.stage].theOther === "drop") steps.push({ action: "wait", duration: 300_000, reason: "" });
+      if (STAGE_RULES[state.stage].inactiveTrust === "drop")
+        steps.push({ action: "wait", duration: 300_000, reason: "" });
       const plan = await planOn(graph, state.name, rotation, state.stage);
       const single = plan.steps.flatMap((step) =>
         step.action === "write"

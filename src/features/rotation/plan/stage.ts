@@ -20,17 +20,17 @@ import {
   type TrustGraph,
   withMaterials,
 } from "../../../core/trust/model.ts";
-import { afterSteps, type Plan, restartsFor, type Step, waitFor } from "../../../core/trust/plan.ts";
+import { afterSteps, type Plan, restartsFor, type Step, waitForReloads } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId, publicHalf } from "../../../core/x509/key.ts";
-import { isNamed, isOwn, isRotated } from "./anchors.ts";
+import { isNamed, isRotated, isRotationKey } from "./anchors.ts";
 import {
   costOfAbort,
   type Generation,
   holds,
   isLast,
   type Rotation,
-  STANCES,
+  STAGE_RULES,
   type Stage,
   type Succession,
 } from "./model.ts";
@@ -79,7 +79,7 @@ export async function planStage(
  * back, and its reader must have loaded it.
  */
 function planSpreading(graph: TrustGraph, rotation: Rotation, stage: Stage): Step[] {
-  const { signer, other } = STANCES[stage];
+  const { signer, other } = STAGE_RULES[stage];
   const changing = rotation.authorities.filter((succession) => {
     const authority = find(graph, "authority", succession.name);
     return authority?.key && holds([authority.certificate], succession[other]);
@@ -94,7 +94,7 @@ function planSpreading(graph: TrustGraph, rotation: Rotation, stage: Stage): Ste
   const names = materials.map(({ name }) => name);
   const restarts = restartsFor(graph, names);
   const reason = "they lack the CA that is about to sign";
-  return [{ action: "write", materials, reason }, ...restarts, ...waitFor(graph, names, restarts)];
+  return [{ action: "write", materials, reason }, ...restarts, ...waitForReloads(graph, names, restarts)];
 }
 
 /** The trust stores and service-account keys that a stage changes. */
@@ -114,7 +114,7 @@ async function planWrite(
   request: StageRequest,
 ): Promise<StagePlan> {
   const { now, issued = [], ignore = [] } = request;
-  const { signer, other } = STANCES[stage];
+  const { signer, other } = STAGE_RULES[stage];
   const stores = trustChanges(graph, rotation, stage, request.dropCas);
   const signers = rotation.authorities.flatMap((succession) => signerFor(graph, succession, stage));
   const trusting = withMaterials(graph, [...stores, ...signers, ...issued]);
@@ -152,7 +152,7 @@ async function planWrite(
   );
   const write = { action: "write", materials: [...materials, ...ownFiles], reason: REASONS[stage] } as const;
   return {
-    steps: materials.length > 0 ? [write, ...restarts, ...waitFor(graph, felt, restarts)] : [],
+    steps: materials.length > 0 ? [write, ...restarts, ...waitForReloads(graph, felt, restarts)] : [],
     intends: ({ credential }) => ignore.includes(credential),
     pending: originals.filter(({ to }) => !to.key).map(({ credential }) => credential),
   };
@@ -165,13 +165,13 @@ export function trustFor(
   stage: Stage,
   dropChain = false,
 ): readonly Certificate[] {
-  const { theOther } = STANCES[stage];
-  const [signer, other] = [succession[STANCES[stage].signer], succession[STANCES[stage].other]];
+  const { inactiveTrust } = STAGE_RULES[stage];
+  const [signer, other] = [succession[STAGE_RULES[stage].signer], succession[STAGE_RULES[stage].other]];
   if (!holds(certificates, signer) && !holds(certificates, other)) return certificates;
   const present = ({ certificate }: Generation): Certificate =>
     certificates.find((each) => each.keyId === certificate.keyId) ?? certificate;
-  const gone = theOther === "drop" ? [other.certificate, ...(dropChain ? other.chain : [])] : [];
-  const wanted = [...certificates, present(signer), ...(theOther === "add" ? [present(other)] : [])];
+  const gone = inactiveTrust === "drop" ? [other.certificate, ...(dropChain ? other.chain : [])] : [];
+  const wanted = [...certificates, present(signer), ...(inactiveTrust === "add" ? [present(other)] : [])];
   const leads =
     holds(certificates.slice(0, 1), signer) ||
     holds(certificates.slice(0, 1), other) ||
@@ -186,7 +186,7 @@ export function trustFor(
 }
 
 function isDropped(id: string, rotation: Rotation, stage: Stage, dropCas: readonly string[] | undefined): boolean {
-  return stage === "retire" && isNamed(id, dropCas) && !isOwn(id, rotation);
+  return stage === "retire" && isNamed(id, dropCas) && !isRotationKey(id, rotation);
 }
 
 /** One of the rotation's trust stores, without the other CAs that the user drops at `retire`. */
@@ -219,7 +219,7 @@ function isReordered(graph: TrustGraph, material: Material): boolean {
 }
 
 function signerFor(graph: TrustGraph, succession: Succession, stage: Stage): Authority[] {
-  const { certificate, chain, crossSigned, key } = succession[STANCES[stage].signer];
+  const { certificate, chain, crossSigned, key } = succession[STAGE_RULES[stage].signer];
   const authority = find(graph, "authority", succession.name);
   if (!authority || !key || (authority.key && authority.certificate.keyId === certificate.keyId)) return [];
   return [{ ...authority, certificate, chain, crossSigned, key }];
@@ -243,24 +243,26 @@ async function reissueUnder(
 function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): TokenKeys[] {
   const { tokens } = rotation;
   if (!tokens) return [];
-  const { theOther } = STANCES[stage];
-  const [signer, other] = [tokens[STANCES[stage].signer], tokens[STANCES[stage].other]];
+  const { inactiveTrust } = STAGE_RULES[stage];
+  const [signer, other] = [tokens[STAGE_RULES[stage].signer], tokens[STAGE_RULES[stage].other]];
   const has = (keys: readonly KeyObject[], key: KeyObject): boolean => keys.some((each) => keyId(each) === keyId(key));
   return allOf(graph, "token-keys").flatMap((stored) => {
     const kept = stored.keys.filter((key) => !isDropped(keyId(key), rotation, stage, dropCas));
     if (!has(stored.keys, signer) && !has(stored.keys, other) && kept.length === stored.keys.length) return [];
-    const added = [signer, ...(theOther === "add" ? [other] : [])].filter((key) => !has(stored.keys, key));
-    const accepted = [...kept, ...added.map(publicHalf)].filter((key) => theOther !== "drop" || !has([other], key));
+    const added = [signer, ...(inactiveTrust === "add" ? [other] : [])].filter((key) => !has(stored.keys, key));
+    const accepted = [...kept, ...added.map(publicHalf)].filter(
+      (key) => inactiveTrust !== "drop" || !has([other], key),
+    );
     const signs = stored.keys[0]?.type === "private";
     const material = { ...stored, keys: signs ? [signer] : accepted };
     if (sameContent(material, stored)) return [];
-    if (signs && signer.type !== "private") throw keyIsGone(TOKEN_KEY, rotation, stage);
+    if (signs && signer.type !== "private") throw missingKeyError(TOKEN_KEY, rotation, stage);
     return [material];
   });
 }
 
-export function keyIsGone(name: string, rotation: Rotation, stage: Stage): KubetrustError {
-  const isBack = STANCES[stage].signer === "old";
+export function missingKeyError(name: string, rotation: Rotation, stage: Stage): KubetrustError {
+  const isBack = STAGE_RULES[stage].signer === "old";
   return new KubetrustError(`cannot ${stage}: the key of the ${isBack ? "old" : "new"} ${name} is not on this node`, {
     fix: isBack
       ? "go forward with: kubetrust rotate-ca --resume"

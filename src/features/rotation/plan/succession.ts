@@ -11,7 +11,15 @@ import { detailsOf, type Usage } from "../../../core/x509/details.ts";
 import { authorityIdentity, identityOf, leafIdentity } from "../../../core/x509/identity.ts";
 import { generateKey, type KeyType, successorType } from "../../../core/x509/key.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
-import { costOfAbort, type Generation, holds, type Rotation, STANCES, type Stage, type Succession } from "./model.ts";
+import {
+  costOfAbort,
+  type Generation,
+  holds,
+  type Rotation,
+  STAGE_RULES,
+  type Stage,
+  type Succession,
+} from "./model.ts";
 import { trustedBy } from "./position.ts";
 
 export interface SuccessionRequest {
@@ -30,7 +38,7 @@ export interface BroughtAuthority {
 }
 
 /** `notCrossSigned` says why a wanted cross-signature could not be made. */
-export async function succeed(
+export async function createSuccessorCa(
   old: Authority,
   request: SuccessionRequest,
 ): Promise<Succession & { notCrossSigned?: string }> {
@@ -53,7 +61,7 @@ export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage:
   requireSoundClock(graph, now, stage === "revert" || stage === "withdraw" ? { leaving: news } : { incoming: news });
   const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
   const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
-  if (!ended || STANCES[stage].signer !== "next" || !isUsed) return;
+  if (!ended || STAGE_RULES[stage].signer !== "next" || !isUsed) return;
   const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
   const extension = signs ? `give the CA a later end with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
   throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {

@@ -11,15 +11,15 @@ import {
   Declarations,
   type Declared,
   describeFault,
-  Refusal,
+  type ReconcileResult,
+  RefusalError,
   throwIfTransient,
-  type Verdict,
 } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
 import { certificatesIn, type WebhookCa } from "../plan/secrets.ts";
 import { type WebhookRequest, type WebhookSettings, webhookSettings } from "../plan/settings.ts";
-import type { Target } from "../plan/targets.ts";
+import type { WebhookTarget } from "../plan/targets.ts";
 import { WebhookUpkeep } from "./upkeep.ts";
 
 type Durations = "validity" | "caValidity" | "grace";
@@ -36,19 +36,19 @@ interface Status {
 /** Its schema, with the descriptions, is deploy/chart/templates/webhookcertificates.yaml. */
 type WebhookCertificate = Declared<Spec, Status>;
 
-interface Outcome extends Verdict {
+interface Outcome extends ReconcileResult {
   readonly status?: Status | undefined;
   readonly again?: number | undefined;
   /** What works now and needs a person soon. The summary holds them too. */
-  readonly warnings?: readonly Refusal[] | undefined;
+  readonly warnings?: readonly RefusalError[] | undefined;
 }
 
 export const webhookCertificates: Reconciler = { name: "WebhookCertificate", start };
 
 const serviceOf = ({ metadata, spec }: WebhookCertificate): string => keyOf({ ...metadata, name: spec.service });
-const objectOf = ({ kind, name }: Target): string => `${kind}/${name}`;
+const objectOf = ({ kind, name }: WebhookTarget): string => `${kind}/${name}`;
 
-function start(context: Context): Work {
+function start(context: ReconcilerContext): Work {
   const kind = customResource("WebhookCertificate");
   const certificates = new Declarations<WebhookCertificate>(context, kind, context.namespace);
   certificates.exportExpiry("When the serving certificate of a WebhookCertificate ends, in Unix time.");
@@ -65,7 +65,7 @@ function start(context: Context): Work {
   /** By resource: the warnings that have had their Event from this leader. */
   const warned = new Map<string, readonly string[]>();
 
-  async function warn(key: string, owner: WebhookCertificate, warnings: readonly Refusal[]): Promise<void> {
+  async function warn(key: string, owner: WebhookCertificate, warnings: readonly RefusalError[]): Promise<void> {
     for (const each of warnings.filter(({ message }) => !warned.get(key)?.includes(message))) {
       await context.events.record(owner, "Warning", each.reason, describeFault(each));
     }
@@ -80,11 +80,15 @@ function start(context: Context): Work {
     const elder = forService(serviceOf(owner)).find((other) => age(other) < age(owner));
     if (elder) {
       const message = `WebhookCertificate ${elder.metadata.name} is older, and names the same Service`;
-      return { summary: "", faults: [new Refusal("Conflict", message, "delete one of the two")], conflicts: [message] };
+      return {
+        summary: "",
+        faults: [new RefusalError("Conflict", message, "delete one of the two")],
+        conflicts: [message],
+      };
     }
     const settings = settingsOf(owner);
     const targets = upkeep.targetsOf(settings);
-    const refuseTarget = (target: Target, ca: WebhookCa | undefined): Refusal | undefined =>
+    const refuseTarget = (target: WebhookTarget, ca: WebhookCa | undefined): RefusalError | undefined =>
       refusalFor(owner, target, ca);
     const pass = await upkeep.run(key, { owner, settings, targets, refuseTarget }, objects);
     const errors = pass.problems.filter(({ severity }) => severity === "error");
@@ -140,7 +144,11 @@ function settingsOf({ metadata: { namespace = "" }, spec }: WebhookCertificate):
  * or injector could break or hijack a webhook that works, so that takes the word of someone who may edit the target.
  * Anyone can copy a CA's certificate into a Secret, so a CA counts as the owner's only with its key.
  */
-function refusalFor(owner: WebhookCertificate, target: Target, ca: WebhookCa | undefined): Refusal | undefined {
+function refusalFor(
+  owner: WebhookCertificate,
+  target: WebhookTarget,
+  ca: WebhookCa | undefined,
+): RefusalError | undefined {
   const object = { metadata: { name: target.name, annotations: target.annotations } };
   if (isKept(owner, target) && !target.injector) return undefined;
   // Without a take-over, the planner reports another injector in better words.
@@ -149,7 +157,7 @@ function refusalFor(owner: WebhookCertificate, target: Target, ca: WebhookCa | u
   const isFree = trusted.length === 0 || (ca !== undefined && trustsOnly(ca, trusted));
   if (isFree && !target.injector) return undefined;
   const { message, fix } = unnamed(target, object, MANAGED_BY, owner);
-  return new Refusal("NotPermitted", `${message}, and another CA or injector has it`, fix);
+  return new RefusalError("NotPermitted", `${message}, and another CA or injector has it`, fix);
 }
 
 /** Whether a bundle accepts what this CA's key signs, and beside that holds only CAs that are retiring in its favour. */
@@ -159,14 +167,14 @@ function trustsOnly(ca: WebhookCa, bundle: readonly Certificate[]): boolean {
 }
 
 /** An object may have webhooks of several Services, so a claim ends when the spec names another. */
-function isKept({ spec, status }: WebhookCertificate, target: Target): boolean {
+function isKept({ spec, status }: WebhookCertificate, target: WebhookTarget): boolean {
   return status?.service === spec.service && (status.targets ?? []).includes(objectOf(target));
 }
 
-function asRefusal({ code, message, fix }: Finding): Refusal {
+function asRefusal({ code, message, fix }: Finding): RefusalError {
   const reason = code.replace(/(?:^|-)(.)/g, (_, letter: string) => letter.toUpperCase());
   // The cause names a CA that was made only to try the rotation, so it would change the status at every pass.
   const stable = code === "rotation-held" ? message.replace(/ would fail: .*/s, " would fail") : message;
   const inSpec = fix.replace("--take-over", "spec.takeOver").replace("--ca-secret", "spec.caSecret");
-  return new Refusal(reason, stable, inSpec.replace("--secret", "spec.secret"));
+  return new RefusalError(reason, stable, inSpec.replace("--secret", "spec.secret"));
 }

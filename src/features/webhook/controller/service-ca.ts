@@ -10,7 +10,7 @@ import { ConflictBackoff, DOUBLING, lastWriter } from "../../../system/runtime/c
 import { isSystemTrust, MANAGED_BY, names } from "../../../system/runtime/controller/consent.ts";
 import { describeFault } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Context, Reconciler, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
 import { authoritiesIn, readCaSecret, trustAnchor } from "../plan/secrets.ts";
 import { type WebhookSettings, webhookSettings } from "../plan/settings.ts";
 import { serviceCaSecret } from "../plan/targets.ts";
@@ -39,7 +39,7 @@ function settingsOf(service: ApiObject): WebhookSettings {
 }
 
 /** A key is `Service namespace/name` or `ConfigMap namespace/name`. */
-function start(context: Context): Work {
+function start(context: ReconcilerContext): Work {
   const { namespace, events, enqueue } = context;
   const services = context.inform<ApiObject>(SERVICES, {
     namespace,

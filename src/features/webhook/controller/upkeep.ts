@@ -2,24 +2,24 @@ import { MINUTE } from "../../../core/base/duration.ts";
 import type { Informer } from "../../../system/kube/informer.ts";
 import { type ApiObject, describeObject, SECRETS, SERVICES, type Secret } from "../../../system/kube/resources.ts";
 import { MANAGED_BY, nameIn, requireNamed, requireWritable } from "../../../system/runtime/controller/consent.ts";
-import { Refusal } from "../../../system/runtime/controller/declared.ts";
+import { RefusalError } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Context } from "../../../system/runtime/controller/reconciler.ts";
+import type { ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
-import type { Refusal as Objection } from "../plan/model.ts";
+import type { WriteRefusal as Objection } from "../plan/model.ts";
 import { caBundleOf, readCaSecret, type WebhookCa } from "../plan/secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../plan/settings.ts";
-import { type Target, targetsOf, trimToTargets } from "../plan/targets.ts";
+import { targetsIn, trimToTargets, type WebhookTarget } from "../plan/targets.ts";
 import { WriteLimit } from "../write-limit.ts";
 
 /** One certificate to keep, and on whose behalf. */
-export interface Order {
+export interface UpkeepRequest {
   /** A WebhookCertificate, or an annotated Service. */
   readonly owner: ApiObject;
   readonly settings: WebhookSettings;
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** Why the owner may not write a target. `ca` is the one whose key its CA Secret holds, if there is one. */
-  readonly refuseTarget?: (target: Target, ca: WebhookCa | undefined) => Refusal | undefined;
+  readonly refuseTarget?: (target: WebhookTarget, ca: WebhookCa | undefined) => RefusalError | undefined;
 }
 
 const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
@@ -31,11 +31,11 @@ const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
 };
 
 const servicesOf = (object: ApiObject | undefined): string[] =>
-  targetsOf(object).flatMap(({ service }) => service ?? []);
+  targetsIn(object).flatMap(({ service }) => service ?? []);
 
 /** What WebhookCertificates and service-ca's annotations share: the watch of all targets, and one guarded pass. */
 export class WebhookUpkeep {
-  readonly #context: Context;
+  readonly #context: ReconcilerContext;
   readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
   readonly #writeLimits = new Map<string, WriteLimit>();
   /** By Service, while a pass runs: the versions that it wrote, and those that the watches reported. */
@@ -43,7 +43,7 @@ export class WebhookUpkeep {
   readonly #onChange: (service: string) => void;
 
   /** `onChange` gets the `namespace/name` of a Service when someone else changes one of its targets. */
-  constructor(context: Context, onChange: (service: string) => void) {
+  constructor(context: ReconcilerContext, onChange: (service: string) => void) {
     this.#context = context;
     this.#onChange = onChange;
     this.#kinds = TARGET_RESOURCES.map((resource) => {
@@ -60,7 +60,7 @@ export class WebhookUpkeep {
     });
   }
 
-  targetsOf(settings: WebhookSettings): Target[] {
+  targetsOf(settings: WebhookSettings): WebhookTarget[] {
     return this.#kinds.flatMap(({ pointingAt }) => ownTargets(pointingAt(serviceKey(settings)), settings));
   }
 
@@ -68,8 +68,12 @@ export class WebhookUpkeep {
     this.#writeLimits.delete(key);
   }
 
-  /** Call it in the same tick as `targetsOf`. `again` is the time until the next pass. */
-  async run(key: string, order: Order, objects: Objects): Promise<Pass & { readonly again: number | undefined }> {
+  /** Call it in the same tick as `targetsIn`. `again` is the time until the next pass. */
+  async run(
+    key: string,
+    order: UpkeepRequest,
+    objects: Objects,
+  ): Promise<Pass & { readonly again: number | undefined }> {
     const { owner, settings, targets } = order;
     const service = serviceKey(settings);
     const writeLimit = this.#writeLimits.get(key) ?? new WriteLimit(settings);
@@ -90,7 +94,7 @@ export class WebhookUpkeep {
     try {
       const pass = await reconcileWebhook(this.#clientFor(owner, objects), settings, {
         targets,
-        allTargets: async () => this.#kinds.flatMap(({ informer }) => informer.values().flatMap(targetsOf)),
+        allTargets: async () => this.#kinds.flatMap(({ informer }) => informer.values().flatMap(targetsIn)),
         metadata: { annotations: { [MANAGED_BY]: nameIn({ ...settings, name: settings.secret }, owner) } },
         refuseSecret(secret): Objection | undefined {
           remember(secret);
@@ -152,7 +156,7 @@ function requireOwn(secret: Secret, owner: ApiObject): void {
   const other = listed.find((each) => /^(WebhookCertificate|Service)\//i.test(each) && each.toLowerCase() !== own);
   if (other) {
     const message = `${describeObject(SECRETS, secret.metadata)} belongs to ${other}`;
-    throw new Refusal("NotPermitted", message, `name a Secret of this ${owner.kind}'s own`);
+    throw new RefusalError("NotPermitted", message, `name a Secret of this ${owner.kind}'s own`);
   }
   requireWritable(SECRETS, secret.metadata, secret, owner);
 }

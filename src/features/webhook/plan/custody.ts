@@ -9,7 +9,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { coversHost } from "../../../core/x509/names.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import { hasOwnIssuer, isOwnCa } from "./authority.ts";
-import type { Refusal, WebhookObjects } from "./model.ts";
+import type { WebhookObjects, WriteRefusal } from "./model.ts";
 import {
   authoritiesIn,
   certificatesIn,
@@ -28,7 +28,7 @@ const allCertificatesIn = (secret: unknown): Certificate[] =>
   CERTIFICATE_FIELDS.flatMap((field) => certificatesIn(dataOf(secret)[field]));
 
 /** Why a CA Secret that holds no usable CA may not be given a new one. What is left of kubetrust's own CA may go. */
-export function damagedCaRefusal(subject: string, fault: string, objects: WebhookObjects): Refusal | undefined {
+export function damagedCaRefusal(subject: string, fault: string, objects: WebhookObjects): WriteRefusal | undefined {
   const { caSecret, secret, targets } = objects;
   const certificates = allCertificatesIn(caSecret);
   const known = [
@@ -58,7 +58,7 @@ export function damagedCaRefusal(subject: string, fault: string, objects: Webhoo
 const RENEW_CA = "have its issuer renew it, and store the result in that Secret; kubetrust then follows";
 
 /** Why a CA that kubetrust did not make cannot sign now. The messages hold no time that changes from pass to pass. */
-export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): Refusal | undefined {
+export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): WriteRefusal | undefined {
   const end = authorityEnd(ca);
   if (now > end) {
     const message = `the CA in ${subject} ended at ${formatTime(end)}, and kubetrust does not replace a CA that it did not make`;
@@ -95,12 +95,12 @@ export function servingSecretRefusal(
   objects: WebhookObjects,
   { ca, leaf }: { readonly ca: WebhookCa | undefined; readonly leaf: KeyPair | undefined },
   now: Date,
-): Refusal | undefined {
+): WriteRefusal | undefined {
   const { secret } = objects;
   const refuse = (
     what: string,
     fix = "name this Service's own Secret with --secret, or one that does not exist",
-  ): Refusal => ({
+  ): WriteRefusal => ({
     code: "foreign-secret",
     message: `${subject} ${what}, and is left alone`,
     fix,
@@ -164,7 +164,7 @@ export function issuerChangeRefusal(
   { namespace, secret, caSecret }: WebhookSettings,
   servingSecret: unknown,
   ca: WebhookCa | undefined,
-): Refusal | undefined {
+): WriteRefusal | undefined {
   const issuer = foreignCaSecretOf(servingSecret);
   if (issuer === undefined || issuer === caSecret || ca?.isForeign) return undefined;
   return {

@@ -4,7 +4,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import type { Move } from "./model.ts";
 import type { KeyPair } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
-import { describeTarget, type Target } from "./targets.ts";
+import { describeTarget, type WebhookTarget } from "./targets.ts";
 
 type Read = (caBundle: string) => readonly Certificate[];
 
@@ -20,7 +20,7 @@ function credentialOf({ namespace, secret }: WebhookSettings, leaf: KeyPair): Cr
   };
 }
 
-function bundleOf(target: Target, certificates: readonly Certificate[]): Bundle {
+function bundleOf(target: WebhookTarget, certificates: readonly Certificate[]): Bundle {
   const name = describeTarget(target);
   return { kind: "bundle", name, location: { path: name }, certificates };
 }
@@ -29,13 +29,13 @@ function bundleOf(target: Target, certificates: readonly Certificate[]): Bundle 
 export function graphFor(
   settings: WebhookSettings,
   leaf: KeyPair | undefined,
-  all: readonly Target[],
+  all: readonly WebhookTarget[],
   read: Read,
 ): TrustGraph {
   const targets = all.filter(({ unverified }) => !unverified);
   const bundles = targets.map((target) => bundleOf(target, read(target.caBundle)));
   const presenter = `Service ${settings.service}`;
-  const verifier = (target: Target): string => `the API server, for ${describeTarget(target)}`;
+  const verifier = (target: WebhookTarget): string => `the API server, for ${describeTarget(target)}`;
   return graphOf(
     leaf ? [credentialOf(settings, leaf), ...bundles] : bundles,
     [

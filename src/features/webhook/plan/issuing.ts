@@ -11,7 +11,7 @@ import { describeKey } from "../../../core/x509/key.ts";
 import { coversHost, type San, sameSan } from "../../../core/x509/names.ts";
 import { type Fault, verifyChain } from "../../../core/x509/verify.ts";
 import { ownCaName } from "./authority.ts";
-import type { Context, Move, WebhookState } from "./model.ts";
+import type { Move, MoveContext, WebhookState } from "./model.ts";
 import { caBundleOf, intermediatesOf, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
 import { DEFAULT_CA_VALIDITY, DEFAULT_VALIDITY, type WebhookSettings } from "./settings.ts";
 
@@ -48,7 +48,7 @@ export function nextDue({ ca, leaf }: WebhookState, settings: WebhookSettings): 
 }
 
 /** The names to issue for. The API server never dials the Service's other forms, so a CA's constraints may rule them out. */
-function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: Context): readonly San[] {
+function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: MoveContext): readonly San[] {
   if (!ca.isForeign) return names;
   const optional = [service, `${service}.${namespace}`, `${service}.${namespace}.svc.cluster.local`];
   const isForbidden = (dNSName: string): boolean =>
@@ -56,7 +56,12 @@ function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: 
   return names.filter(({ value }) => !(optional.includes(value) && isForbidden(value)));
 }
 
-export async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, now: Date): Promise<Move | undefined> {
+export async function renewLeaf(
+  context: MoveContext,
+  ca: WebhookCa,
+  leaf: KeyPair,
+  now: Date,
+): Promise<Move | undefined> {
   const { validity, keyType } = context.settings;
   const { certificate } = leaf;
   const renew = (reason: string, kept: readonly San[] = []): Promise<Move> => newLeaf(context, ca, kept, reason, now);
@@ -73,7 +78,7 @@ export async function renewLeaf(context: Context, ca: WebhookCa, leaf: KeyPair, 
 }
 
 export async function newCa(
-  context: Context,
+  context: MoveContext,
   former: readonly Certificate[],
   previous: WebhookCa | undefined,
   why: string,
@@ -89,7 +94,7 @@ export async function newCa(
 }
 
 export async function newLeaf(
-  context: Context,
+  context: MoveContext,
   ca: WebhookCa,
   kept: readonly San[],
   why: string,

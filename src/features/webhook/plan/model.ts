@@ -5,9 +5,9 @@ import type { Finding } from "../../../core/trust/findings.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import type { San } from "../../../core/x509/names.ts";
 import type { Presented } from "./retiring.ts";
-import type { KeyPair, Reading, WebhookCa } from "./secrets.ts";
+import type { KeyPair, SecretReading, WebhookCa } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
-import type { Target } from "./targets.ts";
+import type { WebhookTarget } from "./targets.ts";
 /** One write, or a pause. */
 export type Move = {
   readonly reason: string;
@@ -22,23 +22,23 @@ export type Move = {
       readonly caBundle: string;
       readonly issued: boolean;
     }
-  | { readonly action: "inject"; readonly targets: readonly Target[]; readonly caBundle: string }
+  | { readonly action: "inject"; readonly targets: readonly WebhookTarget[]; readonly caBundle: string }
   | { readonly action: "wait"; readonly duration: number }
 );
 
 /** One webhook certificate, as it is stored or as a plan would leave it. */
 export interface WebhookState {
-  readonly ca: Reading<WebhookCa>;
-  readonly leaf: Reading<KeyPair>;
+  readonly ca: SecretReading<WebhookCa>;
+  readonly leaf: SecretReading<KeyPair>;
   /** The serving Secret's `ca.crt`, if nothing else in that Secret needs a write. */
   readonly leafBundle: string | undefined;
   /** The targets that may be written. */
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** The caBundle that this plan has given them all. */
   readonly injected?: string;
 }
 
-export interface Context {
+export interface MoveContext {
   readonly settings: WebhookSettings;
   /** Those of the settings, and the hosts of the targets. */
   readonly names: readonly San[];
@@ -67,9 +67,9 @@ export interface WebhookObjects {
   readonly caSecret: unknown;
   readonly secret: unknown;
   /** Those that point at the Service. */
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** The targets of other Services, where they were looked for. */
-  readonly otherTargets?: readonly Target[] | undefined;
+  readonly otherTargets?: readonly WebhookTarget[] | undefined;
   /** What the server was seen to present, where it was dialled. */
   readonly presented?: readonly Presented[] | undefined;
   /** What the API server's clock says, where one was asked. */
@@ -77,4 +77,4 @@ export interface WebhookObjects {
 }
 
 /** Why a caller will not have an object written. */
-export type Refusal = Pick<Finding, "code" | "message" | "fix">;
+export type WriteRefusal = Pick<Finding, "code" | "message" | "fix">;

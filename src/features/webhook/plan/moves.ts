@@ -6,16 +6,16 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { isOwnCa } from "./authority.ts";
 import { isIssuedBy, newCa, newLeaf, outlasts, renewLeaf } from "./issuing.ts";
-import type { Context, Move, WebhookState } from "./model.ts";
+import type { Move, MoveContext, WebhookState } from "./model.ts";
 import { anchorOf, isSuperseded, relianceOf, stillNeeded, unreplacedCa } from "./retiring.ts";
 import { caBundleOf, trustAnchor, type WebhookCa } from "./secrets.ts";
-import type { Target } from "./targets.ts";
+import type { WebhookTarget } from "./targets.ts";
 
 /**
  * The next thing to do, from what is stored and nothing else, so that any replica can resume any other's work.
  * Undefined at rest. A CA is stored before it is published, and published before it is used.
  */
-export async function nextMove(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
+export async function nextMove(state: WebhookState, context: MoveContext, now: Date): Promise<Move | undefined> {
   const move = await decide(state, context, now);
   if (move?.action !== "store-ca" || !move.ca.isForeign) return move;
   // The state of a rotation to a foreign CA is stored beside the certificate.
@@ -25,7 +25,7 @@ export async function nextMove(state: WebhookState, context: Context, now: Date)
 }
 
 /** Why one of kubetrust's own CAs has to be replaced at once. */
-function timeFaultOf(ca: WebhookCa, { serverTime, settings }: Context, now: Date): string | undefined {
+function timeFaultOf(ca: WebhookCa, { serverTime, settings }: MoveContext, now: Date): string | undefined {
   if (now > authorityEnd(ca)) return "the CA has expired";
   const early = timeFault(ca.certificate, now);
   if (!early) return undefined;
@@ -38,7 +38,7 @@ function timeFaultOf(ca: WebhookCa, { serverTime, settings }: Context, now: Date
   });
 }
 
-async function decide(state: WebhookState, context: Context, now: Date): Promise<Move | undefined> {
+async function decide(state: WebhookState, context: MoveContext, now: Date): Promise<Move | undefined> {
   const ca = state.ca.value;
   const { value: leaf, fault } = state.leaf;
   if (ca?.isForeign && now > authorityEnd(ca)) return undefined;
@@ -88,7 +88,7 @@ async function decide(state: WebhookState, context: Context, now: Date): Promise
  * `former` is the CA of the stored certificate, while that is not the present one.
  */
 async function rotate(
-  context: Context,
+  context: MoveContext,
   ca: WebhookCa,
   former: Certificate | undefined,
   now: Date,
@@ -111,7 +111,7 @@ async function rotate(
 }
 
 /** A CA that was held gets a whole grace period from when it is first seen to be unused, for the other replicas' sake. */
-function retire({ settings, presented }: Context, ca: WebhookCa, now: Date): Move | undefined {
+function retire({ settings, presented }: MoveContext, ca: WebhookCa, now: Date): Move | undefined {
   if (ca.retiring.length === 0) return undefined;
   const retiring = stillNeeded(ca, presented(now), settings, now);
   const keepsAll = retiring.length === ca.retiring.length;
@@ -143,7 +143,7 @@ function waitFor(ca: WebhookCa, phase: keyof typeof PHASES, duration: number, no
   return left > 0 ? { action: "wait", duration: left, reason: purpose } : undefined;
 }
 
-function staleTargets({ targets, injected }: WebhookState, caBundle: string): readonly Target[] {
+function staleTargets({ targets, injected }: WebhookState, caBundle: string): readonly WebhookTarget[] {
   if (injected !== undefined) return injected === caBundle ? [] : targets;
   return targets.filter((target) => target.caBundle !== caBundle || target.injector !== undefined);
 }

@@ -8,34 +8,38 @@ import {
   releaseCommand,
   servingSecretRefusal,
 } from "./custody.ts";
-import type { Refusal, WebhookObjects } from "./model.ts";
+import type { WebhookObjects, WriteRefusal } from "./model.ts";
 import {
   certificatesIn,
   foreignCaSecretOf,
   type KeyPair,
-  type Reading,
   readServingSecret,
+  type SecretReading,
   secretOwner,
   type WebhookCa,
 } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
-import { describeTarget, type Injector, type Target } from "./targets.ts";
+import { describeTarget, type Injector, type WebhookTarget } from "./targets.ts";
 
 export interface Restrictions {
   /** Asked about each Secret that exists. A refusal stops everything: that Secret's content is not even used. */
-  readonly refuseSecret?: ((secret: unknown) => Refusal | undefined) | undefined;
+  readonly refuseSecret?: ((secret: unknown) => WriteRefusal | undefined) | undefined;
   /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
-  readonly refuseTarget?: ((target: Target) => Refusal | undefined) | undefined;
+  readonly refuseTarget?: ((target: WebhookTarget) => WriteRefusal | undefined) | undefined;
 }
 
 export interface Claims {
-  readonly writable: Target[];
+  readonly writable: WebhookTarget[];
   /** A Secret is somebody else's, so nothing at all may be written. */
   readonly blocked: boolean;
   readonly problems: Finding[];
 }
 
-function ownedBy(owner: Injector | undefined, subject: string, { takeOver }: WebhookSettings): Refusal | undefined {
+function ownedBy(
+  owner: Injector | undefined,
+  subject: string,
+  { takeOver }: WebhookSettings,
+): WriteRefusal | undefined {
   if (owner === undefined || (takeOver && owner !== "cert-manager")) return undefined;
   return {
     code: "other-injector",
@@ -48,7 +52,7 @@ function ownedBy(owner: Injector | undefined, subject: string, { takeOver }: Web
 }
 
 /** kube-webhook-certgen leaves no mark on a target but its CA, whose whole subject is `O=nil1`. */
-function certgenClaim(target: Target, secret: unknown, settings: WebhookSettings): Refusal | undefined {
+function certgenClaim(target: WebhookTarget, secret: unknown, settings: WebhookSettings): WriteRefusal | undefined {
   if (target.caBundle === valueAt(secret, "data", "ca.crt")) return undefined;
   const [ca, another] = certificatesIn(target.caBundle);
   if (another || ca?.subject !== "O=nil1") return undefined;
@@ -67,18 +71,18 @@ function certgenClaim(target: Target, secret: unknown, settings: WebhookSettings
 export function claims(
   settings: WebhookSettings,
   objects: WebhookObjects,
-  stored: { readonly ca: Reading<WebhookCa>; readonly leaf: Reading<KeyPair> },
+  stored: { readonly ca: SecretReading<WebhookCa>; readonly leaf: SecretReading<KeyPair> },
   restrictions: Restrictions,
   now: Date,
 ): Claims {
   const problems: Finding[] = [];
   const [ca, leaf] = [stored.ca.value, stored.leaf.value];
-  const judge = (name: string, secret: unknown, refusalOf: (subject: string) => Refusal | undefined): void => {
+  const judge = (name: string, secret: unknown, refusalOf: (subject: string) => WriteRefusal | undefined): void => {
     const subject = `Secret ${settings.namespace}/${name}`;
     const refusal = secret === undefined ? undefined : (restrictions.refuseSecret?.(secret) ?? refusalOf(subject));
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
   };
-  const immutable = (name: string, secret: unknown, subject: string): Refusal | undefined => {
+  const immutable = (name: string, secret: unknown, subject: string): WriteRefusal | undefined => {
     if (valueAt(secret, "immutable") !== true) return undefined;
     const message = `${subject} is immutable, so its certificate cannot be renewed`;
     return { code: "immutable-secret", message, fix: `kubectl delete secret -n ${settings.namespace} ${name}` };

@@ -11,7 +11,7 @@ import { encodeExtension } from "../../../core/x509/identity.ts";
 import { describeKey, formatPrivateKey } from "../../../core/x509/key.ts";
 import { describeMove } from "./plan.ts";
 import { formatCaSecret, formatServingSecret } from "./secrets.ts";
-import { OPT_IN, targetsOf } from "./targets.ts";
+import { OPT_IN, targetsIn } from "./targets.ts";
 
 test("from nothing, the CA is stored before it is published, and a second pass does nothing", async () => {
   const world = new World();
@@ -166,7 +166,7 @@ test("other injectors' targets are reported and left alone; a take-over spares c
     target("a", { service }, { [INJECT]: "true" }),
     target("b", { service }, { "cert-manager.io/inject-ca-from": "ns/x" }),
     target("c", { service }, { [INJECT]: "false" }),
-    ...targetsOf(apiService("x.example.com", { service, insecureSkipTLSVerify: true })),
+    ...targetsIn(apiService("x.example.com", { service, insecureSkipTLSVerify: true })),
   ];
   const plan = await world.pass();
   assert.deepEqual(

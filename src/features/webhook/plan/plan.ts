@@ -7,7 +7,7 @@ import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import { distinct, missingFrom } from "../../../core/trust/bundle.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
 import { afterSteps, brokenLinks, type Plan, requireSafe } from "../../../core/trust/plan.ts";
-import { requireKeysKept } from "../../../core/trust/secret-keys.ts";
+import { requireSecretKeysKept } from "../../../core/trust/secret-keys.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { generateKey, keyId, keyTypeOf } from "../../../core/x509/key.ts";
 import { canonicalIp, coversHost, type San } from "../../../core/x509/names.ts";
@@ -15,7 +15,7 @@ import { timeFault } from "../../../core/x509/verify.ts";
 import { replaceableKeys, warnFrom } from "./custody.ts";
 import { asPlan, graphFor } from "./graph.ts";
 import { nextDue } from "./issuing.ts";
-import { afterMove, type Context, type Move, type WebhookObjects, type WebhookState } from "./model.ts";
+import { afterMove, type Move, type MoveContext, type WebhookObjects, type WebhookState } from "./model.ts";
 import { nextMove } from "./moves.ts";
 import { claims, type Restrictions } from "./owners.ts";
 import { keptCaWarning, type Presented } from "./retiring.ts";
@@ -34,7 +34,7 @@ import {
   type WebhookCa,
 } from "./secrets.ts";
 import { DEFAULT_KEY_TYPE, type WebhookSettings } from "./settings.ts";
-import { describeTarget, type Target } from "./targets.ts";
+import { describeTarget, type WebhookTarget } from "./targets.ts";
 
 export interface WebhookPlan {
   /** All the way to rest. Make those before the first wait, and plan again after it. */
@@ -44,7 +44,7 @@ export interface WebhookPlan {
   readonly ca: WebhookCa | undefined;
   readonly leaf: KeyPair | undefined;
   /** The targets that kubetrust keeps current. */
-  readonly targets: readonly Target[];
+  readonly targets: readonly WebhookTarget[];
   /** When to plan again if nothing changes. Undefined when only somebody else's change can help. */
   readonly next: Date | undefined;
   /** The ids of the private keys that the moves are meant to replace. */
@@ -101,7 +101,7 @@ export async function planWebhook(
   const hosts = new Set([...writable, ...served].map(({ host }) => host));
   const keyLike = (pair: KeyPair | undefined): Promise<KeyObject> =>
     generateKey(settings.keyType ?? (pair && keyTypeOf(pair.key)) ?? DEFAULT_KEY_TYPE);
-  const context: Context = {
+  const context: MoveContext = {
     settings,
     names: [...settings.names, ...[...hosts].map(sanFor)],
     knownAuthorities,
@@ -208,7 +208,7 @@ function keysToDiscard(
   const replaceable = replaceableKeys(objects, start.ca.value);
   for (const move of stores) {
     const stored = objects[slotOf(move)];
-    if (stored !== undefined) requireKeysKept(stored, secretAfter(move, stored, settings), replaceable);
+    if (stored !== undefined) requireSecretKeysKept(stored, secretAfter(move, stored, settings), replaceable);
   }
   return [...replaceable, ...stores.map((move) => keyId((move.action === "store-ca" ? move.ca : move.leaf).key))];
 }
@@ -235,8 +235,8 @@ function stateOf(
   settings: WebhookSettings,
   secret: unknown,
   { ca, leaf }: Pick<WebhookState, "ca" | "leaf">,
-  targets: readonly Target[],
-  knownAuthorities: Context["knownAuthorities"],
+  targets: readonly WebhookTarget[],
+  knownAuthorities: MoveContext["knownAuthorities"],
 ): WebhookState {
   if (ca.value?.isForeign && (!leaf.value || foreignCaSecretOf(secret) === undefined)) {
     // The state was lost with the certificate, or there never was one. A server may rely on anything that is trusted.
@@ -250,7 +250,7 @@ function stateOf(
   return { ca, leaf, leafBundle: isTidy ? bundle : undefined, targets };
 }
 
-async function movesToRest(start: WebhookState, context: Context, from: Date): Promise<Move[]> {
+async function movesToRest(start: WebhookState, context: MoveContext, from: Date): Promise<Move[]> {
   const moves: Move[] = [];
   let state = start;
   let now = from;

@@ -8,7 +8,7 @@ import { verifyChain } from "../../../core/x509/verify.ts";
 import { isOwnCa } from "./authority.ts";
 import { certificatesIn, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
 import { serviceKey, type WebhookSettings } from "./settings.ts";
-import type { Target } from "./targets.ts";
+import type { WebhookTarget } from "./targets.ts";
 
 /** A certificate as a server sends it. */
 export interface Presented {
@@ -29,7 +29,7 @@ export const isSuperseded = ({ superseded = [] }: WebhookCa, former: Certificate
 const goesWithGrace = (ca: WebhookCa, former: Certificate): boolean => isOwnCa(former) && isSuperseded(ca, former);
 
 /** Whether what the server presents can change the plan. */
-export function needsHandshake(ca: WebhookCa | undefined, targets: readonly Target[]): boolean {
+export function needsHandshake(ca: WebhookCa | undefined, targets: readonly WebhookTarget[]): boolean {
   if (!ca) return false;
   const trusted = [...new Set(targets.map(({ caBundle }) => caBundle))].flatMap(certificatesIn);
   return missingFrom([trustAnchor(ca)], [...ca.retiring, ...trusted]).some((each) => !goesWithGrace(ca, each));
@@ -59,7 +59,7 @@ export function stillNeeded(
 /** A CA that these targets are about to lose, although the server is seen to present its certificate. */
 export function relianceOf(
   ca: WebhookCa,
-  targets: readonly Target[],
+  targets: readonly WebhookTarget[],
   presented: readonly Presented[],
   now: Date,
 ): Certificate | undefined {
@@ -75,7 +75,7 @@ export function relianceOf(
  */
 export function unreplacedCa(
   ca: WebhookCa,
-  targets: readonly Target[],
+  targets: readonly WebhookTarget[],
   leaf: KeyPair | undefined,
   now: Date,
 ): Certificate | undefined {
@@ -85,7 +85,7 @@ export function unreplacedCa(
   );
 }
 
-function trustedBy(targets: readonly Target[], ca: WebhookCa): Certificate[] {
+function trustedBy(targets: readonly WebhookTarget[], ca: WebhookCa): Certificate[] {
   return targets.flatMap(({ caBundle }) => {
     const bundle = certificatesIn(caBundle);
     // Beside the stored CA, another of kubetrust's is one that a rotation has just dropped.

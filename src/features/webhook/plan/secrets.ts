@@ -19,7 +19,7 @@ export const SERVING_STATE = "kubetrust.json";
 const PHASES = ["published", "switched", "held"] as const;
 
 /** The last thing that was seen to be done in a CA rotation. The next step waits from `since`. */
-export interface Progress {
+export interface CaProgress {
   /** `held`: the grace period is over, and the server may still need each CA that is retiring. */
   readonly phase: (typeof PHASES)[number];
   readonly since: Date;
@@ -35,7 +35,7 @@ export interface KeyPair {
 export interface WebhookCa extends KeyPair {
   /** Former CAs, which targets trust until no server can be presenting a certificate of theirs. */
   readonly retiring: readonly Certificate[];
-  readonly progress: Progress | undefined;
+  readonly progress: CaProgress | undefined;
   /** The fingerprints of the retiring CAs whose certificate was found in the serving Secret, and is replaced there. */
   readonly superseded?: readonly string[] | undefined;
   /** kubetrust did not make it. It signs, but its Secret is never written, and the serving Secret holds the state. */
@@ -43,7 +43,7 @@ export interface WebhookCa extends KeyPair {
 }
 
 /** What a Secret holds, or why that can't be used, as a clause that follows "since". */
-export type Reading<T> =
+export type SecretReading<T> =
   { readonly value: T; readonly fault?: undefined } | { readonly value?: undefined; readonly fault: string };
 
 const encode = (text: string): string => Buffer.from(text).toString("base64");
@@ -54,7 +54,7 @@ function bytesAt(secret: unknown, key: string): Buffer {
   return decodeBase64(text, key);
 }
 
-function attempt<T>(read: () => T): Reading<T> {
+function attempt<T>(read: () => T): SecretReading<T> {
   try {
     return { value: read() };
   } catch (error) {
@@ -69,7 +69,7 @@ export function certificatesIn(base64: string | undefined): readonly Certificate
   return attempt((): Certificates => parseCertificates(decodeBase64(base64, "caBundle"), "caBundle")).value ?? [];
 }
 
-function readPair(secret: unknown, certificateKey: string, keyKey: string): Reading<KeyPair> {
+function readPair(secret: unknown, certificateKey: string, keyKey: string): SecretReading<KeyPair> {
   if (secret === undefined) return { fault: "the Secret does not exist" };
   return attempt((): KeyPair => {
     const [certificate, ...chain] = parseCertificates(bytesAt(secret, certificateKey), certificateKey);
@@ -123,7 +123,7 @@ function formatState(
 }
 
 /** The CA whose key is in `LAYOUT.key`. Its certificate and those above it may stand in any order. */
-function readSigner(secret: unknown, layout: "ca" | "tls"): Reading<KeyPair> {
+function readSigner(secret: unknown, layout: "ca" | "tls"): SecretReading<KeyPair> {
   if (secret === undefined) return { fault: "the Secret does not exist" };
   const [certificateField, keyField] = [`${layout}.crt`, `${layout}.key`];
   return attempt((): KeyPair => {
@@ -141,7 +141,7 @@ function readSigner(secret: unknown, layout: "ca" | "tls"): Reading<KeyPair> {
  * The CA in `caSecret`, in either layout. kubetrust never writes `tls.crt` there, so a CA in it is somebody's choice
  * and comes first. The CAs that retire in favour of a foreign CA are those that the serving Secret names.
  */
-export function readCaSecret(caSecret: unknown, servingSecret?: unknown): Reading<WebhookCa> {
+export function readCaSecret(caSecret: unknown, servingSecret?: unknown): SecretReading<WebhookCa> {
   const [tls, usual] = [readSigner(caSecret, "tls"), readSigner(caSecret, "ca")];
   const foreign = tls.value ?? (usual.value && !isOwnCa(usual.value.certificate) ? usual.value : undefined);
   if (foreign) {
@@ -178,7 +178,7 @@ export function servingFields(secret: unknown): { certificate: string; key: stri
   return hasCertgenKeys(secret) ? [usual, { certificate: "cert", key: "key" }] : [usual];
 }
 
-export function readServingSecret(secret: unknown): Reading<KeyPair> {
+export function readServingSecret(secret: unknown): SecretReading<KeyPair> {
   const usual = readPair(secret, "tls.crt", "tls.key");
   return !usual.value && hasCertgenKeys(secret) ? readPair(secret, "cert", "key") : usual;
 }

@@ -2,7 +2,7 @@ import { formatDuration, MINUTE, SECOND, YEAR } from "../../../core/base/duratio
 import { InputError } from "../../../core/base/errors.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import { parseSan, type San } from "../../../core/x509/names.ts";
-import { type Target, targetsOf } from "./targets.ts";
+import { targetsIn, type WebhookTarget } from "./targets.ts";
 
 export const DEFAULT_SECRET = "manager-serving-cert";
 export const DEFAULT_CA_SECRET = "webhook-serving-ca";
@@ -94,6 +94,6 @@ export function serviceKey({ namespace, service }: Pick<WebhookRequest, "namespa
 }
 
 /** The targets in these objects that point at the Service. */
-export function ownTargets(objects: readonly unknown[], settings: WebhookSettings): Target[] {
-  return objects.flatMap(targetsOf).filter(({ service }) => service === serviceKey(settings));
+export function ownTargets(objects: readonly unknown[], settings: WebhookSettings): WebhookTarget[] {
+  return objects.flatMap(targetsIn).filter(({ service }) => service === serviceKey(settings));
 }

@@ -9,7 +9,7 @@ export type Injector = "service-ca" | "cert-manager" | "kube-webhook-certgen";
 type Path = readonly (string | number)[];
 
 /** One caBundle field of an API object. */
-export interface Target {
+export interface WebhookTarget {
   readonly kind: string;
   /** The object's name. All four kinds are cluster-scoped. */
   readonly name: string;
@@ -89,10 +89,10 @@ function hostOf(url: string | undefined): string | undefined {
 }
 
 /** The caBundle fields of a manifest or live object, which needs its `apiVersion` and `kind`. Other kinds have none. */
-export function targetsOf(object: unknown): Target[] {
+export function targetsIn(object: unknown): WebhookTarget[] {
   const paths = clientPaths(object);
   const annotations = paths.length > 0 ? annotationsOf(object) : {};
-  return paths.flatMap((path): Target[] => {
+  return paths.flatMap((path): WebhookTarget[] => {
     const client = valueAt(object, ...path);
     const name = stringAt(client, "service", "name");
     const namespace = stringAt(client, "service", "namespace") ?? "";
@@ -118,9 +118,9 @@ export function targetsOf(object: unknown): Target[] {
   });
 }
 
-/** For an informer's `keep`: all that `targetsOf` reads, without a CRD's schemas. Undefined if there is no target. */
+/** For an informer's `keep`: all that `targetsIn` reads, without a CRD's schemas. Undefined if there is no target. */
 export function trimToTargets<T extends Mapping & { readonly metadata: object }>(object: T): T | undefined {
-  if (targetsOf(object).length === 0) return undefined;
+  if (targetsIn(object).length === 0) return undefined;
   const { apiVersion, kind, metadata, spec } = object;
   const { "kubectl.kubernetes.io/last-applied-configuration": _, ...annotations } = annotationsOf(object);
   const trimmed: Mapping = {
@@ -137,6 +137,6 @@ export function trimToTargets<T extends Mapping & { readonly metadata: object }>
 }
 
 /** Such as `ValidatingWebhookConfiguration policy (pods.example.com)`. */
-export function describeTarget({ kind, name, entry }: Pick<Target, "kind" | "name" | "entry">): string {
+export function describeTarget({ kind, name, entry }: Pick<WebhookTarget, "kind" | "name" | "entry">): string {
   return `${kind} ${name}${entry === undefined ? "" : ` (${entry})`}`;
 }

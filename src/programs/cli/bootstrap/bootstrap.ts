@@ -1,7 +1,7 @@
 import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { count, decodeText, printable } from "../../../core/base/text.ts";
-import { FORMATS, IGNITION_VERSIONS, ROLES } from "../../../features/bootstrap/plan/inputs.ts";
+import { BOOTSTRAP_ROLES, FORMATS, IGNITION_VERSIONS } from "../../../features/bootstrap/plan/inputs.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { addClusterOptions } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption } from "../options/common.ts";
@@ -30,7 +30,7 @@ export function define(command: Command): void {
     .addOption(new Option("--format <format>", "what to render").choices(FORMATS).makeOptionMandatory())
     .addOption(
       new Option("--role <role>", "the node's role (default: control-plane; worker for nodepool)").choices([
-        ...ROLES,
+        ...BOOTSTRAP_ROLES,
         "master",
       ]),
     )

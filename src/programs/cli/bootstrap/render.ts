@@ -6,10 +6,10 @@ import { type Installed, installedCa, installedLeaf } from "../../../core/issuan
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import type { ManagedCluster } from "../../../features/bootstrap/cluster-api.ts";
 import { createAuthority } from "../../../features/bootstrap/key-pairs.ts";
-import { certificatesIn } from "../../../features/bootstrap/plan/diff.ts";
+import { certificatesInText } from "../../../features/bootstrap/plan/diff.ts";
 import { type ClusterDocument, readDocument } from "../../../features/bootstrap/plan/document.ts";
 import { configSecretName, controlPlanePatch } from "../../../features/bootstrap/plan/formats.ts";
-import { type Role, roleOf, type Target } from "../../../features/bootstrap/plan/inputs.ts";
+import { type BootstrapRole, type RenderTarget, roleOf } from "../../../features/bootstrap/plan/inputs.ts";
 import { render } from "../../../features/bootstrap/plan/render.ts";
 import { type Resolution, type Resolved, resolveInputs } from "../../../features/bootstrap/read-inputs.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
@@ -20,9 +20,9 @@ import { type ClusterOptions, openCluster } from "../options/cluster.ts";
 import { reportEnds } from "../output/ends.ts";
 import { note, warn } from "../output/terminal.ts";
 
-export interface RenderOptions extends ClusterOptions, Omit<Target, "role"> {
+export interface RenderOptions extends ClusterOptions, Omit<RenderTarget, "role"> {
   readonly filename?: string;
-  readonly role?: Role | "master";
+  readonly role?: BootstrapRole | "master";
   readonly rootCa?: string;
   readonly kubeCa?: string;
   readonly createCas?: boolean;
@@ -68,7 +68,7 @@ export async function runRender(options: RenderOptions): Promise<void> {
 
 /** What a node that boots from this document is given. */
 function installedBy(text: string): Installed[] {
-  const all = certificatesIn({ text, source: "the document" });
+  const all = certificatesInText({ text, source: "the document" });
   const fix = "replace it at its source, and render again";
   return all.map((each) => ({
     ...(each.isCA ? installedCa(each) : installedLeaf(`the certificate "${each.subject}"`, each, issuersOf(each, all))),
@@ -96,7 +96,7 @@ function documentOf({ filename, rootCa, kubeCa, namespace }: RenderOptions): Clu
 
 async function readInputs(
   document: ClusterDocument,
-  target: Target,
+  target: RenderTarget,
   options: RenderOptions,
 ): Promise<Resolved & { managed?: ManagedCluster }> {
   let opened: Promise<Cluster> | undefined;
@@ -133,7 +133,9 @@ async function readInputs(
 
   const [, namespace, name] = /^(?:([a-z0-9-]+)\/)?([a-z0-9.-]+)$/.exec(options.fromCluster) ?? [];
   if (name === undefined) throw new InputError(`--from-cluster: "${options.fromCluster}" is not NAMESPACE/NAME`);
-  const { NotYet, readManagedCluster, waitFor } = await import("../../../features/bootstrap/cluster-api.ts");
+  const { NotReadyError, readManagedCluster, pollUntilReady } = await import(
+    "../../../features/bootstrap/cluster-api.ts"
+  );
   const ref = { namespace: namespace ?? (await cluster()).namespace, name };
   const fix = "wait for the provider to make it with --wait, or make it with --create-cas";
   const read = async (): Promise<Resolved & { managed: ManagedCluster }> => {
@@ -143,9 +145,9 @@ async function readInputs(
       ...(await resolveInputs(
         document,
         target,
-        resolution(managed, (message) => new NotYet(message, { fix })),
+        resolution(managed, (message) => new NotReadyError(message, { fix })),
       )),
     };
   };
-  return await waitFor(read, options.wait ?? 0, note);
+  return await pollUntilReady(read, options.wait ?? 0, note);
 }

@@ -4,7 +4,7 @@ import { InputError } from "../../../core/base/errors.ts";
 import { count, printable, requireText } from "../../../core/base/text.ts";
 import type { Distribution } from "../../../core/trust/distribution.ts";
 import { type Explanation, explain } from "../../../features/doctor/plan/explain.ts";
-import { type Sighting, scanLog } from "../../../features/doctor/plan/log-scan.ts";
+import { type LogMatch, scanLog } from "../../../features/doctor/plan/log-scan.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { distributionOption } from "../options/trust.ts";
@@ -64,7 +64,7 @@ async function run(words: readonly string[], flags: Flags): Promise<void> {
   process.exitCode = 1;
 }
 
-async function explainAll(sightings: readonly Sighting[], flags: Flags): Promise<Explanation[]> {
+async function explainAll(sightings: readonly LogMatch[], flags: Flags): Promise<Explanation[]> {
   const [{ NodeFiles }, { discoverNode, readNode }, { distributionOf }, { examine }, { evidenceFor }] =
     await Promise.all([
       import("../../../system/host/files.ts"),

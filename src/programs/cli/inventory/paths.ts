@@ -1,6 +1,6 @@
 import { InputError } from "../../../core/base/errors.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { Scan } from "../../../features/inventory/paths.ts";
+import { PathScan } from "../../../features/inventory/paths.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { formatTable, type OutputFormat, printNotice, printResult } from "../output/terminal.ts";
 import { formatDate, residualCell } from "../output/times.ts";
@@ -10,7 +10,7 @@ export function runPathStatus(
   paths: readonly string[],
   { root, output }: { readonly root: string; readonly output: OutputFormat },
 ): void {
-  const scan = new Scan(new NodeFiles(root));
+  const scan = new PathScan(new NodeFiles(root));
   for (const path of paths) scan.add(path);
   const { errors } = scan;
   if (scan.found.length + errors.length === 0)

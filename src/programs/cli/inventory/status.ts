@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
-import { type CertificateFacts, type NodeStatus, statusOfNode } from "../../../features/inventory/node.ts";
+import { type CertificateFacts, type CertificateReport, statusOfNode } from "../../../features/inventory/node.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { readLoopback } from "../../../system/node/loopback.ts";
@@ -53,7 +53,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   if (status.errors.length > 0) process.exitCode = 1;
 }
 
-function formatStatus(status: NodeStatus, now: Date): string {
+function formatStatus(status: CertificateReport, now: Date): string {
   const { certificates, certificateAuthorities, kubeconfigs, loopbackCertificate } = status;
   const life = ({ notBefore, expirationDate }: CertificateFacts, isDue = false): Cell[] => [
     formatDate(expirationDate),

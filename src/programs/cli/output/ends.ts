@@ -1,6 +1,6 @@
 // Says when the certificates and CAs that a command has put in place end.
 import { formatTime } from "../../../core/base/duration.ts";
-import { describeEnd, type Ending, endNotice } from "../../../core/issuance/clock.ts";
+import { describeEnd, type Expiry, endNotice } from "../../../core/issuance/clock.ts";
 import { type Installed, installedBetween } from "../../../core/issuance/installed.ts";
 import type { TrustGraph } from "../../../core/trust/model.ts";
 import { afterSteps, type Notice, type Plan } from "../../../core/trust/plan.ts";
@@ -11,8 +11,8 @@ export function installedBy(graph: TrustGraph, plan: Plan): Installed[] {
 }
 
 /** Those that end at the same time, and have the same fix, share a line. */
-function grouped(installed: readonly Installed[]): Ending[] {
-  const isAlike = (a: Ending, b: Ending): boolean => a.end.getTime() === b.end.getTime() && a.fix === b.fix;
+function grouped(installed: readonly Installed[]): Expiry[] {
+  const isAlike = (a: Expiry, b: Expiry): boolean => a.end.getTime() === b.end.getTime() && a.fix === b.fix;
   return installed.flatMap((each) => {
     const group = installed.filter((other) => isAlike(each, other));
     const names = group.map(({ name }) => name).join(", ");

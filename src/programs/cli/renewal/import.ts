@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
-import { type Ending, endNotice } from "../../../core/issuance/clock.ts";
+import { type Expiry, endNotice } from "../../../core/issuance/clock.ts";
 import { selectNames } from "../../../core/issuance/selection.ts";
 import { afterSteps } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
@@ -80,7 +80,7 @@ async function run(sources: readonly string[], options: Options): Promise<void> 
     const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
     printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatRenewals(plan.renewed, now));
     // The table has a certificate's own end, and its chain may end before that.
-    const isInTable = ({ name, end }: Ending): boolean =>
+    const isInTable = ({ name, end }: Expiry): boolean =>
       plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);
     reportEnds(
       installed.filter((each) => !isInTable(each) || endNotice(each, now)),

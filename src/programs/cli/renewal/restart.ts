@@ -5,7 +5,7 @@ import type { Plan } from "../../../core/trust/plan.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode } from "../../../system/node/apply.ts";
-import { owedRestarts } from "../../../system/transaction/pending-restarts.ts";
+import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { addRestartOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { note, type OutputFormat } from "../output/terminal.ts";
@@ -38,7 +38,7 @@ function planRestarts(node: NodeGraph, names: readonly string[]): Plan {
   const unknown = names.find((name) => !known.includes(name));
   if (unknown !== undefined)
     throw new InputError(`this node runs no "${unknown}"`, { fix: suggestion(unknown, known) });
-  const owed = owedRestarts(node.files);
+  const owed = pendingRestarts(node.files);
   return {
     steps: known.flatMap((consumer) => {
       const reason = names.includes(consumer) ? "asked for" : owed.find((each) => each.consumer === consumer)?.reason;

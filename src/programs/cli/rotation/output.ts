@@ -12,7 +12,7 @@ import { listed } from "../../../features/rotation/cluster/hold.ts";
 import { settleSituation } from "../../../features/rotation/node/current.ts";
 import { leakInUse } from "../../../features/rotation/node/leaked.ts";
 import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
-import { lostTrack } from "../../../features/rotation/node/recovery.ts";
+import { untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
 import { strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import {
@@ -22,7 +22,13 @@ import {
   mergeChoices,
   otherAnchors,
 } from "../../../features/rotation/plan/anchors.ts";
-import { type Rotation, repeatCommand, STANCES, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import {
+  type Rotation,
+  repeatCommand,
+  STAGE_RULES,
+  type Stage,
+  targetsOf,
+} from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { StagePreview } from "../../../features/rotation/preview.ts";
 import type { RunResult } from "../../../features/rotation/run.ts";
@@ -145,7 +151,7 @@ function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
 /** What `kubeadm join --discovery-token-ca-cert-hash` takes: that of the CA which signs now. */
 function joinPin({ authorities }: Rotation, stage: Stage): string | undefined {
   const cluster = ofClusterCa(authorities);
-  return cluster && `sha256:${cluster[STANCES[stage].signer].certificate.keyId}`;
+  return cluster && `sha256:${cluster[STAGE_RULES[stage].signer].certificate.keyId}`;
 }
 
 function summaryOf({
@@ -240,7 +246,8 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const node = discoverNode(files, { certDir: flags.certDir });
   const situation = settleSituation(files, { certDir: flags.certDir, dryRun: true, warn });
   const state = situation.kind === "known" ? situation.state : undefined;
-  const lost = situation.kind === "untracked" ? lostTrack(node, situation.rotation, situation.cause) : undefined;
+  const lost =
+    situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
   const leaked = situation.kind === "known" ? situation.leaked : [];
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
   const result = {

@@ -10,7 +10,7 @@ import { requireSameState, settleSituation } from "../../../features/rotation/no
 import { handoverContent } from "../../../features/rotation/node/format.ts";
 import { joinRotation } from "../../../features/rotation/node/join.ts";
 import { leakInUse } from "../../../features/rotation/node/leaked.ts";
-import { lostTrack, namesNew, planRetirement } from "../../../features/rotation/node/recovery.ts";
+import { namesNew, planRetirement, untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
 import { newRotation, parseTargets } from "../../../features/rotation/node/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
 import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
@@ -108,7 +108,7 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
   const node = discoverNode(files, discoveryOf(files, flags));
   if (retire) return { ...planRetirement(node, untracked?.rotation, retire, compromised), isNew: true };
   if (untracked && (from === undefined || stringAt(readHandover(from), "id") !== untracked.rotation.id))
-    throw lostTrack(node, untracked.rotation, untracked.cause);
+    throw untrackedRotationError(node, untracked.rotation, untracked.cause);
   const leaked = situation.kind === "known" ? situation.leaked : [];
   if (leaked.length > 0 && from === undefined) {
     const replaces = (name: string): boolean => parseTargets(typed).includes(name);

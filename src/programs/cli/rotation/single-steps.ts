@@ -20,7 +20,7 @@ import { type ExtensionPlan, planExtension, withLaterEnds } from "../../../featu
 import { isWayBack } from "../../../features/rotation/plan/gate.ts";
 import { costOfAbort } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
-import { outwait } from "../../../features/rotation/run.ts";
+import { waitOutHold } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf, readBytes } from "../../../system/host/read-file.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
@@ -147,7 +147,7 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   const node = discoverNode(files, discovery);
   const isServed = planner(node).steps.length > 0;
   const cluster = await clusterDropOf(node, flags);
-  const hold = cluster && !flags.dryRun && (await outwait({ wait: flags.wait, progress: note }, cluster.hold));
+  const hold = cluster && !flags.dryRun && (await waitOutHold({ wait: flags.wait, progress: note }, cluster.hold));
   if (hold) throw new KubetrustError(hold.message, { fix: hold.fix });
   const approved = await confirmed(node, planner, ask, flags);
   // This comes first, or the agent would put back what is dropped.

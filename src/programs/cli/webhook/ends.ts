@@ -12,7 +12,7 @@ interface Outcome {
 }
 
 /** Says when the serving certificate and its CA end, as a warning if that is soon. */
-export function reportEnds({ ca, leaf, problems }: Outcome, { secret, caSecret }: WebhookSettings): void {
+export function reportWebhookEnds({ ca, leaf, problems }: Outcome, { secret, caSecret }: WebhookSettings): void {
   const now = new Date();
   const endsWithCa = leaf.certificate.notAfter >= authorityEnd(ca);
   const endings = [

@@ -25,7 +25,7 @@ import { type ListenAddress, parseListenAddress } from "../../../system/runtime/
 import { addClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption, parsedOption } from "../options/common.ts";
 import { note, type OutputFormat, printError, printResult, warn } from "../output/terminal.ts";
-import { reportEnds } from "./ends.ts";
+import { reportWebhookEnds } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
 interface Options extends WebhookOptions {
@@ -163,7 +163,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   });
   if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
   reportProblems(problems, targets.length, settings);
-  if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
+  if (ca && leaf) reportWebhookEnds({ ca, leaf, problems }, settings);
   // Under a CA that kubetrust does not replace, no run can renew a certificate that ends with it.
   const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityEnd(ca);
   const result = {

@@ -10,13 +10,13 @@ import { concernsWebhook, installWebhook, webhookObjectsIn } from "../../../feat
 import type { WebhookObjects } from "../../../features/webhook/plan/model.ts";
 import { describeMove, immediate, type WebhookPlan } from "../../../features/webhook/plan/plan.ts";
 import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan/settings.ts";
-import type { Target } from "../../../features/webhook/plan/targets.ts";
+import type { WebhookTarget } from "../../../features/webhook/plan/targets.ts";
 import { causeOf, readBytes } from "../../../system/host/read-file.ts";
 import { connect, NoClusterError } from "../../../system/kube/connect.ts";
 import { addClusterOptions } from "../options/cluster.ts";
 import { addExamples, listOption } from "../options/common.ts";
 import { note, warn } from "../output/terminal.ts";
-import { reportEnds } from "./ends.ts";
+import { reportWebhookEnds } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
 interface Options extends WebhookOptions {
@@ -142,7 +142,7 @@ async function readCluster(
   try {
     const { client } = connect(options);
     const all = await listTargets(client);
-    const isOwn = ({ service }: Target): boolean => service === serviceKey(settings);
+    const isOwn = ({ service }: WebhookTarget): boolean => service === serviceKey(settings);
     return {
       ...(await readWebhookSecrets(client, settings)),
       targets: all.filter(isOwn),
@@ -166,7 +166,7 @@ function report(
   const made = immediate(moves).filter(({ action }) => action !== "inject");
   for (const line of made.flatMap((move) => describeMove(move, settings))) note(line);
   if (made.length === 0) note(`the Secrets ${settings.caSecret} and ${settings.secret} are reused`);
-  if (ca && leaf) reportEnds({ ca, leaf, problems }, settings);
+  if (ca && leaf) reportWebhookEnds({ ca, leaf, problems }, settings);
   if (hasRenewer || !leaf) return;
   if (next && moves.some(({ action }) => action === "wait")) {
     warn(

@@ -2,13 +2,13 @@ import { join } from "node:path";
 import type { Link } from "../../../core/trust/model.ts";
 import type { ApiServer, NamedCredential } from "../api-server.ts";
 import type { SigningFlag } from "../machine.ts";
-import type { Use } from "../reload.ts";
+import type { FileUse } from "../reload.ts";
 import { type Component, flagOf, httpsUrls } from "../static-pod.ts";
 import { AUTHORITY_FILES, type AuthorityName, LEAVES, type LeafLayout, type LeafName } from "./names.ts";
 import type { Site } from "./site.ts";
 
 const API = "kube-apiserver";
-const USES: Readonly<Record<LeafName, Use>> = {
+const USES: Readonly<Record<LeafName, FileUse>> = {
   apiserver: "serving",
   "apiserver-etcd-client": "etcd-client",
   "apiserver-kubelet-client": "kubelet-client",
@@ -28,7 +28,7 @@ const AUTHORITY_FLAGS: Readonly<Record<AuthorityName, readonly (readonly [Compon
   "front-proxy-ca": [[API, "requestheader-client-ca-file"]],
 };
 
-export function readAuthorities(site: Site): void {
+export function readCaFiles(site: Site): void {
   const { reader, kubelet } = site;
   for (const name of Object.keys(AUTHORITY_FILES) as AuthorityName[]) {
     const usual = join(site.certDir, `${AUTHORITY_FILES[name]}.crt`);

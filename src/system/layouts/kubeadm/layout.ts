@@ -6,7 +6,7 @@ import type { DiscoveryOptions, Machine, Service } from "../machine.ts";
 import { readOtherPods } from "../other-pods.ts";
 import type { GraphReader } from "../reader.ts";
 import { COMPONENTS } from "../static-pod.ts";
-import { readAuthorities, readControlPlane, readSigningFlags } from "./control-plane.ts";
+import { readCaFiles, readControlPlane, readSigningFlags } from "./control-plane.ts";
 import { readBootstrapClient, readControlPlaneClients, readKubelet } from "./kubeconfigs.ts";
 import type { AuthorityName } from "./names.ts";
 import { AUTHORITY_FILES, expectedAuthority, KUBECONFIGS, KUBERNETES_DIR, LEAVES, ROLES } from "./names.ts";
@@ -40,7 +40,7 @@ export const kubeadm: Layout = {
 function read(reader: GraphReader, options: DiscoveryOptions): Machine {
   const site = new Site(reader, options.certDir, options.mayBeEmpty ?? false);
   const { certDir, isDetached, pods, kubelet } = site;
-  readAuthorities(site);
+  readCaFiles(site);
   const apiServer = readControlPlane(site);
   const clients = isDetached
     ? []

@@ -7,7 +7,7 @@ import type { KubeletSettings } from "../machine.ts";
 import { type OtherPod, otherPodOf } from "../other-pods.ts";
 import type { GraphReader } from "../reader.ts";
 import { materialName } from "../reader.ts";
-import { reloadRule, type Use } from "../reload.ts";
+import { type FileUse, reloadRule } from "../reload.ts";
 import {
   COMPONENTS,
   type Component,
@@ -79,7 +79,7 @@ export class Site implements ClientSite {
   }
 
   /** Records that a component reads a material from these files. */
-  reads(component: Component, material: string, use: Use, ...paths: readonly string[]): void {
+  reads(component: Component, material: string, use: FileUse, ...paths: readonly string[]): void {
     if (this.isDetached) return;
     const pod = this.pods.get(component);
     // A file that is mounted by itself keeps its old inode in the container.
@@ -88,7 +88,7 @@ export class Site implements ClientSite {
   }
 
   /** The name of the bundle that a flag names, if there is one. */
-  bundleOf(component: Component, flag: string, use: Use, fallback?: string): string | undefined {
+  bundleOf(component: Component, flag: string, use: FileUse, fallback?: string): string | undefined {
     const path = this.fileOf(component, flag, fallback);
     if (path === undefined) return undefined;
     const name = this.reader.bundle(this.nameOf(path), { path });

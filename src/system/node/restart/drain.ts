@@ -17,8 +17,8 @@ import { type Dial, getJson, statusOf } from "../../host/handshake.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { flagOf } from "../../layouts/static-pod.ts";
-import { ailment, readinessPath } from "../health.ts";
-import { processOf, type RestartOptions, untilFine } from "./request.ts";
+import { healthError, readinessPath } from "../health.ts";
+import { pollUntilHealthy, processOf, type RestartOptions } from "./request.ts";
 
 const API = "kube-apiserver";
 
@@ -58,7 +58,7 @@ async function isDialledDirectly(node: NodeGraph, { port }: Endpoint): Promise<b
 async function otherApiServers(node: NodeGraph, endpoint: Endpoint): Promise<Dial[]> {
   const credentials = node.clients.flatMap(({ credential }) => find(node, "credential", credential) ?? []);
   let servers: Dial[] = [];
-  await untilFine(async () => {
+  await pollUntilHealthy(async () => {
     for (const credential of credentials) {
       const path = "/api/v1/namespaces/default/endpoints/kubernetes";
       const { status, body } = await getJson({ ...endpoint, credential }, path);
@@ -114,7 +114,7 @@ export async function whileDrained(
     progress?.(`taking ${API} out of its load balancer before ${consumer === API ? "it" : consumer} restarts`);
     await sleep(DRAIN_TIME);
     await restart();
-    if (consumer !== API) await untilFine(() => ailment(node, API), RECONNECT_TIME);
+    if (consumer !== API) await pollUntilHealthy(() => healthError(node, API), RECONNECT_TIME);
   } finally {
     await port.reopen();
   }

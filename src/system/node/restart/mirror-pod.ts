@@ -31,7 +31,7 @@ async function readyManifest(node: NodeGraph, pod: OtherPod): Promise<string | u
 }
 
 /** Why the pod is not known to run since its last restart. A mirror pod has the annotations of its manifest. */
-export async function podAilment(node: NodeGraph, pod: OtherPod): Promise<string | undefined> {
+export async function podHealthError(node: NodeGraph, pod: OtherPod): Promise<string | undefined> {
   const mirror = await readyMirror(node, pod);
   const mark = annotationOf(parseManifest(node.files.readText(pod.path) ?? "", pod.path), RESTART_ANNOTATION);
   return mirror !== undefined && annotationOf(mirror, RESTART_ANNOTATION) === mark ? undefined : NO_NEW_POD;

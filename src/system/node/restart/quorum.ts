@@ -4,7 +4,7 @@ import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { parseServer } from "../../../core/kubeconfig/read.ts";
 import { hasMaterial } from "../../../core/trust/model.ts";
-import { memberAilment } from "../../host/etcd-client.ts";
+import { memberHealthError } from "../../host/etcd-client.ts";
 import { postJson } from "../../host/handshake.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { etcdClient, etcdGateway } from "../../layouts/servers.ts";
@@ -35,7 +35,7 @@ async function ask(node: NodeGraph, path: string, body: object = {}): Promise<un
 async function isHealthy(node: NodeGraph, member: unknown): Promise<boolean> {
   for (const url of listAt(member, "clientURLs")) {
     const dial = { ...parseServer(String(url)), credential: etcdClient(node) };
-    if ((await memberAilment(dial).catch(messageOf)) === undefined) return true;
+    if ((await memberHealthError(dial).catch(messageOf)) === undefined) return true;
   }
   return false;
 }

@@ -1,12 +1,17 @@
 // Components that were healthy before a change, and that no run has seen healthy since their restart.
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { COMPONENTS } from "../../layouts/static-pod.ts";
-import { awaitedRestarts, type Owed, owedRestarts, settle } from "../../transaction/pending-restarts.ts";
-import { ailment } from "../health.ts";
+import {
+  awaitedRestarts,
+  clearPendingRestart,
+  pendingRestarts,
+  type RecordedRestart,
+} from "../../transaction/pending-restarts.ts";
+import { healthError } from "../health.ts";
 import { processOf } from "./request.ts";
 
 /** In the order of restarts. Under `--root` with nothing running, the tree is a copy or the disk of a stopped machine. */
-export function awaitedComponents(node: NodeGraph): Owed[] {
+export function awaitedComponents(node: NodeGraph): RecordedRestart[] {
   const awaited = awaitedRestarts(node.files);
   if (awaited.length === 0) return [];
   if (node.files.root !== "/" && !node.consumers.some(({ name }) => processOf(node, name))) return [];
@@ -18,7 +23,7 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
   const health = new Map<string, string | undefined>();
   for (const { consumer, process } of awaitedComponents(node)) {
     if (process === undefined || process !== processOf(node, consumer))
-      health.set(consumer, await ailment(node, consumer));
+      health.set(consumer, await healthError(node, consumer));
   }
   return health;
 }
@@ -27,13 +32,14 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
 export function forgetRemovedPods(node: NodeGraph): void {
   if (node.isDetached) return;
   const known = new Set<string>([...COMPONENTS, ...node.services.keys()]);
-  for (const { consumer } of [...owedRestarts(node.files), ...awaitedRestarts(node.files)])
-    if (!known.has(consumer)) settle(node.files, consumer);
+  for (const { consumer } of [...pendingRestarts(node.files), ...awaitedRestarts(node.files)])
+    if (!known.has(consumer)) clearPendingRestart(node.files, consumer);
 }
 
 /** Stops waiting for these healthy components, but for those that still need a restart. Needs the lock. */
 export function settleRecovered(node: NodeGraph, healthy: Iterable<string>): void {
-  const owed = new Set(owedRestarts(node.files).map(({ consumer }) => consumer));
+  const owed = new Set(pendingRestarts(node.files).map(({ consumer }) => consumer));
   const awaited = new Set(awaitedRestarts(node.files).map(({ consumer }) => consumer));
-  for (const consumer of healthy) if (awaited.has(consumer) && !owed.has(consumer)) settle(node.files, consumer);
+  for (const consumer of healthy)
+    if (awaited.has(consumer) && !owed.has(consumer)) clearPendingRestart(node.files, consumer);
 }

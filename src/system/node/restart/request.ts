@@ -10,8 +10,8 @@ import { manifestOf } from "../../layouts/machine.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { withFlags, withRestartMark } from "../../layouts/static-pod.ts";
 import { commit } from "../../transaction/commit.ts";
-import { owedRestarts } from "../../transaction/pending-restarts.ts";
-import { ailment } from "../health.ts";
+import { pendingRestarts } from "../../transaction/pending-restarts.ts";
+import { healthError } from "../health.ts";
 
 /** The kubelet may take 20 s to notice a manifest, and an API server over a minute to drain and start. */
 export const RESTART_TIMEOUT: number = 4 * MINUTE;
@@ -30,7 +30,7 @@ export async function requestRestart(
   consumer: string,
   { restartCommand, restartTimeout = RESTART_TIMEOUT }: RestartOptions,
 ): Promise<string | undefined> {
-  const flags = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
+  const flags = pendingRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
   if (restartCommand !== undefined) {
     if (flags) setFlags(node, consumer, flags);
     // The name is one of our own five, never text from a file.
@@ -101,7 +101,7 @@ export function mayBeRunning(node: NodeGraph, consumer: string): boolean {
 }
 
 /** Calls `check` until it has no complaint, or the time is up. Returns its last complaint. */
-export async function untilFine(
+export async function pollUntilHealthy(
   check: () => Promise<string | undefined>,
   timeout: number,
 ): Promise<string | undefined> {
@@ -114,12 +114,12 @@ export async function untilFine(
   }
 }
 
-/** As `untilFine`, but it rejects with the last complaint. */
+/** As `pollUntilHealthy`, but it rejects with the last complaint. */
 export async function awaitHealth(
   check: () => Promise<string | undefined>,
   timeout: number = RESTART_TIMEOUT,
 ): Promise<void> {
-  const complaint = await untilFine(check, timeout);
+  const complaint = await pollUntilHealthy(check, timeout);
   if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
 }
 
@@ -133,7 +133,7 @@ export function awaitNewProcess(
   return awaitHealth(async () => {
     const current = processOf(node, consumer);
     if (current !== undefined && current === old) return "its old process still runs";
-    const trouble = await ailment(node, consumer);
+    const trouble = await healthError(node, consumer);
     if (trouble) return trouble;
     // A process opens its port before it has read all its files, and may still die of one.
     await sleep(SECOND / 2);

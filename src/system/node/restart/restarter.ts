@@ -9,11 +9,17 @@ import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
 import type { OtherPod } from "../../layouts/other-pods.ts";
 import { endpointOf } from "../../layouts/servers.ts";
-import { type Debt, excuse, owe, owedRestarts, settle } from "../../transaction/pending-restarts.ts";
+import {
+  clearPendingRestart,
+  markRestartUnneeded,
+  type PendingRestart,
+  pendingRestarts,
+  recordPendingRestarts,
+} from "../../transaction/pending-restarts.ts";
 import { restartFault } from "../startup.ts";
 import { whileDrained } from "./drain.ts";
 import { KUBELET_STOPPED, kubeletState } from "./kubelet-unit.ts";
-import { podAilment, watchMirrorPod } from "./mirror-pod.ts";
+import { podHealthError, watchMirrorPod } from "./mirror-pod.ts";
 import { kubeletFirst } from "./order.ts";
 import { handOverLeadership, quorumLoss } from "./quorum.ts";
 import {
@@ -55,7 +61,7 @@ export interface RestartFailure {
   readonly wasHealthy: boolean;
 }
 
-export type Due = Debt & Pick<Restart, "isInterim">;
+export type DueRestart = PendingRestart & Pick<Restart, "isInterim">;
 type Result = { readonly confirmed: boolean } | { readonly obstacle: string } | RestartFailure;
 
 export class Restarter {
@@ -79,14 +85,14 @@ export class Restarter {
     this.#outcome = outcome;
   }
 
-  debt(node: NodeGraph, { consumer, reason, flags }: Debt): Debt {
+  pendingRestart(node: NodeGraph, { consumer, reason, flags }: PendingRestart): PendingRestart {
     const end = heldUntil(node, consumer, new Date());
     const [port, wasHealthy] = [endpointOf(node, consumer)?.port, this.healthy.has(consumer)];
     return { consumer, reason, flags, port, until: end && formatTime(end), wasHealthy };
   }
 
   /** Restarts one batch, and waits for all of it. */
-  async restart(node: NodeGraph, all: readonly Due[]): Promise<RestartFailure | undefined> {
+  async restart(node: NodeGraph, all: readonly DueRestart[]): Promise<RestartFailure | undefined> {
     if (all.length === 0) return undefined;
     const { restart = true, inTurn } = this.#options;
     for (const debt of all) this.#record(node, debt);
@@ -114,12 +120,12 @@ export class Restarter {
     return { ...culprit, message: failures.map(({ message }) => message).join("; ") };
   }
 
-  #record(node: NodeGraph, { consumer, reason, flags }: Debt): void {
+  #record(node: NodeGraph, { consumer, reason, flags }: PendingRestart): void {
     const { restart = true } = this.#options;
-    const debt = owedRestarts(node.files).find((each) => each.consumer === consumer);
+    const debt = pendingRestarts(node.files).find((each) => each.consumer === consumer);
     const hasRecovered = debt?.wasHealthy === false && restart && this.healthy.has(consumer);
     if (!debt || hasRecovered || (flags && !isDeepStrictEqual(flags, debt.flags))) {
-      owe(node.files, [this.debt(node, { consumer, reason, flags })]);
+      recordPendingRestarts(node.files, [this.pendingRestart(node, { consumer, reason, flags })]);
     }
     // Where nothing runs, new flags restart nothing.
     if (flags && !restart && processOf(node, consumer) === undefined) setFlags(node, consumer, flags);
@@ -127,7 +133,7 @@ export class Restarter {
   }
 
   /** Leaves out what has yet to start, and will read the new files when it does. Call it after the write. */
-  async #withoutStopped(node: NodeGraph, batch: readonly Due[]): Promise<readonly Due[]> {
+  async #withoutStopped(node: NodeGraph, batch: readonly DueRestart[]): Promise<readonly DueRestart[]> {
     const state = await this.#kubeletState(node);
     if (!state) return batch;
     if (!this.#isKubeletStopped) this.#options.progress?.(`${KUBELET_STOPPED}, and kubetrust does not start it`);
@@ -135,9 +141,9 @@ export class Restarter {
     return batch.filter(({ consumer }) => {
       const isPod = manifestOf(node, consumer) !== undefined;
       if (consumer !== "kubelet" && !(isPod && state === "not started")) return true;
-      const flags = owedRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
+      const flags = pendingRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
       if (flags) setFlags(node, consumer, flags);
-      excuse(node.files, consumer);
+      markRestartUnneeded(node.files, consumer);
       return false;
     });
   }
@@ -148,7 +154,7 @@ export class Restarter {
   }
 
   /** Asks for one restart after the other, since two restart commands may not bear each other, and waits for all. */
-  async #replaceAll(node: NodeGraph, batch: readonly Due[], results: Map<string, Result>): Promise<void> {
+  async #replaceAll(node: NodeGraph, batch: readonly DueRestart[], results: Map<string, Result>): Promise<void> {
     const waits: Promise<unknown>[] = [];
     for (const due of kubeletFirst(batch)) {
       const { consumer } = due;
@@ -166,7 +172,11 @@ export class Restarter {
     await Promise.all(waits);
   }
 
-  async #replace(node: NodeGraph, { consumer, reason, flags, isInterim }: Due, onAsked: () => void): Promise<Result> {
+  async #replace(
+    node: NodeGraph,
+    { consumer, reason, flags, isInterim }: DueRestart,
+    onAsked: () => void,
+  ): Promise<Result> {
     const { progress, restartTimeout, onRestart } = this.#options;
     if (this.#isKubeletStopped && processOf(node, consumer) !== undefined) return { obstacle: KUBELET_STOPPED };
     let obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(node, consumer));
@@ -190,13 +200,18 @@ export class Restarter {
       else if (this.unrecovered.has(consumer)) this.unrecovered.set(consumer, old);
     });
     if (obstacle) return { obstacle };
-    if (!this.unrecovered.has(consumer)) settle(node.files, consumer);
+    if (!this.unrecovered.has(consumer)) clearPendingRestart(node.files, consumer);
     onRestart?.({ component: consumer, confirmed });
     return { confirmed };
   }
 
   /** Another program's static pod. A restart command knows only Kubernetes' own components, so its manifest serves. */
-  async #replacePod(node: NodeGraph, pod: OtherPod, { consumer, reason }: Due, onAsked: () => void): Promise<Result> {
+  async #replacePod(
+    node: NodeGraph,
+    pod: OtherPod,
+    { consumer, reason }: DueRestart,
+    onAsked: () => void,
+  ): Promise<Result> {
     const { progress, restartTimeout, onRestart } = this.#options;
     const check = await this.#successorCheck(node, pod, consumer);
     try {
@@ -207,8 +222,8 @@ export class Restarter {
     }
     this.attempted.add(consumer);
     // A second mark would not help a pod that does not come back. But one that worked stays on record until it has.
-    if (check) owe(node.files, [{ consumer, reason, wasHealthy: true }]);
-    excuse(node.files, consumer);
+    if (check) recordPendingRestarts(node.files, [{ consumer, reason, wasHealthy: true }]);
+    markRestartUnneeded(node.files, consumer);
     progress?.(`restarting ${consumer}: ${reason}`);
     onAsked();
     try {
@@ -217,7 +232,7 @@ export class Restarter {
       return failure(consumer, error, !this.unrecovered.has(consumer));
     }
     const confirmed = check !== undefined;
-    if (confirmed) settle(node.files, consumer);
+    if (confirmed) clearPendingRestart(node.files, consumer);
     onRestart?.({ component: consumer, confirmed });
     return { confirmed };
   }
@@ -227,7 +242,7 @@ export class Restarter {
     if (this.#isKubeletStopped) return undefined;
     const check = await watchMirrorPod(node, pod);
     if (check || !this.healthy.has(consumer)) return check;
-    return (): Promise<string | undefined> => podAilment(node, pod);
+    return (): Promise<string | undefined> => podHealthError(node, pod);
   }
 
   /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */
@@ -255,7 +270,7 @@ export class Restarter {
           fix: `look at the log of ${consumer}, then run: kubetrust restart ${consumer}`,
         });
       });
-      settle(node.files, consumer);
+      clearPendingRestart(node.files, consumer);
       const index = restarted.findIndex(({ component }) => component === consumer);
       if (index >= 0) restarted[index] = { component: consumer, confirmed: true };
     }

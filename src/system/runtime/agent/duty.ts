@@ -18,14 +18,14 @@ export interface AgentSettings extends Policy, RestartOptions {
   readonly caRotation?: boolean | undefined;
 }
 
-export interface Context {
+export interface DutyContext {
   readonly node: WatchedNode;
   readonly settings: AgentSettings;
   readonly log: Log;
   readonly metrics: AgentMetrics;
 }
 
-export interface Progress {
+export interface DutyResult {
   /** When to run again, if that is sooner than the next change of a file or the next routine round. */
   readonly next?: Date | undefined;
   /** It is in the middle of something, which `--once` should wait for. */
@@ -39,7 +39,7 @@ export interface Progress {
 export interface Duty {
   /** For logs, and the `duty` label of the metrics. */
   readonly name: string;
-  run(): Promise<Progress>;
+  run(): Promise<DutyResult>;
   /** Whether it has heard of something, outside the node, that calls for a round. */
   hasNews?(): boolean;
   /** Forgets what it has concluded under a clock that has since been set. */

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import type { Log } from "../log.ts";
-import type { Duty, Progress } from "./duty.ts";
+import type { Duty, DutyResult } from "./duty.ts";
 
 /** No timer is set for longer: timers stand still while a machine is suspended, and know nothing of its clock. */
 const TICK = SECOND;
@@ -25,7 +25,7 @@ export interface LoopOptions {
 
 interface State {
   readonly duty: Duty;
-  progress: Progress;
+  progress: DutyResult;
   failures: number;
   /** The wait after its next failure. */
   backOff: number;

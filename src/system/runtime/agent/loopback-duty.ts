@@ -2,16 +2,16 @@ import { formatTime } from "../../../core/base/duration.ts";
 import { endpointOf } from "../../layouts/servers.ts";
 import { LOOPBACK, loopbackDueAt, readLoopback } from "../../node/loopback.ts";
 import { processOf } from "../../node/restart/request.ts";
-import { owe, owedRestarts } from "../../transaction/pending-restarts.ts";
-import type { Context, Duty, Progress } from "./duty.ts";
+import { pendingRestarts, recordPendingRestarts } from "../../transaction/pending-restarts.ts";
+import type { Duty, DutyContext, DutyResult } from "./duty.ts";
 
 const API = "kube-apiserver";
 
 /** Has the API server restarted before the certificate in its memory ends. */
-export function loopbackDuty({ node, metrics }: Context): Duty {
+export function loopbackDuty({ node, metrics }: DutyContext): Duty {
   let asked: string | undefined;
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const { graph, files } = node;
     const process = processOf(graph, API);
     if (process !== asked || !metrics.loopback) metrics.loopback = await readLoopback(graph);
@@ -21,10 +21,12 @@ export function loopbackDuty({ node, metrics }: Context): Duty {
     const isEarly = now < certificate.notBefore;
     if (!isEarly && now < loopbackDueAt(certificate)) return { next: loopbackDueAt(certificate) };
     const until = formatTime(isEarly ? now : certificate.notAfter);
-    if (owedRestarts(files).some((each) => each.consumer === API && each.until && each.until <= until)) return {};
+    if (pendingRestarts(files).some((each) => each.consumer === API && each.until && each.until <= until)) return {};
 
     const reason = `its ${LOOPBACK} certificate ${isEarly ? "is not valid yet" : `ends at ${until}`}`;
-    await node.locked(async () => owe(files, [{ consumer: API, reason, until, port: endpointOf(graph, API)?.port }]));
+    await node.locked(async () =>
+      recordPendingRestarts(files, [{ consumer: API, reason, until, port: endpointOf(graph, API)?.port }]),
+    );
     return {};
   }
 

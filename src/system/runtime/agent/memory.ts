@@ -9,7 +9,7 @@ const FLAGS = ["--no-opt", "--no-maglev", "--no-sparkplug", "--optimize-for-size
  * Has V8 favour memory over speed, and returns a function that collects garbage. Certificates, keys and TLS contexts
  * live outside the JavaScript heap, where V8 does not see them pile up.
  */
-export function economize(): () => void {
+export function limitMemory(): () => void {
   for (const flag of [...FLAGS, "--expose-gc"]) setFlagsFromString(flag);
   return runInNewContext("gc");
 }

@@ -4,13 +4,13 @@ import { Counter, Gauge, Registry } from "prom-client";
 import { SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issuedAt } from "../../../core/issuance/lifetime.ts";
-import { governed } from "../../../core/issuance/policy.ts";
+import { managedCredentials } from "../../../core/issuance/policy.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { causeOf } from "../../host/read-file.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { LOOPBACK } from "../../node/loopback.ts";
-import { owedRestarts } from "../../transaction/pending-restarts.ts";
+import { pendingRestarts } from "../../transaction/pending-restarts.ts";
 
 /** The first five are x509-certificate-exporter's. */
 const LABELS = ["filename", "filepath", "subject_CN", "issuer_CN", "serial_number", "certificate", "renewed_by"];
@@ -77,10 +77,10 @@ export class AgentMetrics {
     }
     if (this.loopback) add(LOOPBACK, "", "restart", this.loopback);
     // A counter that appears only with its first event hides that event from increase().
-    for (const { name } of governed(graph)) this.renewals.inc({ certificate: name }, 0);
+    for (const { name } of managedCredentials(graph)) this.renewals.inc({ certificate: name }, 0);
     for (const { name } of graph.consumers) this.restarts.inc({ component: name }, 0);
     this.#readErrors.set(graph.damage.length);
-    for (const { consumer, since } of owedRestarts(graph.files))
+    for (const { consumer, since } of pendingRestarts(graph.files))
       this.#owed.set({ component: consumer }, seconds(new Date(since)));
   }
 

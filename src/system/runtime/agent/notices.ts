@@ -2,7 +2,7 @@ import type { Notice } from "../../../core/trust/plan.ts";
 import type { Log } from "../log.ts";
 
 /** Takes the notices that hold now, and logs those that did not the last time. */
-export function createTeller(log: Log): (notices: readonly Notice[]) => void {
+export function createNoticeLogger(log: Log): (notices: readonly Notice[]) => void {
   let told = new Set<string>();
   return (notices) => {
     for (const { message, fix } of notices) if (!told.has(message)) log.warn({ fix }, message);

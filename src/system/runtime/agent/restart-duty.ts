@@ -1,33 +1,33 @@
 import { isDeepStrictEqual } from "node:util";
 import { later, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { governed } from "../../../core/issuance/policy.ts";
+import { managedCredentials } from "../../../core/issuance/policy.ts";
 import { applyPlan, type Outcome } from "../../node/apply.ts";
 import { inBatches } from "../../node/restart/order.ts";
 import { quorumObstacle } from "../../node/restart/quorum.ts";
 import { checkRecoveries, settleRecovered } from "../../node/restart/recovery.ts";
 import { mayBeRunning, RESTART_TIMEOUT } from "../../node/restart/request.ts";
 import { restartFault } from "../../node/startup.ts";
-import { type Owed, owedRestarts } from "../../transaction/pending-restarts.ts";
-import type { Context, Duty, Progress } from "./duty.ts";
-import { Turns } from "./restart-lease.ts";
+import { pendingRestarts, type RecordedRestart } from "../../transaction/pending-restarts.ts";
+import type { Duty, DutyContext, DutyResult } from "./duty.ts";
+import { RestartLease } from "./restart-lease.ts";
 
 /** Half of the time that a process had left is spent on waiting, at most. The rest is for the restart. */
-function isUrgent({ since, until }: Owed, now: Date): boolean {
+function isUrgent({ since, until }: RecordedRestart, now: Date): boolean {
   return until !== undefined && 2 * now.getTime() >= Math.min(Date.parse(since), now.getTime()) + Date.parse(until);
 }
 
 /** Makes the restarts that any duty or command has left owed. */
-export function restartDuty(context: Context): Duty {
+export function restartDuty(context: DutyContext): Duty {
   const { node, settings, log, metrics } = context;
-  const turns = new Turns(context);
+  const turns = new RestartLease(context);
   /** The last restart that was asked of each component that is not healthy yet, or when it was first found so. */
-  const recovering = new Map<string, { readonly since: number; readonly restarted?: Owed }>();
+  const recovering = new Map<string, { readonly since: number; readonly restarted?: RecordedRestart }>();
   let lastWait: string | undefined;
 
   /** In the order in which they are to be made. */
-  function debts(): Owed[] {
-    const owed = owedRestarts(node.files);
+  function debts(): RecordedRestart[] {
+    const owed = pendingRestarts(node.files);
     return node.graph.consumers.flatMap(({ name }) => owed.filter(({ consumer }) => consumer === name));
   }
 
@@ -35,7 +35,7 @@ export function restartDuty(context: Context): Duty {
   function timeoutFor(...consumers: readonly string[]): number {
     const ends = [
       ...debts().flatMap((debt) => (!consumers.includes(debt.consumer) && debt.until ? Date.parse(debt.until) : [])),
-      ...governed(node.graph).map(({ certificate }) => certificate.notAfter.getTime()),
+      ...managedCredentials(node.graph).map(({ certificate }) => certificate.notAfter.getTime()),
     ];
     const left = Math.min(...ends.map((end) => end - Date.now()).filter((time) => time > 0));
     return Math.min(settings.restartTimeout ?? RESTART_TIMEOUT, Math.max(left / 2, 10 * SECOND));
@@ -64,11 +64,11 @@ export function restartDuty(context: Context): Duty {
   }
 
   async function turnFor(consumer: string): Promise<string | undefined> {
-    return (await turns.obstacle()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
+    return (await turns.tryAcquire()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
   }
 
   /** Another restart would only interrupt a slow start, unless it has other flags to bring. */
-  async function isStillStarting({ consumer, flags }: Owed): Promise<boolean> {
+  async function isStillStarting({ consumer, flags }: RecordedRestart): Promise<boolean> {
     const restarted = recovering.get(consumer)?.restarted;
     if (!restarted || !isDeepStrictEqual(restarted.flags, flags)) return false;
     return (await checkRecoveries(node.graph)).get(consumer) !== undefined;
@@ -95,13 +95,13 @@ export function restartDuty(context: Context): Duty {
     return wait;
   }
 
-  async function run(): Promise<Progress> {
+  async function run(): Promise<DutyResult> {
     const failures: unknown[] = [];
     const impossible: string[] = [];
     const unstartable: KubetrustError[] = [];
     let wait: string | undefined;
     let upgrade: string | undefined;
-    const mayRestart = async (debt: Owed): Promise<boolean> => {
+    const mayRestart = async (debt: RecordedRestart): Promise<boolean> => {
       const { consumer } = debt;
       const fault = restartFault(node.graph, consumer);
       if (fault) {
@@ -138,12 +138,12 @@ export function restartDuty(context: Context): Duty {
     wait ??= recovery;
     if (wait !== lastWait && wait) log.info({ reason: wait }, "holding restarts");
     lastWait = wait;
-    if (!wait || upgrade) await turns.end();
+    if (!wait || upgrade) await turns.release();
     if (wait) return { next: later(new Date(), 2 * SECOND), unfinished: !upgrade };
     if (unstartable.length > 0) throw unstartable[0];
     if (impossible.length === 0) return {};
     throw new KubetrustError(impossible.join("; "), { fix: "restart it yourself, or give --restart-command" });
   }
 
-  return { name: "restarts", run, close: () => turns.end() };
+  return { name: "restarts", run, close: () => turns.release() };
 }

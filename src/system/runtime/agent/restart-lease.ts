@@ -6,12 +6,12 @@ import { type HeldLease, Lease } from "../../kube/lease.ts";
 import type { Credentials } from "../../kube/transport.ts";
 import { flagOf } from "../../layouts/static-pod.ts";
 import { nodeClient, nodeConnection } from "../../node/api-client.ts";
-import type { Context } from "./duty.ts";
+import type { DutyContext } from "./duty.ts";
 
 /** How long a holder that has died is waited for, and an API that does not answer. */
 const PATIENCE = 20 * SECOND;
 
-interface Contest {
+interface LeaseAttempt {
   readonly client: ApiClient;
   readonly lease: Lease;
   held?: HeldLease | undefined;
@@ -20,17 +20,17 @@ interface Contest {
   gaveUp?: boolean;
 }
 
-export class Turns {
-  readonly #context: Context;
-  #contest: Contest | undefined;
+export class RestartLease {
+  readonly #context: DutyContext;
+  #contest: LeaseAttempt | undefined;
 
-  constructor(context: Context) {
+  constructor(context: DutyContext) {
     this.#context = context;
   }
 
   /** One attempt. Returns what to wait for, or undefined if this node may go ahead, with the Lease or without. */
-  async obstacle(): Promise<string | undefined> {
-    if (this.#contest?.held?.lost.aborted) await this.end();
+  async tryAcquire(): Promise<string | undefined> {
+    if (this.#contest?.held?.lost.aborted) await this.release();
     this.#contest ??= this.#enter();
     const contest = this.#contest;
     if (!contest || contest.held || contest.gaveUp) return undefined;
@@ -50,7 +50,7 @@ export class Turns {
   }
 
   /** Lets the next node in. */
-  async end(): Promise<void> {
+  async release(): Promise<void> {
     const contest = this.#contest;
     this.#contest = undefined;
     await contest?.held?.release();
@@ -58,7 +58,7 @@ export class Turns {
   }
 
   /** Undefined on a worker, whose kubelet restarts without a turn. */
-  #enter(): Contest | undefined {
+  #enter(): LeaseAttempt | undefined {
     const { node, log, settings } = this.#context;
     const { graph } = node;
     if (!settings.lease || !graph.apiServer) return undefined;
@@ -82,7 +82,7 @@ export class Turns {
         contest.rival = holder;
       },
     });
-    const contest: Contest = { client, lease };
+    const contest: LeaseAttempt = { client, lease };
     return contest;
   }
 }

@@ -2,7 +2,7 @@
 
 import { shellQuote } from "../../../core/base/text.ts";
 import { type ApiObject, CONFIG_MAPS, describeObject, type ObjectRef, type Resource } from "../../kube/resources.ts";
-import { Refusal } from "./declared.ts";
+import { RefusalError } from "./declared.ts";
 
 /** On an object that a resource may write. The controller puts it on each object that it creates. */
 export const MANAGED_BY = "kubetrust.dev/managed-by";
@@ -40,12 +40,12 @@ export function unnamed(
   object: ApiObject,
   annotation: string,
   owner: ApiObject,
-): Refusal {
+): RefusalError {
   const { name, namespace, annotations } = object.metadata;
   const others = annotations?.[annotation];
   const value = `${annotation}=${others ? `${others},` : ""}${nameIn(object.metadata, owner)}`;
   const words = [...(namespace ? ["-n", namespace] : []), resource.kind.toLowerCase(), name, value];
-  return new Refusal(
+  return new RefusalError(
     "NotPermitted",
     `${describeObject(resource, object.metadata)} has no ${annotation} annotation that names this ${owner.kind}`,
     `kubectl annotate ${others ? "--overwrite " : ""}${words.map(shellQuote).join(" ")}`,
@@ -64,7 +64,10 @@ export function requireWritable(
       ? isSystemTrust(ref)
       : /^(kubernetes\.io\/service-account-token|bootstrap\.kubernetes\.io\/token)$/.test(String(existing?.type));
   if (isSystem) {
-    throw new Refusal("NotPermitted", `${describeObject(resource, ref)} belongs to Kubernetes, and is never written`);
+    throw new RefusalError(
+      "NotPermitted",
+      `${describeObject(resource, ref)} belongs to Kubernetes, and is never written`,
+    );
   }
   if (existing) requireNamed(resource, existing, MANAGED_BY, owner);
 }

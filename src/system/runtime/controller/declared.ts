@@ -6,7 +6,7 @@ import { ApiError, isConflict, type PatchOperation, unchangedSince } from "../..
 import { type Informer, keyOf } from "../../kube/informer.ts";
 import { type ApiObject, type Resource, resource } from "../../kube/resources.ts";
 import { addGauge } from "./metrics.ts";
-import type { Context } from "./reconciler.ts";
+import type { ReconcilerContext } from "./reconciler.ts";
 
 export const customResource = (kind: string): Resource => resource("kubetrust.dev/v1alpha1", kind);
 
@@ -26,7 +26,7 @@ export interface Condition {
 }
 
 /** Something that only a person can put right, with the word for it in a condition. */
-export class Refusal extends InputError {
+export class RefusalError extends InputError {
   readonly reason: string;
 
   constructor(reason: string, message: string, fix?: string) {
@@ -36,7 +36,7 @@ export class Refusal extends InputError {
 }
 
 /** What a pass found. */
-export interface Verdict {
+export interface ReconcileResult {
   /** The message of `Ready` when there is no fault. */
   readonly summary: string;
   /** Errors that keep the resource from being ready. The first gives the reason. */
@@ -46,7 +46,7 @@ export interface Verdict {
 }
 
 function reasonOf(fault: unknown): string {
-  if (fault instanceof Refusal) return fault.reason;
+  if (fault instanceof RefusalError) return fault.reason;
   if (fault instanceof ApiError) return "RequestFailed";
   return fault instanceof InputError ? "InvalidInput" : "Failed";
 }
@@ -65,9 +65,9 @@ const LONGEST_MESSAGE = 4096;
 /** The custom resources of one kind: their watch, their status, and their gauge of readiness. */
 export class Declarations<T extends Declared> {
   readonly informer: Informer<T>;
-  readonly #context: Context;
+  readonly #context: ReconcilerContext;
 
-  constructor(context: Context, kind: Resource, namespace: string | undefined) {
+  constructor(context: ReconcilerContext, kind: Resource, namespace: string | undefined) {
     this.#context = context;
     this.informer = context.inform<T>(kind, { namespace });
     this.informer.subscribe((current, previous) => {
@@ -112,7 +112,7 @@ export class Declarations<T extends Declared> {
   }
 
   /** Stores `fields` and the verdict's conditions if they differ, with an Event for trouble and for its end. */
-  async report(object: T, fields: T["status"], { summary, faults, conflicts }: Verdict): Promise<T> {
+  async report(object: T, fields: T["status"], { summary, faults, conflicts }: ReconcileResult): Promise<T> {
     // A write that lost a race is repeated at once, and is nobody's concern.
     if (faults.some(isConflict)) return object;
     const observedGeneration = object.metadata.generation;

@@ -10,9 +10,9 @@ import { WorkQueue } from "../queue.ts";
 import { Dependencies } from "./dependencies.ts";
 import { EventRecorder } from "./events.ts";
 import { addGauge, type ControllerMetrics } from "./metrics.ts";
-import type { Context, Reconciler } from "./reconciler.ts";
+import type { Reconciler, ReconcilerContext } from "./reconciler.ts";
 
-export interface TermOptions {
+export interface LeaderSessionOptions {
   readonly connection: Connection;
   readonly reconcilers: readonly Reconciler[];
   readonly watchNamespace: string | undefined;
@@ -27,10 +27,10 @@ export interface TermOptions {
 const STOP_GRACE = 10 * SECOND;
 
 /** The watches and queues of one spell as the leader. */
-export class Term {
+export class LeaderSession {
   /** The gauges that only a leader can give. */
   readonly registry: Registry = new Registry();
-  readonly #options: TermOptions;
+  readonly #options: LeaderSessionOptions;
   readonly #metrics: ControllerMetrics;
   readonly #client: ApiClient;
   readonly #dependencies: Dependencies;
@@ -40,7 +40,7 @@ export class Term {
   readonly #timer: NodeJS.Timeout;
 
   /** Starts at once. When `lost` aborts, so does every request. */
-  constructor(options: TermOptions, metrics: ControllerMetrics, lost: AbortSignal) {
+  constructor(options: LeaderSessionOptions, metrics: ControllerMetrics, lost: AbortSignal) {
     this.#options = options;
     this.#metrics = metrics;
     this.#client = new ApiClient({ ...options.connection, signal: lost });
@@ -118,7 +118,7 @@ export class Term {
         log.error({ key, error, retryIn: Math.round(retryIn) }, "a pass failed");
       },
     });
-    const context: Context = {
+    const context: ReconcilerContext = {
       client: this.#client,
       log,
       events: new EventRecorder(this.#client, log),

@@ -7,7 +7,7 @@ import type { Objects } from "./dependencies.ts";
 import type { EventRecorder } from "./events.ts";
 
 /** What a reconciler has while this process leads. All of it ends with the lease. */
-export interface Context {
+export interface ReconcilerContext {
   /** Closed the moment the lease is lost, so that no write follows. */
   readonly client: ApiClient;
   readonly log: Log;
@@ -34,5 +34,5 @@ export interface Work {
 export interface Reconciler {
   /** In logs and metrics. */
   readonly name: string;
-  start(context: Context): Work;
+  start(context: ReconcilerContext): Work;
 }

@@ -15,7 +15,14 @@ import {
   type SecretObject,
 } from "../secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../settings.ts";
-import { annotationsOf, describeTarget, serviceCaMarks, serviceCaSecret, type Target, targetsOf } from "../targets.ts";
+import {
+  annotationsOf,
+  describeTarget,
+  serviceCaMarks,
+  serviceCaSecret,
+  targetsIn,
+  type WebhookTarget,
+} from "../targets.ts";
 import { renewerObjects } from "./renewer.ts";
 
 export interface InstallRequest {
@@ -110,7 +117,7 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
   const counterpart = (object: Mapping): Mapping | undefined =>
     wanted.find((each) => isObject(object, each.kind, stringAt(each, "metadata", "name"), settings.namespace));
   const present = new Set(objects.map(counterpart));
-  const writtenIn = (object: Mapping): Target[] =>
+  const writtenIn = (object: Mapping): WebhookTarget[] =>
     ownTargets([object], settings).filter((each) => written.has(describeTarget(each)));
   const text = editManifests(files, {
     concerns: (object) =>
@@ -184,7 +191,7 @@ function removeServiceCa(object: Mapping): void {
 type Warning = Installation["warnings"][number];
 
 function noTarget(objects: readonly Mapping[], settings: WebhookSettings): Warning {
-  const others = [...new Set(objects.flatMap(targetsOf).flatMap(({ service }) => service ?? []))];
+  const others = [...new Set(objects.flatMap(targetsIn).flatMap(({ service }) => service ?? []))];
   return {
     message: `nothing in the manifests points at the Service ${serviceKey(settings)}, so no Secret is added`,
     fix:
@@ -229,7 +236,7 @@ function mismatches(objects: readonly Mapping[], settings: WebhookSettings): War
       return [{ message, fix: `if the pods mount ${secret}, add: --secret ${secret}` }];
     }
     if (ownTargets([object], settings)[0]?.injector !== "service-ca") return [];
-    return targetsOf(object)
+    return targetsIn(object)
       .filter(({ service }) => service !== serviceKey(settings))
       .map((target) => ({
         message: `${describeTarget(target)} points elsewhere, and no longer gets its caBundle from service-ca`,

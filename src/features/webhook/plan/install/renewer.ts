@@ -2,7 +2,7 @@ import { SECOND } from "../../../../core/base/duration.ts";
 import type { Mapping } from "../../../../core/base/yaml.ts";
 import { RELOADS_CA } from "../../../../core/trust/annotations.ts";
 import type { WebhookSettings } from "../settings.ts";
-import { TARGET_KINDS, type Target } from "../targets.ts";
+import { TARGET_KINDS, type WebhookTarget } from "../targets.ts";
 
 const RBAC = "rbac.authorization.k8s.io";
 const PORT = 8080;
@@ -33,7 +33,7 @@ function argumentsFor(settings: WebhookSettings): string[] {
 }
 
 /** It may see every target, as RBAC can't narrow a list by Service, and may change only those that are named. */
-function clusterRules(targets: readonly Target[]): Mapping[] {
+function clusterRules(targets: readonly WebhookTarget[]): Mapping[] {
   return TARGET_KINDS.flatMap(({ kind, group }) => {
     const rule = (verbs: readonly string[]): Mapping => ({
       apiGroups: [group],
@@ -59,7 +59,7 @@ function namespaceRules({ secret, caSecret, service }: WebhookSettings): Mapping
 }
 
 /** A Deployment that runs `webhook ensure --watch`, and its rights. The image's entry point is kubetrust. */
-export function renewerObjects(settings: WebhookSettings, targets: readonly Target[], image: string): Mapping[] {
+export function renewerObjects(settings: WebhookSettings, targets: readonly WebhookTarget[], image: string): Mapping[] {
   const { namespace, service } = settings;
   const name = `${service}-cert-renewer`;
   const selector = { "app.kubernetes.io/name": "kubetrust-renewer", "kubetrust.dev/service": service };
