@@ -1,4 +1,4 @@
-// What a Cluster API management cluster knows about one workload cluster.
+// Reads one workload cluster's settings from a Cluster API management cluster.
 import { setTimeout } from "node:timers/promises";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
@@ -32,34 +32,34 @@ export interface ManagedCluster extends ClusterName {
   readonly initialized: boolean;
 }
 
-/** Something that Cluster API's controllers have yet to write. */
+/** Thrown when Cluster API's controllers have not yet written an object or a field. */
 export class NotReadyError extends KubetrustError {}
 
-/** Tries `read` each second for as long as `wait`, while it throws `NotReadyError` or the API server is in trouble. */
+/** Retries `read` every second for up to `wait`, on `NotReadyError`, a connection failure or a 5xx response. */
 export async function pollUntilReady<T>(
   read: () => Promise<T>,
   wait: number,
   note: (message: string) => void,
 ): Promise<T> {
   const deadline = performance.now() + wait;
-  let said: string | undefined;
+  let lastMessage: string | undefined;
   for (;;) {
     try {
       return await read();
     } catch (error) {
-      const isPassing = error instanceof ApiError && wait > 0 && (error.status === undefined || error.status >= 500);
-      if (!(error instanceof NotReadyError || isPassing)) throw error;
+      const isTransient = error instanceof ApiError && wait > 0 && (error.status === undefined || error.status >= 500);
+      if (!(error instanceof NotReadyError || isTransient)) throw error;
       const left = deadline - performance.now();
       if (wait === 0) throw new KubetrustError(error.message, { fix: error.fix ?? "wait for it with --wait" });
-      if (left <= 0) throw new KubetrustError(`gave up after ${formatDuration(wait)}: ${error.message}`);
-      if (said !== error.message) note(`waiting: ${error.message}`);
-      said = error.message;
+      if (left <= 0) throw new KubetrustError(`timed out after ${formatDuration(wait)}: ${error.message}`);
+      if (lastMessage !== error.message) note(`waiting: ${error.message}`);
+      lastMessage = error.message;
       await setTimeout(Math.min(SECOND, left));
     }
   }
 }
 
-/** An object in the version that the API server prefers, since Cluster API's versions come and go. */
+/** Gets an object in the API server's preferred version, since Cluster API adds and removes versions. */
 async function getPreferred(client: ApiClient, group: string, kind: string, ref: ClusterName): Promise<ApiObject> {
   const found = await client.json({ method: "GET", path: `/apis/${group}` }).catch((error: unknown) => {
     if (!(error instanceof ApiError && error.status === 404)) throw error;

@@ -1,4 +1,4 @@
-// A certificate and its key, in two files or in one Secret.
+// Reads and creates a certificate and its key, in two files or in one Secret.
 import type { KeyObject } from "node:crypto";
 import { existsSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
@@ -20,7 +20,7 @@ export interface PairSource {
   readonly key?: string | undefined;
 }
 
-/** Where a key is when nobody says. A ConfigMap has none. */
+/** The default location of a certificate's key. A ConfigMap has none. */
 function usualKey(certificate: string): string | undefined {
   const reference = parseReference(certificate);
   if (!reference) return `${certificate.replace(/\.(crt|cer|pem)$/, "")}.key`;
@@ -28,7 +28,7 @@ function usualKey(certificate: string): string | undefined {
   return reference.kind === "secret" ? `secret:${reference.namespace}/${reference.name}:${key}.key` : undefined;
 }
 
-/** With `withKey`, a key that is named must exist, while one that is only assumed may be absent. */
+/** Reads a certificate and, with `withKey`, its key. A named key must exist, but one at the default place need not. */
 export async function readPair(pair: PairSource, withKey: boolean, access: ClusterAccess): Promise<InputKeyPair> {
   // In a Secret that has both, ca.crt is the issuer of tls.crt, which is the one that goes with the key.
   const { source, bytes } = await readSource(
@@ -53,7 +53,7 @@ export interface NewAuthority {
   readonly now: Date;
 }
 
-/** Makes a CA and stores it where there is nothing yet. False if another writer's Secret came first. */
+/** Creates and stores a CA, without overwriting anything. Returns false if another writer created the Secret first. */
 export async function createAuthority(
   pair: PairSource,
   { commonName, cluster, now }: NewAuthority,

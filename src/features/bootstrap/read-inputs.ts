@@ -35,16 +35,16 @@ import {
   type SnapInputs,
 } from "./plan/inputs.ts";
 
-/** Where the CAs are, under the document's folder, when nothing names them. */
+/** The default paths of the CAs, relative to the document's folder. */
 const DEFAULT_PATHS = { root: "tls/root-ca.crt", client: "tls/client-ca.crt", kube: "tls/kube-ca.crt" } as const;
 
 export interface Resolution {
   readonly access: ClusterAccess;
   /** What relative paths start from. Without it there are no default paths, and a source that is a file is refused. */
   readonly folder?: string | undefined;
-  /** What it says wins over the document. */
+  /** The Cluster API cluster, whose settings override the document's. */
   readonly managed?: ManagedCluster | undefined;
-  /** Called for a root or client CA that does not exist, to make it or to throw. It is then read again. */
+  /** This is called for a missing root or client CA, and must create it or throw. The CA is then read again. */
   readonly onMissingCa?: (which: "root" | "client", source: PairSource) => Promise<void>;
 }
 
@@ -53,7 +53,7 @@ export interface Resolved {
   readonly warnings: readonly string[];
 }
 
-/** The inputs of `render` for a document. Those of a worker hold no CA key. */
+/** Reads the inputs of `render` for a document. A worker's inputs hold no CA key. */
 export async function resolveInputs(
   document: ClusterDocument,
   target: RenderTarget,
@@ -131,7 +131,7 @@ function locatePair(pair: string | PairSource, resolution: Resolution): PairSour
   return { certificate: locate(certificate, resolution), key: key && locate(key, resolution) };
 }
 
-/** A management cluster's Secret is the CA, once it exists. Until then, the one that the document names is. */
+/** Reads a CA from the management cluster's Secret if that exists, and otherwise from the document's source. */
 async function readCa(
   which: "root" | "client",
   { cas }: ClusterDocument,
@@ -206,7 +206,7 @@ async function readSnapInputs(document: ClusterDocument, name: string, resolutio
   };
 }
 
-/** The document's config succeeds the one that an earlier render stored. It never hides one that a user wrote. */
+/** The document's config replaces one that an earlier render stored, but never one that a user wrote. */
 function chooseUserConfig(
   own: Layer | undefined,
   provider: UserInput | undefined,

@@ -22,10 +22,10 @@ export function readExtraAuthorities(files: NodeFiles, paths: readonly string[] 
   );
 }
 
-/** Gives the node's kubeconfigs back the CAs that they lack, as after kubeadm's renewal has cut them down to one. */
+/** Restores missing CAs to the node's kubeconfigs, for example after kubeadm's renewal has left only one. */
 export function trustDuty({ node, settings, log }: DutyContext): Duty {
   const repairs = new RepairBudget();
-  const tell = createNoticeLogger(log);
+  const logNotices = createNoticeLogger(log);
   let checked: NodeGraph | undefined;
 
   function planner(graph: NodeGraph): TrustPlan {
@@ -36,7 +36,7 @@ export function trustDuty({ node, settings, log }: DutyContext): Duty {
       if (paths.length > 0 && !repairs.allowed) throw repairs.conflict(paths.join(", "));
       return { steps, paths, warnings };
     } catch (error) {
-      // Such as a named certificate whose CA is not known: the clients may be fine, and trying again would not help.
+      // One cause is a named certificate with an unknown CA. The clients may be fine, and a retry would not help.
       if (!(error instanceof InputError)) throw error;
       return {
         steps: [],
@@ -51,7 +51,7 @@ export function trustDuty({ node, settings, log }: DutyContext): Duty {
     if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", graph.roles.serverCa)) return {};
     if (graph.layout.upgradeSign?.(node.files, new Date())) return {};
     const { paths, warnings } = await node.change(planner);
-    tell(warnings);
+    logNotices(warnings);
     for (const path of paths) log.info({ path, reason: "it lacked a CA that the other clients trust" }, "updated");
     if (paths.length > 0) repairs.record();
     checked = graph;

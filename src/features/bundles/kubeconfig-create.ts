@@ -1,4 +1,4 @@
-// `kubeconfig create`: one CA set for every kind, and a credential for each.
+// Implements `kubeconfig create`. Every kind of kubeconfig gets the same CAs, and its own kind of credential.
 
 import type { KeyObject } from "node:crypto";
 import { formatTime, later } from "../../core/base/duration.ts";
@@ -31,16 +31,16 @@ export interface Pair {
 }
 
 interface Signing {
-  /** The administrator by default. */
+  /** The default is the administrator. */
   readonly user?: { readonly commonName: string; readonly organizations: readonly string[] } | undefined;
   readonly validity: number;
   readonly keyType?: KeyType | undefined;
-  /** The node's cluster CA by default. */
+  /** The default is the node's client CA. */
   readonly signer?: Pair | undefined;
 }
 
 export interface CreateRequest {
-  /** That of the node's own kubeconfigs by default. */
+  /** The default is the server in the node's own kubeconfigs. */
   readonly server?: string | undefined;
   readonly tlsServerName?: string | undefined;
   readonly clusterName: string;
@@ -49,7 +49,7 @@ export interface CreateRequest {
   readonly now: Date;
 }
 
-interface Held {
+interface CertificateWithKey {
   readonly certificate: Certificate;
   readonly chain: readonly Certificate[];
   readonly key: KeyObject;
@@ -124,7 +124,7 @@ function checkServer(
   const ownPaths = node?.apiServer?.named.map(({ credential }) => node.materials.get(credential)?.location.path) ?? [];
   const serving = [
     ...(own ? [[own.certificate, ...own.chain] as const] : []),
-    // The API server's own choice among its named certificates is made above.
+    // The named certificate that the API server itself would select is already included above.
     ...trust.named.filter(({ source }) => !ownPaths.includes(source)).map(({ certificates }) => certificates),
   ];
   if (serving.length === 0) return [{ message: `no serving certificate is known here, so ${name} was not checked` }];
@@ -142,13 +142,18 @@ function checkServer(
   }));
 }
 
-function clientOf({ source, certificates, key }: Pair): Held {
+function clientOf({ source, certificates, key }: Pair): CertificateWithKey {
   const certificate = certificates.find((each) => each.matchesKey(key));
   if (!certificate) throw new InputError(`the key that was given is not the key of any certificate in ${source}`);
   return { certificate, chain: issuersOf(certificate, certificates), key };
 }
 
-async function signClient(node: NodeGraph | undefined, signing: Signing, now: Date, warnings: Notice[]): Promise<Held> {
+async function signClient(
+  node: NodeGraph | undefined,
+  signing: Signing,
+  now: Date,
+  warnings: Notice[],
+): Promise<CertificateWithKey> {
   const { user, validity, keyType, signer } = signing;
   const issuer: Issuer | undefined = signer
     ? { name: signer.source, ...clientOf(signer) }
@@ -170,7 +175,7 @@ async function signClient(node: NodeGraph | undefined, signing: Signing, now: Da
     });
     return { ...admin, key };
   }
-  // From 1.29 on, kubeadm's administrator is in a group that a role binding can rein in.
+  // From 1.29 on, kubeadm's administrator is in a group whose access comes from a role binding, and can be revoked.
   const subject =
     user ??
     (admin ? detailsOf(admin.certificate) : { commonName: "kubernetes-admin", organizations: ["system:masters"] });

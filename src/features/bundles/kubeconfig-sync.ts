@@ -1,4 +1,4 @@
-// Plans `kubeconfig sync`: which entries are this cluster's, and what each must gain.
+// Plans `kubeconfig sync`. It finds the entries that belong to this cluster, and the CAs that each one lacks.
 import { InputError } from "../../core/base/errors.ts";
 import { suggestion } from "../../core/base/suggest.ts";
 import { type ClusterEntry, type PemField, parseKubeconfig, verifiedName } from "../../core/kubeconfig/read.ts";
@@ -14,9 +14,9 @@ import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { GraphReader, sourceOf } from "../../system/layouts/reader.ts";
 
 export interface SyncRequest {
-  /** As typed; none for the node's own. */
+  /** The paths as the user typed them. An empty list selects the node's own kubeconfigs. */
   readonly paths: readonly string[];
-  /** Cluster entries that the user vouches for, in place of those that can be recognised. */
+  /** The cluster entries that the user names. They are used in place of those that can be recognised. */
   readonly entries?: readonly string[] | undefined;
   readonly given: ServerTrustInputs;
   /** Also remove every CA that is not in the set. */
@@ -27,7 +27,7 @@ export interface SyncedEntry {
   readonly path: string;
   readonly entry: string;
   readonly changed: boolean;
-  /** Subjects. */
+  /** The subjects of the CAs that are added and removed. */
   readonly added: readonly string[];
   readonly removed: readonly string[];
 }
@@ -45,12 +45,12 @@ export interface SyncPlan extends Plan {
 interface Entry {
   readonly path: string;
   readonly cluster: ClusterEntry;
-  /** The node's own use of it, if any. */
+  /** The node's client that uses this entry, if any. */
   readonly client: Client | undefined;
   readonly trusted: readonly Certificate[];
   /** Why its CA data must be rewritten, whatever it holds. */
   readonly damage: string | undefined;
-  /** It trusts the cluster's CA, or is used with a certificate from it. */
+  /** Whether the entry trusts the cluster's CA, or is used with a client certificate from that CA. */
   readonly isRecognised: boolean;
 }
 
@@ -79,9 +79,9 @@ export function planSync(node: NodeGraph, request: SyncRequest): SyncPlan {
 
   for (const entry of found) {
     const { path, cluster, client, trusted, damage } = entry;
-    const obstacle = obstacleOf(entry, named !== undefined);
-    if (obstacle) {
-      warnings.push(obstacle);
+    const skipped = skipNotice(entry, named !== undefined);
+    if (skipped) {
+      warnings.push(skipped);
       continue;
     }
     // An entry that is not known as this node's cluster gains only what the user gave for it.
@@ -194,7 +194,7 @@ function choose(path: string, entries: readonly Entry[], named: readonly string[
   });
 }
 
-function obstacleOf({ path, cluster }: Entry, isNamed: boolean): Notice | undefined {
+function skipNotice({ path, cluster }: Entry, isNamed: boolean): Notice | undefined {
   const skipped = `skipped "${cluster.name}" in ${path}`;
   if (cluster.insecureSkipTlsVerify) {
     return {
@@ -220,7 +220,7 @@ function withCheckedLink(graph: NodeGraph, entry: Entry, bundle: Bundle, { named
     named,
   );
   const link = after.links.at(-1);
-  // A certificate that fails even with the old CAs is not the one that this client is shown.
+  // If a certificate fails even with the old CAs, it is not the one that the server presents to this client.
   if (after !== before && link && linkFaults(after, link, new Date()).length === 0) return after;
   throw new InputError(`cannot prune ${path}: the certificate that its server presents for ${name} is not known here`, {
     fix: "give that certificate with --named-cert",

@@ -11,7 +11,7 @@ import { contentsOf, type Reference, resourceOf } from "../../system/kube/source
 import { type Additions, type Appended, appendToBundle, requireClientCaAllowed } from "./plan/append.ts";
 
 const ATTEMPTS = 5;
-/** A source may also default to `tls.crt`, but that is a chain that someone presents. */
+/** The default keys of a bundle. `tls.crt` is a default only for sources, because it holds a presented chain. */
 const BUNDLE_KEYS = ["ca.crt", "ca-bundle.crt"];
 
 export interface ObjectAppend extends Appended {
@@ -64,7 +64,7 @@ function planObjectAppend(
     });
   }
 
-  // A certificate beside its own key is an identity, and what follows it is read as its chain.
+  // A certificate that is stored with its own key is a credential, and added CAs would be read as its chain.
   const stored = [...appended.certificates, ...appended.dropped].filter((each) => !appended.added.includes(each));
   for (const [other, bytes] of contents) {
     if (!privateKeysIn(bytes).some((each) => stored.some((certificate) => certificate.matchesKey(each)))) continue;
@@ -77,15 +77,15 @@ function planObjectAppend(
   return { ...appended, key, path, warnings };
 }
 
-/** Another program that keeps this object will write its own content again. */
+/** Warns if another program manages this object, because that program will overwrite the change. */
 function overwriteNotices(where: string, object: ApiObject): Notice[] {
   const annotation = (name: string): string | undefined => stringAt(object, "metadata", "annotations", name);
   const owner = listAt(object.metadata, "ownerReferences").find((each) => valueAt(each, "controller") === true);
-  const keeper =
+  const manager =
     annotation("kubetrust.dev/managed-by") ??
     (annotation("cert-manager.io/certificate-name") && "cert-manager") ??
     (object.metadata.name === "kube-root-ca.crt" ? "kube-controller-manager" : stringAt(owner, "kind"));
-  return keeper
-    ? [{ message: `${where} is kept by ${keeper}, which may undo this`, fix: "add the CA at its source" }]
+  return manager
+    ? [{ message: `${where} is managed by ${manager}, which may undo this`, fix: "add the CA at its source" }]
     : [];
 }

@@ -51,17 +51,17 @@ export const TARGET_RESOURCES: readonly Resource[] = [MUTATING_WEBHOOKS, VALIDAT
 
 export interface PassOptions extends SurveyOptions {
   /**
-   * Those that point at the Service, perhaps from a cache that is behind. They must have been read before the pass
-   * begins: with the Secrets read later and every patch conditional, a slow replica can't put back an older bundle.
+   * The targets that point at the Service, which may come from a stale cache. They must be read before the pass begins.
+   * The Secrets are read later and every patch is conditional, so a slow replica cannot restore an older bundle.
    */
   readonly targets: readonly WebhookTarget[];
-  /** Asked about each Secret that exists. A refusal stops the pass before any write. */
+  /** This is called for each Secret that exists. A refusal stops the pass before any write. */
   readonly refuseSecret?: ((secret: Secret) => WriteRefusal | undefined) | undefined;
-  /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
+  /** A refused target is left unchanged, and blocks a CA rotation for as long as the rotation would break it. */
   readonly refuseTarget?: ((target: WebhookTarget) => WriteRefusal | undefined) | undefined;
-  /** Added to the Secrets that the pass creates. */
+  /** This metadata is added to the Secrets that the pass creates. */
   readonly metadata?: Pick<Metadata, "labels" | "annotations" | "ownerReferences"> | undefined;
-  /** Given the answer to each write, as for `Informer.remember`, and what the write was for. */
+  /** This is called after each write, with the API server's response (for `Informer.remember`) and the change. */
   readonly onWrite?: ((resource: Resource, object: ApiObject, change: Change) => void) | undefined;
   /** Stops the pass before its next write. */
   readonly signal?: AbortSignal | undefined;
@@ -76,32 +76,33 @@ export interface Change {
 export interface Pass {
   readonly changes: readonly Change[];
   readonly problems: readonly Finding[];
-  /** As they are now stored. Both are undefined when a Secret is somebody else's. */
+  /** The CA and the leaf as they are now stored. Both are undefined when kubetrust may not use one of the Secrets. */
   readonly ca: WebhookCa | undefined;
   readonly leaf: KeyPair | undefined;
   /** The targets that hold the stored CAs. */
   readonly targets: readonly WebhookTarget[];
   /** What a CA rotation that is under way is waiting for. */
   readonly waiting: "propagation" | "grace" | "server" | undefined;
-  /** When to run again if nothing changes. Undefined when only somebody else's change can help. */
+  /** When to run again if nothing changes. It is undefined when only an outside change can allow progress. */
   readonly next: Date | undefined;
 }
 
 export type PassClient = Pick<ApiClient, "get" | "create" | "replace" | "jsonPatch" | "serverTime">;
 
-/** Lost races in one pass. Each means that somebody else got a step further. */
+/** The most write conflicts that one pass retries. Each conflict means that another writer made progress. */
 const MAX_CONFLICTS = 12;
 const RETRY_TARGET = 10 * SECOND;
 
 /**
- * Brings one webhook certificate as far as it can go now. At rest that is two reads; from nothing, two reads, two
- * creates and a patch for each object. A Secret that can't be read or written rejects; a target becomes a problem.
+ * Makes every change to one webhook certificate that is possible now. That takes two reads when nothing is due. A first
+ * run takes two reads, two creates and one patch for each target object. The promise rejects if a Secret cannot be read
+ * or written, while a target that cannot be written is reported in `problems`.
  */
 export function reconcileWebhook(client: PassClient, settings: WebhookSettings, options: PassOptions): Promise<Pass> {
   return new Reconciliation(client, settings, options).run();
 }
 
-/** Every target in the cluster; with `settings`, those that point at the Service. */
+/** Lists every target in the cluster or, with `settings`, only those that point at the Service. */
 export async function listTargets(client: ApiClient, settings?: WebhookSettings): Promise<WebhookTarget[]> {
   const lists = TARGET_RESOURCES.map(async (resource) => {
     const found: WebhookTarget[] = [];
@@ -118,7 +119,7 @@ export interface WebhookSecrets {
   readonly caSecret: Secret | undefined;
 }
 
-/** The CA's last, so that it is never older than the leaf. */
+/** Reads the CA Secret last, so that the CA is never older than the leaf. */
 export async function readWebhookSecrets(client: PassClient, settings: WebhookSettings): Promise<WebhookSecrets> {
   const { namespace } = settings;
   const secret = await client.get<Secret>(SECRETS, { namespace, name: settings.secret });
@@ -135,9 +136,9 @@ export async function serviceToClaim(
   const secret = serviceCaSecret(service);
   if (secret === settings.secret) return service;
   if (secret === undefined || !targets.some(({ injector }) => injector === "service-ca")) return undefined;
-  // The pods serve that other Secret's certificate, whose CA the take-over would end by dropping.
+  // The pods serve the certificate in that other Secret, and the take-over would eventually drop its CA.
   throw new InputError(`service-ca keeps this Service's certificate in the Secret ${secret}, not ${settings.secret}`, {
-    fix: `take that one over: --secret ${secret}`,
+    fix: `take over that Secret instead: --secret ${secret}`,
   });
 }
 
@@ -195,7 +196,7 @@ class Reconciliation {
       });
       try {
         if (this.#settings.takeOver && plan.ca) await this.#claimService(plan);
-        if (await this.#carryOut(plan)) return this.#result(plan, clock());
+        if (await this.#apply(plan)) return this.#result(plan, clock());
       } catch (error) {
         const lostRace = isConflict(error) || (error instanceof ApiError && error.isAbsent);
         if (!lostRace || ++conflicts > MAX_CONFLICTS) throw error;
@@ -219,9 +220,9 @@ class Reconciliation {
     };
   }
 
-  /** False when the rest has to be planned again. */
-  async #carryOut({ moves, discards, targets }: WebhookPlan): Promise<boolean> {
-    // Where there was no Secret, no write takes anything away, and each Secret is only created.
+  /** Applies the steps that are possible now. Returns false when the remaining steps must be planned again. */
+  async #apply({ moves, discards, targets }: WebhookPlan): Promise<boolean> {
+    // If neither Secret exists, no write can remove anything, and each Secret is written with a create.
     const isFirst = !this.#secrets?.secret && !this.#secrets?.caSecret;
     for (const [index, move] of immediate(moves).entries()) {
       if (move.stamps && index > 0) return false;
@@ -236,11 +237,11 @@ class Reconciliation {
   }
 
   /**
-   * A write is conditional only on its own object, so the others that the move relies on are read again just before:
-   * the Secrets, and for a certificate from another CA, the targets that were believed to trust that CA.
+   * A write is conditional only on its own object, so this rereads the other objects that the step relies on. Those are
+   * the Secrets and, before a certificate from a new CA is stored, the targets that should already trust that CA.
    */
   async #requireUnchanged(move: Move, targets: readonly WebhookTarget[]): Promise<void> {
-    // Filling an empty caBundle takes nothing away, and calls fail until it is done.
+    // Filling an empty caBundle removes no trust, and webhook calls fail until it is filled.
     if (move.action === "inject" && move.targets.every(({ caBundle }) => caBundle === "")) return;
     const { namespace } = this.#settings;
     for (const slot of ["secret", "caSecret"] as const) {
@@ -256,7 +257,7 @@ class Reconciliation {
       const resource = resourceOf(first);
       if (!first || !resource) continue;
       const object = await this.#client.get(resource, { name: first.name }).catch((error: unknown) => {
-        // A renewer may only list a target that was added after its rights were given. Its list then has to do.
+        // A renewer may list, but not get, a target that was added after its RBAC rules. The listed copy is used then.
         if (error instanceof ApiError && error.status === 403) return null;
         throw error;
       });
@@ -287,7 +288,7 @@ class Reconciliation {
     this.#record(SECRETS, written, { action, message: describeMove(move, this.#settings).join() });
   }
 
-  /** One patch for all of an object's webhooks, which touches nothing but their caBundles and service-ca's claim. */
+  /** Sends one patch for all of an object's webhooks. It changes only their caBundles and service-ca's annotations. */
   async #inject(key: string, { targets, caBundle }: Extract<Move, { action: "inject" }>): Promise<void> {
     this.#options.signal?.throwIfAborted();
     const [first] = this.#targets.get(key) ?? [];
@@ -317,25 +318,25 @@ class Reconciliation {
       this.#failed.set(key, {
         code: "target-unwritable",
         message: error.message,
-        fix: error.fix ?? "it is tried again",
+        fix: error.fix ?? "kubetrust will retry",
       });
     }
   }
 
-  /** The targets in a newer version of an object, as the caller would have given them. */
+  /** Returns the targets in a newer version of an object, in the form in which the caller would have passed them. */
   #retarget(before: WebhookTarget, object: ApiObject | undefined): WebhookTarget[] {
-    // A caller that stands in for service-ca has passed that injector's targets as nobody's.
+    // A caller that replaces service-ca passes service-ca's targets with no injector set.
     const standsIn = before.injector === undefined && serviceCaMarks(before.annotations).length > 0;
     return ownTargets([object], this.#settings).map((target) =>
       standsIn && target.injector === "service-ca" ? { ...target, injector: undefined } : target,
     );
   }
 
-  /** Before the Secret is touched, or service-ca would write it back. */
+  /** Removes the Service's service-ca annotations. This comes first, or service-ca would restore the Secret. */
   async #claimService({ moves, discards }: WebhookPlan): Promise<void> {
     const service = await serviceToClaim(this.#client, this.#settings, this.#options.targets);
     if (!service) return;
-    // Without its annotations nobody renews the certificate, so first learn whether the API would refuse a Secret.
+    // Without the annotations nothing renews the certificate, so first check that the Secret writes would succeed.
     for (const move of immediate(moves).filter(isStore)) await this.#write(move, { discards, dryRun: true });
     const ref = service.metadata;
     this.#options.signal?.throwIfAborted();

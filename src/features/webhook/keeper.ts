@@ -22,9 +22,9 @@ export interface WebhookEvent {
 export interface KeeperOptions {
   readonly onEvent: (event: WebhookEvent) => void;
   readonly onPass?: ((pass: Pass) => void) | undefined;
-  /** Given each certificate that can be served, whoever stored it, and even while the targets can't be read. */
+  /** This is called with each servable certificate, whoever stored it, even while the targets cannot be read. */
   readonly onLeaf?: ((leaf: KeyPair) => void) | undefined;
-  /** How often everything is read afresh, whatever the watches say. */
+  /** How often everything is read again, even if the watches report no change. */
   readonly resync?: number | undefined;
 }
 
@@ -49,15 +49,15 @@ export async function keepWebhook(
   const keep = (object: ApiObject): ApiObject | undefined =>
     ownTargets([object], settings).length > 0 ? trimToTargets(object) : undefined;
   const targets = TARGET_RESOURCES.map((resource) => new Informer(client, resource, { keep, onError }));
-  // By name, so that a Role with resourceNames is enough.
-  const follow = (name: string): Informer<Secret> =>
+  // Each Secret is watched by name, so that a Role with resourceNames is enough.
+  const watchSecret = (name: string): Informer<Secret> =>
     new Informer<Secret>(client, SECRETS, {
       namespace: settings.namespace,
       fieldSelector: `metadata.name=${name}`,
       onError,
     });
-  const serving = follow(settings.secret);
-  const informers = [...targets, serving, follow(settings.caSecret)];
+  const serving = watchSecret(settings.secret);
+  const informers = [...targets, serving, watchSecret(settings.caSecret)];
 
   let offered: KeyPair | undefined;
   const offer = (leaf: KeyPair | undefined): void => {
@@ -71,14 +71,14 @@ export async function keepWebhook(
   };
   const writeLimit = new WriteLimit(settings);
   let reported = new Set<string>();
-  let listAfresh = false;
+  let needsRelist = false;
 
   async function work(): Promise<number | undefined> {
-    const afresh = listAfresh;
-    listAfresh = false;
+    const isRelist = needsRelist;
+    needsRelist = false;
     const seen = serving.get({ namespace: settings.namespace, name: settings.secret });
     const pass = await reconcileWebhook(client, settings, {
-      targets: afresh
+      targets: isRelist
         ? await listTargets(client, settings)
         : targets.flatMap((each) => ownTargets(each.values(), settings)),
       allTargets: () => listTargets(client),
@@ -91,11 +91,11 @@ export async function keepWebhook(
         onEvent({ level: "info", message });
       },
     });
-    // The watch may be silent; but if it has spoken meanwhile, its word is the later one.
+    // The watch may have stalled, so offer the pass's leaf, unless the watch delivered a newer Secret during the pass.
     if (seen === serving.get({ namespace: settings.namespace, name: settings.secret })) offer(pass.leaf);
     if (pass.ca) writeLimit.caBundle = caBundleOf(pass.ca);
     for (const { severity, message, fix } of pass.problems) {
-      if (afresh || !reported.has(message)) onEvent({ level: severity === "error" ? "error" : "warn", message, fix });
+      if (isRelist || !reported.has(message)) onEvent({ level: severity === "error" ? "error" : "warn", message, fix });
     }
     reported = new Set(pass.problems.map(({ message }) => message));
     onPass?.(pass);
@@ -117,7 +117,7 @@ export async function keepWebhook(
     for (const informer of informers) informer.subscribe(() => queue.add(KEY));
     queue.add(KEY);
     timer = setInterval(() => {
-      listAfresh = true;
+      needsRelist = true;
       queue.add(KEY);
     }, resync);
   });

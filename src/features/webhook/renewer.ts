@@ -18,7 +18,7 @@ export interface RenewerOptions {
   readonly certDir?: string | undefined;
 }
 
-/** `webhook ensure --watch`: the keeper, with logs, probes and metrics. */
+/** Runs `webhook ensure --watch`, which is `keepWebhook` with logs, probes and metrics. */
 export async function runRenewer(
   client: ApiClient,
   settings: WebhookSettings,
@@ -59,7 +59,7 @@ export async function runRenewer(
     if (certDir !== undefined) writeKeyPair(certDir, formatKeyPair(leaf));
     isWritten = true;
   }
-  // As a sidecar, an unready renewer would take the webhook out of its Service: only the lack of a certificate counts.
+  // An unready sidecar would take the webhook pod out of its Service, so only the lack of a valid certificate counts.
   const unready = (): string | undefined =>
     isWritten && last?.leaf && last.leaf.certificate.notAfter > new Date() ? undefined : lastError;
 

@@ -1,4 +1,5 @@
-// What a webhook's plan may need beyond its own objects: what its server presents, and who else relies on it.
+// Gathers what a webhook's plan may need beyond its own objects: the certificates that its server presents, and the
+// other Services that use its certificate.
 
 import { isIP } from "node:net";
 import { SECOND } from "../../core/base/duration.ts";
@@ -15,7 +16,7 @@ import { serviceKey, type WebhookSettings } from "./plan/settings.ts";
 import type { WebhookTarget } from "./plan/targets.ts";
 
 export interface SurveyOptions {
-  /** The targets of every Service. Asked only before a certificate is replaced that may serve another one too. */
+  /** Lists the targets of every Service. It is called only before changing a certificate that may be shared. */
   readonly allTargets?: (() => Promise<readonly WebhookTarget[]>) | undefined;
   readonly clock?: (() => Date) | undefined;
 }
@@ -36,15 +37,15 @@ export async function planInCluster(
   const mayBeShared =
     first.moves.length > 0 &&
     readServingSecret(read.secret).value?.certificate.sans.some(({ value }) => !names.includes(value));
-  const isInDoubt =
+  const mustDialServer =
     (first.moves.length > 0 || first.ca.retiring.length > 0) &&
     needsHandshake(readCaSecret(read.caSecret, read.secret).value, first.targets);
-  if (!mayBeShared && !isInDoubt) return first;
+  if (!mayBeShared && !mustDialServer) return first;
   const otherTargets = mayBeShared ? await allTargets?.() : undefined;
   return await plan({
     ...read,
     otherTargets: otherTargets?.filter(({ service }) => service !== serviceKey(settings)),
-    presented: isInDoubt ? await presentedCertificates(client, settings, first.targets) : undefined,
+    presented: mustDialServer ? await presentedCertificates(client, settings, first.targets) : undefined,
   });
 }
 
@@ -62,7 +63,7 @@ async function presentedCertificates(
   targets: readonly WebhookTarget[],
 ): Promise<Presented[]> {
   const object = await client.get(SERVICES, { namespace, name: service }).catch((error: unknown) => {
-    // The right to read the Service is optional.
+    // The RBAC permission to read the Service is optional.
     if (!(error instanceof ApiError && error.status === 403)) throw error;
   });
   const clusterIp = stringAt(object, "spec", "clusterIP") ?? "";

@@ -7,7 +7,7 @@ import { certificatesIn } from "./plan/secrets.ts";
 import type { WebhookSettings } from "./plan/settings.ts";
 import type { WebhookTarget } from "./plan/targets.ts";
 
-/** Leaves a webhook's object alone for a while if another program keeps writing it back. */
+/** Stops writing a webhook's object for a while if another program keeps reverting it. */
 export class WriteLimit {
   /** The caBundle that was last stored. */
   caBundle: string | undefined;
@@ -26,7 +26,7 @@ export class WriteLimit {
     return this.#refusal(describeObject(SECRETS, metadata));
   }
 
-  /** A caBundle that was only wiped is nobody's, and is always restored. */
+  /** An empty caBundle is not another writer's CA, so it is always restored. */
   refuseTarget(target: WebhookTarget): WriteRefusal | undefined {
     const refusal = this.#refusal(describeObject(target, target));
     return refusal && target.caBundle !== this.caBundle && certificatesIn(target.caBundle).length > 0

@@ -1,4 +1,4 @@
-// The node agent: its duties, their loop, and what it tells the outside.
+// Runs the node agent's duties in a loop, and reports on them through metrics and probes.
 import { formatDuration, MINUTE, SECOND } from "../../core/base/duration.ts";
 import { shortestLifetime } from "../../core/issuance/policy.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
@@ -19,7 +19,7 @@ export interface AgentOptions extends AgentSettings, DiscoveryOptions {
   readonly textfile?: string | undefined;
 }
 
-/** Returns whether all was well at the end. */
+/** Runs the agent, and returns whether every duty was succeeding at the end. */
 export async function runAgent(
   files: NodeFiles,
   options: AgentOptions,
@@ -65,17 +65,17 @@ export async function runAgent(
     lastStamp = node.stamp();
   }
 
-  const isWell = await runDuties({
+  const isHealthy = await runDuties({
     duties,
     log,
     once,
     signal,
     afterRound,
     stamp: () => node.stamp(),
-    // A renewal has a third of the lifetime to succeed in, which this makes ten attempts or more.
+    // A renewal has a third of the lifetime in which to succeed. This limit allows ten attempts or more in that time.
     longestBackOff: Math.max(SECOND, Math.min(shortestLifetime(options) / 30, 5 * MINUTE)),
     onFailure: (duty) => metrics.failures.inc({ duty }),
   });
   if (server) await server.close();
-  return isWell;
+  return isHealthy;
 }

@@ -9,7 +9,7 @@ import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { fillReserve } from "../../system/transaction/reserve.ts";
 
-/** In the order of a round: whatever writes comes before the restarts, so that one restart serves all of them. */
+/** The duties in the order in which they run. Writes come before the restarts, so that one restart covers them all. */
 export function dutiesOf(context: DutyContext): Duty[] {
   return [
     recoveryDuty(context),
@@ -19,14 +19,14 @@ export function dutiesOf(context: DutyContext): Duty[] {
     signingDuty(context),
     loopbackDuty(context),
     restartDuty(context),
-    // It may wait for an API server that the restarts have yet to bring back.
+    // This duty comes after the restarts, because it may wait for an API server that only they can bring back.
     crossSignedDuty(context),
     reserveDuty(context),
   ];
 }
 
 function recoveryDuty({ node }: DutyContext): Duty {
-  // Taking the lock is what brings an interrupted change to an end.
+  // Taking the node's lock recovers an interrupted change.
   const run = async (): Promise<DutyResult> => (isInterrupted(node.files) ? await node.locked(async () => ({})) : {});
   return { name: "recovery", run };
 }

@@ -7,7 +7,7 @@ export interface CommandEntry {
   readonly load: () => Promise<{ define(command: Command): void }>;
 }
 
-/** In the order of `--help`. */
+/** The commands, in the order in which `--help` lists them. */
 export const COMMANDS: readonly CommandEntry[] = [
   // A node's certificates
   {

@@ -1,4 +1,4 @@
-// What a shell may offer for the last word of a command line.
+// Computes the shell completions for the last word of a command line.
 
 import { KEY_TYPES } from "../../core/x509/key.ts";
 import { TARGETS } from "../../features/rotation/plan/targets.ts";

@@ -1,7 +1,7 @@
 import { Argument, type Command } from "commander";
 import { addExamples } from "./options/common.ts";
 
-/** Each asks `kubetrust __complete`, and completes file names where that offers nothing. */
+/** Each script calls `kubetrust __complete`, and completes file names if that returns nothing. */
 const SCRIPTS: Readonly<Record<string, string>> = {
   bash: `_kubetrust() {
   local line=\${COMP_LINE:0:COMP_POINT} words

@@ -82,7 +82,7 @@ async function run(options: Options): Promise<void> {
   requireWithin("--resync", resync, SECOND, DAY);
   const { connection, namespace } = await openCluster(options);
   const stop = new AbortController();
-  // Only once: a second signal ends the process there and then.
+  // Only the first signal is handled, so a second one ends the process immediately.
   for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => stop.abort());
 
   const reconcilers = [

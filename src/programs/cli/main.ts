@@ -8,7 +8,7 @@ async function main(): Promise<void> {
   const [first, second] = process.argv.slice(2);
   const calledAs = basename(process.argv[1] ?? "");
   const asPlugin = calledAs === "kubectl-trust";
-  // kubectl asks a program of this name to complete its plugin, and reads a last line of Cobra's: 4 is "no files".
+  // kubectl runs a program of this name to complete its plugin. The last line is a Cobra directive: 4 is "no files".
   const forKubectl = calledAs === "kubectl_complete-trust";
   if (forKubectl || first === "__complete") {
     const words = await (await import("./complete.ts")).completions(process.argv.slice(forKubectl ? 2 : 3));

@@ -17,14 +17,14 @@ export interface ControllerOptions extends LeaderSessionOptions {
 }
 
 /**
- * Leads whenever it can, until `stop` aborts. Losing the Lease is not fatal: an API server that restarts would
- * otherwise put every replica into the kubelet's crash back-off.
+ * Runs the controller with leader election until `stop` aborts. Losing the Lease is not fatal, because an API server
+ * restart would otherwise put every replica into CrashLoopBackOff.
  */
 export async function runController(options: ControllerOptions, stop: AbortSignal): Promise<void> {
   const { connection, log } = options;
   const metrics = createMetrics();
   const identity = `${hostname()}_${randomBytes(4).toString("hex")}`;
-  let term: LeaderSession | undefined;
+  let session: LeaderSession | undefined;
   let leader: string | undefined;
   let leaseFault: string | undefined = "the Lease has not been read yet";
   // A request that hangs must leave time for another before the lease runs out.
@@ -34,13 +34,14 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
     listen: options.listen,
     registry: {
       contentType: metrics.registry.contentType,
-      metrics: (): Promise<string> => Registry.merge([metrics.registry, ...(term ? [term.registry] : [])]).metrics(),
+      metrics: (): Promise<string> =>
+        Registry.merge([metrics.registry, ...(session ? [session.registry] : [])]).metrics(),
     },
-    // Leader or not, a replica asks for the Lease every few seconds.
+    // Every replica requests the Lease every few seconds, whether or not it is the leader.
     unhealthy: cutOffCheck(client, options.outageLimit),
     unready: (): string | undefined => {
-      if (!term) return leaseFault;
-      return term.unsynced.length > 0 ? `not yet listed: ${term.unsynced.join(", ")}` : undefined;
+      if (!session) return leaseFault;
+      return session.unsynced.length > 0 ? `not yet listed: ${session.unsynced.join(", ")}` : undefined;
     },
   });
   log.info({ identity, port: server.port, reconcilers: options.reconcilers.map(({ name }) => name) }, "started");
@@ -63,12 +64,12 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
       log.info("leading");
       leader = undefined;
       metrics.leader.set(1);
-      term = new LeaderSession(options, metrics, held.lost);
+      session = new LeaderSession(options, metrics, held.lost);
       const over = AbortSignal.any([stop, held.lost]);
       if (!over.aborted) await once(over, "abort");
       if (held.lost.aborted) log.warn({ error: held.lost.reason }, "no longer leading");
-      await term.stop();
-      term = undefined;
+      await session.stop();
+      session = undefined;
       metrics.leader.set(0);
       await held.release();
     }

@@ -1,4 +1,4 @@
-// The trust checks of a render: what would fail at first boot fails here.
+// Runs the trust checks of a render, so that a problem is found now and not at the node's first boot.
 import { YEAR } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
 import { issue } from "../../../core/issuance/issuing.ts";
@@ -23,7 +23,7 @@ export interface Checked {
   readonly config: Config | undefined;
   /** The CAs that the API server's clients will hold. */
   readonly trusted: readonly Certificate[];
-  /** The CAs that vouch for clients. */
+  /** The CAs that client certificates are verified against. */
   readonly clientTrust: readonly Certificate[];
   readonly now: Date;
 }
@@ -40,7 +40,10 @@ function checkAuthorities({ inputs: { rootCa, clientCa, clusterCas = [] }, now }
   return clusterCas.flatMap((each) => timeFault(each, now) ?? []).map(({ message }) => `the CA ${message}`);
 }
 
-/** An outside CA reaches client trust by being listed as the cluster's, or by following a signer in its source. */
+/**
+ * Warns when a named certificate's CA is trusted for clients. That happens if it is listed as a cluster CA, or if it
+ * comes after the signing CA in that CA's file.
+ */
 function checkClientTrust({ inputs, format, clientTrust }: Checked): string[] {
   if (format === "nodepool" || format === "k8s-snap") return [];
   const { rootCa, clientCa, named = [] } = inputs;
@@ -79,7 +82,7 @@ function pairIn(config: Config | undefined, name: string): InputKeyPair | undefi
   return { source, certificates, key: key ? parsePrivateKey(key, `${name}-key of the config`) : undefined };
 }
 
-/** The CA that the merged config ends up with: the document's, unless the user's config has a say in it. */
+/** The CA in the merged config. It is the document's CA, unless the user's config sets the certificate or the key. */
 function mergedCa({ inputs, config }: Checked, name: "ca" | "client-ca"): InputKeyPair | undefined {
   if (!config) return undefined;
   const user = inputs.snap?.user.config ?? {};
@@ -142,7 +145,7 @@ function expectedServing(
   if (!key || !detailsOf(certificate).nameConstraints) return undefined;
   const sans = namesOf(config).filter((name) => !hasJinja(name));
   const identity = leafIdentity({ commonName: "kube-apiserver", sans: sans.map(parseSan), usages: ["server"] });
-  // It is never stored or sent, so the CA's own key saves making one.
+  // The certificate is never stored or sent, so it reuses the CA's key to avoid generating one.
   const leaf = issue({ identity, key, validity: YEAR, now }, { name: "ca", certificate, chain: [], key });
   return { source: "the certificate that the node will issue", certificates: [leaf] };
 }
@@ -151,16 +154,16 @@ function checkServer(checked: Checked): string[] {
   const { inputs, format, config, trusted, now } = checked;
   const { endpoint, named = [], serving, snap } = inputs;
   const ca = mergedCa(checked, "ca");
-  // The snap's config alone is not tied to the document's CA: checkConfig has said so.
+  // The k8s-snap format may use a CA other than the document's. `checkConfig` has already warned about that.
   const roots = format === "k8s-snap" ? [...trusted, ...(ca?.certificates ?? [])] : trusted;
-  const requireTrusted = (shown: InputKeyPair, name?: string): void => {
-    const [fault] = faultsOf(shown, roots, { usage: "server", name }, now);
+  const requireTrusted = (presented: InputKeyPair, name?: string): void => {
+    const [fault] = faultsOf(presented, roots, { usage: "server", name }, now);
     if (!fault) return;
     const uncovered = fault.code === "name-mismatch";
     const failure = uncovered
       ? `no certificate will cover the endpoint ${name}`
       : "a kubeconfig will not trust its server";
-    throw new InputError(`${failure}: in ${shown.source}, ${fault.message}`, {
+    throw new InputError(`${failure}: in ${presented.source}, ${fault.message}`, {
       fix: uncovered
         ? "reissue that certificate with the endpoint among its SANs, or correct the endpoint"
         : fault.code === "unknown-authority"
@@ -209,13 +212,13 @@ function checkCredential({ inputs: { credential, snap }, clientTrust, trusted, n
 }
 
 function faultsOf(
-  shown: InputKeyPair,
+  presented: InputKeyPair,
   roots: readonly Certificate[],
   use: Pick<Link, "usage" | "name">,
   now: Date,
 ): LinkFault[] {
-  const [certificate, ...chain] = shown.certificates;
-  const location = { path: shown.source };
+  const [certificate, ...chain] = presented.certificates;
+  const location = { path: presented.source };
   const link = { presenter: "presenter", credential: "shown", verifier: "verifier", bundle: "trusted", ...use };
   const graph = graphOf(
     [
@@ -226,7 +229,7 @@ function faultsOf(
         keyLocation: location,
         certificate,
         chain,
-        key: shown.key,
+        key: presented.key,
         renewer: "external",
       },
       { kind: "bundle", name: "trusted", location, certificates: roots },

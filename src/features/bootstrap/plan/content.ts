@@ -23,7 +23,7 @@ export function formatMode(mode: number): string {
   return mode.toString(8).padStart(4, "0");
 }
 
-/** `sha256:` and the hash of every path, mode and byte. Their order does not count. */
+/** Returns `sha256:` and the hash of every path, mode and content. The order of files and units does not matter. */
 export function contentHash({ files, units }: NodeContent): string {
   const entries = [
     ...files.map(({ path, mode, text }) => [path, mode, text]),

@@ -25,7 +25,7 @@ export interface Side {
   readonly source: string;
 }
 
-/** One for each of the two documents. */
+/** Holds one value for each of the two documents. */
 type Pair<T> = readonly [T, T];
 
 /** How the files of two rendered documents differ. The documents may be of different formats. */
@@ -65,7 +65,7 @@ function diffParts(file: string, [a, b]: Pair<Part>, names: Pair<string>): Chang
 const contrast = (values: Pair<string>, names: Pair<string>): string =>
   `${values[0]} in ${names[0]}, ${values[1]} in ${names[1]}`;
 
-/** Undefined for a file that is not what `read` takes it for. */
+/** Runs `read`, and returns undefined if the file is not in the format that it expects. */
 function attempt<T>(read: () => T): T | undefined {
   try {
     return read();

@@ -1,4 +1,4 @@
-// cluster.yaml: its schema, which is also published in schemas/, and its reader.
+// Defines the schema of cluster.yaml, which is also published in schemas/, and reads that file.
 import { isIP } from "node:net";
 import * as z from "zod/mini";
 import { InputError } from "../../../core/base/errors.ts";
@@ -40,7 +40,8 @@ export function parseEndpoint(written: string): Endpoint {
   if (ip) return { host: ip, port: 6443 };
   const [, scheme, host = "", digits] = /^(https:\/\/)?(\[.*\]|[^/:*]+)(?::(\d+))?\/?$/.exec(written.trim()) ?? [];
   const port = Number(digits ?? (scheme ? 443 : 6443));
-  if (host === "" || port < 1 || port > 65535) throw new InputError("an endpoint is a host and a port, and no more");
+  if (host === "" || port < 1 || port > 65535)
+    throw new InputError("an endpoint must be only a host and an optional port");
   return { host: parseSan(host).value, port };
 }
 
@@ -170,7 +171,7 @@ function plain(value: unknown, masks: Masks): unknown {
   return Object.fromEntries(entries.map(([key, item]) => [masks.unmask(key), plain(item, masks)]));
 }
 
-interface Complaint {
+interface SchemaViolation {
   readonly path: readonly PropertyKey[];
   readonly cause: string;
   readonly fix?: string | undefined;
@@ -185,8 +186,8 @@ const TYPES: Readonly<Record<string, string>> = {
   number: "a whole number",
 };
 
-/** The first fault, in words that quote no value. A mistyped key comes first, since it causes the others. */
-function explain(issues: readonly z.core.$ZodIssue[], parent: readonly PropertyKey[]): Complaint {
+/** Describes the first violation without quoting a value. An unknown key comes first, as it causes the others. */
+function explain(issues: readonly z.core.$ZodIssue[], parent: readonly PropertyKey[]): SchemaViolation {
   const issue = issues.find(({ code }) => code === "unrecognized_keys") ?? issues[0];
   const path = [...parent, ...(issue?.path ?? [])];
   switch (issue?.code) {

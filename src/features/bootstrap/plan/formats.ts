@@ -1,4 +1,4 @@
-// The documents that carry a node's content. Each is a function of its arguments alone.
+// Builds the documents that carry a node's content. Each depends only on its arguments.
 import { InputError } from "../../../core/base/errors.ts";
 import { formatYaml, type Mapping } from "../../../core/base/yaml.ts";
 import { canonicalBundle } from "../../../core/trust/bundle.ts";
@@ -49,7 +49,7 @@ export function ignitionConfig({ files, units }: NodeContent, version = "3.2.0")
 }
 
 export function machineConfig(content: NodeContent, role: BootstrapRole, ignitionVersion: string | undefined): Mapping {
-  // OpenShift's name for the pool.
+  // OpenShift calls the control-plane pool `master`.
   const pool = role === "worker" ? "worker" : "master";
   return {
     apiVersion: "machineconfiguration.openshift.io/v1",
@@ -63,7 +63,7 @@ export function machineConfig(content: NodeContent, role: BootstrapRole, ignitio
   };
 }
 
-/** For HyperShift's `NodePool.spec.config`, which reads the key `config`. */
+/** Builds the ConfigMap for HyperShift's `NodePool.spec.config`, which reads the key `config`. */
 export function nodePoolConfigMap({ name, namespace }: ClusterInputs, config: string, hash: string): Mapping {
   return {
     apiVersion: "v1",

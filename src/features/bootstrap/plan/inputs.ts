@@ -16,7 +16,7 @@ export const IGNITION_VERSIONS = ["3.0.0", "3.1.0", "3.2.0", "3.3.0", "3.4.0", "
 /** What to render. */
 export interface RenderTarget {
   readonly format: Format;
-  /** A worker for `nodepool`, and otherwise a control-plane node, unless it is given. */
+  /** The default is a worker for `nodepool`, and a control-plane node for the other formats. */
   readonly role?: BootstrapRole | undefined;
   /** 3.2.0 by default. */
   readonly ignitionVersion?: (typeof IGNITION_VERSIONS)[number] | undefined;
@@ -37,7 +37,7 @@ export function isSnapFormat(format: Format): boolean {
   return format === "k8s-snap" || format === "cluster-api";
 }
 
-/** A certificate with whatever follows it in its file, and its key where that is at hand. */
+/** A certificate, the certificates after it in its file, and its key if that is available. */
 export interface InputKeyPair {
   /** Where the certificate was read, for messages. */
   readonly source: string;
@@ -52,7 +52,7 @@ export interface Networks {
   readonly apiServerPort?: number | undefined;
 }
 
-/** What only Canonical Kubernetes takes. */
+/** The inputs that only Canonical Kubernetes uses. */
 export interface SnapInputs {
   readonly networks?: Networks | undefined;
   /** More names for the API server's certificate. */
@@ -65,10 +65,10 @@ export interface SnapInputs {
 /** A cluster's description with every source read. Nothing in a render depends on where a part of it was read. */
 export interface ClusterInputs {
   readonly name: string;
-  /** Of the rendered Secrets and ConfigMap. */
+  /** The namespace of the rendered Secrets and ConfigMap. */
   readonly namespace?: string | undefined;
   readonly endpoint?: Endpoint | undefined;
-  /** Only `nodepool` can do without it. */
+  /** Every format but `nodepool` requires the root CA. */
   readonly rootCa?: InputKeyPair | undefined;
   readonly clientCa?: InputKeyPair | undefined;
   /** The kube-ca and the other CAs of the cluster: trusted for servers and for clients. */
@@ -87,7 +87,7 @@ export interface ClusterInputs {
   readonly snap?: SnapInputs | undefined;
 }
 
-/** An input that this render cannot do without. `field` is its place in the cluster document. */
+/** Returns `value`, or throws if this required input is missing. `field` is its place in the cluster document. */
 export function required<T>(value: T | undefined, what: string, field: string): T {
   if (value !== undefined) return value;
   throw new InputError(`this render needs ${what}`, { fix: `set ${field} in the cluster document` });

@@ -1,5 +1,5 @@
-// What a HyperShift worker runs to trust the named certificates. HyperShift writes the kubelet's kubeconfigs
-// itself, credentials included, so they are edited on the node and never replaced.
+// The script and unit that make a HyperShift worker trust the named certificates. HyperShift writes the kubelet's
+// kubeconfigs itself, credentials included, so they are edited on the node and never replaced.
 import { shellQuote } from "../../../core/base/text.ts";
 import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
 import type { NodeContent } from "./content.ts";
@@ -76,7 +76,7 @@ done
 exit $status
 `;
 
-/** The kubelet only wants this unit: a kubeconfig that can't be edited must not keep a working node down. */
+/** The unit is WantedBy the kubelet, not RequiredBy, so that a failed kubeconfig edit does not keep a node down. */
 export function nodePoolContent(authorities: readonly Certificate[], bootstrapKubeconfig: string): NodeContent {
   const command = ["/bin/sh", SCRIPT_PATH, BUNDLE, bootstrapKubeconfig, KUBELET_KUBECONFIG].map(shellQuote).join(" ");
   const unit = `[Unit]

@@ -16,7 +16,7 @@ export interface Part {
   readonly bytes: Buffer;
 }
 
-/** By path, by `unit NAME` or by `Secret NAME, key KEY`. */
+/** The parts of a document, keyed by path, by `unit NAME` or by `Secret NAME, key KEY`. */
 export type Parts = ReadonlyMap<string, Part>;
 
 type Add = (name: string, part: Part) => void;
@@ -31,7 +31,7 @@ export function readRender(text: string, source: string): Parts {
     parts.set(name, part);
   };
   const masks = new Masks();
-  // Only the snap's config has Jinja where YAML's own syntax stands.
+  // Only the snap's config can have Jinja outside a YAML string.
   const masked = parseYamlDocuments(masks.maskJinja(text), source).map(({ value }) => value);
   if (masked.some((value) => isMapping(value) && Object.keys(value).some((key) => Object.hasOwn(CONFIG, key)))) {
     return new Map([[SNAP_CONFIG_PATH, { mode: 0o400, bytes: Buffer.from(text) }]]);
@@ -86,7 +86,7 @@ function take(document: unknown, source: string, add: Add, isInner = false): voi
   }
 }
 
-/** Any other URL stands for its content, which is never fetched. */
+/** Decodes a data URL. Any other URL is never fetched, and the URL itself is used as the content. */
 function decodeDataUrl(url: string, source: string): Buffer {
   const [, type, data = ""] = /^data:([^,]*),(.*)$/s.exec(url) ?? [];
   if (type === undefined) return Buffer.from(url);

@@ -27,7 +27,7 @@ const KUBECONFIG_PATH = "/etc/kubernetes/kubeconfig";
 export interface Rendered {
   /** The document. */
   readonly text: string;
-  /** Of the files and units that it puts on a node, so the same for each format that carries the same ones. */
+  /** The hash of the files and units that it puts on a node. Formats that carry the same ones have the same hash. */
   readonly hash: string;
   /** For `nodepool`: the MachineConfig alone, as the ConfigMap's key `config` holds it. */
   readonly machineConfig?: string | undefined;
@@ -37,8 +37,8 @@ export interface Rendered {
 }
 
 /**
- * The one renderer, for first boot and for later. `now` decides only whether the inputs pass the trust checks:
- * the bytes depend on their content alone.
+ * Renders a node's document, both for first boot and for later updates. `now` affects only the trust checks, so the
+ * output depends only on the content of the inputs.
  */
 export function render(given: ClusterInputs, target: RenderTarget, now: Date): Rendered {
   const { format } = target;
@@ -50,7 +50,7 @@ export function render(given: ClusterInputs, target: RenderTarget, now: Date): R
     role === "worker" ? undefined : isSnapFormat(format) ? required(inputs.snap, "a config", "config") : inputs.snap;
   const config = snap && snapConfig(inputs, snap);
 
-  // Where two certificates of one CA tie, the first counts, so the order is settled before any is chosen.
+  // If two certificates of one CA tie, the first is chosen, so they are sorted to make that choice deterministic.
   const cluster = [...canonicalBundle(rootCa?.certificates ?? []), ...sorted(clusterCas)];
   const extra = sorted(serverCas);
   const served = named.map((each) => ({ ...each, authorities: sorted(each.authorities ?? []) }));
@@ -91,7 +91,7 @@ function sorted(certificates: readonly Certificate[]): Certificate[] {
   return distinct(certificates).sort((a, b) => (a.fingerprint < b.fingerprint ? -1 : 1));
 }
 
-/** What a worker's kubeconfigs lack: they have the cluster's own CAs already. */
+/** The CAs that a worker's kubeconfigs lack. They already have the cluster's own CAs. */
 function outsideCas(trusted: readonly Certificate[], cluster: readonly Certificate[]): Certificate[] {
   const outside = sorted(trusted.filter((each) => !cluster.some((own) => own.equals(each))));
   if (outside.length > 0) return outside;

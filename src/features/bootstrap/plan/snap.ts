@@ -41,12 +41,12 @@ export function snapConfig(inputs: ClusterInputs, { networks = {}, sans = [], se
   );
 }
 
-/** The order of SANs means nothing, so it must not reach the bytes. */
+/** Sorts the SANs, because their order has no meaning and must not affect the output. */
 export function withSortedNames(config: Config): Config {
   return config["extra-sans"] ? { ...config, "extra-sans": [...new Set(namesOf(config))].sort() } : config;
 }
 
-/** The signer alone: the snap gives `ca-crt` to the controller-manager, which refuses to sign with a bundle. */
+/** Writes only the first certificate. The snap gives `ca-crt` to the controller-manager, which rejects a bundle. */
 function pairKeys(name: string, { certificates, key }: InputKeyPair): Config {
   return {
     [`${name}-crt`]: formatCertificates(certificates.slice(0, 1)),

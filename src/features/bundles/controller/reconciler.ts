@@ -33,7 +33,7 @@ function start(context: ReconcilerContext): Work {
     async reconcile(key, objects): Promise<number | undefined> {
       const bundle = bundles.get(key);
       if (!bundle) return void backoffs.delete(key);
-      // A changed spec starts afresh: it may be the very cure for a conflict.
+      // A changed spec resets the backoff, because the change may resolve the conflict.
       const spec = `${bundle.metadata.uid} ${bundle.metadata.generation}`;
       const known = backoffs.get(key);
       const history = known?.spec === spec ? known.history : new ConflictBackoff(DOUBLING);
@@ -81,7 +81,7 @@ class Pass {
     const overlap = parseDuration(this.#bundle.spec.overlap);
     const supplied = await readSources(this.#bundle, this.#objects);
     const previous = (this.#bundle.status?.authorities ?? []).map(memberOf);
-    // To the second, as the status keeps it.
+    // The time is truncated to the second, as the status stores it.
     const now = new Date(formatTime(this.#now));
     const members = withOverlap(previous, supplied.certificates, overlap, now);
     const certificates = canonicalBundle(members.map(({ certificate }) => certificate));
@@ -91,7 +91,7 @@ class Pass {
     const statusOf = (list: readonly BundleEntry[]): AuthorityStatus[] =>
       list.map((each) => describeMember(each, overlap));
 
-    // Recorded before any client can come to rely on it, so that a CA gets its overlap whenever this process dies.
+    // A new CA is recorded before any client can rely on it, so that it gets its overlap even if this process dies.
     const known = previous.map(({ certificate }) => certificate);
     if (missingFrom(known, certificates).length > 0) {
       this.#bundle = await this.#bundles.store(this.#bundle, { authorities: statusOf([...members, ...overdue]) });
@@ -126,7 +126,7 @@ class Pass {
     const key = destination.keyIn(existing);
     const place = describeObjectKey(resource, ref, key);
     if (supplied.keys.has(place)) throw new InputError(`${place} is both a source and a target`);
-    if (this.#written.has(place)) throw new InputError(`${place} is the place of two targets`);
+    if (this.#written.has(place)) throw new InputError(`two targets write to ${place}`);
     this.#written.add(place);
 
     const bytes = existing && bytesAt(existing, key);

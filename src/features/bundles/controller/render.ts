@@ -38,14 +38,14 @@ export async function renderedDestination(
   if (!bytes) throw new InputError(`${source} does not exist`);
   const document = readDocument({ text: decodeText(bytes), source });
 
-  const client = new AuthorsView(bundle, objects, document);
+  const client = new RestrictedClient(bundle, objects, document);
   const { inputs, warnings } = await resolveInputs(document, request, { access: { client } }).catch(
     (error: unknown) => {
       throw client.explain(error);
     },
   );
   if (inputs.snap && roleOf(request) === "control-plane") {
-    // Its config holds the CAs' keys. Left out in silence, they would make it differ from the command's.
+    // A control-plane config holds the CAs' keys. Silently omitting them would make it differ from the CLI's render.
     for (const pair of [inputs.rootCa, inputs.clientCa]) client.requireWhole(pair?.source);
   }
   const rendered = render(
@@ -59,7 +59,7 @@ export async function renderedDestination(
   }
 
   const text = rendered.machineConfig ?? rendered.text;
-  // Where HyperShift and Cluster API look.
+  // These are the keys that HyperShift and Cluster API read.
   const usualKey = ["nodepool", "machineconfig"].includes(request.format) ? "config" : "value";
   const { name = "", key = usualKey } = secret ?? configMap ?? {};
   return {
@@ -68,7 +68,7 @@ export async function renderedDestination(
     keyIn: (): string => key,
     wanted: rendered.hash,
     text: (): string => text,
-    // A render copies its keys from the sources. Bare PEM is never a render.
+    // A rendered document's keys are copies from the sources, so they may be replaced. Plain PEM is never a render.
     ownsKeys: ({ metadata }, present): boolean =>
       metadata.annotations?.[HASH_ANNOTATION] !== undefined && !present.trimStart().startsWith("-----BEGIN"),
     annotations: { [HASH_ANNOTATION]: rendered.hash },
@@ -77,15 +77,15 @@ export async function renderedDestination(
 }
 
 /**
- * The cluster as a bundle's author may see it: one namespace, and of a Secret that has not opted in, only its
- * certificates. The renderer is given nothing more, so neither its output nor its errors can hold more.
+ * An API client that shows only what a TrustBundle's author may see. That is one namespace, and only the certificates
+ * of a Secret that has not opted in. The renderer gets nothing else, so its output and errors cannot leak more.
  */
-class AuthorsView {
+class RestrictedClient {
   readonly #bundle: TrustBundle;
   readonly #objects: Objects;
   /** The Secrets that the document names for something other than certificates. */
   readonly #needed: ReadonlySet<string | undefined>;
-  /** By source, such as `secret:ns/name`: what to say about each Secret that was shown in part. */
+  /** The error to report for each Secret that was only partly shown, by source, such as `secret:ns/name`. */
   readonly #withheld = new Map<string, RefusalError>();
 
   constructor(bundle: TrustBundle, objects: Objects, { kubelet, config, controlPlane }: ClusterDocument) {

@@ -7,7 +7,7 @@ import { RefusalError } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import { type BundleSource, bytesAt, type TrustBundle } from "./spec.ts";
 
-/** With as many former ones, the bundle still fits in its own status and in a Secret. */
+/** At this size, the bundle fits in its own status and in a Secret even with as many former CAs again. */
 const MAX_BYTES = 256 * 1024;
 
 export interface Supplied {
@@ -33,13 +33,13 @@ export async function readOwn(
   return object;
 }
 
-/** What the sources give. It is all or nothing: a CA is never dropped because its source could not be read. */
+/** Reads all sources, and fails if any is unreadable, so that a read error never drops a CA from the bundle. */
 export async function readSources(bundle: TrustBundle, objects: Objects): Promise<Supplied> {
   const keys = new Set<string>();
   const plain: Certificates[] = [];
   const named: ServingCertificate[] = [];
 
-  /** Only parsed certificates leave the object. Not even its other keys are named. */
+  /** Returns only parsed certificates. Errors do not reveal even the names of the object's other keys. */
   function certificatesIn(resource: Resource, object: ApiObject, wanted: readonly string[]): Certificates {
     for (const key of wanted) {
       const bytes = bytesAt(object, key);

@@ -23,7 +23,7 @@ export interface BundleTarget {
   readonly configMap?: KeyRef;
   readonly secret?: KeyRef;
   readonly kubeconfig?: KeyRef & { readonly cluster?: string };
-  /** A node config goes there, in place of the bundle's PEM. */
+  /** If this is set, the target gets a rendered node config in place of the bundle's PEM. */
   readonly render?: RenderTarget & { readonly document: Required<KeyRef> };
 }
 

@@ -10,7 +10,7 @@ import { type BundleTarget, bytesAt } from "./spec.ts";
 
 /** What is to be published. */
 export interface BundleContent {
-  /** Canonical, with the former CAs whose overlap still runs. */
+  /** The canonical bundle, including the former CAs whose overlap has not ended. */
   readonly certificates: readonly Certificate[];
   /** The former CAs whose overlap is over. */
   readonly dropped: readonly Certificate[];
@@ -22,7 +22,7 @@ export interface Destination {
   readonly name: string;
   /** The key, which may depend on what the object holds. */
   keyIn(existing: ApiObject | undefined): string;
-  /** Changes whenever the part of the text that is ours does. */
+  /** This value changes whenever the part of the text that kubetrust manages changes. */
   readonly wanted: string;
   /** The text that belongs at the key, given what is there. `source` names the key in messages. */
   text(present: string | undefined, source: string): string;
@@ -32,7 +32,7 @@ export interface Destination {
   readonly warnings?: readonly string[];
 }
 
-/** Where kubeadm-like tools and HyperShift, and Cluster API, keep a kubeconfig. */
+/** The usual keys of a kubeconfig: the first for kubeadm-like tools and HyperShift, the second for Cluster API. */
 const KUBECONFIG_KEYS = ["kubeconfig", "value"] as const;
 
 export function destinationOf({ configMap, secret, kubeconfig }: BundleTarget, content: BundleContent): Destination {

@@ -15,11 +15,11 @@ export interface Appended {
   readonly certificates: readonly Certificate[];
   readonly added: readonly Certificate[];
   readonly dropped: readonly Certificate[];
-  /** It gains or loses a CA, or has a block that Kubernetes passes over. */
+  /** Whether the bundle gains or loses a CA, or has a malformed block that Kubernetes skips. */
   readonly changed: boolean;
 }
 
-/** The bundle is written anew from its certificates, so one that holds anything else but comments is refused. */
+/** Adds CAs to a bundle. It is rebuilt from its certificates, so a bundle with any other PEM block is refused. */
 export function appendToBundle(stored: Buffer | undefined, name: string, additions: Additions): Appended {
   const blocks = stored?.toString().trim() ? parsePem(stored, name) : [];
   const other = blocks.find(({ label }) => label !== "CERTIFICATE");
@@ -39,7 +39,7 @@ export function appendToBundle(stored: Buffer | undefined, name: string, additio
   };
 }
 
-/** Refuses to add a CA unasked to a bundle by which `verifiers` accept clients. */
+/** Refuses to add a CA to a bundle that `verifiers` use to authenticate clients, unless `allowClientCa` is set. */
 export function requireClientCaAllowed(
   name: string,
   verifiers: string,
@@ -48,14 +48,14 @@ export function requireClientCaAllowed(
 ): void {
   if (added.length === 0 || additions.allowClientCa) return;
   throw new InputError(
-    `${name} decides which clients are accepted by ${verifiers}: whoever "${added[0]?.subject}" signs for could be any user there`,
+    `${name} decides which clients are accepted by ${verifiers}: "${added[0]?.subject}" could issue a client certificate for any user there`,
     {
       fix: "to make clients trust a server, use kubetrust kubeconfig sync; if that CA is meant to sign clients, add --allow-client-ca",
     },
   );
 }
 
-/** All of them without a time. A bundle never ends up empty. */
+/** Drops the certificates that expired before `time`, if it is given. Throws if the bundle would be empty. */
 export function unexpired(certificates: readonly Certificate[], time: Date | undefined): Certificate[] {
   const kept = certificates.filter(({ notAfter }) => !time || notAfter >= time);
   if (kept.length === 0) throw new InputError("every certificate has expired, so the bundle would be empty");

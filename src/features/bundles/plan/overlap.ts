@@ -4,16 +4,16 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 /** A CA that a bundle holds. */
 export interface BundleEntry {
   readonly certificate: Certificate;
-  /** When it was first missed in the bundle's sources. Undefined while they supply it. */
+  /** When the CA was first found missing from the bundle's sources. It is undefined while they supply it. */
   readonly leftAt?: Date | undefined;
 }
 
-/** When a member that has left the sources leaves the bundle too: after the overlap, or at its own end. */
+/** When a CA that has left the sources is dropped from the bundle: after the overlap, or when it expires if sooner. */
 export function dropAt({ certificate, leftAt }: BundleEntry, overlap: number): Date | undefined {
   return leftAt && earliest(later(leftAt, overlap), certificate.notAfter);
 }
 
-/** The members of a bundle whose sources now give `current`: those, and the former ones whose overlap still runs. */
+/** The CAs of a bundle whose sources now give `current`, including the former CAs whose overlap has not ended. */
 export function withOverlap(
   previous: readonly BundleEntry[],
   current: readonly Certificate[],

@@ -33,13 +33,13 @@ interface Status {
   readonly targets: readonly string[];
 }
 
-/** Its schema, with the descriptions, is deploy/chart/templates/webhookcertificates.yaml. */
+/** The schema, with its descriptions, is in deploy/chart/templates/webhookcertificates.yaml. */
 type WebhookCertificate = Declared<Spec, Status>;
 
 interface Outcome extends ReconcileResult {
   readonly status?: Status | undefined;
   readonly again?: number | undefined;
-  /** What works now and needs a person soon. The summary holds them too. */
+  /** Problems that break nothing yet, but that an operator must fix soon. The summary includes them too. */
   readonly warnings?: readonly RefusalError[] | undefined;
 }
 
@@ -56,13 +56,13 @@ function start(context: ReconcilerContext): Work {
   const wake = (service: string): void => {
     for (const { metadata } of forService(service)) context.enqueue(keyOf(metadata));
   };
-  // Of two for one Service, either may be the one that counts now.
+  // When two resources name one Service, a change to either can decide which is the oldest, and so is reconciled.
   certificates.informer.subscribe((current, previous) => {
     const [now, before] = [current && serviceOf(current), previous && serviceOf(previous)];
     if (now !== before) for (const service of [now, before]) wake(service ?? "");
   });
   const upkeep = new WebhookUpkeep(context, wake);
-  /** By resource: the warnings that have had their Event from this leader. */
+  /** The warnings for which this leader has already recorded an Event, by resource. */
   const warned = new Map<string, readonly string[]>();
 
   async function warn(key: string, owner: WebhookCertificate, warnings: readonly RefusalError[]): Promise<void> {
@@ -75,11 +75,11 @@ function start(context: ReconcilerContext): Work {
     );
   }
 
-  async function keep(key: string, owner: WebhookCertificate, objects: Objects): Promise<Outcome> {
+  async function reconcileCertificate(key: string, owner: WebhookCertificate, objects: Objects): Promise<Outcome> {
     const age = ({ metadata }: WebhookCertificate): string => `${metadata.creationTimestamp} ${metadata.name}`;
-    const elder = forService(serviceOf(owner)).find((other) => age(other) < age(owner));
-    if (elder) {
-      const message = `WebhookCertificate ${elder.metadata.name} is older, and names the same Service`;
+    const older = forService(serviceOf(owner)).find((other) => age(other) < age(owner));
+    if (older) {
+      const message = `WebhookCertificate ${older.metadata.name} is older, and names the same Service`;
       return {
         summary: "",
         faults: [new RefusalError("Conflict", message, "delete one of the two")],
@@ -92,7 +92,7 @@ function start(context: ReconcilerContext): Work {
       refusalFor(owner, target, ca);
     const pass = await upkeep.run(key, { owner, settings, targets, refuseTarget }, objects);
     const errors = pass.problems.filter(({ severity }) => severity === "error");
-    const kept = targets.filter((target) => isKept(owner, target)).map(objectOf);
+    const managed = targets.filter((target) => isManaged(owner, target)).map(objectOf);
     const warnings = pass.problems.filter(({ severity }) => severity === "warning").map(asRefusal);
     const current = `the certificate is current, and its CA is in ${count(pass.targets.length, "caBundle")}`;
     return {
@@ -106,7 +106,7 @@ function start(context: ReconcilerContext): Work {
         caNotAfter: formatTime(authorityEnd(pass.ca)),
         rotation: pass.waiting,
         service: settings.service,
-        targets: [...new Set([...kept, ...pass.targets.map(objectOf)])].sort(),
+        targets: [...new Set([...managed, ...pass.targets.map(objectOf)])].sort(),
       },
     };
   }
@@ -119,13 +119,13 @@ function start(context: ReconcilerContext): Work {
         warned.delete(key);
         return void upkeep.forget(key);
       }
-      const outcome = await keep(key, owner, objects).catch(
+      const outcome = await reconcileCertificate(key, owner, objects).catch(
         (error: unknown): Outcome => ({ summary: "", faults: [error], conflicts: [] }),
       );
       await certificates.report(owner, outcome.status, outcome);
       if (outcome.warnings) await warn(key, owner, outcome.warnings);
       throwIfTransient(outcome.faults);
-      // No watch tells when the Service gives its word.
+      // Services are not watched, so poll for the annotation that permits the take-over.
       const mayWaitForService = owner.spec.takeOver && outcome.faults.length > 0;
       return outcome.again ?? (mayWaitForService ? 5 * SECOND : undefined);
     },
@@ -140,9 +140,10 @@ function settingsOf({ metadata: { namespace = "" }, spec }: WebhookCertificate):
 }
 
 /**
- * A target that points at the Service has asked for a CA, as long as it trusts nobody else's. To displace another CA
- * or injector could break or hijack a webhook that works, so that takes the word of someone who may edit the target.
- * Anyone can copy a CA's certificate into a Secret, so a CA counts as the owner's only with its key.
+ * Returns why `owner` may not write the target's caBundle, if it may not. A target that points at the Service may be
+ * written as long as it trusts no other CA. Replacing another CA or injector could break or hijack a working webhook,
+ * so that needs an annotation from someone who may edit the target. Anyone can copy a CA's certificate into a Secret,
+ * so a CA counts as the owner's only if the Secret also holds its key.
  */
 function refusalFor(
   owner: WebhookCertificate,
@@ -150,30 +151,33 @@ function refusalFor(
   ca: WebhookCa | undefined,
 ): RefusalError | undefined {
   const object = { metadata: { name: target.name, annotations: target.annotations } };
-  if (isKept(owner, target) && !target.injector) return undefined;
-  // Without a take-over, the planner reports another injector in better words.
+  if (isManaged(owner, target) && !target.injector) return undefined;
+  // Without a take-over, the planner reports the other injector with a clearer message.
   if (names(object, MANAGED_BY, owner) || (target.injector && !owner.spec.takeOver)) return undefined;
   const trusted = certificatesIn(target.caBundle);
   const isFree = trusted.length === 0 || (ca !== undefined && trustsOnly(ca, trusted));
   if (isFree && !target.injector) return undefined;
   const { message, fix } = unnamed(target, object, MANAGED_BY, owner);
-  return new RefusalError("NotPermitted", `${message}, and another CA or injector has it`, fix);
+  return new RefusalError("NotPermitted", `${message}, and it already uses another CA or injector`, fix);
 }
 
-/** Whether a bundle accepts what this CA's key signs, and beside that holds only CAs that are retiring in its favour. */
+/** Whether a bundle trusts this CA, and otherwise holds only the retiring CAs that this CA replaces. */
 function trustsOnly(ca: WebhookCa, bundle: readonly Certificate[]): boolean {
   const others = missingFrom([ca.certificate, ...ca.chain], bundle);
   return others.length < bundle.length && missingFrom(ca.retiring, others).length === 0;
 }
 
-/** An object may have webhooks of several Services, so a claim ends when the spec names another. */
-function isKept({ spec, status }: WebhookCertificate, target: WebhookTarget): boolean {
+/**
+ * Whether the status lists the target as managed. An object may have webhooks of several Services, so the list no
+ * longer counts once the spec names another Service.
+ */
+function isManaged({ spec, status }: WebhookCertificate, target: WebhookTarget): boolean {
   return status?.service === spec.service && (status.targets ?? []).includes(objectOf(target));
 }
 
 function asRefusal({ code, message, fix }: Finding): RefusalError {
   const reason = code.replace(/(?:^|-)(.)/g, (_, letter: string) => letter.toUpperCase());
-  // The cause names a CA that was made only to try the rotation, so it would change the status at every pass.
+  // The cause names a CA that was created only to simulate the rotation, so it would change the status on every pass.
   const stable = code === "rotation-held" ? message.replace(/ would fail: .*/s, " would fail") : message;
   const inSpec = fix.replace("--take-over", "spec.takeOver").replace("--ca-secret", "spec.caSecret");
   return new RefusalError(reason, stable, inSpec.replace("--secret", "spec.secret"));

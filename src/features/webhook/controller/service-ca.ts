@@ -1,4 +1,4 @@
-// Stands in for OpenShift's service-ca. Each Service has a CA of its own, so no namespace can pose as another's.
+// Replaces OpenShift's service-ca. Each Service has its own CA, so no namespace can impersonate another's Service.
 
 import { InputError } from "../../../core/base/errors.ts";
 import { valueAt } from "../../../core/base/yaml.ts";
@@ -38,7 +38,7 @@ function settingsOf(service: ApiObject): WebhookSettings {
   return { ...settings, propagation: settings.grace };
 }
 
-/** A key is `Service namespace/name` or `ConfigMap namespace/name`. */
+/** Each work queue key is `Service namespace/name` or `ConfigMap namespace/name`. */
 function start(context: ReconcilerContext): Work {
   const { namespace, events, enqueue } = context;
   const services = context.inform<ApiObject>(SERVICES, {
@@ -63,29 +63,29 @@ function start(context: ReconcilerContext): Work {
   }
   const upkeep = new WebhookUpkeep(context, (service) => enqueue(`${SERVICES.kind} ${service}`));
   const backoffs = new Map<string, ConflictBackoff>();
-  /** Neither kind has a status for us, so trouble is an Event, once. */
-  const complaints = new Map<string, string>();
+  /** The last warning for each key. kubetrust cannot write a status on either kind, so it records one Event instead. */
+  const lastWarnings = new Map<string, string>();
 
-  async function complain(key: string, object: ApiObject, text: string): Promise<void> {
-    if (text && text !== complaints.get(key)) await events.record(object, "Warning", "ServiceCAFailed", text);
-    complaints.set(key, text);
+  async function warnOnce(key: string, object: ApiObject, text: string): Promise<void> {
+    if (text && text !== lastWarnings.get(key)) await events.record(object, "Warning", "ServiceCAFailed", text);
+    lastWarnings.set(key, text);
   }
 
-  async function keepService(key: string, owner: ApiObject, objects: Objects): Promise<number | undefined> {
+  async function reconcileService(key: string, owner: ApiObject, objects: Objects): Promise<number | undefined> {
     const settings = settingsOf(owner);
     const targets = upkeep
       .targetsOf(settings)
       .filter(({ injector }) => injector === "service-ca")
       .map((target) => ({ ...target, injector: undefined }));
     const { problems, again } = await upkeep.run(key, { owner, settings, targets }, objects);
-    await complain(key, owner, problems.map(({ message }) => message).join("; "));
+    await warnOnce(key, owner, problems.map(({ message }) => message).join("; "));
     return again;
   }
 
-  async function keepConfigMap(key: string, known: ApiObject, objects: Objects): Promise<number | undefined> {
+  async function reconcileConfigMap(key: string, known: ApiObject, objects: Objects): Promise<number | undefined> {
     const authorities: Certificate[] = [];
     for (const service of byNamespace(known).flatMap(servicesIn)) {
-      // A Service whose annotation is no Secret's name has its own Event, and must not hold up the others.
+      // A Service whose annotation is not a valid Secret name gets its own Event, and must not block the others.
       if (!/^[a-z0-9.-]+$/.test(caSecretOf(service))) continue;
       const secret = await objects.get(SECRETS, { namespace: known.metadata.namespace, name: caSecretOf(service) });
       if (!secret || !names(secret, MANAGED_BY, service)) continue;
@@ -94,7 +94,7 @@ function start(context: ReconcilerContext): Work {
         authorities.push(...authoritiesIn(secret));
         continue;
       }
-      // The CAs that retire in favour of a foreign one are listed in the serving Secret.
+      // With a foreign CA, the retiring CAs are listed in the serving Secret.
       const serving = await objects.get(SECRETS, { ...secret.metadata, name: serviceCaSecret(service) ?? "" });
       authorities.push(
         trustAnchor(ca),
@@ -106,15 +106,15 @@ function start(context: ReconcilerContext): Work {
     );
     const stored = await objects.get<ConfigMap>(CONFIG_MAPS, known.metadata);
     if (!stored || !wantsBundle(stored) || text === "") return undefined;
-    const history = backoffs.get(key) ?? new ConflictBackoff(DOUBLING);
-    backoffs.set(key, history);
+    const backoff = backoffs.get(key) ?? new ConflictBackoff(DOUBLING);
+    backoffs.set(key, backoff);
     const now = performance.now();
-    if (stored.data?.[BUNDLE_KEY] === text) return void history.recordIntact(key, now, text);
-    const pause = history.pause(key, now, text);
-    await complain(key, known, pause > 0 ? `${history.otherWriter(key)} keeps rewriting ${BUNDLE_KEY}` : "");
+    if (stored.data?.[BUNDLE_KEY] === text) return void backoff.recordIntact(key, now, text);
+    const pause = backoff.pause(key, now, text);
+    await warnOnce(key, known, pause > 0 ? `${backoff.otherWriter(key)} keeps rewriting ${BUNDLE_KEY}` : "");
     if (pause > 0) return pause;
     await objects.replace(CONFIG_MAPS, { ...stored, data: { ...stored.data, [BUNDLE_KEY]: text } });
-    history.recordWrite(key, now, text, lastWriter(stored));
+    backoff.recordWrite(key, now, text, lastWriter(stored));
     await events.record(known, "Normal", "Injected", `wrote ${BUNDLE_KEY}`);
     return undefined;
   }
@@ -123,15 +123,15 @@ function start(context: ReconcilerContext): Work {
     keys: (): string[] => [...services.values(), ...configMaps.values()].map(keyFor),
     async reconcile(key, objects): Promise<number | undefined> {
       const [kind, namespace, name = ""] = key.split(/[ /]/);
-      const [informer, keep] = kind === SERVICES.kind ? [services, keepService] : [configMaps, keepConfigMap];
+      const [informer, keep] = kind === SERVICES.kind ? [services, reconcileService] : [configMaps, reconcileConfigMap];
       const object = informer.get({ namespace, name });
       if (!object) {
-        for (const memory of [backoffs, complaints]) memory.delete(key);
+        for (const memory of [backoffs, lastWarnings]) memory.delete(key);
         return void upkeep.forget(key);
       }
       return await keep(key, object, objects).catch(async (error: unknown) => {
         if (!(error instanceof InputError)) throw error;
-        return void (await complain(key, object, describeFault(error)));
+        return void (await warnOnce(key, object, describeFault(error)));
       });
     },
   };

@@ -6,19 +6,19 @@ import { RefusalError } from "../../../system/runtime/controller/declared.ts";
 import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
 import type { ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
-import type { WriteRefusal as Objection } from "../plan/model.ts";
+import type { WriteRefusal } from "../plan/model.ts";
 import { caBundleOf, readCaSecret, type WebhookCa } from "../plan/secrets.ts";
 import { ownTargets, serviceKey, type WebhookSettings } from "../plan/settings.ts";
 import { targetsIn, trimToTargets, type WebhookTarget } from "../plan/targets.ts";
 import { WriteLimit } from "../write-limit.ts";
 
-/** One certificate to keep, and on whose behalf. */
+/** One certificate to reconcile, and the object that asks for it. */
 export interface UpkeepRequest {
-  /** A WebhookCertificate, or an annotated Service. */
+  /** The owner is a WebhookCertificate or an annotated Service. */
   readonly owner: ApiObject;
   readonly settings: WebhookSettings;
   readonly targets: readonly WebhookTarget[];
-  /** Why the owner may not write a target. `ca` is the one whose key its CA Secret holds, if there is one. */
+  /** Returns why the owner may not write a target. `ca` is the CA whose key is in the owner's CA Secret, if any. */
   readonly refuseTarget?: (target: WebhookTarget, ca: WebhookCa | undefined) => RefusalError | undefined;
 }
 
@@ -33,13 +33,13 @@ const EVENT_REASONS: Readonly<Record<Change["action"], string>> = {
 const servicesOf = (object: ApiObject | undefined): string[] =>
   targetsIn(object).flatMap(({ service }) => service ?? []);
 
-/** What WebhookCertificates and service-ca's annotations share: the watch of all targets, and one guarded pass. */
+/** Watches all targets, and runs passes with ownership checks, for WebhookCertificates and for annotated Services. */
 export class WebhookUpkeep {
   readonly #context: ReconcilerContext;
   readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
   readonly #writeLimits = new Map<string, WriteLimit>();
-  /** By Service, while a pass runs: the versions that it wrote, and those that the watches reported. */
-  readonly #running = new Map<string, { written: Set<string | undefined>; heard: (string | undefined)[] }>();
+  /** For each Service with a running pass, the resourceVersions that the pass wrote and that the watches reported. */
+  readonly #running = new Map<string, { written: Set<string | undefined>; observed: (string | undefined)[] }>();
   readonly #onChange: (service: string) => void;
 
   /** `onChange` gets the `namespace/name` of a Service when someone else changes one of its targets. */
@@ -52,7 +52,7 @@ export class WebhookUpkeep {
       informer.subscribe((current, previous) => {
         for (const service of new Set([current, previous].flatMap(servicesOf))) {
           const running = this.#running.get(service);
-          if (running) running.heard.push(current?.metadata.resourceVersion);
+          if (running) running.observed.push(current?.metadata.resourceVersion);
           else onChange(service);
         }
       });
@@ -68,44 +68,44 @@ export class WebhookUpkeep {
     this.#writeLimits.delete(key);
   }
 
-  /** Call it in the same tick as `targetsIn`. `again` is the time until the next pass. */
+  /** Runs one pass. Call it in the same tick as `targetsOf`. In the result, `again` is the time until the next pass. */
   async run(
     key: string,
-    order: UpkeepRequest,
+    request: UpkeepRequest,
     objects: Objects,
   ): Promise<Pass & { readonly again: number | undefined }> {
-    const { owner, settings, targets } = order;
+    const { owner, settings, targets } = request;
     const service = serviceKey(settings);
     const writeLimit = this.#writeLimits.get(key) ?? new WriteLimit(settings);
     this.#writeLimits.set(key, writeLimit);
     const secrets = new Map<string, Secret>();
-    let held: { readonly ca: WebhookCa | undefined } | undefined;
+    let cached: { readonly ca: WebhookCa | undefined } | undefined;
     const remember = (secret: Secret): void => {
       secrets.set(secret.metadata.name, secret);
-      held = undefined;
+      cached = undefined;
     };
-    const heldCa = (): WebhookCa | undefined => {
-      held ??= { ca: readCaSecret(secrets.get(settings.caSecret), secrets.get(settings.secret)).value };
-      return held.ca;
+    const storedCa = (): WebhookCa | undefined => {
+      cached ??= { ca: readCaSecret(secrets.get(settings.caSecret), secrets.get(settings.secret)).value };
+      return cached.ca;
     };
     const changes: Change[] = [];
-    const running = { written: new Set<string | undefined>(), heard: [] };
+    const running = { written: new Set<string | undefined>(), observed: [] };
     this.#running.set(service, running);
     try {
       const pass = await reconcileWebhook(this.#clientFor(owner, objects), settings, {
         targets,
         allTargets: async () => this.#kinds.flatMap(({ informer }) => informer.values().flatMap(targetsIn)),
         metadata: { annotations: { [MANAGED_BY]: nameIn({ ...settings, name: settings.secret }, owner) } },
-        refuseSecret(secret): Objection | undefined {
+        refuseSecret(secret): WriteRefusal | undefined {
           remember(secret);
-          // A foreign CA is only read, so several may sign with it, each with the consent of whoever holds it.
-          const isShared = secret.metadata.name === settings.caSecret && heldCa()?.isForeign;
+          // A foreign CA's Secret is only read, so several owners may sign with it if its annotation names each one.
+          const isShared = secret.metadata.name === settings.caSecret && storedCa()?.isForeign;
           if (isShared) requireNamed(SECRETS, secret, MANAGED_BY, owner);
           else requireOwn(secret, owner);
           return writeLimit.refuseSecret(secret);
         },
-        refuseTarget(target): Objection | undefined {
-          const refusal = order.refuseTarget?.(target, heldCa());
+        refuseTarget(target): WriteRefusal | undefined {
+          const refusal = request.refuseTarget?.(target, storedCa());
           if (!refusal) return writeLimit.refuseTarget(target);
           return { code: "not-permitted", message: refusal.message, fix: refusal.fix ?? "" };
         },
@@ -123,8 +123,8 @@ export class WebhookUpkeep {
       return { ...pass, again: isContested ? Math.min(due ?? MINUTE, MINUTE) : due };
     } finally {
       if (this.#running.get(service) === running) this.#running.delete(service);
-      if (running.heard.some((version) => !running.written.has(version))) this.#onChange(service);
-      // One Event for the pass, under the name of its weightiest change.
+      if (running.observed.some((version) => !running.written.has(version))) this.#onChange(service);
+      // The pass records one Event, whose reason is that of its most significant change.
       const [, reason] =
         Object.entries(EVENT_REASONS).find(([is]) => changes.some(({ action }) => action === is)) ?? [];
       const message = changes.map((change) => change.message).join("; ");
@@ -156,7 +156,7 @@ function requireOwn(secret: Secret, owner: ApiObject): void {
   const other = listed.find((each) => /^(WebhookCertificate|Service)\//i.test(each) && each.toLowerCase() !== own);
   if (other) {
     const message = `${describeObject(SECRETS, secret.metadata)} belongs to ${other}`;
-    throw new RefusalError("NotPermitted", message, `name a Secret of this ${owner.kind}'s own`);
+    throw new RefusalError("NotPermitted", message, `name a Secret that only this ${owner.kind} uses`);
   }
   requireWritable(SECRETS, secret.metadata, secret, owner);
 }

@@ -1,4 +1,4 @@
-// The CA that kubetrust makes for a webhook, and how it knows one again.
+// Names the CA that kubetrust creates for a webhook, and recognises such a CA later.
 import { SECOND } from "../../../core/base/duration.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -20,7 +20,7 @@ export function isOwnCa(certificate: Certificate): boolean {
   return Number(made) * SECOND - BACKDATING === certificate.notBefore.getTime() && certificate.isSelfSigned;
 }
 
-/** Whether a certificate names such a CA as its issuer, for when that CA's own certificate has been lost. */
+/** Whether a certificate names one of kubetrust's CAs as its issuer. This works even if that CA has been lost. */
 export function hasOwnIssuer({ issuer }: Certificate): boolean {
   return OWN_NAME.test(issuer);
 }

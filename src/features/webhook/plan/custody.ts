@@ -1,4 +1,4 @@
-// Whose certificates and keys a webhook's two Secrets hold. It is judged from their content, never from a label.
+// Decides who owns the certificates and keys in a webhook's two Secrets, from their content and never from a label.
 import { formatTime } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { SOON } from "../../../core/issuance/clock.ts";
@@ -27,7 +27,7 @@ const CERTIFICATE_FIELDS = ["ca.crt", "tls.crt", "ca", "cert"];
 const allCertificatesIn = (secret: unknown): Certificate[] =>
   CERTIFICATE_FIELDS.flatMap((field) => certificatesIn(dataOf(secret)[field]));
 
-/** Why a CA Secret that holds no usable CA may not be given a new one. What is left of kubetrust's own CA may go. */
+/** Why a CA Secret with no usable CA may not be given a new one. Remnants of kubetrust's own CA may be overwritten. */
 export function damagedCaRefusal(subject: string, fault: string, objects: WebhookObjects): WriteRefusal | undefined {
   const { caSecret, secret, targets } = objects;
   const certificates = allCertificatesIn(caSecret);
@@ -55,7 +55,7 @@ export function damagedCaRefusal(subject: string, fault: string, objects: Webhoo
   };
 }
 
-const RENEW_CA = "have its issuer renew it, and store the result in that Secret; kubetrust then follows";
+const RENEW_CA = "have its issuer renew it, and store the result in that Secret; kubetrust then uses the renewed CA";
 
 /** Why a CA that kubetrust did not make cannot sign now. The messages hold no time that changes from pass to pass. */
 export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): WriteRefusal | undefined {
@@ -73,7 +73,7 @@ export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): Wri
   };
 }
 
-/** When the warning about a CA that kubetrust did not make begins: where its own would be rotated, or sooner. */
+/** When to start warning about a foreign CA's expiry. That is when kubetrust would rotate its own CA, or earlier. */
 export function warnFrom(ca: WebhookCa): Date {
   const due = [ca.certificate, ...ca.chain].map((each) => dueAt(each).getTime());
   return new Date(Math.min(...due, authorityEnd(ca).getTime() - SOON));
@@ -86,8 +86,8 @@ export function foreignCaWarning(subject: string, ca: WebhookCa, now: Date): Fin
 }
 
 /**
- * Why the serving Secret's content may not be replaced. Naming a Secret with `--secret` declares that this Service's
- * certificate there is to be renewed. It declares nothing about another server's certificate, or about a CA's key.
+ * Why the serving Secret's content may not be replaced. Naming a Secret with `--secret` permits renewing this Service's
+ * certificate in it. It does not permit overwriting another server's certificate or a CA's key.
  */
 export function servingSecretRefusal(
   subject: string,
@@ -113,7 +113,7 @@ export function servingSecretRefusal(
   for (const { id, field } of keys) {
     const isServingKey = fields.some(({ key }) => key === field);
     const authority = allCertificatesIn(secret).find(({ isCA, keyId }) => isCA && keyId === id);
-    // A stray copy of the signing CA's key is not the last one.
+    // A copy of the signing CA's key may be overwritten, because the CA Secret still holds that key.
     if (!authority || (isServingKey && id === ca?.certificate.keyId)) continue;
     const what = `holds the key of the CA "${authority.subject}" in ${field}`;
     if (!isServingKey || !isForService(authority)) {
@@ -126,7 +126,7 @@ export function servingSecretRefusal(
   const ownCas = ca && !ca.isForeign ? [ca.certificate, ...ca.retiring.filter(isOwnCa)] : [];
   for (const { certificate: certificateField, key } of fields) {
     const [certificate] = certificatesIn(dataOf(secret)[certificateField]);
-    // Under the same CA of kubetrust's, another name is that of a renamed Service.
+    // If kubetrust's own CA issued the certificate, a different name means that the Service was renamed.
     if (certificate && !isForService(certificate) && !ownCas.some((each) => certificate.isSignedBy(each))) {
       const name = certificate.sans[0]?.value ?? `"${certificate.subject}"`;
       return refuse(`holds a certificate for ${name}, not for the Service ${serviceKey(settings)}`);
@@ -143,7 +143,7 @@ export function servingSecretRefusal(
     return verifyChain(leaf.certificate, { ...trust, usage: "server", name: host, now }).faults.length === 0;
   });
   if (!other) return undefined;
-  // A change would serve nobody, and could only harm the Service that works. The name is most likely mistyped.
+  // Nothing calls this Service, so a change could only harm the one that works. The name is most likely mistyped.
   if (objects.targets.length === 0) {
     return refuse(
       `serves ${other.host}, while nothing in the cluster points at the Service ${serviceKey(settings)}`,
@@ -158,7 +158,7 @@ export function servingSecretRefusal(
   );
 }
 
-/** Why kubetrust's own CA may not take over from one that the user brought. A flag that is left out must not do that. */
+/** Why kubetrust's own CA may not replace a CA that the user supplied. Omitting a flag must not change the issuer. */
 export function issuerChangeRefusal(
   subject: string,
   { namespace, secret, caSecret }: WebhookSettings,
@@ -169,12 +169,12 @@ export function issuerChangeRefusal(
   if (issuer === undefined || issuer === caSecret || ca?.isForeign) return undefined;
   return {
     code: "foreign-secret",
-    message: `${subject} is signed for by the CA in the Secret ${issuer}, which kubetrust did not make, and ${caSecret} holds no such CA`,
+    message: `the certificate in ${subject} is issued by the CA in the Secret ${issuer}, which kubetrust did not make, and ${caSecret} holds no such CA`,
     fix: `name that Secret with --ca-secret ${shellQuote(issuer)}; or, to move to a CA that kubetrust makes, first run: ${releaseCommand(namespace, secret)}`,
   };
 }
 
-/** Removes the serving Secret's record of its foreign CA. */
+/** Returns the kubectl command that removes the serving Secret's record of its foreign CA. */
 export function releaseCommand(namespace: string, secret: string): string {
   return `kubectl patch secret -n ${namespace} ${secret} -p '{"data":{"${SERVING_STATE}":null}}'`;
 }
@@ -183,7 +183,7 @@ function isIn(ca: WebhookCa | undefined, certificate: Certificate): boolean {
   return ca !== undefined && [ca.certificate, ...ca.chain].some((each) => each.equals(certificate));
 }
 
-/** The ids of the keys that upkeep exists to replace, in Secrets that the checks above have passed. */
+/** The ids of the keys that renewal and rotation may replace, in Secrets that have passed the checks above. */
 export function replaceableKeys({ caSecret, secret }: WebhookObjects, ca: WebhookCa | undefined): string[] {
   const serving = servingFields(secret).map(({ key }) => key);
   const ofCa = ca?.isForeign ? [] : keysInSecret(caSecret);

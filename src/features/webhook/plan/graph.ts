@@ -25,7 +25,10 @@ function bundleOf(target: WebhookTarget, certificates: readonly Certificate[]): 
   return { kind: "bundle", name, location: { path: name }, certificates };
 }
 
-/** The server may present a replaced leaf for the grace period, and an API server use a replaced bundle briefly. */
+/**
+ * Builds the trust graph of a webhook. The server may present a replaced leaf for the grace period, and an API server
+ * may use a replaced bundle for the propagation time.
+ */
 export function graphFor(
   settings: WebhookSettings,
   leaf: KeyPair | undefined,
@@ -70,6 +73,6 @@ export function asPlan(settings: WebhookSettings, moves: readonly Move[], read: 
     const isNewLeaf = move.action === "store-leaf" && move.issued;
     return isNewLeaf ? [{ action: "write", reason, materials: [credentialOf(settings, move.leaf)] }] : [];
   });
-  // A certificate that ends in the middle of the plan would have ended without it.
+  // A certificate that expires during the plan would also have expired without it.
   return { steps, intends: (_, fault): boolean => fault.code === "expired" };
 }

@@ -33,21 +33,24 @@ export function outlasts({ notAfter }: Certificate, validity: number | undefined
 }
 
 function leafDueAt({ certificate }: KeyPair, ca: WebhookCa, { grace, propagation }: WebhookSettings): Date {
-  // A leaf that ends with its CA gains nothing from renewal: the CA's rotation replaces it.
+  // Renewal cannot extend a leaf that expires with its CA. The CA rotation replaces that leaf.
   if (certificate.notAfter >= authorityEnd(ca)) return later(authorityEnd(ca), 1);
   const [due, caDue] = [dueAt(certificate, grace), dueAt(ca.certificate)];
-  // Nothing is issued while a new CA spreads, so a renewal that would fall in that time comes before it.
+  // No leaf is issued while a new CA propagates, so a renewal that would fall in that time is made earlier.
   return due > caDue && due <= later(caDue, propagation) ? caDue : due;
 }
 
-/** When a state that is at rest next needs a move. */
+/** When the next renewal or CA rotation is due, for a state that needs no change now. */
 export function nextDue({ ca, leaf }: WebhookState, settings: WebhookSettings): Date | undefined {
   if (!ca.value || !leaf.value) return undefined;
   const leafDue = leafDueAt(leaf.value, ca.value, settings);
   return ca.value.isForeign ? leafDue : earliest(dueAt(ca.value.certificate), leafDue);
 }
 
-/** The names to issue for. The API server never dials the Service's other forms, so a CA's constraints may rule them out. */
+/**
+ * The SANs to issue. The API server dials only `SERVICE.NAMESPACE.svc`, so the Service's other names are left out if a
+ * foreign CA's name constraints forbid them.
+ */
 function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: MoveContext): readonly San[] {
   if (!ca.isForeign) return names;
   const optional = [service, `${service}.${namespace}`, `${service}.${namespace}.svc.cluster.local`];
@@ -108,9 +111,12 @@ export async function newLeaf(
   const certificate = await context.complete(issue({ identity, key, validity, now }, { ...ca, name: caSecret }));
   const fault = faultOf(certificate, ca, now);
   if (fault) {
-    throw new KubetrustError(`the CA in Secret ${caSecret} cannot vouch for this webhook: ${fault.message}`, {
-      fix: "store a CA there that may issue this serving certificate, or name another Secret with --ca-secret",
-    });
+    throw new KubetrustError(
+      `the CA in Secret ${caSecret} cannot issue a valid certificate for this webhook: ${fault.message}`,
+      {
+        fix: "store a CA there that may issue this serving certificate, or name another Secret with --ca-secret",
+      },
+    );
   }
   const leaf = { certificate, chain: intermediatesOf(ca), key };
   return {

@@ -1,4 +1,4 @@
-// The state of one webhook's certificates, and the moves that change it.
+// The state of one webhook's certificates, and the plan steps that change it.
 
 import type { KeyObject } from "node:crypto";
 import type { Finding } from "../../../core/trust/findings.ts";
@@ -8,10 +8,13 @@ import type { Presented } from "./retiring.ts";
 import type { KeyPair, SecretReading, WebhookCa } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
 import type { WebhookTarget } from "./targets.ts";
-/** One write, or a pause. */
+/** One step of a webhook's plan, which is a write or a wait. */
 export type Move = {
   readonly reason: string;
-  /** It records the time by which the moves before it were done. Whoever was slow with those plans again first. */
+  /**
+   * Whether the step records the time at which the earlier steps were complete. The caller must plan again after
+   * applying those, so that the time is current.
+   */
   readonly stamps?: boolean;
 } & (
   | { readonly action: "store-ca"; readonly ca: WebhookCa }
@@ -34,24 +37,24 @@ export interface WebhookState {
   readonly leafBundle: string | undefined;
   /** The targets that may be written. */
   readonly targets: readonly WebhookTarget[];
-  /** The caBundle that this plan has given them all. */
+  /** The caBundle that this plan has written to all the targets. */
   readonly injected?: string;
 }
 
 export interface MoveContext {
   readonly settings: WebhookSettings;
-  /** Those of the settings, and the hosts of the targets. */
+  /** The names from the settings, and the hosts of the targets. */
   readonly names: readonly San[];
-  /** The CAs that the targets and Secrets held at the start, among which is the issuer of whatever is being served. */
+  /** The CAs that the targets and Secrets held at the start. They include the issuer of the served certificate. */
   readonly knownAuthorities: () => readonly Certificate[];
-  /** What the server is known to present at that time, which may be nothing. */
+  /** The certificates that the server is known to present at that time. The list may be empty. */
   readonly presented: (now: Date) => readonly Presented[];
-  /** What the API server's clock said at the start, if one was asked. */
+  /** The API server's time at the start, if it is known. */
   readonly serverTime: Date | undefined;
   readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
-  /** Later moves hold the bytes of a new certificate, so each draft is signed, or previewed, as soon as it is made. */
+  /** Signs or previews a draft. That happens at once, because later steps hold the bytes of the new certificate. */
   readonly complete: (draft: Certificate) => Promise<Certificate>;
-  /** Neither start a CA rotation nor move one on. */
+  /** When set, the planner neither starts nor advances a CA rotation. */
   readonly hold: boolean;
 }
 
@@ -66,15 +69,15 @@ export function afterMove(state: WebhookState, move: Move): WebhookState {
 export interface WebhookObjects {
   readonly caSecret: unknown;
   readonly secret: unknown;
-  /** Those that point at the Service. */
+  /** The targets that point at the Service. */
   readonly targets: readonly WebhookTarget[];
-  /** The targets of other Services, where they were looked for. */
+  /** The targets of other Services, if they were listed. */
   readonly otherTargets?: readonly WebhookTarget[] | undefined;
-  /** What the server was seen to present, where it was dialled. */
+  /** The certificates that the server presented, if it was dialled. */
   readonly presented?: readonly Presented[] | undefined;
-  /** What the API server's clock says, where one was asked. */
+  /** The API server's time, if it is known. */
   readonly serverTime?: Date | undefined;
 }
 
-/** Why a caller will not have an object written. */
+/** Why a caller refuses to let an object be written. */
 export type WriteRefusal = Pick<Finding, "code" | "message" | "fix">;

@@ -12,13 +12,13 @@ import { caBundleOf, trustAnchor, type WebhookCa } from "./secrets.ts";
 import type { WebhookTarget } from "./targets.ts";
 
 /**
- * The next thing to do, from what is stored and nothing else, so that any replica can resume any other's work.
- * Undefined at rest. A CA is stored before it is published, and published before it is used.
+ * Returns the next step, or undefined if nothing is needed. It depends only on stored state, so that any replica can
+ * resume another's work. A CA is stored before it is published, and published before it is used.
  */
 export async function nextMove(state: WebhookState, context: MoveContext, now: Date): Promise<Move | undefined> {
   const move = await decide(state, context, now);
   if (move?.action !== "store-ca" || !move.ca.isForeign) return move;
-  // The state of a rotation to a foreign CA is stored beside the certificate.
+  // A foreign CA's Secret is never written, so the rotation state is stored in the serving Secret.
   const leaf = state.leaf.value;
   if (!leaf) return await newLeaf(context, move.ca, [], state.leaf.fault, now);
   return { ...move, action: "store-leaf", leaf, caBundle: caBundleOf(move.ca), issued: false };
@@ -29,7 +29,8 @@ function timeFaultOf(ca: WebhookCa, { serverTime, settings }: MoveContext, now: 
   if (now > authorityEnd(ca)) return "the CA has expired";
   const early = timeFault(ca.certificate, now);
   if (!early) return undefined;
-  // One clock can't tell a CA from the future from being behind itself. The API server's is the one that judges calls.
+  // The local clock cannot show whether it is behind or the CA starts in the future. The API server's clock decides,
+  // because the API server verifies the certificate.
   if (serverTime && serverTime < ca.certificate.notBefore) return "the CA was made by a clock that was ahead";
   throw new KubetrustError(`the CA in Secret ${settings.caSecret} cannot sign yet: ${early.message}`, {
     fix: serverTime
@@ -62,7 +63,7 @@ async function decide(state: WebhookState, context: MoveContext, now: Date): Pro
     const reason = "keep trusting the CA of the certificate in use";
     return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, inUse], progress: undefined }, reason };
   }
-  // A wait that was counted before a target lost its bundle, or before the leaf went back, counts for nothing.
+  // The wait starts again if a target has lost its bundle, or if the leaf has reverted to an older one.
   if (anchor && ca.progress && stale.length > 0) {
     return { action: "store-ca", ca: { ...ca, progress: undefined }, reason: "a target has lost the new CA" };
   }
@@ -77,15 +78,22 @@ async function decide(state: WebhookState, context: MoveContext, now: Date): Pro
     if (renewal) return renewal;
   }
   if (state.leafBundle !== caBundle) {
-    return { action: "store-leaf", leaf, ca, caBundle, issued: false, reason: "its ca.crt follows the stored CAs" };
+    return {
+      action: "store-leaf",
+      leaf,
+      ca,
+      caBundle,
+      issued: false,
+      reason: "update its ca.crt to match the stored CAs",
+    };
   }
   if (context.hold) return undefined;
   return await rotate(context, ca, anchor, now);
 }
 
 /**
- * The steps of a CA rotation, once the targets and the serving Secret agree with the stored CAs.
- * `former` is the CA of the stored certificate, while that is not the present one.
+ * Returns the next step of a CA rotation, once the targets and the serving Secret agree with the stored CAs. `former`
+ * is the CA of the stored certificate, if that is not the current CA.
  */
 async function rotate(
   context: MoveContext,
@@ -97,7 +105,7 @@ async function rotate(
   if (former) {
     const isKnown = isSuperseded(ca, former);
     const superseded = isKnown ? ca.superseded : [...(ca.superseded ?? []), former.fingerprint];
-    // Only this record lets a foreign CA go without a handshake, so it is stored before the certificate is replaced.
+    // Only this record lets a foreign CA be dropped without a handshake, so it is stored before the leaf is replaced.
     const progress = isKnown || isOwnCa(former) ? ca.progress : undefined;
     const waiting = waitFor({ ...ca, superseded, progress }, "published", propagation, now);
     return waiting ?? (await newLeaf(context, ca, [], "every target now trusts the new CA", now));
@@ -110,7 +118,10 @@ async function rotate(
   return await newCa(context, trusted, ca, "the CA lasts longer than was asked for", now);
 }
 
-/** A CA that was held gets a whole grace period from when it is first seen to be unused, for the other replicas' sake. */
+/**
+ * Drops the retiring CAs that are no longer needed. A CA in the `held` phase gets a full grace period after it is first
+ * seen to be unused, because other replicas of the server may still need it.
+ */
 function retire({ settings, presented }: MoveContext, ca: WebhookCa, now: Date): Move | undefined {
   if (ca.retiring.length === 0) return undefined;
   const retiring = stillNeeded(ca, presented(now), settings, now);
@@ -122,9 +133,9 @@ function retire({ settings, presented }: MoveContext, ca: WebhookCa, now: Date):
     ? "keep the old CA, whose certificate may still be served"
     : "drop the old CA, whose certificates are no longer served";
   const done: Move = { action: "store-ca", ca: { ...ca, retiring, superseded, progress }, reason };
-  // Whoever vouches for the server has no need to see it twice.
-  const isVouchedFor = settings.dropForeignCas && ca.progress?.phase === "held";
-  return isVouchedFor ? done : (waitFor(ca, "switched", settings.grace, now) ?? done);
+  // With --drop-foreign-cas the user confirms what the server presents, so a held CA needs no second grace period.
+  const isConfirmedByUser = settings.dropForeignCas && ca.progress?.phase === "held";
+  return isConfirmedByUser ? done : (waitFor(ca, "switched", settings.grace, now) ?? done);
 }
 
 const PHASES = {

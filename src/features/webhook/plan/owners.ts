@@ -22,20 +22,20 @@ import type { WebhookSettings } from "./settings.ts";
 import { describeTarget, type Injector, type WebhookTarget } from "./targets.ts";
 
 export interface Restrictions {
-  /** Asked about each Secret that exists. A refusal stops everything: that Secret's content is not even used. */
+  /** This is called for each Secret that exists. A refusal stops the plan, and that Secret's content is not used. */
   readonly refuseSecret?: ((secret: unknown) => WriteRefusal | undefined) | undefined;
-  /** A refused target is left as it is, and holds back a CA rotation for as long as that would break it. */
+  /** A refused target is left unchanged, and blocks a CA rotation for as long as the rotation would break it. */
   readonly refuseTarget?: ((target: WebhookTarget) => WriteRefusal | undefined) | undefined;
 }
 
 export interface Claims {
   readonly writable: WebhookTarget[];
-  /** A Secret is somebody else's, so nothing at all may be written. */
+  /** Whether kubetrust may not use one of the Secrets, in which case nothing at all may be written. */
   readonly blocked: boolean;
   readonly problems: Finding[];
 }
 
-function ownedBy(
+function ownerRefusal(
   owner: Injector | undefined,
   subject: string,
   { takeOver }: WebhookSettings,
@@ -51,13 +51,13 @@ function ownedBy(
   };
 }
 
-/** kube-webhook-certgen leaves no mark on a target but its CA, whose whole subject is `O=nil1`. */
-function certgenClaim(target: WebhookTarget, secret: unknown, settings: WebhookSettings): WriteRefusal | undefined {
+/** kube-webhook-certgen does not annotate a target. It is recognised by its CA, whose whole subject is `O=nil1`. */
+function certgenRefusal(target: WebhookTarget, secret: unknown, settings: WebhookSettings): WriteRefusal | undefined {
   if (target.caBundle === valueAt(secret, "data", "ca.crt")) return undefined;
   const [ca, another] = certificatesIn(target.caBundle);
   if (another || ca?.subject !== "O=nil1") return undefined;
   const subject = describeTarget(target);
-  if (!settings.takeOver) return ownedBy("kube-webhook-certgen", subject, settings);
+  if (!settings.takeOver) return ownerRefusal("kube-webhook-certgen", subject, settings);
   // Otherwise the pods serve another Secret's certificate, which would stop being trusted.
   if (readServingSecret(secret).value?.certificate.isSignedBy(ca)) return undefined;
   return {
@@ -67,7 +67,7 @@ function certgenClaim(target: WebhookTarget, secret: unknown, settings: WebhookS
   };
 }
 
-/** Sorts out what is kubetrust's to write, and what is another's. */
+/** Decides which Secrets and targets kubetrust may write, and reports a problem for each of the others. */
 export function claims(
   settings: WebhookSettings,
   objects: WebhookObjects,
@@ -77,7 +77,11 @@ export function claims(
 ): Claims {
   const problems: Finding[] = [];
   const [ca, leaf] = [stored.ca.value, stored.leaf.value];
-  const judge = (name: string, secret: unknown, refusalOf: (subject: string) => WriteRefusal | undefined): void => {
+  const checkSecret = (
+    name: string,
+    secret: unknown,
+    refusalOf: (subject: string) => WriteRefusal | undefined,
+  ): void => {
     const subject = `Secret ${settings.namespace}/${name}`;
     const refusal = secret === undefined ? undefined : (restrictions.refuseSecret?.(secret) ?? refusalOf(subject));
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
@@ -89,23 +93,23 @@ export function claims(
   };
   const { caSecret, secret } = objects;
   // A foreign CA's Secret is only read, so it may be immutable, or cert-manager's.
-  judge(settings.caSecret, caSecret, (subject) =>
+  checkSecret(settings.caSecret, caSecret, (subject) =>
     ca?.isForeign
       ? foreignCaRefusal(subject, ca, now)
       : ((stored.ca.fault === undefined ? undefined : damagedCaRefusal(subject, stored.ca.fault, objects)) ??
-        ownedBy(secretOwner(caSecret), subject, settings) ??
+        ownerRefusal(secretOwner(caSecret), subject, settings) ??
         immutable(settings.caSecret, caSecret, subject)),
   );
-  judge(
+  checkSecret(
     settings.secret,
     secret,
     (subject) =>
       servingSecretRefusal(subject, settings, objects, { ca, leaf }, now) ??
       issuerChangeRefusal(subject, settings, secret, ca) ??
-      ownedBy(secretOwner(secret), subject, settings) ??
+      ownerRefusal(secretOwner(secret), subject, settings) ??
       immutable(settings.secret, secret, subject),
   );
-  // A new CA would take the place of one that may only be on its way back, as between a delete and a create.
+  // The foreign CA's Secret may be missing only briefly, between a delete and a create, so no new CA replaces it.
   if (caSecret === undefined && foreignCaSecretOf(secret) === settings.caSecret) {
     const subject = `Secret ${settings.namespace}/${settings.caSecret}`;
     problems.push({
@@ -126,8 +130,8 @@ export function claims(
     }
     const refusal =
       restrictions.refuseTarget?.(target) ??
-      ownedBy(target.injector, subject, settings) ??
-      certgenClaim(target, objects.secret, settings);
+      ownerRefusal(target.injector, subject, settings) ??
+      certgenRefusal(target, objects.secret, settings);
     if (refusal) problems.push({ ...refusal, severity: "error", subject });
     return !refusal;
   });

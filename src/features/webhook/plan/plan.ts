@@ -37,31 +37,31 @@ import { DEFAULT_KEY_TYPE, type WebhookSettings } from "./settings.ts";
 import { describeTarget, type WebhookTarget } from "./targets.ts";
 
 export interface WebhookPlan {
-  /** All the way to rest. Make those before the first wait, and plan again after it. */
+  /** All steps up to the steady state. Apply those before the first wait, and plan again after the wait. */
   readonly moves: readonly Move[];
   readonly problems: readonly Finding[];
-  /** What is stored once the moves before the first wait are made. */
+  /** The CA and the leaf that are stored once the steps before the first wait are applied. */
   readonly ca: WebhookCa | undefined;
   readonly leaf: KeyPair | undefined;
   /** The targets that kubetrust keeps current. */
   readonly targets: readonly WebhookTarget[];
-  /** When to plan again if nothing changes. Undefined when only somebody else's change can help. */
+  /** When to plan again if nothing changes. It is undefined when only an outside change can allow progress. */
   readonly next: Date | undefined;
-  /** The ids of the private keys that the moves are meant to replace. */
+  /** The ids of the private keys that the steps are meant to replace. */
   readonly discards: readonly string[];
-  /** A Secret is somebody else's, so its content was not used. */
+  /** Whether kubetrust may not use one of the Secrets, in which case the plan is empty. */
   readonly blocked: boolean;
 }
 
 export interface PlanOptions extends Restrictions {
-  /** Nothing is signed, so the moves can only be shown. */
+  /** In a dry run nothing is signed, so the steps can be shown but not applied. */
   readonly dryRun?: boolean | undefined;
 }
 
-/** Two whole rotations are about 25. */
+/** This limit stops a plan that does not converge. Two whole rotations take about 25 steps. */
 const MAX_MOVES = 60;
 
-/** The one decision for a webhook's certificates, at install time and at run time. It breaks no call that works. */
+/** Plans a webhook's certificates, both at install time and at run time. The plan breaks no call that works now. */
 export async function planWebhook(
   settings: WebhookSettings,
   objects: WebhookObjects,
@@ -105,7 +105,7 @@ export async function planWebhook(
     settings,
     names: [...settings.names, ...[...hosts].map(sanFor)],
     knownAuthorities,
-    // Of what is presented now, only a certificate of the present CA is expected to be there after a wait.
+    // After a wait, the server is expected to still present only those certificates that the current CA issued.
     presented: (time): readonly Presented[] =>
       (objects.presented ?? []).filter(
         ({ certificate }) => time <= now || (start.ca.value && certificate.isSignedBy(start.ca.value.certificate)),
@@ -115,15 +115,15 @@ export async function planWebhook(
     complete: async (draft) => (options.dryRun ? draft.preview() : await draft.sign()),
     hold: false,
   };
-  const repairs = await movesToRest(start, { ...context, hold: true }, now);
-  const rotation = await movesToRest(repairs.reduce(afterMove, start), context, now);
+  const repairs = await planUntilStable(start, { ...context, hold: true }, now);
+  const rotation = await planUntilStable(repairs.reduce(afterMove, start), context, now);
   let moves = [...repairs, ...rotation];
   // Without a leaf or a CA no link works, so none can break.
   if (moves.length > 0 && (start.leaf.value || start.ca.value)) {
     const graph = graphFor(settings, start.leaf.value, objects.targets, read);
     const steps = (some: readonly Move[]): Plan => asPlan(settings, some, read);
     requireSafe(graph, steps(repairs), now);
-    // What the repairs make work counts too, so the rotation is checked from where they end.
+    // The rotation must not break a link that the repairs have fixed, so it is checked from the repaired state.
     const [broken] = brokenLinks(afterSteps(graph, steps(repairs).steps), steps(rotation), now);
     if (broken) {
       moves = repairs;
@@ -136,14 +136,14 @@ export async function planWebhook(
       });
     }
   }
-  // When every target is refused, a first certificate would serve nobody, and would only displace what is there.
+  // When every target is refused, no client would trust a first certificate, and it would displace the one in use.
   const isRefused = writable.length === 0 && problems.some(({ severity }) => severity === "error");
   const hasStarted =
     start.ca.value &&
     (!start.ca.value.isForeign || start.leaf.value?.certificate.isSignedBy(start.ca.value.certificate));
   if (isRefused && !hasStarted) return nothing;
 
-  requireSoundClock(immediate(moves), objects.serverTime, now);
+  requireClockInSync(immediate(moves), objects.serverTime, now);
   const discards = keysToDiscard(settings, objects, start, immediate(moves));
   const kept = moves.reduce(afterMove, start).ca.value;
   if (kept?.progress?.phase === "held") problems.push(...kept.retiring.map((each) => keptCaWarning(each, settings)));
@@ -156,7 +156,7 @@ export async function planWebhook(
     nextDue(state, settings),
     leaf && later(leaf.certificate.notAfter, 1),
     ca?.isForeign ? warnFrom(ca) : undefined,
-    // No watch tells when the server changes its certificate.
+    // No watch reports when the server changes its certificate, so check again after a grace period.
     ca?.progress?.phase === "held" ? later(now, settings.grace) : undefined,
   ];
   const [first, ...others] = times.filter((time): time is Date => time !== undefined && time > now);
@@ -164,8 +164,8 @@ export async function planWebhook(
   return { moves, problems, ca, leaf, targets: writable, next, discards, blocked };
 }
 
-/** Refuses to issue, or to count a wait, by a clock that the API server's contradicts. */
-function requireSoundClock(moves: readonly Move[], serverTime: Date | undefined, now: Date): void {
+/** Refuses to issue a certificate or time a wait when the local clock disagrees with the API server's. */
+function requireClockInSync(moves: readonly Move[], serverTime: Date | undefined, now: Date): void {
   if (!serverTime) return;
   const isAhead = now > later(serverTime, BACKDATING);
   const isHarmful = (move: Move): boolean =>
@@ -185,10 +185,10 @@ export type StoreMove = Extract<Move, { action: "store-ca" | "store-leaf" }>;
 
 export const isStore = (move: Move): move is StoreMove => move.action === "store-ca" || move.action === "store-leaf";
 
-/** Which of the two Secrets a move writes, as a field of the settings and of the objects. */
+/** Which of the two Secrets a step writes, as a field name of the settings and of the objects. */
 export const slotOf = ({ action }: StoreMove): "caSecret" | "secret" => (action === "store-ca" ? "caSecret" : "secret");
 
-/** What a move makes of the Secret that it writes. */
+/** The Secret as it is after the step has written it. */
 export function secretAfter(move: StoreMove, stored: unknown, settings: WebhookSettings): SecretObject {
   const place = { namespace: settings.namespace, name: settings[slotOf(move)] };
   return move.action === "store-ca"
@@ -196,7 +196,10 @@ export function secretAfter(move: StoreMove, stored: unknown, settings: WebhookS
     : formatServingSecret(stored, place, move.leaf, move.caBundle, { ...settings, ca: move.ca });
 }
 
-/** Puts each write to the API writer's guard now, so that a refusal comes before the first of them. */
+/**
+ * Returns the ids of the keys that the steps may overwrite. It also runs the API client's check against key loss on
+ * each write now, so that a refusal comes before the first write.
+ */
 function keysToDiscard(
   settings: WebhookSettings,
   objects: WebhookObjects,
@@ -213,13 +216,13 @@ function keysToDiscard(
   return [...replaceable, ...stores.map((move) => keyId((move.action === "store-ca" ? move.ca : move.leaf).key))];
 }
 
-/** The moves that can be made now. */
+/** The steps before the first wait, which can be applied now. */
 export function immediate(moves: readonly Move[]): readonly Move[] {
   const pause = moves.findIndex(({ action }) => action === "wait");
   return pause < 0 ? moves : moves.slice(0, pause);
 }
 
-/** One line for each object that a move writes. It never shows content. */
+/** Returns one line for each object that a step writes. The lines never show an object's content. */
 export function describeMove(move: Move, { namespace, secret, caSecret }: WebhookSettings): string[] {
   if (move.action === "wait") return [`wait ${formatDuration(move.duration)}, ${move.reason}`];
   if (move.action === "inject") return move.targets.map((target) => `${describeTarget(target)}: set caBundle`);
@@ -239,7 +242,7 @@ function stateOf(
   knownAuthorities: MoveContext["knownAuthorities"],
 ): WebhookState {
   if (ca.value?.isForeign && (!leaf.value || foreignCaSecretOf(secret) === undefined)) {
-    // The state was lost with the certificate, or there never was one. A server may rely on anything that is trusted.
+    // The rotation state was lost with the certificate, or never existed. The server may rely on any trusted CA.
     const retiring = missingFrom([trustAnchor(ca.value)], knownAuthorities());
     return { ca: { value: { ...ca.value, retiring, progress: undefined } }, leaf, leafBundle: undefined, targets };
   }
@@ -250,7 +253,7 @@ function stateOf(
   return { ca, leaf, leafBundle: isTidy ? bundle : undefined, targets };
 }
 
-async function movesToRest(start: WebhookState, context: MoveContext, from: Date): Promise<Move[]> {
+async function planUntilStable(start: WebhookState, context: MoveContext, from: Date): Promise<Move[]> {
   const moves: Move[] = [];
   let state = start;
   let now = from;
@@ -261,7 +264,5 @@ async function movesToRest(start: WebhookState, context: MoveContext, from: Date
     state = afterMove(state, move);
     if (move.action === "wait") now = later(now, move.duration);
   }
-  throw new KubetrustError(
-    `the plan for Secret ${context.settings.secret} never comes to rest, so nothing was changed`,
-  );
+  throw new KubetrustError(`the plan for Secret ${context.settings.secret} does not converge, so nothing was changed`);
 }

@@ -1,4 +1,5 @@
-// When a former CA may leave the caBundles. The passing of time proves that only for a certificate that kubetrust replaced.
+// Decides when a former CA may be removed from the caBundles. Waiting for the grace period is enough only if kubetrust
+// itself replaced the certificate from that CA.
 
 import { missingFrom } from "../../../core/trust/bundle.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
@@ -25,18 +26,18 @@ export function anchorOf(leaf: Presented, roots: readonly Certificate[], now: Da
 export const isSuperseded = ({ superseded = [] }: WebhookCa, former: Certificate): boolean =>
   superseded.includes(former.fingerprint);
 
-/** Whether the grace period alone decides: the CA is kubetrust's, and so was the certificate that it replaced. */
-const goesWithGrace = (ca: WebhookCa, former: Certificate): boolean => isOwnCa(former) && isSuperseded(ca, former);
+/** Whether the grace period alone retires a CA. That is so if kubetrust created the CA and has replaced its leaf. */
+const retiresAfterGrace = (ca: WebhookCa, former: Certificate): boolean => isOwnCa(former) && isSuperseded(ca, former);
 
 /** Whether what the server presents can change the plan. */
 export function needsHandshake(ca: WebhookCa | undefined, targets: readonly WebhookTarget[]): boolean {
   if (!ca) return false;
   const trusted = [...new Set(targets.map(({ caBundle }) => caBundle))].flatMap(certificatesIn);
-  return missingFrom([trustAnchor(ca)], [...ca.retiring, ...trusted]).some((each) => !goesWithGrace(ca, each));
+  return missingFrom([trustAnchor(ca)], [...ca.retiring, ...trusted]).some((each) => !retiresAfterGrace(ca, each));
 }
 
-/** Those of `presented` that the stored CA alone would not vouch for. */
-const outside = (ca: WebhookCa, presented: readonly Presented[], now: Date): Presented[] =>
+/** The presented certificates that do not verify against the stored CA alone. */
+const notTrustedByCa = (ca: WebhookCa, presented: readonly Presented[], now: Date): Presented[] =>
   presented.filter((each) => !anchorOf(each, [trustAnchor(ca)], now));
 
 /** The retiring CAs that must stay after the grace period. `presented` is empty when no server could be reached. */
@@ -46,10 +47,10 @@ export function stillNeeded(
   { dropForeignCas }: WebhookSettings,
   now: Date,
 ): Certificate[] {
-  const others = outside(ca, presented, now);
+  const others = notTrustedByCa(ca, presented, now);
   const hasSwitched = others.length < presented.length || dropForeignCas;
   return ca.retiring.filter((former) => {
-    if (goesWithGrace(ca, former) || now > former.notAfter) return false;
+    if (retiresAfterGrace(ca, former) || now > former.notAfter) return false;
     if (others.some((each) => anchorOf(each, [former], now))) return true;
     const isReissued = [ca.certificate, ...ca.chain].some(({ keyId }) => keyId === former.keyId);
     return !(hasSwitched || isReissued || isOwnCa(former) || isSuperseded(ca, former));
@@ -63,15 +64,15 @@ export function relianceOf(
   presented: readonly Presented[],
   now: Date,
 ): Certificate | undefined {
-  const others = outside(ca, presented, now).filter((each) => !anchorOf(each, ca.retiring, now));
+  const others = notTrustedByCa(ca, presented, now).filter((each) => !anchorOf(each, ca.retiring, now));
   if (others.length === 0) return undefined;
   const trusted = trustedBy(targets, ca);
   return others.map((each) => anchorOf(each, trusted, now)).find((anchor) => anchor !== undefined);
 }
 
 /**
- * A CA that these targets are about to lose, although the stored certificate has never served them. If calls through
- * them work, the server has a certificate from somewhere else.
+ * A CA that these targets are about to lose, although the stored certificate does not cover their hosts. If calls
+ * through them work, the server has a certificate from somewhere else.
  */
 export function unreplacedCa(
   ca: WebhookCa,
@@ -88,12 +89,12 @@ export function unreplacedCa(
 function trustedBy(targets: readonly WebhookTarget[], ca: WebhookCa): Certificate[] {
   return targets.flatMap(({ caBundle }) => {
     const bundle = certificatesIn(caBundle);
-    // Beside the stored CA, another of kubetrust's is one that a rotation has just dropped.
+    // In a bundle that also holds the stored CA, any other kubetrust CA is one that a rotation has just dropped.
     return bundle.some((each) => each.equals(trustAnchor(ca))) ? bundle.filter((each) => !isOwnCa(each)) : bundle;
   });
 }
 
-/** The flags that make another run concern the same Service and Secrets. */
+/** The flags that select the same Service and Secrets in another run. */
 function namingFlags({ namespace, service, secret, caSecret }: WebhookSettings): string {
   return `-n ${namespace} --service ${service} --secret ${secret} --ca-secret ${caSecret}`;
 }

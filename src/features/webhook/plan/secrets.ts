@@ -14,11 +14,11 @@ import { isOwnCa } from "./authority.ts";
 import { annotationsOf, type Injector, serviceCaMarks } from "./targets.ts";
 
 const STATE_VERSION = 1;
-/** Where the serving Secret holds the state for a CA whose own Secret is never written. */
+/** The key of the serving Secret that holds the rotation state for a foreign CA, whose own Secret is never written. */
 export const SERVING_STATE = "kubetrust.json";
 const PHASES = ["published", "switched", "held"] as const;
 
-/** The last thing that was seen to be done in a CA rotation. The next step waits from `since`. */
+/** The last completed phase of a CA rotation. The wait before the next step is counted from `since`. */
 export interface CaProgress {
   /** `held`: the grace period is over, and the server may still need each CA that is retiring. */
   readonly phase: (typeof PHASES)[number];
@@ -33,12 +33,12 @@ export interface KeyPair {
 
 /** The CA that signs, with the CAs above it as its `chain`, and the state of the rotation to it. */
 export interface WebhookCa extends KeyPair {
-  /** Former CAs, which targets trust until no server can be presenting a certificate of theirs. */
+  /** Former CAs, which the targets trust until no server can still be presenting a certificate that they issued. */
   readonly retiring: readonly Certificate[];
   readonly progress: CaProgress | undefined;
   /** The fingerprints of the retiring CAs whose certificate was found in the serving Secret, and is replaced there. */
   readonly superseded?: readonly string[] | undefined;
-  /** kubetrust did not make it. It signs, but its Secret is never written, and the serving Secret holds the state. */
+  /** Whether the user supplied the CA. Its Secret is then never written, and the serving Secret holds the state. */
   readonly isForeign?: boolean | undefined;
 }
 
@@ -63,7 +63,7 @@ function attempt<T>(read: () => T): SecretReading<T> {
   }
 }
 
-/** The certificates of a base64 field. A placeholder, or anything else that is no bundle, has none. */
+/** The certificates in a base64 field. A placeholder, or anything else that is not a PEM bundle, gives none. */
 export function certificatesIn(base64: string | undefined): readonly Certificate[] {
   if (!base64) return [];
   return attempt((): Certificates => parseCertificates(decodeBase64(base64, "caBundle"), "caBundle")).value ?? [];
@@ -95,7 +95,7 @@ export function foreignCaSecretOf(servingSecret: unknown): string | undefined {
   return stringAt(stateAt(servingSecret, SERVING_STATE), "caSecret");
 }
 
-/** Progress towards another CA than `issuer` counts as none. */
+/** Reads the rotation state. Progress that was recorded for a CA other than `issuer` is ignored. */
 function readState(secret: unknown, field: string, issuer?: Certificate): RotationState {
   const state = stateAt(secret, field);
   const version = valueAt(state, "version");
@@ -122,7 +122,7 @@ function formatState(
   return encode(JSON.stringify({ ...state, ...(superseded.length > 0 && { superseded }) }));
 }
 
-/** The CA whose key is in `LAYOUT.key`. Its certificate and those above it may stand in any order. */
+/** Reads the CA whose key is in `ca.key` or `tls.key`. Its certificate and its issuers may be in any order. */
 function readSigner(secret: unknown, layout: "ca" | "tls"): SecretReading<KeyPair> {
   if (secret === undefined) return { fault: "the Secret does not exist" };
   const [certificateField, keyField] = [`${layout}.crt`, `${layout}.key`];
@@ -138,8 +138,8 @@ function readSigner(secret: unknown, layout: "ca" | "tls"): SecretReading<KeyPai
 }
 
 /**
- * The CA in `caSecret`, in either layout. kubetrust never writes `tls.crt` there, so a CA in it is somebody's choice
- * and comes first. The CAs that retire in favour of a foreign CA are those that the serving Secret names.
+ * Reads the CA in `caSecret`, from either `tls.*` or `ca.*`. kubetrust never writes `tls.crt` there, so a CA in that
+ * key was supplied by the user and takes precedence. With a foreign CA, the retiring CAs come from the serving Secret.
  */
 export function readCaSecret(caSecret: unknown, servingSecret?: unknown): SecretReading<WebhookCa> {
   const [tls, usual] = [readSigner(caSecret, "tls"), readSigner(caSecret, "ca")];
@@ -168,7 +168,7 @@ export function intermediatesOf({ certificate, chain }: KeyPair): Certificate[] 
   return [certificate, ...chain].filter(({ isSelfSigned }) => !isSelfSigned);
 }
 
-/** Its readers look for `cert`, `key` and `ca`, so those keys are kept in step with the usual ones. */
+/** Whether the Secret has kube-webhook-certgen's keys. Pods may read those, so they are updated with the usual ones. */
 const hasCertgenKeys = (secret: unknown): boolean =>
   ["ca", "cert", "key"].every((key) => valueAt(secret, "data", key) !== undefined);
 
@@ -183,7 +183,7 @@ export function readServingSecret(secret: unknown): SecretReading<KeyPair> {
   return !usual.value && hasCertgenKeys(secret) ? readPair(secret, "cert", "key") : usual;
 }
 
-/** Every CA that a Secret names, whatever else is wrong with it. */
+/** Every CA certificate that a Secret lists, even if the Secret is otherwise damaged. */
 export function authoritiesIn(secret: unknown): Certificate[] {
   return ["ca.crt", "retiring.crt", "ca"].flatMap((key) => certificatesIn(stringAt(secret, "data", key)));
 }
@@ -214,7 +214,10 @@ interface Place {
   readonly name: string;
 }
 
-/** All else in a stored Secret stays, but for service-ca's claim. So does its type, which the API never lets change. */
+/**
+ * Returns the Secret with `data` merged in. The rest of a stored Secret is kept, except for service-ca's annotations
+ * and owner reference. Its type is kept too, because that field is immutable.
+ */
 function secretWith(
   stored: unknown,
   { name, namespace }: Place,

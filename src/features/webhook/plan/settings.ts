@@ -11,10 +11,13 @@ export const DEFAULT_CA_VALIDITY: number = 10 * YEAR;
 export const DEFAULT_KEY_TYPE: KeyType = "ECDSA-P256";
 /** Three times the longest that a kubelet takes, by default, to update a mounted Secret. */
 const DEFAULT_GRACE = 5 * MINUTE;
-/** For every API server's watch to deliver a changed caBundle. */
+/** The time allowed for every API server's watch to deliver a changed caBundle. */
 const PROPAGATION = 10 * SECOND;
 
-/** What a user asks for. A lifetime or key type that is given also replaces a stored certificate that exceeds or lacks it. */
+/**
+ * The user's settings. If a lifetime or key type is given, a stored certificate that lasts longer or has another key
+ * type is replaced.
+ */
 export interface WebhookRequest {
   readonly namespace: string;
   readonly service: string;
@@ -29,7 +32,7 @@ export interface WebhookRequest {
   readonly keyType?: KeyType | undefined;
   /** Replace service-ca and kube-webhook-certgen. */
   readonly takeOver?: boolean | undefined;
-  /** The user's word that the server presents the stored certificate, for where it can't be reached. */
+  /** The user confirms that the server presents the stored certificate. This is for a server that is unreachable. */
   readonly dropForeignCas?: boolean | undefined;
 }
 
@@ -75,7 +78,7 @@ export function webhookSettings(request: WebhookRequest): WebhookSettings {
   }
   if (sans.length > MAX_SANS) throw new InputError(`${sans.length} SANs are more than the limit of ${MAX_SANS}`);
   if (!(grace >= SECOND)) throw new InputError("the grace period must be at least 1s");
-  // Renewal starts with a third of the lifetime left. A CA's third must hold two waits, and a leaf's one.
+  // Renewal starts with a third of the lifetime left. That must cover two grace periods for a CA, and one for a leaf.
   requireRoom("validity", request.validity ?? DEFAULT_VALIDITY, 3, grace);
   requireRoom("CA validity", request.caValidity ?? DEFAULT_CA_VALIDITY, 6, grace);
   const inCluster = `${service}.${namespace}.svc`;
@@ -88,7 +91,7 @@ export function webhookSettings(request: WebhookRequest): WebhookSettings {
   return { ...request, secret, caSecret, grace, propagation: Math.min(PROPAGATION, grace / 2), names };
 }
 
-/** As in a target's `service`. */
+/** Returns `NAMESPACE/NAME`, the form of a target's `service`. */
 export function serviceKey({ namespace, service }: Pick<WebhookRequest, "namespace" | "service">): string {
   return `${namespace}/${service}`;
 }

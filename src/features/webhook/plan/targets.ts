@@ -13,22 +13,22 @@ export interface WebhookTarget {
   readonly kind: string;
   /** The object's name. All four kinds are cluster-scoped. */
   readonly name: string;
-  /** Of the object, as it was read. */
+  /** The object's resourceVersion when it was read. */
   readonly resourceVersion: string | undefined;
   readonly annotations: Readonly<Record<string, string>>;
   /** The webhook's name, in a configuration. */
   readonly entry: string | undefined;
-  /** From the object to the mapping that holds `caBundle`. */
+  /** The path from the object to the mapping that holds `caBundle`. */
   readonly path: Path;
   /** `NAMESPACE/NAME`, from the Service reference or the opt-in. Undefined for a URL that has not opted in. */
   readonly service: string | undefined;
   /** The name that the API server expects in the certificate. */
   readonly host: string;
   readonly port: number;
-  /** In base64; empty if there is none. */
+  /** The value is in base64, and is empty if the field is not set. */
   readonly caBundle: string;
   readonly injector: Injector | undefined;
-  /** An APIService with insecureSkipTLSVerify, beside which the API refuses a caBundle. */
+  /** Whether this is an APIService with insecureSkipTLSVerify, for which the API server rejects a caBundle. */
   readonly unverified: boolean;
 }
 
@@ -44,7 +44,7 @@ export function annotationsOf(object: unknown): Record<string, string> {
   );
 }
 
-/** The annotations by which service-ca knows a target, a Service or a Secret for its own. */
+/** The annotations that mark a target, a Service or a Secret as managed by service-ca. */
 export function serviceCaMarks(annotations: Readonly<Record<string, string>>): string[] {
   return Object.keys(annotations).filter((key) => SERVICE_CA_MARKS.test(key));
 }
@@ -118,7 +118,10 @@ export function targetsIn(object: unknown): WebhookTarget[] {
   });
 }
 
-/** For an informer's `keep`: all that `targetsIn` reads, without a CRD's schemas. Undefined if there is no target. */
+/**
+ * Trims an object for an informer's cache to the fields that `targetsIn` reads, which drops a CRD's schemas. Returns
+ * undefined if the object has no target.
+ */
 export function trimToTargets<T extends Mapping & { readonly metadata: object }>(object: T): T | undefined {
   if (targetsIn(object).length === 0) return undefined;
   const { apiVersion, kind, metadata, spec } = object;

@@ -39,17 +39,18 @@ async function run(options: Options): Promise<void> {
   for (const signal of ["SIGTERM", "SIGINT"]) {
     process.once(signal, () => {
       stop.abort();
-      // A restart that is still being waited for stays owed, and its Lease runs out.
+      // If the process exits while it waits for a restart, that restart stays pending and its Lease expires.
       setTimeout(() => process.exit(), 10 * SECOND).unref();
     });
   }
   const log = createLog(options.logLevel);
-  // A service runs `--once --no-restart` with all its settings before it starts. A timer's units must go on renewing.
+  // The service runs `--once --no-restart` with all its settings before it starts, so that run gets no warnings. Other
+  // runs only warn about unused settings, because an installed timer must keep renewing.
   const isPreStart = options.once && !options.restart;
   const unused = isPreStart ? [] : [...(options.once ? needingService(options) : []), ...idleSettings(options)];
   for (const { message, fix } of unused) log.warn({ fix }, message);
-  const isWell = await runAgent(files, options, log, stop.signal);
-  if (!isWell && options.once) process.exitCode = 1;
+  const isHealthy = await runAgent(files, options, log, stop.signal);
+  if (!isHealthy && options.once) process.exitCode = 1;
 }
 
 async function preview(files: NodeFiles, options: Options): Promise<void> {

@@ -36,7 +36,7 @@ const CERTIFICATES = [
 /** The settings whose values are paths. */
 export const PATH_SETTINGS: readonly string[] = ["config", "alsoUpdate", "ca", "textfile", "root", "certDir"];
 
-/** One flag for each certificate, and one map, `lifetimes`, in the file. */
+/** `--lifetime` is repeated for each certificate. In the config file it is one map, `lifetimes`. */
 function lifetimeOption(): Option {
   const help = "another lifetime for one certificate (repeatable)";
   const option = parsedOption("--lifetime <name=duration>", help, parseLifetime);
@@ -83,7 +83,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
   return addNodeOptions(command).options.slice(known);
 }
 
-/** The command's flags over its config file, checked. */
+/** Merges the command's flags over its config file, and checks the result. */
 export function agentFlagsOf<T extends AgentFlags>(command: Command, settings: readonly Option[]): T {
   const { config } = command.opts<AgentFlags>();
   const flags = command.opts<T>();
@@ -100,7 +100,7 @@ function readConfig(path: string, settings: readonly Option[]): Partial<AgentFla
   const content = document.value ?? {};
   if (!isMapping(content)) throw new InputError(`${path} is not a map of settings, such as "validity: 6h"`);
   const { version = 1, ...values } = content;
-  if (version !== 1) throw new InputError(`${path} has another version than 1, the only one that this kubetrust reads`);
+  if (version !== 1) throw new InputError(`${path} has an unsupported version: this kubetrust reads only version 1`);
   const options = new Map(settings.map((option) => [option.attributeName(), option]));
   options.delete("config");
   const entries = Object.entries(values).flatMap(([name, value]) => {
@@ -119,7 +119,7 @@ function readConfig(path: string, settings: readonly Option[]): Partial<AgentFla
   return Object.fromEntries(entries);
 }
 
-/** A value of the file, read as the same flag's would be. */
+/** Parses a value from the config file in the same way as the matching flag. */
 function readSetting(option: Option, value: unknown): unknown {
   const name = option.attributeName();
   if (!option.required) {

@@ -51,8 +51,8 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     warn("nothing renews this node's certificates now", "give them a long life with: kubetrust renew --validity 1y");
     return printResult(options.output, { units: [], installed: false }, () => "");
   }
-  const [unfit] = options.timer ? needingService(options) : [];
-  if (unfit) throw new InputError(unfit.message, unfit);
+  const [unsupported] = options.timer ? needingService(options) : [];
+  if (unsupported) throw new InputError(unsupported.message, unsupported);
   for (const { message, fix } of idleSettings(options)) warn(message, fix);
   const launcher = launcherOf();
   const runtime = process.env.KUBETRUST_RUNTIME_DIR;
@@ -62,7 +62,7 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     environment: runtime ? [`KUBETRUST_RUNTIME_DIR=${resolve(runtime)}`] : [],
     timer: options.timer ? options : undefined,
   });
-  // The running agent puts up with a file that it can't use. Now is the time to refuse one.
+  // The running agent tolerates a file that it cannot use, so such a file is refused now, at install time.
   const node = options.install || options.dryRun ? discoverNode(files, options) : undefined;
   if (node) readExtraAuthorities(files, options.ca);
   for (const { message, fix } of node ? settingNotices(node, options) : []) warn(message, fix);
@@ -76,13 +76,16 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   printResult(options.output, { units, installed }, text);
 }
 
-/** The air-gap file names itself; its own Node starts only through it. */
+/**
+ * The command that starts kubetrust. The air-gap file sets KUBETRUST_LAUNCHER to its own path, because its bundled
+ * Node.js can only be started through it.
+ */
 function launcherOf(): Schedule["launcher"] {
   const file = process.env.KUBETRUST_LAUNCHER;
   return file ? [file] : [process.execPath, resolve(process.argv[1] ?? "")];
 }
 
-/** The units run on the node itself, from another folder: paths become absolute, and lose the root. */
+/** The units run on the node itself from another folder, so paths become absolute and lose the --root prefix. */
 function wordsOf(files: NodeFiles, [option, value]: Typed): string[] {
   const [flag = "", name] = [option.long, option.attributeName()];
   if (name === "root") return [];

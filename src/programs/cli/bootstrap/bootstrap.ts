@@ -129,6 +129,6 @@ async function runDiff(a: string, b: string, { output }: { readonly output: Outp
     note(
       sides[0].text === sides[1].text
         ? "the documents are identical"
-        : "the documents hold the same files, in another wrapping",
+        : "the documents are not identical, but hold the same files",
     );
 }

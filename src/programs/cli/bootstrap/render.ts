@@ -66,7 +66,7 @@ export async function runRender(options: RenderOptions): Promise<void> {
   note(`once these Secrets are applied, point the control plane at the config: ${words.map(shellQuote).join(" ")}`);
 }
 
-/** What a node that boots from this document is given. */
+/** The certificates and CAs that a node gets when it boots from this document. */
 function installedBy(text: string): Installed[] {
   const all = certificatesInText({ text, source: "the document" });
   const fix = "replace it at its source, and render again";
@@ -76,7 +76,7 @@ function installedBy(text: string): Installed[] {
   }));
 }
 
-/** The document, with the flags that stand for its fields. Their paths start from the working folder. */
+/** Reads the document, and overrides its fields with flags. Paths in flags are relative to the working folder. */
 function documentOf({ filename, rootCa, kubeCa, namespace }: RenderOptions): ClusterDocument {
   const source = filename === "-" ? "standard input" : filename;
   const document = filename && source ? readDocument({ text: decodeText(readBytes(filename)), source }) : {};

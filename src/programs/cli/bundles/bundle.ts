@@ -60,11 +60,11 @@ async function readInputs(sources: readonly string[], flags: Flags): Promise<Cer
     listed.push(...parseAllCertificates(bytes, source));
     const others = parsePem(bytes, source).filter(({ label }) => label !== "CERTIFICATE");
     if (others.length > 0)
-      warn(`left out what is no certificate in ${source}: ${count(others.length, "key or other block")}`);
+      warn(`ignored PEM blocks that are not certificates in ${source}: ${count(others.length, "key or other block")}`);
   }
   for (const { subject } of distinct(listed).filter(({ isCA }) => !isCA)) {
     warn(
-      `"${subject}" is not a CA, so trusting it ends when it is reissued`,
+      `"${subject}" is not a CA, so clients will stop trusting the server when it is reissued`,
       "give a serving certificate with --named-cert",
     );
   }
@@ -103,13 +103,15 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
   const { path, added, dropped, warnings } = plan;
   printChange(flags, plan, outcome, { path, added: added.map(describe), dropped: dropped.map(describe), warnings });
   for (const { subject, notAfter } of added)
-    note(`${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its end is ${describeEnd(notAfter, now)}`);
+    note(
+      `${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its expiry is ${describeEnd(notAfter, now)}`,
+    );
   for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
   if (plan.steps.length === 0) note(`${path} holds all of these already`);
   for (const { message, fix } of warnings) warn(message, fix);
 }
 
-/** `secret/name` is a path too. It is taken for one only where that folder exists. */
+/** Refuses kubectl's `secret/name` form. That is also a valid path, so it is accepted if the folder exists. */
 function refuseKubectlStyle(into: string, { root }: Flags): void {
   const [, folder, rest = ""] = /^((?:secrets?|configmaps?|cm)(?:\.v1\.?)?)\/(.+)$/i.exec(into) ?? [];
   const files = new NodeFiles(root);

@@ -7,7 +7,7 @@ import { statePath } from "../../../system/transaction/state.ts";
 import { type ChangeFlags, changeOptionsOf } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
 
-/** Like `changeNode`, for files that may be on a machine that is no node. A plan may bring the graph to check it on. */
+/** Like `changeNode`, but the machine need not be a node. A plan may supply the graph that it is checked against. */
 export async function changeFiles<P extends Plan & { readonly graph?: NodeGraph }>(
   command: string,
   flags: NodeOptions & ChangeFlags,
@@ -26,7 +26,7 @@ export async function changeFiles<P extends Plan & { readonly graph?: NodeGraph 
   return withNode(files, options, async () => {
     const node = read();
     const plan = planner(node);
-    // A file that no process reads is no occasion for the restarts that are owed from before.
+    // Changing a file that no process reads does not trigger the restarts that were already pending.
     const restart = plan.steps.some(({ action }) => action === "restart") && options.restart;
     return { node, plan, outcome: await applyPlan(plan.graph ?? node, plan, { ...options, restart }) };
   });

@@ -87,7 +87,7 @@ function addCommonOptions(command: Command): Command {
 
 async function readPair(source: string, keySource: string | undefined, access: ClusterOptions): Promise<Pair> {
   const certificates = await readSource(source, ["tls.crt", "ca.crt"], access);
-  // A file is read once, as it may be a pipe. Of a Secret, the key is another entry.
+  // A file is read only once, because it may be a pipe. In a Secret, the private key is a separate entry.
   const isObject = /^(secret|configmap):/i.test(source);
   const keyFrom = keySource ?? (isObject ? source.split(":", 2).join(":") : undefined);
   const key = keyFrom === undefined ? certificates : await readSource(keyFrom, ["tls.key", "ca.key"], access);

@@ -1,4 +1,4 @@
-// `repair ca-start`: the way out after a rotation, an extension or `init` ran under a clock that was ahead.
+// `repair ca-start` repairs a CA that a rotation, an extension or `init` created while the clock was ahead.
 
 import { installedBetween } from "../../../core/issuance/installed.ts";
 import { allOf, withMaterials } from "../../../core/trust/model.ts";

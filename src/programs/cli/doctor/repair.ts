@@ -70,7 +70,7 @@ function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: 
     .flatMap((step) => (step.action === "restart" ? Object.entries(step.flags ?? {}) : []))
     .map(([name, value]) => `${name}=${value}`);
   if (changed.length === 0) return;
-  // The ConfigMap is for every node, and one that lacks the new file would lose its controller-manager.
+  // The ConfigMap applies to every node, and the controller-manager would fail on a node that lacks the new file.
   warn(
     "kubeadm upgrade drops a flag that its configuration does not hold",
     `run this on every control-plane node, then add ${changed.join(", ")} to controllerManager.extraArgs in kube-system/kubeadm-config`,

@@ -8,7 +8,7 @@ import { type ClusterOptions, openCluster } from "../options/cluster.ts";
 import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult } from "../output/terminal.ts";
 import { formatDate, residualCell } from "../output/times.ts";
 
-/** `status --cluster`. */
+/** Runs `status --cluster`. */
 export async function runClusterStatus(options: ClusterOptions & { readonly output: OutputFormat }): Promise<void> {
   const inventory = await readInventory((await openCluster(options)).client, options.namespace);
   const secretsOf = servingSecrets(inventory);

@@ -5,7 +5,7 @@ import { NodeFiles } from "../../../system/host/files.ts";
 import { formatTable, type OutputFormat, printNotice, printResult } from "../output/terminal.ts";
 import { formatDate, residualCell } from "../output/times.ts";
 
-/** `status PATH…`: what ends first comes first. */
+/** Runs `status PATH…`, which lists the certificates in order of expiry. */
 export function runPathStatus(
   paths: readonly string[],
   { root, output }: { readonly root: string; readonly output: OutputFormat },

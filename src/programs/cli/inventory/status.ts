@@ -34,7 +34,7 @@ export function define(command: Command): void {
 
 async function run(paths: readonly string[], options: Options): Promise<void> {
   if (paths.length > 0 && (options.cluster || options.certDir))
-    throw new InputError("paths go without --cluster and --cert-dir");
+    throw new InputError("paths cannot be combined with --cluster or --cert-dir");
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.kubeconfig ?? options.context ?? options.namespace) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster");
@@ -47,7 +47,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   printResult(options.output, status, () => formatStatus(status, now));
   for (const { message, fix } of status.warnings) warn(message, fix);
   for (const { component, reason } of status.owedRestarts) {
-    warn(`${component} is owed a restart: ${reason}`, "kubetrust restart");
+    warn(`${component} needs a restart: ${reason}`, "kubetrust restart");
   }
   for (const error of status.errors) printNotice(error);
   if (status.errors.length > 0) process.exitCode = 1;

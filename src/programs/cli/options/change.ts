@@ -1,4 +1,4 @@
-// What the commands that change a node have in common.
+// Options and output that are shared by the commands that change a node.
 
 import type { Command } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
@@ -59,7 +59,7 @@ export function formatPlan(plan: Plan): string[] {
   return ["Dry run: nothing was changed. The plan:", ...lines.map((line, index) => `${index + 1}. ${line}`)];
 }
 
-/** Tells on standard error what was written, restarted, seen, and left owed. */
+/** Reports on standard error what was written, restarted and seen to be served, and which restarts are pending. */
 export function reportOutcome({ changed, backup, restarted, served, owed }: Outcome): void {
   if (backup) note(`wrote ${count(changed.length, "file")}; the old content is in backup ${backup}`);
   for (const { component, confirmed } of restarted) {
@@ -76,7 +76,7 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
         ? "systemctl start kubelet && kubetrust restart"
         : "run kubetrust restart, with --restart-command where needed";
     const fix = index === owed.length - 1 ? advice : undefined;
-    warn(`${component} is owed a restart (${obstacle}): ${reason}`, fix);
+    warn(`${component} needs a restart (${obstacle}): ${reason}`, fix);
   }
 }
 

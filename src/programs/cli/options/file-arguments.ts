@@ -1,4 +1,4 @@
-// A reference such as secret:ns/name is also a valid file name. Where only a file will do, it is refused.
+// A reference such as secret:ns/name is also a valid file name. Arguments that take only files refuse it.
 import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { looksLikeReference, shellQuote } from "../../../core/base/text.ts";

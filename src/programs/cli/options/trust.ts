@@ -13,7 +13,7 @@ export function addTrustOptions(command: Command, clusterCa = "the cluster's CA 
     .addHelpText("after", "\nA source is a file, secret:NS/NAME[:KEY] or configmap:NS/NAME[:KEY].");
 }
 
-/** The same flags as words of another command line. */
+/** Turns the parsed options back into arguments for another command line. */
 export function trustFlagsOf({ clusterCa, ca = [], namedCert = [], pinLeaf }: TrustSources): string[] {
   return [
     ...(clusterCa === undefined ? [] : ["--cluster-ca", clusterCa]),

@@ -1,4 +1,4 @@
-// Says when the certificates and CAs that a command has put in place end.
+// Reports when the certificates and CAs that a command has installed expire.
 import { formatTime } from "../../../core/base/duration.ts";
 import { describeEnd, type Expiry, endNotice } from "../../../core/issuance/clock.ts";
 import { type Installed, installedBetween } from "../../../core/issuance/installed.ts";
@@ -10,7 +10,7 @@ export function installedBy(graph: TrustGraph, plan: Plan): Installed[] {
   return installedBetween(graph, afterSteps(graph, plan.steps));
 }
 
-/** Those that end at the same time, and have the same fix, share a line. */
+/** Groups the items that expire at the same time and have the same fix, so that they share a line. */
 function grouped(installed: readonly Installed[]): Expiry[] {
   const isAlike = (a: Expiry, b: Expiry): boolean => a.end.getTime() === b.end.getTime() && a.fix === b.fix;
   return installed.flatMap((each) => {
@@ -32,7 +32,7 @@ export function endResults(installed: readonly Installed[], now: Date): object[]
   });
 }
 
-/** What else a command has to say: warnings, and any further JSON fields. */
+/** A command's own warnings, and any further JSON fields. */
 interface Remarks {
   readonly warnings: readonly Notice[];
 }
@@ -43,7 +43,7 @@ export function endFields(installed: readonly Installed[], now: Date, remarks: R
   return { ...remarks, ends: endResults(installed, now), warnings };
 }
 
-/** A line on standard error for each end, which is a warning if that end is soon; then the command's own warnings. */
+/** Prints each expiry on standard error, as a warning if it is soon, and then the command's own warnings. */
 export function reportEnds(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): void {
   for (const each of grouped(installed)) {
     const notice = endNotice(each, now);

@@ -12,7 +12,7 @@ export function paint(colour: Colour | undefined, text: string, stream: NodeJS.W
   return coloured ? styleText(colour, printable(text), { validateStream: false }) : printable(text);
 }
 
-/** Progress, on standard error. */
+/** Prints a progress message on standard error. */
 export function note(message: string): void {
   process.stderr.write(`${printable(message)}\n`);
 }
@@ -25,7 +25,7 @@ export function printError(error: unknown): void {
   printLabelled("error", "red", messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
 }
 
-/** An error that does not end the run. */
+/** Prints an error that does not end the run. */
 export function printNotice({ message, fix }: { readonly message: string; readonly fix?: string | undefined }): void {
   printLabelled("error", "red", message, fix);
 }

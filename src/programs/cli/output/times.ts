@@ -16,7 +16,7 @@ export function formatDate(time: Date | string): string {
   return `${month} ${day}, ${year} ${clock.slice(0, 5)} UTC`;
 }
 
-/** The largest unit alone, rounded down. */
+/** Formats a duration in its largest unit alone, rounded down. */
 export function roughly(duration: number): string {
   const [size, unit] = UNITS.find(([each]) => duration >= each) ?? [SECOND, "s"];
   return `${Math.floor(duration / size)}${unit}`;

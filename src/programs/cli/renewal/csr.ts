@@ -48,7 +48,7 @@ async function run(names: readonly string[], options: Options): Promise<void> {
     makeRequests(discoverNode(files, options), names, { ...options, addSans, removeSans }),
   );
   if (requests.length === 0)
-    throw new KubetrustError("there is no certificate to ask for", { fix: "see kubetrust status" });
+    throw new KubetrustError("there is no certificate to request", { fix: "see kubetrust status" });
   const saved = requests.map((request) => ({
     ...request,
     path: outDir === undefined ? undefined : save(outDir, request),

@@ -79,7 +79,7 @@ async function run(sources: readonly string[], options: Options): Promise<void> 
     const installed = installedBy(node, plan);
     const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
     printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatRenewals(plan.renewed, now));
-    // The table has a certificate's own end, and its chain may end before that.
+    // The table shows only a certificate's own expiry, and its chain may expire earlier.
     const isInTable = ({ name, end }: Expiry): boolean =>
       plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);
     reportEnds(

@@ -86,7 +86,7 @@ function parseVersion(text: string): Version {
 }
 
 async function run(options: Options): Promise<void> {
-  // A new tree may go in a new folder, though not below a mistyped one.
+  // The --root folder is created if it is missing, but its parent must exist, so that a mistyped path fails.
   const { root, dryRun } = options;
   if (root !== "" && !dryRun && !existsSync(root) && existsSync(dirname(root))) mkdirSync(root);
   const files = new NodeFiles(root);
@@ -125,7 +125,7 @@ async function run(options: Options): Promise<void> {
 function sanWarnings(sans: readonly San[] = []): Notice[] {
   const names = sans.map(({ value }) => value).join(", ");
   const notice = {
-    message: `kubeadm leaves ${names} out when it makes apiserver anew, unless its configuration has the same names`,
+    message: `kubeadm leaves ${names} out when it regenerates apiserver, unless its configuration has the same names`,
     fix: "list them under apiServer.certSANs, or give them to kubeadm init with --apiserver-cert-extra-sans",
   };
   return sans.length > 0 ? [notice] : [];

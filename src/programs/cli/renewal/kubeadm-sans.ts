@@ -1,4 +1,4 @@
-// Keeps a change of SANs from being undone when kubeadm next makes that certificate.
+// Records SAN changes in kubeadm's configuration, so that kubeadm keeps them when it next issues the certificate.
 
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { hasSan, type SanChanges } from "../../../core/issuance/selection.ts";
@@ -13,14 +13,14 @@ import { processOf } from "../../../system/node/restart/request.ts";
 import { note } from "../output/terminal.ts";
 
 export interface SanRecord {
-  /** The JSON field. Undefined if no name of kubeadm's certificates has changed, and in a dry run. */
+  /** The JSON field. It is undefined in a dry run, and if no SAN of kubeadm's certificates has changed. */
   readonly kubeadmSans?: ConfigResult | "failed";
   readonly warnings: readonly Notice[];
   /** The edit that was made, or that would be. */
   readonly edits: readonly ConfigEdit[];
 }
 
-/** The part of what was asked for that holds in `after`. It may have held before too, so that a second run records it. */
+/** The requested SAN changes that hold in `after`, even if they held before, so that a second run can record them. */
 export function sansAsAsked(after: TrustGraph, names: readonly string[], asked: SanChanges): SanChange[] {
   const { addSans = [], removeSans = [] } = asked;
   return names
@@ -43,7 +43,7 @@ export function sansBetween(before: TrustGraph, after: TrustGraph): SanChange[] 
   });
 }
 
-/** Call this after the change, which may be what lets the API server answer. What can't be recorded is a warning. */
+/** Call this after the change, which the API server may need in order to answer. A failure becomes a warning. */
 export async function recordSans(node: NodeGraph, all: readonly SanChange[], dryRun = false): Promise<SanRecord> {
   const changed = all.filter(({ added, removed }) => added.length + removed.length > 0);
   const config = changed.length > 0 && !node.isDetached ? await node.layout.loadStoredConfig?.() : undefined;
@@ -55,7 +55,7 @@ export async function recordSans(node: NodeGraph, all: readonly SanChange[], dry
   const warnings = changes.flatMap((change) => config.sanLimits(node, change));
   if (dryRun) return { warnings, edits: (await isEditNeeded(node, edit)) ? [edit] : [] };
   try {
-    // A tree that is not running may be a copy, and the cluster that its admin.conf names is not to be changed for it.
+    // Files that no API server is running from may be a copy, so the cluster in their admin.conf must not be changed.
     if (!processOf(node, "kube-apiserver")) throw new KubetrustError("the API server is not running here");
     const client = nodeClient(rediscover(node), "administrator");
     const kubeadmSans = await applyConfigEdit(client, node, edit).finally(() => client.close());

@@ -52,7 +52,7 @@ function parseToken(typed: string): string {
   });
 }
 
-/** A whole renewal. `validity` is undefined unless the user gave one. */
+/** Plans a whole renewal, including the kubelet's. `validity` is undefined unless the user gave one. */
 export async function planForFlags(
   node: NodeGraph,
   request: RenewalRequest,
@@ -76,7 +76,7 @@ export interface ValidityRecord {
   readonly edits: readonly ConfigEdit[];
 }
 
-/** Call this after the renewal, which may be what lets the API server answer. */
+/** Call this after the renewal, which the API server may need in order to answer. */
 export async function recordForFlags(
   before: NodeGraph,
   { kubeletValidity, dryRun }: KubeletFlags,
@@ -87,7 +87,9 @@ export async function recordForFlags(
   const node = rediscover(before);
   if (signingDurationOf(node) !== signingDurationOf(before)) {
     const lifetime = formatDuration(kubeletValidity);
-    note(`new kubelet certificates live ${lifetime}; run this on every other node too, for the ones that they have`);
+    note(
+      `new kubelet certificates are valid for ${lifetime}; run this on every other node too, to replace their current ones`,
+    );
   }
   try {
     const kubeadmConfig = await recordKubeletValidity(node, kubeletValidity);

@@ -90,7 +90,7 @@ async function run(names: readonly string[], options: Options, command: Command)
   const targets = sanTargets(node, selected, asked).map(({ name }) => name);
   const sans = await recordSans(node, sansAsAsked(afterSteps(node, plan.steps), targets, asked), options.dryRun);
   const installed = installedBy(node, plan);
-  // The table and the plan's own warnings speak of what was renewed.
+  // The table and the plan's own warnings already cover the renewed certificates.
   const others = installed.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
   const copies = staleCopies(afterSteps(node, plan.steps), now).map(({ message, fix }) => ({ message, fix }));
   const warnings = [...plan.warnings, ...copies, ...sans.warnings, ...unusedFlags(node, selected, options)];
@@ -116,7 +116,7 @@ async function run(names: readonly string[], options: Options, command: Command)
   if (errors.length > 0) process.exitCode = 1;
 }
 
-/** Flags that concern only certificates which the named ones leave out. */
+/** Warns about flags that had no effect, because their certificates are not among the named ones. */
 function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined, options: Options): Notice[] {
   if (!selected) return [];
   const copies = allOf(node, "credential").filter(({ copyOf }) => hasRole(node, copyOf, "admin"));
@@ -133,7 +133,7 @@ function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined,
   ];
 }
 
-/** What will not be renewed is said before the restarts, which may take minutes. */
+/** Prints what will not be renewed. This comes before the restarts, which may take minutes. */
 function announce({ errors, skipped }: RenewalPlan): void {
   for (const error of errors) printNotice(error);
   for (const { name, reason } of skipped) note(`skipped ${name}: ${reason}`);

@@ -1,4 +1,4 @@
-// Each certificate before and after, for `renew` and `import`.
+// Formats each certificate before and after the change, for `renew` and `import`.
 import { formatDuration, SECOND } from "../../../core/base/duration.ts";
 import { issuedAt } from "../../../core/issuance/lifetime.ts";
 import { hasSan } from "../../../core/issuance/selection.ts";

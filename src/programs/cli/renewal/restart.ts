@@ -28,7 +28,7 @@ async function run(names: readonly string[], options: Options): Promise<void> {
     ...changeOptionsOf("restart", options),
     riskQuorum: names.includes("etcd"),
   });
-  if (plan.steps.length === 0 && !options.dryRun) note("no restart is owed");
+  if (plan.steps.length === 0 && !options.dryRun) note("no component needs a restart");
   printChange(options, plan, outcome);
   if (outcome.owed.length > 0) process.exitCode = 1;
 }
@@ -38,10 +38,12 @@ function planRestarts(node: NodeGraph, names: readonly string[]): Plan {
   const unknown = names.find((name) => !known.includes(name));
   if (unknown !== undefined)
     throw new InputError(`this node runs no "${unknown}"`, { fix: suggestion(unknown, known) });
-  const owed = pendingRestarts(node.files);
+  const pending = pendingRestarts(node.files);
   return {
     steps: known.flatMap((consumer) => {
-      const reason = names.includes(consumer) ? "asked for" : owed.find((each) => each.consumer === consumer)?.reason;
+      const reason = names.includes(consumer)
+        ? "asked for"
+        : pending.find((each) => each.consumer === consumer)?.reason;
       return reason === undefined ? [] : { action: "restart", consumer, reason };
     }),
   };

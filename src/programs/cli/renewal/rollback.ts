@@ -37,7 +37,7 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     const plan = planRollback(node, change, new Date());
     const { restored, kept } = plan;
     for (const { path, reason } of kept) warn(`${path} stays as it is: ${reason}`);
-    if (restored.length === 0) throw new KubetrustError(`nothing of change ${change.id} can be put back`);
+    if (restored.length === 0) throw new KubetrustError(`no file of change ${change.id} can be restored`);
     const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
     const rows = restored.map((path) => [path, change.id]);
     const [now, installed] = [new Date(), installedBy(node, plan)];

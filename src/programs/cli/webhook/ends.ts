@@ -11,7 +11,7 @@ interface Outcome {
   readonly problems: readonly Finding[];
 }
 
-/** Says when the serving certificate and its CA end, as a warning if that is soon. */
+/** Reports when the serving certificate and its CA expire, as a warning if that is soon. */
 export function reportWebhookEnds({ ca, leaf, problems }: Outcome, { secret, caSecret }: WebhookSettings): void {
   const now = new Date();
   const endsWithCa = leaf.certificate.notAfter >= authorityEnd(ca);

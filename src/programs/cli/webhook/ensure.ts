@@ -97,7 +97,7 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
     else printError(new KubetrustError(message, { fix }));
   }
   if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
-  // A target that is refused or passed over does point at the Service.
+  // A target that is refused or skipped still points at the Service.
   if (targets > 0 || problems.some(({ severity, code }) => severity === "error" || code === "unverified-target"))
     return;
   warn(
@@ -123,7 +123,10 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
   printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
 }
 
-/** It waits for a new CA to spread, which takes seconds, but leaves the grace period to a later run. */
+/**
+ * Reconciles with retries. It waits for a new CA to propagate, which takes seconds, but leaves the grace period to a
+ * later run.
+ */
 async function converge(
   client: ApiClient,
   settings: WebhookSettings,
@@ -164,7 +167,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
   reportProblems(problems, targets.length, settings);
   if (ca && leaf) reportWebhookEnds({ ca, leaf, problems }, settings);
-  // Under a CA that kubetrust does not replace, no run can renew a certificate that ends with it.
+  // kubetrust does not replace a foreign CA, so no run can extend a certificate that expires with that CA.
   const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityEnd(ca);
   const result = {
     changes,

@@ -115,7 +115,10 @@ function readManifests(paths: readonly string[], { recursive = false }: Options)
     });
 }
 
-/** The cluster knows best, then an earlier output, then the input itself. A cluster that can't be read is not empty. */
+/**
+ * Finds what is installed, preferring the cluster, then an earlier output, then the input itself. A cluster that cannot
+ * be read is an error, and is not treated as empty.
+ */
 async function findInstalled(
   files: readonly ManifestFile[],
   earlier: WebhookObjects,
@@ -170,7 +173,7 @@ function report(
   if (hasRenewer || !leaf) return;
   if (next && moves.some(({ action }) => action === "wait")) {
     warn(
-      "the CA is being replaced, and one install makes one step",
+      "the CA is being replaced, and each install advances the rotation by one step",
       `apply this output, and install again after ${formatTime(next)}`,
     );
   }

@@ -6,7 +6,7 @@ import { parseSan } from "../../../../core/x509/names.ts";
 import { CONFIG, type Field, fieldAt, placesOf } from "./fields.ts";
 import { hasJinja, Masks, withoutEscapes } from "./jinja.ts";
 
-/** A config has to fit in a Secret. */
+/** Limits for parsing a config, which has to fit in a Secret. */
 export const LIMITS = { maxBytes: 1024 * 1024, literals: true } as const satisfies YamlOptions;
 
 /** Text that is written without quotes: Jinja that stands for a number, or a number whose type is not known. */
@@ -166,7 +166,7 @@ export function layerOf(data: unknown, where: Layer["where"], masks: Masks = new
           `${where([...path, written])}: unknown key ${[...path, key.slice(0, 64)].join(".")} is kept; ${hint}`,
         );
       }
-      // To the snap, a known key without a value is a key that is not set.
+      // The snap treats a known key with no value as not set.
       if (item === null) return parent === "arguments" || parent === "free" || !field ? [[key, null]] : [];
       return [[key, read(item, field, [...path, written])]];
     });
@@ -183,7 +183,7 @@ function kindOf(value: unknown): string {
   return isConfig(value) ? "a map" : typeof value === "boolean" ? "a boolean" : "a number";
 }
 
-/** A config's one form as YAML: its keys are sorted, and its Jinja is as it was read. */
+/** Formats a config as canonical YAML, with sorted keys and with its Jinja exactly as it was read. */
 export function formatConfig(config: Config): string {
   const masks = new Masks();
   const prepare = (value: Value): unknown => {

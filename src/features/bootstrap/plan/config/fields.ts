@@ -11,7 +11,7 @@ export type Field =
   | "map"
   /** A map of text in which null means "remove this flag". */
   | "arguments"
-  /** Anything: passed on as it is. */
+  /** Any value, which is passed on unchanged. */
   | "free"
   | Section;
 
@@ -19,7 +19,7 @@ export interface Section {
   readonly [key: string]: Field;
 }
 
-/** Each has the keys `NAME-crt` and `NAME-key`. */
+/** The config's certificate and key pairs. Each has the keys `NAME-crt` and `NAME-key`. */
 export const PAIRS: readonly string[] = [
   "ca",
   "client-ca",
@@ -102,7 +102,7 @@ export function fieldAt(path: readonly string[]): Field | undefined {
   }, CONFIG);
 }
 
-/** The dotted paths at which `key` is known: where a key that is indented wrongly belongs. */
+/** The dotted paths at which `key` is known. They suggest where a wrongly indented key belongs. */
 export function placesOf(key: string, section: Section = CONFIG): string[] {
   return Object.entries(section).flatMap(([name, field]) => [
     ...(name === key ? [name] : []),

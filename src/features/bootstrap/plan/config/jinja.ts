@@ -8,7 +8,7 @@ export function hasJinja(text: string): boolean {
   return text.search(TAG) >= 0;
 }
 
-/** Swaps pieces of text for words that YAML leaves alone, and back. */
+/** Replaces pieces of text with placeholders that YAML leaves unchanged, and restores them later. */
 export class Masks {
   readonly #pieces: string[] = [];
   readonly #prefix = `masked${Math.random().toString(36).slice(2)}x`;
@@ -28,7 +28,7 @@ export class Masks {
   }
 }
 
-/** `text` in the first style of YAML that needs no escape for it. */
+/** Returns `text` as a YAML scalar, in the first style that needs no escapes. */
 export function withoutEscapes(text: string): Scalar<string> {
   const scalar = new Scalar(text);
   if (!/["\\\n]/.test(text)) scalar.type = "QUOTE_DOUBLE";

@@ -95,7 +95,7 @@ export function mergeMaps(base: Config, over: Config): Config {
   return Object.fromEntries(merged);
 }
 
-/** A pair of which the user sets either half must come out whole. Only a CA may be without its key. */
+/** If the user sets a certificate or a key, the merged pair must be complete and match. Only a CA may lack its key. */
 function checkPair(pair: string, merged: Config, generated: Layer, user: Layer): void {
   const [crt, key] = [`${pair}-crt`, `${pair}-key`];
   const [given, alsoGiven] = [crt, key].filter((half) => half in user.config);

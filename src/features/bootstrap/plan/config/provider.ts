@@ -1,4 +1,4 @@
-// What Canonical's Cluster API provider makes of a CK8sControlPlane, by the names of its fields.
+// Maps the fields of a CK8sControlPlane to a bootstrap config, as Canonical's Cluster API provider does.
 import { isScalar } from "yaml";
 import { InputError } from "../../../../core/base/errors.ts";
 import { decodeBase64, decodeText } from "../../../../core/base/text.ts";
@@ -19,7 +19,7 @@ export interface SecretKey {
 export interface UserInput {
   /** The user's config; empty if it is in `secret`. */
   readonly layer: Layer;
-  /** Where `bootstrapConfig.contentFrom` points, if that Secret was not at hand. */
+  /** The Secret key that `bootstrapConfig.contentFrom` points at, if that Secret was not in the input. */
   readonly secret?: SecretKey | undefined;
   /** The CK8sControlPlane, if the input was a manifest. */
   readonly controlPlane?: unknown;
@@ -54,7 +54,7 @@ function holdsObjects(input: ConfigText): boolean {
   return parseTemplated(input).documents.some(({ value }) => stringAt(value, "kind") !== undefined);
 }
 
-/** The line that a literal block starts after. In any other style, the lines of a text are not the file's. */
+/** The line after which a literal block starts. In other scalar styles, the text's lines do not match the file's. */
 function blockLine(document: YamlDocument, path: readonly (string | number)[]): number | undefined {
   const node = document.tree.getIn(path, true);
   return isScalar(node) && node.type === "BLOCK_LITERAL" ? document.lineOf(path) : undefined;
@@ -82,8 +82,8 @@ export function userInputOf(controlPlane: unknown, source: string, linesBefore?:
 }
 
 /**
- * The user's config in a Secret. Of a Secret that an earlier render made, only the user's part counts: the
- * complete config would bring back old defaults and an old endpoint as if the user had asked for them.
+ * Reads the user's config from a Secret. If an earlier render created the Secret, only the user's part is read. The
+ * complete config would bring back old defaults and an old endpoint as if the user had set them.
  */
 export function configInSecret(secret: unknown, { name, key }: SecretKey): Layer {
   for (const each of key === CONFIG_KEY ? [USER_CONFIG_KEY, key] : [key]) {

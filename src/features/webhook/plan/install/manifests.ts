@@ -30,7 +30,7 @@ export interface InstallRequest {
   readonly files: readonly ManifestFile[];
   /** What is installed now, from the cluster or an earlier output. */
   readonly installed: WebhookObjects;
-  /** Adds the renewer. */
+  /** The renewer's image. The renewer is added only if this is set. */
   readonly image?: string | undefined;
 }
 
@@ -53,7 +53,7 @@ function isObject(object: unknown, kind: unknown, name: string | undefined, name
 const isService = (object: Mapping, { service, namespace }: WebhookSettings): boolean =>
   object.apiVersion === "v1" && isObject(object, "Service", service, namespace);
 
-/** The Secrets and targets that manifests, such as an earlier output, hold. Of two Secrets, the later counts. */
+/** Finds the Secrets and targets in manifests, such as an earlier output. If a Secret occurs twice, the last wins. */
 export function webhookObjectsIn(files: readonly ManifestFile[], settings: WebhookSettings): WebhookObjects {
   const objects = valuesOf(files);
   const secret = (name: string): unknown => {
@@ -73,7 +73,7 @@ export function concernsWebhook(files: readonly ManifestFile[], settings: Webhoo
   return ownTargets(objects, settings).length > 0 || objects.some((each) => isService(each, settings));
 }
 
-/** The manifests with the next state of the plan written into them, as if each move before its first wait were made. */
+/** Returns the manifests as they would be after every step of the plan that comes before its first wait. */
 export async function installWebhook(request: InstallRequest, now: Date): Promise<Installation> {
   const { files, image } = request;
   const settings = { ...request.settings, takeOver: true };
@@ -108,7 +108,7 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
     warnings.push({ message, fix: "install its manifests as well, or run: kubetrust webhook ensure" });
   }
 
-  // A part that has only the Service belongs to an install whose other part has made the Secrets.
+  // If these manifests have the Service but no target, another part of the install has created the Secrets.
   const isManaged = caBundle !== undefined || (given.length === 0 && installed.caSecret !== undefined);
   const wanted = [
     ...(plan && caBundle ? secretsOf(plan, caBundle, installed, settings) : []),
@@ -128,13 +128,13 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
       removeServiceCa(object);
     },
     added: wanted.filter((each) => !present.has(each)),
-    // Before every webhook, which might otherwise be asked to admit its own Secret.
+    // New objects go right after the Namespace, before any webhook that might be asked to admit its own Secret.
     follows: (object) => isObject(object, "Namespace", settings.namespace, settings.namespace),
   });
   return { text, warnings, plan: caBundle ? plan : undefined };
 }
 
-/** A CA that the manifests bring and kubetrust did not make is the one that will be there, so it signs. */
+/** If the manifests supply a foreign CA, applying them will install it, so it is used in place of the installed CA. */
 function withGivenCa({ files, installed, settings }: InstallRequest): WebhookObjects {
   const { caSecret } = webhookObjectsIn(files, settings);
   const { value, fault } = readCaSecret(caSecret);
@@ -150,7 +150,7 @@ function withGivenCa({ files, installed, settings }: InstallRequest): WebhookObj
   return installed;
 }
 
-/** Without the metadata of a live object, so that the output is the same wherever the Secrets were found. */
+/** Returns the Secrets without live metadata, so that the output does not depend on where they were read. */
 function secretsOf(
   { ca, leaf }: WebhookPlan,
   caBundle: string,
@@ -197,7 +197,7 @@ function noTarget(objects: readonly Mapping[], settings: WebhookSettings): Warni
     fix:
       others.length > 0
         ? `check --namespace and --service: they point at ${others.slice(0, 5).join(", ")}`
-        : "none is needed if this part has no webhook",
+        : "ignore this warning if these manifests have no webhook",
   };
 }
 
@@ -212,7 +212,10 @@ function copiedKeys(installed: WebhookObjects, settings: WebhookSettings): Warni
     }));
 }
 
-/** A second Service under the default names looks like a renamed one, and works until the certificate is renewed. */
+/**
+ * Warns if two Services share the Secret, as they do with the default names. The second looks like a renamed Service,
+ * and the first works only until the certificate is renewed.
+ */
 function sharedSecret({ secret }: WebhookObjects, settings: WebhookSettings): Warning[] {
   const wanted = settings.names.map(({ value }) => value);
   const other = readServingSecret(secret).value?.certificate.sans.find(
@@ -227,7 +230,7 @@ function sharedSecret({ secret }: WebhookObjects, settings: WebhookSettings): Wa
   ];
 }
 
-/** What relied on service-ca, and is not served by the certificate that replaces it. */
+/** Warns about objects that relied on service-ca, and that the new certificate does not serve. */
 function mismatches(objects: readonly Mapping[], settings: WebhookSettings): Warning[] {
   return objects.flatMap((object): Warning[] => {
     const secret = isService(object, settings) ? serviceCaSecret(object) : undefined;

@@ -22,7 +22,7 @@ function argumentsFor(settings: WebhookSettings): string[] {
     ["key-type", settings.keyType],
     ["listen", `:${PORT}`],
   ];
-  // Applying the manifests does not clear the marks that service-ca put on a live Secret; the take-over does.
+  // Applying the manifests does not remove service-ca's annotations from a live Secret, but the take-over does.
   return [
     "webhook",
     "ensure",
@@ -32,7 +32,7 @@ function argumentsFor(settings: WebhookSettings): string[] {
   ];
 }
 
-/** It may see every target, as RBAC can't narrow a list by Service, and may change only those that are named. */
+/** The renewer may list all targets, since RBAC cannot limit a list by Service. It may patch only the named ones. */
 function clusterRules(targets: readonly WebhookTarget[]): Mapping[] {
   return TARGET_KINDS.flatMap(({ kind, group }) => {
     const rule = (verbs: readonly string[]): Mapping => ({
@@ -58,7 +58,7 @@ function namespaceRules({ secret, caSecret, service }: WebhookSettings): Mapping
   ];
 }
 
-/** A Deployment that runs `webhook ensure --watch`, and its rights. The image's entry point is kubetrust. */
+/** A Deployment that runs `webhook ensure --watch`, and its RBAC objects. The image's entry point is kubetrust. */
 export function renewerObjects(settings: WebhookSettings, targets: readonly WebhookTarget[], image: string): Mapping[] {
   const { namespace, service } = settings;
   const name = `${service}-cert-renewer`;
