@@ -62,7 +62,7 @@ export function formatTime(time: Date): string {
   return time.toISOString().replace(/\.\d+Z$/, "Z");
 }
 
-/** The same without separators, for a name: `20261225T090000Z`. */
+/** Like `formatTime`, but without separators, for use in a name: `20261225T090000Z`. */
 export function formatStamp(time: Date): string {
   return formatTime(time).replace(/[-:]/g, "");
 }

@@ -2,15 +2,15 @@ import { InputError } from "./errors.ts";
 import { formatYaml, isMapping, listAt, type Mapping, parseYamlDocuments, stringAt, withLineFeeds } from "./yaml.ts";
 import { editYaml } from "./yaml-edit.ts";
 
-/** For all the files of one run together. */
+/** This limit applies to all the files of one run together. */
 export const MAX_MANIFEST_BYTES: number = 32 * 1024 * 1024;
 const LIMITS = { maxBytes: MAX_MANIFEST_BYTES };
 
-/** The text of a file of Kubernetes manifests, with what it holds. */
+/** A file of Kubernetes manifests: its text and its parsed objects. */
 export interface ManifestFile {
   readonly source: string;
   readonly text: string;
-  /** Each object, those inside a List too, with where its YAML document ends in `text`. */
+  /** Each object, including those inside a List, with the offset in `text` at which its YAML document ends. */
   readonly objects: readonly { readonly value: Mapping; readonly end: number }[];
 }
 
@@ -41,25 +41,25 @@ export interface ManifestEdit {
   /** The objects that `change` may alter. A file without one is not touched. */
   readonly concerns: (object: Mapping) => boolean;
   readonly change: (object: Mapping) => void;
-  /** They come first, or straight after the last object that `follows` chooses. */
+  /** New objects. They go straight after the last object for which `follows` is true, or first if there is none. */
   readonly added: readonly Mapping[];
   readonly follows: (object: Mapping) => boolean;
 }
 
-/** The files as one YAML stream, in which all that the edit leaves alone stands as it was written. */
+/** Joins the files into one YAML stream. Everything that the edit does not change keeps its original text. */
 export function editManifests(files: readonly ManifestFile[], edit: ManifestEdit): string {
   const added = edit.added.map(formatYaml);
-  const host = files.findLast(({ objects }) => objects.some(({ value }) => edit.follows(value)));
+  const insertionFile = files.findLast(({ objects }) => objects.some(({ value }) => edit.follows(value)));
   const parts = files.flatMap((file) => {
     const { source, text, objects } = file;
     const change = (value: Mapping): void => objectsIn(value).filter(edit.concerns).forEach(edit.change);
-    const isConcerned = objects.some(({ value }) => edit.concerns(value));
-    const edited = (part: string): string => (isConcerned ? editYaml(part, source, change, LIMITS) : part);
-    if (file !== host) return [edited(text)];
+    const isAffected = objects.some(({ value }) => edit.concerns(value));
+    const edited = (part: string): string => (isAffected ? editYaml(part, source, change, LIMITS) : part);
+    if (file !== insertionFile) return [edited(text)];
     const at = objects.findLast(({ value }) => edit.follows(value))?.end;
     return [edited(text.slice(0, at)), ...added, edited(text.slice(at))];
   });
-  const all = [...(host ? [] : added), ...parts].filter((part) => part.trim() !== "");
+  const all = [...(insertionFile ? [] : added), ...parts].filter((part) => part.trim() !== "");
   return all
     .map((part, index) => {
       // kubectl reads a stream that starts with a brace as JSON throughout.

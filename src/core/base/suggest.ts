@@ -1,6 +1,6 @@
 import { closest, distance } from "fastest-levenshtein";
 
-/** The known name that `typed` is most likely a slip for. */
+/** The known name of which `typed` is most likely a misspelling. */
 export function nearest(typed: string, known: readonly string[]): string | undefined {
   if (known.length === 0 || typed.length > 200) return undefined;
   const lower = typed.toLowerCase();

@@ -5,7 +5,7 @@ export function decodeText(bytes: Uint8Array): string {
   return new TextDecoder().decode(bytes);
 }
 
-/** Refuses what no PEM or YAML file holds, so that the message names the encoding and not a symptom of it. */
+/** Rejects text with NUL bytes, so that the error names the wrong encoding instead of a later parse failure. */
 export function requireText(text: string, source: string): void {
   if (text.includes("\0")) {
     throw new InputError(`${source} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do`, {
@@ -14,7 +14,7 @@ export function requireText(text: string, source: string): void {
   }
 }
 
-/** One line that a terminal shows as it is: control and direction characters become escapes. */
+/** Escapes control and text-direction characters, so that a terminal shows the text literally and on one line. */
 export function printable(text: string): string {
   return text.replace(
     /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu,
@@ -22,12 +22,12 @@ export function printable(text: string): string {
   );
 }
 
-/** One word of a POSIX shell command. */
+/** Quotes `word`, if necessary, as one argument of a POSIX shell command. */
 export function shellQuote(word: string): string {
   return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
 }
 
-/** Whether what should name a file is the file's content: PEM, or PEM in base64. It may be a key, so never quote it. */
+/** Whether a value that should be a file name is PEM, plain or in base64. It may be a key, so never print it. */
 export function isPemContent(name: string): boolean {
   return /-----BEGIN |LS0tLS1CRUdJTi/.test(name);
 }

@@ -14,29 +14,29 @@ export class Literal {
   }
 }
 
-interface Reading {
-  /** What aliases may still add, over all the documents of a text. */
+interface ReadOptions {
+  /** How many more bytes aliases may expand to, across all the documents of a text. */
   readonly budget: { readonly maxBytes: number; left: number };
   readonly literals?: boolean;
   readonly repeatedKeys?: boolean;
   readonly refuse: (offset: number, cause: string) => never;
 }
 
-/** A value, with what it would take to write it out without aliases. */
+/** A value, with the size and depth that it has once its aliases are expanded. */
 interface Data {
   readonly value: unknown;
   readonly size: number;
   readonly depth: number;
 }
 
-/** Counted for each value on top of its text, so that copies of empty values are not free. */
+/** Each value counts this many bytes in addition to its text, so that copies of empty values use up the budget too. */
 const VALUE_SIZE = 8;
 
 /**
- * A syntax tree as plain data, in one pass. The library's own conversion searches the document again for each alias,
- * and counts aliases but not the size or depth that they add.
+ * Converts a syntax tree to plain data in one pass. The library's own conversion searches the document again for each
+ * alias, and counts aliases but not the size or depth that they add.
  */
-export function plainData(root: unknown, { budget, literals, repeatedKeys, refuse }: Reading): unknown {
+export function plainData(root: unknown, { budget, literals, repeatedKeys, refuse }: ReadOptions): unknown {
   const anchors = new Map<string, Data | "open">();
   const fail = (node: unknown, cause: string): never => refuse(isNode(node) ? (node.range?.[0] ?? 0) : 0, cause);
 
@@ -45,7 +45,7 @@ export function plainData(root: unknown, { budget, literals, repeatedKeys, refus
       const target = anchors.get(node.source) ?? fail(node, "an alias has no anchor; quote a value that starts with *");
       if (target === "open") return fail(node, "an alias refers to the value that holds it");
       budget.left -= target.size;
-      if (budget.left < 0) fail(node, `aliases multiply past the limit of ${budget.maxBytes / 2 ** 20} MiB`);
+      if (budget.left < 0) fail(node, `aliases expand past the limit of ${budget.maxBytes / 2 ** 20} MiB`);
       return target;
     }
     const anchor = isNode(node) ? node.anchor : undefined;

@@ -18,7 +18,7 @@ export function editYaml(
   let result = "";
   let offset = 0;
   for (const [index, { value, tree }] of documents.entries()) {
-    const copy = unshared(value);
+    const copy = deepCopy(value);
     if (isMapping(copy)) change(copy, index);
     wanted.push(copy);
     if (!tree.contents || isDeepStrictEqual(value, copy)) continue;
@@ -37,17 +37,19 @@ export function editYaml(
 }
 
 /** A deep copy in which aliased values are separate. */
-function unshared(value: unknown): unknown {
-  if (Array.isArray(value)) return value.map(unshared);
+function deepCopy(value: unknown): unknown {
+  if (Array.isArray(value)) return value.map(deepCopy);
   if (!isMapping(value) || Object.getPrototypeOf(value) !== Object.prototype) return value;
-  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, unshared(item)]));
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, deepCopy(item)]));
 }
 
 function startOf(node: unknown): number {
   return isNode(node) ? (node.range?.[0] ?? 0) : 0;
 }
 
-/** Where a node's own text ends. A block collection ends with its last line, a comment there included. */
+/**
+ * The offset at which a node's text ends. A block collection runs to the end of its last line, including any comment.
+ */
 function endOf(text: string, node: unknown): number {
   if (!isNode(node)) return 0;
   if (isCollection(node) && !node.flow) {
@@ -61,7 +63,7 @@ function endOf(text: string, node: unknown): number {
   return end;
 }
 
-/** An item of a collection: where it stands, and its new text, or undefined if it goes. */
+/** An item of a collection: its range in the original text, and its new text, or undefined if it is removed. */
 interface Entry {
   readonly start: number;
   readonly end: number;
@@ -76,7 +78,7 @@ function rewrite(text: string, node: Node, before: unknown, after: unknown, inFl
   if (isSeq(node) && node.items.length > 0 && Array.isArray(before) && Array.isArray(after) && after.length > 0) {
     return rewriteList(text, node, before, after);
   }
-  // A block list may stand at its key's own indentation, where other values may not.
+  // A block list may have the same indentation as its key, but other values may not.
   const gap = isSeq(node) && !node.flow ? "  " : /[:-]/.test(text[startOf(node) - 1] ?? "") && !inFlow ? " " : "";
   const quoted = inFlow || (isScalar(node) && node.type === "QUOTE_DOUBLE") || typeof after === "object";
   const plain = quoted ? "" : formatYaml(after).trimEnd();
@@ -120,7 +122,7 @@ function rewriteList(text: string, node: YAMLSeq, before: readonly unknown[], af
   return join(text, node, entries, added);
 }
 
-/** A collection's text from its entries, with the separators and comments that stood between them. */
+/** Builds a collection's text from its entries, keeping the original separators and comments between them. */
 function join(text: string, node: YAMLMap | YAMLSeq, entries: readonly Entry[], added: readonly string[]): string {
   const first = entries[0]?.start ?? 0;
   const end = endOf(text, node);

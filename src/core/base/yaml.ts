@@ -19,14 +19,14 @@ import { requireText } from "./text.ts";
 import { MAX_DEPTH, plainData, TOO_DEEP } from "./yaml-data.ts";
 
 const MIB = 1024 * 1024;
-// Memory goes by the number of tokens and documents, not by bytes, so these grow with the size limit.
+// Memory use depends on the number of tokens and documents, not on bytes, so these are limited in proportion to size.
 const TOKENS_PER_MIB = 250_000;
 const DOCUMENTS_PER_MIB = 2500;
 
 export interface YamlOptions {
-  /** The size limit, which also holds once aliases are written out; 4 MiB by default. */
+  /** The size limit, which also applies after aliases are expanded; 4 MiB by default. */
   readonly maxBytes?: number;
-  /** Gives numbers and booleans as `Literal`s, and keys as they are written, for a reader that goes by field types. */
+  /** Returns numbers and booleans as `Literal`s, and keys as written, for a caller that decodes by field type. */
   readonly literals?: boolean;
   /** Lets the last of two equal keys win, as the kubelet does in a manifest. Otherwise that is an error. */
   readonly repeatedKeys?: boolean;
@@ -47,7 +47,7 @@ export function isMapping(value: unknown): value is Mapping {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-/** The value at `path` in plain data, or undefined where the path leads nowhere. */
+/** The value at `path` in plain data, or undefined if the path does not exist. */
 export function valueAt(value: unknown, ...path: readonly (string | number)[]): unknown {
   return path.reduce<unknown>(
     (parent, key) =>
@@ -70,7 +70,7 @@ export function listAt(value: unknown, ...path: readonly (string | number)[]): u
   return Array.isArray(found) ? found : [];
 }
 
-/** Kubernetes reads YAML 1.1 without its dates and base-60 numbers, and wants a digit in every number. */
+/** Kubernetes reads YAML 1.1 without its dates and base-60 numbers, and requires a digit in every number. */
 function kubernetesTags(tags: Tags): Tags {
   return tags.flatMap((tag): Tags => {
     if (typeof tag === "string" || !tag.test) return [tag];
@@ -80,18 +80,24 @@ function kubernetesTags(tags: Tags): Tags {
   });
 }
 
-/** What copying from a web page leaves in a line, of which the library reports only the consequence. */
+/**
+ * Names a defect that pasting from a web page leaves in a line. The library reports only the resulting syntax error.
+ */
 function pastingFault(line: string): string | undefined {
   if (line.startsWith("```")) return "a Markdown code fence";
   return /^[ -]*\u00a0|:\u00a0/.test(line) ? "a no-break space (U+00A0) in place of a space" : undefined;
 }
 
-/** To Go's YAML reader, a carriage return alone ends a line too. Every offset stays as it was. */
+/**
+ * Replaces each lone carriage return with a line feed, since Go's YAML reader treats it as one. Offsets do not change.
+ */
 export function withLineFeeds(text: string): string {
   return text.replace(/\r(?!\n)/g, "\n");
 }
 
-/** Every document of a YAML or JSON text, read as Kubernetes reads it. No error quotes the text, which may hold keys. */
+/**
+ * Parses every document of a YAML or JSON text as Kubernetes does. Errors never quote the text, which may hold keys.
+ */
 export function parseYamlDocuments(text: string, source: string, options: YamlOptions = {}): YamlDocument[] {
   const maxBytes = options.maxBytes ?? 4 * MIB;
   if (Buffer.byteLength(text) > maxBytes)
@@ -123,7 +129,7 @@ export function parseYamlDocuments(text: string, source: string, options: YamlOp
   }
   // The library's own check for repeated keys is quadratic.
   const composer = new Composer({ version: "1.1", customTags: kubernetesTags, uniqueKeys: false, logLevel: "error" });
-  // Left alone, the composer builds an Error for every fault of a document, however many there are.
+  // By default, the composer builds an Error for every fault in a document, without limit.
   let first: [offset: number, message: string] | undefined;
   Reflect.set(composer, "onError", (at: number | number[] | CST.Token, _: string, message: string, warning = false) => {
     if (warning) return;
@@ -173,7 +179,7 @@ export function parseYaml(text: string, source: string, options: YamlOptions = {
   return first;
 }
 
-/** What YAML 1.1 readers take for a line break, or refuse, unless it is escaped. */
+/** Unless these characters are escaped, YAML 1.1 readers reject them or treat them as line breaks. */
 const UNPRINTABLE = /[\u007f-\u009f\u2028\u2029\ufeff\ufffe\uffff]/g;
 
 /** YAML that a 1.1 and a 1.2 reader both read back as `value`. */

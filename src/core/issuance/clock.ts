@@ -1,4 +1,4 @@
-// Whether this machine's clock can be believed, and what to say about a certificate that ends soon.
+// Detects a clock that is behind, and warns about certificates that expire soon.
 import { DAY, formatDuration, formatTime, SECOND } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
 import { allOf, type Credential, type TrustGraph } from "../trust/model.ts";
@@ -9,12 +9,12 @@ import type { Certificate } from "../x509/certificate.ts";
 export interface CaChanges {
   /** CAs that the change is about to use, such as a rotation's new ones. */
   readonly incoming?: readonly Certificate[] | undefined;
-  /** Certificates that the change takes out of use, as an abort does with the new CA. Their dates do not count. */
+  /** Certificates that the change takes out of use, as an abort does with the new CA. Their dates are ignored. */
   readonly leaving?: readonly Certificate[] | undefined;
 }
 
-/** A certificate whose start is a time that has already been. */
-interface Witness {
+/** A certificate whose notBefore must be in the past if the clock is right. */
+interface ClockEvidence {
   readonly name: string;
   readonly certificate: Certificate;
   /** What to do if the clock is right, and so the certificate is wrong. */
@@ -22,16 +22,16 @@ interface Witness {
 }
 
 /**
- * Why the clock seems to be behind, or undefined if nothing in the graph says so.
+ * Why the clock seems to be behind, or undefined if nothing in the graph suggests that.
  *
- * The start of a CA counts, and so does the start of a certificate that another signer issued by its own clock.
- * The start of a leaf that this cluster issued does not: a clock that was ahead and has been corrected leaves the same
+ * The evidence is the notBefore of each CA, and of each certificate that an external signer issued by its own clock.
+ * Leaves that this cluster issued are not evidence: a clock that was ahead and has been corrected leaves the same
  * files, and those leaves must be replaced. No file can show that a clock is ahead, since a machine that was turned off
  * for years looks the same.
  */
 export function clockFault(graph: TrustGraph, now: Date, changes: CaChanges = {}): Notice | undefined {
   const { incoming = [], leaving = [] } = changes;
-  const [latest] = [...witnessesOf(graph), ...incoming.map(incomingWitness)]
+  const [latest] = [...clockEvidenceIn(graph), ...incoming.map(newCaEvidence)]
     .filter(({ certificate }) => now < certificate.notBefore && !leaving.some((each) => each.equals(certificate)))
     .sort((a, b) => b.certificate.notBefore.getTime() - a.certificate.notBefore.getTime());
   if (!latest) return undefined;
@@ -43,27 +43,27 @@ export function clockFault(graph: TrustGraph, now: Date, changes: CaChanges = {}
   };
 }
 
-/** Refuses to go on while `clockFault` finds one. */
+/** Throws if `clockFault` finds that the clock is behind. */
 export function requireSoundClock(graph: TrustGraph, now: Date, changes?: CaChanges): void {
   const fault = clockFault(graph, now, changes);
   if (fault) throw new KubetrustError(fault.message, fault);
 }
 
-function witnessesOf(graph: TrustGraph): Witness[] {
+function clockEvidenceIn(graph: TrustGraph): ClockEvidence[] {
   const authorities = allOf(graph, "authority");
-  const isForeign = ({ certificate, renewer }: Credential): boolean =>
+  const isExternal = ({ certificate, renewer }: Credential): boolean =>
     renewer === "external" && !authorities.some((each) => each.key && certificate.isSignedBy(each.certificate));
   return [
-    ...authorities.flatMap(({ name, certificate, chain, key }): Witness[] => {
+    ...authorities.flatMap(({ name, certificate, chain, key }): ClockEvidence[] => {
       const otherwise =
         key && certificate.isSelfSigned
-          ? `give the CA an earlier start with: kubetrust repair ca-start ${name}`
+          ? `backdate the CA with: kubetrust repair ca-start ${name}`
           : `have the CA reissued with the same key, then run: kubetrust repair ca-start ${name} --new-cert FILE`;
       const above = chain.map((each) => ({ name: `"${each.subject}", above ${name},`, certificate: each, otherwise }));
       return [{ name, certificate, otherwise }, ...above];
     }),
     ...allOf(graph, "credential")
-      .filter((credential) => !credential.copyOf && isForeign(credential))
+      .filter((credential) => !credential.copyOf && isExternal(credential))
       .map(({ name, certificate }) => ({
         name: `${name}, from "${certificate.issuer}",`,
         certificate,
@@ -72,24 +72,24 @@ function witnessesOf(graph: TrustGraph): Witness[] {
   ];
 }
 
-function incomingWitness(certificate: Certificate): Witness {
-  const otherwise = "a clock that was ahead made that CA; go back with: kubetrust rotate-ca --abort";
+function newCaEvidence(certificate: Certificate): ClockEvidence {
+  const otherwise = "that CA was created while a clock was ahead; roll back with: kubetrust rotate-ca --abort";
   return { name: `the new CA "${certificate.subject}"`, certificate, otherwise };
 }
 
-/** An end that is nearer than this is easy to forget about in time. */
+/** By default, a certificate that expires within this time gets a warning. */
 export const SOON: number = 30 * DAY;
 
 /** A certificate or CA that a command has installed or restored. */
 export interface Expiry {
   readonly name: string;
-  /** When it stops working: the earliest end in its chain. */
+  /** When it stops working: the earliest notAfter in its chain. */
   readonly end: Date;
-  /** How to give it a later end. */
+  /** How to renew or extend it. */
   readonly fix?: string | undefined;
 }
 
-/** Rounded up, since a certificate's end is cut to whole seconds. */
+/** The result is rounded up, since notAfter is truncated to whole seconds. */
 function timeLeft(end: Date, now: Date): number {
   return Math.ceil((end.getTime() - now.getTime()) / SECOND) * SECOND;
 }
@@ -100,8 +100,8 @@ export function describeEnd(end: Date, now: Date): string {
   return `${formatTime(end)}, ${end < now ? `${left} ago` : `in ${left}`}`;
 }
 
-/** The warning for something that ends within `soon`, or that has ended. */
+/** The warning for a certificate that expires within `soon`, or that has expired. */
 export function endNotice({ name, end, fix }: Expiry, now: Date, soon: number = SOON): Notice | undefined {
   if (timeLeft(end, now) >= soon) return undefined;
-  return { message: `${name} ${end < now ? "ended" : "ends soon,"} at ${describeEnd(end, now)}`, fix };
+  return { message: `${name} ${end < now ? "expired" : "expires soon,"} at ${describeEnd(end, now)}`, fix };
 }

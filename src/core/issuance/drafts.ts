@@ -1,4 +1,5 @@
-// What a plan must have signed. Planners return drafts, so a plan can be checked and shown without asking any signer.
+// Finds and signs a plan's unsigned certificates. Planners return these drafts so that a plan can be checked and shown
+// without calling any signer.
 
 import type { Material } from "../trust/model.ts";
 import type { Step, Write } from "../trust/plan.ts";
@@ -23,7 +24,9 @@ export function draftsOf(steps: readonly Step[]): Certificate[] {
   return [...new Set(written)].filter(({ draft }) => draft !== undefined);
 }
 
-/** Signs all that these steps write. Call it once the plan has passed its checks, and before the first write. */
+/**
+ * Signs every draft that these steps write. Call it once the plan has passed its checks, and before the first write.
+ */
 export async function signDrafts(steps: readonly Step[]): Promise<void> {
   await Promise.all(draftsOf(steps).map((draft) => draft.sign()));
 }

@@ -10,8 +10,8 @@ export function defectOf(credential: Credential, authority: Authority | undefine
   const fault = timeFault(credential.certificate, now);
   if (fault) return fault.code === "expired" ? "it has expired" : "it is not valid yet";
   if (!usableKey(credential)) return "its key is missing or does not match";
-  const isStray = authority && !credential.certificate.isSignedBy(authority.certificate);
-  return isStray ? `it is not signed by the current ${authority.name}` : undefined;
+  const hasOtherIssuer = authority && !credential.certificate.isSignedBy(authority.certificate);
+  return hasOtherIssuer ? `it is not signed by the current ${authority.name}` : undefined;
 }
 
 /** Why `credential` needs a new certificate, or undefined while it is fine. */
@@ -22,7 +22,9 @@ export function renewalReason(graph: TrustGraph, credential: Credential, now: Da
   return now >= credentialDueAt(graph, credential) ? "it is due" : undefined;
 }
 
-/** A new certificate would end no later, so renewing it when due would go on ever faster. */
+/**
+ * Whether a certificate lasts as long as its CA. Renewal can't extend it, and would repeat at ever shorter intervals.
+ */
 export function endsWithAuthority(graph: TrustGraph, { certificate, authority: name }: Credential): boolean {
   const authority = find(graph, "authority", name);
   return authority !== undefined && certificate.notAfter >= authorityEnd(authority);

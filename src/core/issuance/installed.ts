@@ -1,4 +1,4 @@
-// Which certificates and CAs a change puts in place, and when they end.
+// Which certificates and CAs a change installs, and when they expire.
 import { shellQuote } from "../base/text.ts";
 import { distinct, missingFrom } from "../trust/bundle.ts";
 import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
@@ -11,7 +11,7 @@ export interface Installed extends Expiry {
   readonly subject: string;
 }
 
-/** The certificates that `after` has in a place where `before` had none or another. */
+/** The certificates and CAs that are new or replaced in `after`, compared with `before`. */
 export function installedBetween(before: TrustGraph, after: TrustGraph): Installed[] {
   const authorities = [
     ...allOf(after, "authority").flatMap(({ name, certificate }) =>
@@ -30,19 +30,19 @@ export function installedBetween(before: TrustGraph, after: TrustGraph): Install
   ];
 }
 
-/** A CA goes by its name in `graph` if it has one there, and otherwise by its subject. */
+/** Describes an installed CA, by its name in `graph` if it has one there, and otherwise by its subject. */
 export function installedCa(certificate: Certificate, graph?: TrustGraph): Installed {
   const { subject } = certificate;
   const own = graph && allOf(graph, "authority").find((each) => each.certificate.equals(certificate));
   if (own) {
-    const fix = `give the CA a later end with: kubetrust rotate-ca ${own.name} --extend`;
+    const fix = `extend the CA with: kubetrust rotate-ca ${own.name} --extend`;
     return { kind: "ca", name: own.name, subject, end: authorityEnd(own), fix };
   }
-  const fix = "get its successor from whoever runs that CA, and add it in time";
+  const fix = "get a replacement from that CA's operator, and add it before then";
   return { kind: "ca", name: `the CA "${subject}"`, subject, end: certificate.notAfter, fix };
 }
 
-/** A certificate that is handed out, and that no graph keeps renewed. `chain` holds the CAs above it. */
+/** Describes a certificate that is given to the user and is not renewed automatically. `chain` holds its issuers. */
 export function installedLeaf(name: string, certificate: Certificate, chain: readonly Certificate[]): Installed {
   const fix = "nothing renews it, so replace it before then";
   return { kind: "certificate", name, subject: certificate.subject, end: authorityEnd({ certificate, chain }), fix };
@@ -60,10 +60,10 @@ function renewalFix(credential: Credential, graph: TrustGraph, end: Date): strin
   if (renewer === "kubelet") return "the kubelet renews it, for as long as it can reach the API server";
   if (renewer === "nobody") return `get one from the cluster CA with: kubetrust renew ${shellQuote(name)}`;
   if (renewer === "external") {
-    const cause = end < certificate.notAfter ? "a CA in its chain ends first; " : "";
-    return `${cause}ask its CA for another in time, with: kubetrust csr`;
+    const cause = end < certificate.notAfter ? "a CA in its chain expires first; " : "";
+    return `${cause}request a new one from its CA before then, with: kubetrust csr`;
   }
   return authority && end >= authorityEnd(authority)
-    ? `give its CA a later end with: kubetrust rotate-ca ${authority.name} --extend`
+    ? `extend its CA with: kubetrust rotate-ca ${authority.name} --extend`
     : "run kubetrust renew before then, or renew unattended: see kubetrust schedule --help";
 }

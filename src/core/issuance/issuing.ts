@@ -1,4 +1,4 @@
-// The one way to issue a certificate. Each function here returns a draft, which is signed when its plan is carried out.
+// Every certificate is issued through this module. It returns drafts, which are signed when their plan is applied.
 
 import type { KeyObject } from "node:crypto";
 import { earliest, formatTime, later } from "../base/duration.ts";
@@ -16,9 +16,9 @@ import { authorityEnd, BACKDATING } from "./lifetime.ts";
 
 export interface CertificateOrder {
   readonly identity: Identity;
-  /** The holder's key. */
+  /** The subject's key. */
   readonly key: KeyObject;
-  /** Counted from `now`; the backdating comes on top. */
+  /** The lifetime, counted from `now`. Backdating is added to it. */
   readonly validity: number;
   readonly now: Date;
   readonly subjectKeyId?: ArrayBuffer | undefined;
@@ -37,23 +37,23 @@ export function selfSign(order: CertificateOrder, signer: Signer = keySigner(ord
   return draftCertificate({ ...order, notBefore: later(now, -BACKDATING), notAfter: later(now, validity) }, { signer });
 }
 
-/** The signer of a CA that may sign now. One that is not valid now never does. */
+/** The signer of a CA. It throws if the key is absent, or if the CA or one of its issuers is not valid at `now`. */
 export function signerOf({ name, certificate, chain, key, signer = key && keySigner(key) }: Issuer, now: Date): Signer {
-  if (!signer) throw new KubetrustError(`cannot sign with ${name}: its key is not here`);
+  if (!signer) throw new KubetrustError(`cannot sign with ${name}: its private key is not available`);
   for (const each of [certificate, ...chain]) {
     const fault = timeFault(each, now);
     if (!fault) continue;
     throw new KubetrustError(`cannot sign with ${name}: ${fault.message}`, {
       fix:
         fault.code === "expired"
-          ? `give the CA a later end first: kubetrust rotate-ca ${name} --extend`
+          ? `extend the CA first: kubetrust rotate-ca ${name} --extend`
           : `check this machine's clock, which says ${formatTime(now)}`,
     });
   }
   return signer;
 }
 
-/** A certificate from `issuer`, which it never outlives. */
+/** Drafts a certificate from `issuer`. It never expires later than the issuer. */
 export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
   const { now, validity } = order;
   const signer = signerOf(issuer, now);
@@ -64,10 +64,13 @@ export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
   );
 }
 
-/** A self-signed CA's certificate with new dates. Its key, name and key identifier stay, so all that it has signed stays valid. */
+/**
+ * Reissues a self-signed CA's certificate with new dates. The key, subject and key identifier do not change, so every
+ * certificate that the CA has signed stays valid.
+ */
 export function redate(authority: Issuer, validity: number, now: Date): Certificate {
   const { certificate, key, signer = key && keySigner(key) } = authority;
-  if (!signer) throw new KubetrustError(`cannot sign with ${authority.name}: its key is not here`);
+  if (!signer) throw new KubetrustError(`cannot sign with ${authority.name}: its private key is not available`);
   const { subjectKeyId } = detailsOf(certificate);
   return selfSign(
     { identity: identityOf(certificate), key: certificate.publicKey, validity, now, subjectKeyId },

@@ -1,4 +1,4 @@
-// What unattended renewal aims for: how long each certificate lives, and when it is replaced.
+// The policy for unattended renewal: how long each certificate is valid, and when it is replaced.
 
 import { earliest, formatDuration, later, MINUTE, SECOND } from "../base/duration.ts";
 import { InputError } from "../base/errors.ts";
@@ -16,14 +16,14 @@ export interface Policy {
   readonly keepKey?: boolean | undefined;
 }
 
-/** Refuses an interval that leaves no time to renew and restart before a certificate ends. */
+/** Rejects an interval that leaves no time to renew and restart before a certificate expires. */
 export function requireWorkable({ validity, lifetimes = {}, every }: Policy): void {
   if (every === undefined) return;
   if (every < SECOND) throw new InputError("--every must be at least 1s");
   for (const [name, lifetime] of [["certificates", validity] as const, ...Object.entries(lifetimes)]) {
     if (lifetime - every >= Math.min(MINUTE, lifetime / 3)) continue;
     const [interval, life] = [formatDuration(every), formatDuration(lifetime)];
-    throw new InputError(`renewing every ${interval} would let ${name} lapse: the lifetime is ${life}`, {
+    throw new InputError(`renewing every ${interval} would let ${name} expire: the lifetime is ${life}`, {
       fix: `renew every ${formatDuration(lifetime / 3)}, or give a lifetime of ${formatDuration(3 * every)}`,
     });
   }
@@ -33,13 +33,13 @@ export function shortestLifetime({ validity, lifetimes = {} }: Policy): number {
   return Math.min(validity, ...Object.values(lifetimes));
 }
 
-function askedLifetime(policy: Policy, { name }: Credential): number {
+function requestedLifetime(policy: Policy, { name }: Credential): number {
   return policy.lifetimes?.[name] ?? policy.validity;
 }
 
 /** The lifetime that was asked for, or more if a consumer could not reload the certificate in time. */
 export function lifetimeOf(graph: TrustGraph, policy: Policy, credential: Credential): number {
-  return Math.max(askedLifetime(policy, credential), shortestSafeLifetime(reloadDelay(graph, credential.name)));
+  return Math.max(requestedLifetime(policy, credential), shortestSafeLifetime(reloadDelay(graph, credential.name)));
 }
 
 /** The credentials that a policy keeps renewed. */
@@ -47,12 +47,16 @@ export function managedCredentials(graph: TrustGraph): Credential[] {
   return allOf(graph, "credential").filter(({ renewer, copyOf }) => renewer === "kubetrust" && !copyOf);
 }
 
-/** A certificate that was given a longer lifetime than the others is meant to change less often, too. */
+/**
+ * The interval does not apply to a certificate with a longer lifetime than the default, which should change less often.
+ */
 function intervalOf(policy: Policy, credential: Credential): number | undefined {
-  return askedLifetime(policy, credential) > policy.validity ? undefined : policy.every;
+  return requestedLifetime(policy, credential) > policy.validity ? undefined : policy.every;
 }
 
-/** Counted from the certificate's own dates, so that it holds across restarts and suspensions without any state. */
+/**
+ * When the renewal interval ends. It is counted from the certificate's dates, so it survives restarts and suspensions.
+ */
 export function intervalEnd(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
   const { certificate, authority } = credential;
   const every = intervalOf(policy, credential);
@@ -61,7 +65,7 @@ export function intervalEnd(graph: TrustGraph, policy: Policy, credential: Crede
     : later(issuedAt(certificate, find(graph, "authority", authority)?.certificate), every);
 }
 
-/** When a governed credential is next replaced. Never, if only a later end of its CA would help. */
+/** When a managed credential is next renewed. Undefined if it lasts as long as its CA and no interval applies. */
 export function renewalTime(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
   const [first, ...others] = [
     endsWithAuthority(graph, credential) ? [] : credentialDueAt(graph, credential),
@@ -70,12 +74,12 @@ export function renewalTime(graph: TrustGraph, policy: Policy, credential: Crede
   return first && earliest(first, ...others);
 }
 
-/** Where a node will not get exactly what the policy asks for. */
+/** Notices for each way in which this node will deviate from the policy. */
 export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
   const { every = 0 } = policy;
   const credentials = managedCredentials(graph);
   const raised = credentials.flatMap((credential): Notice[] => {
-    const [asked, given] = [askedLifetime(policy, credential), lifetimeOf(graph, policy, credential)];
+    const [asked, given] = [requestedLifetime(policy, credential), lifetimeOf(graph, policy, credential)];
     const [delay, name] = [formatDuration(reloadDelay(graph, credential.name)), credential.name];
     const change = `it gets ${formatDuration(given)} instead of ${formatDuration(asked)}`;
     return given > asked ? [{ message: `${name} is reread only every ${delay}, so ${change}` }] : [];
@@ -87,7 +91,7 @@ export function policyNotices(graph: TrustGraph, policy: Policy): Notice[] {
     const renewer = find(graph, "credential", name)?.renewer;
     const cause = renewer ? "the agent does not renew it when it is due" : "this node has no such certificate";
     const fix = renewer === "kubelet" ? "set the kubelets' lifetime with --kubelet-validity" : "see kubetrust status";
-    return [{ message: `the lifetime of ${name} does nothing here: ${cause}`, fix }];
+    return [{ message: `the lifetime of ${name} has no effect here: ${cause}`, fix }];
   });
   const about = (some: readonly Credential[], message: string, fix?: string): Notice[] =>
     some.length > 0 ? [{ message: `${message}: ${some.map(({ name }) => name).join(", ")}`, fix }] : [];

@@ -1,4 +1,4 @@
-// One credential's next certificate, and what must follow it. Renewal and rotation share this.
+// Issues a credential's next certificate, with its key, chain and copies. Renewal and rotation share this code.
 import type { KeyObject } from "node:crypto";
 import { distinct, issuersOf } from "../trust/bundle.ts";
 import { type Authority, type Credential, locationsOf, type TrustGraph } from "../trust/model.ts";
@@ -14,12 +14,12 @@ export interface KeyChoice {
   readonly keyType?: KeyType | undefined;
 }
 
-/** The credential's key, unless that is missing or another certificate's. */
+/** The credential's key, unless it is missing or does not match the certificate. */
 export function usableKey({ certificate, key }: Credential): KeyObject | undefined {
   return key && certificate.matchesKey(key) ? key : undefined;
 }
 
-/** The other material that reads this credential's key file, and would break if that changed. */
+/** The name of another material that uses this credential's key file, and would break if the key changed. */
 export function keySharer(graph: TrustGraph, credential: Credential): string | undefined {
   const { name, keyLocation } = credential;
   const sharer = [...graph.materials.values()].find(
@@ -37,8 +37,8 @@ export async function nextKey(graph: TrustGraph, credential: Credential, choice:
 }
 
 /**
- * What is sent after a leaf: those of its earlier chain that still vouch for it and, from a server,
- * the CA's cross-signed certificates. Nothing that has expired.
+ * The chain to send after a leaf: the certificates of its earlier chain that are still its issuers and, for a server,
+ * the CA's cross-signed certificates. Expired certificates are left out.
  */
 export function chainFor(
   leaf: Certificate,
@@ -57,7 +57,7 @@ export interface Reissue extends SanChanges {
   readonly now: Date;
 }
 
-/** The same identity under `authority`, for a new lifetime. */
+/** Issues a new certificate with the same identity from `authority`. */
 export function reissue(credential: Credential, authority: Authority, order: Reissue): Credential {
   const { key, validity, now, addSans = [], removeSans = [] } = order;
   const identity = withSans(identityOf(credential.certificate), addSans, removeSans);
@@ -65,7 +65,9 @@ export function reissue(credential: Credential, authority: Authority, order: Rei
   return { ...credential, certificate, key, chain: chainFor(certificate, credential.chain, authority, now) };
 }
 
-/** A copy with its source's content. One that embeds what the kubelet rotates is pointed at that file instead. */
+/**
+ * Updates a copy from its source. If the kubelet rotates the source, the copy refers to that file and embeds nothing.
+ */
 export function copyFrom(copy: Credential, source: Credential): Credential {
   const { certificate, chain, key, location, keyLocation } = source;
   return { ...copy, certificate, chain, key, ...(source.renewer === "kubelet" && { location, keyLocation }) };

@@ -1,4 +1,4 @@
-// What renewal puts right without issuing a certificate.
+// The repairs that renewal makes without issuing a certificate.
 
 import { canonicalBundle, missingFrom } from "../trust/bundle.ts";
 import { linkFaults } from "../trust/links.ts";
@@ -32,12 +32,12 @@ function staleCopy(graph: TrustGraph, copy: Credential, named: boolean, now: Dat
   if (!source || !usableKey(source) || timeFault(source.certificate, now)) return undefined;
   const material = copyFrom(copy, source);
   if (source.renewer !== "kubelet") {
-    return sameContent(material, copy) ? undefined : { material, reason: `it follows ${source.name}` };
+    return sameContent(material, copy) ? undefined : { material, reason: `it is a copy of ${source.name}` };
   }
   const fault = timeFault(copy.certificate, now);
   if (!named && !fault && now < credentialDueAt(graph, copy)) return undefined;
   const state = fault?.code === "expired" ? "an expired certificate" : "a certificate";
-  return { material, reason: `it embedded ${state} of its own, and now names ${source.location.path}` };
+  return { material, reason: `it embedded ${state} of its own, and now refers to ${source.location.path}` };
 }
 
 /** kubeadm's renewal drops the cross-signed CA that a server sends for clients of the earlier CA. */
@@ -51,7 +51,7 @@ export function strippedChain(graph: TrustGraph, credential: Credential, now: Da
   return { material: { ...credential, chain }, reason: `its chain lacked the cross-signed ${authority.name}` };
 }
 
-/** A kubeconfig that embeds only an earlier CA, or an earlier certificate of this one, gains the current one. */
+/** Adds the current CA to each kubeconfig that embeds only an earlier CA, or an earlier certificate of this one. */
 function staleBundles(graph: TrustGraph, now: Date): Repair[] {
   return graph.links.flatMap((link): Repair[] => {
     const [bundle, served] = [find(graph, "bundle", link.bundle), find(graph, "credential", link.credential)];

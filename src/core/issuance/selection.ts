@@ -1,4 +1,4 @@
-// Which credentials a list of names on the command line means.
+// Resolves the certificate names on the command line to credentials.
 
 import { InputError } from "../base/errors.ts";
 import { suggestion } from "../base/suggest.ts";
@@ -8,7 +8,7 @@ import { hasRole } from "../trust/roles.ts";
 import { detailsOf } from "../x509/details.ts";
 import { coversHost, type San, sameSan } from "../x509/names.ts";
 
-/** Undefined stands for all. A name may be that of a damaged credential, which the graph does not hold. */
+/** The selected names, or undefined for all. A name may be that of a damaged credential, which the graph lacks. */
 export function selectNames(graph: TrustGraph, typed: readonly string[]): Set<string> | undefined {
   if (typed.length === 0 || typed.includes("all")) return undefined;
   const credentials = allOf(graph, "credential").map(({ name }) => name);
@@ -21,7 +21,7 @@ export function selectNames(graph: TrustGraph, typed: readonly string[]): Set<st
         if (kubelet.length > 0 && (name === "kubelet" || hasRole(graph, name, "kubeletKubeconfig"))) return kubelet;
         if (find(graph, "authority", name)) {
           throw new InputError(`${name} is a CA, and renewal is for the certificates that it signs`, {
-            fix: `give it a later end with: kubetrust rotate-ca ${name} --extend`,
+            fix: `extend it with: kubetrust rotate-ca ${name} --extend`,
           });
         }
         if (credentials.includes(name) || graph.damage.some((each) => each.name === name)) return [name];
@@ -35,7 +35,7 @@ export interface SanChanges {
   readonly removeSans?: readonly San[] | undefined;
 }
 
-/** The credentials whose names are to change: the named ones that serve, or else the API server's. */
+/** The credentials whose SANs change: the serving certificates among `names`, or the API server's if none are named. */
 export function sanTargets(
   graph: TrustGraph,
   names: ReadonlySet<string> | undefined,
@@ -60,7 +60,7 @@ export function hasSan({ certificate }: Pick<Credential, "certificate">, san: Sa
   return certificate.sans.some((each) => sameSan(each, san));
 }
 
-/** Whether a fault is only that the link dials one of the names that the user has removed. */
+/** Whether a fault is only a name mismatch for a SAN that the user has removed. */
 export function dialsRemoved({ name }: Link, { code }: LinkFault, removeSans: readonly San[]): boolean {
   return code === "name-mismatch" && name !== undefined && coversHost(removeSans, name);
 }

@@ -29,7 +29,7 @@ export interface ContextEntry {
   readonly namespace: string | undefined;
 }
 
-/** The parts of a kubeconfig that bear on trust. */
+/** The parts of a kubeconfig that affect trust. */
 export interface Kubeconfig {
   readonly source: string;
   readonly clusters: readonly ClusterEntry[];
@@ -88,7 +88,7 @@ export function parseKubeconfig(text: string, source: string): Kubeconfig {
   };
 }
 
-/** A name, which YAML reads as a number where it looks like one. */
+/** Reads a name as a string, even if YAML has parsed it as a number. */
 export function nameAt(value: unknown, key: string): string | undefined {
   const name = valueAt(value, key);
   return typeof name === "number" ? String(name) : stringAt(value, key);

@@ -41,7 +41,7 @@ export function tokenAnchors(graph: TrustGraph): Anchor[] {
   );
 }
 
-/** Everything that the node trusts. */
+/** Every trust anchor of the node. */
 export function anchorsOf(graph: TrustGraph): Anchor[] {
   const cas = allOf(graph, "bundle").flatMap(({ certificates, location }) => anchorsIn(certificates, location.path));
   return mergeAnchors([...cas, ...tokenAnchors(graph)]);

@@ -9,18 +9,18 @@ export function canonicalBundle(certificates: readonly Certificate[]): Certifica
   return primary ? [primary, ...others.sort((a, b) => (a.fingerprint < b.fingerprint ? -1 : 1))] : [];
 }
 
-/** Without duplicates by DER, in the order of first appearance. */
+/** Removes certificates with the same DER, keeping the order of first appearance. */
 export function distinct(certificates: readonly Certificate[]): Certificate[] {
   return [...new Map(certificates.map((certificate) => [certificate.fingerprint, certificate])).values()];
 }
 
-/** Those of `wanted` that `bundle` lacks. */
+/** The certificates of `wanted` that `bundle` lacks. */
 export function missingFrom(bundle: readonly Certificate[], wanted: readonly Certificate[]): Certificate[] {
   const present = new Set(bundle.map((certificate) => certificate.fingerprint));
   return wanted.filter((certificate) => !present.has(certificate.fingerprint));
 }
 
-/** The issuers of `certificate` among `pool`, nearest first. Of two certificates of one CA, the longer-lived counts. */
+/** The issuers of `certificate` in `pool`, nearest first. If a CA has two certificates, the later to expire is used. */
 export function issuersOf(certificate: Certificate, pool: readonly Certificate[]): Certificate[] {
   const chain = [certificate];
   for (const child of chain) {

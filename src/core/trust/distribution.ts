@@ -28,7 +28,7 @@ export function addNameAdvice(name: string): Advice {
   };
 }
 
-/** How a node's certificates are issued anew. */
+/** How to renew a node's certificates on each distribution. */
 export const RENEW_ADVICE: Advice = {
   kubeadm: "on the node that holds it, run: kubetrust renew",
   openshift: "the cluster's operators reissue it once the node's pending requests are approved: oc get csr",

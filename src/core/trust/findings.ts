@@ -2,7 +2,7 @@
 export interface Finding {
   /** Listed in docs/doctor.md. */
   readonly code: string;
-  /** An error is broken now, or breaks at a restart; a warning still works. */
+  /** An error is broken now or will break at a restart. A warning is about something that still works. */
   readonly severity: "error" | "warning";
   /** The file or API object to look at. */
   readonly subject: string;
@@ -12,7 +12,7 @@ export interface Finding {
   readonly fix: string;
 }
 
-/** The printed fields alone, without repeats: errors first, and otherwise in the order given. */
+/** Keeps only the printed fields, removes duplicates, and puts errors first. The order is otherwise unchanged. */
 export function orderFindings(findings: readonly Finding[]): Finding[] {
   const plain = findings.map(({ code, severity, subject, message, fix }) => ({
     code,

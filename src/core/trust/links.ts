@@ -10,32 +10,32 @@ export interface LinkFault {
   readonly certificate?: Certificate;
 }
 
-/** All that keeps a link from working with these two materials. The one rule that every feature is built on. */
+/** Every fault that keeps a link from working with these two materials. All features check links with this function. */
 export function faultsBetween(
   link: Link,
-  shown: Material | undefined,
+  presented: Material | undefined,
   trusted: Material | undefined,
   now: Date,
 ): LinkFault[] {
-  if (link.usage === "token" && shown?.kind === "token-keys" && trusted?.kind === "token-keys") {
+  if (link.usage === "token" && presented?.kind === "token-keys" && trusted?.kind === "token-keys") {
     const accepted = new Set(trusted.keys.map(keyId));
-    if (shown.keys.every((key) => accepted.has(keyId(key)))) return [];
+    if (presented.keys.every((key) => accepted.has(keyId(key)))) return [];
     return [
-      { code: "key-mismatch", message: `${trusted.location.path} lacks the public key of ${shown.location.path}` },
+      { code: "key-mismatch", message: `${trusted.location.path} lacks the public key of ${presented.location.path}` },
     ];
   }
-  if (link.usage === "token" || shown?.kind !== "credential" || trusted?.kind !== "bundle") {
-    return [{ code: "missing", message: `${shown ? link.bundle : link.credential} is missing or unreadable` }];
+  if (link.usage === "token" || presented?.kind !== "credential" || trusted?.kind !== "bundle") {
+    return [{ code: "missing", message: `${presented ? link.bundle : link.credential} is missing or unreadable` }];
   }
-  const { certificate, chain, key } = shown;
+  const { certificate, chain, key } = presented;
   const { usage, name } = link;
   const { faults } = verifyChain(certificate, { intermediates: chain, roots: trusted.certificates, usage, name, now });
   if (!key || certificate.matchesKey(key)) return [...faults];
-  const message = `the key in ${shown.keyLocation.path} is not the key of "${certificate.subject}"`;
+  const message = `the key in ${presented.keyLocation.path} is not the key of "${certificate.subject}"`;
   return [{ code: "key-mismatch", message, certificate }, ...faults];
 }
 
-/** The faults of a link with what is stored now. */
+/** The faults of a link, given the materials that are stored now. */
 export function linkFaults(graph: TrustGraph, link: Link, now: Date): LinkFault[] {
   return faultsBetween(link, graph.materials.get(link.credential), graph.materials.get(link.bundle), now);
 }

@@ -24,11 +24,13 @@ export interface Authority extends Stored {
   readonly certificate: Certificate;
   /** The CAs above this one, as far as they are known. */
   readonly chain: readonly Certificate[];
-  /** This CA signed by its predecessors. Servers send these, for clients that know only an earlier CA. */
+  /**
+   * This CA's certificate, cross-signed by earlier CAs. Servers send these for clients that trust only an earlier CA.
+   */
   readonly crossSigned?: readonly Certificate[] | undefined;
-  /** Absent for an external CA, and for one whose key can't be read. */
+  /** The key is absent for an external CA, and if it can't be read. */
   readonly key?: KeyObject | undefined;
-  /** What signs in place of `key`, where that can't be read. */
+  /** This signs in place of `key` when the private key can't be read. */
   readonly signer?: Signer | undefined;
   readonly keyLocation: Location;
 }
@@ -41,13 +43,13 @@ export interface Credential extends Stored {
   readonly kind: "credential";
   readonly certificate: Certificate;
   readonly chain: readonly Certificate[];
-  /** Absent where the key is missing, damaged or out of reach. */
+  /** The key is absent if it is missing, damaged or not accessible. */
   readonly key?: KeyObject | undefined;
   readonly keyLocation: Location;
   /** The name of the authority that should sign it, if that is one of the graph's. */
   readonly authority?: string | undefined;
   readonly renewer: Renewer;
-  /** The credential that this one follows, as a user's kubeconfig follows `admin.conf`. It is never issued itself. */
+  /** The credential that this one is a copy of, as a user's kubeconfig copies `admin.conf`. A copy is never issued. */
   readonly copyOf?: string | undefined;
 }
 
@@ -71,13 +73,13 @@ export type Reload = number | "restart";
 /** A process. Until it reloads or restarts, it may hold the old or the new content of what it reads. */
 export interface Consumer {
   readonly name: string;
-  /** By the name of the material. A material that is not listed is read afresh for each connection. */
+  /** The reload delay for each material, by name. A material that is not listed is reread for each connection. */
   readonly reloads: ReadonlyMap<string, Reload>;
 }
 
 /**
- * One direction of a connection: `verifier` must accept what `presenter` shows.
- * Mutual TLS is two links. All four fields are names in the graph.
+ * One direction of a connection: `verifier` must accept the credential that `presenter` presents. Mutual TLS is two
+ * links. The first four fields are names in the graph.
  */
 export interface Link {
   readonly presenter: string;
@@ -86,18 +88,18 @@ export interface Link {
   readonly bundle: string;
   /** "token" links a service-account signing key to the keys that its tokens are checked against. */
   readonly usage: Usage | "token";
-  /** The host that the verifier dials, when the presenter is a server. */
+  /** The host name that the verifier connects to, when the presenter is a server. */
   readonly name?: string | undefined;
   /** The presenter rereads its credential for each new connection, so a restart of the verifier makes it reload. */
   readonly rereads?: boolean | undefined;
 }
 
-/** Something that should have been material, and could not be read as it is. */
+/** A problem with a certificate, key or other file that kept it from being read correctly. */
 export interface Damage {
   /** The name that the material has, or would have had. */
   readonly name: string;
   readonly location: Location;
-  /** `malformed-pem` is material that kubetrust has read whole and Go would not. */
+  /** `malformed-pem` means that kubetrust has read all of the material, but Go would skip a part of it. */
   readonly code: "missing" | "unreadable" | "key-mismatch" | "malformed-pem";
   readonly message: string;
   readonly fix?: string | undefined;

@@ -10,13 +10,13 @@ export interface FileWrite {
   readonly path: string;
   /** Undefined removes the file. */
   readonly content: Buffer | string | undefined;
-  /** For a file that does not exist yet; 0600 by default. One that exists keeps its mode. */
+  /** The mode for a new file; 0600 by default. An existing file keeps its mode. */
   readonly mode?: number | undefined;
-  /** Files of one group, such as a key and its certificate, are only ever kept or put back together. */
+  /** The files of one group, such as a key and its certificate, are always kept or rolled back together. */
   readonly group?: string | undefined;
 }
 
-/** A whole file that holds certificates. Its content is made when it is written, since until then they may be drafts. */
+/** A file of certificates. Its content is formatted only when it is written, since until then they may be drafts. */
 export interface CertificateFile {
   readonly path: string;
   readonly certificates: readonly Certificate[];
@@ -36,9 +36,11 @@ export type Step = { readonly reason: string } & (
   | {
       readonly action: "restart";
       readonly consumer: string;
-      /** For its manifest. A change there is a restart, so they are written by the restart and not before it. */
+      /**
+       * Flag changes for the consumer's manifest. Editing a manifest restarts the pod, so only this step writes them.
+       */
       readonly flags?: FlagChanges | undefined;
-      /** Only the flags are set, and nothing is waited for, since a later step restarts this consumer anyway. */
+      /** The step only sets the flags and does not wait, since a later step restarts this consumer anyway. */
       readonly isInterim?: boolean | undefined;
     }
   | { readonly action: "wait"; readonly duration: number }
@@ -47,7 +49,7 @@ export type Step = { readonly reason: string } & (
 export type Write = Extract<Step, { action: "write" }>;
 export type Restart = Extract<Step, { action: "restart" }>;
 
-/** The names that one certificate has gained and lost. */
+/** The SANs added to and removed from one certificate. */
 export interface SanChange {
   /** The certificate's name in the graph. */
   readonly name: string;
@@ -55,7 +57,7 @@ export interface SanChange {
   readonly removed: readonly San[];
 }
 
-/** A change to the configuration from which the distribution writes a node's files anew, such as kubeadm-config. */
+/** A change to the configuration from which the distribution regenerates a node's files, such as kubeadm-config. */
 export type ConfigEdit = {
   readonly action: "record";
   /** The name of that configuration. */
@@ -68,9 +70,9 @@ export type ClusterStep = Write | ConfigEdit;
 
 export interface Plan {
   readonly steps: readonly Step[];
-  /** These follow the node's own steps, which may be what lets the API server answer. */
+  /** These run after the node's own steps, because the API server may be unreachable until then. */
   readonly clusterSteps?: readonly ClusterStep[] | undefined;
-  /** The breaks that are the plan's declared purpose, such as retiring a CA or removing a name. */
+  /** Whether the plan breaks this link on purpose, as it does when it retires a CA or removes a SAN. */
   readonly intends?: (link: Link, fault: LinkFault) => boolean;
 }
 
@@ -114,7 +116,7 @@ function describeEdit(edit: ConfigEdit): string {
   return changes.join(" and ");
 }
 
-/** One line for each step of a plan, in the order in which they are made. */
+/** One line for each step of a plan, in the order in which the steps run. */
 export function describePlan({ steps, clusterSteps = [] }: Plan): string[] {
   return [...steps, ...clusterSteps].map(describeStep);
 }
@@ -137,15 +139,19 @@ export function afterSteps<G extends TrustGraph>(graph: G, steps: readonly Step[
 export function restartsFor(graph: TrustGraph, materials: readonly string[]): Restart[] {
   const changed = new Set(materials);
   return graph.consumers.flatMap(({ name, reloads }): Restart[] => {
-    const stuck = [...reloads].filter(([material, reload]) => reload === "restart" && changed.has(material));
-    if (stuck.length === 0) return [];
+    const needRestart = [...reloads].filter(([material, reload]) => reload === "restart" && changed.has(material));
+    if (needRestart.length === 0) return [];
     return [
-      { action: "restart", consumer: name, reason: `it does not reload ${stuck.map(([each]) => each).join(", ")}` },
+      {
+        action: "restart",
+        consumer: name,
+        reason: `it does not reload ${needRestart.map(([each]) => each).join(", ")}`,
+      },
     ];
   });
 }
 
-/** One write of `materials`, then the restarts that it calls for. No step if there is nothing to write. */
+/** One write of `materials`, then the restarts that it requires. There are no steps if `materials` is empty. */
 export function writeAndRestart(graph: TrustGraph, materials: readonly Material[], reason: string): Step[] {
   if (materials.length === 0) return [];
   const names = materials.map(({ name }) => name);
@@ -155,13 +161,15 @@ export function writeAndRestart(graph: TrustGraph, materials: readonly Material[
 /** A wait until the consumers that reload `materials` by themselves have all done so, if there are any. */
 export function waitForReloads(graph: TrustGraph, materials: readonly string[], restarts: readonly Restart[]): Step[] {
   const restarted = new Set(restarts.map(({ consumer }) => consumer));
-  const lasting = new Set(graph.consumers.map(({ name }) => name).filter((name) => !restarted.has(name)));
+  const notRestarted = new Set(graph.consumers.map(({ name }) => name).filter((name) => !restarted.has(name)));
   const linksOf = indexBy(graph.links, (link) => [link.credential]);
   const changed = new Set(
-    materials.filter((name) => linksOf.get(name)?.some((link) => !link.rereads || lasting.has(link.verifier)) ?? true),
+    materials.filter(
+      (name) => linksOf.get(name)?.some((link) => !link.rereads || notRestarted.has(link.verifier)) ?? true,
+    ),
   );
   let slowest: Step & { action: "wait" } = { action: "wait", duration: 0, reason: "" };
-  for (const { name, reloads } of graph.consumers.filter((consumer) => lasting.has(consumer.name))) {
+  for (const { name, reloads } of graph.consumers.filter((consumer) => notRestarted.has(consumer.name))) {
     for (const [material, duration] of reloads) {
       if (duration === "restart" || duration <= slowest.duration || !changed.has(material)) continue;
       slowest = { action: "wait", duration, reason: `${name} reloads ${material} by itself` };
@@ -171,7 +179,7 @@ export function waitForReloads(graph: TrustGraph, materials: readonly string[], 
 }
 
 /** Old content that a consumer may still hold, until the given time since the plan's start. */
-interface Held {
+interface LoadedMaterial {
   readonly material: Material;
   readonly until: number;
   /** The index of the step that replaced it. */
@@ -179,14 +187,14 @@ interface Held {
 }
 
 /**
- * Applies a plan to a copy of the graph, and returns each link that worked before and can fail on the way.
- * A link must hold for every mix of old and new content that its two ends may have in memory.
+ * Applies a plan to a copy of the graph, and returns each link that worked before and can fail during the plan. A link
+ * must work with every mix of old and new content that its two ends may have in memory.
  */
 export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
   const linksOf = indexBy(graph.links, (link) => [link.credential, link.bundle]);
   const readersOf = indexBy(graph.consumers, (consumer) => consumer.reloads.keys());
   const stored = new Map(graph.materials);
-  const held = new Map<string, Held[]>();
+  const held = new Map<string, LoadedMaterial[]>();
   const breaks = new Map<Link, Break>();
   const restartedAt = new Map<string, number>();
   let elapsed = 0;
@@ -199,9 +207,9 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
   ];
   const firstFault = (link: Link): LinkFault | undefined =>
     versions(link.presenter, link.credential, link.rereads ? restartedAt.get(link.verifier) : undefined)
-      .flatMap((shown) =>
+      .flatMap((presented) =>
         versions(link.verifier, link.bundle).flatMap((trusted) =>
-          faultsBetween(link, shown, trusted, later(now, elapsed)),
+          faultsBetween(link, presented, trusted, later(now, elapsed)),
         ),
       )
       .find((fault) => !plan.intends?.(link, fault));
@@ -237,7 +245,7 @@ export function requireSafe(graph: TrustGraph, plan: Plan, now: Date): void {
   if (!first) return;
   const more = others.length > 0 ? ` (and ${others.length} more)` : "";
   throw new KubetrustError(
-    `refusing a change that would break a working link${more}: ${describeLink(first.link)}, but ${first.fault.message}`,
+    `refusing a change that would break a working connection${more}: ${describeLink(first.link)}, but ${first.fault.message}`,
     { fix: `nothing was changed; the step at fault is "${describeStep(first.step)}"` },
   );
 }

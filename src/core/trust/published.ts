@@ -1,4 +1,5 @@
-// The bundles that a cluster publishes in its API. They are part of the graph, so that a plan for them is checked like any other.
+// The bundles that a cluster publishes in its API. They are part of the graph, so that a plan that changes them is
+// checked like any other.
 
 import type { Certificate } from "../x509/certificate.ts";
 import type { Usage } from "../x509/details.ts";
@@ -7,7 +8,9 @@ import { sameContent, withMaterials } from "./model.ts";
 import type { ClusterStep, Write } from "./plan.ts";
 
 export interface PublishedBundle extends Bundle {
-  /** Joining nodes verify the API server with cluster-info. Aggregated API servers verify clients and the front proxy. */
+  /**
+   * Joining nodes verify the API server with cluster-info. Aggregated API servers verify clients and the front proxy.
+   */
   readonly use: "joining" | "client" | "front-proxy";
 }
 
@@ -23,7 +26,7 @@ function linksOf({ roles }: TrustGraph, { name: bundle, use }: PublishedBundle):
   return link("kube-apiserver", roles.frontProxyClient, "aggregated API servers", "client");
 }
 
-/** The graph with these bundles, and with the links of those who rely on them. */
+/** Adds these bundles to the graph, with a link for each verifier that relies on them. */
 export function withPublished<G extends TrustGraph>(graph: G, bundles: readonly PublishedBundle[]): G {
   const links = [...graph.links, ...bundles.flatMap((bundle) => linksOf(graph, bundle))];
   return { ...withMaterials(graph, bundles), links };
@@ -42,7 +45,7 @@ export function planPublished(
   return materials.length > 0 ? [{ action: "write", materials, reason }] : [];
 }
 
-/** The bundles as these steps leave them. */
+/** The bundles after these steps have been applied. */
 export function publishedAfter(bundles: readonly PublishedBundle[], steps: readonly ClusterStep[]): PublishedBundle[] {
   const written = steps.flatMap((step) => (step.action === "write" ? step.materials : []));
   return bundles.map((bundle) => {

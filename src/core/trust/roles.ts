@@ -1,4 +1,4 @@
-// What each authority and credential of a machine is for. Code asks for a role, since every distribution has its own names.
+// The roles of a machine's CAs and credentials. Code looks them up by role, since each distribution has its own names.
 
 /** One CA may have several of these roles, as kubeadm's cluster CA has the first two. */
 export type AuthorityRole = "serverCa" | "clientCa" | "frontProxyCa" | "etcdServerCa" | "etcdPeerCa";
@@ -7,7 +7,7 @@ export type CredentialRole =
   /** The API server's default serving certificate. */
   | "apiServer"
   | "frontProxyClient"
-  /** The administrator's kubeconfig, and the one for emergencies that no role binding limits. */
+  /** The administrator's kubeconfig, and the emergency kubeconfig that bypasses RBAC. */
   | "admin"
   | "superAdmin"
   /** The kubelet's kubeconfig, and the certificate that it embeds, if any. */

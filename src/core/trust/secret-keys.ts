@@ -1,4 +1,4 @@
-// The private keys in a Secret, and the rule that no write loses one by accident.
+// Finds the private keys in a Secret, and keeps a write from destroying one by accident.
 import { createHash } from "node:crypto";
 import { InputError } from "../base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../base/yaml.ts";
@@ -7,7 +7,7 @@ import { keyId, privateKeysIn } from "../x509/key.ts";
 export interface StoredKey {
   /** The key's id; for a key that can't be read, such as an encrypted one, the hash of its text. */
   readonly id: string;
-  /** Its place in the Secret's data, such as `tls.key`. */
+  /** Its key in the Secret's data, such as `tls.key`. */
   readonly field: string;
 }
 
@@ -36,7 +36,7 @@ export function dataOf(secret: unknown): Record<string, string> {
   return Object.fromEntries([...entries("data"), ...plain]);
 }
 
-/** Every private key in PEM, also one that is encrypted or is embedded in a kubeconfig. */
+/** Every PEM private key in a Secret, including encrypted keys and those embedded in a kubeconfig. */
 export function keysInSecret(secret: unknown): StoredKey[] {
   return Object.entries(dataOf(secret)).flatMap(([field, value]) =>
     keyIdsIn(decode(value)).map((id) => ({ id, field })),
@@ -44,9 +44,9 @@ export function keysInSecret(secret: unknown): StoredKey[] {
 }
 
 /**
- * Refuses a change of a Secret that loses a private key, unless `discards` has that key's id. Nothing shows whether a
- * Secret's key has another copy or is still in use, so each counts as the last copy of a live key.
- * `after` is undefined for a deletion.
+ * Refuses a change to a Secret that removes a private key, unless `discards` has that key's id. There is no way to tell
+ * whether a key has another copy or is still in use, so each is treated as the last copy of a key in use. `after` is
+ * undefined for a deletion.
  */
 export function requireSecretKeysKept(before: unknown, after: unknown, discards: readonly string[] = []): void {
   const allowed = new Set([...discards, ...keysInSecret(after).map(({ id }) => id)]);

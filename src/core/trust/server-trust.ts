@@ -8,14 +8,14 @@ import { canonicalBundle, issuersOf } from "./bundle.ts";
 export interface ServingCertificate {
   /** Where it was read, for messages. */
   readonly source: string;
-  /** As the server sends them: the leaf, then its chain. */
+  /** The certificates in the order in which the server sends them: the leaf, then its chain. */
   readonly certificates: Certificates;
   /** CAs that are stored beside it and not sent: a TLS Secret's `ca.crt`. */
   readonly authorities?: readonly Certificate[] | undefined;
 }
 
 export interface ServerTrustInputs {
-  /** Its first certificate stays first. */
+  /** The cluster CA's bundle. Its first certificate stays first in the result. */
   readonly clusterCa: readonly Certificate[];
   readonly named: readonly ServingCertificate[];
   readonly extra?: readonly Certificate[] | undefined;
@@ -24,8 +24,8 @@ export interface ServerTrustInputs {
 }
 
 /**
- * The CA data of every client of an API server, whatever its kind and whenever it is made.
- * This is server trust: it must never reach a file that decides which clients are accepted.
+ * The CA bundle for clients of an API server. Every kind of client gets this same bundle. It is only for verifying
+ * servers: it must never be written to a file that decides which clients are accepted.
  */
 export function serverTrust(inputs: ServerTrustInputs): Certificate[] {
   const { clusterCa, named, extra = [] } = inputs;
@@ -41,10 +41,10 @@ function anchorsOf(serving: ServingCertificate, { clusterCa, extra = [], pinLeaf
     if (pinLeaf || [...clusterCa, ...extra].some((each) => each.equals(leaf))) return [leaf];
     throw leaf.isSelfSigned
       ? new InputError(`${source} is self-signed, so there is no CA to trust for it`, {
-          fix: "trust this very certificate with --pin-leaf; reissuing it will then break every client",
+          fix: "trust the certificate itself with --pin-leaf; reissuing it will then break every client",
         })
       : new InputError(`${source} holds "${leaf.subject}" without its CA, "${leaf.issuer}"`, {
-          fix: "give that CA with --ca, or trust this very certificate with --pin-leaf, which breaks when it is reissued",
+          fix: "give that CA with --ca, or trust the certificate itself with --pin-leaf, which breaks when it is reissued",
         });
   }
   // A client builds its chain from what the server sends, so it must hold the first issuer that is not sent.

@@ -16,8 +16,9 @@ export function servedNames({ certificate, names }: NamedCertificate): string[] 
 }
 
 /**
- * The named certificate that the API server presents to a client that dials `host`, or undefined for its default one.
- * An exact name beats a wildcard, a name in a flag beats one in a certificate, and an earlier flag a later one.
+ * The named certificate that the API server presents for `host`, or undefined for its default certificate. An exact
+ * name takes precedence over a wildcard, a name in a flag over one in a certificate, and an earlier flag over a later
+ * one.
  */
 export function selectNamed<T extends NamedCertificate>(named: readonly T[], host: string): T | undefined {
   const ip = canonicalIp(host);

@@ -5,7 +5,7 @@ import { canonicalIp, type San } from "./names.ts";
 import { formatPem, parsePem, requireOnlyPem } from "./pem.ts";
 import type { Digest, Signer } from "./signer.ts";
 
-/** What a certificate needs to become signed. All its other fields are final. */
+/** The data needed to sign an unsigned certificate. All the certificate's other fields are final. */
 export interface Draft {
   readonly signer: Signer;
   /** The TBSCertificate, which is what gets signed. */
@@ -16,10 +16,11 @@ export interface Draft {
 }
 
 /**
- * One certificate, with the fields that are cheap to read. Its extensions are in `detailsOf`, which loads the ASN.1 library.
+ * One certificate, with the fields that are cheap to read. `detailsOf` gives its extensions, and loads the ASN.1
+ * library to do so.
  *
- * A planner makes drafts: certificates that lack only their signature. Checks treat a draft as signed by its signer,
- * but it has no PEM, so it can't be stored until `sign` has completed it. That is the only change that a certificate undergoes.
+ * Planners make drafts: certificates that lack only their signature. Checks treat a draft as signed by its signer, but
+ * it has no PEM, so it can't be stored until `sign` has completed it. A certificate never changes in any other way.
  */
 export class Certificate {
   readonly notBefore: Date;
@@ -28,7 +29,7 @@ export class Certificate {
   #x509: X509Certificate;
   #draft: Draft | undefined;
   #signing: Promise<void> | undefined;
-  /** Set in a preview, which is never signed. */
+  /** True for a copy made by `preview`, which is never signed. */
   #isPreview = false;
   #signatures: Map<string, boolean> | undefined;
   #fingerprint: string | undefined;
@@ -37,7 +38,7 @@ export class Certificate {
   constructor(der: Uint8Array, draft?: Draft) {
     this.#draft = draft;
     this.#x509 = new X509Certificate(der);
-    // OpenSSL passes over a damaged key until it is asked for.
+    // OpenSSL does not notice a damaged key until the key is read, so it is read here.
     this.publicKey = this.#x509.publicKey;
     this.notBefore = new Date(this.#x509.validFrom);
     this.notAfter = new Date(this.#x509.validTo);
@@ -53,12 +54,12 @@ export class Certificate {
     return formatPem("CERTIFICATE", this.der);
   }
 
-  /** Undefined once it is signed. */
+  /** This is undefined once the certificate is signed. */
   get draft(): Draft | undefined {
     return this.#draft;
   }
 
-  /** Has a draft's signer sign it, once. A certificate that is signed already stays as it is. */
+  /** Signs a draft with its signer, at most once. A certificate that is already signed is not changed. */
   async sign(): Promise<this> {
     if (this.#isPreview) throw new Error(`the preview of "${this.subject}" can't be signed`);
     const draft = this.#draft;
@@ -74,7 +75,9 @@ export class Certificate {
     return this;
   }
 
-  /** A copy of a draft that has a PEM, to show what a plan would leave. No other program accepts it. */
+  /**
+   * A copy of a draft that has a PEM, for showing a plan's result. Its signature is invalid, so no program accepts it.
+   */
   preview(): Certificate {
     if (!this.#draft || this.#isPreview) return this;
     const copy = new Certificate(this.der, this.#draft);
@@ -94,7 +97,7 @@ export class Certificate {
     return this.#keyId;
   }
 
-  /** In hex. */
+  /** The serial number in hex. */
   get serialNumber(): string {
     return this.#x509.serialNumber.toLowerCase();
   }
@@ -126,7 +129,7 @@ export class Certificate {
     return this.isSignedBy(this);
   }
 
-  /** Whether this names `issuer` and carries its key's signature. `verifyChain` judges whether that is enough. */
+  /** Whether the issuer name and the signature match `issuer`. `verifyChain` makes the remaining checks. */
   isSignedBy(issuer: Certificate): boolean {
     if (this.issuer !== issuer.subject) return false;
     if (this.#draft) return keyId(this.#draft.signer.publicKey) === issuer.keyId;
@@ -148,7 +151,7 @@ export class Certificate {
 /** At least one certificate. */
 export type Certificates = readonly [Certificate, ...Certificate[]];
 
-/** Every certificate of a PEM file, in order, as Kubernetes reads them. Keys and all else are passed over. */
+/** Every certificate of a PEM file, in order, as Kubernetes reads them. Keys and other content are skipped. */
 export function parseCertificates(input: string | Uint8Array, source: string): Certificates {
   const blocks = parsePem(input, source);
   const unread = blocks.find(({ label }) => /^(PKCS7|TRUSTED CERTIFICATE|X509 CERTIFICATE)$/.test(label));
@@ -170,7 +173,7 @@ export function parseCertificates(input: string | Uint8Array, source: string): C
   return [first, ...rest];
 }
 
-/** For input whose certificates are to be installed: one in another form than PEM is an error, and is never dropped. */
+/** Like `parseCertificates`, for certificates that will be installed: one that is not PEM is an error, not skipped. */
 export function parseAllCertificates(input: string | Uint8Array, source: string): Certificates {
   const certificates = parseCertificates(input, source);
   requireOnlyPem(input, source);

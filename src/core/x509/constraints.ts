@@ -41,7 +41,7 @@ function subtrees({ nameConstraints }: CertificateDetails): {
   };
 }
 
-/** The first of `names` that the CA's name constraints forbid. Go checks every SAN, not just the one dialled. */
+/** The first of `names` that the CA's name constraints forbid. Go checks every SAN, not only the requested host. */
 export function forbiddenName(authority: CertificateDetails, names: readonly GeneralName[]): string | undefined {
   const { permitted, excluded } = subtrees(authority);
   for (const type of TYPES) {
@@ -49,7 +49,7 @@ export function forbiddenName(authority: CertificateDetails, names: readonly Gen
     const denied = excluded.flatMap(({ base }) => base[type] ?? []);
     for (const name of names.flatMap((each) => each[type] ?? [])) {
       const matches = (constraint: string): boolean => MATCHERS[type](name, constraint);
-      // A wildcard stands for each name that it covers, an excluded one too.
+      // A wildcard is forbidden if any name that it covers is excluded.
       const covers = (constraint: string): boolean =>
         type === "dNSName" && coversHost([{ type: "dns", value: name }], constraint);
       if (denied.some(matches) || denied.some(covers) || (allowed.length > 0 && !allowed.some(matches))) return name;

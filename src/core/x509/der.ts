@@ -1,5 +1,5 @@
-// Puts DER's frames around parts that are encoded already, and takes them off. A subject must be copied byte for byte,
-// which a library that decodes and encodes it again does not promise. What is inside a frame is the library's job.
+// Adds and removes DER tag and length headers around content that is already encoded. A subject must be copied byte for
+// byte, which a library that decodes and re-encodes it does not guarantee. The ASN.1 library handles the content.
 import { fromBER, ObjectIdentifier } from "asn1js";
 
 type Part = Uint8Array | ArrayBuffer;
@@ -27,7 +27,7 @@ export function objectId(value: string): ArrayBuffer {
   return new ObjectIdentifier({ value }).toBER();
 }
 
-/** RFC 5280, section 4.1.2.5: two digits for the year until 2049. */
+/** Encodes a time as RFC 5280, section 4.1.2.5 requires: UTCTime from 1950 to 2049, and GeneralizedTime otherwise. */
 export function time(date: Date): Buffer {
   const text = date.toISOString().replace(/[-:T]|\.\d+/g, "");
   const isShort = date.getUTCFullYear() >= 1950 && date.getUTCFullYear() < 2050;
@@ -36,12 +36,12 @@ export function time(date: Date): Buffer {
 
 export interface Element {
   readonly tag: number;
-  /** With its frame. */
+  /** The whole element, including its tag and length. */
   readonly raw: Buffer;
   readonly content: Buffer;
 }
 
-/** The elements that stand side by side in `bytes`. Throws on what is not DER, as Go does. */
+/** The consecutive elements in `bytes`. Like Go, it throws on input that is not DER. */
 export function elementsOf(bytes: Buffer | undefined): Element[] {
   const elements: Element[] = [];
   for (let start = 0; bytes && start < bytes.length; ) {

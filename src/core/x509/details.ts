@@ -27,7 +27,7 @@ export interface CertificateDetails {
   /** All alternative names, of any type. */
   readonly alternativeNames: readonly asn.GeneralName[];
   readonly sans: readonly San[];
-  /** What the extended key usage allows. Without that extension, both. */
+  /** The usages that the extended key usage allows. Without that extension, both are allowed. */
   readonly usages: readonly Usage[];
   /** Bits of `KeyUsageFlags`; 0 without the extension. */
   readonly keyUsage: number;

@@ -4,7 +4,7 @@ import type { Certificate } from "./certificate.ts";
 import { detailsOf, NAME_OIDS, sanOf, USAGE_OIDS, type Usage } from "./details.ts";
 import { type San, sameSan } from "./names.ts";
 
-/** What a certificate says about its holder: all that a renewal copies. */
+/** What a certificate says about its subject. A renewal copies exactly this. */
 export interface Identity {
   readonly rawSubject: Buffer;
   readonly alternativeNames: readonly asn.GeneralName[];
@@ -66,7 +66,7 @@ export function authorityIdentity(commonName: string, pathLength?: number): Iden
   };
 }
 
-/** Extensions that are encoded afresh, or that describe one issuance and would be false on another. */
+/** These extensions are either encoded again for each certificate, or describe only the original issuance. */
 const NOT_COPIED: ReadonlySet<string> = new Set([
   asn.id_ce_subjectAltName,
   asn.id_ce_keyUsage,
@@ -88,7 +88,7 @@ export function identityOf(certificate: Certificate): Identity {
   };
 }
 
-/** Keeps the order of the names that stay; adds each new name once. */
+/** Adds and removes SANs. The remaining names keep their order, and no name is added twice. */
 export function withSans(identity: Identity, add: readonly San[], remove: readonly San[]): Identity {
   const isOneOf = (name: asn.GeneralName, sans: readonly San[]): boolean => {
     const san = sanOf(name);

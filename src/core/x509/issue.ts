@@ -12,21 +12,21 @@ import type { Digest, Signer } from "./signer.ts";
 
 export interface CertificateRequest {
   readonly identity: Identity;
-  /** The holder's key, public or private. */
+  /** The subject's key, public or private. */
   readonly key: KeyObject;
   readonly notBefore: Date;
   readonly notAfter: Date;
-  /** Defaults to the hash of the public key. A CA that is reissued with its key must keep the one it had. */
+  /** The default is the hash of the public key. A CA that is reissued with the same key must keep its identifier. */
   readonly subjectKeyId?: ArrayBuffer | undefined;
 }
 
 export interface CertificateIssuer {
-  /** Left out for a self-signed certificate. */
+  /** This is omitted for a self-signed certificate. */
   readonly certificate?: Certificate;
   readonly signer: Signer;
 }
 
-/** Encodes a certificate, and leaves it unsigned. Lifetimes are the caller's business: see `issuance/issuing.ts`. */
+/** Encodes a certificate, and leaves it unsigned. The caller chooses the validity period: see `issuance/issuing.ts`. */
 export function draftCertificate(
   request: CertificateRequest,
   { certificate: issuerCertificate, signer }: CertificateIssuer,
@@ -37,7 +37,7 @@ export function draftCertificate(
   const subjectKeyId = request.subjectKeyId ?? keyIdentifier(key);
   const authorityKeyId = issuer ? (issuer.subjectKeyId ?? keyIdentifier(signer.publicKey)) : subjectKeyId;
   const extensions = [
-    ...holderExtensions(identity, key),
+    ...subjectExtensions(identity, key),
     extension(asn.id_ce_subjectKeyIdentifier, element(TAGS.octets, subjectKeyId)),
     extension(asn.id_ce_authorityKeyIdentifier, sequence(element(0x80, authorityKeyId))),
   ];
@@ -64,7 +64,7 @@ export function draftCertificate(
 
 /** A PKCS#10 request, in PEM, that asks for `identity`. */
 export function createCsr(identity: Identity, key: KeyObject): string {
-  const extensions = sequence(...holderExtensions(identity, key));
+  const extensions = sequence(...subjectExtensions(identity, key));
   const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
   const version = element(TAGS.integer, Buffer.of(0));
   const content = sequence(version, identity.rawSubject, publicKeyInfo(key), tagged(0, extensionRequest));
@@ -72,7 +72,7 @@ export function createCsr(identity: Identity, key: KeyObject): string {
   return formatPem("CERTIFICATE REQUEST", signedForm(content, identifier, sign(digest, content, key)));
 }
 
-function holderExtensions(identity: Identity, key: KeyObject): Buffer[] {
+function subjectExtensions(identity: Identity, key: KeyObject): Buffer[] {
   const { digitalSignature, keyEncipherment, keyCertSign } = asn.KeyUsageFlags;
   const usual = digitalSignature | keyEncipherment | (identity.isCA ? keyCertSign : 0);
   const asked = identity.keyUsage || usual;

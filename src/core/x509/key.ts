@@ -92,7 +92,7 @@ export function publicHalf(key: KeyObject): KeyObject {
   return key.type === "private" ? createPublicKey(key) : key;
 }
 
-/** OpenSSL takes longer to export a key than to sign with it. */
+/** Exported keys are cached, because OpenSSL takes longer to export a key than to sign with it. */
 const publicKeyInfos = new WeakMap<KeyObject, Buffer>();
 
 /** The DER SubjectPublicKeyInfo of a public or private key. */

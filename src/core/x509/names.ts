@@ -2,7 +2,7 @@ import { isIPv4, SocketAddress } from "node:net";
 import { domainToASCII } from "node:url";
 import { InputError } from "../base/errors.ts";
 
-/** A subject alternative name that a client can dial. IP addresses are in their shortest form. */
+/** A DNS or IP subject alternative name. IP addresses are in their shortest form. */
 export interface San {
   readonly type: "dns" | "ip";
   readonly value: string;
@@ -13,7 +13,7 @@ export function canonicalIp(text: string): string | undefined {
   const address = text.replace(/^\[(.*)\]$/, "$1");
   if (isIPv4(address)) return address;
   if (!address.includes(":")) return undefined;
-  // `isIPv6` takes milliseconds to compile its pattern.
+  // This avoids `isIPv6`, which takes milliseconds to compile its pattern.
   try {
     return new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
   } catch {
@@ -21,7 +21,7 @@ export function canonicalIp(text: string): string | undefined {
   }
 }
 
-/** A name as a user types it: an IP address or a DNS name by its form, with or without OpenSSL's `DNS:` or `IP:`. */
+/** Parses a SAN as a user types it: an IP address or a DNS name, with or without OpenSSL's `DNS:` or `IP:` prefix. */
 export function parseSan(text: string): San {
   const name = text.trim().replace(/^(DNS|IP|IP Address):/i, "");
   const ip = canonicalIp(name);
@@ -40,7 +40,7 @@ export function sameSan(a: San, b: San): boolean {
   return a.type === b.type && a.value.toLowerCase() === b.value.toLowerCase();
 }
 
-/** Whether a client that dials `host` accepts these names. As in Go, the common name does not count. */
+/** Whether these SANs are valid for `host`. As in Go, the common name is ignored. */
 export function coversHost(sans: readonly San[], host: string): boolean {
   const ip = canonicalIp(host);
   if (ip) return sans.some((san) => san.type === "ip" && san.value === ip);
@@ -50,7 +50,9 @@ export function coversHost(sans: readonly San[], host: string): boolean {
   return sans.some(({ type, value }) => type === "dns" && matching.includes(value.toLowerCase()));
 }
 
-/** The address after a network's own, which Kubernetes gives to the API server's Service. Undefined for no CIDR. */
+/**
+ * The first host address of a CIDR, which Kubernetes gives to the API server's Service. Undefined for an invalid CIDR.
+ */
 export function firstAddress(cidr: string): string | undefined {
   const [, address = "", prefix] = /^([\da-f.:]+)\/(\d+)$/i.exec(cidr.trim()) ?? [];
   const ip = canonicalIp(address);

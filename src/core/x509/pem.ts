@@ -6,17 +6,17 @@ const MAX_BYTES = 16 * 1024 * 1024;
 export interface PemBlock {
   readonly label: string;
   readonly der: Buffer;
-  /** The block has RFC 1421 headers, which only a key encrypted in the old way has. */
+  /** The block has RFC 1421 headers, which only a key with legacy PEM encryption has. */
   readonly encrypted: boolean;
-  /** Why Go, which is stricter than this reader, passes over the block. */
+  /** Why Go, which is stricter than this parser, skips the block. */
   readonly flaw: string | undefined;
 }
 
-/** Every block of a PEM file, whatever stands around them. A block that is cut short is an error, never dropped. */
+/** Every block of a PEM file, ignoring the text around them. A truncated block is an error, and is never skipped. */
 export function parsePem(input: string | Uint8Array, source: string): PemBlock[] {
   if (input.length > MAX_BYTES) throw new InputError(`${source} is larger than the limit of 16 MiB`);
   const text = typeof input === "string" ? input : decodeText(input);
-  const hasMark = typeof input === "string" ? false : input[0] === 0xef;
+  const hasBom = typeof input === "string" ? false : input[0] === 0xef;
   const blocks: PemBlock[] = [];
   let open: { label: string; start: number; body: number } | undefined;
   const cutShort = (): InputError =>
@@ -41,7 +41,7 @@ export function parsePem(input: string | Uint8Array, source: string): PemBlock[]
       body.endsWith("\n") &&
       /^[ \t]*(\r?\n|$)/.test(text.slice(after, after + 80));
     let flaw = ownLines ? undefined : "its BEGIN or END marker is not on a line of its own";
-    if (open.start <= 1 && (hasMark || text[0] === "\ufeff")) flaw = "a byte order mark stands before it";
+    if (open.start <= 1 && (hasBom || text[0] === "\ufeff")) flaw = "it is preceded by a byte order mark";
     blocks.push({ label, der: encrypted ? Buffer.alloc(0) : decodeBase64(body, where), encrypted, flaw });
     open = undefined;
   }
@@ -50,11 +50,11 @@ export function parsePem(input: string | Uint8Array, source: string): PemBlock[]
   return blocks;
 }
 
-/** What a certificate or key looks like when it is not a PEM block, with the way to make it one. */
+/** Patterns that detect a certificate or key that is not a PEM block, each with the way to convert it. */
 const OTHER_FORMS: readonly (readonly [pattern: RegExp, what: string, fix: string])[] = [
   [/(?:-\0+){5}/, "UTF-16 text", "convert that part by itself: iconv -f UTF-16 -t UTF-8"],
   [
-    // DER can't do without the tags of an integer and an object identifier.
+    // The DER of a certificate or key contains the tag of an integer or of an object identifier.
     // biome-ignore lint/suspicious/noControlCharactersInRegex: these bytes are what is looked for
     /[\x02\x06]/,
     "binary data, such as DER or PKCS#12",
@@ -76,7 +76,7 @@ export function textAroundPem(input: string | Uint8Array): string {
   );
 }
 
-/** Go passes over all that stands between PEM blocks. This refuses input where that is more than comments. */
+/** Rejects input that has a certificate or key in another form between its PEM blocks, which Go would silently skip. */
 export function requireOnlyPem(input: string | Uint8Array, source: string): void {
   const around = textAroundPem(input);
   for (const [pattern, what, fix] of OTHER_FORMS) {

@@ -9,14 +9,14 @@ function extension<T>({ extensions }: CertificateDetails, oid: string, type: new
   return found && AsnConvert.parse(found.extnValue.buffer, type);
 }
 
-/** A number of certificates that may follow before a rule applies. */
-function skipped(integer: ArrayBuffer | undefined): number {
+/** Decodes SkipCerts (RFC 5280): how many more certificates may appear in the path before a constraint applies. */
+function skipCerts(integer: ArrayBuffer | undefined): number {
   return integer ? new Uint8Array(integer).reduce((value, byte) => value * 256 + byte, 0) : Infinity;
 }
 
 /**
- * Whether a CA of the chain demands a certificate policy and none holds all the way down (RFC 5280, section 6.1),
- * which Go refuses since 1.24. The chain runs from the leaf to its anchor, whose own policies do not count.
+ * Whether a CA in the chain requires an explicit policy and no policy is valid for the whole path (RFC 5280, section
+ * 6.1). Go rejects such a chain since 1.24. The chain runs from the leaf to its anchor, whose own policies are ignored.
  */
 export function lacksRequiredPolicy(chain: readonly CertificateDetails[]): boolean {
   const path = chain.slice(0, -1).reverse();
@@ -47,9 +47,9 @@ export function lacksRequiredPolicy(chain: readonly CertificateDetails[]): boole
     const step = selfIssued ? 0 : 1;
     const constraints = extension(details, asn.id_ce_policyConstraints, asn.PolicyConstraints);
     const inhibitAny = extension(details, asn.id_ce_inhibitAnyPolicy, asn.InhibitAnyPolicy);
-    untilRequired = Math.min(untilRequired - step, skipped(constraints?.requireExplicitPolicy));
-    untilNoMapping = Math.min(untilNoMapping - step, skipped(constraints?.inhibitPolicyMapping));
-    untilNoAny = Math.min(untilNoAny - step, skipped(inhibitAny?.value));
+    untilRequired = Math.min(untilRequired - step, skipCerts(constraints?.requireExplicitPolicy));
+    untilNoMapping = Math.min(untilNoMapping - step, skipCerts(constraints?.inhibitPolicyMapping));
+    untilNoAny = Math.min(untilNoAny - step, skipCerts(inhibitAny?.value));
   }
   return untilRequired <= 0 && valid.size === 0;
 }

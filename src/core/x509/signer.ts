@@ -3,10 +3,10 @@ import { publicHalf } from "./key.ts";
 
 export type Digest = "sha256" | "sha384" | "sha512";
 
-/** A key that can sign, whether or not it can be read. */
+/** A signing key, whose private half need not be readable. */
 export interface Signer {
   readonly publicKey: KeyObject;
-  /** The signature as X.509 has it: PKCS#1 v1.5 for RSA, and DER for ECDSA. `data` is not hashed yet. */
+  /** Returns the signature in X.509's format: PKCS#1 v1.5 for RSA, and DER for ECDSA. `data` is not hashed yet. */
   sign(data: Uint8Array, digest: Digest): Promise<Uint8Array>;
 }
 

@@ -22,27 +22,27 @@ export interface Verification {
   /** What the verifier trusts. As in Go, any of them can end a chain: an intermediate, or the leaf itself. */
   readonly roots: readonly Certificate[];
   readonly usage: Usage;
-  /** The host that was dialled; none for a client certificate. */
+  /** The host name to verify. A client certificate has none. */
   readonly name?: string | undefined;
   readonly now: Date;
 }
 
 export interface ChainVerdict {
-  /** From the leaf to a trusted certificate, or as far up as it goes. */
+  /** The chain from the leaf to a trusted certificate, or the longest partial chain. */
   readonly chain: readonly Certificate[];
-  /** Empty if Go accepts the leaf. Otherwise all that is wrong with the best chain. */
+  /** Every fault of the best chain. It is empty if Go accepts the leaf. */
   readonly faults: readonly Fault[];
 }
 
-/** Go gives up on a chain after this many candidate issuers. */
+/** Go stops building chains after this many candidate issuers. */
 const MAX_CANDIDATES = 100;
 
-/** The verdict of Go's crypto/x509 on a presented certificate. */
+/** Verifies a presented certificate by the rules of Go's crypto/x509. */
 export function verifyChain(leaf: Certificate, verification: Verification): ChainVerdict {
   const { trusted, longest } = buildChains(leaf, verification);
   const faultsOf = (chain: Chain): Fault[] => [
     ...chainFaults(chain, verification),
-    ...unreadExtras(chain, verification.intermediates),
+    ...unusedCertificateFaults(chain, verification.intermediates),
   ];
   const verdicts = trusted.map((chain) => ({ chain, faults: [...faultsOf(chain), ...policyFaults(leaf, chain)] }));
   const [best] = verdicts.sort((a, b) => a.faults.length - b.faults.length);
@@ -58,7 +58,7 @@ export function verifyChain(leaf: Certificate, verification: Verification): Chai
 function whyUnknown(top: Certificate, roots: readonly Certificate[]): string {
   const lead = top.isSelfSigned ? "the chain ends at" : `"${top.subject}" is signed by`;
   return roots.some((root) => root.subject === top.issuer)
-    ? `${lead} a CA named "${top.issuer}", but the trusted CA of that name has another key`
+    ? `${lead} a CA named "${top.issuer}", but the trusted CA of that name has a different key`
     : `${lead} "${top.issuer}", which is not trusted`;
 }
 
@@ -74,7 +74,7 @@ function buildChains(leaf: Certificate, { roots, intermediates }: Verification):
     if (chain.length > longest.length) longest = chain;
     const isIssuer = (parent: Certificate): boolean =>
       parent.subject === child.issuer &&
-      !chain.some((member) => sameHolder(member, parent)) &&
+      !chain.some((member) => sameSubjectAndKey(member, parent)) &&
       ++candidates <= MAX_CANDIDATES &&
       child.isSignedBy(parent) &&
       detailsOf(parent).rawSubject.equals(detailsOf(child).rawIssuer);
@@ -85,13 +85,13 @@ function buildChains(leaf: Certificate, { roots, intermediates }: Verification):
   return { trusted, longest };
 }
 
-/** Go's guard against loops among cross-signed CAs. */
-function sameHolder(a: Certificate, b: Certificate): boolean {
+/** Whether two certificates have the same subject, key and SANs. Go uses this to stop loops among cross-signed CAs. */
+function sameSubjectAndKey(a: Certificate, b: Certificate): boolean {
   if (a.subject !== b.subject || a.keyId !== b.keyId) return false;
   return JSON.stringify(detailsOf(a).alternativeNames) === JSON.stringify(detailsOf(b).alternativeNames);
 }
 
-/** Why `certificate` is not valid at `now`, with the gap. */
+/** Why `certificate` is not valid at `now`, and by how long, or undefined if it is valid. */
 export function timeFault(certificate: Certificate, now: Date): Fault | undefined {
   const { subject, notBefore, notAfter } = certificate;
   const gap = (time: Date): string => formatDuration(time.getTime() - now.getTime());
@@ -113,8 +113,8 @@ function chainFaults(chain: Chain, { usage, name, now }: Verification): Fault[] 
     const faults: Fault[] = [];
     const add = (code: FaultCode, text: string): number =>
       faults.push({ code, certificate, message: `"${certificate.subject}" ${text}` });
-    const untimely = timeFault(certificate, now);
-    if (untimely) faults.push(untimely);
+    const validityFault = timeFault(certificate, now);
+    if (validityFault) faults.push(validityFault);
     if (depth === 0 && name !== undefined && !coversHost(sans, name)) {
       const names = sans.map((san) => san.value).join(", ");
       add(
@@ -132,8 +132,10 @@ function chainFaults(chain: Chain, { usage, name, now }: Verification): Fault[] 
   });
 }
 
-/** Go parses all that the peer sends, so one certificate that it can't read ends the handshake, needed or not. */
-function unreadExtras(chain: Chain, sent: readonly Certificate[]): Fault[] {
+/**
+ * Go parses every certificate that the peer sends, so an unparsable one fails the handshake even if it is not needed.
+ */
+function unusedCertificateFaults(chain: Chain, sent: readonly Certificate[]): Fault[] {
   return sent
     .filter((certificate) => !chain.some((member) => member.equals(certificate)))
     .flatMap((certificate) =>
@@ -149,7 +151,7 @@ function policyFaults(leaf: Certificate, chain: Chain): Fault[] {
   return [{ code: "invalid-chain", certificate: leaf, message }];
 }
 
-/** What keeps Go from parsing a certificate. */
+/** The defects that keep Go from parsing a certificate. */
 function encodingFlaws(certificate: Certificate): string[] {
   const { extensions } = detailsOf(certificate);
   const flaws: string[] = [];

@@ -1,4 +1,4 @@
-// Requests to etcd. With `--listen-client-http-urls`, its client port serves only gRPC, and the rest is on those URLs.
+// Requests to etcd. With `--listen-client-http-urls`, the client port serves only gRPC, and HTTP is on those URLs.
 import { once } from "node:events";
 import { connect, type IncomingHttpHeaders } from "node:http2";
 import { SECOND } from "../../core/base/duration.ts";
@@ -7,7 +7,7 @@ import { type Dial, statusOf, withConnection } from "./handshake.ts";
 
 const [OK, PERMISSION_DENIED] = [0, 7];
 
-/** A RangeRequest for the key `health`, as `etcdctl endpoint health` sends: no compression, 8 bytes, field 1 of 6. */
+/** The RangeRequest for the key `health` that `etcdctl endpoint health` sends: uncompressed, 8 bytes, 6 in field 1. */
 const READ_HEALTH = Buffer.concat([Buffer.from([0, 0, 0, 0, 8, 0x0a, 6]), Buffer.from("health")]);
 
 /** The gRPC status of a read through the leader. */
@@ -27,7 +27,7 @@ function readStatus(dial: Dial): Promise<number> {
       };
       stream.on("response", note).on("trailers", note).end(READ_HEALTH).resume();
       await once(stream, "close", { signal: AbortSignal.timeout(dial.timeout ?? 5 * SECOND) });
-      if (status === undefined) throw new KubetrustError(`${dial.host}:${dial.port} gives no gRPC answer`);
+      if (status === undefined) throw new KubetrustError(`${dial.host}:${dial.port} returned no gRPC status`);
       return status;
     } finally {
       session.destroy();
@@ -44,14 +44,14 @@ export async function memberHealthError(dial: Dial): Promise<string | undefined>
   try {
     status = await statusOf(dial, "/health");
   } catch (error) {
-    // Members do not publish their HTTP URLs.
+    // The port may serve only gRPC, and members do not publish their HTTP URLs, so the check falls back to gRPC.
     const code = await readStatus(dial).catch(() => Promise.reject(error));
     return code === OK || code === PERMISSION_DENIED ? undefined : `a read from it fails with gRPC status ${code}`;
   }
   return status === 200 ? undefined : `its health check answers ${status}`;
 }
 
-/** Whether the member at a client URL accepts the credential of `dial`. It refuses in the handshake. */
+/** Whether the member at a client URL accepts the credential of `dial`. etcd rejects a bad one during the handshake. */
 export function memberAccepts(dial: Dial): Promise<boolean> {
   return statusOf(dial, "/version")
     .catch(() => readStatus(dial))

@@ -23,12 +23,12 @@ export class NodeFiles {
     this.#overlay = overlay;
   }
 
-  /** The same node, as it would read if these real node paths had this content (undefined: absent). */
+  /** A view of this node in which these resolved node paths have this content. Undefined makes a file absent. */
   with(contents: ReadonlyMap<string, Buffer | undefined>): NodeFiles {
     return new NodeFiles(this.root, new Map([...this.#overlay, ...contents]));
   }
 
-  /** The same node. It notes in `seen` what each file held when it was first read, and undefined for a missing one. */
+  /** A view of this node that records in `seen` each file's content when first read, or undefined if it is missing. */
   noting(seen: Map<string, Buffer | undefined>): NodeFiles {
     const files = new NodeFiles(this.root, this.#overlay);
     files.#seen = seen;
@@ -74,17 +74,17 @@ export class NodeFiles {
     try {
       return lstatSync(hostPath, { throwIfNoEntry: false })?.isSymbolicLink() ? readlinkSync(hostPath) : undefined;
     } catch {
-      // What can't be examined can't be opened either, and the attempt names the cause.
+      // A path that can't be examined can't be opened either, and opening it will report the cause.
       return undefined;
     }
   }
 
-  /** Where this process finds a node path. */
+  /** The path at which this process can open a node path. */
   hostPath(path: string): string {
     return join(this.root, this.realPath(path));
   }
 
-  /** False only if it is certain that nothing is there. */
+  /** Returns false only if the path certainly does not exist. */
   exists(path: string): boolean {
     const exists = this.#exists(path);
     if (!exists) this.#note(path, undefined);
@@ -101,7 +101,7 @@ export class NodeFiles {
     }
   }
 
-  /** Undefined only if the file does not exist. */
+  /** Returns undefined only if the file does not exist. */
   read(path: string): Buffer | undefined {
     const content = this.#read(path);
     this.#note(path, content);

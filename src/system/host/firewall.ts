@@ -1,4 +1,4 @@
-// Closes a TCP port to new connections with nftables, in such a way that nothing can leave it closed.
+// Closes a TCP port to new connections with nftables. The rule expires by itself, so the port can't stay closed.
 import { execFile } from "node:child_process";
 import { isIPv4, isIPv6 } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -6,21 +6,27 @@ import { SECOND } from "../../core/base/duration.ts";
 import { codeOf, KubetrustError } from "../../core/base/errors.ts";
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
 
-/** The kernel opens the port this long after the last renewal, so a process that is killed or suspended holds nothing. */
+/**
+ * The kernel reopens the port this long after the last renewal, so a killed or suspended process can't keep it closed.
+ */
 const LEASE_SECONDS = 6;
 const RENEWAL_INTERVAL = SECOND;
 
-/** A table of our own leaves the rules of kube-proxy and of the host alone. Only one that exists can be deleted. */
+/**
+ * Our own table keeps kube-proxy's and the host's rules intact. It is added first, since deleting a missing table
+ * fails.
+ */
 const REMOVE_TABLE = "add table inet kubetrust\ndelete table inet kubetrust\n";
 
 export interface ClosedPort {
-  /** It never rejects: if the table can't be removed, the lease runs out. */
+  /** It never rejects: if the table can't be removed, the rule expires by itself. */
   reopen(): Promise<void>;
 }
 
 /**
- * The server calls itself at `host`, and so do our health checks. A load balancer on this machine dials the node's
- * address, so that is closed to it too where the two differ. Another program may have the port on another address.
+ * The rules for traffic that stays allowed. The server connects to itself at `host`, and so do our health checks. A
+ * load balancer on this machine connects to the node's address, so it is blocked too if that differs from `host`.
+ * Another program may listen on the same port at another address.
  */
 function exemptions(host: string): string {
   if (host === "127.0.0.1" || host === "::1") return "ip daddr 127.0.0.0/8 return; ip6 daddr ::1 return";
@@ -53,7 +59,9 @@ function nft(script: string): Promise<void> {
   });
 }
 
-/** Refuses new connections to a server of this machine for `longest` milliseconds at most. Open ones go on. */
+/**
+ * Refuses new connections to a server on this machine for at most `longest` milliseconds. Open connections continue.
+ */
 export async function refuseNewConnections(server: Endpoint, longest: number): Promise<ClosedPort> {
   const script = closingScript(server);
   await nft(script);

@@ -10,7 +10,7 @@ import { Certificate, type Certificates, formatCertificates } from "../../core/x
 import { formatPrivateKey } from "../../core/x509/key.ts";
 
 export interface Dial extends Endpoint {
-  /** The name to ask for (SNI); by default the host. As in Go, an IP address asks for none. */
+  /** The server name to send (SNI); by default the host. As in Go, none is sent for an IP address. */
   readonly serverName?: string | undefined;
   /** A client certificate to offer. It gives the server nothing that it could replay. */
   readonly credential?:
@@ -22,11 +22,11 @@ export interface Dial extends Endpoint {
     | undefined;
   /** The application protocol to ask for (ALPN). */
   readonly protocol?: string | undefined;
-  /** For the whole exchange; 5 seconds by default. */
+  /** The time limit for the whole exchange; 5 seconds by default. */
   readonly timeout?: number | undefined;
 }
 
-/** Runs `use` on a new TLS connection. Nothing is verified here: `verifyChain` judges what the server presents. */
+/** Runs `use` on a new TLS connection. The server's certificate is not verified here; callers use `verifyChain`. */
 export function withConnection<T>(dial: Dial, use: (socket: TLSSocket) => T | Promise<T>): Promise<T> {
   const { host, port, serverName = host, credential, protocol, timeout = 5 * SECOND } = dial;
   return new Promise<T>((resolve, reject) => {
@@ -73,7 +73,7 @@ function presented(socket: TLSSocket, dial: Dial): Certificates {
   return [leaf, ...chain];
 }
 
-/** What a server presents, in its order: the leaf, then its other certificates. */
+/** The certificates that a server presents, in the order sent: the leaf, then the others. */
 export function handshake(dial: Dial): Promise<Certificates> {
   return withConnection(dial, (socket) => presented(socket, dial));
 }
@@ -88,14 +88,14 @@ function get(socket: TLSSocket, path: string, headers: Record<string, string> = 
   });
 }
 
-/** The HTTP status of a GET. It sends no token, so the server needs no verifying. */
+/** The HTTP status of a GET. It sends no token, so the server need not be verified. */
 export function statusOf(dial: Dial, path: string, headers?: Record<string, string>): Promise<number> {
   return withConnection(dial, (socket) => get(socket, path, headers));
 }
 
 interface JsonAnswer {
   readonly status: number;
-  /** Read only if the status is 200. */
+  /** The body is parsed only if the status is 200. */
   readonly body?: unknown;
 }
 
@@ -109,12 +109,12 @@ async function exchangeJson(options: RequestOptions, body?: object): Promise<Jso
   return status === 200 ? { status, body: JSON.parse(content) } : { status };
 }
 
-/** The answer to a GET. It sends no token either. */
+/** The JSON response to a GET. Like `statusOf`, it sends no token. */
 export function getJson(dial: Dial, path: string): Promise<JsonAnswer> {
   return withConnection(dial, (socket) => exchangeJson({ path, createConnection: () => socket }));
 }
 
-/** The answer to a POST, without TLS if `isPlain`. It sends no token either. */
+/** The JSON response to a POST, without TLS if `isPlain`. Like `statusOf`, it sends no token. */
 export function postJson(dial: Dial & { readonly isPlain?: boolean }, path: string, body: object): Promise<JsonAnswer> {
   const { host, port, isPlain, timeout = 5 * SECOND } = dial;
   const post = { path, method: "POST" };
@@ -122,14 +122,14 @@ export function postJson(dial: Dial & { readonly isPlain?: boolean }, path: stri
   return withConnection(dial, (socket) => exchangeJson({ ...post, createConnection: () => socket }, body));
 }
 
-/** The HTTP status of a GET with a token. Nothing is sent unless `accepts` what this very connection presents. */
+/** The HTTP status of a GET with a token. It is sent only if `accepts` approves this connection's certificates. */
 export function verifiedStatusOf(
   dial: Dial,
   path: string,
   token: string | undefined,
   accepts: (certificates: Certificates) => boolean,
 ): Promise<number | undefined> {
-  // A proxy before the API server chooses its backend by this header.
+  // A proxy in front of the API server chooses its backend by this header.
   const headers = { host: new URL(formatServer(dial)).host, ...(token && { authorization: `Bearer ${token}` }) };
   return withConnection(dial, (socket) => (accepts(presented(socket, dial)) ? get(socket, path, headers) : undefined));
 }

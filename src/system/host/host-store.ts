@@ -22,7 +22,7 @@ const FOLDERS = ["/etc/ssl/certs", "/etc/pki/tls/certs"];
 /** Where administrators put a CA for the store to be built from. */
 const SOURCES = ["/usr/local/share/ca-certificates", "/etc/pki/ca-trust/source/anchors"];
 
-/** A store holds files that are no certificates, and Go passes over them too. */
+/** A trust store may hold files that are not certificates. They are skipped, as in Go. */
 function unlessUnreadable<T>(read: () => T[]): T[] {
   try {
     return read();

@@ -4,8 +4,8 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { causeOf } from "./read-file.ts";
 
 /**
- * Writes `tls.crt` and `tls.key` for a server in the same pod, each whole or not at all. The Secret is the original,
- * so unlike a node's files these need no backup and no journal.
+ * Writes `tls.crt` and `tls.key` for a server in the same pod, each atomically. They are copies of a Secret, so unlike
+ * a node's files they need no backup and no journal.
  */
 export function writeKeyPair(folder: string, { cert, key }: { readonly cert: string; readonly key: string }): void {
   const files = [

@@ -5,17 +5,20 @@ const FAMILIES = ["", "6"];
 const ROW = /^ *\d+: \w+:(\w+) \S+ (\w+)(?: +\S+){5} +(\d+)/;
 const LISTEN = "0A";
 
-/** The kernel takes milliseconds over each table, so one reading serves until this code next waits for anything. */
+/**
+ * Reading a socket table takes milliseconds, so the result is cached until the current synchronous code has finished.
+ */
 let inodes: Map<number, number> | undefined;
 
 /**
- * Names the process that listens on a TCP port here, or undefined if none does. The name is the boot and the
- * socket's inode: it changes with every restart, and needs no container runtime and no view of the host's processes.
+ * Identifies the process that listens on a local TCP port, or returns undefined if none does. The identifier is the
+ * boot ID and the socket's inode: it changes with every restart, and needs neither a container runtime nor access to
+ * the host's processes.
  */
 export function listenerOn(port: number | undefined): string | undefined {
   if (!port) return undefined;
   if (!inodes) {
-    // Of several sockets on one port, the oldest counts.
+    // If several sockets listen on one port, the oldest is used.
     inodes = new Map(
       FAMILIES.filter(hasSockets)
         .flatMap(listeningIn)
@@ -33,7 +36,7 @@ function bootId(): string {
   return readFileSync("/proc/sys/kernel/random/boot_id", "latin1").trim();
 }
 
-/** Whether a process that `listenerOn` has named is one of this boot. */
+/** Whether an identifier from `listenerOn` belongs to the current boot. */
 export function isOfThisBoot(process: string): boolean {
   return process.startsWith(`${bootId()}/`);
 }

@@ -23,7 +23,7 @@ export function causeOf(error: unknown): string {
 
 const scratch = Buffer.allocUnsafe(64 * 1024);
 
-/** The bytes of a file, a pipe or (for `-`) standard input, up to a limit. Errors call it `shownAs`. */
+/** Reads a file, a pipe or (for `-`) standard input, up to a limit. Errors refer to the file as `shownAs`. */
 export function readBytes(path: string, maxBytes: number = MAX_BYTES, shownAs: string = path): Buffer {
   if (isPemContent(path)) {
     throw new InputError("a certificate or key is given where the name of its file is expected", {

@@ -11,7 +11,7 @@ export { ApiError, type Connection };
 export const FIELD_MANAGER = "kubetrust";
 
 export interface ListOptions {
-  /** All namespaces if left out. */
+  /** If this is omitted, all namespaces are listed. */
   readonly namespace?: string | undefined;
   readonly labelSelector?: string | undefined;
   readonly fieldSelector?: string | undefined;
@@ -30,7 +30,7 @@ export interface ObjectList<T> {
 
 export interface WatchOptions extends ListOptions {
   readonly resourceVersion?: string | undefined;
-  /** When the server should end the stream; 300 by default. The client gives up shortly after. */
+  /** When the server should end the stream; 300 by default. The client times out shortly after that. */
   readonly timeoutSeconds?: number | undefined;
 }
 
@@ -43,7 +43,7 @@ export interface WriteOptions {
   /** Such as `status`. */
   readonly subresource?: string | undefined;
   readonly dryRun?: boolean | undefined;
-  /** The ids of the private keys that this write of a Secret is meant to remove. It may lose no other. */
+  /** The ids of the private keys that this write may remove from a Secret. Removing any other key is an error. */
   readonly discards?: readonly string[] | undefined;
 }
 
@@ -61,7 +61,7 @@ export function isConflict(error: unknown): boolean {
   return error instanceof ApiError && error.status === 409;
 }
 
-/** The conflict for an object, such as `Secret ns/name`, that is found to differ from what a plan assumed. */
+/** The 409 error for an object, such as `Secret ns/name`, that has changed since a plan read it. */
 export function changedSinceRead(object: string): ApiError {
   return new ApiError(`${object} has changed since it was read`, 409);
 }
@@ -112,7 +112,7 @@ export class ApiClient {
     return { items: pages.flatMap(({ items }) => items), resourceVersion: pages[0]?.resourceVersion ?? "" };
   }
 
-  /** One consistent list, a page at a time, for a caller that keeps only a part of it. */
+  /** Yields one consistent list a page at a time, for a caller that keeps only a part of it. */
   async *pages<T extends ApiObject = ApiObject>(
     resource: Resource,
     options: ListOptions = {},
@@ -170,16 +170,23 @@ export class ApiClient {
 
   /** Fails with 409 if the object exists. With a `subresource`, such as `token`, posts to the named object. */
   create<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
-    return this.#write("create", "POST", resource, object.metadata, typed(resource, object), options);
+    return this.#write("create", "POST", resource, object.metadata, withTypeMeta(resource, object), options);
   }
 
   /** Fails with 409 if the object has changed since its `metadata.resourceVersion`. */
   async replace<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
     const version = await this.#guardKeys(resource, object.metadata, options, async () => object);
-    return await this.#write("update", "PUT", resource, object.metadata, at(version, typed(resource, object)), options);
+    return await this.#write(
+      "update",
+      "PUT",
+      resource,
+      object.metadata,
+      withResourceVersion(version, withTypeMeta(resource, object)),
+      options,
+    );
   }
 
-  /** To make it conditional, replace `/metadata/resourceVersion` with the version that was read: a loser gets 409. */
+  /** To make the patch conditional, replace `/metadata/resourceVersion` with the version read. A conflict gives 409. */
   jsonPatch<T extends ApiObject = ApiObject>(
     resource: Resource,
     ref: ObjectRef,
@@ -199,21 +206,21 @@ export class ApiClient {
     options: WriteOptions = {},
   ): Promise<T> {
     return this.#patch("patch", resource, ref, options, "application/merge-patch+json", (version) =>
-      at(version, patch),
+      withResourceVersion(version, patch),
     );
   }
 
-  /** Server-side apply. It takes the given fields from any other manager. */
+  /** A forced server-side apply: it takes ownership of the given fields from any other field manager. */
   async apply<T extends ApiObject>(resource: Resource, object: T, options: WriteOptions = {}): Promise<T> {
-    // An apply can't be made conditional on absence.
+    // An apply can't be made conditional on the object's absence, so a new Secret is created instead.
     if (isSecret(resource) && !(await this.get(resource, object.metadata)))
       return this.create(resource, object, options);
     return await this.#patch("apply", resource, object.metadata, options, "application/apply-patch+yaml", (version) =>
-      at(version, typed(resource, object)),
+      withResourceVersion(version, withTypeMeta(resource, object)),
     );
   }
 
-  /** Whether there was an object to delete. With a `uid` or `resourceVersion` in `ref`, only that very object goes. */
+  /** Deletes an object, and returns whether it existed. A `uid` or `resourceVersion` in `ref` is a precondition. */
   async delete(resource: Resource, ref: Metadata, options: Pick<WriteOptions, "discards"> = {}): Promise<boolean> {
     const action = `delete ${describeObject(resource, ref)}`;
     const remove = async (): Promise<unknown> => {
@@ -225,12 +232,12 @@ export class ApiClient {
     return (await unlessAbsent(remove())) !== undefined;
   }
 
-  /** What the API server's clock says, once it has answered a request. */
+  /** The API server's current time, or undefined until it has answered a request. */
   serverTime(): Date | undefined {
     return this.#transport.serverTime();
   }
 
-  /** Undefined unless the latest request got no answer, or was refused for its credentials. */
+  /** The current outage, if the latest request got no response or its credentials were rejected. */
   outage(): Outage | undefined {
     return this.#transport.outage();
   }
@@ -253,8 +260,9 @@ export class ApiClient {
   }
 
   /**
-   * The one guard for keys in the API. It compares a Secret as it is stored with what the write would leave, and gives
-   * the version that it judged, on which the write must be conditional. Other kinds pass, with no version.
+   * Keeps a write from destroying a Secret's private keys. It compares the stored Secret with the result of the write,
+   * and returns the resourceVersion that it checked, on which the write must be conditional. For other kinds it returns
+   * undefined.
    */
   async #guardKeys(
     resource: Resource,
@@ -286,7 +294,7 @@ export class ApiClient {
   ): Promise<T> {
     const send = (content: unknown, more?: WriteOptions): Promise<T> =>
       this.#write(verb, "PATCH", resource, ref, content, { ...options, ...more }, contentType);
-    // Only the API server knows what a patch leaves, so it is asked in a dry run.
+    // Only the API server can compute the result of a patch, so a dry run asks for it.
     const { namespace, name } = ref;
     const version = await this.#guardKeys(resource, { namespace, name }, options, () => send(body(), { dryRun: true }));
     return await send(body(version));
@@ -316,13 +324,13 @@ const isSecret = ({ apiVersion, plural }: Resource): boolean =>
   apiVersion === SECRETS.apiVersion && plural === SECRETS.plural;
 
 /** The object or merge patch, conditional on `resourceVersion` if there is one. */
-function at(resourceVersion: string | undefined, object: object): object {
+function withResourceVersion(resourceVersion: string | undefined, object: object): object {
   const metadata = valueAt(object, "metadata");
   if (resourceVersion === undefined) return object;
   return { ...object, metadata: { ...(isMapping(metadata) && metadata), resourceVersion } };
 }
 
-function typed({ apiVersion, kind }: Resource, object: ApiObject): ApiObject {
+function withTypeMeta({ apiVersion, kind }: Resource, object: ApiObject): ApiObject {
   return { apiVersion, kind, ...object };
 }
 

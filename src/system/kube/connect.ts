@@ -30,9 +30,9 @@ export interface ClusterOptions {
 
 export interface Cluster {
   readonly client: ApiClient;
-  /** The one that was asked for, or else the context's, the pod's own, or `default`. */
+  /** The namespace from the options, or else the context's, the pod's own, or `default`. */
   readonly namespace: string;
-  /** For a second client, such as one with another timeout. */
+  /** These settings can open a second client, such as one with another timeout. */
   readonly connection: Connection;
 }
 
@@ -41,7 +41,10 @@ export class NoClusterError extends InputError {}
 
 const SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/** Finds the cluster as kubectl does: `--kubeconfig`, `KUBECONFIG`, `~/.kube/config`, the pod's ServiceAccount. Dials nothing. */
+/**
+ * Finds the cluster as kubectl does: `--kubeconfig`, `KUBECONFIG`, `~/.kube/config`, then the pod's ServiceAccount. It
+ * opens no connection.
+ */
 export function connect(options: ClusterOptions = {}, env = process.env, serviceAccount = SERVICE_ACCOUNT): Cluster {
   const listed = env.KUBECONFIG ? env.KUBECONFIG.split(delimiter) : [join(env.HOME ?? homedir(), ".kube", "config")];
   const files = options.kubeconfig
@@ -141,7 +144,7 @@ function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | und
     token: tokenFile ? readText(resolve(dirname(source), tokenFile)) : user?.token,
   });
   const ca = certificates(cluster.authorities, clusterFile?.source ?? "", "certificate-authority");
-  // As in kubectl, a plugin is not asked where the user has a credential already.
+  // As in kubectl, the plugin is not run if the user already has a credential.
   const hasCredential = user?.token ?? tokenFile ?? (user?.certificate && user.key);
   const plugin =
     isMapping(raw) && !hasCredential ? pluginOf(raw, source, clusterInfo(cluster, ca, clusterFile)) : undefined;
@@ -161,7 +164,7 @@ function fromKubeconfigs(files: readonly ConfigFile[], contextName: string | und
   return { connection, namespace: context.namespace };
 }
 
-/** What `provideClusterInfo` promises a plugin. */
+/** The cluster details that a plugin with `provideClusterInfo` receives. */
 function clusterInfo(cluster: ClusterEntry, ca: string | undefined, file: ConfigFile | undefined): Mapping {
   return {
     server: cluster.server,
@@ -172,7 +175,7 @@ function clusterInfo(cluster: ClusterEntry, ca: string | undefined, file: Config
   };
 }
 
-/** Asks again after a minute, or once the server has refused what it gave. */
+/** Caches credentials for a minute, or until the server rejects them. */
 function cached(load: Refresh): Refresh {
   let last: { credentials: Promise<Credentials>; until: number } | undefined;
   return (refused) => {

@@ -8,7 +8,7 @@ import type { Mapping } from "../../core/base/yaml.ts";
 import { isMapping, listAt, stringAt, valueAt } from "../../core/base/yaml.ts";
 import type { Credentials, Refresh } from "./transport.ts";
 
-/** How a user gets credentials from a plugin, if the user has one. `cluster` is what `provideClusterInfo` passes on. */
+/** The function that gets a user's credentials from its plugin, if any. `cluster` is for `provideClusterInfo`. */
 export function pluginOf(user: Mapping, source: string, cluster: Mapping): Refresh | undefined {
   const command = stringAt(user, "exec", "command");
   if (command === undefined) {
@@ -55,7 +55,7 @@ export function pluginOf(user: Mapping, source: string, cluster: Mapping): Refre
   };
 }
 
-/** A JSON error would quote the plugin's output, which holds its token. */
+/** Parse errors are dropped, because they would quote the plugin's output, which holds its token. */
 function statusIn(output: string): unknown {
   try {
     return valueAt(JSON.parse(output), "status");

@@ -5,14 +5,14 @@ import { type ApiClient, ApiError, type ListOptions } from "./client.ts";
 import type { ApiObject, ObjectRef, Resource } from "./resources.ts";
 
 export interface FollowOptions extends Omit<ListOptions, "signal"> {
-  /** Told of each failure. Following goes on. */
+  /** This is called for each failure. The list and watch are then retried. */
   readonly onError?: ((error: unknown) => void) | undefined;
-  /** A watch that says nothing for this long is taken for dead; 90 seconds by default. */
+  /** A watch that delivers no event for this long is treated as dead; 90 seconds by default. */
   readonly silence?: number | undefined;
 }
 
-interface Follower<T> {
-  /** Catches up with the present, and gives the version to watch from. */
+interface WatchHandler<T> {
+  /** Lists the current state, and returns the resourceVersion to watch from. */
   list(): Promise<string>;
   event(object: T, deleted: boolean): void;
 }
@@ -23,34 +23,34 @@ export function keyOf({ namespace, name }: ObjectRef): string {
 }
 
 /**
- * Lists, then watches until `signal` aborts. A watch that the server ends in good order is resumed. After any other
- * end it lists again, since the server may have come back from a backup, whose versions a resumed watch would skip.
+ * Lists, then watches until `signal` aborts. A watch that the server closes normally is resumed. After any other end it
+ * lists again, since the server may have been restored from a backup, whose versions a resumed watch would skip.
  */
-async function follow<T extends ApiObject>(
+async function listAndWatch<T extends ApiObject>(
   client: ApiClient,
   resource: Resource,
   options: FollowOptions,
-  follower: Follower<T>,
+  handler: WatchHandler<T>,
   signal: AbortSignal,
 ): Promise<void> {
   const { silence = 90 * SECOND } = options;
   let resourceVersion: string | undefined;
-  let refusals = 0;
-  let outages = 0;
+  let requestFailures = 0;
+  let connectionFailures = 0;
 
   async function watch(): Promise<void> {
     const watching = new AbortController();
     const stop = (): void => watching.abort();
     const timer = setTimeout(stop, silence);
     signal.addEventListener("abort", stop);
-    // The server ends a healthy watch before it counts as silent, even where it sends no bookmarks.
+    // This timeout makes the server end a healthy watch before the idle timer fires, even if it sends no bookmarks.
     const timeoutSeconds = Math.max(1, Math.floor((silence / SECOND) * (0.5 + Math.random() / 4)));
     try {
       const request = { ...options, resourceVersion, timeoutSeconds, signal: watching.signal };
       for await (const { type, object } of client.watch<T>(resource, request)) {
         timer.refresh();
         resourceVersion = object.metadata.resourceVersion;
-        if (type !== "BOOKMARK") follower.event(object, type === "DELETED");
+        if (type !== "BOOKMARK") handler.event(object, type === "DELETED");
       }
     } catch (error) {
       if (!watching.signal.aborted) throw error;
@@ -65,18 +65,19 @@ async function follow<T extends ApiObject>(
     const started = performance.now();
     let pause: number;
     try {
-      resourceVersion ??= await follower.list();
+      resourceVersion ??= await handler.list();
       if (!signal.aborted) await watch();
-      refusals = outages = 0;
+      requestFailures = connectionFailures = 0;
       pause = started + SECOND - performance.now();
     } catch (error) {
       if (signal.aborted) return;
-      if (performance.now() - started > 30 * SECOND) refusals = outages = 0;
+      if (performance.now() - started > 30 * SECOND) requestFailures = connectionFailures = 0;
       const status = error instanceof ApiError ? error.status : undefined;
       if (status !== 410) options.onError?.(error);
-      // Dialling a server that is down costs nobody anything; a list that is refused again and again does.
-      const unheard = status === undefined && resourceVersion === undefined;
-      pause = unheard ? backoff(outages++, 2 * SECOND) : backoff(refusals++, 30 * SECOND);
+      // Retrying a server that is down is cheap, but repeated lists put load on one that is up, so those back off
+      // longer.
+      const isUnreachable = status === undefined && resourceVersion === undefined;
+      pause = isUnreachable ? backoff(connectionFailures++, 2 * SECOND) : backoff(requestFailures++, 30 * SECOND);
       resourceVersion = undefined;
     }
     if (pause > 0) await sleep(pause, undefined, { signal }).catch(() => undefined);
@@ -89,13 +90,13 @@ function backoff(failures: number, longest: number): number {
 
 export interface ChangeListener<T> {
   readonly onChange: (object: T, deleted: boolean) => void;
-  /** Anything may have changed unseen before now: at the start, and after each break. */
+  /** This is called whenever changes may have been missed: at the start, and after each interruption of the watch. */
   readonly onGap: () => void;
 }
 
 /**
- * Reports changes from now on, until `signal` aborts. It lists and keeps nothing, so it costs the same among ten
- * Secrets as among a million. With `metadataOnly`, their data never reaches this process.
+ * Reports changes from now on, until `signal` aborts. It lists only one object and caches none, so its cost does not
+ * depend on the number of objects. With `metadataOnly`, their data never reaches this process.
  */
 export function followChanges<T extends ApiObject = ApiObject>(
   client: ApiClient,
@@ -108,21 +109,21 @@ export function followChanges<T extends ApiObject = ApiObject>(
     options.onGap();
     return first.value.resourceVersion;
   }
-  return follow<T>(client, resource, options, { list, event: options.onChange }, signal);
+  return listAndWatch<T>(client, resource, options, { list, event: options.onChange }, signal);
 }
 
 export interface InformerOptions<T> extends FollowOptions {
-  /** The part of an object that is worth its memory, or undefined to treat the object as absent. */
+  /** Returns the part of an object to cache, or undefined to treat the object as absent. */
   readonly keep?: ((object: T) => T | undefined) | undefined;
 }
 
-/** `current` is undefined for an object that has gone, and `previous` for one that is new. */
+/** `current` is undefined for a deleted object, and `previous` for a new one. */
 export type Listener<T> = (current: T | undefined, previous: T | undefined) => void;
 
-/** A copy in memory of the objects of one kind, kept current by a watch. */
+/** An in-memory cache of the objects of one kind, kept current by a watch. */
 export class Informer<T extends ApiObject = ApiObject> {
   readonly resource: Resource;
-  /** Resolves after the first whole list. It stays pending while that fails, so never wait for it alone. */
+  /** Resolves after the first complete list. It stays pending while listing fails, so never wait for it alone. */
   readonly synced: Promise<void>;
   readonly #client: ApiClient;
   readonly #options: InformerOptions<T>;
@@ -139,9 +140,9 @@ export class Informer<T extends ApiObject = ApiObject> {
     });
   }
 
-  /** Follows the cluster until `signal` aborts. It never rejects. */
+  /** Keeps the cache current until `signal` aborts. It never rejects. */
   run(signal: AbortSignal): Promise<void> {
-    const follower: Follower<T> = {
+    const handler: WatchHandler<T> = {
       list: () => this.#list(signal),
       event: (object: T, deleted: boolean): void => {
         const key = keyOf(object.metadata);
@@ -149,7 +150,7 @@ export class Informer<T extends ApiObject = ApiObject> {
         else if (!isOlder(object, this.#objects.get(key))) this.#store(key, this.#trim(object));
       },
     };
-    return follow(this.#client, this.resource, this.#options, follower, signal);
+    return listAndWatch(this.#client, this.resource, this.#options, handler, signal);
   }
 
   get(ref: ObjectRef): T | undefined {
@@ -160,13 +161,13 @@ export class Informer<T extends ApiObject = ApiObject> {
     return [...this.#objects.values()];
   }
 
-  /** Calls `listener` for each object that is here now, and then for each change. */
+  /** Calls `listener` for each cached object, and then for each change. */
   subscribe(listener: Listener<T>): void {
     this.#listeners.push(listener);
     for (const object of this.#objects.values()) listener(object, undefined);
   }
 
-  /** A lookup of the objects for which `termsOf` gives a term. Make it before subscribing a listener that uses it. */
+  /** Indexes the objects by the terms that `termsOf` returns. Call it before subscribing a listener that uses it. */
   index(termsOf: (object: T) => Iterable<string>): (term: string) => T[] {
     const index = new Map<string, Set<T>>();
     this.subscribe((current, previous) => {
@@ -180,7 +181,7 @@ export class Informer<T extends ApiObject = ApiObject> {
     return (term): T[] => [...(index.get(term) ?? [])];
   }
 
-  /** Takes in the answer to a write, so that the next read does not go back to before it. */
+  /** Caches the response to a write, so that the next read does not return an older version. */
   remember(object: T): void {
     const known = this.get(object.metadata);
     if (known && isOlder(known, object)) this.#store(keyOf(object.metadata), this.#trim(object));
@@ -215,7 +216,7 @@ export class Informer<T extends ApiObject = ApiObject> {
   }
 }
 
-/** False where the versions are not numbers, which an aggregated API is free to choose. */
+/** Compares resourceVersions. It returns false if they are not numbers, as may happen with an aggregated API. */
 export function isOlder(object: ApiObject, than: ApiObject | undefined): boolean {
   return Number(object.metadata.resourceVersion) < Number(than?.metadata.resourceVersion);
 }

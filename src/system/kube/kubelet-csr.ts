@@ -1,4 +1,4 @@
-// A kubelet's certificates from the CSR API, for a node that has no CA key.
+// Requests a kubelet's certificates from the CSR API, for a node that has no CA key.
 import { type KeyObject, randomBytes } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, MINUTE, SECOND } from "../../core/base/duration.ts";
@@ -15,12 +15,12 @@ import { timeFault } from "../../core/x509/verify.ts";
 import { type ApiClient, ApiError } from "./client.ts";
 import { type ApiObject, type Resource, resource } from "./resources.ts";
 
-/** Long enough for a person to approve a request from another terminal. */
+/** This is long enough for a person to approve a request from another terminal. */
 export const CSR_TIMEOUT: number = 5 * MINUTE;
 
 const REQUESTS = resource("certificates.k8s.io/v1", "CertificateSigningRequest");
-/** Before 1.19. There the request's content chooses the signer. */
-const OLD_REQUESTS = resource("certificates.k8s.io/v1beta1", "CertificateSigningRequest");
+/** Clusters before 1.19 have only this version, in which the request's content determines the signer. */
+const V1BETA1_REQUESTS = resource("certificates.k8s.io/v1beta1", "CertificateSigningRequest");
 
 const SIGNERS: Readonly<Record<Usage, string>> = {
   client: "kubernetes.io/kube-apiserver-client-kubelet",
@@ -30,17 +30,17 @@ const SIGNERS: Readonly<Record<Usage, string>> = {
 export interface KubeletOrder {
   /** The new certificate's key. */
   readonly key: KeyObject;
-  /** By default that of the old certificate. */
+  /** The default is the identity of the old certificate. */
   readonly identity?: Identity | undefined;
   readonly usage: Usage;
-  /** A wish: the signer gives no more than its own duration, and before 1.22 always that. */
+  /** The requested lifetime. The signer caps it at its own duration, and ignores it before 1.22. */
   readonly validity?: number | undefined;
   /** How long to wait for approval and signing. */
   readonly timeout?: number | undefined;
   readonly progress?: ((message: string) => void) | undefined;
 }
 
-/** The successor of a kubelet's client or serving credential. `client` is that kubelet, or holds a bootstrap token. */
+/** Requests a new client or serving credential. `client` authenticates as the kubelet, or with a bootstrap token. */
 export async function requestKubeletCredential(
   client: ApiClient,
   credential: Credential,
@@ -50,7 +50,7 @@ export async function requestKubeletCredential(
   const metadata = { name: `kubetrust-${usage}-${randomBytes(5).toString("hex")}` };
   const spec = {
     request: Buffer.from(createCsr(identity, key)).toString("base64"),
-    // Older approvers want exactly these, whatever the type of key.
+    // Older approvers require exactly these usages, whatever the type of key.
     usages: ["digital signature", "key encipherment", `${usage} auth`],
   };
   const expirationSeconds = validity && Math.min(Math.round(validity / SECOND), 2 ** 31 - 1);
@@ -59,12 +59,12 @@ export async function requestKubeletCredential(
     await client.create(kind, { metadata, spec: { ...spec, signerName: SIGNERS[usage], expirationSeconds } });
   } catch (error) {
     if (!(error instanceof ApiError && error.status === 404)) throw error;
-    kind = OLD_REQUESTS;
+    kind = V1BETA1_REQUESTS;
     await client.create(kind, { metadata, spec });
   }
 
   const { name } = metadata;
-  const [certificate, ...rest] = await signed(client, kind, name, order);
+  const [certificate, ...rest] = await waitForCertificate(client, kind, name, order);
   if (!certificate.matchesKey(key)) throw new KubetrustError(`the certificate of request ${name} is for another key`);
   const fault = timeFault(certificate, new Date());
   if (fault) {
@@ -78,11 +78,16 @@ export async function requestKubeletCredential(
   return { ...credential, certificate, key, chain };
 }
 
-async function signed(client: ApiClient, kind: Resource, name: string, order: KubeletOrder): Promise<Certificates> {
+async function waitForCertificate(
+  client: ApiClient,
+  kind: Resource,
+  name: string,
+  order: KubeletOrder,
+): Promise<Certificates> {
   const { timeout = CSR_TIMEOUT, progress } = order;
   const approve = `kubectl certificate approve ${name}`;
   const start = performance.now();
-  let told = false;
+  let hasPrompted = false;
   for (let request: ApiObject | undefined; ; ) {
     const elapsed = performance.now() - start;
     try {
@@ -90,8 +95,8 @@ async function signed(client: ApiClient, kind: Resource, name: string, order: Ku
       if (!request) throw new KubetrustError(`request ${name} was deleted`);
     } catch (error) {
       // The API server may restart meanwhile, and the request outlives that.
-      const passes = error instanceof ApiError && (error.status ?? 500) >= 500;
-      if (!passes || elapsed >= timeout) throw error;
+      const isTransient = error instanceof ApiError && (error.status ?? 500) >= 500;
+      if (!isTransient || elapsed >= timeout) throw error;
     }
     const conditions = listAt(request, "status", "conditions");
     const condition = (type: string): unknown => conditions.find((each) => valueAt(each, "type") === type);
@@ -114,8 +119,8 @@ async function signed(client: ApiClient, kind: Resource, name: string, order: Ku
         },
       );
     }
-    if (!approved && !told && elapsed > SECOND) {
-      told = true;
+    if (!approved && !hasPrompted && elapsed > SECOND) {
+      hasPrompted = true;
       progress?.(`waiting up to ${formatDuration(timeout)} for an administrator to run: ${approve}`);
     }
     await sleep(Math.min(100 + elapsed / 4, 2 * SECOND));

@@ -19,25 +19,29 @@ interface LeaseObject extends ApiObject {
 export interface LeaseOptions {
   readonly namespace: string;
   readonly name: string;
-  /** Unique among the contenders. A process that comes back under the same identity has its lease again at once. */
+  /**
+   * This must be unique among the candidates. A process that restarts with the same identity regains its lease at once.
+   */
   readonly identity: string;
-  /** How long the others wait for a holder that has gone quiet. The holder gives up after two thirds of it. */
+  /**
+   * How long other candidates wait after the last renewal. The holder treats the lease as lost after two thirds of it.
+   */
   readonly duration: number;
-  /** Told of each failed request. Trying goes on. */
+  /** This is called for each failed request. The request is then retried. */
   readonly onError?: ((error: unknown) => void) | undefined;
-  /** Told each time that another is found to hold the lease. */
+  /** This is called each time that another candidate is found to hold the lease. */
   readonly onWait?: ((holder: string) => void) | undefined;
 }
 
 export interface HeldLease {
   /** Aborts, with the reason, before anyone else can take the lease. Stop acting on it then. */
   readonly lost: AbortSignal;
-  /** Stops renewing, and lets the next contender in at once. It never rejects: an unreleased lease runs out. */
+  /** Stops renewing, and frees the lease for the next candidate. It never rejects: an unreleased lease expires. */
   release(): Promise<void>;
 }
 
 /**
- * A lock among machines, on a Lease object. No machine's clock is compared with another's: a lease has run out when
+ * A distributed lock on a Lease object. It never compares the clocks of different machines: a lease has expired when
  * this process has itself seen it unchanged for its whole duration.
  */
 export class Lease {
@@ -62,10 +66,12 @@ export class Lease {
     return undefined;
   }
 
-  /** One attempt: undefined if another holds the lease. Keep this object between attempts, as it times the holder. */
+  /**
+   * Tries once, and returns undefined if another holds the lease. Reuse this object, which tracks when that expires.
+   */
   async tryAcquire(): Promise<HeldLease | undefined> {
-    const asked = performance.now();
-    if (await this.#claim()) return this.#hold(asked);
+    const sentAt = performance.now();
+    if (await this.#claim()) return this.#hold(sentAt);
     const holder = this.#seen?.lease.spec?.holderIdentity;
     if (holder && holder !== this.#options.identity) this.#options.onWait?.(holder);
     return undefined;
@@ -80,15 +86,15 @@ export class Lease {
     return lease;
   }
 
-  /** Takes or renews the lease, by a write that only one contender can win. */
+  /** Acquires or renews the lease, with a conditional write that only one candidate can win. */
   async #claim(): Promise<boolean> {
     const { namespace, name, identity, duration } = this.#options;
     const stored = await this.#read();
-    // Deleting the object does not stop its holder, so the last one seen still counts.
+    // Deleting the Lease does not stop its holder, so the last version that was seen still applies.
     const { lease: { spec = {} } = {}, since = 0 } = this.#seen ?? {};
-    const mine = spec.holderIdentity === identity;
-    const running = performance.now() - since < (spec.leaseDurationSeconds ?? 0) * SECOND;
-    if (spec.holderIdentity && !mine && running) return false;
+    const isHolder = spec.holderIdentity === identity;
+    const isUnexpired = performance.now() - since < (spec.leaseDurationSeconds ?? 0) * SECOND;
+    if (spec.holderIdentity && !isHolder && isUnexpired) return false;
 
     const now = new Date().toISOString().replace("Z", "000Z");
     const wanted = {
@@ -96,9 +102,9 @@ export class Lease {
       spec: {
         holderIdentity: identity,
         leaseDurationSeconds: Math.ceil(duration / SECOND),
-        acquireTime: mine ? spec.acquireTime : now,
+        acquireTime: isHolder ? spec.acquireTime : now,
         renewTime: now,
-        leaseTransitions: (spec.leaseTransitions ?? 0) + (stored && !mine ? 1 : 0),
+        leaseTransitions: (spec.leaseTransitions ?? 0) + (stored && !isHolder ? 1 : 0),
       },
     };
     try {
@@ -119,24 +125,25 @@ export class Lease {
       ended.abort();
       lost.abort(new KubetrustError(`lost ${describeObject(LEASES, this.#options)}: ${why}`));
     };
-    // Counted from when the request left, which is before any rival can have seen its effect.
-    const deadlineFrom = (asked: number): NodeJS.Timeout =>
+    // The deadline counts from when the request was sent, which is before any other candidate can have seen the
+    // renewal.
+    const deadlineFrom = (sentAt: number): NodeJS.Timeout =>
       setTimeout(
         () => lose(`it could not be renewed for ${formatDuration((2 * duration) / 3)}`),
-        asked + (2 * duration) / 3 - performance.now(),
+        sentAt + (2 * duration) / 3 - performance.now(),
       );
     let deadline = deadlineFrom(acquired);
     ended.signal.addEventListener("abort", () => clearTimeout(deadline));
 
     const renewing = (async (): Promise<void> => {
       while (await sleep(this.#interval, true, { signal: ended.signal }).catch(() => false)) {
-        const asked = performance.now();
+        const sentAt = performance.now();
         const renewed = await this.#claim().catch((error: unknown) => void onError?.(error));
         const holder = this.#seen?.lease.spec?.holderIdentity;
         if (ended.signal.aborted) return;
         if (renewed) {
           clearTimeout(deadline);
-          deadline = deadlineFrom(asked);
+          deadline = deadlineFrom(sentAt);
         } else if (holder && holder !== identity) lose(`${holder} holds it now`);
       }
     })();

@@ -7,7 +7,7 @@ export interface Resource {
 
 export interface ObjectRef {
   readonly name: string;
-  /** Left out for a cluster-scoped object. */
+  /** This is omitted for a cluster-scoped object. */
   readonly namespace?: string | undefined;
 }
 

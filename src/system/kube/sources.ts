@@ -7,22 +7,22 @@ import { readBytes } from "../host/read-file.ts";
 import type { ApiClient } from "./client.ts";
 import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "./resources.ts";
 
-/** How to reach the cluster that holds a Secret or ConfigMap, as kubectl's flags say it. */
+/** How to reach the cluster that holds a Secret or ConfigMap, as given by kubectl's flags. */
 export interface ClusterAccess {
   readonly kubeconfig?: string | undefined;
   readonly context?: string | undefined;
-  /** A client that is open already, in place of the two above. */
+  /** An existing client, which is used in place of `kubeconfig` and `context`. */
   readonly client?: Pick<ApiClient, "get"> | undefined;
 }
 
-class Absent extends InputError {}
+class SourceNotFoundError extends InputError {}
 
-/** Undefined where the file, the object or its key does not exist. Any other failure is still an error. */
+/** Resolves to undefined if the file, the object or its key does not exist. Any other failure is still an error. */
 export async function ifPresent<T>(reading: Promise<T>): Promise<T | undefined> {
   try {
     return await reading;
   } catch (error) {
-    if (error instanceof Absent) return undefined;
+    if (error instanceof SourceNotFoundError) return undefined;
     throw error;
   }
 }
@@ -56,7 +56,7 @@ async function readObject(reference: Reference, access: ClusterAccess): Promise<
   const { kind, namespace, name } = reference;
   const client = access.client ?? (await import("./connect.ts")).connect(access).client;
   const object = await client.get(resourceOf(reference), { namespace, name });
-  if (!object) throw new Absent(`${kind}:${namespace}/${name} does not exist`);
+  if (!object) throw new SourceNotFoundError(`${kind}:${namespace}/${name} does not exist`);
   return contentsOf(reference, object);
 }
 
@@ -83,7 +83,7 @@ function pick(reference: Reference, data: ReadonlyMap<string, Buffer>, usualKeys
   const key = reference.key ?? usualKeys.find((each) => data.get(each)?.length) ?? (keys.length === 1 ? keys[0] : "");
   const bytes = data.get(key ?? "");
   if (bytes) return { source: `${object}:${key}`, bytes };
-  throw new Absent(`${object} has no key ${reference.key ?? usualKeys.join(" or ")}`, {
+  throw new SourceNotFoundError(`${object} has no key ${reference.key ?? usualKeys.join(" or ")}`, {
     fix: keys.length > 0 ? `name one of its keys (${keys.join(", ")}) as ${object}:KEY` : undefined,
   });
 }
@@ -99,11 +99,13 @@ export async function readSource(
   try {
     return { source: source === "-" ? "standard input" : source, bytes: readBytes(source) };
   } catch (error) {
-    throw error instanceof InputError && codeOf(error.cause) === "ENOENT" ? new Absent(error.message, error) : error;
+    throw error instanceof InputError && codeOf(error.cause) === "ENOENT"
+      ? new SourceNotFoundError(error.message, error)
+      : error;
   }
 }
 
-/** Where Kubernetes and cert-manager, OpenShift, and Cluster API keep a CA. */
+/** The data keys under which Kubernetes and cert-manager, OpenShift, and Cluster API store a CA. */
 export const CA_KEYS: readonly string[] = ["ca.crt", "ca-bundle.crt", "tls.crt"];
 
 /** The certificates of a source of CAs. */
@@ -112,7 +114,7 @@ export async function readAuthorities(source: string, access: ClusterAccess = {}
   return parseAllCertificates(content.bytes, content.source);
 }
 
-/** A serving certificate with its chain. From a TLS Secret, its `ca.crt` too. */
+/** Reads a serving certificate with its chain. From a TLS Secret, it also reads `ca.crt`. */
 export async function readServingCertificate(source: string, access: ClusterAccess = {}): Promise<ServingCertificate> {
   const reference = parseReference(source);
   if (!reference) return { source, certificates: parseAllCertificates(readBytes(source), source) };
@@ -134,7 +136,7 @@ export interface TrustSources {
   readonly pinLeaf?: boolean | undefined;
 }
 
-/** What `serverTrust` takes. Without `clusterCa`, that list is empty. */
+/** Reads the inputs of `serverTrust`. Without `clusterCa`, that list is empty. */
 export async function readTrustSources(sources: TrustSources, access: ClusterAccess = {}): Promise<ServerTrustInputs> {
   const [clusterCa, named, extra] = await Promise.all([
     sources.clusterCa === undefined ? [] : readAuthorities(sources.clusterCa, access),

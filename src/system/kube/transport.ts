@@ -18,13 +18,16 @@ export interface Credentials {
 
 export interface Connection extends Credentials {
   readonly server: string;
-  /** PEM. As in Go, an intermediate is a trust anchor too. The system's CAs if left out. */
+  /** The CAs in PEM; by default the system's. As in Go, an intermediate can be a trust anchor too. */
   readonly ca?: string | undefined;
-  /** The present content of a `ca` that changes, such as a mounted one. Asked before each request. */
+  /** Returns the current content of a `ca` that changes, such as a mounted one. It is called before each request. */
   readonly reloadCa?: (() => string) | undefined;
   readonly tlsServerName?: string | undefined;
   readonly insecureSkipTlsVerify?: boolean | undefined;
-  /** Credentials that change, such as a mounted token or a plugin's. Asked before each request; `refused` after a 401. */
+  /**
+   * Returns credentials that change, such as a mounted token or a plugin's. It is called before each request, and
+   * `refused` is true after a 401.
+   */
   readonly refresh?: ((refused: boolean) => Promise<Credentials>) | undefined;
   /** Sent with each request. */
   readonly headers?: Readonly<Record<string, string | string[]>> | undefined;
@@ -47,7 +50,7 @@ export interface ApiRequest {
   readonly signal?: AbortSignal | undefined;
 }
 
-/** A time in which the server has answered no request, or has refused the credentials of each. */
+/** A period in which every request got no response, or had its credentials rejected. */
 export interface Outage {
   /** In milliseconds. */
   readonly duration: number;
@@ -64,9 +67,9 @@ const FIXES: Readonly<Record<number, string>> = {
 export class ApiError extends KubetrustError {
   /** The HTTP status; undefined when no answer came, and `cause` is then the system's error. */
   readonly status: number | undefined;
-  /** The API's own word, such as `AlreadyExists`, `Conflict` or `Expired`. */
+  /** The `reason` of the API's Status, such as `AlreadyExists`, `Conflict` or `Expired`. */
   readonly reason: string | undefined;
-  /** The API server itself said that the object does not exist. A proxy's 404, or one for an unknown kind, is not that. */
+  /** The API server itself said that the object does not exist. This is false for a proxy's 404 or an unknown kind. */
   readonly isAbsent: boolean;
 
   constructor(message: string, status: number | undefined, answer?: unknown, cause?: unknown) {
@@ -77,11 +80,11 @@ export class ApiError extends KubetrustError {
   }
 }
 
-/** The error for an answer that is not a success, or for a watch's ERROR event. */
+/** The error for an unsuccessful response, or for a watch's ERROR event. */
 export function refusal(action: string, status: number, answer: unknown): ApiError {
-  const said = stringAt(answer, "kind") === "Status" ? stringAt(answer, "message") : undefined;
+  const statusMessage = stringAt(answer, "kind") === "Status" ? stringAt(answer, "message") : undefined;
   // The API quotes the values that it refuses, and those may be a Secret's data.
-  const safe = said?.slice(0, 4000).replace(/-----BEGIN.*|[A-Za-z0-9+/]{64,}={0,2}/gs, "[redacted]");
+  const safe = statusMessage?.slice(0, 4000).replace(/-----BEGIN.*|[A-Za-z0-9+/]{64,}={0,2}/gs, "[redacted]");
   return new ApiError(
     `cannot ${action}: ${safe?.slice(0, 600) ?? "unexpected answer"} (HTTP ${status})`,
     status,
@@ -100,7 +103,7 @@ export class Transport {
   #pool: { agent: Agent; certificate: string | undefined; ca: string | undefined } | undefined;
   #failing: { since: number; reason: string } | undefined;
   #closed = false;
-  #lastDate: { time: number; heard: number } | undefined;
+  #lastDate: { time: number; receivedAt: number } | undefined;
 
   constructor(connection: Connection) {
     this.#connection = connection;
@@ -109,7 +112,7 @@ export class Transport {
     this.#closed = connection.signal?.aborted ?? false;
   }
 
-  /** The body of a successful answer, as it arrives. The deadline covers the retries and the whole body. */
+  /** Yields the body of a successful response as it arrives. The deadline covers the retries and the whole body. */
   async *stream(call: ApiRequest): AsyncGenerator<string> {
     const action = call.action ?? `${call.method} ${call.path}`;
     const timeout = call.timeout ?? this.#connection.timeout ?? 30 * SECOND;
@@ -120,12 +123,12 @@ export class Transport {
     this.#open.add(controller);
     if (this.#closed || call.signal?.aborted) stop();
     try {
-      yield* await this.#succeed(call, action, controller.signal);
+      yield* await this.#sendWithRetries(call, action, controller.signal);
     } catch (error) {
       const cause: unknown = controller.signal.aborted ? controller.signal.reason : error;
       const why = messageOf(cause) || codeOf(cause);
-      const wasHeard = error instanceof ApiError && error.status !== 401;
-      if (!wasHeard && !call.signal?.aborted)
+      const serverResponded = error instanceof ApiError && error.status !== 401;
+      if (!serverResponded && !call.signal?.aborted)
         this.#failing = { since: this.#failing?.since ?? performance.now(), reason: String(why) };
       if (error instanceof KubetrustError) throw error;
       const { host, port } = this.#target;
@@ -143,7 +146,7 @@ export class Transport {
 
   /** The server's own time, from the Date header of its last answer. It does not depend on this machine's clock. */
   serverTime(): Date | undefined {
-    return this.#lastDate && new Date(this.#lastDate.time + performance.now() - this.#lastDate.heard);
+    return this.#lastDate && new Date(this.#lastDate.time + performance.now() - this.#lastDate.receivedAt);
   }
 
   outage(): Outage | undefined {
@@ -156,15 +159,15 @@ export class Transport {
     this.#pool?.agent.destroy();
   }
 
-  async #succeed(call: ApiRequest, action: string, signal: AbortSignal): Promise<AsyncIterable<string>> {
+  async #sendWithRetries(call: ApiRequest, action: string, signal: AbortSignal): Promise<AsyncIterable<string>> {
     const { refresh } = this.#connection;
     let refused = false;
     for (let attempt = 1; ; attempt++) {
       signal.throwIfAborted();
-      const credentials = { ...this.#connection, ...(refresh && (await until(signal, refresh(refused)))) };
+      const credentials = { ...this.#connection, ...(refresh && (await abortable(signal, refresh(refused)))) };
       const response = await this.#send(call, credentials, signal);
       const time = Date.parse(response.headers.date ?? "");
-      if (!Number.isNaN(time)) this.#lastDate = { time, heard: performance.now() };
+      if (!Number.isNaN(time)) this.#lastDate = { time, receivedAt: performance.now() };
       const status = response.statusCode ?? 0;
       if (status !== 401) this.#failing = undefined;
       if (status >= 200 && status < 300) return response;
@@ -175,8 +178,8 @@ export class Transport {
       }
       if (status !== 429 || attempt === MAX_ATTEMPTS) throw error;
       refused = false;
-      const asked = Number(response.headers["retry-after"]);
-      await sleep(Math.min(asked >= 0 ? asked : 1, 60) * SECOND, undefined, { signal }).catch(() => {
+      const retryAfter = Number(response.headers["retry-after"]);
+      await sleep(Math.min(retryAfter >= 0 ? retryAfter : 1, 60) * SECOND, undefined, { signal }).catch(() => {
         throw error;
       });
     }
@@ -241,7 +244,7 @@ async function readAll(chunks: AsyncIterable<string>): Promise<string> {
   return text;
 }
 
-/** Undefined for what is not JSON: the parser's own error would quote the text. */
+/** Returns undefined for invalid JSON, because the parser's own error would quote the text. */
 export function parseJson(text: string): unknown {
   try {
     return JSON.parse(text);
@@ -250,7 +253,7 @@ export function parseJson(text: string): unknown {
   }
 }
 
-function until<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
+function abortable<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
   return new Promise((resolve, reject) => {
     signal.addEventListener("abort", () => reject(signal.reason), { once: true });
     work.then(resolve, reject);

@@ -7,7 +7,7 @@ export interface NamedCredential extends NamedCertificate {
   readonly credential: string;
 }
 
-/** What clients on the node need to know of its API server. Names are those of materials. */
+/** What clients on the node need to know about its API server. The strings are names of materials. */
 export interface ApiServer {
   readonly serving: string;
   readonly named: readonly NamedCredential[];

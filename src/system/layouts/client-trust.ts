@@ -31,11 +31,11 @@ export function clientTrustOf(node: NodeGraph): { bundle: Bundle; verifiers: str
 
 export interface OutsideAuthority {
   readonly certificate: Certificate;
-  /** It vouches for a named serving certificate. Otherwise it is above one of the cluster's own CAs. */
+  /** It is an issuer of a named serving certificate. Otherwise it is an issuer of one of the cluster's own CAs. */
   readonly servesNamed: boolean;
 }
 
-/** Those of a bundle's CAs that are someone else's, and so could mint identities in this cluster. */
+/** The CAs of a bundle that belong to a third party, which could therefore issue client identities for this cluster. */
 export function outsideAuthorities(
   node: NodeGraph,
   { certificates }: Pick<Bundle, "certificates">,
@@ -49,9 +49,9 @@ export function outsideAuthorities(
     ),
   ];
   return certificates.flatMap((certificate) => {
-    const isIt = ({ keyId }: Certificate): boolean => keyId === certificate.keyId;
-    if (own.some((authority) => isIt(authority.certificate))) return [];
-    const isAbove = own.some(({ chain }) => chain.some(isIt));
-    return isAbove || serving.some(isIt) ? [{ certificate, servesNamed: !isAbove }] : [];
+    const hasSameKey = ({ keyId }: Certificate): boolean => keyId === certificate.keyId;
+    if (own.some((authority) => hasSameKey(authority.certificate))) return [];
+    const isAbove = own.some(({ chain }) => chain.some(hasSameKey));
+    return isAbove || serving.some(hasSameKey) ? [{ certificate, servesNamed: !isAbove }] : [];
   });
 }

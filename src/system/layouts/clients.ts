@@ -25,11 +25,11 @@ export interface Client {
   readonly token?: string | undefined;
 }
 
-/** What the readers of kubeconfigs need to know of a machine. */
+/** What the kubeconfig readers need to know about a machine. */
 export interface ClientSite {
   readonly reader: GraphReader;
   readonly roles: Roles;
-  /** Where the file is that a kubeconfig names by this path. */
+  /** Maps a path in a kubeconfig to the file's actual location, which `--cert-dir` may change. */
   moved(path: string): string;
   /** The name of the material in this file. */
   nameOf(path: string): string;
@@ -115,7 +115,7 @@ export function readAdminCopies(site: ClientSite, apiServer: ApiServer | undefin
     throw new InputError(`${path} does not exist${files.root === "/" ? "" : ` under ${files.root}`}`);
   const [admin, trusted] = [materials.get(site.roles.admin ?? ""), materials.get(apiServer?.clientCa ?? "")];
   if (admin?.kind !== "credential" || trusted?.kind !== "bundle")
-    throw new InputError(`this node has no ${site.roles.admin ?? "administrator's kubeconfig"} for ${path} to follow`);
+    throw new InputError(`this node has no ${site.roles.admin ?? "administrator's kubeconfig"} to update ${path} from`);
   if (files.realPath(path) === files.realPath(admin.location.path)) return [];
 
   const config = parseKubeconfig(text, path);
@@ -128,7 +128,7 @@ export function readAdminCopies(site: ClientSite, apiServer: ApiServer | undefin
         trusted.certificates.some((ca) => certificate.isSignedBy(ca))
       );
     } catch {
-      // Another cluster's entry is not ours to judge.
+      // An entry that can't be parsed may belong to another cluster, so it is skipped.
       return false;
     }
   };

@@ -1,4 +1,4 @@
-// What a node's own files add to the CAs that the user names.
+// Combines the CAs that the user names with those in a node's own files.
 import { distinct } from "../../core/trust/bundle.ts";
 import type { Distribution } from "../../core/trust/distribution.ts";
 import { type Credential, find, type Link, type Location, withMaterials } from "../../core/trust/model.ts";
@@ -8,20 +8,23 @@ import { coversHost } from "../../core/x509/names.ts";
 import { servingCredential } from "./api-server.ts";
 import type { NodeGraph } from "./layout.ts";
 
-const MARKS: readonly (readonly [Distribution, string])[] = [
+const MARKER_PATHS: readonly (readonly [Distribution, string])[] = [
   ["canonical", "/var/snap/k8s"],
   ["k3s", "/var/lib/rancher/k3s"],
   ["rke2", "/var/lib/rancher/rke2"],
 ];
 
-/** Undefined on a machine that is no node. */
+/** The node's distribution, or undefined if the machine is not a node. */
 export function distributionOf(node: NodeGraph): Distribution | undefined {
   if (node.kubelet.openShift) return "openshift";
-  const marked = node.pods.size > 0 ? undefined : MARKS.find(([, path]) => node.files.exists(path))?.[0];
+  const marked = node.pods.size > 0 ? undefined : MARKER_PATHS.find(([, path]) => node.files.exists(path))?.[0];
   return marked ?? (node.materials.size > 0 ? "kubeadm" : undefined);
 }
 
-/** The content of the cluster CA's file, its signer first. OpenShift's kubelet has only a CA for its own clients. */
+/**
+ * The certificates in the cluster CA's file, the signing one first. On OpenShift it is empty, since the kubelet there
+ * has only a CA for its own clients.
+ */
 function clusterCaOf(node: NodeGraph): Certificate[] {
   const authority = node.kubelet.openShift ? undefined : find(node, "authority", node.roles.serverCa);
   if (!authority) return [];
@@ -31,7 +34,7 @@ function clusterCaOf(node: NodeGraph): Certificate[] {
   return distinct([authority.certificate, ...stored]);
 }
 
-/** Whether `--cluster-ca` names another cluster than this node's, as it does on a management cluster. */
+/** Whether `--cluster-ca` names a cluster other than this node's, as it does on a management cluster. */
 export function isForeign(node: NodeGraph, { clusterCa }: ServerTrustInputs): boolean {
   const [own] = clusterCaOf(node);
   return own !== undefined && clusterCa.length > 0 && !clusterCa.some(({ keyId }) => keyId === own.keyId);
@@ -57,8 +60,8 @@ export function clusterTrust(node: NodeGraph, given: ServerTrustInputs): ServerT
 }
 
 /**
- * The graph with a link from a client to the certificate that it will be shown: the API server's own choice, unless
- * that lacks the name and one of `named` has it. Unchanged where neither is known.
+ * Adds a link from a client to the certificate that it will be presented. That is the one that the API server selects,
+ * unless it does not cover the name and one of `named` does. The graph is unchanged if neither is known.
  */
 export function withServerLink(
   node: NodeGraph,
@@ -72,19 +75,19 @@ export function withServerLink(
   return credential ? withLink(node, { ...client, presenter: "kube-apiserver", usage: "server" }, credential) : node;
 }
 
-const ELSEWHERE: Location = { path: "another machine" };
+const REMOTE_KEY_LOCATION: Location = { path: "another machine" };
 
 /** A certificate that is not on this node, named by where it was seen. */
 export function remoteCredential({ source, certificates: [certificate, ...chain] }: ServingCertificate): Credential {
-  const stored = { name: source, location: { path: source }, keyLocation: ELSEWHERE };
+  const stored = { name: source, location: { path: source }, keyLocation: REMOTE_KEY_LOCATION };
   return { kind: "credential", ...stored, certificate, chain, renewer: "external" };
 }
 
 export function isRemote({ keyLocation }: Credential): boolean {
-  return keyLocation === ELSEWHERE;
+  return keyLocation === REMOTE_KEY_LOCATION;
 }
 
-/** The graph with this link, in place of what it expected that verifier to be shown under that name. */
+/** Adds this link and its credential to the graph, replacing any link that differs only in its credential. */
 export function withLink(node: NodeGraph, link: Omit<Link, "credential">, credential: Credential): NodeGraph {
   const keys = ["presenter", "verifier", "bundle", "usage", "name"] as const;
   const others = node.links.filter((each) => keys.some((key) => each[key] !== link[key]));

@@ -10,7 +10,10 @@ import { GraphReader } from "./reader.ts";
 /** Every layout. The first that recognises a machine reads it. */
 export const LAYOUTS: readonly Layout[] = [kubeadm];
 
-/** A machine that no layout recognises is read as kubeadm's, since `--cert-dir` may name any folder, and `init` an empty one. */
+/**
+ * A machine that no layout recognises is read as kubeadm's, since `--cert-dir` may name any folder, and `init` may
+ * start from an empty one.
+ */
 export function layoutOf(files: NodeFiles): Layout {
   return LAYOUTS.find((layout) => layout.detect(files)) ?? kubeadm;
 }
@@ -31,7 +34,7 @@ export function readNode(
   };
 }
 
-/** Like `readNode`, but a place without a node is an error: it is most likely a mistyped folder. */
+/** Like `readNode`, but it throws if it finds no node, since the most likely cause is a mistyped folder. */
 export function discoverNode(files: NodeFiles, options: DiscoveryOptions = {}): NodeGraph {
   const node = readNode(files, options);
   if (node.materials.size > 0 || node.damage.length > 0) return node;
@@ -44,7 +47,7 @@ export function discoverNode(files: NodeFiles, options: DiscoveryOptions = {}): 
   );
 }
 
-/** The same node, as it is now. */
+/** Reads the same node again. */
 export function rediscover(node: NodeGraph): NodeGraph {
   return readNode(node.files, node.options, node.layout);
 }

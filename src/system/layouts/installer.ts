@@ -1,4 +1,4 @@
-// The work of a distribution's own installer, such as kubeadm, that kubetrust can do too or must keep in step with.
+// The tasks of a distribution's installer, such as kubeadm, that kubetrust also performs or must stay consistent with.
 
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
 import type { ConfigEdit, Notice, Plan, SanChange } from "../../core/trust/plan.ts";
@@ -10,21 +10,21 @@ import type { Version } from "./static-pod.ts";
 
 export interface NodeIdentity {
   readonly nodeName: string;
-  /** Where this node's API server is reached. */
+  /** The endpoint of this node's API server. */
   readonly local: Endpoint;
-  /** Where the whole cluster is reached, if that differs. */
+  /** The control-plane endpoint of the whole cluster, if that differs. */
   readonly shared: Endpoint | undefined;
   readonly serviceCidr: string;
   readonly dnsDomain: string;
   readonly sans: readonly San[];
-  /** Undefined for the current one. */
+  /** The Kubernetes version. Undefined means the latest. */
   readonly version: Version | undefined;
 }
 
 export interface InitRequest extends NodeIdentity {
   readonly clusterName: string;
   readonly externalEtcd: boolean;
-  /** By default that of the cluster CA, or RSA-2048. */
+  /** The default is the cluster CA's key type, or RSA-2048. */
   readonly keyType: KeyType | undefined;
   readonly validity: number;
   readonly caValidity: number;
@@ -44,11 +44,11 @@ export interface InitPlan extends Plan {
 /** `absent`: the cluster has no such configuration, so the installer does not manage it. */
 export type ConfigResult = "changed" | "unchanged" | "absent";
 
-/** The configuration in the API from which the installer writes a node's files anew, at an upgrade or a join. */
+/** The configuration in the API from which the installer regenerates a node's files at an upgrade or a join. */
 export interface StoredConfig {
   /** With `dryRun`, it only finds out whether the edit would change anything. */
   apply(client: ApiClient, edit: ConfigEdit, dryRun: boolean): Promise<ConfigResult>;
-  /** Whether it lists further names for this certificate. */
+  /** Whether the configuration has a list of extra SANs for this certificate. */
   holdsSans(certificate: string): boolean;
   /** Warns of the part of a change that no configuration can express. */
   sanLimits(node: Machine, change: SanChange): Notice[];

@@ -22,7 +22,9 @@ export function nodeNameOf(node: Machine): string {
   const certificate = kubeletCredential(node)?.certificate;
   const user = certificate ? detailsOf(certificate).commonName : "";
   if (user.startsWith(USER_PREFIX)) return user.slice(USER_PREFIX.length);
-  throw new KubetrustError(`the kubelet has no client certificate for ${USER_PREFIX}NAME to tell this node's name`);
+  throw new KubetrustError(
+    `cannot find this node's name: the kubelet has no client certificate for ${USER_PREFIX}NAME`,
+  );
 }
 
 /** The node's addresses, as far as its files tell. */
@@ -33,7 +35,7 @@ export function addressesOf({ kubelet, pods }: Machine): San[] {
     .map((value) => ({ type: "ip", value }));
 }
 
-/** What a kubelet itself asks for, and all that the `kubelet-serving` signer accepts. */
+/** The identity that a kubelet itself requests, which is the only kind that the `kubelet-serving` signer accepts. */
 export function servingIdentity(nodeName: string, sans: readonly San[]): Identity {
   return leafIdentity({
     commonName: USER_PREFIX + nodeName,

@@ -1,4 +1,4 @@
-// The seam between kubetrust and a distribution. Code outside this folder learns paths, units and names from here.
+// The interface to a distribution. Code outside this folder gets its paths, units and names from here.
 import type { KeyObject } from "node:crypto";
 import type { NodeFiles } from "../host/files.ts";
 import type { InitPlan, InitRequest, StoredConfig } from "./installer.ts";
@@ -23,15 +23,15 @@ export interface Layout {
   read(reader: GraphReader, options: DiscoveryOptions): Machine;
   /** The name of the authority that signs a credential of this name. */
   expectedAuthority(credential: string): string;
-  /** Where one of `names.authorities` is unless a flag says otherwise. */
+  /** The default files of one of `names.authorities`. A flag may name others. */
   usualAuthorityFiles(certDir: string, name: string): { readonly certificate: string; readonly key: string };
-  /** What shows that the distribution is upgrading this machine, if it is. */
+  /** The evidence that the distribution is upgrading this machine, or undefined if there is none. */
   upgradeSign?(files: NodeFiles, now: Date): string | undefined;
   /** Throws if this version of the distribution could not use a new service-account key. */
   requireUsableTokenKey?(key: KeyObject, version: Version | undefined): void;
   /** Plans the certificates and kubeconfigs of a new control-plane node. */
   planInit?(node: NodeGraph, request: InitRequest): Promise<InitPlan>;
-  /** The name of the object in the API from which the distribution writes a node's files anew, if it has one. */
+  /** The name of the API object from which the distribution regenerates a node's files, if it has one. */
   readonly storedConfigName?: string;
   /** It is loaded on demand, since most commands never reach the API. */
   loadStoredConfig?(): Promise<StoredConfig>;
@@ -41,7 +41,7 @@ export interface Layout {
 export interface NodeGraph extends Machine {
   readonly files: NodeFiles;
   readonly layout: Layout;
-  /** What each file held when it was read, by node path. Undefined is a file that was looked for and missing. */
+  /** The content of each file when it was read, by node path. Undefined means that the file was missing. */
   readonly contents: ReadonlyMap<string, Buffer | undefined>;
   readonly options: DiscoveryOptions;
 }

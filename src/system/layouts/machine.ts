@@ -11,13 +11,13 @@ export interface DiscoveryOptions {
   readonly certDir?: string | undefined;
   /** The certificate folder is about to be filled. */
   readonly mayBeEmpty?: boolean | undefined;
-  /** The unsigned certificates that the files of a preview hold. Nothing in a file can say that it is one of them. */
+  /** The unsigned certificates in a preview's files. They are passed here because a file can't mark one as unsigned. */
   readonly previews?: readonly Certificate[] | undefined;
-  /** Users' kubeconfigs that follow the administrator's. */
+  /** Users' kubeconfigs that hold a copy of the administrator's credential, and are updated with it. */
   readonly alsoUpdate?: readonly string[] | undefined;
 }
 
-/** The kubelet's settings that bear on trust. All paths are node paths. */
+/** The kubelet's settings that affect trust. All paths are node paths. */
 export interface KubeletSettings {
   /** Undefined if the node has no kubelet configuration, and these are the layout's defaults. */
   readonly configPath: string | undefined;
@@ -40,7 +40,7 @@ export interface KubeletSettings {
   readonly nodeIps: readonly string[];
 }
 
-/** A controller-manager flag that names a signing certificate. It dies if that file holds more than one. */
+/** A controller-manager flag that names a signing certificate. The process exits if that file holds more than one. */
 export interface SigningFlag {
   readonly flag: string;
   readonly path: string;
@@ -54,15 +54,15 @@ export type Service =
 /** A machine's trust graph, with the processes that use it. */
 export interface Machine extends TrustGraph {
   readonly certDir: string;
-  /** `certDir` is a folder beside the node's own, so none of the node's kubeconfigs or processes are in the graph. */
+  /** `certDir` is not the node's own folder, so none of the node's kubeconfigs or processes are in the graph. */
   readonly isDetached: boolean;
-  /** By the consumer's name. A consumer without a service can only be restarted by `--restart-command`. */
+  /** The service of each consumer, by name. A consumer without one can only be restarted by `--restart-command`. */
   readonly services: ReadonlyMap<string, Service>;
   readonly pods: ReadonlyMap<Component, StaticPod>;
   /** The static pods of other programs that mount a material, by their names as consumers. */
   readonly otherPods: ReadonlyMap<string, OtherPod>;
   readonly kubelet: KubeletSettings;
-  /** Undefined on a worker. */
+  /** This is undefined on a worker. */
   readonly apiServer: ApiServer | undefined;
   readonly clients: readonly Client[];
   readonly signingFlags: readonly SigningFlag[];

@@ -1,4 +1,4 @@
-// The static pods of other programs, such as kube-vip. Nothing says whether they reload what they mount.
+// The static pods of other programs, such as kube-vip. It is unknown whether they reload the files that they mount.
 import { dirname, join, relative } from "node:path";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
@@ -12,7 +12,7 @@ export interface OtherPod {
   readonly namespace: string;
   /** The manifest's node path. */
   readonly path: string;
-  /** Container path to node path, of all its containers. */
+  /** Pairs of container path and node path, for all its containers. */
   readonly mounts: readonly (readonly [string, string])[];
   /** Its containers' command lines and environment values. */
   readonly words: readonly string[];
@@ -20,7 +20,7 @@ export interface OtherPod {
 
 const DNS_NAME = /^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$/;
 
-/** Undefined for what the kubelet would not run. */
+/** Returns undefined for a manifest that the kubelet would not run. */
 export function otherPodOf(manifest: unknown, path: string): OtherPod | undefined {
   const name = stringAt(manifest, "metadata", "name") ?? "";
   const namespace = stringAt(manifest, "metadata", "namespace") || "default";
@@ -44,7 +44,9 @@ function isIn(path: string, folder: string): boolean {
   return folder === "/" || `${path}/`.startsWith(`${folder}/`);
 }
 
-/** A mount of `/` or `/etc` is for other things, unless the pod names the file. */
+/**
+ * Whether a pod uses a file. A broad mount such as `/` or `/etc` counts only if the pod refers to the file.
+ */
 function usesFile(files: NodeFiles, { mounts, words }: OtherPod, path: string, folders: readonly string[]): boolean {
   const real = files.realPath(path);
   const ownFolders = folders.map((folder) => files.realPath(folder));
@@ -57,7 +59,7 @@ function usesFile(files: NodeFiles, { mounts, words }: OtherPod, path: string, f
   });
 }
 
-/** Other people's mounts are not ours to judge. */
+/** A mount of another program's pod that can't be resolved is ignored. */
 function sourceOf(files: NodeFiles, path: string): string | undefined {
   try {
     return files.realPath(path);
@@ -80,7 +82,7 @@ export function readOtherPods(
   const consumers = new Map<string, OtherPod>();
   for (const pod of pods) {
     const isTaken = taken.includes(pod.name) || consumers.has(pod.name);
-    // Of two manifests of one pod the kubelet runs either, so both are marked.
+    // If two manifests define one pod, the kubelet may run either, so both become consumers.
     const consumer = isTaken ? pod.path : pod.name;
     for (const material of reader.materials.values()) {
       if (!locationsOf(material).some(({ path }) => usesFile(reader.files, pod, path, folders))) continue;

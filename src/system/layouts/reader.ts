@@ -21,12 +21,12 @@ import { parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
 import { parsePem } from "../../core/x509/pem.ts";
 import type { NodeFiles } from "../host/files.ts";
 
-/** Beside a CA's `X.crt`: that CA signed by its predecessors, for the API server to send. */
+/** The file beside a CA's `X.crt` that holds that CA cross-signed by earlier CAs, for the API server to send. */
 export function crossSignedPath(certificatePath: string): string {
   return `${certificatePath.replace(/\.(crt|pem)$/, "")}-cross-signed.crt`;
 }
 
-/** A material's name for a file: short in the certificate folder, and its path elsewhere. */
+/** The material name for a file: its relative path in the certificate folder, and its absolute path elsewhere. */
 export function materialName(certDir: string, path: string): string {
   return path.startsWith(`${certDir}/`) ? relative(certDir, path) : path;
 }
@@ -45,16 +45,16 @@ function locationOf({ path, entry }: Location): Location {
   return entry === undefined ? { path } : { path, entry };
 }
 
-/** Collects a node's graph. A file that can't be read becomes damage, and never hides another. */
+/** Builds a node's graph. A file that can't be read is recorded as `Damage`, and the other files are still read. */
 export class GraphReader {
   readonly files: NodeFiles;
   readonly materials: Map<string, Material> = new Map();
   readonly #damage: Damage[] = [];
   readonly #links = new Map<string, Link>();
   readonly #reloads = new Map<string, Map<string, Reload>>();
-  /** Each stored thing is one material, however many flags name it. */
+  /** Each stored item is one material, however many flags name it. */
   readonly #names = new Map<string, string>();
-  /** By real path, the first path that led to a file. */
+  /** Maps each resolved path to the first path that led to it. */
   readonly #paths = new Map<string, string>();
   readonly #parsed = new Map<string, Certificates>();
   readonly #previews: readonly Certificate[];
@@ -77,7 +77,7 @@ export class GraphReader {
     this.#links.set(JSON.stringify(link), link);
   }
 
-  /** Records that a process reads a material. Of two uses of one file, the slower counts. */
+  /** Records that a process reads a material. If it has two uses for one file, the slower reload applies. */
   reads(consumer: string, material: string, reload: Reload): void {
     const reloads = this.#reloads.get(consumer) ?? new Map<string, Reload>();
     const known = reloads.get(material) ?? 0;
@@ -117,7 +117,7 @@ export class GraphReader {
       const certificates = this.#parsed.get(text) ?? this.#withPreviews(parseCertificates(bytes, shownAs));
       this.#parsed.set(text, certificates);
       const flaw = parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw;
-      const message = `Kubernetes passes over a certificate in ${shownAs}: ${flaw}`;
+      const message = `Kubernetes ignores a certificate in ${shownAs}: ${flaw}`;
       if (flaw) this.report({ name, location: locationOf(source), code: "malformed-pem", message });
       return certificates;
     });
@@ -139,7 +139,7 @@ export class GraphReader {
     return name;
   }
 
-  /** Planners compare paths to see that two things share a file, so links to one file all get the same path. */
+  /** Planners compare paths to detect a shared file, so all symbolic links to one file get the same path. */
   #shared(name: string, source: Location): Location {
     if (source.entry !== undefined) return locationOf(source);
     const real = this.attempt(name, source, () => this.files.realPath(source.path)) ?? source.path;
@@ -166,7 +166,7 @@ export class GraphReader {
     });
   }
 
-  /** The signer among the file's certificates is found by its key. A CA without a key file is external. */
+  /** Reads a CA. Its certificate is the one in the file that matches the key. A CA without a key file is external. */
   authority(name: string, path: string, keyPath: string): void {
     const certificates = this.#certificates(name, { path });
     if (!certificates) return;
@@ -230,7 +230,7 @@ export class GraphReader {
     });
   }
 
-  /** What a CA of another name has signed is that CA's to renew: clients elsewhere may trust only it. */
+  /** A certificate whose issuer has another name is left to that CA to renew, since other clients may trust only it. */
   #renewer(issuer: string, authority: Authority | undefined): Renewer {
     if (!authority || !this.files.exists(authority.keyLocation.path)) return "external";
     const stored = this.#certificates(authority.name, authority.location) ?? [];

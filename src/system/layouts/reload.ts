@@ -9,7 +9,7 @@ export function isAtLeast(version: Version | undefined, major: number, minor: nu
   return version !== undefined && (version[0] > major || (version[0] === major && version[1] >= minor));
 }
 
-/** How soon a process of this version notices a new file. An old or unknown version notices nothing. */
+/** How soon a process of this version reloads a changed file. An old or unknown version needs a restart. */
 export function reloadRule(use: FileUse, version: Version | undefined): Reload {
   // The API server has watched its files since 1.23; from 1.17 it polled them once a minute.
   const watched = isAtLeast(version, 1, 23) ? 2 * SECOND : MINUTE;
@@ -22,7 +22,7 @@ export function reloadRule(use: FileUse, version: Version | undefined): Reload {
     case "proxy-client":
       return isAtLeast(version, 1, 20) ? watched : "restart";
     case "kubelet-client":
-      // client-go's poll.
+      // client-go polls the certificate file every five minutes.
       return isAtLeast(version, 1, 20) ? 5 * MINUTE : "restart";
     case "etcd-own":
       return isAtLeast(version, 3, 4) ? 0 : "restart";

@@ -42,19 +42,19 @@ export function endpointOf(node: NodeGraph, consumer: string): Endpoint | undefi
   return port ? { host: dialable(flagOf(pod, "bind-address")), port } : undefined;
 }
 
-/** etcd ends a handshake that brings no client certificate. */
+/** The client credential for connecting to etcd, which aborts a handshake that has no client certificate. */
 export function etcdClient(node: NodeGraph): Credential | undefined {
   return find(node, "credential", node.roles.etcdProbe) ?? find(node, "credential", node.roles.etcdClient);
 }
 
 export interface Server {
   readonly consumer: string;
-  /** What the files say that it presents. */
+  /** The credential that it should present, according to the files. */
   readonly credential: Credential;
   readonly dial: Dial;
 }
 
-/** Every serving certificate of the node, with a way to be shown it. */
+/** Every serving certificate of the node, with the connection settings that make the server present it. */
 export function serversOf(node: NodeGraph): Server[] {
   const server = (consumer: string, name: string | undefined, extra: Partial<Dial> = {}): Server[] => {
     const [credential, endpoint] = [find(node, "credential", name), endpointOf(node, consumer)];
@@ -71,7 +71,7 @@ export function serversOf(node: NodeGraph): Server[] {
   return [
     ...server("etcd", node.roles.etcdServer, { credential: etcdClient(node) }),
     ...server("etcd", node.roles.etcdPeer, peer),
-    // A name that no named certificate covers brings the default one.
+    // A server name that no named certificate covers selects the default certificate.
     ...server("kube-apiserver", node.apiServer?.serving, { serverName: "default.invalid" }),
     ...named,
     ...server("kubelet", node.roles.kubeletServing),

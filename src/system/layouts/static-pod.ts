@@ -21,10 +21,10 @@ export interface StaticPod {
   readonly component: Component;
   /** The manifest's node path. */
   readonly path: string;
-  /** From the image's tag; undefined if the tag does not tell. */
+  /** The version in the image's tag, or undefined if the tag has none. */
   readonly version: Version | undefined;
   readonly flags: Flags;
-  /** Container path to node path, longest first. */
+  /** Pairs of container path and node path, the longest container path first. */
   readonly mounts: readonly (readonly [string, string])[];
 }
 
@@ -43,7 +43,7 @@ export function parseFlags(words: readonly string[]): Flags {
   return flags;
 }
 
-/** The value that counts: the last. */
+/** The last value of a flag, which is the one that takes effect. */
 export function flagOf(process: { readonly flags: Flags } | undefined, name: string): string | undefined {
   return process?.flags.get(name)?.at(-1) || undefined;
 }
@@ -64,7 +64,7 @@ function mainContainer(pod: unknown): Mapping | undefined {
   return listAt(pod, "spec", "containers").filter(isMapping).find(componentOf);
 }
 
-/** Container path to node path, for each of a container's host volumes. */
+/** A pair of container path and node path for each of a container's hostPath volumes. */
 export function mountsOf(pod: unknown, container: unknown): [string, string][] {
   return listAt(container, "volumeMounts").flatMap((mount): [string, string][] => {
     const volume = listAt(pod, "spec", "volumes").find((each) => valueAt(each, "name") === valueAt(mount, "name"));
@@ -92,7 +92,7 @@ function editPod(text: string, path: string, change: (pod: Mapping) => void): st
   return editYaml(text, path, changeFirst, MANIFEST);
 }
 
-/** Undefined for a pod that is not part of the control plane. */
+/** Returns undefined for a pod that is not part of the control plane. */
 export function parseStaticPod(text: string, path: string): StaticPod | undefined {
   return staticPodOf(parseManifest(text, path), path);
 }

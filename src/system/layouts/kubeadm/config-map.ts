@@ -1,4 +1,4 @@
-// kubeadm writes each manifest afresh from this ConfigMap at an upgrade or a join, and drops any flag that it lacks.
+// kubeadm regenerates each manifest from this ConfigMap at an upgrade or a join, and drops any flag that is not in it.
 
 import { InputError } from "../../../core/base/errors.ts";
 import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -37,7 +37,7 @@ export function setExtraArgs(
   return updateConfiguration(client, (text) => withExtraArgs(text, component, changes), options);
 }
 
-/** Replaces the cluster's ClusterConfiguration by what `edit` makes of it, without losing another writer's change. */
+/** Applies `edit` to the cluster's ClusterConfiguration. It retries on a conflict, so no concurrent change is lost. */
 export async function updateConfiguration(
   client: ApiClient,
   edit: (text: string) => string,
@@ -61,7 +61,7 @@ export async function updateConfiguration(
   }
 }
 
-/** `text` with what `edit` does to its ClusterConfiguration. Comments and layout stay. */
+/** Applies `edit` to the ClusterConfiguration in `text`. Comments and formatting are kept. */
 export function editConfiguration(text: string, edit: (config: Mapping) => void): string {
   return editYaml(text, SOURCE, (config) => {
     if (config.kind === "ClusterConfiguration") edit(config);
@@ -101,15 +101,15 @@ function changedMap(args: Mapping, changes: ArgChanges): Mapping {
   return Object.fromEntries(Object.entries({ ...args, ...changes }).filter(([name]) => !isRemoved(name)));
 }
 
-/** A list may repeat a flag. The new value takes the place of the last, which is the one that counted. */
+/** A list may repeat a flag. The new value replaces the last occurrence, which is the one that takes effect. */
 function changedList(args: readonly unknown[], changes: ArgChanges): unknown[] {
   let list = [...args];
   for (const [name, value] of Object.entries(changes)) {
-    const isIt = (arg: unknown): boolean => valueAt(arg, "name") === name;
-    if (!list.some(isIt)) list.push({ name });
-    const last = list.findLastIndex(isIt);
+    const isFlag = (arg: unknown): boolean => valueAt(arg, "name") === name;
+    if (!list.some(isFlag)) list.push({ name });
+    const last = list.findLastIndex(isFlag);
     list = list.flatMap((arg, index) =>
-      !isIt(arg) ? [arg] : index === last && typeof value === "string" ? [{ name, value }] : [],
+      !isFlag(arg) ? [arg] : index === last && typeof value === "string" ? [{ name, value }] : [],
     );
   }
   return list;

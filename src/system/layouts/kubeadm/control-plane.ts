@@ -159,7 +159,7 @@ function readTokenKeys(site: Site): void {
   const bundle = read(API, site.fileOf(API, "service-account-key-file", "sa.pub"), "public");
   const earlier = site.pods.get(API)?.flags.get("service-account-key-file")?.slice(0, -1) ?? [];
   for (const path of earlier) read(API, site.onNode(API, path), "public");
-  // With several files, any of them may hold the signer's key, which one link can't say.
+  // With several files, any of them may hold the signer's public key, and a link can name only one.
   if (!bundle || earlier.length > 0) return;
   for (const [presenter, credential] of signers) {
     if (credential) site.reader.link({ presenter, credential, verifier: API, bundle, usage: "token" });

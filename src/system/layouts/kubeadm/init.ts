@@ -1,4 +1,4 @@
-// Plans a whole kubeadm tree. What is there and valid stays, and a CA is never replaced.
+// Plans all of kubeadm's certificates, keys and kubeconfigs. Valid files are kept, and a CA is never replaced.
 
 import type { KeyObject } from "node:crypto";
 import { createPublicKey } from "node:crypto";
@@ -26,23 +26,23 @@ import { requireJoinableTokenKey } from "./versions.ts";
 type Part = InitItem & { readonly materials?: readonly Material[]; readonly files?: readonly CertificateFile[] };
 
 export async function planInit(node: NodeGraph, request: InitRequest): Promise<InitPlan> {
-  const tree = new Tree(node, request);
+  const planner = new InitPlanner(node, request);
   const leaves = Object.entries(leafProfiles(request)) as [LeafName, LeafProfile][];
   const hasAdmin = node.files.exists(join(KUBERNETES_DIR, "admin.conf"));
   const kubeconfigs = Object.entries(node.isDetached ? {} : kubeconfigProfiles(request)).filter(
-    // Only the first node has it, and many remove it there.
+    // Only the first node has super-admin.conf, and many administrators remove it there.
     ([name]) => name !== "super-admin.conf" || !hasAdmin || node.materials.has(name),
   );
   const parts = await Promise.all([
-    ...[...tree.authorities].map(async ([name, pending]): Promise<Part> => {
+    ...[...planner.authorities].map(async ([name, pending]): Promise<Part> => {
       const authority = await pending;
       return node.materials.has(name) ? { name, action: "kept" } : { name, action: "created", materials: [authority] };
     }),
     ...leaves
-      .filter(([name]) => tree.authorities.has(LEAVES[name].authority))
-      .map(([name, profile]) => tree.leaf(name, profile)),
-    tree.tokenKeys(),
-    ...kubeconfigs.map(([name, profile]) => tree.kubeconfig(name, profile)),
+      .filter(([name]) => planner.authorities.has(LEAVES[name].authority))
+      .map(([name, profile]) => planner.leaf(name, profile)),
+    planner.tokenKeys(),
+    ...kubeconfigs.map(([name, profile]) => planner.kubeconfig(name, profile)),
   ]);
   const materials = parts.flatMap((part) => part.materials ?? []);
   const files = parts.flatMap((part) => part.files ?? []);
@@ -55,7 +55,7 @@ export async function planInit(node: NodeGraph, request: InitRequest): Promise<I
   };
 }
 
-class Tree {
+class InitPlanner {
   readonly authorities: Map<AuthorityName, Promise<Authority>> = new Map();
   readonly #node: NodeGraph;
   readonly #request: InitRequest;
@@ -178,7 +178,7 @@ class Tree {
     const [keyPath, publicPath] = [join(certDir, "sa.key"), join(certDir, "sa.pub")];
     const stored = files.read(keyPath);
     if (!stored && files.exists(publicPath)) {
-      throw new KubetrustError(`${keyPath} is missing beside sa.pub, and a new one would void every token`, {
+      throw new KubetrustError(`${keyPath} is missing beside sa.pub, and a new one would invalidate every token`, {
         fix: "restore it from another control-plane node or a backup",
       });
     }

@@ -19,7 +19,7 @@ export function readControlPlaneClients(site: Site, apiServer: ApiServer | undef
   });
 }
 
-/** The kubeconfig with which the kubelet asks for its certificate. Its credential is not the node's to renew. */
+/** Reads the kubelet's bootstrap kubeconfig. Its credential is left out, since this node does not renew it. */
 export function readBootstrapClient(site: Site, apiServer: ApiServer | undefined): Client[] {
   const [name, path] = [ROLES.kubeletBootstrap, site.kubelet.bootstrapKubeconfig];
   const context = site.reader.files.exists(path) ? readContext(site, name, path, "kubelet") : undefined;
@@ -63,7 +63,7 @@ export function readKubelet(site: Site, apiServer: ApiServer | undefined): Clien
       verifier: "kubelet",
       bundle: clientCa,
       usage: "client",
-      // client-go's poll only ends connections that are open.
+      // client-go rereads the certificate for each new connection; its poll only closes those that are already open.
       rereads: reloadRule("kubelet-client", site.pods.get("kube-apiserver")?.version) !== "restart",
     });
   }

@@ -24,14 +24,14 @@ const client = (commonName: string, ...organizations: string[]): LeafProfile => 
   usages: ["client"],
 });
 
-/** 1.29 took everyday credentials out of system:masters, which no role binding can rein in. */
+/** Since 1.29, kubeadm keeps everyday credentials out of system:masters, which bypasses RBAC. */
 const splitsAdmins = ({ version }: NodeIdentity): boolean => version === undefined || isAtLeast(version, 1, 29);
 const adminGroup = (identity: NodeIdentity): string =>
   splitsAdmins(identity) ? "kubeadm:cluster-admins" : "system:masters";
 
 export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfile> {
   const { nodeName, local, shared, serviceCidr, dnsDomain } = identity;
-  // Of two address families, the first has the API server's Service.
+  // In a dual-stack cluster, the API server's Service is in the first CIDR.
   const service = firstAddress(serviceCidr.split(",")[0] ?? "");
   if (!service) throw new InputError(`"${serviceCidr}" is not a CIDR`, { fix: "write it like 10.96.0.0/12" });
   const inCluster = [
@@ -58,7 +58,9 @@ export function leafProfiles(identity: NodeIdentity): Record<LeafName, LeafProfi
   };
 }
 
-/** The names that kubeadm gives a certificate of this node whatever its configuration lists, as far as the files tell. */
+/**
+ * The SANs that kubeadm always gives this certificate, whatever its configuration, as inferred from the node's files.
+ */
 export function builtInSans(node: Machine, leaf: string): San[] {
   const api = node.pods.get("kube-apiserver");
   const server = node.clients.find(({ name }) => name === "admin.conf")?.cluster.server;

@@ -1,4 +1,4 @@
-// kubeadm takes a new serving certificate's names from its configuration, and never from the certificate that it replaces.
+// kubeadm takes a new serving certificate's SANs from its configuration, never from the certificate that it replaces.
 
 import { InputError } from "../../../core/base/errors.ts";
 import { listAt, valueAt } from "../../../core/base/yaml.ts";
@@ -12,12 +12,12 @@ const FIELDS: Readonly<Record<string, string>> = {
   "etcd-peer": "etcd.local.peerCertSANs",
 };
 
-/** The field of ClusterConfiguration that holds a certificate's further names, if kubeadm makes that certificate. */
+/** The field of ClusterConfiguration that holds a certificate's extra SANs, if there is one. */
 export function sansField(certificate: string): string | undefined {
   return FIELDS[certificate];
 }
 
-/** kubeadm refuses its whole configuration over a name that is not in the form of RFC 1123, such as one with `_`. */
+/** kubeadm rejects its whole configuration if a name does not conform to RFC 1123, such as one with `_`. */
 export function kubeadmAccepts({ type, value }: San): boolean {
   const labels = value.replace(/^\*\./, "").split(".");
   return type === "ip" || labels.every((label) => /^[a-z0-9]([a-z0-9-]*[a-z0-9])?$/.test(label));
@@ -31,8 +31,8 @@ export function withSanChanges(text: string, changes: readonly SanChange[]): str
       const field = path.pop();
       if (field === undefined || (path[0] === "etcd" && valueAt(config, "etcd", "external"))) continue;
       const before = listAt(config, ...path, field);
-      const kept = before.filter((entry) => !removed.some((san) => names(entry, san)));
-      const fresh = added.filter((san) => kubeadmAccepts(san) && !kept.some((entry) => names(entry, san)));
+      const kept = before.filter((entry) => !removed.some((san) => matchesSan(entry, san)));
+      const fresh = added.filter((san) => kubeadmAccepts(san) && !kept.some((entry) => matchesSan(entry, san)));
       if (kept.length === before.length && fresh.length === 0) continue;
       const [section, after] = [sectionAt(config, path), [...kept, ...fresh.map(({ value }) => value)]];
       if (after.length > 0) section[field] = after;
@@ -41,7 +41,7 @@ export function withSanChanges(text: string, changes: readonly SanChange[]): str
   });
 }
 
-function names(entry: unknown, san: San): boolean {
+function matchesSan(entry: unknown, san: San): boolean {
   try {
     return sameSan(parseSan(String(entry)), san);
   } catch (error) {

@@ -21,7 +21,7 @@ import {
 import { readKubeletSettings } from "./kubelet.ts";
 import { DEFAULT_CERT_DIR, ROLES } from "./names.ts";
 
-/** Says which file each process of a node reads: what its manifest names, or else kubeadm's default. */
+/** Resolves which file each process of a node reads: the one that its manifest names, or else kubeadm's default. */
 export class Site implements ClientSite {
   readonly reader: GraphReader;
   readonly roles: Roles = ROLES;
@@ -29,7 +29,7 @@ export class Site implements ClientSite {
   readonly pods: ReadonlyMap<Component, StaticPod>;
   readonly otherPods: readonly OtherPod[];
   readonly certDir: string;
-  /** `--cert-dir` names a folder beside the node's own: none of the node's kubeconfigs or processes belong to it. */
+  /** `--cert-dir` names a folder other than the node's own, so none of the node's kubeconfigs or processes use it. */
   readonly isDetached: boolean;
   readonly #ownCertDir: string;
 
@@ -54,7 +54,7 @@ export class Site implements ClientSite {
     this.otherPods = this.isDetached ? [] : others;
   }
 
-  /** A node path, moved along if `--cert-dir` says that the certificate folder is elsewhere. */
+  /** Maps a path in the node's own certificate folder into `--cert-dir`. Other paths are returned unchanged. */
   moved(path: string): string {
     return path.startsWith(`${this.#ownCertDir}/`) ? join(this.certDir, path.slice(this.#ownCertDir.length)) : path;
   }
@@ -65,7 +65,7 @@ export class Site implements ClientSite {
     return this.moved(pod ? pathOnNode(pod, containerPath) : containerPath);
   }
 
-  /** The file that a flag names. Without a manifest, `fallback` in the certificate folder, if that exists. */
+  /** The file that a flag names. Without a manifest, it is `fallback` in the certificate folder, if that exists. */
   fileOf(component: Component, flag: string, fallback?: string): string | undefined {
     const pod = this.pods.get(component);
     const value = flagOf(pod, flag);
@@ -97,7 +97,9 @@ export class Site implements ClientSite {
   }
 }
 
-/** Like the kubelet, reads every file whose name does not start with a dot. kubeadm's own names count first. */
+/**
+ * Like the kubelet, reads every file whose name does not start with a dot. kubeadm's own file names take precedence.
+ */
 function readPods(reader: GraphReader, folder: string): { pods: Map<Component, StaticPod>; others: OtherPod[] } {
   const pods = new Map<Component, StaticPod>();
   const others: OtherPod[] = [];
@@ -127,7 +129,7 @@ function readPods(reader: GraphReader, folder: string): { pods: Map<Component, S
   return { pods, others };
 }
 
-/** Other people's static pods are not ours to judge. */
+/** Errors in the manifests of other programs' static pods are ignored. */
 function readManifest(reader: GraphReader, path: string): unknown {
   try {
     return parseManifest(reader.files.readText(path) ?? "", path);

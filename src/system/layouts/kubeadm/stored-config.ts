@@ -1,4 +1,4 @@
-// kubeadm-config, as the rest of kubetrust sees it.
+// Implements `StoredConfig` for the kubeadm-config ConfigMap.
 
 import { shellQuote } from "../../../core/base/text.ts";
 import type { Notice, SanChange } from "../../../core/trust/plan.ts";
@@ -17,7 +17,7 @@ export const kubeadmConfig: StoredConfig = {
       ? setExtraArgs(client, edit.consumer as Component, edit.flags, { dryRun })
       : updateConfiguration(client, (text) => withSanChanges(text, edit.sans), { dryRun }),
   holdsSans: (certificate) => sansField(certificate) !== undefined,
-  sanLimits: beyondConfiguration,
+  sanLimits: unsupportedSanNotices,
   sansNotRecorded: notRecorded,
 };
 
@@ -30,14 +30,14 @@ function notRecorded(changes: readonly SanChange[], cause: string): Notice[] {
   ]);
   const names = changes.map(({ name }) => name).join(" or ");
   const notice = {
-    message: `kubeadm-config was not updated, so kubeadm undoes the change of names when it makes ${names} anew: ${cause}`,
+    message: `kubeadm-config was not updated, so kubeadm undoes the SAN change when it regenerates ${names}: ${cause}`,
     fix: `${edits.join(", and ")}, with: kubectl -n kube-system edit configmap kubeadm-config`,
   };
   return edits.length > 0 ? [notice] : [];
 }
 
-/** What no ClusterConfiguration can say. */
-function beyondConfiguration(node: Machine, { name, added, removed }: SanChange): Notice[] {
+/** Warns about the SAN changes that a ClusterConfiguration can't express. */
+function unsupportedSanNotices(node: Machine, { name, added, removed }: SanChange): Notice[] {
   const refused = added.filter((san) => !kubeadmAccepts(san));
   const builtIn = builtInSans(node, name);
   const returning = removed.filter((san) => builtIn.some((each) => sameSan(each, san)));
@@ -50,9 +50,9 @@ function beyondConfiguration(node: Machine, { name, added, removed }: SanChange)
   return [
     ...about(
       refused,
-      `kubeadm accepts no name like ${listed(refused)}, so it leaves that out when it makes ${name} anew`,
+      `kubeadm does not accept ${listed(refused)} as a SAN, so it omits that when it regenerates ${name}`,
       "--add-san",
     ),
-    ...about(returning, `kubeadm puts ${listed(returning)} back by itself when it makes ${name} anew`, "--remove-san"),
+    ...about(returning, `kubeadm adds ${listed(returning)} back when it regenerates ${name}`, "--remove-san"),
   ];
 }

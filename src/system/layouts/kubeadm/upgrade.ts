@@ -1,28 +1,30 @@
-// Whether `kubeadm upgrade` is at work on this node.
+// Detects whether `kubeadm upgrade` is running on this node.
 import { readdirSync, readFileSync, statSync } from "node:fs";
 import { basename, join } from "node:path";
 import { MINUTE } from "../../../core/base/duration.ts";
 import type { NodeFiles } from "../../host/files.ts";
 import { KUBERNETES_DIR } from "./names.ts";
 
-const SCRATCH = join(KUBERNETES_DIR, "tmp");
+const TEMP_DIR = join(KUBERNETES_DIR, "tmp");
 
-/** kubeadm moves a manifest out of its folder at least every five minutes. One that was killed leaves the folder. */
-const ABANDONED = 15 * MINUTE;
+/**
+ * A running upgrade changes its temporary folder at least every five minutes. A killed one leaves the folder behind.
+ */
+const ABANDONED_AFTER = 15 * MINUTE;
 
-/** What shows that an upgrade is under way, if one is. */
+/** The evidence that an upgrade is in progress, or undefined if there is none. */
 export function upgradeSign(files: NodeFiles, now: Date): string | undefined {
   const folder = files
-    .list(SCRATCH)
+    .list(TEMP_DIR)
     .filter((name) => name.startsWith("kubeadm-upgraded-manifests"))
-    .map((name) => join(SCRATCH, name))
+    .map((name) => join(TEMP_DIR, name))
     .find((path) => {
       const changed = statSync(files.hostPath(path), { throwIfNoEntry: false })?.mtimeMs ?? 0;
-      return Math.abs(now.getTime() - changed) < ABANDONED;
+      return Math.abs(now.getTime() - changed) < ABANDONED_AFTER;
     });
   if (folder) return `${folder} is in use`;
   const pid = files.root === "/" ? readdirSync("/proc").find(isUpgrading) : undefined;
-  return pid && `process ${pid} runs it`;
+  return pid && `it is running as process ${pid}`;
 }
 
 function isUpgrading(pid: string): boolean {
@@ -32,7 +34,7 @@ function isUpgrading(pid: string): boolean {
     const changes = args.includes("upgrade") && (args.includes("apply") || args.includes("node"));
     return changes && basename(program).startsWith("kubeadm");
   } catch {
-    // It has just ended.
+    // The process has just exited.
     return false;
   }
 }

@@ -1,17 +1,22 @@
-// Changes of kubeadm that came out in a patch release of several minor versions at once.
+// Changes to kubeadm that were backported to patch releases of several minor versions.
 import type { KeyObject } from "node:crypto";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { isAtLeast } from "../reload.ts";
 import type { Version } from "../static-pod.ts";
 
-/** For each minor version of 1 that got it later, the first patch that has it. All minor versions after those have it. */
+/**
+ * Maps each 1.x minor version that got the backport to its first patch with the change. Later minor versions all have
+ * it.
+ */
 type Backport = Readonly<Record<number, number>>;
 
-/** A role binding for its name, in place of a group of administrators, lets the API server use the kubelet's API. */
+/** The API server's access to the kubelet API comes from a role binding for its user name, not from an admin group. */
 const KUBELET_CLIENT_BINDING: Backport = { 33: 12, 34: 8, 35: 5, 36: 1 };
 const ECDSA_TOKEN_KEY: Backport = { 22: 15, 23: 12, 24: 6, 25: 2 };
 
-/** Undefined if the version does not tell. */
+/**
+ * Whether a version has the change, or undefined if the version is unknown or lacks the patch number that decides it.
+ */
 function has(version: Version | undefined, backport: Backport): boolean | undefined {
   if (version === undefined) return undefined;
   const [major, minor, patch] = version;
@@ -20,12 +25,12 @@ function has(version: Version | undefined, backport: Backport): boolean | undefi
   return patch === undefined ? undefined : patch >= first;
 }
 
-/** False if the version does not tell, since a certificate in the group works with and without the binding. */
+/** Returns false if that is unknown, since a certificate in the admin group works with or without the binding. */
 export function bindsKubeletClient(version: Version | undefined): boolean {
   return has(version, KUBELET_CLIENT_BINDING) ?? false;
 }
 
-/** Refuses a new service-account key with which this version of kubeadm could join no control-plane node. */
+/** Rejects a new service-account key that would keep this version of kubeadm from joining control-plane nodes. */
 export function requireJoinableTokenKey(key: KeyObject, version: Version | undefined): void {
   if (key.asymmetricKeyType === "rsa" || has(version, ECDSA_TOKEN_KEY) !== false) return;
   throw new KubetrustError(
