@@ -6,16 +6,15 @@ import type { DoctorReport } from "./examine.ts";
 import type { Evidence } from "./plan/explain.ts";
 import type { LogMatch } from "./plan/log-scan.ts";
 
-/** The faults for which the other side only says that it refuses. */
+/** The faults that the peer reports only as a refusal, without the cause. */
 const REFUSALS = ["unknown-authority", "expired", "not-yet-valid", "wrong-usage", "invalid-chain"];
 const PORTS: Readonly<Record<string, string>> = { 2379: "etcd", 2380: "etcd", 10250: "kubelet" };
 
-/** What this node's files say about one error. A log may come from elsewhere, so all that it tells must fit. */
-export function evidenceFor(
-  sighting: LogMatch,
-  { graph, diagnoses }: DoctorReport,
-): Pick<Evidence, "findings" | "files"> {
-  const { symptom, program, server, name, webhook, ofClient } = sighting;
+/**
+ * Finds what this node's files say about one error. The log may be from another machine, so every detail must match.
+ */
+export function evidenceFor(match: LogMatch, { graph, diagnoses }: DoctorReport): Pick<Evidence, "findings" | "files"> {
+  const { symptom, program, server, name, webhook, ofClient } = match;
   if (webhook || program === "curl" || program === "openssl") return {};
   const endpoint = server && URL.canParse(`https://${server}`) ? parseServer(server) : undefined;
   const isProgram = (party: string): boolean =>
@@ -24,7 +23,7 @@ export function evidenceFor(
     !server || URL.parse(cluster.server)?.host === server.replace(/:443$/, "");
   const clients = graph.clients.filter((client) => isProgram(client.consumer ?? client.name) && dials(client));
 
-  const isRefused = symptom.remote || symptom.code === "unauthorized" || sighting.error.includes("bootstrap client");
+  const isRefused = symptom.remote || symptom.code === "unauthorized" || match.error.includes("bootstrap client");
   const fits = (link: Link): boolean => {
     if (isRefused) return isProgram(link.presenter);
     if (!isProgram(link.verifier) || (name !== undefined && link.name !== name)) return false;

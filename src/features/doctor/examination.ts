@@ -21,11 +21,11 @@ export interface Examination {
   readonly wanted: readonly Certificate[];
   /** The flags that named CAs, which a fix must repeat. */
   readonly trustFlags: readonly string[];
-  /** Read on first use: it is large, and only an unknown CA calls for it. */
+  /** The store is read on first use, because it is large and only an unknown CA needs it. */
   readonly hostStore: () => readonly StoreFile[];
 }
 
-/** A finding in the making. Those that differ only in their links become one, which names every client. */
+/** A finding before merging. Diagnoses that differ only in their links become one, which names every client. */
 export interface Diagnosis extends Finding {
   readonly links?: readonly Link[];
 }

@@ -1,4 +1,4 @@
-// `doctor`: builds the graph to examine, and runs the checks over it.
+// Builds the graph that `doctor` examines, and runs the checks over it.
 
 import { SECOND } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
@@ -20,7 +20,7 @@ import { checkRotation } from "./checks/rotation.ts";
 import { checkClientTrust, checkCrossSigned, checkDrift, checkInsecure } from "./checks/trust.ts";
 import type { Check, Diagnosis, Examination } from "./examination.ts";
 
-/** In the order of their findings, within one severity. */
+/** Findings of the same severity are listed in the order of these checks. */
 const CHECKS: readonly Check[] = [
   checkRotation,
   checkDamage,
@@ -45,7 +45,7 @@ export interface ExamineOptions {
   readonly horizon?: number | undefined;
   readonly distribution?: Distribution | undefined;
   readonly live?: boolean | undefined;
-  /** For each handshake. */
+  /** The timeout of each handshake. */
   readonly timeout?: number | undefined;
   /** Examine this file and its server alone. The node then only helps to find the right CA. */
   readonly kubeconfig?: string | undefined;
@@ -70,7 +70,7 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
     timeout = 5 * SECOND,
   } = options;
   const lone = kubeconfig !== undefined;
-  // Such a file may be another cluster's, so the node only stands in for flags that were not given.
+  // A lone kubeconfig may belong to another cluster, so the node's CAs are used only if no flag names any.
   const trust = lone && trustFlags.length > 0 ? given : clusterTrust(machine, given);
   let store: StoreFile[] | undefined;
   let exam: Examination = {
@@ -128,7 +128,7 @@ function withoutDamagedCertificates(node: NodeGraph): NodeGraph {
   return { ...node, materials: new Map(sound), damage: [...node.damage, ...reader.graph([]).damage] };
 }
 
-/** On a worker, `--named-cert` is all that tells what its clients will be shown. */
+/** On a worker, only `--named-cert` says which certificates the API server will present to its clients. */
 function withNamedLinks(node: NodeGraph, { named }: ServerTrustInputs): NodeGraph {
   if (named.length === 0) return node;
   return node.clients.reduce((graph, { name, consumer, cluster, bundle }) => {
@@ -156,7 +156,7 @@ function unseenServers({ clients, links }: NodeGraph): string[] {
     .map(({ path }) => `${path} was not checked against its server's certificate; add --live or --named-cert`);
 }
 
-/** One diagnosis for each cause, which begins with the clients that it stops. */
+/** Merges the diagnoses into one for each cause, whose message begins with the affected clients. */
 function merge(diagnoses: readonly Diagnosis[]): Diagnosis[] {
   const merged = new Map<string, Diagnosis>();
   for (const each of diagnoses) {

@@ -1,4 +1,5 @@
-// The commands that findings print. Text from files reaches them only through `shellQuote`, and never a comment.
+// Builds the commands that findings print. Text from files enters them only through `shellQuote`, and never appears in
+// a shell comment.
 
 import { shellQuote } from "../../core/base/text.ts";
 import { canSign } from "../../core/issuance/issuing.ts";
@@ -20,12 +21,12 @@ export function command({ node }: Pick<Examination, "node">, ...words: readonly 
   return ["kubetrust", ...words, ...where].map(shellQuote).join(" ");
 }
 
-/** A node path as a word for another program than kubetrust. */
+/** Quotes a node path as a shell argument for a program other than kubetrust. */
 export function fileWord({ node }: Examination, path: string): string {
   return shellQuote(node.files.root === "/" ? path : node.files.hostPath(path));
 }
 
-/** Gives the kubeconfig that reads `bundle` the cluster's CAs. Undefined if none reads it. */
+/** The command that gives the cluster's CAs to the kubeconfig that reads `bundle`, or undefined if none reads it. */
 export function syncFix(exam: Examination, bundle: string, ...flags: readonly string[]): string | undefined {
   const client = exam.node.clients.find((each) => each.bundle === bundle);
   const target = client && exam.lone ? [client.path, `--entry=${client.cluster.name}`] : [];
@@ -38,7 +39,7 @@ export function isRenewable(exam: Examination, { renewer, authority }: Credentia
   return exam.distribution === "kubeadm" && hasKey && (renewer === "kubetrust" || renewer === "kubelet");
 }
 
-/** A server's certificate from a CA that is neither this cluster's nor named like a distribution's. */
+/** Whether a server's certificate is from a CA that is neither this cluster's nor named like a distribution's. */
 function isOutside({ trust }: Examination, { certificate }: Credential): boolean {
   return !trust.clusterCa.some((ca) => certificate.isSignedBy(ca)) && !distributionByIssuer(certificate.issuer);
 }
@@ -49,7 +50,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
   const advice = adviceFor(RENEW_ADVICE, exam.distribution).join("; ");
   if (isRenewable(exam, credential)) {
     const authority = find(exam.node, "authority", credential.authority);
-    // A CA that has ended signs nothing. Its extension also renews what has expired.
+    // An expired CA can't sign. Extending it also renews the certificates that have expired.
     const isStuck = authority && authorityEnd(authority) < exam.now && certificate.notAfter < exam.now;
     return isStuck ? extendFix(exam, authority, authority.location) : command(exam, "renew", name);
   }
@@ -84,7 +85,7 @@ export function newKubeconfigFix({ distribution }: Examination): string {
     : "get a new kubeconfig from the cluster's administrator";
 }
 
-/** How a certificate that is not fit for its job is replaced. A renewal would copy the flaw. */
+/** How to replace a certificate with a wrong usage or chain. A renewal would copy the flaw. */
 export function reissueFix(exam: Examination, credential: Credential): string {
   const isOurs = exam.distribution === "kubeadm" && !exam.lone && !isRemote(credential);
   return isOurs && canSign(find(exam.node, "authority", credential.authority))
@@ -102,7 +103,7 @@ export function addNameFix(exam: Examination, credential: Credential, { name = "
     : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
 }
 
-/** Writes one of kubeadm's own files anew, for the node that the manifests describe. */
+/** The command that recreates one of kubeadm's own files, for the node that the manifests describe. */
 export function initFix(exam: Examination, lost: string): string | undefined {
   const { pods, clients } = exam.node;
   const pod = pods.get("kube-apiserver");
@@ -118,13 +119,13 @@ export function initFix(exam: Examination, lost: string): string | undefined {
   if (!flags["advertise-address"]) return undefined;
   const words = Object.entries(flags).flatMap(([flag, value]) => (value ? [`--${flag}=${value}`] : []));
   const init = command(exam, "init", ...words);
-  return hasRole(exam.node, lost, "apiServer") ? `${init} # give any further name that it had with --san` : init;
+  return hasRole(exam.node, lost, "apiServer") ? `${init} # add any extra SANs that it had with --san` : init;
 }
 
 export function extendFix(exam: Examination, authority: Authority | undefined, where: Location): string {
   if (!authority || !canSign(authority) || exam.distribution !== "kubeadm")
     return `get that CA's next certificate from its owner, and put it in ${where.path}`;
-  // kubeadm's CAs end together, and the API server does not come back while one of them is left out.
+  // kubeadm's CAs expire together, and the API server does not recover until all of them are extended.
   const names = allOf(exam.node, "authority")
     .filter(
       (each) =>

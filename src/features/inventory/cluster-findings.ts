@@ -1,4 +1,4 @@
-// What `doctor --cluster` finds.
+// Computes the findings of `doctor --cluster`.
 import { formatDuration, formatTime } from "../../core/base/duration.ts";
 import { shellQuote } from "../../core/base/text.ts";
 import { endsSoon } from "../../core/issuance/lifetime.ts";
@@ -9,14 +9,14 @@ import { type Fault, timeFault, verifyChain } from "../../core/x509/verify.ts";
 import { describeTarget, type WebhookTarget } from "../webhook/plan/targets.ts";
 import { type CaBundle, type Inventory, servingSecrets, type TlsSecret } from "./cluster.ts";
 
-interface Outlook {
+interface ExpiryWindow {
   readonly now: Date;
   readonly horizon: number | undefined;
 }
 
 type Problem = Pick<Finding, "code" | "message"> & { readonly severity?: Finding["severity"] };
 
-export function examineInventory(inventory: Inventory, outlook: Outlook): Finding[] {
+export function examineInventory(inventory: Inventory, expiryWindow: ExpiryWindow): Finding[] {
   const secretsOf = servingSecrets(inventory);
   const findings = (subject: string, problems: readonly Problem[], fix: string): Finding[] =>
     problems.map(({ code, message, severity = "error" }) => ({ code, severity, subject, message, fix }));
@@ -25,20 +25,20 @@ export function examineInventory(inventory: Inventory, outlook: Outlook): Findin
       findings(resource.plural, [{ code: "unauthorized", message: error.message }], error.fix ?? ""),
     ),
     ...inventory.secrets.flatMap((secret) =>
-      findings(`Secret ${secret.namespace}/${secret.name}`, secretProblems(secret, outlook), secretFix(secret)),
+      findings(`Secret ${secret.namespace}/${secret.name}`, secretProblems(secret, expiryWindow), secretFix(secret)),
     ),
     ...inventory.caBundles.flatMap((bundle) => {
       const secrets = secretsOf(bundle.target);
       return findings(
         describeTarget(bundle.target),
-        bundleProblems(bundle, secrets, outlook),
+        bundleProblems(bundle, secrets, expiryWindow),
         bundleFix(bundle.target, secrets),
       );
     }),
   ];
 }
 
-function lifeProblems(certificate: Certificate, { now, horizon }: Outlook): Problem[] {
+function expiryProblems(certificate: Certificate, { now, horizon }: ExpiryWindow): Problem[] {
   const fault = timeFault(certificate, now);
   if (fault) return [fault];
   if (!endsSoon(certificate, now, horizon)) return [];
@@ -47,29 +47,29 @@ function lifeProblems(certificate: Certificate, { now, horizon }: Outlook): Prob
   return [{ code: "expires-soon", severity: "warning", message }];
 }
 
-function secretProblems(secret: TlsSecret, outlook: Outlook): Problem[] {
+function secretProblems(secret: TlsSecret, expiryWindow: ExpiryWindow): Problem[] {
   const { damage = "", keyFault, authorities } = secret;
   const [leaf, ...sent] = secret.certificates;
   if (!leaf) return [{ code: "unreadable", message: damage }];
   const issuers = issuersOf(leaf, [...sent, ...authorities]);
   return [
     ...(keyFault ? [{ code: "key-mismatch", message: keyFault }] : []),
-    ...lifeProblems(leaf, outlook),
+    ...expiryProblems(leaf, expiryWindow),
     // A client may hold another certificate of the same CA, as with a cross-signed root.
     ...issuers
-      .flatMap((each) => lifeProblems(each, outlook))
+      .flatMap((each) => expiryProblems(each, expiryWindow))
       .map((each): Problem => ({ ...each, severity: "warning" })),
   ];
 }
 
-function bundleProblems(bundle: CaBundle, secrets: readonly TlsSecret[], outlook: Outlook): Problem[] {
+function bundleProblems(bundle: CaBundle, secrets: readonly TlsSecret[], expiryWindow: ExpiryWindow): Problem[] {
   const { target, certificates: roots, damage } = bundle;
   if (damage) return [{ code: "unreadable", message: damage }];
   if (target.unverified) {
     const message = `the API server does not verify ${target.host}, as insecureSkipTLSVerify is set`;
     return [{ code: "insecure-skip-verify", severity: "warning", message }];
   }
-  // Without a caBundle the API server trusts the public CAs, which may vouch for a URL but never for a Service.
+  // Without a caBundle the API server trusts the public CAs, which may sign for a URL but never for a Service.
   const [longest] = roots.toSorted((a, b) => b.notAfter.getTime() - a.notAfter.getTime());
   if (!longest) {
     const message = `it has no caBundle, so the API server cannot verify ${target.host}`;
@@ -77,12 +77,12 @@ function bundleProblems(bundle: CaBundle, secrets: readonly TlsSecret[], outlook
   }
   const verdicts = secrets.flatMap(({ name, certificates: [leaf, ...intermediates] }) =>
     leaf
-      ? [{ name, ...verifyChain(leaf, { intermediates, roots, usage: "server", name: target.host, ...outlook }) }]
+      ? [{ name, ...verifyChain(leaf, { intermediates, roots, usage: "server", name: target.host, ...expiryWindow }) }]
       : [],
   );
-  // The server presents only one of them, and which is not known.
+  // The server presents only one of these certificates, and it is not known which.
   const [best] = verdicts.toSorted((a, b) => a.faults.length - b.faults.length);
-  if (!best || best.faults.length === 0) return lifeProblems(best?.chain.at(-1) ?? longest, outlook);
+  if (!best || best.faults.length === 0) return expiryProblems(best?.chain.at(-1) ?? longest, expiryWindow);
   return best.faults.map(({ code, message }: Fault) => ({
     code,
     message: `the API server refuses the certificate that the Secret ${best.name} holds for ${target.host}: ${message}`,
@@ -99,7 +99,7 @@ function secretFix({ namespace, name, managedBy }: TlsSecret): string {
   if (managedBy === "service-ca")
     return `have service-ca issue it again: kubectl delete secret -n ${namespace} ${name}`;
   if (managedBy === "kubetrust") {
-    return `see that its WebhookCertificate is ready or its renewer runs: kubectl get events -n ${namespace}`;
+    return `check that its WebhookCertificate is ready or its renewer is running: kubectl get events -n ${namespace}`;
   }
   const create = `kubectl create secret tls -n ${namespace} ${name} --cert tls.crt --key tls.key`;
   return `store a new pair: ${create} --dry-run=client -o yaml | kubectl apply --server-side --force-conflicts -f -`;
@@ -107,7 +107,7 @@ function secretFix({ namespace, name, managedBy }: TlsSecret): string {
 
 function bundleFix({ service, injector, unverified, host }: WebhookTarget, secrets: readonly TlsSecret[]): string {
   const [namespace, name] = service?.split("/") ?? [];
-  if (injector) return `${injector} is asked to inject this caBundle: see that it runs, and read its log`;
+  if (injector) return `${injector} should inject this caBundle: check that it is running, and read its log`;
   if (unverified) return "give the server a certificate from a CA, and set caBundle in place of that field";
   if (!namespace || !name) return `set caBundle to the CA that signs for ${host}, in base64`;
   const [secret] = secrets;

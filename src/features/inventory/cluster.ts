@@ -1,4 +1,4 @@
-// Every TLS Secret and caBundle of a cluster, whoever manages it. No key is kept.
+// Lists every TLS Secret and caBundle of a cluster, whoever manages it. No private key is kept.
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { decodeBase64 } from "../../core/base/text.ts";
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
@@ -10,7 +10,7 @@ import { certificatesIn, secretOwner } from "../webhook/plan/secrets.ts";
 import { targetsIn, type WebhookTarget } from "../webhook/plan/targets.ts";
 
 interface Stored {
-  /** Empty where there are none, or they cannot be read. */
+  /** The list is empty if there are no certificates, or if they cannot be read. */
   readonly certificates: readonly Certificate[];
   /** Why they cannot be read. */
   readonly damage: string | undefined;
@@ -22,7 +22,7 @@ export interface TlsSecret extends Stored {
   readonly managedBy: string | undefined;
   /** Its `ca.crt`. */
   readonly authorities: readonly Certificate[];
-  /** Why `tls.key` does not go with the certificate. */
+  /** Why `tls.key` does not match the certificate. */
   readonly keyFault: string | undefined;
 }
 
@@ -37,7 +37,7 @@ export interface Inventory {
   readonly refused: readonly { readonly resource: Resource; readonly error: ApiError }[];
 }
 
-/** With a `namespace`: its Secrets, and the caBundles that point at its Services. */
+/** With a `namespace`, this reads only its Secrets and the caBundles that point at its Services. */
 export async function readInventory(client: ApiClient, namespace: string | undefined): Promise<Inventory> {
   const refused: { resource: Resource; error: ApiError }[] = [];
   async function collect<T>(resource: Resource, options: ListOptions, read: (item: ApiObject) => T[]): Promise<T[]> {

@@ -1,4 +1,4 @@
-// What `status` says about a node. The JSON is a superset of `kubeadm certs check-expiration -o json`.
+// Builds the `status` report of a node. The JSON is a superset of `kubeadm certs check-expiration -o json`.
 
 import { formatTime, SECOND } from "../../core/base/duration.ts";
 import { shellQuote } from "../../core/base/text.ts";
@@ -31,7 +31,7 @@ interface Stored extends CertificateFacts {
   readonly path: string;
   readonly externallyManaged: boolean;
   readonly missing: false;
-  /** The earliest end in its chain. */
+  /** The earliest expiry in the certificate's chain. */
   readonly effectiveExpirationDate: string;
 }
 
@@ -66,7 +66,7 @@ export interface CertificateReport {
   }[];
   /** The certificate in the running API server's memory, which only a restart renews. */
   readonly loopbackCertificate: (CertificateFacts & { readonly name: string; readonly renewalDue: string }) | null;
-  /** Files that could not be read as they should. */
+  /** Files that could not be read or parsed. */
   readonly errors: readonly (Notice & { readonly name: string; readonly path: string })[];
   readonly warnings: readonly Notice[];
   readonly owedRestarts: readonly { readonly component: string; readonly reason: string; readonly since: string }[];
@@ -133,7 +133,7 @@ export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate)
 
 const INTERRUPTED: Notice = {
   message: "a change is under way, or was interrupted",
-  fix: "bring it to an end with: kubetrust restart",
+  fix: "finish or undo it with: kubetrust restart",
 };
 
 const SELF_SIGNED: Notice = {
@@ -198,7 +198,7 @@ function warningsOf(node: NodeGraph, now: Date): Notice[] {
     ...expiredAuthorities,
     ...credentials,
     ...earlier.map(({ path }) => ({
-      message: `${path} embeds an earlier CA: it has the name of ca, and another key`,
+      message: `${path} embeds an earlier CA: it has the same subject as ca, but a different key`,
       fix: "kubetrust kubeconfig sync",
     })),
     ...(find(node, "credential", node.roles.kubeletServing)?.renewer === "nobody" ? [SELF_SIGNED] : []),

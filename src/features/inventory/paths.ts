@@ -14,12 +14,12 @@ const MAX_FILES = 200_000;
 
 export interface Found {
   readonly path: string;
-  /** In a kubeconfig, such as `user admin` or `cluster lab`. */
+  /** The kubeconfig entry, such as `user admin` or `cluster lab`. */
   readonly entry?: string;
   readonly certificate: Certificate;
 }
 
-/** A file that is named must hold certificates. In a folder, one that does not look like it is passed over. */
+/** A file that is named must hold certificates. In a folder, files that do not seem to hold any are skipped. */
 export class PathScan {
   readonly found: Found[] = [];
   readonly errors: (Notice & { readonly path: string })[] = [];

@@ -19,17 +19,20 @@ const CSR_WAIT = 30 * SECOND;
 /** Renews what is due, broken, or longer-lived than the settings allow. */
 export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty {
   let repairs = new RepairBudget();
-  /** On the monotonic clock. A cluster that ignores the lifetime that a worker asks for is not asked again at once. */
-  let askSignerAt = 0;
+  /**
+   * When to send the next CSR, on the monotonic clock. A cluster that ignores the requested lifetime is not asked again
+   * at once.
+   */
+  let nextCsrAt = 0;
   let copies: { readonly graph: NodeGraph; readonly notices: readonly Notice[] } | undefined;
-  const tell = createNoticeLogger(log);
+  const logNotices = createNoticeLogger(log);
 
   function overlong(graph: NodeGraph, now: Date): string[] {
     const { alsoDue } = requestFor(graph, settings, now, true);
     return managedCredentials(graph).flatMap((each) => (alsoDue?.(each) === OVERLONG ? each.name : []));
   }
 
-  /** Looked for only when the node's files have changed, since each copy takes a reading of the whole node. */
+  /** Searches only when the node's files have changed, since each copy requires reading the whole node again. */
   function copyNotices(graph: NodeGraph, now: Date): readonly Notice[] {
     if (copies?.graph === graph) return copies.notices;
     const notices = staleCopies(graph, now).map(({ message, fix }) => ({
@@ -44,7 +47,7 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
     const now = new Date();
     // An upgrade writes certificates of its own. They work, so they are left until it has ended.
     const shorten = repairs.allowed && !graph.layout.upgradeSign?.(graph.files, now);
-    const kubeletValidity = shorten && performance.now() >= askSignerAt ? settings.kubeletValidity : undefined;
+    const kubeletValidity = shorten && performance.now() >= nextCsrAt ? settings.kubeletValidity : undefined;
     return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }
 
@@ -56,18 +59,18 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
     }
     for (const { material, reason } of plan.repaired) log.info({ path: material.location.path, reason }, "updated");
     if (plan.renewed.some(({ reason }) => reason === OVERLONG)) repairs.record();
-    if (plan.renewed.some(({ after }) => after.renewer === "kubelet")) askSignerAt = performance.now() + HOUR;
+    if (plan.renewed.some(({ after }) => after.renewer === "kubelet")) nextCsrAt = performance.now() + HOUR;
 
     const [{ graph }, now] = [node, new Date()];
-    // That the cluster will stop unless renewal runs again is no news here.
+    // The agent is itself the scheduled renewal, so it drops the warning that renewal must run again.
     const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("schedule"));
-    tell([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
+    logNotices([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
     const [error, ...others] = [...plan.errors, ...node.lostCopies];
     if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
     const left = overlong(graph, now);
     if (left.length > 0 && !repairs.allowed) throw repairs.conflict(left.join(", "));
 
-    // What someone else should renew is taken over, if the CA's key is here, once it has expired.
+    // The agent takes over a certificate that another renewer has let expire, if the CA's key is here.
     const ends = allOf(graph, "credential").map(({ certificate }) => later(certificate.notAfter, SECOND));
     const [first, ...rest] = [
       ...managedCredentials(graph).flatMap((each) => renewalTime(graph, settings, each) ?? []),
@@ -77,10 +80,10 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
     return { next: first && earliest(first, ...rest) };
   }
 
-  /** A clock that is set back makes certificates outlast their lifetime, and no other program is to blame for that. */
+  /** Setting the clock back makes certificates outlast their lifetime, which is not a conflict with another program. */
   function onClockJump(): void {
     repairs = new RepairBudget();
-    askSignerAt = 0;
+    nextCsrAt = 0;
   }
 
   return { name: "renewal", run, onClockJump };

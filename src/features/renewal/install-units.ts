@@ -34,13 +34,13 @@ export async function installUnits(
   for (const { path, after } of journal?.files ?? []) progress(`${after ? "wrote" : "removed"} ${path}`);
   if (!isLive) {
     if (names.length > 0)
-      progress(`systemd is out of reach under --root; on the node, run: systemctl enable --now ${names.join(" ")}`);
+      progress(`systemd can't be used with --root; on the node, run: systemctl enable --now ${names.join(" ")}`);
     return;
   }
   await systemctl("daemon-reload");
   if (names.length === 0) return;
   await systemctl("enable", ...names);
-  // Also when no unit has changed: the config file or kubetrust itself may have.
+  // Restart even if no unit has changed, since the config file or kubetrust itself may have.
   await systemctl("restart", ...names);
   progress(`started ${names.join(" and ")}; follow it with: journalctl --follow --unit ${basename(SERVICE)}`);
 }

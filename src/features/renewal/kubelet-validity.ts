@@ -1,4 +1,4 @@
-// One lifetime for every kubelet's certificate: in the controller-manager's manifest, and in kubeadm-config.
+// Sets one lifetime for every kubelet's certificate, in the controller-manager's manifest and in kubeadm-config.
 
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { ConfigEdit, Plan } from "../../core/trust/plan.ts";
@@ -8,7 +8,7 @@ import { nodeClient } from "../../system/node/api-client.ts";
 import { applyConfigEdit } from "../../system/node/cluster-steps.ts";
 import { CONTROLLER_MANAGER, signingFlags, signingRestart } from "../../system/node/signing-duration.ts";
 
-/** `plan`, and the manifest's flag. If the controller-manager restarts anyway, that one restart serves for both. */
+/** Adds the signing-duration flag to `plan`. If the controller-manager restarts anyway, that restart sets the flag. */
 export function withKubeletValidity<P extends Plan>(node: NodeGraph, plan: P, validity: number): P {
   const restart = signingRestart(node, signingFlags(node, validity));
   if (!restart) return plan;
@@ -28,7 +28,7 @@ export function kubeletValidityEdit(node: NodeGraph, validity: number): ConfigEd
     : undefined;
 }
 
-/** Makes that edit. It needs the API, and throws with what that means if it fails. */
+/** Applies that edit through the API server. If it fails, the error explains the consequence. */
 export async function recordKubeletValidity(node: NodeGraph, validity: number): Promise<ConfigResult> {
   const edit = kubeletValidityEdit(node, validity);
   if (!edit) return "absent";

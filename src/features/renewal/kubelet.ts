@@ -1,4 +1,4 @@
-// The part of a renewal that the offline planner can't do: a kubelet's certificates, where they need the API.
+// Renews a kubelet's certificates, which may need the API server. The offline planner can't do that part.
 
 import { formatDuration, formatTime, SECOND, YEAR } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
@@ -32,9 +32,9 @@ import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "./plan
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
 export interface KubeletOptions {
-  /** The lifetime that the user gave for all certificates. Without any, a kubelet's is the cluster's signing duration. */
+  /** The lifetime that the user gave for all certificates. A kubelet's defaults to the cluster's signing duration. */
   readonly validity?: number | undefined;
-  /** The lifetime of a kubelet's client certificate. One that lasts longer is renewed without being named. */
+  /** The lifetime of a kubelet's client certificate. A longer-lived one is renewed even if it is not named. */
   readonly kubeletValidity?: number | undefined;
   /** A bootstrap token, for a kubelet that the API no longer accepts. */
   readonly token?: string | undefined;
@@ -58,7 +58,7 @@ export async function planWithKubelet(
   const plan = await planRenewal(node, { ...request, decided: kubelet.decided });
   return {
     ...plan,
-    // What a dry run did not ask for is among its steps, and has no dates to show.
+    // In a dry run no CSR is sent, so such a renewal appears in the steps but has no new dates to show.
     renewed: plan.renewed.filter(({ before, after }) => after !== before),
     warnings: [...plan.warnings, ...kubelet.warnings],
   };
@@ -71,8 +71,8 @@ class KubeletRenewal {
   readonly #options: KubeletOptions;
   readonly #names: ReadonlySet<string> | undefined;
   readonly #sanTargets: readonly Credential[];
-  readonly #doubt: Notice | undefined;
-  /** With the new client credential once there is one, which then asks for the serving one. */
+  readonly #clockError: Notice | undefined;
+  /** The graph gains the new client credential once it is issued, and the serving CSR is then sent with that. */
   #node: NodeGraph;
 
   constructor(node: NodeGraph, request: RenewalRequest, options: KubeletOptions) {
@@ -80,19 +80,19 @@ class KubeletRenewal {
     this.#request = request;
     this.#options = options;
     this.#names = selectNames(node, request.names ?? []);
-    this.#doubt = clockFault(node, request.now);
+    this.#clockError = clockFault(node, request.now);
     this.#sanTargets = sanTargets(node, this.#names, request);
   }
 
   async decideClient(): Promise<void> {
     const before = kubeletCredential(this.#node);
-    if (!before || !this.#isOurs(before) || (this.#names && !this.#names.has(before.name))) return;
+    if (!before || !this.#canRenew(before) || (this.#names && !this.#names.has(before.name))) return;
     const { kubeletValidity, token } = this.#options;
     const { now } = this.#request;
     const rotates = before.renewer === "kubelet";
     const isOverlong = kubeletValidity !== undefined && kubeletOutlasts(this.#node, kubeletValidity, now);
-    const isUntimely = timeFault(before.certificate, now) !== undefined;
-    if (!this.#names && !isOverlong && !isUntimely && token === undefined) return;
+    const isOutsideValidity = timeFault(before.certificate, now) !== undefined;
+    if (!this.#names && !isOverlong && !isOutsideValidity && token === undefined) return;
     const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
     const change = isOverlong ? "it lasts longer than --kubelet-validity" : undefined;
     await this.#decide(before, change, async () => {
@@ -104,11 +104,11 @@ class KubeletRenewal {
 
   async decideServing(): Promise<void> {
     const before = find(this.#node, "credential", this.#node.roles.kubeletServing);
-    if (!before || !this.#isOurs(before)) return;
+    if (!before || !this.#canRenew(before)) return;
     const isSelfSigned = before.renewer === "nobody";
-    const mustGo =
+    const mustReplace =
       isSelfSigned && timeFault(before.certificate, this.#request.now) !== undefined && this.#hasKey(before);
-    if (!(this.#names?.has(before.name) ?? mustGo)) return;
+    if (!(this.#names?.has(before.name) ?? mustReplace)) return;
     const { addSans = [], removeSans = [] } = this.#sanTargets.includes(before) ? this.#request : {};
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
     await this.#decide(
@@ -131,15 +131,18 @@ class KubeletRenewal {
     return canSign(find(this.#node, "authority", authority));
   }
 
-  /** A control plane without the CA's key signs no requests either. That, and another CA's certificate, are for `csr`. */
-  #isOurs(credential: Credential): boolean {
+  /**
+   * Whether this class can renew the credential. A control plane without the CA's key can't sign CSRs either, so that
+   * case, and a certificate from another CA, are left to `kubetrust csr`.
+   */
+  #canRenew(credential: Credential): boolean {
     const { certificate, renewer, authority } = credential;
     const ca = find(this.#node, "authority", authority)?.certificate;
     const isForeign = renewer === "external" && ca !== undefined && certificate.issuer !== ca.subject;
     return !isForeign && (this.#hasKey(credential) || !this.#node.apiServer);
   }
 
-  /** A failure is the plan's error, so that the rest is renewed all the same. */
+  /** A failure is recorded as an error in the plan, so that the other certificates are still renewed. */
   async #decide(before: Credential, change: string | undefined, make: () => Promise<Credential>): Promise<void> {
     const { name } = before;
     const { now, ifDue } = this.#request;
@@ -151,8 +154,8 @@ class KubeletRenewal {
     }
     const ca = find(this.#node, "authority", before.authority)?.certificate;
     const canWait = fault === undefined && !timeFault(before.certificate, now);
-    if (this.#doubt && (canWait || (ca && now < ca.notBefore))) {
-      this.decided.set(name, this.#doubt);
+    if (this.#clockError && (canWait || (ca && now < ca.notBefore))) {
+      this.decided.set(name, this.#clockError);
       return;
     }
     try {
@@ -170,7 +173,7 @@ class KubeletRenewal {
     }
   }
 
-  /** Signed here if the CA's key is, and otherwise by the cluster. In a dry run, that leaves `before`. */
+  /** Signs locally if the CA's key is here, and otherwise through the CSR API, where a dry run returns `before`. */
   async #successor(
     before: Credential,
     identity: Identity,
@@ -185,12 +188,14 @@ class KubeletRenewal {
     if (authority && canSign(authority)) {
       const usual = before.renewer === "kubelet" ? signingDurationOf(node) : undefined;
       const asked = validity ?? usual ?? this.#request.validity?.(before) ?? YEAR;
-      const lifetime = this.#doubt ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
+      const lifetime = this.#clockError ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
       const certificate = issue({ identity, key, validity: lifetime, now }, authority);
       return { ...before, certificate, key, chain: chainFor(certificate, before.chain, authority, now) };
     }
     if (validity !== undefined && validity < SHORTEST_SIGNED) {
-      throw new KubetrustError("the CSR API gives no lifetime under 10m", { fix: "give a longer --validity" });
+      throw new KubetrustError("the CSR API does not issue certificates for less than 10m", {
+        fix: "give a longer --validity",
+      });
     }
     const client = this.#open(token);
     if (dryRun) return before;
@@ -212,12 +217,12 @@ class KubeletRenewal {
     if (defect) {
       // A token helps if the signer's clock was ahead, and not if this machine's is behind.
       const fix = now < credential.certificate.notBefore ? ifClockIsRight(REJOIN_FIX) : REJOIN_FIX;
-      throw new KubetrustError(`the kubelet can't ask with its own certificate, as ${defect}`, { fix });
+      throw new KubetrustError(`the kubelet can't authenticate a CSR with its own certificate, as ${defect}`, { fix });
     }
     return nodeClient(this.#node, "kubelet");
   }
 
-  /** The signer may have another CA than the API server trusts, and this node would be locked out. */
+  /** The signer may use a CA that the API server does not trust, and its certificate would lock this node out. */
   async #requireAccepted(after: Credential): Promise<void> {
     const client = nodeClient(withMaterials(this.#node, [after]), "kubelet");
     try {
@@ -232,7 +237,9 @@ class KubeletRenewal {
     }
   }
 
-  /** Those in the Node's status, which are what the API server and metrics-server dial, and those in its files. */
+  /**
+   * The addresses in the Node's status, which the API server and metrics-server dial, and those in the node's files.
+   */
   async #addresses(name: string): Promise<San[]> {
     const stored = addressesOf(this.#node);
     try {
@@ -266,7 +273,7 @@ function servingWarnings({ name, certificate, renewer }: Credential, hasKey: boo
     fix: `kubetrust renew ${name} --add-san ADDRESS`,
   };
   const unattended = {
-    message: `nothing on this node renews ${name}, which ends at ${formatTime(certificate.notAfter)}`,
+    message: `nothing on this node renews ${name}, which expires at ${formatTime(certificate.notAfter)}`,
     fix: "run this again before then, or set serverTLSBootstrap: true for the kubelet and have its requests approved",
   };
   return [

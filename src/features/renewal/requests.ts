@@ -1,4 +1,4 @@
-// Certificate requests for an external CA. A request's key waits in the state folder until its certificate is imported.
+// Creates CSRs for an external CA. A CSR's key is kept in the state folder until its certificate is imported.
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../core/base/errors.ts";
 import { type KeyChoice, nextKey } from "../../core/issuance/reissue.ts";
@@ -22,7 +22,7 @@ function keyPath({ files }: NodeGraph, name: string): string {
   return statePath(files, "requests", `${fileNameOf(name)}.key`);
 }
 
-/** The keys of the requests that are out, by credential. */
+/** The keys of the outstanding CSRs, by credential. */
 export function requestedKeys(node: NodeGraph): Map<string, KeyObject> {
   return new Map(
     allOf(node, "credential").flatMap(({ name }) => {
@@ -36,11 +36,11 @@ export interface SigningRequest {
   readonly name: string;
   /** The CA that should sign it. */
   readonly issuer: string;
-  /** PEM. */
+  /** The CSR, in PEM. */
   readonly request: string;
 }
 
-/** Asking again reuses a waiting key, so that a request which is already at the CA stays good. Needs the lock. */
+/** A repeated request reuses the stored key, so that a CSR already sent to the CA stays usable. Needs the lock. */
 export async function makeRequests(
   node: NodeGraph,
   typed: readonly string[],
@@ -54,8 +54,8 @@ export async function makeRequests(
   const usual = from(from("external").length > 0 ? "external" : "kubetrust");
   const left = names ? undefined : targets.find((target) => !usual.includes(target));
   if (left) {
-    throw new InputError(`the names would change in ${left.name}, which is not among the certificates asked for`, {
-      fix: "name the certificate that is to have them",
+    throw new InputError(`the SAN changes apply to ${left.name}, which is not among the requested certificates`, {
+      fix: "name the certificate whose SANs should change",
     });
   }
   const waiting = requestedKeys(node);
@@ -78,7 +78,7 @@ export async function makeRequests(
   });
 }
 
-/** Removes the waiting keys that are now installed. Needs the lock. */
+/** Removes the stored CSR keys that are now installed. Needs the lock. */
 export function closeRequests(node: NodeGraph): void {
   const waiting = requestedKeys(node);
   const installed = allOf(node, "credential").filter(({ name, certificate }) => {

@@ -1,4 +1,4 @@
-// Settings that are valid one by one, and do nothing together or on this node.
+// Warns about settings that are valid individually, but have no effect in combination or on this node.
 
 import { policyNotices } from "../../core/issuance/policy.ts";
 import { find } from "../../core/trust/model.ts";
@@ -10,7 +10,7 @@ function when(condition: unknown, message: string, fix: string): Notice[] {
   return condition ? [{ message, fix }] : [];
 }
 
-/** What an agent that ends after one round can't do, as under a timer. */
+/** Warns about settings that need a long-running agent, for one that exits after a round, as under a timer. */
 export function needingService({ listen, caRotation }: AgentSettings & { readonly listen?: unknown }): Notice[] {
   return [
     ...when(listen, "--listen needs an agent that keeps running", "with --timer or --once, use --textfile"),
@@ -22,7 +22,7 @@ export function needingService({ listen, caRotation }: AgentSettings & { readonl
   ];
 }
 
-/** Settings that another setting turns off. */
+/** Warns about settings that another setting turns off. */
 export function idleSettings({ restart, restartCommand, lease, drain }: AgentSettings): Notice[] {
   const fix = "leave out one of the two";
   return [
@@ -32,7 +32,7 @@ export function idleSettings({ restart, restartCommand, lease, drain }: AgentSet
   ];
 }
 
-/** Where this node will not get what the settings ask for. */
+/** Warns about settings that can't take effect on this node. */
 export function settingNotices(node: NodeGraph, settings: AgentSettings): Notice[] {
   const { ca = [], kubeletValidity } = settings;
   const keepsTrust = node.clients.length > 0 && find(node, "authority", node.roles.serverCa) !== undefined;

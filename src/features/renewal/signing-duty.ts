@@ -12,31 +12,31 @@ import { recordKubeletValidity } from "./kubelet-validity.ts";
 /** Keeps `--kubelet-validity` in the controller-manager's manifest and in kubeadm-config. */
 export function signingDuty({ node, settings, log }: DutyContext): Duty {
   const repairs = new RepairBudget();
-  const tell = createNoticeLogger(log);
-  /** On the monotonic clock. */
+  const logNotices = createNoticeLogger(log);
+  /** When to update kubeadm-config next, on the monotonic clock. */
   let recordAt = 0;
 
   function planner(graph: NodeGraph, validity: number): Plan {
     const restart = signingRestart(graph, signingFlags(graph, validity));
-    const owed = pendingRestarts(graph.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags;
-    const isOwed = Object.entries(restart?.flags ?? {}).every(([name, value]) => owed?.[name] === value);
-    if (!restart || isOwed || graph.layout.upgradeSign?.(graph.files, new Date())) return { steps: [] };
+    const pending = pendingRestarts(graph.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags;
+    const isPending = Object.entries(restart?.flags ?? {}).every(([name, value]) => pending?.[name] === value);
+    if (!restart || isPending || graph.layout.upgradeSign?.(graph.files, new Date())) return { steps: [] };
     if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${CONTROLLER_MANAGER}`);
     return { steps: [restart] };
   }
 
-  /** The agent needs no API server, so one that is down is no failure. */
+  /** The agent works without an API server, so an outage is only a warning. */
   async function record(validity: number): Promise<DutyResult> {
     try {
       const result = await recordKubeletValidity(node.graph, validity);
       if (result === "changed") log.info("recorded the kubelets' lifetime in kubeadm-config");
       recordAt = performance.now() + HOUR;
-      tell([]);
+      logNotices([]);
       return {};
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
       recordAt = performance.now() + 15 * SECOND;
-      tell([{ message: error.message }]);
+      logNotices([{ message: error.message }]);
       return { next: later(new Date(), 16 * SECOND) };
     }
   }

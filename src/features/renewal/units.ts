@@ -15,9 +15,9 @@ export interface Schedule {
   /** The command line that starts kubetrust. */
   readonly launcher: readonly [string, ...string[]];
   readonly flags: readonly string[];
-  /** As NAME=value. */
+  /** Each entry has the form NAME=value. */
   readonly environment: readonly string[];
-  /** Given for a timer, in place of a service that keeps running. */
+  /** If this is set, the agent runs from a timer instead of as a long-running service. */
   readonly timer: Policy | undefined;
 }
 
@@ -34,7 +34,7 @@ function quote(word: string): string {
   return `"${escaped.replaceAll("%", "%%")}"`;
 }
 
-/** The timer only looks whether something is due, so it fires far more often than certificates are renewed. */
+/** The timer only checks whether something is due, so it fires far more often than certificates are renewed. */
 function calendarFor(policy: Policy): string {
   const lifetime = shortestLifetime(policy);
   if (lifetime < SHORTEST_FOR_TIMER) {

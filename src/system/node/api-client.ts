@@ -1,4 +1,4 @@
-// The API, with the credentials that a node has on its own disk.
+// Connects to the API server with the credentials on a node's own disk.
 
 import { SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
@@ -25,8 +25,9 @@ const KUBECONFIGS: Readonly<Record<NodeRole, readonly [Role, ...Role[]]>> = {
 };
 
 /**
- * A client as this node's administrator or as its kubelet. Dials nothing, and throws if the node has no such credential
- * that is valid now. It keeps the credential that `node` holds: after a renewal, open another from the new graph.
+ * Returns a client that authenticates as this node's administrator or kubelet. It opens no connection yet, and throws
+ * if the node has no such credential that is valid now. The client keeps the credential in `node`, so after a renewal
+ * create another from the new graph.
  */
 export function nodeClient(node: NodeGraph, role: NodeRole, overrides: Partial<Connection> = {}): ApiClient {
   return new ApiClient({ ...nodeConnection(node, role), ...overrides });

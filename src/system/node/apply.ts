@@ -1,4 +1,4 @@
-// Carries out a plan on this machine: writes through the transaction, restarts in batches, then handshakes.
+// Applies a plan on this machine. It writes in a transaction, restarts in batches, and verifies with handshakes.
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
@@ -36,11 +36,11 @@ import {
 import { requireEditableManifests, requireStartable } from "./startup.ts";
 
 export interface ChangeOptions extends RestarterOptions {
-  /** For the journal. */
+  /** The command's name, which the journal records. */
   readonly command: string;
   /** Plans and checks, without the lock and without a write. */
   readonly dryRun?: boolean | undefined;
-  /** For a caller that keeps its own record of what worked: the consumers to wait for though they are not healthy now. */
+  /** The consumers to wait for even if they are unhealthy now. It is for callers that track health themselves. */
   readonly expected?: readonly string[] | undefined;
   /** For a rollback: its plan, which says what it undoes. */
   readonly undoes?: RollbackPlan | undefined;
@@ -56,7 +56,7 @@ export interface Outcome extends Restarts {
 
 const noOutcome = (): Outcome => ({ changed: [], restarted: [], owed: [], served: [] });
 
-/** Runs `use` under the lock, once any interrupted change has been brought to an end. */
+/** Runs `use` under the node's lock, after finishing or undoing any interrupted change. */
 export function withNode<T>(files: NodeFiles, options: ChangeOptions, use: () => Promise<T>): Promise<T> {
   if (options.dryRun) return use();
   const onWait = (): void => options.progress?.("waiting for another kubetrust run to end");
@@ -74,7 +74,7 @@ export async function changeNode<P extends Plan>(
   planner: (node: NodeGraph) => P | Promise<P>,
   options: ChangeOptions,
 ): Promise<{ node: NodeGraph; plan: P; outcome: Outcome }> {
-  // A mistyped root must not gain a state folder.
+  // Discovery fails on a mistyped root here, before the lock would create a state folder in it.
   if (!files.exists(layoutOf(files).configDir)) discoverNode(files, discovery);
   return withNode(files, options, async () => {
     const node = discoverNode(files, discovery);
@@ -83,7 +83,7 @@ export async function changeNode<P extends Plan>(
   });
 }
 
-/** Checks a plan, signs its drafts and carries it out, with any restart that is owed from before. Call it inside `withNode`. */
+/** Checks a plan, signs its drafts and applies it, along with any pending restarts. Call it inside `withNode`. */
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
   requireSafe(node, plan, new Date());
   if (options.restart !== false) requireStartable(node, plan);
@@ -101,7 +101,7 @@ class Run {
   readonly #restarter: Restarter;
   #node: NodeGraph;
   #last: Journal | undefined;
-  /** Set once the API server's kubelet client certificate has changed. It goes on beside the restarts. */
+  /** Set once the API server's kubelet client certificate has changed. The reload runs alongside the restarts. */
   #loading: Promise<void> | undefined;
 
   constructor(node: NodeGraph, options: ChangeOptions, healthy: Set<string>) {
@@ -124,7 +124,7 @@ class Run {
     const running = await this.#runningServers();
 
     let due: Restart[] = [];
-    // A wait counts from the write before it, so the time of the restarts in between is a part of it.
+    // A wait is measured from the preceding write, so the time spent on restarts in between counts towards it.
     let since = performance.now();
     const restartDue = async (): Promise<void> => {
       for (const batch of inBatches(due)) await this.#restart(batch);
@@ -150,13 +150,13 @@ class Run {
       const left = pendingRestarts(this.#node.files).filter(
         ({ consumer }) => !this.#restarter.considered.has(consumer),
       );
-      await this.#restart(batch.flatMap(({ consumer }) => left.filter((debt) => debt.consumer === consumer)));
+      await this.#restart(batch.flatMap(({ consumer }) => left.filter((pending) => pending.consumer === consumer)));
     }
     await this.#loading;
-    // The first try may have found the kubelet away.
+    // The kubelet may have been restarting during the first attempt.
     if (this.#loading && this.#restarter.attempted.has("kubelet")) await loadKubeletClient(this.#node);
     for (const before of running) await this.#confirm(before);
-    // With turns, the caller watches the recovery and does other work meanwhile.
+    // With `inTurn`, the caller watches the recovery and does other work meanwhile.
     if (this.#options.restart === false || this.#options.inTurn) return;
     const kept = this.outcome.backup ? "; the files that this run wrote are kept" : "";
     await this.#restarter.awaitRecoveries(this.#node, kept);
@@ -201,31 +201,31 @@ class Run {
 
   async #runningServers(): Promise<Server[]> {
     const listening = serversOf(this.#node).filter(({ dial }) => listenerOn(dial.port));
-    const shown = await Promise.all(listening.map(({ dial }) => handshake(dial).catch(() => undefined)));
-    return listening.filter((_, index) => shown[index] && isFromThisNode(this.#node, shown[index]));
+    const presented = await Promise.all(listening.map(({ dial }) => handshake(dial).catch(() => undefined)));
+    return listening.filter((_, index) => presented[index] && isFromThisNode(this.#node, presented[index]));
   }
 
-  /** A server whose certificate changed must be seen to present it, if need be after a restart. */
+  /** Checks that a server presents its new certificate, and restarts it if it does not. */
   async #confirm(before: Server): Promise<void> {
     const { consumer, credential, dial } =
       serversOf(this.#node).find((each) => each.credential.name === before.credential.name) ?? before;
     const { name, certificate } = credential;
-    const isOwed = (): boolean => this.outcome.owed.some(({ component }) => component === consumer);
+    const isPending = (): boolean => this.outcome.owed.some(({ component }) => component === consumer);
     const isUnwatched = this.#restarter.attempted.has(consumer) && !this.#restarter.healthy.has(consumer);
-    if (certificate.equals(before.credential.certificate) || isOwed() || isUnwatched) return;
+    if (certificate.equals(before.credential.certificate) || isPending() || isUnwatched) return;
     const check = (): Promise<string | undefined> =>
       pollUntilHealthy(
         async () => ((await handshake(dial))[0].equals(certificate) ? undefined : `it still presents the old ${name}`),
         reloadDelay(this.#node, name) + 8 * SECOND,
       );
-    let complaint = await check();
-    if (complaint && !this.#restarter.attempted.has(consumer)) {
-      await this.#restart([{ consumer, reason: complaint }]);
-      if (isOwed() || !this.#restarter.healthy.has(consumer)) return;
-      complaint = await check();
+    let servingError = await check();
+    if (servingError && !this.#restarter.attempted.has(consumer)) {
+      await this.#restart([{ consumer, reason: servingError }]);
+      if (isPending() || !this.#restarter.healthy.has(consumer)) return;
+      servingError = await check();
     }
-    const message = `${consumer} does not serve its new certificate: ${complaint}`;
-    if (complaint) await this.#fail({ consumer, message, wasHealthy: this.#restarter.healthy.has(consumer) });
+    const message = `${consumer} does not serve its new certificate: ${servingError}`;
+    if (servingError) await this.#fail({ consumer, message, wasHealthy: this.#restarter.healthy.has(consumer) });
     this.outcome.served.push({ component: consumer, certificate: name });
   }
 
@@ -241,9 +241,9 @@ class Run {
       const node = rediscover(this.#node);
       const plan = planRollback(node, change, new Date(), [...this.#restarter.attempted]);
       requireSafe(node, plan, new Date());
-      // This run has its turn already.
-      const turn = { inTurn: undefined, riskQuorum: true };
-      const options = { ...this.#options, ...turn, command: "rollback", undoes: plan, rollBack: false };
+      // The rollback is part of a restart that was already allowed, so it skips `inTurn` and the quorum check.
+      const uncoordinated = { inTurn: undefined, riskQuorum: true };
+      const options = { ...this.#options, ...uncoordinated, command: "rollback", undoes: plan, rollBack: false };
       const kept = plan.kept.map(({ path, reason }) => `, but kept ${path} (${reason})`).join("");
       result = `rolled back${kept}`;
       const run = new Run(node, options, this.#restarter.healthy);

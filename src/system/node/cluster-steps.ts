@@ -64,7 +64,7 @@ export async function readPublished(client: ApiClient, refs: readonly ObjectRef[
   return { bundles: objects.flatMap(bundlesIn), objects };
 }
 
-/** One attempt, for a plan that is only shown. Undefined if this node's API server is not running, or does not answer. */
+/** Makes one attempt, for a dry run. Returns undefined if this node's API server is not running or does not answer. */
 export async function tryReadPublished(node: NodeGraph, refs: readonly ObjectRef[]): Promise<Published | undefined> {
   if (processOf(node, "kube-apiserver") === undefined) return undefined;
   try {
@@ -76,7 +76,7 @@ export async function tryReadPublished(node: NodeGraph, refs: readonly ObjectRef
   }
 }
 
-/** Refuses cluster steps that would break a working link. `node` is as the plan's own steps have left it. */
+/** Refuses cluster steps that would break a working link. `node` is the graph after the plan's node steps. */
 export function requireSafeInCluster(
   node: TrustGraph,
   bundles: readonly PublishedBundle[],
@@ -100,7 +100,7 @@ export async function applyClusterSteps(
   }
 }
 
-/** The controller-manager signs a new cluster-info for each bootstrap token by itself. */
+/** The controller-manager signs the new cluster-info again for each bootstrap token, so this writes no signatures. */
 async function writeBundles(client: ApiClient, { metadata, data }: ConfigMap, { materials }: Write): Promise<void> {
   const changes = materials.flatMap((each) =>
     each.kind === "bundle" && each.location.path === pathOf(metadata)
@@ -131,7 +131,7 @@ export async function applyConfigEdit(
   return config ? await config.apply(client, edit, dryRun) : "absent";
 }
 
-/** Whether a plan that is only shown should have this edit. It does, unless the API says that nothing would change. */
+/** Whether a dry run should show this edit. It does, unless the API server reports that nothing would change. */
 export async function isEditNeeded(node: NodeGraph, edit: ConfigEdit): Promise<boolean> {
   if (processOf(node, "kube-apiserver") === undefined) return true;
   try {

@@ -11,7 +11,7 @@ import { isAtLeast } from "../layouts/reload.ts";
 import { endpointOf, etcdClient } from "../layouts/servers.ts";
 import { podHealthError } from "./restart/mirror-pod.ts";
 
-/** Whether a presented chain comes from this node's files. Under `--root`, the port may be another cluster's. */
+/** Whether a presented chain comes from this node's files. Under `--root`, another cluster may serve the port. */
 export function isFromThisNode(node: NodeGraph, [leaf, ...chain]: Certificates): boolean {
   const known = allOf(node, "bundle").flatMap(({ certificates }) => certificates);
   return (
@@ -38,11 +38,11 @@ export async function healthError(node: NodeGraph, consumer: string): Promise<st
 }
 
 export async function healthyConsumers(node: NodeGraph): Promise<string[]> {
-  const ailments = await Promise.all(node.consumers.map(({ name }) => healthError(node, name)));
-  return node.consumers.map(({ name }) => name).filter((_, index) => ailments[index] === undefined);
+  const errors = await Promise.all(node.consumers.map(({ name }) => healthError(node, name)));
+  return node.consumers.map(({ name }) => name).filter((_, index) => errors[index] === undefined);
 }
 
-function unless(status: number): string | undefined {
+function statusError(status: number): string | undefined {
   return status === 200 ? undefined : `its health check answers ${status}`;
 }
 
@@ -50,17 +50,17 @@ export function readinessPath(node: NodeGraph): string {
   return isAtLeast(node.pods.get("kube-apiserver")?.version, 1, 16) ? "/readyz" : "/healthz";
 }
 
-/** Its readiness includes etcd's acceptance of its client certificate. */
+/** The API server is ready only if etcd accepts its client certificate, so this checks that too. */
 async function apiServerHealthError(node: NodeGraph, endpoint: Endpoint): Promise<string | undefined> {
-  if (!isFromThisNode(node, await handshake(endpoint))) return `port ${endpoint.port} is another cluster's`;
+  if (!isFromThisNode(node, await handshake(endpoint))) return `port ${endpoint.port} is served by another cluster`;
   const path = readinessPath(node);
   const anonymous = await statusOf(endpoint, path);
-  if (anonymous !== 401 && anonymous !== 403) return unless(anonymous);
+  if (anonymous !== 401 && anonymous !== 403) return statusError(anonymous);
   const credential = find(node, "credential", node.apiServer?.kubeletClient);
-  return unless(await statusOf({ ...endpoint, credential }, path));
+  return statusError(await statusOf({ ...endpoint, credential }, path));
 }
 
-/** The `/healthz` of these answers 200 even while the API server refuses them. */
+/** Checks a client of the API server. Its own `/healthz` answers 200 even while the API server rejects it. */
 async function clientHealthError(node: NodeGraph, consumer: string, endpoint: Endpoint): Promise<string | undefined> {
   const client = node.clients.find((each) => each.consumer === consumer);
   const credential = find(node, "credential", client?.credential);

@@ -1,4 +1,4 @@
-// Makes the API server load its new kubelet client certificate on a request of ours.
+// Sends a request that makes the API server load its new kubelet client certificate.
 //
 // client-go reads that file in each TLS handshake. When it finds a new certificate it closes every connection that it
 // has dialled, that very one included, so the request fails. Left alone, that would be the user's next `kubectl logs`.
@@ -13,13 +13,13 @@ import { endpointOf } from "../layouts/servers.ts";
 
 /** client-go reads the files at most once a second. */
 const CACHE_TIME = 1.1 * SECOND;
-/** Short, so that someone else's request is seldom the first after that second. */
+/** The pause is short, so that another client's request is seldom the first after the cache expires. */
 const PAUSE = 10;
 
-/** The API server dials anew for a request that asks for an upgrade. Any other may go over an open connection. */
+/** The API server opens a new connection for an upgrade request. Any other request may reuse an open one. */
 const UPGRADE = { connection: "Upgrade", upgrade: "SPDY/3.1" };
 
-/** This node's kubelet is the nearest. Any other serves as well, since one client dials them all. */
+/** Prefers this node's kubelet, which is the nearest. Any other works too, since one client dials them all. */
 async function someNode(node: NodeGraph, dial: Dial): Promise<string | undefined> {
   try {
     return nodeNameOf(node);
@@ -28,8 +28,8 @@ async function someNode(node: NodeGraph, dial: Dial): Promise<string | undefined
   }
 }
 
-/** Asks until a request fails, as the one that loads the certificate does, or until the files must have been read. */
-async function askUntilLoaded(dial: Dial, target: string): Promise<number> {
+/** Repeats the request until it fails, as the one that loads the certificate does, or until the cache has expired. */
+async function requestUntilLoaded(dial: Dial, target: string): Promise<number> {
   const end = performance.now() + CACHE_TIME;
   for (;;) {
     const isLast = performance.now() >= end;
@@ -44,12 +44,13 @@ export async function loadKubeletClient(node: NodeGraph): Promise<void> {
   const endpoint = endpointOf(node, "kube-apiserver");
   if (!endpoint) return;
   try {
-    // The first has the right to `nodes/proxy`, or no kubelet would serve it. But the API server need not trust its CA.
+    // The kubelet client must have access to `nodes/proxy`, or no kubelet would serve it. But the API server may not
+    // trust its CA, so the administrator is the fallback.
     for (const name of [node.apiServer?.kubeletClient, node.roles.admin]) {
       const dial = { ...endpoint, credential: find(node, "credential", name) };
       const target = await someNode(node, dial);
       if (target === undefined) continue;
-      const status = await askUntilLoaded(dial, target);
+      const status = await requestUntilLoaded(dial, target);
       if (status !== 401 && status !== 403) return;
     }
   } catch {

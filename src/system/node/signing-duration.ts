@@ -1,4 +1,4 @@
-// The controller-manager's flag that decides how long kubelets' certificates live.
+// Reads and sets the controller-manager's flag for the lifetime of kubelet certificates.
 import { HOUR, later, MINUTE, parseDuration, SECOND } from "../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { BACKDATING } from "../../core/issuance/lifetime.ts";
@@ -11,12 +11,12 @@ import { pendingRestarts } from "../transaction/pending-restarts.ts";
 
 export const CONTROLLER_MANAGER = "kube-controller-manager";
 
-/** 1.19 renamed the flag, and 1.25 dropped the old name. A controller-manager does not start with a flag unknown to it. */
+/** 1.19 renamed the flag, and 1.25 dropped the old name. A controller-manager does not start with an unknown flag. */
 const [FLAG, OLD_FLAG] = ["cluster-signing-duration", "experimental-cluster-signing-duration"];
 
 /**
- * The CSR API's own minimum. A kubelet rotates after 70% to 90% of a lifetime that starts five minutes in the past,
- * so with much less it would do so without pause.
+ * This is the CSR API's own minimum. A kubelet rotates after 70% to 90% of a lifetime that starts five minutes in the
+ * past, so with a much shorter one it would rotate continuously.
  */
 export const SHORTEST_SIGNED: number = 10 * MINUTE;
 
@@ -26,7 +26,7 @@ export function parseKubeletValidity(text: string): number {
   throw new InputError(`${text.trim()} is less than 10m, the shortest lifetime that a kubelet can keep up with`);
 }
 
-/** Go knows neither days nor years. */
+/** Formats a duration for Go, which has no unit for days or years. */
 function goDuration(duration: number): string {
   const parts = { h: duration / HOUR, m: (duration % HOUR) / MINUTE, s: (duration % MINUTE) / SECOND };
   return Object.entries(parts)
@@ -42,7 +42,7 @@ function durationIn(pod: StaticPod | undefined, flag: string): number | undefine
   }
 }
 
-/** What this node's manifest sets, if anything. */
+/** The signing duration in this node's controller-manager manifest, if it sets one. */
 export function signingDurationOf({ pods }: NodeGraph): number | undefined {
   return durationIn(pods.get(CONTROLLER_MANAGER), FLAG) ?? durationIn(pods.get(CONTROLLER_MANAGER), OLD_FLAG);
 }
@@ -54,23 +54,23 @@ export function kubeletOutlasts(node: NodeGraph, validity: number, now: Date): b
   return credential?.renewer === "kubelet" && credential.certificate.notAfter > later(now, validity + BACKDATING);
 }
 
-/** Undefined without a manifest, or if neither its image nor its flags tell the spelling. */
+/** The flag's name in this version. It is undefined without a manifest, or if neither image nor flags show it. */
 export function signingFlagName({ pods }: NodeGraph): string | undefined {
   const pod = pods.get(CONTROLLER_MANAGER);
   if (pod?.version) return isAtLeast(pod.version, 1, 19) ? FLAG : OLD_FLAG;
   return [FLAG, OLD_FLAG].find((flag) => pod?.flags.has(flag));
 }
 
-/** The flag in this version's spelling, and the other spelling removed. Throws where that can't be known. */
+/** Sets the flag under this version's name, and removes the other name. Throws if the name can't be determined. */
 export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
   const [pod, name] = [node.pods.get(CONTROLLER_MANAGER), signingFlagName(node)];
   if (!pod) {
     throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${CONTROLLER_MANAGER}`, {
-      fix: `give --${FLAG}=${goDuration(validity)} to it where it runs`,
+      fix: `set --${FLAG}=${goDuration(validity)} where the controller-manager runs`,
     });
   }
   if (!name) {
-    throw new KubetrustError(`cannot set --${FLAG}: the image in ${pod.path} does not tell its version`, {
+    throw new KubetrustError(`cannot set --${FLAG}: the image in ${pod.path} does not show its version`, {
       fix: `add the flag there once, as --${OLD_FLAG} before 1.19`,
     });
   }
@@ -81,10 +81,10 @@ export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
 /** The restart that gives the controller-manager these flags, or undefined if it has them. */
 export function signingRestart(node: NodeGraph, flags: FlagChanges): Extract<Step, { action: "restart" }> | undefined {
   const pod = node.pods.get(CONTROLLER_MANAGER);
-  const owed = pendingRestarts(node.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags ?? {};
+  const pending = pendingRestarts(node.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags ?? {};
   const entries = Object.entries(flags);
   const isSet = entries.every(
-    ([name, value]) => (flagOf(pod, name) ?? null) === value && (owed[name] ?? value) === value,
+    ([name, value]) => (flagOf(pod, name) ?? null) === value && (pending[name] ?? value) === value,
   );
   if (isSet) return undefined;
   const needed = Object.fromEntries(entries.filter(([name, value]) => value !== null || pod?.flags.has(name)));

@@ -1,4 +1,5 @@
-// Whether a component could start with the files that its flags name. A running process may hold what is gone from disk.
+// Checks whether a component could start with the files that its flags name. A running process may still hold in memory
+// what is gone from disk.
 
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { decodeText, shellQuote } from "../../core/base/text.ts";
@@ -23,7 +24,7 @@ interface StartupFlags {
   readonly bundles: readonly string[];
   readonly kubeconfigs?: readonly string[];
   readonly privateKeys?: readonly string[];
-  /** Files whose content is not about trust. They only have to be there. */
+  /** Files that hold no certificates or keys. They only have to exist. */
   readonly others?: readonly string[];
 }
 
@@ -69,8 +70,8 @@ const STARTUP_FLAGS: Readonly<Record<Component, StartupFlags>> = {
 };
 
 /**
- * Refuses a plan that restarts a running component which could not start again. Each restart is judged on the files and
- * flags as the steps before it leave them, so a plan that mends the fault passes.
+ * Refuses a plan that restarts a running component which could not start again. Each restart is checked against the
+ * files and flags that the earlier steps leave, so a plan that repairs the fault passes.
  */
 export function requireStartable(node: NodeGraph, { steps }: Plan): void {
   const isAtRisk = (step: Step): step is Restart =>
@@ -99,14 +100,14 @@ export function requireEditableManifests(node: NodeGraph, { steps }: Plan): void
   }
 }
 
-/** Why a running component must not be restarted now, with the fix. This is for the restarts that are already pending. */
+/** Why a running component must not be restarted now, with the fix. This is for restarts that are already pending. */
 export function restartFault(node: NodeGraph, consumer: string): Notice | undefined {
   if (processOf(node, consumer) === undefined) return undefined;
   const current = readNode(node.files, { certDir: node.options.certDir, mayBeEmpty: true });
   return faultAt(current, { action: "restart", consumer, reason: "it is pending" });
 }
 
-/** A restart brings its own flags, and those that are pending from before. */
+/** Checks a restart with both its own flags and those that are already pending. */
 function faultAt(node: NodeGraph, restart: Restart): Notice | undefined {
   const { consumer } = restart;
   const pending = pendingRestarts(node.files).find((each) => each.consumer === consumer)?.flags;
@@ -132,32 +133,32 @@ type Faults = (Notice | undefined)[];
 function podFaults(node: NodeGraph, pod: StaticPod, files: StartupFiles): Faults {
   const { pairs, bundles, kubeconfigs = [], privateKeys = [], others = [] } = STARTUP_FLAGS[pod.component];
   const all = (flag: string): readonly string[] => pod.flags.get(flag) ?? [];
-  /** Judges the files of one flag, if they are all in sight. */
-  const judge = (flag: string, values: readonly (string | undefined)[], check: Check): Notice | undefined => {
-    const [path, keyPath = path] = values.map((value) => (value && fileInSight(node, pod, value)) || "");
+  /** Checks the files of one flag, if all of them are visible from here. */
+  const checkFlag = (flag: string, values: readonly (string | undefined)[], check: Check): Notice | undefined => {
+    const [path, keyPath = path] = values.map((value) => (value && visiblePath(node, pod, value)) || "");
     const fault = path && keyPath ? check({ path }, { path: keyPath }) : undefined;
     return fault && { message: `${fault.message} (see --${flag} in ${pod.path})`, fix: fault.fix };
   };
   const each = (flags: readonly string[], check: Check): Faults =>
-    flags.map((flag) => judge(flag, [flagOf(pod, flag)], check));
+    flags.map((flag) => checkFlag(flag, [flagOf(pod, flag)], check));
   return [
     ...pairs.map((flags) =>
-      judge(
+      checkFlag(
         flags[0],
         flags.map((flag) => flagOf(pod, flag)),
         files.pair,
       ),
     ),
-    ...all("tls-sni-cert-key").map((value) => judge("tls-sni-cert-key", value.split(/\s*[,:]\s*/, 2), files.pair)),
+    ...all("tls-sni-cert-key").map((value) => checkFlag("tls-sni-cert-key", value.split(/\s*[,:]\s*/, 2), files.pair)),
     ...each(bundles, files.bundle),
     ...each(kubeconfigs, files.kubeconfig),
     ...each(privateKeys, files.privateKey),
-    ...all("service-account-key-file").map((value) => judge("service-account-key-file", [value], files.anything)),
+    ...all("service-account-key-file").map((value) => checkFlag("service-account-key-file", [value], files.anything)),
     ...each(others, files.anything),
     ...signingFlagsOf(pod).map((flag) => {
       const keyFlag = flag.replace("cert-file", "key-file");
       const external = `for an external CA, remove --${flag} and --${keyFlag} from ${pod.path}`;
-      return judge(flag, [flagOf(pod, flag), flagOf(pod, keyFlag)], (...pair) => files.signer(...pair, external));
+      return checkFlag(flag, [flagOf(pod, flag), flagOf(pod, keyFlag)], (...pair) => files.signer(...pair, external));
     }),
   ];
 }
@@ -172,10 +173,10 @@ function signingFlagsOf(pod: StaticPod): string[] {
 }
 
 /**
- * The node path for a flag's value, or undefined if the file can't be judged from here. It may be part of the pod's
- * image. And from a container or under `--root`, a file that seems to be missing may only not be mounted or copied.
+ * The node path for a flag's value, or undefined if the file can't be checked from here. The file may be part of the
+ * pod's image. And in a container or under `--root`, a file that seems to be missing may just not be mounted or copied.
  */
-function fileInSight(
+function visiblePath(
   { files, certDir, options, layout }: NodeGraph,
   pod: StaticPod,
   value: string,
@@ -193,9 +194,9 @@ function kubeletFaults({ kubelet, files: disk, damage }: NodeGraph, files: Start
   const named = (path: string | undefined, check: Check, keyPath = path): Notice | undefined =>
     path && keyPath ? check({ path }, { path: keyPath }) : undefined;
   const unreadConfig = damage.find(({ name }) => name === kubelet.expectedConfigPath);
-  // With a bootstrap kubeconfig, it asks for a new credential in place of one that it can't use.
+  // With a bootstrap kubeconfig, the kubelet requests a new credential if it can't use its own.
   const needsKubeconfig = !disk.exists(bootstrapKubeconfig) && kubelet.configPath !== undefined;
-  // It makes a serving certificate for itself if it has neither of the two files.
+  // The kubelet generates a serving certificate if neither of the two files exists.
   const serves = disk.exists(servingCertificate) || disk.exists(servingKey);
   return [
     unreadConfig && { message: unreadConfig.message, fix: unreadConfig.fix ?? `correct ${unreadConfig.name}` },
@@ -218,10 +219,10 @@ class StartupFiles {
   #read(read: (reader: GraphReader) => Notice | string | undefined): Notice | undefined {
     const reader = new GraphReader(this.#node.files);
     const result = read(reader);
-    // Go passes over a malformed block, and starts all the same.
+    // Go skips a malformed PEM block, so the component still starts.
     const damage = reader.graph([]).damage.find(({ code }) => code !== "malformed-pem");
     if (!damage) return typeof result === "string" ? undefined : result;
-    const restore = `restore ${damage.location.path} from a backup; kubetrust doctor may know another way`;
+    const restore = `restore ${damage.location.path} from a backup; kubetrust doctor may suggest another fix`;
     return { message: damage.message, fix: damage.fix ?? restore };
   }
 
@@ -256,7 +257,7 @@ class StartupFiles {
       }),
     );
 
-  /** `external` says how to do without the key. */
+  /** `external` is the advice for running without the key. */
   signer(source: PemSource, keySource: PemSource, external: string): Notice | undefined {
     if (!this.#node.files.exists(keySource.path)) {
       const message = `its signing key ${keySource.path} does not exist`;

@@ -1,4 +1,4 @@
-// The copies of admin.conf that kubeadm tells people to make, and that nothing renews unless it is asked to.
+// Finds the copies of admin.conf that kubeadm tells users to make. Nothing renews them by default.
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
@@ -14,7 +14,7 @@ export interface StaleCopy extends Notice {
   readonly fix: string;
 }
 
-/** That of this user, and of the one who called sudo. Other homes may be on a file server that does not answer. */
+/** The home folders of this user and of sudo's caller. Other homes may be on a file server that does not answer. */
 function homes({ files }: NodeGraph): string[] {
   const caller = process.env.SUDO_USER;
   const accounts = caller ? (unlessUnreadable(() => files.readText("/etc/passwd")) ?? "").split("\n") : [];
@@ -36,7 +36,7 @@ function unlessUnreadable<T>(read: () => T): T | undefined {
   }
 }
 
-/** Each `~/.kube/config` that embeds an earlier certificate of `admin.conf`, and ends before the one in `node`. */
+/** Each `~/.kube/config` that embeds an earlier certificate of `admin.conf`, which expires before the current one. */
 export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
   const { files, options } = node;
   const admin = find(node, "credential", node.roles.admin);
@@ -46,10 +46,10 @@ export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
     (typed) =>
       unlessUnreadable(() => {
         const path = files.nodePath(typed);
-        const isFollowed = options.alsoUpdate?.some(
+        const isAlsoUpdated = options.alsoUpdate?.some(
           (each) => files.realPath(files.nodePath(each)) === files.realPath(path),
         );
-        if (isFollowed || !files.exists(path)) return undefined;
+        if (isAlsoUpdated || !files.exists(path)) return undefined;
         return allOf(readNode(files, { certDir: options.certDir, alsoUpdate: [path] }), "credential").find(
           ({ copyOf, certificate }) => copyOf === admin.name && certificate.notAfter < admin.certificate.notAfter,
         );
@@ -61,7 +61,7 @@ export function staleCopies(node: NodeGraph, now: Date): StaleCopy[] {
   ];
   return copies.map((copy) => {
     const [{ path }, { notAfter }] = [copy.location, copy.certificate];
-    const end = `${notAfter < now ? "expired" : "ends"} at ${formatTime(notAfter)}`;
+    const end = `${notAfter < now ? "expired" : "expires"} at ${formatTime(notAfter)}`;
     return {
       copy,
       message: `${path} holds an earlier certificate of admin.conf, which ${end}`,

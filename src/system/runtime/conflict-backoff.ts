@@ -1,10 +1,10 @@
-// Notices a file or object that another program keeps writing back, and spaces out the repairs so that the two do not fight.
+// Detects a file or object that another program keeps overwriting, and backs off between repairs of it.
 import { MINUTE, SECOND } from "../../core/base/duration.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { FIELD_MANAGER } from "../kube/client.ts";
 import type { ApiObject } from "../kube/resources.ts";
 
-/** How many repairs of one target are made at once, and how long a further one has to wait. */
+/** How many repairs of one target are made without delay, and how long a further one has to wait. */
 export interface BackoffRule {
   /** How many of the latest repairs the rule looks at. */
   readonly memory: number;
@@ -20,7 +20,7 @@ export function atMost(limit: number, window: number): BackoffRule {
   };
 }
 
-/** A person's mistake or a redeployment is no conflict, so this many repairs are followed by no pause. */
+/** A manual mistake or a redeployment is not a conflict, so this many repairs cause no pause. */
 const FREE_REPAIRS = 4;
 
 /** After the first five repairs, a pause that doubles from 30 seconds to 10 minutes. */
@@ -36,7 +36,7 @@ export const DOUBLING: BackoffRule = {
 const FORGET_AFTER = 10 * MINUTE;
 
 interface History {
-  /** Identifies the content that was last written or found right. */
+  /** Identifies the content that was last written or found to be correct. */
   readonly content: string;
   readonly since: number;
   repairs: readonly number[];
@@ -66,7 +66,7 @@ export class ConflictBackoff {
     this.#histories.set(target, { content, since: now, repairs: [] });
   }
 
-  /** Records a write. The first write of some content is no repair. */
+  /** Records a write. The first write of new content does not count as a repair. */
   recordWrite(target: string, now: number, content = "", otherWriter?: string): void {
     const known = this.#histories.get(target);
     const history: History = known?.content === content ? known : { content, since: now, repairs: [] };

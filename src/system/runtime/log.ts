@@ -6,8 +6,8 @@ export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 export type LogLevel = (typeof LOG_LEVELS)[number];
 
 /**
- * One JSON object a line, on standard error. Log a failure as `{ error }`: only its message and fix are written,
- * since its cause may hold a request, and so a key or a token.
+ * Writes one JSON object per line to standard error. Log a failure as `{ error }`: only its message and fix are
+ * written, since its cause may hold a request, and so a key or a token.
  */
 export function createLog(level: LogLevel = "info", destination: DestinationStream = standardError()): Log {
   const describe = (error: unknown): object => ({

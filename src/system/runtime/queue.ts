@@ -15,8 +15,8 @@ const RETRY_SPACING = 50;
 const RETRY_BURST = 100;
 
 /**
- * Keys that wait to be reconciled. However often a key is added it waits once, and no two workers ever hold the same
- * key: one that is added while it is being handled is handled again afterwards.
+ * A queue of keys to reconcile. A key is queued once however often it is added, and no two workers ever hold the same
+ * key. A key that is added while it is being handled is handled again afterwards.
  */
 export class WorkQueue {
   readonly #options: QueueOptions;
@@ -45,16 +45,16 @@ export class WorkQueue {
     this.#dispatch();
   }
 
-  /** Behind every key from `add`, so that a resync of thousands never delays a repair. */
+  /** Queues the key behind every key from `add`, so that a resync of thousands never delays a repair. */
   addInBackground(key: string): void {
     if (this.#stopped || this.#waiting.has(key)) return;
     (this.#running.has(key) ? this.#again : this.#background).add(key);
     this.#dispatch();
   }
 
-  /** Of several delays for one key, the one that ends first counts. */
+  /** If a key is given several delays, the one that ends first applies. */
   addAfter(key: string, delay: number): void {
-    // Timers overflow after 24 days, and stand still while a machine is suspended.
+    // Timers overflow after 24 days, and pause while a machine is suspended.
     const wait = Math.min(Math.max(delay, 0), HOUR);
     const at = performance.now() + wait;
     if (this.#stopped || (this.#timers.get(key)?.at ?? Infinity) <= at) return;
@@ -66,7 +66,7 @@ export class WorkQueue {
     this.#timers.set(key, { at, timer });
   }
 
-  /** Drops what waits, and resolves when the work in hand is done. */
+  /** Drops the queued keys, and resolves when the work in progress is done. */
   async stop(): Promise<void> {
     this.#stopped = true;
     for (const keys of [this.#waiting, this.#background, this.#again]) keys.clear();
@@ -81,10 +81,10 @@ export class WorkQueue {
 
   #dispatch(): void {
     while (this.#running.size < (this.#options.concurrency ?? 1)) {
-      const line = this.#waiting.size > 0 ? this.#waiting : this.#background;
-      const [key] = line;
+      const keys = this.#waiting.size > 0 ? this.#waiting : this.#background;
+      const [key] = keys;
       if (key === undefined) return;
-      line.delete(key);
+      keys.delete(key);
       this.#running.set(key, this.#handle(key));
     }
   }

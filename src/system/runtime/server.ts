@@ -27,12 +27,12 @@ export function parseListenAddress(text: string): ListenAddress {
 type Check = () => string | undefined;
 
 /**
- * Longer than any restart of a control plane. A container that has run for ten minutes is also restarted without the
- * kubelet's back-off, so it is there when the API server comes back.
+ * The limit is longer than any restart of a control plane. The kubelet also restarts a container that has run for ten
+ * minutes without back-off, so the container is running when the API server comes back.
  */
 export const OUTAGE_LIMIT: number = 15 * MINUTE;
 
-/** Fails once `client` has been cut off from the API server for `limit` without a break. */
+/** Fails once `client` has been unable to reach the API server for `limit` without a break. */
 export function cutOffCheck(client: ApiClient, limit = OUTAGE_LIMIT): Check {
   return () => {
     const outage = client.outage();
@@ -44,9 +44,9 @@ export function cutOffCheck(client: ApiClient, limit = OUTAGE_LIMIT): Check {
 export interface ServerOptions {
   readonly listen: ListenAddress;
   readonly registry: Pick<Registry, "metrics" | "contentType">;
-  /** For /healthz. It should fail only for what a restart would cure. */
+  /** The check behind /healthz. It should fail only for what a restart would fix. */
   readonly unhealthy?: Check;
-  /** For /readyz. */
+  /** The check behind /readyz. */
   readonly unready?: Check;
 }
 

@@ -1,4 +1,5 @@
-// What a plan took the node's files to hold. Planning and restarts take time, and kubeadm takes no lock.
+// Records the file contents that a plan was based on. They can change, since planning and restarts take time and
+// kubeadm takes no lock.
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
@@ -10,7 +11,7 @@ export class Assumptions {
   /** By node path, the hash of a file's content; undefined where there was no file. */
   readonly #hashes: Map<string, string | undefined>;
 
-  /** Every file that discovery read or looked for, and the other files in `paths` as they are now. */
+  /** Records every file that discovery read or looked for, and the current content of the other files in `paths`. */
   constructor({ files, contents }: NodeGraph, paths: readonly string[]) {
     this.#files = files;
     this.#hashes = new Map([...contents].map(([path, bytes]) => [path, hashOf(bytes)]));
@@ -35,7 +36,7 @@ export class Assumptions {
     }
   }
 
-  /** Takes these files as they are now. */
+  /** Accepts the current content of these files as the expected content. */
   accept(paths: readonly string[]): void {
     for (const path of paths) this.#hashes.set(path, hashOf(this.#files.read(path)));
   }

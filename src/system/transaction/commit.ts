@@ -1,4 +1,4 @@
-// The one way in which a node's files are written: back up, stage, sync, rename. All of it needs the lock.
+// All writes to a node's files go through here: back up, stage, sync, rename. Every step needs the lock.
 import * as fs from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
@@ -25,7 +25,7 @@ import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } f
 
 const pendingFolder = (files: NodeFiles): string => statePath(files, "pending");
 
-/** Beside its target, since a rename can't cross file systems. The dot hides it from the kubelet. */
+/** A file is staged beside its target, since a rename can't cross file systems. The dot hides it from the kubelet. */
 function stagedPath(files: NodeFiles, { path }: JournalFile): string {
   const target = files.hostPath(path);
   return join(dirname(target), `.${basename(target)}.kubetrust`);
@@ -109,7 +109,7 @@ export function commit(
   return journal;
 }
 
-/** Brings an interrupted change to an end: undone if it had replaced no file yet, and otherwise finished. */
+/** Recovers from an interrupted change. It is undone if it had replaced no file yet, and finished otherwise. */
 export function recover(files: NodeFiles): string | undefined {
   const pending = pendingFolder(files);
   if (!files.exists(pending)) return undefined;
@@ -122,7 +122,7 @@ export function recover(files: NodeFiles): string | undefined {
     for (const name of new Set(journal.files.map(({ group }) => group))) {
       const group = journal.files.filter((file) => file.group === name);
       const waiting = group.filter((file) => !isReplaced(files, file));
-      // What someone else has written since is theirs.
+      // If another program has since written a file of this group, the group is left alone.
       if (waiting.some((file) => hashOf(files.read(file.path)) !== file.before)) continue;
       if (waiting.every((file) => isStaged(files, file))) install(files, waiting);
       else restore(files, group);
@@ -170,13 +170,13 @@ function isStaged(files: NodeFiles, file: JournalFile): boolean {
   }
 }
 
-/** All else is done first, so that a key and its certificate are renamed back to back. */
+/** Sets all modes first, so that a key and its certificate are renamed back to back. */
 function install(files: NodeFiles, entries: readonly JournalFile[]): void {
-  const moves = entries.map((file) => {
+  const renames = entries.map((file) => {
     if (file.after !== undefined) withStaged(files, file, (descriptor) => fs.fchmodSync(descriptor, file.mode));
     return { staged: file.after && stagedPath(files, file), target: files.hostPath(file.path) };
   });
-  for (const { staged, target } of moves) {
+  for (const { staged, target } of renames) {
     if (staged) fs.renameSync(staged, target);
     else fs.rmSync(target, { force: true });
   }
@@ -195,7 +195,7 @@ function restore(files: NodeFiles, entries: readonly JournalFile[]): void {
   syncFolders(files, reversed);
 }
 
-/** False if that fails too. The journal then stays, for the next run. */
+/** Returns false if the undo fails too. The journal is then kept for the next run. */
 function undo(files: NodeFiles, journal: Journal): boolean {
   try {
     restore(files, journal.files);
@@ -222,7 +222,7 @@ function finish(files: NodeFiles, journal: Journal): void {
     removeChange(files, pendingFolder(files));
     return;
   }
-  // A state folder that was restored may lack the folder of backups, or have this very change in it.
+  // A restored state folder may lack the backups folder, or may already contain this change.
   makePrivateFolder(files, statePath(files, "backups"));
   removeChange(files, backupFolder(files, journal.id));
   fs.renameSync(files.hostPath(pendingFolder(files)), files.hostPath(backupFolder(files, journal.id)));

@@ -1,4 +1,4 @@
-// The record of one change, and the backups that it becomes. docs/node.md describes the format.
+// A journal records one change, and is kept with that change's backup. docs/node.md describes the format.
 import { createHash } from "node:crypto";
 import { rmSync } from "node:fs";
 import { join } from "node:path";
@@ -10,7 +10,7 @@ import { readState, statePath } from "./state.ts";
 export const JOURNAL = "journal.json";
 
 export interface JournalFile {
-  /** With every symbolic link followed. */
+  /** The path, with every symbolic link resolved. */
   readonly path: string;
   readonly group: string;
   /** The SHA-256 of the content; absent where the file did not, or will not, exist. */
@@ -31,10 +31,10 @@ export interface ChangeInfo {
   readonly keep: boolean;
   /** For a rollback, the change that it undid. */
   readonly undoes?: string | undefined;
-  /** How the node was read. */
+  /** The discovery options with which the node was read. */
   readonly certDir?: string | undefined;
   readonly alsoUpdate?: readonly string[] | undefined;
-  /** The restarts that are owed once the files are in place. */
+  /** The restarts that are needed once the files are in place. */
   readonly restarts: readonly PendingRestart[];
 }
 
@@ -58,7 +58,7 @@ export function backupFolder(files: NodeFiles, id: string): string {
   return statePath(files, "backups", id);
 }
 
-/** Oldest first. */
+/** Lists the backup ids, oldest first. */
 export function backupIds(files: NodeFiles): string[] {
   return files
     .list(statePath(files, "backups"))
@@ -78,7 +78,7 @@ export function listChanges(files: NodeFiles): Journal[] {
     .flatMap((id) => readJournal(files, backupFolder(files, id)) ?? []);
 }
 
-/** Removes a change's folder. The journal goes first, so that a part of a backup is never taken for a whole one. */
+/** Removes a change's folder. The journal is removed first, so that a partial backup never looks complete. */
 export function removeChange(files: NodeFiles, folder: string): void {
   rmSync(join(files.hostPath(folder), JOURNAL), { force: true });
   rmSync(files.hostPath(folder), { recursive: true, force: true });

@@ -1,5 +1,5 @@
-// The one rule for a node's signing keys: nothing removes the last copy of a CA or service-account key that is in use.
-// It reads the node for itself, so that it holds whatever a plan or a state file believes.
+// Makes sure that nothing removes the last copy of a CA or service-account key that is in use. The guard reads the node
+// itself, so it works even if a plan or a state file is wrong.
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { allOf } from "../../core/trust/model.ts";
@@ -9,9 +9,9 @@ import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { ROTATION_STATE, statePath } from "./state.ts";
 
-/** A file that is about to be replaced, or without `content` removed. */
+/** A file that is about to be replaced, or to be removed if it has no `content`. */
 export interface Replacement {
-  /** With every symbolic link followed. */
+  /** The path, with every symbolic link resolved. */
   readonly path: string;
   readonly content?: Buffer | string | undefined;
 }
@@ -22,14 +22,14 @@ function signingKeyPaths(node: NodeGraph): string[] {
     ...allOf(node, "authority").map(({ keyLocation }) => keyLocation.path),
     ...allOf(node, "token-keys").map(({ location }) => location.path),
     ...node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []),
-    // A CA whose certificate can't be read is no material, but its key is as precious.
+    // A CA whose certificate can't be read is not in the graph, but its key must still be protected.
     ...node.layout.names.authorities.map((name) => node.layout.usualAuthorityFiles(node.certDir, name).key),
   ]
     .filter((path) => isReadable(node.files, path))
     .map((path) => node.files.realPath(path));
 }
 
-/** A key that is out of this run's reach, as root's are for another user, can't be replaced by it or count as a copy. */
+/** A key that this user can't read, such as one of root's, can't be replaced by this run or count as a copy. */
 function isReadable(files: NodeFiles, path: string): boolean {
   try {
     return files.read(path) !== undefined;
@@ -43,9 +43,9 @@ function keysAt(files: NodeFiles, path: string): KeyObject[] {
   return privateKeysIn(files.read(path) ?? "");
 }
 
-/** By key id, what each key is in use as: it signs here, or something here trusts what it has signed. */
+/** Describes each key in use, by key id. A key is in use if it signs here, or something here trusts its signatures. */
 function keysInUse(node: NodeGraph): Map<string, string> {
-  // A trust store may pin a self-signed serving certificate, whose key is no CA's.
+  // A trust store may pin a self-signed serving certificate, whose key is not a CA key.
   const leaves = new Set(allOf(node, "credential").map(({ certificate }) => certificate.keyId));
   return new Map([
     ...signingKeyPaths(node).flatMap((path) =>
@@ -75,19 +75,19 @@ export interface LostKey {
  */
 export function keysLostBy(files: NodeFiles, replacements: readonly Replacement[], certDir?: string): LostKey[] {
   const written = new Set(replacements.flatMap(({ content = "" }) => privateKeysIn(content).map(keyId)));
-  const leaving = replacements
+  const removed = replacements
     .flatMap(({ path }) => keysAt(files, path).map((key) => ({ id: keyId(key), path })))
     .filter(({ id }) => !written.has(id));
-  if (leaving.length === 0) return [];
-  // A change may be made in a certificate folder beside the node's own.
+  if (removed.length === 0) return [];
+  // A change may target a certificate folder other than the node's own.
   const isApart = certDir !== undefined && files.list(certDir).length > 0;
   const nodes = [readNode(files), ...(isApart ? [readNode(files, { certDir })] : [])];
   const uses = new Map(nodes.flatMap((node) => [...keysInUse(node)]));
-  const staying = [...nodes.flatMap(signingKeyPaths), files.realPath(statePath(files, ROTATION_STATE))].filter(
+  const remaining = [...nodes.flatMap(signingKeyPaths), files.realPath(statePath(files, ROTATION_STATE))].filter(
     (path) => !replacements.some((each) => each.path === path),
   );
-  const copies = new Set(staying.flatMap((path) => keysAt(files, path).map(keyId)));
-  return leaving.flatMap(({ id, path }) => {
+  const copies = new Set(remaining.flatMap((path) => keysAt(files, path).map(keyId)));
+  return removed.flatMap(({ id, path }) => {
     const use = copies.has(id) ? undefined : uses.get(id);
     return use ? [{ id, path, use }] : [];
   });

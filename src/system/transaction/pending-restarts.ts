@@ -1,4 +1,4 @@
-// Restarts that a change has made necessary and that have not happened yet.
+// Records the restarts that a change has made necessary and that have not happened yet.
 import { rmSync } from "node:fs";
 import { formatTime } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
@@ -11,13 +11,16 @@ import { readState, statePath, writeState } from "./state.ts";
 export interface PendingRestart {
   readonly consumer: string;
   readonly reason: string;
-  /** What the restart is to write to its manifest. */
+  /** The flags that the restart must write to the consumer's manifest. */
   readonly flags?: FlagChanges | undefined;
-  /** Where the consumer listens, to tell one of its processes from the next. */
+  /** The consumer's port, which is used to tell its old process from a new one. */
   readonly port?: number | undefined;
-  /** When the first certificate ends that the consumer holds and does not reload. */
+  /** The earliest expiry among the certificates that the consumer holds and does not reload. */
   readonly until?: string | undefined;
-  /** It was healthy before the change, so it must be seen healthy again. Where this is missing, `process` tells. */
+  /**
+   * The consumer was healthy before the change, so it must be seen healthy again. If this is absent, a recorded
+   * `process` implies it.
+   */
   readonly wasHealthy?: boolean | undefined;
 }
 
@@ -25,23 +28,23 @@ export interface RecordedRestart extends PendingRestart {
   readonly since: string;
   /** The process that holds the old content, if one was running. */
   readonly process?: string | undefined;
-  /** The change that it has not loaded, if that is the only one. */
+  /** The id of the change that the consumer has not loaded, if there is only one. */
   readonly change?: string | undefined;
 }
 
-interface OwedFile {
+interface PendingRestartsFile {
   readonly version: 1;
   readonly restarts: readonly RecordedRestart[];
 }
 
-const owedPath = (files: NodeFiles): string => statePath(files, "owed.json");
+const pendingPath = (files: NodeFiles): string => statePath(files, "owed.json");
 
 function recorded(files: NodeFiles): readonly RecordedRestart[] {
-  return readState<OwedFile>(files, owedPath(files), 1)?.restarts ?? [];
+  return readState<PendingRestartsFile>(files, pendingPath(files), 1)?.restarts ?? [];
 }
 
-/** A restart that someone else has made meanwhile, or a reboot, counts, unless it had flags to bring. */
-function isOwed({ port, process, flags }: RecordedRestart): boolean {
+/** A reboot, or a restart by someone else, completes a pending restart, unless that restart has flags to set. */
+function isPending({ port, process, flags }: RecordedRestart): boolean {
   if (flags !== undefined || process === undefined) return true;
   return isOfThisBoot(process) && (listenerOn(port) ?? process) === process;
 }
@@ -51,59 +54,59 @@ function isAwaited({ wasHealthy, process }: RecordedRestart): boolean {
 }
 
 export function pendingRestarts(files: NodeFiles): RecordedRestart[] {
-  return recorded(files).filter(isOwed);
+  return recorded(files).filter(isPending);
 }
 
-/** The restarts, made or not, of components that were healthy. A new process is not enough to end one of these. */
+/** The restarts, done or not, of components that were healthy. A new process clears one only once it is healthy. */
 export function awaitedRestarts(files: NodeFiles): RecordedRestart[] {
   return recorded(files).filter(isAwaited);
 }
 
 function unsettled(files: NodeFiles): RecordedRestart[] {
-  return recorded(files).filter((each) => isOwed(each) || isAwaited(each));
+  return recorded(files).filter((each) => isPending(each) || isAwaited(each));
 }
 
 function save(files: NodeFiles, restarts: readonly RecordedRestart[]): void {
-  const state: OwedFile = { version: 1, restarts };
+  const state: PendingRestartsFile = { version: 1, restarts };
   try {
-    if (restarts.length > 0) writeState(files, owedPath(files), state);
-    else rmSync(files.hostPath(owedPath(files)), { force: true });
+    if (restarts.length > 0) writeState(files, pendingPath(files), state);
+    else rmSync(files.hostPath(pendingPath(files)), { force: true });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${owedPath(files)}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${pendingPath(files)}: ${causeOf(cause)}`, { cause });
   }
 }
 
 /** Call this after the files have changed: a process that started before then may hold the old content. */
-export function recordPendingRestarts(files: NodeFiles, debts: readonly PendingRestart[], change?: string): void {
-  if (debts.length === 0) return;
-  const owed = new Map(unsettled(files).map((each) => [each.consumer, each]));
+export function recordPendingRestarts(files: NodeFiles, restarts: readonly PendingRestart[], change?: string): void {
+  if (restarts.length === 0) return;
+  const byConsumer = new Map(unsettled(files).map((each) => [each.consumer, each]));
   const now = formatTime(new Date());
-  for (const debt of debts) {
-    const entry = owed.get(debt.consumer);
-    const earlier = entry && isOwed(entry) ? entry : undefined;
-    owed.set(debt.consumer, {
-      ...debt,
-      flags: debt.flags ? { ...earlier?.flags, ...debt.flags } : earlier?.flags,
-      // An earlier time lies ahead if the clock has been set back since.
+  for (const restart of restarts) {
+    const entry = byConsumer.get(restart.consumer);
+    const earlier = entry && isPending(entry) ? entry : undefined;
+    byConsumer.set(restart.consumer, {
+      ...restart,
+      flags: restart.flags ? { ...earlier?.flags, ...restart.flags } : earlier?.flags,
+      // The earlier time is in the future if the clock has since been set back.
       since: earlier && earlier.since < now ? earlier.since : now,
-      until: [earlier?.until, debt.until].sort()[0],
-      wasHealthy: (entry && isAwaited(entry)) || debt.wasHealthy,
-      process: listenerOn(debt.port),
+      until: [earlier?.until, restart.until].sort()[0],
+      wasHealthy: (entry && isAwaited(entry)) || restart.wasHealthy,
+      process: listenerOn(restart.port),
       change: earlier ? undefined : change,
     });
   }
-  save(files, [...owed.values()]);
+  save(files, [...byConsumer.values()]);
 }
 
-/** For a consumer whose next start reads the new files. If it was healthy, it must still be seen so again. */
+/** Cancels the restart of a consumer whose next start reads the new files. If it was healthy, it is still awaited. */
 export function markRestartUnneeded(files: NodeFiles, consumer: string): void {
-  const excused = (each: RecordedRestart): RecordedRestart => ({
+  const cancelled = (each: RecordedRestart): RecordedRestart => ({
     ...each,
     flags: undefined,
     wasHealthy: isAwaited(each),
     process: "none",
   });
-  const restarts = unsettled(files).map((each) => (each.consumer === consumer ? excused(each) : each));
+  const restarts = unsettled(files).map((each) => (each.consumer === consumer ? cancelled(each) : each));
   save(
     files,
     restarts.filter((each) => each.consumer !== consumer || each.wasHealthy),
@@ -111,7 +114,7 @@ export function markRestartUnneeded(files: NodeFiles, consumer: string): void {
 }
 
 export function clearPendingRestart(files: NodeFiles, consumer: string): void {
-  if (!files.exists(owedPath(files))) return;
+  if (!files.exists(pendingPath(files))) return;
   save(
     files,
     unsettled(files).filter((each) => each.consumer !== consumer),

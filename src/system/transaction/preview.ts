@@ -1,4 +1,4 @@
-// A node as it would read after a step of a plan. Nothing is written.
+// Computes a node's graph as it would be after one step of a plan. Nothing is written.
 
 import { draftsOf, previewOfWrite } from "../../core/issuance/drafts.ts";
 import type { FileWrite, Step } from "../../core/trust/plan.ts";
@@ -8,7 +8,7 @@ import { manifestOf } from "../layouts/machine.ts";
 import { withFlags } from "../layouts/static-pod.ts";
 import { fileWrites } from "./store.ts";
 
-/** Unlike `afterSteps`, this also shows the files that hold no material, and the flags that a restart brings. */
+/** Unlike `afterSteps`, this also covers the files that hold no material, and the flags that a restart sets. */
 export function afterStep(node: NodeGraph, step: Step): NodeGraph {
   const write = step.action === "write" ? previewOfWrite(step) : undefined;
   const writes: FileWrite[] = write ? fileWrites(node, write) : [];

@@ -1,4 +1,4 @@
-// Which backups go. One that holds the last copy of a key in use stays, however old it is.
+// Removes old backups. A backup that holds the last copy of a key in use is kept, however old it is.
 import { join } from "node:path";
 import type { NodeFiles } from "../host/files.ts";
 import { backupFolder, backupIds, readJournal, removeChange } from "./journal.ts";

@@ -1,4 +1,4 @@
-// Disk space that is set aside, so that a renewal still fits once something else has filled the disk.
+// Reserves disk space, so that a renewal still fits after something else has filled the disk.
 
 import { randomBytes } from "node:crypto";
 import { appendFileSync, lstatSync, rmSync, statSync } from "node:fs";
@@ -9,14 +9,14 @@ import { layoutOf } from "../layouts/discover.ts";
 import { pruneBackups } from "./pruning.ts";
 import { makePrivateFolder, statePath } from "./state.ts";
 
-/** Several renewals' worth. */
+/** This is enough for several renewals. */
 const SIZE = 1024 * 1024;
 
 export function isDiskFull(error: unknown): boolean {
   return error instanceof Error && (codeOf(error) === "ENOSPC" || isDiskFull(error.cause));
 }
 
-/** One for each file system that a renewal writes to. */
+/** Returns one reserve file for each file system that a renewal writes to. */
 function reserves(files: NodeFiles): string[] {
   const [state, config] = [makePrivateFolder(files, statePath(files)), files.hostPath(layoutOf(files).configDir)];
   const device = statSync(config, { throwIfNoEntry: false })?.dev;
@@ -26,13 +26,13 @@ function reserves(files: NodeFiles): string[] {
 
 const sizeOf = (path: string): number => statSync(path, { throwIfNoEntry: false })?.size ?? 0;
 
-/** Takes as much of the reserve as there is room for. */
+/** Grows each reserve file to its full size, or as far as there is room. */
 export function fillReserve(files: NodeFiles): void {
   for (const path of reserves(files)) {
-    // Nothing is appended to what a link in its place leads to.
+    // A symbolic link at this path is removed, so that nothing is appended to its target.
     if (lstatSync(path, { throwIfNoEntry: false })?.isSymbolicLink()) rmSync(path);
     try {
-      // Random, so that a file system which compresses can't make it smaller.
+      // The bytes are random, so that a compressing file system can't make the file smaller.
       if (sizeOf(path) < SIZE) appendFileSync(path, randomBytes(SIZE - sizeOf(path)), { mode: 0o600 });
     } catch (error) {
       if (!isDiskFull(error)) throw error;
@@ -40,7 +40,7 @@ export function fillReserve(files: NodeFiles): void {
   }
 }
 
-/** Frees the reserve and, once little is left of that, all backups but the last. */
+/** Frees the reserve. If less than half of it was left, this also removes all backups but the last. */
 export function spendReserve(files: NodeFiles): void {
   const paths = reserves(files);
   const [state = ""] = paths;

@@ -1,4 +1,4 @@
-// Plans the way back from one change. It is a plan like any other, and passes the same check.
+// Plans the rollback of one change. It is a plan like any other, and passes the same safety check.
 import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { suggestion } from "../../core/base/suggest.ts";
@@ -17,7 +17,7 @@ export interface RollbackPlan extends Plan {
   readonly change: Journal;
   readonly restored: readonly string[];
   readonly kept: readonly { readonly path: string; readonly reason: string }[];
-  /** Consumers that never loaded the change, and so owe no restart once it is undone. */
+  /** Consumers that never loaded the change, and so need no restart once it is undone. */
   readonly untouched: readonly string[];
 }
 
@@ -43,7 +43,7 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
   return change;
 }
 
-/** `restarted` names consumers that may have loaded the change, though their restart is still owed. */
+/** `restarted` names consumers that may have loaded the change, though their restart is still pending. */
 export function planRollback(
   node: NodeGraph,
   change: Journal,
@@ -73,10 +73,10 @@ export function planRollback(
     stillNew.map(({ name }) => name),
   ).map(({ consumer }) => consumer);
   const untouched = pendingRestarts(node.files)
-    .filter((owed) => owed.change === change.id && ![...restarted, ...needed].includes(owed.consumer))
+    .filter((pending) => pending.change === change.id && ![...restarted, ...needed].includes(pending.consumer))
     .map(({ consumer }) => consumer);
   const restarts = restartsFor(node, names).filter(({ consumer }) => !untouched.includes(consumer));
-  const reason = `as before the ${change.command} of ${change.time}`;
+  const reason = `undo the ${change.command} of ${change.time}`;
   return {
     steps: files.length > 0 ? [{ action: "write", materials, files, reason }, ...restarts] : [],
     change,
@@ -96,7 +96,8 @@ function restoreGroup(
   const { files } = node;
   const contents = new Map<string, Buffer>();
   for (const { path, before, after, backup } of group) {
-    if (dirname(path) === files.realPath(node.kubelet.manifestsDir)) return "a manifest is never put back whole";
+    if (dirname(path) === files.realPath(node.kubelet.manifestsDir))
+      return "static-pod manifests are not restored from backups";
     if (hashOf(files.read(path)) !== after) return `${path} has changed since`;
     if (!backup) return `${path} did not exist before, and rollback removes nothing`;
     const old = files.read(join(backupFolder(files, change.id), backup));
@@ -121,16 +122,16 @@ function restoreGroup(
       !sameContent(each, current.materials.get(each.name)),
   );
   return (
-    materials.map((each) => objection(old, each, now)).find(Boolean) ??
-    returningCa(old, current, change) ??
-    brokenBy(old, current, now) ?? {
+    materials.map((each) => credentialError(old, each, now)).find(Boolean) ??
+    retiredCaError(old, current, change) ??
+    brokenLinkError(old, current, now) ?? {
       files: group.map(({ path, group }) => ({ path, group, content: contents.get(path) })),
       materials,
     }
   );
 }
 
-function objection(old: NodeGraph, material: Material, now: Date): string | undefined {
+function credentialError(old: NodeGraph, material: Material, now: Date): string | undefined {
   if (material.kind !== "credential") return undefined;
   const { certificate, key, name, renewer } = material;
   const fault = timeFault(certificate, now);
@@ -144,7 +145,7 @@ function objection(old: NodeGraph, material: Material, now: Date): string | unde
 }
 
 /** A CA that the node trusts nowhere may be one that a later rotation has retired. */
-function returningCa(old: NodeGraph, current: NodeGraph, change: Journal): string | undefined {
+function retiredCaError(old: NodeGraph, current: NodeGraph, change: Journal): string | undefined {
   const trusted = new Set(anchorsOf(current).map(({ keyId }) => keyId));
   const returning = anchorsOf(old).find(({ keyId }) => !trusted.has(keyId));
   if (!returning) return undefined;
@@ -157,7 +158,7 @@ function returningCa(old: NodeGraph, current: NodeGraph, change: Journal): strin
   return isRotated ? `it would trust ${nameAnchor(returning)} again, and CAs have been rotated since` : undefined;
 }
 
-function brokenBy(old: NodeGraph, current: NodeGraph, now: Date): string | undefined {
+function brokenLinkError(old: NodeGraph, current: NodeGraph, now: Date): string | undefined {
   const working = new Set(
     current.links.filter((link) => linkFaults(current, link, now).length === 0).map(describeLink),
   );

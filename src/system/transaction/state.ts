@@ -1,4 +1,4 @@
-// kubetrust's own files on a node: where they are, and how they reach the disk.
+// Locates kubetrust's own state files on a node, and writes them durably.
 import { closeSync, fsyncSync, mkdirSync, openSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { dirname, join } from "node:path";
@@ -11,7 +11,7 @@ export const STATE_DIR = "/var/lib/kubetrust";
 /** In the state folder, the file with a rotation's old and new keys. */
 export const ROTATION_STATE = "rotation.json";
 
-/** A node path in the state folder. A user other than root, who can change only their own files, has their own. */
+/** A node path in the state folder. A non-root user, who can change only their own files, has a separate folder. */
 export function statePath(files: NodeFiles, ...names: readonly string[]): string {
   const isOwnFolder = files.root === "/" && process.getuid?.() !== 0;
   const own = (): string => join(process.env.XDG_STATE_HOME || join(homedir(), ".local/state"), "kubetrust");
@@ -26,7 +26,7 @@ export function makePrivateFolder(files: NodeFiles, path: string): string {
   return folder;
 }
 
-/** Creates a 0600 file and waits for the disk. It never writes through a file or link that is already there. */
+/** Creates a 0600 file and syncs it to disk. It never writes through a file or link that is already there. */
 export function createDurably(
   hostPath: string,
   content: Buffer | string,
@@ -42,7 +42,7 @@ export function createDurably(
   }
 }
 
-/** Makes the names in a folder survive a power cut. */
+/** Syncs a folder, so that its entries survive a power cut. */
 export function syncFolder(hostPath: string): void {
   const descriptor = openSync(hostPath, "r");
   try {

@@ -16,7 +16,7 @@ type Piece = { readonly path: string; readonly group: string } & (
   | { readonly change: KubeconfigChange }
 );
 
-/** The writes that carry out a step. A file that the step gives whole is written as it is, whatever materials it holds. */
+/** The writes that carry out a step. Content that the step gives for a whole file overrides the materials in it. */
 export function fileWrites(node: NodeGraph, { materials, files: whole = [] }: Write): FileWrite[] {
   const { files } = node;
   const given = whole.map(
@@ -71,7 +71,7 @@ function piecesOf(material: Material, old: Material | undefined): Piece[] {
   ];
 }
 
-/** A kubeconfig that embedded a credential names its files from now on. */
+/** Makes a kubeconfig refer to a credential's files, instead of embedding the credential. */
 function pointTo(credential: Credential, { location: { path, entry = "" } }: Credential): Piece[] {
   return [
     { path, group: path, change: { entry, field: "client-certificate", path: credential.location.path } },

@@ -1,4 +1,4 @@
-// Files that can't be read, that others can read, or that a flag can't take.
+// Finds files that are unreadable, that have loose permissions, or that do not suit the flag that names them.
 
 import { statSync } from "node:fs";
 import { shellQuote } from "../../../core/base/text.ts";
@@ -27,7 +27,7 @@ function damageFix(exam: Examination, { code, name, location, message, fix }: Da
   if (fix && message.includes("permission denied")) return fix;
   if (code === "malformed-pem") return command(exam, "repair", "pem", location.path);
   const credential = find(exam.node, "credential", name);
-  // Its certificate was read, so the key is lost, and a renewal makes a new one.
+  // The certificate was readable, so it is the key that is lost, and a renewal makes a new one.
   if (credential && isRenewable(exam, credential)) return renewFix(exam, credential);
   const { layout } = exam.node;
   const isUsual = [...layout.names.certificates, ...layout.names.kubeconfigs].includes(name);
@@ -39,7 +39,9 @@ function damageFix(exam: Examination, { code, name, location, message, fix }: Da
   if (init) return init;
   const sync = location.entry !== undefined && exam.wanted.length > 0 ? syncFix(exam, name) : undefined;
   return (
-    sync ?? fix ?? `restore ${location.path} from another node or a backup; kubetrust rollback --list shows its own`
+    sync ??
+    fix ??
+    `restore ${location.path} from another node or a backup; kubetrust rollback --list shows kubetrust's backups`
   );
 }
 
@@ -49,7 +51,7 @@ function secretPathOf(material: Material): string | undefined {
   return material.keys.some((key) => key.type === "private") ? material.location.path : undefined;
 }
 
-/** A key may be shared with a group on purpose, so reading counts only for everyone. */
+/** A key may be shared with a group on purpose, so only world-readable keys are reported. */
 export function checkModes(exam: Examination): Diagnosis[] {
   const { files, materials, clients } = exam.node;
   const secret = new Set([
@@ -95,19 +97,19 @@ export function checkSigningFlags(exam: Examination): Diagnosis[] {
     const { length } = new GraphReader(node.files).parse(flag, { path }, parseCertificates) ?? [];
     if (length < 2) return [];
     const message =
-      `kube-controller-manager will die at its next start: --${flag} reads ${path}, ` +
+      `kube-controller-manager will crash at its next start: --${flag} reads ${path}, ` +
       `which holds ${length} certificates and must hold one`;
     return [
       { code: "signer-is-bundle", severity: "error", subject: path, message, fix: command(exam, "repair", "signer") },
     ];
   });
-  // Removing the key, which suits a CA's own pair, would stop the controller-manager.
+  // The usual fix for a CA's own pair is to remove the key, but here that would stop the controller-manager.
   const fix = "give each signing flag the certificate of its key, as a file with that one certificate";
   const damage = reader.graph([]).damage.map((each) => ({ ...each, fix }));
   return [...bundles, ...checkDamage({ ...exam, node: { ...node, damage } })];
 }
 
-/** Aggregated API servers take the API server's word on a user only from a client with one of these names. */
+/** Aggregated API servers accept user headers only from a proxy client that has one of the allowed names. */
 export function checkProxyName({ node }: Examination): Diagnosis[] {
   const pod = node.pods.get("kube-apiserver");
   const allowed = (pod?.flags.get("requestheader-allowed-names") ?? [])
@@ -122,7 +124,7 @@ export function checkProxyName({ node }: Examination): Diagnosis[] {
       code: "name-mismatch",
       severity: "error",
       subject: pod.path,
-      message: `${client.location.path} is named ${commonName}, and --requestheader-allowed-names has only ${allowed.join(", ")}`,
+      message: `${client.location.path} has the common name ${commonName}, and --requestheader-allowed-names has only ${allowed.join(", ")}`,
       fix: `add ${shellQuote(commonName)} to --requestheader-allowed-names in ${pod.path}`,
       links: node.links.filter(({ credential }) => credential === client.name),
     },

@@ -1,4 +1,4 @@
-// What still works, and when it will stop.
+// Finds certificates that still work but will soon expire.
 import { formatDuration, formatTime, later, MINUTE } from "../../../core/base/duration.ts";
 import { endsSoon } from "../../../core/issuance/lifetime.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
@@ -27,16 +27,16 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
     return [{ ...expiresSoon(exam, certificate, location.path, renewFix(exam, credential)), links }];
   });
 
-  // A CA counts only where a link has no other way to a trusted certificate.
+  // An expiring CA is reported only if a link has no other path to a trusted certificate.
   const authorities = node.links.flatMap((link) => {
-    const [shown, trusted] = [find(node, "credential", link.credential), find(node, "bundle", link.bundle)];
-    if (!shown || !trusted) return [];
-    return [...shown.chain, ...trusted.certificates].flatMap((ca): Diagnosis[] => {
+    const [presented, trusted] = [find(node, "credential", link.credential), find(node, "bundle", link.bundle)];
+    if (!presented || !trusted) return [];
+    return [...presented.chain, ...trusted.certificates].flatMap((ca): Diagnosis[] => {
       if (!ca.isCA || !endsSoon(ca, exam.now, exam.horizon)) return [];
       const then = linkFaults(node, link, later(ca.notAfter, 1));
       if (!then.some(({ code, certificate }) => code === "expired" && certificate?.equals(ca))) return [];
       const authority = allOf(node, "authority").find(({ certificate }) => certificate.equals(ca));
-      const where = authority?.location ?? (shown.chain.includes(ca) ? shown : trusted).location;
+      const where = authority?.location ?? (presented.chain.includes(ca) ? presented : trusted).location;
       const hasSuccessor = exam.wanted.some((each) => each.keyId === ca.keyId && each.notAfter > ca.notAfter);
       const fix = (hasSuccessor && syncFix(exam, trusted.name)) || extendFix(exam, authority, where);
       return [{ ...expiresSoon(exam, ca, where.path, fix), links: [link] }];
@@ -45,7 +45,7 @@ export function checkHorizon(exam: Examination): Diagnosis[] {
   return [...leaves, ...authorities];
 }
 
-/** Only warnings, because the cluster does not depend on a person's copy of admin.conf. */
+/** These are only warnings, because the cluster does not depend on a user's copy of admin.conf. */
 export function checkUserCopies({ node, lone, now, horizon }: Examination): Diagnosis[] {
   return (lone ? [] : staleCopies(node, now)).flatMap(({ copy: { certificate, location }, message, fix }) => {
     const code = certificate.notAfter < now ? "expired" : endsSoon(certificate, now, horizon) && "expires-soon";
@@ -53,7 +53,7 @@ export function checkUserCopies({ node, lone, now, horizon }: Examination): Diag
   });
 }
 
-/** With this certificate the API server calls itself. No file holds it. */
+/** Checks the certificate with which the API server calls itself. No file holds it. */
 export function checkLoopback(exam: Examination, certificate: Certificate): Diagnosis[] {
   const subject = exam.node.pods.get("kube-apiserver")?.path ?? "kube-apiserver";
   const fix = command(exam, "restart", "kube-apiserver");
@@ -64,7 +64,9 @@ export function checkLoopback(exam: Examination, certificate: Certificate): Diag
   return [{ code: fault.code, severity: "error", subject, message, fix }];
 }
 
-/** Such a certificate stops working before the date that it shows, and that monitoring reads. */
+/**
+ * A certificate that outlives its CA stops working before its own notAfter, which is the date that monitoring reads.
+ */
 export function checkOutlives(exam: Examination): Diagnosis[] {
   const { node, now } = exam;
   return allOf(node, "authority").flatMap((authority): Diagnosis[] => {
@@ -82,7 +84,7 @@ export function checkOutlives(exam: Examination): Diagnosis[] {
         code: "outlives-issuer",
         severity: "warning",
         subject: authority.location.path,
-        message: `${names.join(", ")} will stop working early, at ${formatTime(first.notAfter)}, when "${first.subject}" ends`,
+        message: `${names.join(", ")} will stop working early, at ${formatTime(first.notAfter)}, when "${first.subject}" expires`,
         fix: isRenewable(exam, leaf)
           ? `${command(exam, "renew", ...names)} # to go on past that date, first extend the CA: kubetrust rotate-ca --extend`
           : extendFix(exam, authority, authority.location),

@@ -1,4 +1,4 @@
-// Every fault of every link, blamed on the file that must change.
+// Reports every fault of every link, against the file that must change.
 
 import { formatTime } from "../../../core/base/duration.ts";
 import { canSign } from "../../../core/issuance/issuing.ts";
@@ -24,7 +24,7 @@ export function checkLinks(exam: Examination): Diagnosis[] {
   );
 }
 
-/** Dates and keys, also of what no link on this node covers, such as a worker's client certificate. */
+/** Checks the dates and keys of credentials that no link on this node covers, such as a worker's client certificate. */
 export function checkCredentials(exam: Examination): Diagnosis[] {
   const { node, now } = exam;
   const linked = new Set(node.links.map(({ credential }) => credential));
@@ -48,20 +48,20 @@ export function checkCredentials(exam: Examination): Diagnosis[] {
 
 function blameOf(exam: Examination, link: Link, fault: LinkFault): Blame | undefined {
   const { materials } = exam.node;
-  const [shown, trusted] = [materials.get(link.credential), materials.get(link.bundle)];
-  if (!shown || !trusted) return undefined;
-  if (shown.kind !== "credential" || trusted.kind !== "bundle") {
-    const [from, to] = [shown, trusted].map(({ location }) => fileWord(exam, location.path));
+  const [presented, trusted] = [materials.get(link.credential), materials.get(link.bundle)];
+  if (!presented || !trusted) return undefined;
+  if (presented.kind !== "credential" || trusted.kind !== "bundle") {
+    const [from, to] = [presented, trusted].map(({ location }) => fileWord(exam, location.path));
     const fix = `openssl pkey -pubout -in ${from} >>${to} && ${command(exam, "restart", "kube-apiserver")}`;
     return { subject: trusted.location.path, fix };
   }
   if (fault.code === "name-mismatch") {
-    return { subject: shown.location.path, fix: addNameFix(exam, shown, link) };
+    return { subject: presented.location.path, fix: addNameFix(exam, presented, link) };
   }
-  if (fault.code === "unknown-authority") return blameUnknown(exam, link, shown, trusted);
+  if (fault.code === "unknown-authority") return blameUnknown(exam, link, presented, trusted);
   const culprit = fault.certificate;
-  if (!culprit || culprit.equals(shown.certificate)) return blameCredential(exam, shown, fault);
-  return blameAuthority(exam, link, shown, trusted, { ...fault, certificate: culprit });
+  if (!culprit || culprit.equals(presented.certificate)) return blameCredential(exam, presented, fault);
+  return blameAuthority(exam, link, presented, trusted, { ...fault, certificate: culprit });
 }
 
 function blameCredential(exam: Examination, credential: Credential, { code }: LinkFault): Blame {
@@ -81,33 +81,34 @@ function clockFix({ now }: Examination): string {
 function accepts(
   exam: Examination,
   link: Link,
-  shown: Credential,
+  presented: Credential,
   roots: readonly Certificate[],
   code: string,
 ): boolean {
-  const { faults } = verifyChain(shown.certificate, {
+  const { faults } = verifyChain(presented.certificate, {
     ...link,
     usage: "server",
-    intermediates: shown.chain,
+    intermediates: presented.chain,
     roots,
     now: exam.now,
   });
   return !faults.some((fault) => fault.code === code || fault.code === "unknown-authority");
 }
 
-/** The fault lies in a CA of the chain. */
+/** Attributes a fault that is in a CA of the chain. */
 function blameAuthority(
   exam: Examination,
   link: Link,
-  shown: Credential,
+  presented: Credential,
   trusted: Bundle,
   { code, certificate }: Required<LinkFault>,
 ): Blame {
-  const isSent = shown.chain.some((each) => each.equals(certificate));
+  const isSent = presented.chain.some((each) => each.equals(certificate));
   const authority = allOf(exam.node, "authority").find((each) => each.certificate.equals(certificate));
-  const where = authority?.location ?? (isSent ? shown : trusted).location;
+  const where = authority?.location ?? (isSent ? presented : trusted).location;
   const subject = where.path;
-  const isOldCopy = !authority && !isSent && link.usage === "server" && accepts(exam, link, shown, exam.wanted, code);
+  const isOldCopy =
+    !authority && !isSent && link.usage === "server" && accepts(exam, link, presented, exam.wanted, code);
   const sync = isOldCopy ? syncFix(exam, trusted.name) : undefined;
   if (sync) return { subject, fix: sync };
   if (code === "expired") return { subject, fix: extendFix(exam, authority, where) };
@@ -119,55 +120,56 @@ function blameAuthority(
       command(exam, "repair", "ca-start", authority.name);
     return { subject, fix: reissue ? `${clockFix(exam)}; if both are right by now, run: ${reissue}` : clockFix(exam) };
   }
-  return { subject, fix: `have "${shown.certificate.subject}" issued under a CA that is fit for it` };
+  return { subject, fix: `have "${presented.certificate.subject}" issued by a CA that is allowed to sign it` };
 }
 
 /** Either the verifier lacks the right CA, or the certificate comes from a wrong one. */
-function blameUnknown(exam: Examination, link: Link, shown: Credential, trusted: Bundle): Blame {
+function blameUnknown(exam: Examination, link: Link, presented: Credential, trusted: Bundle): Blame {
   const { node } = exam;
   const code = "unknown-authority";
   const subject = trusted.location.path;
   const toApiServer = link.usage === "server" && link.presenter === "kube-apiserver";
   const sync = (...flags: string[]): string | undefined =>
     toApiServer ? syncFix(exam, trusted.name, ...flags) : undefined;
-  const isOutside = shown.renewer === "external";
+  const isOutside = presented.renewer === "external";
 
-  if (sync() && (isOutside || accepts(exam, link, shown, exam.wanted, code))) {
-    const inStore = exam.hostStore().find(({ certificates }) => accepts(exam, link, shown, certificates, code));
+  if (sync() && (isOutside || accepts(exam, link, presented, exam.wanted, code))) {
+    const inStore = exam.hostStore().find(({ certificates }) => accepts(exam, link, presented, certificates, code));
     const detail = inStore
       ? `. That CA is only in the host's trust store (${inStore.path}), which a kubeconfig with CA data never uses`
       : "";
-    if (accepts(exam, link, shown, exam.wanted, code)) return { subject, detail, fix: sync() ?? "" };
+    if (accepts(exam, link, presented, exam.wanted, code)) return { subject, detail, fix: sync() ?? "" };
     if (inStore?.certificates.length === 1)
       return { subject, detail, fix: sync("--ca", node.files.hostPath(inStore.path)) ?? "" };
-    // What an unverified server sends is never offered for trusting.
+    // The fix never suggests trusting a certificate that an unverified server sent.
     return { subject, detail, fix: `${sync("--ca", "CA_FILE")} # get that CA from the server's operator` };
   }
 
-  const expected = find(node, "authority", node.layout.expectedAuthority(shown.name));
-  if (expected && shown.certificate.isSignedBy(expected.certificate)) {
+  const expected = find(node, "authority", node.layout.expectedAuthority(presented.name));
+  if (expected && presented.certificate.isSignedBy(expected.certificate)) {
     const source = node.files.hostPath(expected.location.path);
     return { subject, fix: command(exam, "bundle", source, "--into", subject, "--allow-client-ca") };
   }
-  if (shown.renewer === "nobody") {
-    const fix = command(exam, "renew", shown.name);
-    return { subject: shown.location.path, fix };
+  if (presented.renewer === "nobody") {
+    const fix = command(exam, "renew", presented.name);
+    return { subject: presented.location.path, fix };
   }
-  const strays = allOf(node, "credential").filter(
+  const fromOtherCa = allOf(node, "credential").filter(
     (each) =>
       each.authority === expected?.name &&
       isRenewable(exam, each) &&
       !each.certificate.isSignedBy(expected?.certificate ?? each.certificate),
   );
-  if (!expected || !strays.includes(shown)) return { subject: shown.location.path, fix: reissueFix(exam, shown) };
-  return strays.length > 1
-    ? blameReplaced(exam, expected, strays)
-    : { subject: shown.location.path, fix: renewFix(exam, shown) };
+  if (!expected || !fromOtherCa.includes(presented))
+    return { subject: presented.location.path, fix: reissueFix(exam, presented) };
+  return fromOtherCa.length > 1
+    ? blameReplaced(exam, expected, fromOtherCa)
+    : { subject: presented.location.path, fix: renewFix(exam, presented) };
 }
 
-/** Several certificates from an earlier CA say that the CA's own file has changed, perhaps by mistake. */
-function blameReplaced(exam: Examination, { name, location }: Authority, strays: readonly Credential[]): Blame {
-  const names = strays.map((each) => each.name);
+/** Several certificates from an earlier CA indicate that the CA's own file has changed, perhaps by mistake. */
+function blameReplaced(exam: Examination, { name, location }: Authority, fromOtherCa: readonly Credential[]): Blame {
+  const names = fromOtherCa.map((each) => each.name);
   const sync = hasRole(exam.node, name, "serverCa")
     ? [command(exam, "kubeconfig", "sync", ...exam.trustFlags, "--no-restart")]
     : [];

@@ -1,4 +1,4 @@
-// Handshakes: what each server really presents, added to the graph for the same checks to judge.
+// Fetches the certificate that each server really presents, and adds it to the graph for the usual checks.
 import { formatTime } from "../../../core/base/duration.ts";
 import { InputError, messageOf } from "../../../core/base/errors.ts";
 import { formatServer, parseServer, serverPrefix, verifiedName } from "../../../core/kubeconfig/read.ts";
@@ -51,7 +51,7 @@ export async function probeServers(exam: Examination, timeout: number): Promise<
   const stale = new Set<string>();
   for (const [index, server] of servers.entries()) {
     const answer = own[index] ?? "";
-    if (typeof answer === "string") diagnoses.push(silentServer(exam, server, answer));
+    if (typeof answer === "string") diagnoses.push(unreachableServer(exam, server, answer));
     else if (answer[0].equals(server.credential.certificate)) continue;
     else if (exam.node.files.root !== "/" && !isFromThisNode(exam.node, answer)) {
       notes.push(`port ${server.dial.port} is served by another cluster than the one under --root`);
@@ -66,7 +66,7 @@ export async function probeServers(exam: Examination, timeout: number): Promise<
   const loopback = await readLoopback(exam.node, timeout);
   if (loopback) {
     notes.push(
-      `${LOOPBACK}, in the API server's memory, ends at ${formatTime(loopback.notAfter)}; a restart renews it`,
+      `${LOOPBACK}, in the API server's memory, expires at ${formatTime(loopback.notAfter)}; a restart renews it`,
     );
     diagnoses.push(...checkLoopback(exam, loopback));
   }
@@ -80,7 +80,7 @@ export async function probeServers(exam: Examination, timeout: number): Promise<
   for (const [index, route] of routes.entries()) {
     const answer = answers[index] ?? "";
     if (typeof answer === "string") {
-      diagnoses.push(silentRoute(exam, route, answer));
+      diagnoses.push(unreachableRoute(exam, route, answer));
       continue;
     }
     if (stale.has(answer[0].fingerprint) || route.client?.cluster.insecureSkipTlsVerify) continue;
@@ -119,7 +119,10 @@ function clientRoutes({ node, lone }: Examination, notes: string[]): Route[] {
   });
 }
 
-/** The API server to each of its etcd servers, and etcd to each peer. etcd shows nothing without a client certificate. */
+/**
+ * The routes from the API server to each etcd server, and from etcd to each peer. etcd completes no handshake without a
+ * client certificate.
+ */
 function etcdRoutes(node: NodeGraph): Route[] {
   const kinds = [
     ["kube-apiserver", "etcd-servers", "etcd-cafile", node.roles.etcdClient],
@@ -149,27 +152,27 @@ function downComponent(exam: Examination, consumer: string, message: string): Di
   return { code: "unreachable", severity: "error", subject: manifestOf(exam, consumer), message, fix };
 }
 
-function silentServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
+function unreachableServer(exam: Examination, { consumer }: Server, cause: string): Diagnosis {
   return downComponent(exam, consumer, `${consumer} does not answer: ${cause}`);
 }
 
-/** What no handshake shows: a static pod that does not run, and a component that a restart has left unhealthy. */
+/** Finds what no handshake shows: a static pod that is not running, or a component that a restart left unhealthy. */
 async function downComponents(exam: Examination, found: readonly Diagnosis[]): Promise<Diagnosis[]> {
   const { node } = exam;
   if (exam.lone) return [];
   const recoveries = await checkRecoveries(node);
   return node.consumers.flatMap(({ name }) => {
     if (found.some(({ subject }) => subject === manifestOf(exam, name))) return [];
-    const trouble = recoveries.get(name);
-    if (trouble) return downComponent(exam, name, `${name} has not recovered from its restart: ${trouble}`);
+    const error = recoveries.get(name);
+    if (error) return downComponent(exam, name, `${name} has not recovered from its restart: ${error}`);
     const port = node.pods.has(name as Component) ? endpointOf(node, name)?.port : undefined;
     if (!port || listenerOn(port)) return [];
     return downComponent(exam, name, `${name} is not running: nothing listens on port ${port}`);
   });
 }
 
-/** On a node, many clients dial one address, and become one finding. */
-function silentRoute({ lone }: Examination, { link, dial, client }: Route, message: string): Diagnosis {
+/** On a node, many clients dial one address, so their failures share a subject and merge into one finding. */
+function unreachableRoute({ lone }: Examination, { link, dial, client }: Route, message: string): Diagnosis {
   // --initial-cluster goes on listing a member that has since been removed.
   const severity = link.verifier === "etcd" ? "warning" : "error";
   const subject = lone && client ? client.path : formatServer(dial);
@@ -188,7 +191,7 @@ function staleServer(
     .filter((link) => link.credential === credential.name)
     .flatMap((link) => faultsBetween(link, served, node.materials.get(link.bundle), now));
   const age = certificate.notBefore <= credential.certificate.notBefore ? "an older" : "another";
-  const state = fault ? `which is refused: ${fault.message}` : `which ends at ${formatTime(certificate.notAfter)}`;
+  const state = fault ? `which is refused: ${fault.message}` : `which expires at ${formatTime(certificate.notAfter)}`;
   return {
     code: "stale-in-memory",
     severity: fault ? "error" : "warning",
@@ -198,13 +201,13 @@ function staleServer(
   };
 }
 
-/** Only a server that has been verified is shown the credential. */
+/** Checks that the API server accepts the credential. It is sent only to a server that has been verified. */
 async function checkAccepted(exam: Examination, { link, dial, client }: Route, timeout: number): Promise<Diagnosis[]> {
   const { node, now } = exam;
   const credential = find(node, "credential", client?.credential);
   const usable = credential?.key && credential.certificate.matchesKey(credential.key) ? credential : undefined;
   if (!client || !(usable || client.token)) return [];
-  // A fault that the files show is reported with its cause.
+  // A fault that is visible in the files is reported by the link check, with its cause.
   const own = node.links.filter((each) => each.credential === credential?.name);
   if (own.some((each) => linkFaults(node, each, now).length > 0) || (usable && usable.certificate.notAfter < now))
     return [];
@@ -217,7 +220,7 @@ async function checkAccepted(exam: Examination, { link, dial, client }: Route, t
     if ((await verifiedStatusOf({ ...dial, credential: usable, timeout }, path, client.token, accepts)) !== 401)
       return [];
   } catch (error) {
-    return [silentRoute(exam, { link, dial, client }, messageOf(error))];
+    return [unreachableRoute(exam, { link, dial, client }, messageOf(error))];
   }
   const what = usable ? `certificate "${usable.certificate.subject}" from "${usable.certificate.issuer}"` : "token";
   return [
@@ -226,7 +229,7 @@ async function checkAccepted(exam: Examination, { link, dial, client }: Route, t
       severity: "error",
       subject: client.path,
       message: `the API server is trusted, but refuses the ${what} of ${client.path}`,
-      // With a link, the files say that it is accepted, so the API server is not going by them.
+      // If a link exists, the files say that the credential is accepted, so the API server has not loaded them.
       fix:
         own.length > 0
           ? `${command(exam, "restart", "kube-apiserver")} # behind a load balancer, also run doctor on the other nodes`

@@ -1,4 +1,4 @@
-// Whether a CA rotation can go on: its state against the node's files.
+// Checks a CA rotation's state against the node's files, to see whether the rotation can continue.
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/transaction/state.ts";
 import { situationOf } from "../../rotation/node/current.ts";

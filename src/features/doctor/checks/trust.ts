@@ -1,4 +1,4 @@
-// Who trusts too little, and who too much.
+// Finds trust bundles that lack a CA, or that trust too much.
 import { formatTime } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { strippedChain } from "../../../core/issuance/repair.ts";
@@ -8,7 +8,7 @@ import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/clien
 import type { Diagnosis, Examination } from "../examination.ts";
 import { command, fileWord, syncFix } from "../fixes.ts";
 
-/** A kubeconfig that works under the name it dials today, and would not under another or after the next change. */
+/** Finds kubeconfigs that work with today's server name, but would fail with another name or after the next change. */
 export function checkDrift(exam: Examination): Diagnosis[] {
   const { node, now, wanted, lone, trustFlags } = exam;
   if (lone && trustFlags.length === 0) return [];
@@ -37,7 +37,7 @@ export function checkClientTrust(exam: Examination): Diagnosis[] {
         code: "outside-ca-in-client-trust",
         severity: servesNamed ? "error" : "warning",
         subject: path,
-        message: `${path} holds "${certificate.subject}", ${role}: whoever it signs for can be any user to ${verifiers.join(" and ")}`,
+        message: `${path} holds "${certificate.subject}", ${role}: a certificate from it can authenticate as any user to ${verifiers.join(" and ")}`,
         fix: command(exam, "repair", "client-trust", path, ...exam.trustFlags),
       };
     }),

@@ -1,4 +1,4 @@
-// From what a log says to what to do about it.
+// Turns an error found in a log into its cause and fix.
 import { formatDuration } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { addNameAdvice, adviceFor, type Distribution, RENEW_ADVICE } from "../../../core/trust/distribution.ts";
@@ -14,7 +14,7 @@ export interface Explanation {
   readonly program: string | undefined;
   readonly server: string | undefined;
   readonly cause: string;
-  /** One line for each way to go. */
+  /** Each line is an alternative fix or a step of one. */
   readonly fix: readonly string[];
   /** What `doctor` finds on this node that causes such an error. */
   readonly findings: readonly Finding[];
@@ -28,25 +28,24 @@ export interface Evidence {
   readonly files?: readonly string[];
 }
 
-export function explain(sighting: LogMatch, { distribution, findings = [], files = [] }: Evidence): Explanation {
-  const { symptom, error, count, firstLine, program, server, gap, webhook } = sighting;
+export function explain(match: LogMatch, { distribution, findings = [], files = [] }: Evidence): Explanation {
+  const { symptom, error, count, firstLine, program, server, gap, webhook } = match;
   const cause = [
     ...(webhook ? [`The API server could not call the webhook ${webhook}.`] : []),
     symptom.cause,
     ...(gap === undefined ? [] : [`The gap was ${formatDuration(gap)}.`]),
   ].join(" ");
-  const fix =
-    findings.length > 0 ? [...new Set(findings.map((each) => each.fix))] : fixOf(sighting, distribution, files);
+  const fix = findings.length > 0 ? [...new Set(findings.map((each) => each.fix))] : fixOf(match, distribution, files);
   return { code: symptom.code, error, count, firstLine, program, server, cause, fix, findings, files };
 }
 
-function fixOf(sighting: LogMatch, distribution: Distribution | undefined, files: readonly string[]): string[] {
-  const { symptom, webhook, server, name = "NAME", ofClient, program } = sighting;
+function fixOf(match: LogMatch, distribution: Distribution | undefined, files: readonly string[]): string[] {
+  const { symptom, webhook, server, name = "NAME", ofClient, program } = match;
   if (symptom.fix) return [symptom.fix];
   if (webhook) {
     return [
       "the webhook's certificate must be current, name SERVICE.NAMESPACE.svc and chain to its caBundle; " +
-        "this sees to all three: kubetrust webhook ensure --namespace NAMESPACE --service SERVICE",
+        "this ensures all three: kubetrust webhook ensure --namespace NAMESPACE --service SERVICE",
     ];
   }
   if (symptom.code === "expired") return adviceFor(RENEW_ADVICE, distribution);
@@ -65,7 +64,7 @@ function fixOf(sighting: LogMatch, distribution: Distribution | undefined, files
   if (isEtcd) return ["etcd has a CA of its own, the same on every member; on each of them, run: kubetrust doctor"];
   if (ofClient)
     return ["the client's certificate is from another CA than the server trusts for clients: give it a new one"];
-  if (program === "curl" || program === "openssl" || !/x509|unknown authority/.test(sighting.error)) {
+  if (program === "curl" || program === "openssl" || !/x509|unknown authority/.test(match.error)) {
     return [
       "give the client the server's CA (curl --cacert, openssl -CAfile, NODE_EXTRA_CA_CERTS), and have the server send its chain",
     ];

@@ -4,7 +4,7 @@ import { SYMPTOMS, type Symptom } from "./symptoms.ts";
 /** All the lines of a log that report one failure. */
 export interface LogMatch {
   readonly symptom: Symptom;
-  /** The recognised words alone. The rest of a line is never kept, as it may hold a token. */
+  /** Only the matched text is kept, as the rest of the line may hold a token. */
   readonly error: string;
   /** The program that printed it. */
   readonly program: string | undefined;
@@ -24,7 +24,7 @@ export interface LogMatch {
 }
 
 export interface LogScan {
-  /** The most frequent first. */
+  /** The matches, with the most frequent first. */
   readonly sightings: readonly LogMatch[];
   /** Lines that report a TLS failure that is not known here. */
   readonly unrecognised: { readonly count: number; readonly firstLine: number | undefined };
@@ -33,14 +33,14 @@ export interface LogScan {
 }
 
 const MAX_GROUPS = 200;
-/** Of a longer line, both ends are read: Go puts the program first and the error last. */
+/** Only the two ends of a longer line are read, since Go puts the program first and the error last. */
 const MAX_LINE = 32 * 1024;
 
-const WORTH_A_LOOK =
+const TLS_KEYWORDS =
   /x509|tls|ssl|cert|pem|verif|mismatch|violation|invalid_|exceeded|jose|logged in|credentials|pinned|http (re|cl)|alert|wrong.version|too.(long|weak)|critical ext|private key|shared cipher/i;
 const LOOKS_LIKE_FAILURE = /\b(x509|tls): |SSL routines|\bERR_(TLS|SSL)_|verify error/;
 
-/** Words that give away who printed a line, where the journal does not say. */
+/** Patterns that identify the program that printed a line, where the journal does not name it. */
 const PROGRAMS: readonly (readonly [string, RegExp])[] = [
   ["curl", /\bcurl: \(\d+\)/],
   ["kube-apiserver", /failed calling webhook|conversion webhook for|authentication\.go|error dialing backend|:10250\//],
@@ -106,17 +106,17 @@ export async function scanLog(chunks: AsyncIterable<string> | Iterable<string>):
 
   const read = (line: string): void => {
     lines++;
-    if (!WORTH_A_LOOK.test(line)) return;
-    const sighting = recognise(line, lines);
-    if (!sighting) {
+    if (!TLS_KEYWORDS.test(line)) return;
+    const found = recognise(line, lines);
+    if (!found) {
       if (LOOKS_LIKE_FAILURE.test(line) && unrecognised.count++ === 0) unrecognised.firstLine = lines;
       return;
     }
-    const { symptom, program, server, name, webhook, ofClient } = sighting;
+    const { symptom, program, server, name, webhook, ofClient } = found;
     const key = [symptom.code, symptom.cause, program, server, name, webhook, ofClient].join("\n");
     const group = groups.get(key);
     if (group) group.count++;
-    else if (groups.size < MAX_GROUPS) groups.set(key, sighting);
+    else if (groups.size < MAX_GROUPS) groups.set(key, found);
     else leftOut++;
   };
 

@@ -2,16 +2,16 @@
 export interface Symptom {
   /** A finding code of `doctor`, where one fits. */
   readonly code: string;
-  /** The group `name` is the host that was dialled; `at` and `limit` are the client's clock and the date it passed. */
+  /** The group `name` captures the dialled host, `at` the client's clock, and `limit` the validity date that failed. */
   readonly pattern: RegExp;
   readonly cause: string;
-  /** Left out where the fix depends on the connection or the distribution. */
+  /** The fix is left out where it depends on the connection or the distribution. */
   readonly fix?: string;
-  /** The program that printed this is not the one that refused. */
+  /** The peer refused the certificate, and the program that printed this only reports that. */
   readonly remote?: true;
 }
 
-/** A pattern from its alternatives, in which HOST and TIME stand for those. Every repeat in them is bounded. */
+/** Joins alternatives into a pattern, and expands the HOST and TIME placeholders. Every repeat in them is bounded. */
 function anyOf(...alternatives: readonly RegExp[]): RegExp {
   const source = alternatives.map((each) => each.source).join("|");
   return new RegExp(source.replaceAll("HOST", "[\\w.:*-]{0,252}\\w").replaceAll("TIME", "\\d[\\dT:.+-]{18,34}Z?"), "i");
@@ -21,7 +21,7 @@ const NAME_CAUSE = "The server's certificate does not list the name that the cli
 const CLOCK_FIX = "compare the clocks of the client and of the machine that issued it (timedatectl), and correct them";
 const SEE_PEER = "the other side's log has the reason; or run on its node: kubetrust doctor";
 
-/** The first match counts, so a message comes before any that it contains. */
+/** The first match wins, so a message is listed before any shorter one that it contains. */
 export const SYMPTOMS: readonly Symptom[] = [
   {
     code: "invalid-chain",

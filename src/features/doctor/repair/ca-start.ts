@@ -1,4 +1,4 @@
-// An earlier start for a CA that was made while the clock was ahead. Its key, name and end stay as they are.
+// Backdates a CA that was created while the clock was ahead. Its key, subject and notAfter stay the same.
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { canSign, redate } from "../../../core/issuance/issuing.ts";
@@ -13,18 +13,18 @@ import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
 import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "../../renewal/plan/renewal.ts";
 
 export interface CaStartRequest {
-  /** The CAs as another node, or their own issuer, has reissued them. */
+  /** The CA certificates as reissued by another node or by their own issuer. */
   readonly brought?: { readonly source: string; readonly certificates: readonly Certificate[] } | undefined;
   readonly now: Date;
 }
 
 export interface CaStartPlan extends Plan, Pick<RenewalPlan, "warnings"> {
-  /** Each with a certificate that is valid now. */
+  /** The CAs, each with a certificate that is valid now. */
   readonly authorities: readonly Authority[];
 }
 
 /**
- * Nothing that this writes ends sooner than what it replaces. So if the clock was behind after all, the new
+ * No new certificate expires sooner than the one that it replaces. So if the clock was behind after all, the new
  * certificates still work once it is corrected.
  */
 export async function planCaStart(
@@ -102,7 +102,7 @@ function startingNow(authority: Authority, request: CaStartRequest): Certificate
   return redate(authority, validity, now);
 }
 
-/** The controller-manager's signing files, which are no part of the graph. */
+/** The controller-manager's signing files, which are not part of the graph. */
 function signerFiles({ files, signingFlags }: NodeGraph, valid: readonly Certificate[], now: Date): CertificateFile[] {
   return [...new Set(signingFlags.map(({ path }) => path))].flatMap((path) => {
     const bytes = files.read(path);

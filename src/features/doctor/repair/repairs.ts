@@ -1,4 +1,4 @@
-// The plans behind those of doctor's fixes that no other command makes.
+// Plans the `repair` commands, which are the fixes of `doctor` that no other command makes.
 
 import { basename, dirname, join } from "node:path";
 import { YEAR } from "../../../core/base/duration.ts";
@@ -44,7 +44,7 @@ function writing(
   ];
 }
 
-/** Writes `content` beside the file that a flag names, and gives the flag's new value. */
+/** Plans a file with `content` beside the one that a flag names, and returns it with the flag's new value. */
 function beside(pod: StaticPod, flag: string, name: string, content: string): { value: string; file: FileWrite } {
   const old = flagOf(pod, flag) ?? "";
   const value = join(dirname(old), name);
@@ -104,7 +104,7 @@ export function planClientTrust(node: NodeGraph, typed: string, given: ServerTru
   const materials = [{ ...bundle, certificates: bundle.certificates.filter((each) => !outside.includes(each)) }];
   const reason = `it let ${outside.map(({ subject }) => `"${subject}"`).join(" and ")} sign for clients`;
 
-  // Pods get this file as their server trust, and keep all that it held.
+  // Pods also get this file as their server trust, so they are given a copy with all the CAs that it held.
   const pod = node.pods.get(MANAGER);
   const forPods = pod && node.links.some((link) => link.verifier === "pods" && link.bundle === bundle.name);
   if (!forPods) return { steps: writing(node, reason, materials) };
@@ -116,14 +116,14 @@ export function planClientTrust(node: NodeGraph, typed: string, given: ServerTru
   };
 }
 
-/** The same PEM blocks, laid out so that Go reads every one. */
+/** Rewrites a file with the same PEM blocks, formatted so that Go reads every one. */
 export function planCleanPem(node: NodeGraph, typed: string): Plan {
   const { files } = node;
   const path = files.nodePath(typed);
   const materials = node.damage
     .filter(({ code, location }) => code === "malformed-pem" && files.realPath(location.path) === files.realPath(path))
     .flatMap(({ name }) => node.materials.get(name) ?? []);
-  const reason = "Kubernetes passed over a block";
+  const reason = "Kubernetes skipped a malformed PEM block";
   if (materials.some(({ location }) => location.entry !== undefined))
     return { steps: writing(node, reason, materials) };
   const blocks = parsePem(required(node, path), path);
@@ -144,7 +144,7 @@ export function planCleanPem(node: NodeGraph, typed: string): Plan {
   return { steps: writing(node, reason, [...new Set([...materials, ...readers])], [{ path, content }]) };
 }
 
-/** A certificate's subject and names, from the CA that should sign it, with the usages of its links and nothing else. */
+/** Reissues a certificate from its expected CA, with the same subject and SANs, and only the usages its links need. */
 export async function planCertificate(node: NodeGraph, name: string, now: Date): Promise<Plan> {
   const credential = find(node, "credential", name);
   if (!credential) {
@@ -168,5 +168,5 @@ export async function planCertificate(node: NodeGraph, name: string, now: Date):
   const key = await nextKey(node, credential, {});
   const certificate = issue({ identity, key, validity: YEAR, now }, authority);
   const chain = chainFor(certificate, credential.chain, authority, now);
-  return { steps: writing(node, "it was not fit for its links", [{ ...credential, certificate, key, chain }]) };
+  return { steps: writing(node, "its issuer or key usages were wrong", [{ ...credential, certificate, key, chain }]) };
 }

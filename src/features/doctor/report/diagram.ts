@@ -1,4 +1,4 @@
-// Who trusts whom: each verifier with its bundle, joined to the certificates that it is shown.
+// Draws who trusts whom. Each verifier and its bundle are joined to the certificates that are presented to it.
 
 import { describeLink, type Link } from "../../../core/trust/model.ts";
 import type { DoctorReport } from "../examine.ts";
@@ -9,13 +9,13 @@ const [WIDTH, BOX, ROW, TOP] = [1000, 320, 46, 26];
 const verifierOf = ({ verifier, bundle }: Link): string => `${verifier}\n${bundle}`;
 
 export function drawDiagram({ graph, diagnoses }: DoctorReport): Markup {
-  // Verifiers of one certificate stand together, those of servers first.
+  // Verifiers of the same certificate are placed together, and those of servers come first.
   const order = ({ usage, credential, verifier }: Link): string =>
     `${usage === "server" ? 0 : 1} ${credential} ${verifier}`;
   const links = [...graph.links].sort((a, b) => (order(a) < order(b) ? -1 : 1));
   const left = [...new Map(links.map((link) => [verifierOf(link), link])).values()];
   const leftRow = (link: Link): number => left.findIndex((each) => verifierOf(each) === verifierOf(link));
-  // Each certificate stands at the mean height of its verifiers, which keeps most lines from crossing.
+  // Each certificate is placed at the mean height of its verifiers, which keeps most lines from crossing.
   const centre = ({ credential }: Link): number => {
     const rows = links.filter((link) => link.credential === credential).map(leftRow);
     return rows.reduce((sum, row) => sum + row, 0) / rows.length;

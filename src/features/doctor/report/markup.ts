@@ -1,6 +1,6 @@
 import { printable } from "../../../core/base/text.ts";
 
-/** HTML that is known to be ours. Any other value that reaches a page is text. */
+/** HTML that is known to be safe. Any other value that reaches a page is escaped as text. */
 export class Markup {
   readonly source: string;
 
@@ -22,7 +22,7 @@ export function html(parts: TemplateStringsArray, ...values: readonly Value[]): 
   return new Markup(String.raw({ raw: parts }, ...values.map(render)));
 }
 
-/** The end of a text, which is where a path differs from its neighbours. */
+/** Keeps the end of a text, since that is where similar paths differ. */
 export function shorten(text: string, length: number): string {
   return text.length > length ? `…${text.slice(1 - length)}` : text;
 }

@@ -1,4 +1,4 @@
-// `doctor -o html`: one page with no script, which loads nothing.
+// Renders `doctor -o html` as one page that has no scripts and loads nothing.
 import { hostname } from "node:os";
 import { formatTime } from "../../../core/base/duration.ts";
 import { count } from "../../../core/base/text.ts";
@@ -59,7 +59,7 @@ ${articles.length > 0 ? html`<h2>Findings</h2>\n${articles}` : []}
 <p class="soft">Each line joins a verifier to a certificate that it must accept. × marks a broken link, and ! one that will break.</p>
 <figure>${drawDiagram(report)}</figure>
 <h2>Time left</h2>
-<p class="soft">To the earliest end in each certificate's chain, on a logarithmic scale.</p>
+<p class="soft">Time until the earliest expiry in each certificate's chain, on a logarithmic scale.</p>
 <figure>${drawTimeline(report, now)}</figure>
 </html>
 `.source;

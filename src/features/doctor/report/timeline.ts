@@ -1,4 +1,4 @@
-// When each certificate ends. The scale is logarithmic, since minutes and decades share it.
+// Draws when each certificate expires. The scale is logarithmic, since it spans minutes to decades.
 import { DAY, formatDuration, formatTime, HOUR, MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { authorityEnd, effectiveEnd } from "../../../core/issuance/lifetime.ts";
 import { allOf } from "../../../core/trust/model.ts";
@@ -28,7 +28,7 @@ export function drawTimeline({ graph, diagnoses }: DoctorReport, now: Date): Mar
     const state = left < 0 ? "error" : isSoon ? "warning" : "ok";
     const label =
       left < 0 ? `expired ${formatDuration(left)} ago` : `${formatDuration(left)}, ${formatTime(end).slice(0, 10)}`;
-    return html`<g class="bar ${state}"><title>${location.path} ends at ${formatTime(end)}</title><text class="name" x="${LABEL - 10}" y="${y + 14}">${shorten(name, 34)}</text><rect x="${LABEL}" y="${y + 4}" width="${Math.max(x(left) - LABEL, 3)}" height="12" rx="2"/><text x="${x(left) + 9}" y="${y + 14}">${label}</text></g>`;
+    return html`<g class="bar ${state}"><title>${location.path} expires at ${formatTime(end)}</title><text class="name" x="${LABEL - 10}" y="${y + 14}">${shorten(name, 34)}</text><rect x="${LABEL}" y="${y + 4}" width="${Math.max(x(left) - LABEL, 3)}" height="12" rx="2"/><text x="${x(left) + 9}" y="${y + 14}">${label}</text></g>`;
   });
   return html`<svg id="timeline" role="img" aria-label="Time left for each certificate" viewBox="0 0 ${WIDTH} ${height}">${ticks}${bars}</svg>`;
 }

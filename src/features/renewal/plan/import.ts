@@ -21,11 +21,11 @@ import { type San, sameSan } from "../../../core/x509/names.ts";
 import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
 import type { Renewal } from "./model.ts";
 
-/** What came back from the CA. */
+/** A certificate that the external CA has returned. */
 export interface Delivery {
   readonly source: string;
   readonly certificates: Certificates;
-  /** The credential that it is for. Without it, the key tells, and then the subject. */
+  /** The credential that it is for. If this is absent, the credential is matched by key, and then by subject. */
   readonly name?: string | undefined;
   /** Its key, if that was made elsewhere. */
   readonly key?: KeyObject | undefined;
@@ -33,7 +33,7 @@ export interface Delivery {
 
 export interface ImportRequest {
   readonly deliveries: readonly Delivery[];
-  /** The keys of the requests that are out, by credential. */
+  /** The keys of the outstanding CSRs, by credential. */
   readonly requested: ReadonlyMap<string, KeyObject>;
   /** Names that the new certificates may lack. */
   readonly removeSans: readonly San[];
@@ -44,7 +44,7 @@ export interface ImportPlan extends Plan {
   readonly renewed: readonly Renewal[];
 }
 
-/** All are installed, or none. */
+/** Plans to install either all of the certificates or none. */
 export function planImport(graph: TrustGraph, request: ImportRequest): ImportPlan {
   const { deliveries, removeSans, now } = request;
   const all = deliveries.map((delivery) => ({ ...match(graph, delivery, request.requested), reason: delivery.source }));
@@ -53,8 +53,9 @@ export function planImport(graph: TrustGraph, request: ImportRequest): ImportPla
     all.map((each) => each.after),
   );
   for (const renewal of all) {
-    const twin = all.find((other) => other.before === renewal.before && !sameContent(other.after, renewal.after));
-    if (twin) throw new InputError(`${renewal.reason} and ${twin.reason} are both for ${twin.before.name}`);
+    const duplicate = all.find((other) => other.before === renewal.before && !sameContent(other.after, renewal.after));
+    if (duplicate)
+      throw new InputError(`${renewal.reason} and ${duplicate.reason} are both for ${duplicate.before.name}`);
     const faults = [...identityFaults(renewal, removeSans), ...trustFaults(after, renewal.after, removeSans, now)];
     if (faults.length === 0) continue;
     throw new InputError(`${renewal.reason} can't replace ${renewal.before.name}: ${[...new Set(faults)].join("; ")}`, {
@@ -84,7 +85,7 @@ function match(graph: TrustGraph, delivery: Delivery, requested: ImportRequest["
   const byKey = candidates.filter(keyOf);
   if (byKey.length === 0 && !delivery.key) {
     throw new InputError(
-      `${source} is not for ${name ? `the key of ${name}` : "any key of this node"}, nor for a request`,
+      `${source} matches neither ${name ? `the key of ${name}` : "any key of this node"} nor a pending CSR`,
       {
         fix: "import it on the node where kubetrust csr ran, or give its key with --key",
       },
@@ -94,7 +95,9 @@ function match(graph: TrustGraph, delivery: Delivery, requested: ImportRequest["
   const [before, other] =
     pool.length > 1 ? pool.filter((each) => each.certificate.subject === certificate.subject) : pool;
   if (!before || other) {
-    throw new InputError(`cannot tell which certificate ${source} replaces`, { fix: "say so with --name" });
+    throw new InputError(`cannot tell which certificate ${source} replaces`, {
+      fix: "name the certificate with --name",
+    });
   }
   const chain = issuersOf(certificate, certificates).filter((each) => !each.isSelfSigned);
   return { before, after: { ...before, certificate, chain, key: delivery.key ?? keyOf(before) } };
@@ -117,11 +120,11 @@ function identityFaults({ before, after }: Renewal, removeSans: readonly San[]):
   ];
 }
 
-/** Every link must hold, also one that the old certificate had broken by expiring. */
+/** Every link must verify, including one that was broken because the old certificate had expired. */
 function trustFaults(graph: TrustGraph, credential: Credential, removeSans: readonly San[], now: Date): string[] {
   const { certificate, chain } = credential;
-  const untimely = timeFault(certificate, now);
-  if (untimely) return [untimely.message];
+  const validityFault = timeFault(certificate, now);
+  if (validityFault) return [validityFault.message];
   const links = graph.links.filter((link) => link.credential === credential.name && graph.materials.has(link.bundle));
   for (const link of links) {
     const fault = linkFaults(graph, link, now).find(

@@ -1,4 +1,4 @@
-// What a renewal is asked to do, and what it replaces.
+// Defines the request for a renewal, and its result.
 
 import type { SanChanges } from "../../../core/issuance/selection.ts";
 import type { Credential } from "../../../core/trust/model.ts";
@@ -6,16 +6,16 @@ import type { Notice } from "../../../core/trust/plan.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 
 export interface RenewalRequest extends SanChanges {
-  /** None for all. */
+  /** The credentials to renew. If none is named, all are selected. */
   readonly names?: readonly string[] | undefined;
-  /** One year by default. */
+  /** The lifetime of each new certificate; one year by default. */
   readonly validity?: ((credential: Credential) => number) | undefined;
   readonly keepKey?: ((credential: Credential) => boolean) | undefined;
   readonly keyType?: KeyType | undefined;
   readonly ifDue?: boolean | undefined;
   /** With `ifDue`: a further reason to renew a credential now. */
   readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
-  /** By name: what has been decided elsewhere, and is only folded into the plan. */
+  /** Decisions that were made elsewhere, by credential name. The planner only merges them into the plan. */
   readonly decided?: ReadonlyMap<string, Decided> | undefined;
   readonly now: Date;
 }

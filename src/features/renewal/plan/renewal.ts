@@ -1,4 +1,4 @@
-// The renewal planner.
+// Plans the renewal of a node's certificates, without any I/O.
 
 import { formatTime, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
@@ -30,13 +30,13 @@ export interface RenewalPlan extends Plan {
   readonly repaired: readonly Repair[];
   readonly skipped: readonly { readonly name: string; readonly reason: string }[];
   readonly warnings: readonly Notice[];
-  /** What should have been renewed and can't be. The rest of the plan still stands. */
+  /** The certificates that need renewal but can't be renewed. The rest of the plan is still valid. */
   readonly errors: readonly Notice[];
 }
 
 /**
- * While the clock seems to be behind, a replacement ends no sooner than the certificate that it replaces.
- * It then works whether the clock is wrong or the files are.
+ * While the clock seems to be behind, a replacement expires no sooner than the certificate that it replaces. It then
+ * works whether the clock is wrong or the files are.
  */
 export function lifetimeWithDoubtfulClock({ certificate }: Credential, validity: number, now: Date): number {
   return Math.max(validity, certificate.notAfter.getTime() - now.getTime());
@@ -44,41 +44,41 @@ export function lifetimeWithDoubtfulClock({ certificate }: Credential, validity:
 
 type Decision = { readonly renew: string; readonly authority: Authority } | { readonly skip: string } | Notice;
 
-/** With a `doubt` about the clock, only what can't wait is renewed. */
+/** If `clockError` is set, only the renewals that can't wait are planned. */
 function decide(
   graph: TrustGraph,
   credential: Credential,
   request: RenewalRequest,
-  wish: Wish,
-  doubt: Notice | undefined,
+  selection: Selection,
+  clockError: Notice | undefined,
 ): Decision {
   const { name, renewer, certificate } = credential;
   const { now, ifDue } = request;
   const authority = find(graph, "authority", credential.authority);
   const damage = graph.damage.find((each) => each.name === credential.authority && each.code !== "malformed-pem");
-  // A kubelet does not replace a certificate that a clock which was ahead has left it, and neither does anyone else.
-  const isUntimely = timeFault(certificate, now) !== undefined;
+  // Nothing else, not even the kubelet, replaces a certificate issued while the clock was ahead, so this must.
+  const isOutsideValidity = timeFault(certificate, now) !== undefined;
   const isHalfRotated = renewer === "kubelet" && hasRole(graph, name, "kubeletKubeconfig");
 
-  if (!wish.named && !isUntimely && renewer === "kubelet") {
+  if (!selection.named && !isOutsideValidity && renewer === "kubelet") {
     return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; name it to renew it now` };
   }
-  if (!wish.named && !isUntimely && renewer === "nobody") {
+  if (!selection.named && !isOutsideValidity && renewer === "nobody") {
     return { skip: "it is self-signed; name it to get one from the cluster CA" };
   }
   if (damage && (renewer !== "external" || !authority)) {
     return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
   }
-  if (!authority || !canSign(authority) || (renewer === "external" && !wish.named)) {
+  if (!authority || !canSign(authority) || (renewer === "external" && !selection.named)) {
     const cause =
       authority && !canSign(authority)
         ? `${authority.keyLocation.path} is not on this node`
         : `it is from "${certificate.issuer}"`;
-    if (!wish.named && !wish.sans) return { skip: `its CA is external: ${cause}` };
+    if (!selection.named && !selection.sans) return { skip: `its CA is external: ${cause}` };
     return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${shellQuote(name)}` };
   }
   const need = renewalReason(graph, credential, now);
-  const reason = need ?? wish.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
+  const reason = need ?? selection.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
   if (reason === undefined) {
     return {
       skip: endsWithAuthority(graph, credential)
@@ -87,7 +87,7 @@ function decide(
     };
   }
   const isEarly = [authority.certificate, ...authority.chain].some(({ notBefore }) => now < notBefore);
-  if (doubt && (need === undefined || isEarly)) return doubt;
+  if (clockError && (need === undefined || isEarly)) return clockError;
   try {
     signerOf(authority, now);
   } catch (error) {
@@ -97,9 +97,9 @@ function decide(
   return { renew: reason, authority };
 }
 
-interface Wish {
+interface Selection {
   readonly named: boolean;
-  /** Set if its names are to change. */
+  /** The reason for renewal, if the certificate's SANs must change. */
   readonly sans: string | undefined;
 }
 
@@ -116,19 +116,19 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
 
   const selected = allOf(graph, "credential").filter(({ name, copyOf }) => !copyOf && (names?.has(name) ?? true));
   const skipped: RenewalPlan["skipped"][number][] = [];
-  const doubt = clockFault(graph, now);
-  const errors: Notice[] = doubt ? [doubt] : [];
+  const clockError = clockFault(graph, now);
+  const errors: Notice[] = clockError ? [clockError] : [];
   const pending = selected.flatMap((before): Promise<Renewal>[] => {
     const sans = targets.includes(before) ? { addSans, removeSans } : undefined;
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
-    const wish = { named: names !== undefined, sans: sans && differs ? "its names change" : undefined };
-    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, wish, doubt);
+    const selection = { named: names !== undefined, sans: sans && differs ? "its names change" : undefined };
+    const decision = request.decided?.get(before.name) ?? decide(graph, before, request, selection, clockError);
     if ("skip" in decision) skipped.push({ name: before.name, reason: decision.skip });
     if ("message" in decision) errors.push(decision);
     if ("after" in decision) return [Promise.resolve(decision)];
     if (!("renew" in decision)) return [];
     const asked = request.validity?.(before) ?? YEAR;
-    const validity = doubt ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
+    const validity = clockError ? lifetimeWithDoubtfulClock(before, asked, now) : asked;
     return [
       nextKey(graph, before, { keepKey: request.keepKey?.(before), keyType }).then((key) => ({
         before,
@@ -146,7 +146,7 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
   const unread = graph.damage.filter(
     ({ name, code }) => code !== "malformed-pem" && !graph.materials.has(name) && (names?.has(name) ?? true),
   );
-  const unsaid = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message)));
+  const unreported = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message)));
   return {
     steps: writeAndRestart(graph, materials, reason),
     intends: (link, fault) => dialsRemoved(link, fault, removeSans),
@@ -154,6 +154,6 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
     repaired,
     skipped,
     warnings: renewalWarnings(graph, renewed, selected, request),
-    errors: [...new Map([...errors, ...unsaid].map(({ message, fix }) => [message, { message, fix }])).values()],
+    errors: [...new Map([...errors, ...unreported].map(({ message, fix }) => [message, { message, fix }])).values()],
   };
 }

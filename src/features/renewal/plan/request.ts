@@ -1,4 +1,4 @@
-// The renewal that a policy asks for at one moment.
+// Builds the renewal request that a policy calls for at a given time.
 
 import { HOUR, later } from "../../../core/base/duration.ts";
 import type { Policy } from "../../../core/issuance/policy.ts";
@@ -9,7 +9,10 @@ import type { RenewalRequest } from "./model.ts";
 
 export const OVERLONG = "it lasts longer than its lifetime here";
 
-/** `shorten` also replaces what outlasts its lifetime, as after `kubeadm certs renew` or a clock set back. */
+/**
+ * `shorten` also replaces certificates that outlast the policy's lifetime, as after `kubeadm certs renew` or after the
+ * clock has been set back.
+ */
 export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten: boolean): RenewalRequest {
   const { keepKey = false } = policy;
   const etcd = graph.consumers.find(({ name }) => name === "etcd")?.reloads;
@@ -17,11 +20,12 @@ export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten
     now,
     ifDue: true,
     validity: (credential) => lifetimeOf(graph, policy, credential),
-    // These are reread for each connection, which would fail between the two renames of a key and its certificate.
+    // etcd's key pairs and that of its client are reread for each connection. With a new key, a connection would fail
+    // between the renames of the key and of its certificate.
     keepKey: ({ name }) => keepKey || hasRole(graph, name, "etcdClient") || (etcd?.has(name) ?? false),
     alsoDue(credential): string | undefined {
       const end = intervalEnd(graph, policy, credential);
-      if (end && now >= end) return "its interval has passed";
+      if (end && now >= end) return "its renewal interval has passed";
       const lifetime = lifetimeOf(graph, policy, credential);
       const limit = later(now, lifetime + Math.min(lifetime / 10, HOUR));
       return shorten && credential.certificate.notAfter > limit ? OVERLONG : undefined;

@@ -1,4 +1,4 @@
-// What a user should know about a renewal that is about to be made.
+// Builds the warnings for a planned renewal.
 
 import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
@@ -13,7 +13,7 @@ import { coversHost } from "../../../core/x509/names.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import type { Renewal, RenewalRequest } from "./model.ts";
 
-/** The way back for a worker whose kubelet the API no longer accepts. */
+/** The fix for a worker whose kubelet the API server no longer accepts. */
 export const REJOIN_FIX =
   "get a new token on a control-plane node with: kubeadm token create --ttl 10m; " +
   "then run here: kubetrust renew kubelet --token TOKEN";
@@ -25,24 +25,24 @@ export function renewalWarnings(
   request: RenewalRequest,
 ): Notice[] {
   const { now } = request;
-  const stranded = selected.filter(
+  const unrenewed = selected.filter(
     ({ name, certificate }) => timeFault(certificate, now) && !renewed.some(({ after }) => after.name === name),
   );
   return [
     ...capped(graph, renewed, request),
     ...renewed.flatMap((renewal) => [...keyNotices(graph, renewal, request), ...lostNames(graph, renewal)]),
     ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
-    ...stranded
+    ...unrenewed
       .filter(({ name, renewer }) => renewer !== "kubetrust" && !request.decided?.has(name))
-      .map((each) => strandedNotice(graph, each, now)),
-    ...untimelyCrossSigned(graph, now),
+      .map((each) => unrenewedNotice(graph, each, now)),
+    ...notYetValidCrossSigned(graph, now),
     ...shortLifetime(graph, renewed, now),
   ];
 }
 
-function strandedNotice(graph: TrustGraph, credential: Credential, now: Date): Notice {
+function unrenewedNotice(graph: TrustGraph, credential: Credential, now: Date): Notice {
   const { name, certificate } = credential;
-  const fix = strandedFix(graph, credential);
+  const fix = unrenewedFix(graph, credential);
   if (certificate.notAfter < now) return { message: `${name} has expired, and was not renewed`, fix };
   return {
     message: `${name} is not valid until ${formatTime(certificate.notBefore)}, and was not renewed`,
@@ -50,26 +50,29 @@ function strandedNotice(graph: TrustGraph, credential: Credential, now: Date): N
   };
 }
 
-/** For a certificate that is not valid yet, where nothing tells whether this clock or its issuer's was wrong. */
+/** Qualifies the fix for a certificate that is not valid yet, where either this clock or the issuer's may be wrong. */
 export function ifClockIsRight(fix: string): string {
   return `check this machine's clock; if it is right: ${fix}`;
 }
 
-/** A rotation under a wrong clock leaves such a certificate. Only the retired key could sign it again. */
-function untimelyCrossSigned(graph: TrustGraph, now: Date): Notice[] {
+/**
+ * A CA rotation under a wrong clock leaves a cross-signed certificate that is not valid yet. Only the retired key could
+ * sign it again.
+ */
+function notYetValidCrossSigned(graph: TrustGraph, now: Date): Notice[] {
   return allOf(graph, "authority").flatMap(({ name, certificate, crossSigned: [crossed] = [] }) => {
     if (!crossed || now >= crossed.notBefore || now < certificate.notBefore) return [];
     const message = `the cross-signed ${name} is not valid until ${formatTime(crossed.notBefore)}`;
     return {
       message: `${message}, so clients that trust only "${crossed.issuer}" refuse the API server`,
       fix:
-        "restart those pods, and give each such kubeconfig the present CA with: kubetrust kubeconfig sync FILE; " +
+        "restart those pods, and give each such kubeconfig the current CA with: kubetrust kubeconfig sync FILE; " +
         "then run: kubetrust rotate-ca --drop-cross-signed",
     };
   });
 }
 
-function strandedFix(graph: TrustGraph, { name, renewer }: Credential): string {
+function unrenewedFix(graph: TrustGraph, { name, renewer }: Credential): string {
   const isWorker = !hasMaterial(graph, "apiServer");
   if (!isWorker || renewer === "external") return `kubetrust csr ${shellQuote(name)}`;
   return hasRole(graph, name, "kubeletServing") ? `kubetrust renew ${name}` : REJOIN_FIX;
@@ -83,8 +86,8 @@ function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity 
       .map(({ before }) => before.name);
     if (names.length === 0) return [];
     return {
-      message: `${authority.name} ends at ${describeEnd(end, now)}, which caps the lifetime of ${names.join(", ")}`,
-      fix: `give the CA a later end with: kubetrust rotate-ca ${authority.name} --extend`,
+      message: `${authority.name} expires at ${describeEnd(end, now)}, which caps the lifetime of ${names.join(", ")}`,
+      fix: `extend the CA with: kubetrust rotate-ca ${authority.name} --extend`,
     };
   });
 }
@@ -99,15 +102,15 @@ function keyNotices(graph: TrustGraph, { before, after }: Renewal, { keepKey, ke
 }
 
 function lostNames(graph: TrustGraph, { before, after }: Renewal): Notice[] {
-  const losers = graph.links.filter(
+  const brokenLinks = graph.links.filter(
     ({ credential, name }) =>
       credential === before.name &&
       name !== undefined &&
       coversHost(before.certificate.sans, name) &&
       !coversHost(after.certificate.sans, name),
   );
-  if (losers.length === 0) return [];
-  const who = losers.map(({ verifier, name }) => `${verifier} dials ${name}`).join(", ");
+  if (brokenLinks.length === 0) return [];
+  const who = brokenLinks.map(({ verifier, name }) => `${verifier} dials ${name}`).join(", ");
   return [
     {
       message: `${before.name} loses a name that is in use, and those connections will fail: ${who}`,

@@ -22,10 +22,10 @@ import { pollUntilHealthy, processOf, type RestartOptions } from "./request.ts";
 
 const API = "kube-apiserver";
 
-/** By default, HAProxy gives up on a server after three checks that are two seconds apart. */
+/** By default, HAProxy marks a server as down after three failed checks that are two seconds apart. */
 const DRAIN_TIME = 6 * SECOND;
 
-/** The kubelet's liveness probe is refused too, and kubeadm's manifest lets that fail eight times, ten seconds apart. */
+/** A drain also blocks the liveness probe, which kubeadm's manifest lets fail eight times, ten seconds apart. */
 const LONGEST_DRAIN = MINUTE;
 
 /** An API server whose etcd has just restarted needs a moment to connect again. */
@@ -46,7 +46,7 @@ function isOwnAddress(node: NodeGraph, address: string): boolean {
   return address === flagOf(node.pods.get(API), "advertise-address") || held.some((each) => each.address === address);
 }
 
-/** Whether the cluster's endpoint is this very server, as with a virtual IP that the node holds and no proxy behind it. */
+/** Whether the cluster's endpoint is this API server itself, as when the node holds a virtual IP with no proxy. */
 async function isDialledDirectly(node: NodeGraph, { port }: Endpoint): Promise<boolean> {
   const server = node.clients.find(({ name }) => hasRole(node, name, "admin"))?.cluster.server;
   const endpoint = server === undefined ? undefined : parseServer(server);
@@ -54,7 +54,7 @@ async function isDialledDirectly(node: NodeGraph, { port }: Endpoint): Promise<b
   return (await lookup(endpoint.host, { all: true })).some(({ address }) => isOwnAddress(node, address));
 }
 
-/** Each API server keeps its address in the `kubernetes` Service, where that of a dead one stays for a while. */
+/** Each API server lists its address in the `kubernetes` Endpoints. A dead server's address stays there for a while. */
 async function otherApiServers(node: NodeGraph, endpoint: Endpoint): Promise<Dial[]> {
   const credentials = node.clients.flatMap(({ credential }) => find(node, "credential", credential) ?? []);
   let servers: Dial[] = [];
@@ -82,7 +82,7 @@ async function canOthersServe(node: NodeGraph, endpoint: Endpoint): Promise<bool
   return statuses.includes(200);
 }
 
-/** Undefined if the restart needs no drain, or can't have one. It never rejects: a drain must not stop a restart. */
+/** Returns undefined if a drain is unnecessary or impossible. It never rejects: a drain must not stop a restart. */
 async function closeApiPort(
   node: NodeGraph,
   consumer: string,
@@ -91,13 +91,13 @@ async function closeApiPort(
   const endpoint = endpointOf(node, API);
   if (!endpoint || !interruptsApi(node, consumer)) return undefined;
   if (!(await canOthersServe(node, endpoint).catch(() => false))) return undefined;
-  let obstacle = "the firewall is out of reach under --root";
+  let cause = "the firewall can't be changed with --root";
   try {
     if (node.files.root === "/") return await refuseNewConnections(endpoint, LONGEST_DRAIN);
   } catch (error) {
-    obstacle = messageOf(error);
+    cause = messageOf(error);
   }
-  progress?.(`${API} can't leave its load balancer, so a few requests may fail: ${obstacle}`);
+  progress?.(`${API} can't be drained from its load balancer, so a few requests may fail: ${cause}`);
   return undefined;
 }
 

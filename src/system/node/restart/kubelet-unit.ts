@@ -1,4 +1,4 @@
-// What systemd says of the kubelet. Its port does not tell one that was stopped from one that keeps failing.
+// Asks systemd for the kubelet's state. A closed port does not distinguish a stopped kubelet from a crashing one.
 import { execFile } from "node:child_process";
 import { promisify } from "node:util";
 import { SECOND } from "../../../core/base/duration.ts";
@@ -8,8 +8,8 @@ import { processOf, type RestartOptions } from "./request.ts";
 export const KUBELET_STOPPED = "the kubelet is stopped";
 
 /**
- * "not started" means not since the boot, so that no static pod runs either. Undefined if the kubelet runs, if systemd
- * is about to start it again, or if that can't be told from here.
+ * "not started" means not since boot, so no static pod runs either. Returns undefined if the kubelet runs, if systemd
+ * is about to restart it, or if its state can't be determined from here.
  */
 export async function kubeletState(
   node: NodeGraph,
@@ -25,6 +25,6 @@ export async function kubeletState(
   );
   if (!/^LoadState=(loaded|masked)$/m.test(shown) || !/^ActiveState=(inactive|failed)$/m.test(shown)) return undefined;
   // systemd forgets the times of a unit that is stopped and disabled.
-  const isQuiet = !node.consumers.some(({ name }) => processOf(node, name));
-  return isQuiet && /^InactiveExitTimestampMonotonic=0$/m.test(shown) ? "not started" : "stopped";
+  const isNothingRunning = !node.consumers.some(({ name }) => processOf(node, name));
+  return isNothingRunning && /^InactiveExitTimestampMonotonic=0$/m.test(shown) ? "not started" : "stopped";
 }

@@ -1,4 +1,4 @@
-// Follows the restart of another program's static pod. It has no port that we know, so its mirror pod tells.
+// Tracks the restart of another program's static pod. Its port is unknown, so its mirror pod is checked instead.
 
 import { listAt, stringAt } from "../../../core/base/yaml.ts";
 import { type Endpoint, formatServer, parseServer } from "../../../core/kubeconfig/read.ts";
@@ -16,7 +16,7 @@ const annotationOf = (pod: unknown, name: string): string | undefined => stringA
 /** The mirror pod, if it is Ready. */
 async function readyMirror(node: NodeGraph, { namespace, name }: OtherPod): Promise<unknown> {
   const server = node.clients.find(({ consumer }) => consumer === "kubelet")?.cluster.server;
-  // The pod may hold the address that the kubelet dials, so this node's own API server comes first.
+  // The pod may hold the virtual IP that the kubelet dials, so this node's own API server is preferred.
   const endpoint = node.apiServer ? endpointOf(node, "kube-apiserver") : server && parseServer(server);
   if (!endpoint) return undefined;
   const path = `/api/v1/namespaces/${namespace}/pods/${encodeURIComponent(`${name}-${nodeNameOf(node)}`)}`;
@@ -30,7 +30,7 @@ async function readyManifest(node: NodeGraph, pod: OtherPod): Promise<string | u
   return annotationOf(await readyMirror(node, pod), "kubernetes.io/config.hash");
 }
 
-/** Why the pod is not known to run since its last restart. A mirror pod has the annotations of its manifest. */
+/** Why the pod can't be confirmed Ready since its last restart. A mirror pod has its manifest's annotations. */
 export async function podHealthError(node: NodeGraph, pod: OtherPod): Promise<string | undefined> {
   const mirror = await readyMirror(node, pod);
   const mark = annotationOf(parseManifest(node.files.readText(pod.path) ?? "", pod.path), RESTART_ANNOTATION);
@@ -51,8 +51,8 @@ async function answeringServers(node: NodeGraph): Promise<Endpoint[]> {
 }
 
 /**
- * Call it before the restart. Returns the check of the next pod, and of the API's addresses, one of which this pod may
- * hold. Undefined if the pod is not seen to be Ready now.
+ * Call this before the restart. It returns a health check for the replacement pod and for the API server's addresses,
+ * since this pod may hold one of them. It returns undefined if the pod is not seen to be Ready now.
  */
 export async function watchMirrorPod(
   node: NodeGraph,

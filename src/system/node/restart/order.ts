@@ -1,4 +1,4 @@
-// Which of a node's restarts can be made at the same time.
+// Decides which of a node's restarts can run at the same time.
 
 /** Each of these needs the API server, and none needs another to be healthy. */
 const API_CLIENTS: ReadonlySet<string> = new Set(["kube-controller-manager", "kube-scheduler", "kubelet"]);
@@ -24,9 +24,9 @@ export function inBatches<T extends { readonly consumer: string }>(restarts: rea
 }
 
 /**
- * The order in which a batch's restarts are asked for. The kubelet is first, for two reasons. If it does not come back,
- * no pod has been stopped that only it could start again. And a kubelet that starts runs a changed manifest at once,
- * while one that sees the change puts the new pod off for 10 to 15 seconds.
+ * Orders a batch's restart requests. The kubelet is first, for two reasons. If it does not come back, no pod has been
+ * stopped that only it could start again. And a starting kubelet runs a changed manifest at once, while a running one
+ * delays the new pod by 10 to 15 seconds.
  */
 export function kubeletFirst<T extends { readonly consumer: string }>(batch: readonly T[]): T[] {
   return batch.toSorted((a, b) => Number(b.consumer === "kubelet") - Number(a.consumer === "kubelet"));

@@ -1,4 +1,4 @@
-// Whether this node's etcd member can be spared, asked of the members themselves through etcd's JSON gateway.
+// Checks whether etcd keeps quorum without this node's member, by querying the members through etcd's JSON gateway.
 
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -23,10 +23,10 @@ interface Membership {
   readonly name: string;
 }
 
-async function ask(node: NodeGraph, path: string, body: object = {}): Promise<unknown> {
+async function callGateway(node: NodeGraph, path: string, body: object = {}): Promise<unknown> {
   const dial = { ...etcdGateway(node), credential: etcdClient(node) };
   let answer = await postJson(dial, `/v3/${path}`, body);
-  // Before 3.4.
+  // Before 3.4, etcd serves the gateway under /v3beta.
   if (answer.status === 404) answer = await postJson(dial, `/v3beta/${path}`, body);
   if (answer.status !== 200) throw new KubetrustError(`etcd answers ${answer.status} to ${path}`);
   return answer.body;
@@ -41,7 +41,10 @@ async function isHealthy(node: NodeGraph, member: unknown): Promise<boolean> {
 }
 
 async function membership(node: NodeGraph): Promise<Membership> {
-  const [list, status] = await Promise.all([ask(node, "cluster/member/list"), ask(node, "maintenance/status")]);
+  const [list, status] = await Promise.all([
+    callGateway(node, "cluster/member/list"),
+    callGateway(node, "maintenance/status"),
+  ]);
   const own = stringAt(status, "header", "member_id");
   const voters = listAt(list, "members").filter((member) => valueAt(member, "isLearner") !== true);
   const others = await Promise.all(
@@ -60,16 +63,19 @@ async function membership(node: NodeGraph): Promise<Membership> {
   };
 }
 
-/** Set if the members say that this one can't be spared. With one or two, any restart is a pause, so all must be well. */
+/**
+ * Why stopping this member would lose quorum, if it would. A cluster of one or two members pauses during any restart,
+ * so there it is enough that all members are healthy.
+ */
 export async function quorumLoss(node: NodeGraph): Promise<string | undefined> {
   const { others } = await membership(node);
-  const sick = others.filter((member) => !member.isHealthy).map(({ name }) => name);
+  const unhealthy = others.filter((member) => !member.isHealthy).map(({ name }) => name);
   const quorum = Math.floor((others.length + 1) / 2) + 1;
-  if (sick.length === 0 || others.length - sick.length >= quorum) return undefined;
-  return `etcd would have no quorum without this node, since these members are not healthy: ${sick.join(", ")}`;
+  if (unhealthy.length === 0 || others.length - unhealthy.length >= quorum) return undefined;
+  return `etcd would have no quorum without this node, since these members are not healthy: ${unhealthy.join(", ")}`;
 }
 
-/** Why this node's member must not stop now. Not knowing is a reason too. */
+/** Why this node's member must not stop now. A failure to query the members also counts as a reason. */
 export async function quorumObstacle(node: NodeGraph): Promise<string | undefined> {
   if (!hasMaterial(node, "etcdServer") || processOf(node, "etcd") === undefined) return undefined;
   return await quorumLoss(node).catch(
@@ -78,19 +84,20 @@ export async function quorumObstacle(node: NodeGraph): Promise<string | undefine
 }
 
 /**
- * If this node's member leads, makes another the leader. One that is stopped hands over only after its clients have
- * left, and writes that were forwarded to a leader that is killed before then time out. It never rejects.
+ * Transfers leadership to another member if this node's member is the leader. A stopping leader transfers it only after
+ * its clients have left, and writes forwarded to it time out if it is killed before then. It never rejects.
  */
 export async function handOverLeadership(node: NodeGraph, progress?: (message: string) => void): Promise<void> {
   try {
     const { name, isLeader, others } = await membership(node);
-    // Each change of leader can lose a write, and nodes take their turns by name. The member before this one has had
-    // its restart, and can hand over once in the next round. Otherwise the last is the furthest from its own.
+    // Each change of leader can lose a write, and nodes restart in name order. The member before this one has already
+    // restarted, so it transfers only once, in the next round. Otherwise the last member is the furthest from a
+    // restart.
     const healthy = others.filter((member) => member.isHealthy);
-    const heir = healthy.findLast((member) => member.name < name) ?? healthy.at(-1);
-    if (!isLeader || !heir) return;
-    await ask(node, "maintenance/transfer-leadership", { targetID: heir.id });
-    progress?.(`made ${heir.name} the leader of etcd`);
+    const transferee = healthy.findLast((member) => member.name < name) ?? healthy.at(-1);
+    if (!isLeader || !transferee) return;
+    await callGateway(node, "maintenance/transfer-leadership", { targetID: transferee.id });
+    progress?.(`made ${transferee.name} the leader of etcd`);
   } catch (error) {
     progress?.(`etcd may have to elect its next leader: ${messageOf(error)}`);
   }

@@ -1,4 +1,4 @@
-// Components that were healthy before a change, and that no run has seen healthy since their restart.
+// Tracks components that were healthy before a change, and that no run has seen healthy since their restart.
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { COMPONENTS } from "../../layouts/static-pod.ts";
 import {
@@ -10,7 +10,10 @@ import {
 import { healthError } from "../health.ts";
 import { processOf } from "./request.ts";
 
-/** In the order of restarts. Under `--root` with nothing running, the tree is a copy or the disk of a stopped machine. */
+/**
+ * Lists them in restart order. Under `--root` with nothing running there are none, since the tree is then a copy or the
+ * disk of a stopped machine.
+ */
 export function awaitedComponents(node: NodeGraph): RecordedRestart[] {
   const awaited = awaitedRestarts(node.files);
   if (awaited.length === 0) return [];
@@ -28,7 +31,10 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
   return health;
 }
 
-/** Drops what another program's pod is owed, once its manifest is gone or mounts nothing of ours. Needs the lock. */
+/**
+ * Clears the pending restart of another program's pod once its manifest is gone or mounts none of the managed files.
+ * Needs the lock.
+ */
 export function forgetRemovedPods(node: NodeGraph): void {
   if (node.isDetached) return;
   const known = new Set<string>([...COMPONENTS, ...node.services.keys()]);
@@ -36,10 +42,10 @@ export function forgetRemovedPods(node: NodeGraph): void {
     if (!known.has(consumer)) clearPendingRestart(node.files, consumer);
 }
 
-/** Stops waiting for these healthy components, but for those that still need a restart. Needs the lock. */
+/** Stops waiting for these healthy components, except for those that still need a restart. Needs the lock. */
 export function settleRecovered(node: NodeGraph, healthy: Iterable<string>): void {
-  const owed = new Set(pendingRestarts(node.files).map(({ consumer }) => consumer));
+  const pending = new Set(pendingRestarts(node.files).map(({ consumer }) => consumer));
   const awaited = new Set(awaitedRestarts(node.files).map(({ consumer }) => consumer));
   for (const consumer of healthy)
-    if (awaited.has(consumer) && !owed.has(consumer)) clearPendingRestart(node.files, consumer);
+    if (awaited.has(consumer) && !pending.has(consumer)) clearPendingRestart(node.files, consumer);
 }

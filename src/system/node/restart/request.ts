@@ -24,7 +24,7 @@ export interface RestartOptions {
   readonly drain?: boolean | undefined;
 }
 
-/** Asks for a restart. Returns why that can't be done from here, or undefined once it is asked for. */
+/** Requests a restart. Returns why that is impossible from here, or undefined once it has been requested. */
 export async function requestRestart(
   node: NodeGraph,
   consumer: string,
@@ -40,7 +40,7 @@ export async function requestRestart(
   }
   const service = node.services.get(consumer);
   if (service?.kind === "systemd") {
-    if (node.files.root !== "/") return "systemd is out of reach under --root";
+    if (node.files.root !== "/") return "systemd can't be used with --root";
     try {
       await run(`systemctl restart ${service.unit}`, ["systemctl", "restart", service.unit], consumer, restartTimeout);
       return undefined;
@@ -52,7 +52,7 @@ export async function requestRestart(
   return markForRestart(node, consumer, flags) ? undefined : "it has no static-pod manifest";
 }
 
-/** Changes a static pod's manifest so that the kubelet recreates it. False if there is none. */
+/** Changes a static pod's manifest so that the kubelet recreates the pod. Returns false if there is no manifest. */
 export function markForRestart(node: NodeGraph, consumer: string, flags?: FlagChanges): boolean {
   return editManifest(node, consumer, (text, path) =>
     withRestartMark(flags ? withFlags(text, path, flags) : text, path, new Date()),
@@ -81,7 +81,7 @@ async function run(
 ): Promise<void> {
   const [program, ...args] = argv;
   const env = { ...process.env, KUBETRUST_COMPONENT: consumer };
-  // Its output is progress, so it goes to standard error.
+  // The command's output counts as progress, so it goes to standard error.
   const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
   const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
   const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
@@ -95,32 +95,32 @@ export function processOf(node: NodeGraph, consumer: string): string | undefined
   return listenerOn(endpointOf(node, consumer)?.port);
 }
 
-/** Whether a consumer may hold earlier files. Another program's pod has no port by which to see that it does not run. */
+/** Whether a consumer may be running on old files. Another program's pod has no known port, so it always may be. */
 export function mayBeRunning(node: NodeGraph, consumer: string): boolean {
   return node.otherPods.has(consumer) || processOf(node, consumer) !== undefined;
 }
 
-/** Calls `check` until it has no complaint, or the time is up. Returns its last complaint. */
+/** Calls `check` until it reports no error or the timeout passes. Returns its last error. */
 export async function pollUntilHealthy(
   check: () => Promise<string | undefined>,
   timeout: number,
 ): Promise<string | undefined> {
   const start = performance.now();
   for (;;) {
-    const complaint = await check().catch(messageOf);
+    const lastError = await check().catch(messageOf);
     const elapsed = performance.now() - start;
-    if (complaint === undefined || elapsed >= timeout) return complaint;
+    if (lastError === undefined || elapsed >= timeout) return lastError;
     await sleep(Math.min(100 + elapsed / 20, SECOND / 2));
   }
 }
 
-/** As `pollUntilHealthy`, but it rejects with the last complaint. */
+/** Like `pollUntilHealthy`, but rejects with the last error. */
 export async function awaitHealth(
   check: () => Promise<string | undefined>,
   timeout: number = RESTART_TIMEOUT,
 ): Promise<void> {
-  const complaint = await pollUntilHealthy(check, timeout);
-  if (complaint) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${complaint}`);
+  const lastError = await pollUntilHealthy(check, timeout);
+  if (lastError) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${lastError}`);
 }
 
 /** Waits for a process other than `old` whose credential is accepted. */
@@ -133,10 +133,10 @@ export function awaitNewProcess(
   return awaitHealth(async () => {
     const current = processOf(node, consumer);
     if (current !== undefined && current === old) return "its old process still runs";
-    const trouble = await healthError(node, consumer);
-    if (trouble) return trouble;
-    // A process opens its port before it has read all its files, and may still die of one.
+    const error = await healthError(node, consumer);
+    if (error) return error;
+    // A process opens its port before it has read all its files, and a bad file can still make it exit.
     await sleep(SECOND / 2);
-    return processOf(node, consumer) === current ? undefined : "it keeps ending";
+    return processOf(node, consumer) === current ? undefined : "it keeps exiting";
   }, timeout);
 }

@@ -1,4 +1,4 @@
-// Makes the restarts of one run, a batch at a time, and keeps the record of what is still owed.
+// Performs the restarts of one run, a batch at a time, and records those that are still pending.
 
 import { isDeepStrictEqual } from "node:util";
 import { formatTime } from "../../../core/base/duration.ts";
@@ -35,16 +35,16 @@ import {
 type RestartSome = (consumers: readonly string[]) => Promise<void>;
 
 export interface RestarterOptions extends RestartOptions {
-  /** False leaves every restart owed. */
+  /** False leaves every restart pending. */
   readonly restart?: boolean | undefined;
   readonly progress?: ((message: string) => void) | undefined;
-  /** Wraps each batch of restarts and its wait, so that nodes can take turns. What it does not restart stays owed. */
+  /** Wraps each batch and its wait, so that nodes can restart one at a time. Restarts that it skips stay pending. */
   readonly inTurn?: ((batch: readonly string[], restart: RestartSome) => Promise<void>) | undefined;
-  /** Told of each restart as it ends well, though another of its batch may yet fail. */
+  /** Called after each successful restart, even if another in the same batch fails later. */
   readonly onRestart?: ((restart: Restarts["restarted"][number]) => void) | undefined;
-  /** Restarts etcd though the cluster can't spare its member. With `inTurn`, that is the caller's to judge. */
+  /** Restarts etcd even if the cluster would lose quorum. With `inTurn`, the caller checks quorum instead. */
   readonly riskQuorum?: boolean | undefined;
-  /** False keeps the new files when a component fails: a rotation has its own way back. */
+  /** False keeps the new files when a component fails, as in a CA rotation, which has its own abort. */
   readonly rollBack?: boolean | undefined;
 }
 
@@ -68,8 +68,9 @@ export class Restarter {
   /** The consumers that worked before this run. Only those are waited for. */
   readonly healthy: Set<string>;
   /**
-   * The consumers that worked before an earlier change and do not now, each with the process that must go. This run did
-   * not break them, so they hold up no other restart and cause no rollback. But it can't succeed while they are down.
+   * The consumers that were healthy before an earlier change and are not now, each with the process that must be
+   * replaced. This run did not break them, so they block no other restart and cause no rollback. But the run fails if
+   * they stay down.
    */
   readonly unrecovered: Map<string, string | undefined> = new Map();
   /** The consumers whose restart this run has dealt with, and those of them that it has tried to restart. */
@@ -95,7 +96,7 @@ export class Restarter {
   async restart(node: NodeGraph, all: readonly DueRestart[]): Promise<RestartFailure | undefined> {
     if (all.length === 0) return undefined;
     const { restart = true, inTurn } = this.#options;
-    for (const debt of all) this.#record(node, debt);
+    for (const pending of all) this.#record(node, pending);
     const batch = await this.#withoutStopped(node, all);
     const results = new Map<string, Result>();
     const run: RestartSome = (consumers) => {
@@ -107,7 +108,9 @@ export class Restarter {
 
     const failures: RestartFailure[] = [];
     for (const { consumer, reason, isInterim } of batch) {
-      const result = results.get(consumer) ?? { obstacle: restart ? "it is held back" : "restarts are turned off" };
+      const result = results.get(consumer) ?? {
+        obstacle: restart ? "the restart was postponed" : "restarts are turned off",
+      };
       if ("message" in result) failures.push(result);
       else if (isInterim) continue;
       else if ("obstacle" in result) this.#outcome.owed.push({ component: consumer, reason, ...result });
@@ -122,17 +125,17 @@ export class Restarter {
 
   #record(node: NodeGraph, { consumer, reason, flags }: PendingRestart): void {
     const { restart = true } = this.#options;
-    const debt = pendingRestarts(node.files).find((each) => each.consumer === consumer);
-    const hasRecovered = debt?.wasHealthy === false && restart && this.healthy.has(consumer);
-    if (!debt || hasRecovered || (flags && !isDeepStrictEqual(flags, debt.flags))) {
+    const pending = pendingRestarts(node.files).find((each) => each.consumer === consumer);
+    const hasRecovered = pending?.wasHealthy === false && restart && this.healthy.has(consumer);
+    if (!pending || hasRecovered || (flags && !isDeepStrictEqual(flags, pending.flags))) {
       recordPendingRestarts(node.files, [this.pendingRestart(node, { consumer, reason, flags })]);
     }
-    // Where nothing runs, new flags restart nothing.
+    // If the component is not running, its flags can be written now without causing a restart.
     if (flags && !restart && processOf(node, consumer) === undefined) setFlags(node, consumer, flags);
     this.considered.add(consumer);
   }
 
-  /** Leaves out what has yet to start, and will read the new files when it does. Call it after the write. */
+  /** Drops components that have yet to start, since they will read the new files then. Call it after the write. */
   async #withoutStopped(node: NodeGraph, batch: readonly DueRestart[]): Promise<readonly DueRestart[]> {
     const state = await this.#kubeletState(node);
     if (!state) return batch;
@@ -148,26 +151,26 @@ export class Restarter {
     });
   }
 
-  /** A kubelet that this run has brought down is not one that someone has stopped. */
+  /** A kubelet that was healthy when this run began does not count as stopped on purpose, even if it is down now. */
   async #kubeletState(node: NodeGraph): ReturnType<typeof kubeletState> {
     return this.healthy.has("kubelet") ? undefined : await kubeletState(node, this.#options);
   }
 
-  /** Asks for one restart after the other, since two restart commands may not bear each other, and waits for all. */
+  /** Requests the restarts one by one, since restart commands may not be safe to run at once, then waits for all. */
   async #replaceAll(node: NodeGraph, batch: readonly DueRestart[], results: Map<string, Result>): Promise<void> {
     const waits: Promise<unknown>[] = [];
     for (const due of kubeletFirst(batch)) {
       const { consumer } = due;
-      await new Promise<void>((onAsked) => {
+      await new Promise<void>((onRequested) => {
         const pod = node.otherPods.get(consumer);
-        const ended = (pod ? this.#replacePod(node, pod, due, onAsked) : this.#replace(node, due, onAsked)).catch(
-          (error: unknown) => failure(consumer, error, this.healthy.has(consumer)),
-        );
-        waits.push(ended.then((result) => results.set(consumer, result)).then(() => onAsked()));
+        const ended = (
+          pod ? this.#replacePod(node, pod, due, onRequested) : this.#replace(node, due, onRequested)
+        ).catch((error: unknown) => failure(consumer, error, this.healthy.has(consumer)));
+        waits.push(ended.then((result) => results.set(consumer, result)).then(() => onRequested()));
       });
-      // The change is about to be rolled back, or a pod would be stopped that no kubelet starts again.
-      const isDecisive = consumer === "kubelet" || this.#options.rollBack !== false;
-      if (isDecisive && "message" in (results.get(consumer) ?? {})) break;
+      // Stop after a failure if a rollback is coming, or if no kubelet would be there to start the next pod again.
+      const stopsBatch = consumer === "kubelet" || this.#options.rollBack !== false;
+      if (stopsBatch && "message" in (results.get(consumer) ?? {})) break;
     }
     await Promise.all(waits);
   }
@@ -175,11 +178,11 @@ export class Restarter {
   async #replace(
     node: NodeGraph,
     { consumer, reason, flags, isInterim }: DueRestart,
-    onAsked: () => void,
+    onRequested: () => void,
   ): Promise<Result> {
     const { progress, restartTimeout, onRestart } = this.#options;
     if (this.#isKubeletStopped && processOf(node, consumer) !== undefined) return { obstacle: KUBELET_STOPPED };
-    let obstacle = restartFault(node, consumer)?.message ?? (await this.#needed(node, consumer));
+    let obstacle = restartFault(node, consumer)?.message ?? (await this.#quorumError(node, consumer));
     if (obstacle) return { obstacle };
     this.attempted.add(consumer);
     const confirmed = this.healthy.has(consumer);
@@ -195,7 +198,7 @@ export class Restarter {
       obstacle = await requestRestart(node, consumer, this.#options);
       if (obstacle) return;
       progress?.(`restarting ${consumer}: ${reason}`);
-      onAsked();
+      onRequested();
       if (confirmed) await awaitNewProcess(node, consumer, old, restartTimeout);
       else if (this.unrecovered.has(consumer)) this.unrecovered.set(consumer, old);
     });
@@ -205,15 +208,15 @@ export class Restarter {
     return { confirmed };
   }
 
-  /** Another program's static pod. A restart command knows only Kubernetes' own components, so its manifest serves. */
+  /** Restarts another program's static pod through its manifest. A restart command knows only Kubernetes components. */
   async #replacePod(
     node: NodeGraph,
     pod: OtherPod,
     { consumer, reason }: DueRestart,
-    onAsked: () => void,
+    onRequested: () => void,
   ): Promise<Result> {
     const { progress, restartTimeout, onRestart } = this.#options;
-    const check = await this.#successorCheck(node, pod, consumer);
+    const check = await this.#replacementCheck(node, pod, consumer);
     try {
       markForRestart(node, consumer);
     } catch (error) {
@@ -221,11 +224,11 @@ export class Restarter {
       throw error;
     }
     this.attempted.add(consumer);
-    // A second mark would not help a pod that does not come back. But one that worked stays on record until it has.
+    // A second annotation would not help a pod that stays down. But one that worked stays recorded until it recovers.
     if (check) recordPendingRestarts(node.files, [{ consumer, reason, wasHealthy: true }]);
     markRestartUnneeded(node.files, consumer);
     progress?.(`restarting ${consumer}: ${reason}`);
-    onAsked();
+    onRequested();
     try {
       if (check) await awaitHealth(check, restartTimeout);
     } catch (error) {
@@ -237,23 +240,23 @@ export class Restarter {
     return { confirmed };
   }
 
-  /** Undefined if the pod is not waited for. The kubelet's own restart may just have taken a healthy one out of Ready. */
-  async #successorCheck(node: NodeGraph, pod: OtherPod, consumer: string): ReturnType<typeof watchMirrorPod> {
+  /** Returns undefined if the pod is not waited for. The kubelet's restart may just have made a healthy pod unready. */
+  async #replacementCheck(node: NodeGraph, pod: OtherPod, consumer: string): ReturnType<typeof watchMirrorPod> {
     if (this.#isKubeletStopped) return undefined;
     const check = await watchMirrorPod(node, pod);
     if (check || !this.healthy.has(consumer)) return check;
     return (): Promise<string | undefined> => podHealthError(node, pod);
   }
 
-  /** Why a working etcd member must go on running. One whose peers can't be asked is restarted. */
-  async #needed(node: NodeGraph, consumer: string): Promise<string | undefined> {
+  /** Why a healthy etcd member must keep running. If its peers can't be queried, it is restarted anyway. */
+  async #quorumError(node: NodeGraph, consumer: string): Promise<string | undefined> {
     const { inTurn, riskQuorum } = this.#options;
     if (consumer !== "etcd" || inTurn || riskQuorum || !this.healthy.has(consumer)) return undefined;
     const loss = await quorumLoss(node).catch(() => undefined);
     return loss && `${loss}; "kubetrust restart etcd" accepts that outage`;
   }
 
-  /** Waits for the components that an earlier run has left unhealthy. `kept` is said after a failure. */
+  /** Waits for the components that an earlier run has left unhealthy. `kept` is appended to any error message. */
   async awaitRecoveries(node: NodeGraph, kept: string): Promise<void> {
     const { restarted, owed } = this.#outcome;
     for (const [consumer, old] of this.unrecovered) {

@@ -1,4 +1,4 @@
-// What the agent's duties are given, and what they give back.
+// Defines the inputs and results of the agent's duties.
 
 import type { Policy } from "../../../core/issuance/policy.ts";
 import type { RestartOptions } from "../../node/restart/request.ts";
@@ -10,11 +10,11 @@ export interface AgentSettings extends Policy, RestartOptions {
   readonly kubeletValidity?: number | undefined;
   /** Files of further CAs that every kubeconfig should hold. */
   readonly ca?: readonly string[] | undefined;
-  /** False leaves every restart owed. */
+  /** False leaves every restart pending. */
   readonly restart: boolean;
   /** False restarts without regard to other nodes. */
   readonly lease: boolean;
-  /** Take part in the cluster's CARotations. */
+  /** Whether the agent takes part in the cluster's CARotations. */
   readonly caRotation?: boolean | undefined;
 }
 
@@ -28,22 +28,22 @@ export interface DutyContext {
 export interface DutyResult {
   /** When to run again, if that is sooner than the next change of a file or the next routine round. */
   readonly next?: Date | undefined;
-  /** It is in the middle of something, which `--once` should wait for. */
+  /** The duty has work in progress, which `--once` should wait for. */
   readonly unfinished?: boolean | undefined;
 }
 
 /**
- * One thing that the agent keeps true. It looks at the node, does what is needed now, and returns without waiting:
- * duties run one after the other. One that throws is retried with back-off, and does not stop the rest.
+ * One recurring task of the agent. It inspects the node, does what is needed now, and returns without waiting, since
+ * duties run one after the other. A duty that throws is retried with back-off, and does not stop the rest.
  */
 export interface Duty {
-  /** For logs, and the `duty` label of the metrics. */
+  /** The name appears in logs, and in the `duty` label of the metrics. */
   readonly name: string;
   run(): Promise<DutyResult>;
-  /** Whether it has heard of something, outside the node, that calls for a round. */
+  /** Whether an event outside the node calls for another round. */
   hasNews?(): boolean;
-  /** Forgets what it has concluded under a clock that has since been set. */
+  /** Discards any state that depends on the time before the clock was changed. */
   onClockJump?(): void;
-  /** Gives up what it holds, when the agent ends. */
+  /** Releases the duty's resources when the agent exits. */
   close?(): Promise<void>;
 }

@@ -1,18 +1,18 @@
-// When the agent's duties run.
+// Decides when the agent's duties run.
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import type { Log } from "../log.ts";
 import type { Duty, DutyResult } from "./duty.ts";
 
-/** No timer is set for longer: timers stand still while a machine is suspended, and know nothing of its clock. */
+/** No timer is set for longer, because timers pause while a machine is suspended and ignore changes to its clock. */
 const TICK = SECOND;
-const ROUTINE = MINUTE;
-const JUMP = 5 * SECOND;
+const ROUND_INTERVAL = MINUTE;
+const CLOCK_JUMP = 5 * SECOND;
 
 export interface LoopOptions {
   readonly duties: readonly Duty[];
   readonly log: Log;
-  /** Differs whenever the node's files have changed. */
+  /** Returns a value that changes whenever the node's files do. */
   readonly stamp: () => string;
   readonly longestBackOff: number;
   /** Ends after the first round that leaves nothing unfinished. */
@@ -29,7 +29,7 @@ interface State {
   failures: number;
   /** The wait after its next failure. */
   backOff: number;
-  /** On the monotonic clock. */
+  /** The time of the next retry, on the monotonic clock. */
   retryAt: number;
 }
 
@@ -42,26 +42,26 @@ export async function runDuties(options: LoopOptions): Promise<boolean> {
   while (!signal.aborted) {
     const jump = clockOffset() - offset;
     offset += jump;
-    if (Math.abs(jump) > JUMP) startAfresh(states, jump, options.log);
+    if (Math.abs(jump) > CLOCK_JUMP) resetAfterClockJump(states, jump, options.log);
     const seen = stamp();
     for (const state of states) {
       if (!signal.aborted && performance.now() >= state.retryAt) await attempt(state, options);
     }
     await afterRound(failing());
     if (once && !states.some(({ progress }) => progress.unfinished)) break;
-    await rest(states, seen, offset, options);
+    await waitForNextRound(states, seen, offset, options);
   }
   for (const duty of duties) await duty.close?.();
   return failing().length === 0;
 }
 
-/** Changes only when the clock is set, or the machine has slept. */
+/** The offset changes only when the clock is set or the machine has been suspended. */
 function clockOffset(): number {
   return Date.now() - performance.now();
 }
 
-/** What failed under the earlier clock says nothing about this one. */
-function startAfresh(states: readonly State[], jump: number, log: Log): void {
+/** Resets the back-off after a clock jump, since earlier failures may have been caused by the old time. */
+function resetAfterClockJump(states: readonly State[], jump: number, log: Log): void {
   log.warn({ by: `${jump < 0 ? "-" : ""}${formatDuration(jump)}` }, "the clock jumped, or the machine slept");
   for (const state of states) {
     state.retryAt = 0;
@@ -88,8 +88,13 @@ async function attempt(state: State, { log, longestBackOff, onFailure }: LoopOpt
   }
 }
 
-/** Returns when there is a reason for another round. `seen` and `offset` are from before the last one. */
-async function rest(states: readonly State[], seen: string, offset: number, options: LoopOptions): Promise<void> {
+/** Resolves when another round is needed. `seen` and `offset` were taken before the last round. */
+async function waitForNextRound(
+  states: readonly State[],
+  seen: string,
+  offset: number,
+  options: LoopOptions,
+): Promise<void> {
   const { stamp, signal } = options;
   const start = performance.now();
   const isDue = ({ duty, failures, retryAt, progress: { next } }: State): boolean =>
@@ -99,11 +104,11 @@ async function rest(states: readonly State[], seen: string, offset: number, opti
   let previous = stamp();
   let unsettled = 0;
   while (await sleep(TICK, true, { signal }).catch(() => false)) {
-    if (Math.abs(clockOffset() - offset) > JUMP) return;
-    // Another program may be between a key and its certificate, so files that are still changing get a moment.
+    if (Math.abs(clockOffset() - offset) > CLOCK_JUMP) return;
+    // Another program may have written a key but not yet its certificate, so wait briefly while files keep changing.
     const current = stamp();
     const isChanging = current !== previous && ++unsettled < 5;
     previous = current;
-    if (!isChanging && (current !== seen || states.some(isDue) || performance.now() - start >= ROUTINE)) return;
+    if (!isChanging && (current !== seen || states.some(isDue) || performance.now() - start >= ROUND_INTERVAL)) return;
   }
 }

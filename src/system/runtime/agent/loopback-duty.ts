@@ -7,15 +7,15 @@ import type { Duty, DutyContext, DutyResult } from "./duty.ts";
 
 const API = "kube-apiserver";
 
-/** Has the API server restarted before the certificate in its memory ends. */
+/** Records a pending restart of the API server before its in-memory loopback certificate expires. */
 export function loopbackDuty({ node, metrics }: DutyContext): Duty {
-  let asked: string | undefined;
+  let probedProcess: string | undefined;
 
   async function run(): Promise<DutyResult> {
     const { graph, files } = node;
     const process = processOf(graph, API);
-    if (process !== asked || !metrics.loopback) metrics.loopback = await readLoopback(graph);
-    asked = process;
+    if (process !== probedProcess || !metrics.loopback) metrics.loopback = await readLoopback(graph);
+    probedProcess = process;
     const [certificate, now] = [metrics.loopback, new Date()];
     if (!certificate) return {};
     const isEarly = now < certificate.notBefore;
@@ -23,7 +23,7 @@ export function loopbackDuty({ node, metrics }: DutyContext): Duty {
     const until = formatTime(isEarly ? now : certificate.notAfter);
     if (pendingRestarts(files).some((each) => each.consumer === API && each.until && each.until <= until)) return {};
 
-    const reason = `its ${LOOPBACK} certificate ${isEarly ? "is not valid yet" : `ends at ${until}`}`;
+    const reason = `its ${LOOPBACK} certificate ${isEarly ? "is not valid yet" : `expires at ${until}`}`;
     await node.locked(async () =>
       recordPendingRestarts(files, [{ consumer: API, reason, until, port: endpointOf(graph, API)?.port }]),
     );

@@ -6,8 +6,8 @@ import { runInNewContext } from "node:vm";
 const FLAGS = ["--no-opt", "--no-maglev", "--no-sparkplug", "--optimize-for-size", "--semi-space-growth-factor=1"];
 
 /**
- * Has V8 favour memory over speed, and returns a function that collects garbage. Certificates, keys and TLS contexts
- * live outside the JavaScript heap, where V8 does not see them pile up.
+ * Makes V8 favour memory over speed, and returns a function that collects garbage. Certificates, keys and TLS contexts
+ * live outside the JavaScript heap, where V8 does not see them accumulate.
  */
 export function limitMemory(): () => void {
   for (const flag of [...FLAGS, "--expose-gc"]) setFlagsFromString(flag);

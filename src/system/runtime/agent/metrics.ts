@@ -12,7 +12,7 @@ import type { NodeGraph } from "../../layouts/layout.ts";
 import { LOOPBACK } from "../../node/loopback.ts";
 import { pendingRestarts } from "../../transaction/pending-restarts.ts";
 
-/** The first five are x509-certificate-exporter's. */
+/** The first five labels are those of x509-certificate-exporter. */
 const LABELS = ["filename", "filepath", "subject_CN", "issuer_CN", "serial_number", "certificate", "renewed_by"];
 
 const commonName = (name: string): string => /(?:^|, )CN=((?:\\.|[^,])*)/.exec(name)?.[1] ?? "";
@@ -23,14 +23,14 @@ export class AgentMetrics {
   readonly renewals: Counter = this.#counter("renewals", "Certificates renewed.", "certificate");
   readonly restarts: Counter = this.#counter("restarts", "Components restarted.", "component");
   readonly failures: Counter = this.#counter("failures", "Runs of a duty that failed.", "duty");
-  /** As last seen in the API server. */
+  /** The loopback certificate that the API server last presented. */
   loopback: Certificate | undefined;
   readonly #notBefore = this.#gauge("x509_cert_not_before", "The certificate's start, in Unix time.", LABELS);
   readonly #notAfter = this.#gauge("x509_cert_not_after", "The certificate's end, in Unix time.", LABELS);
   readonly #expired = this.#gauge("x509_cert_expired", "1 if the certificate has expired.", LABELS);
   readonly #readErrors = this.#gauge("x509_read_errors", "Files that can't be read as they should.");
   readonly #lifetime = this.#gauge("kubetrust_certificate_lifetime_seconds", "From its issue to its end.", LABELS);
-  readonly #owed = this.#gauge(
+  readonly #pendingSince = this.#gauge(
     "kubetrust_agent_restart_owed_since_timestamp_seconds",
     "Since when a component has been running on old files.",
     ["component"],
@@ -57,9 +57,10 @@ export class AgentMetrics {
     this.#lastSuccess.set(Math.floor(seconds(now)));
   }
 
-  /** Replaces all that is said about the node, so that a renewed certificate's series ends. */
+  /** Replaces all of the node's gauges, so that the series of a replaced certificate ends. */
   observe(graph: NodeGraph, now: Date): void {
-    for (const gauge of [this.#notBefore, this.#notAfter, this.#expired, this.#lifetime, this.#owed]) gauge.reset();
+    for (const gauge of [this.#notBefore, this.#notAfter, this.#expired, this.#lifetime, this.#pendingSince])
+      gauge.reset();
     const add = (name: string, path: string, renewer: string, certificate: Certificate, issuer?: Certificate): void => {
       const { subject, serialNumber, notBefore, notAfter } = certificate;
       const serial = BigInt(`0x${serialNumber.replace("-", "")}`).toString();
@@ -81,17 +82,17 @@ export class AgentMetrics {
     for (const { name } of graph.consumers) this.restarts.inc({ component: name }, 0);
     this.#readErrors.set(graph.damage.length);
     for (const { consumer, since } of pendingRestarts(graph.files))
-      this.#owed.set({ component: consumer }, seconds(new Date(since)));
+      this.#pendingSince.set({ component: consumer }, seconds(new Date(since)));
   }
 
-  /** For node-exporter's textfile collector, which must never see half a file. */
+  /** Writes the file atomically for node-exporter's textfile collector, which must never read a partial one. */
   async writeTo(path: string): Promise<void> {
     const text = await this.registry.metrics();
     const staged = `${path}.new`;
     try {
       rmSync(staged, { force: true });
       writeFileSync(staged, text, { flag: "wx" });
-      // node-exporter runs as another user, whatever the umask here.
+      // node-exporter runs as another user, so the file must be readable whatever the umask is.
       chmodSync(staged, 0o644);
       renameSync(staged, path);
     } catch (cause) {

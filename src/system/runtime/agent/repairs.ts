@@ -4,7 +4,7 @@ import { atMost, ConflictBackoff } from "../conflict-backoff.ts";
 
 const LIMIT = 5;
 
-/** How many repairs one duty may still make, so that the agent does not fight another program for ever. */
+/** Limits a duty's repairs, so that the agent and another program do not overwrite each other forever. */
 export class RepairBudget {
   readonly #backoff = new ConflictBackoff(atMost(LIMIT, HOUR));
 
@@ -18,7 +18,7 @@ export class RepairBudget {
 
   /** The failure to report while `what` needs a repair that is not allowed. */
   conflict(what: string): KubetrustError {
-    return new KubetrustError(`another program keeps changing ${what}; after ${LIMIT} repairs in an hour, it is left`, {
+    return new KubetrustError(`another program keeps changing ${what}; repairs are paused after ${LIMIT} in an hour`, {
       fix: "stop the job that does it, such as a scheduled kubeadm command or a configuration manager",
     });
   }

@@ -12,21 +12,21 @@ import { pendingRestarts, type RecordedRestart } from "../../transaction/pending
 import type { Duty, DutyContext, DutyResult } from "./duty.ts";
 import { RestartLease } from "./restart-lease.ts";
 
-/** Half of the time that a process had left is spent on waiting, at most. The rest is for the restart. */
+/** A restart waits for at most half of the time that the process had left. The other half is for the restart itself. */
 function isUrgent({ since, until }: RecordedRestart, now: Date): boolean {
   return until !== undefined && 2 * now.getTime() >= Math.min(Date.parse(since), now.getTime()) + Date.parse(until);
 }
 
-/** Makes the restarts that any duty or command has left owed. */
+/** Performs the restarts that any duty or command has left pending. */
 export function restartDuty(context: DutyContext): Duty {
   const { node, settings, log, metrics } = context;
-  const turns = new RestartLease(context);
-  /** The last restart that was asked of each component that is not healthy yet, or when it was first found so. */
+  const lease = new RestartLease(context);
+  /** For each component that is not healthy yet: its last restart, or the time when it was first seen unhealthy. */
   const recovering = new Map<string, { readonly since: number; readonly restarted?: RecordedRestart }>();
   let lastWait: string | undefined;
 
-  /** In the order in which they are to be made. */
-  function debts(): RecordedRestart[] {
+  /** Lists the pending restarts in the order in which they must run. */
+  function orderedRestarts(): RecordedRestart[] {
     const owed = pendingRestarts(node.files);
     return node.graph.consumers.flatMap(({ name }) => owed.filter(({ consumer }) => consumer === name));
   }
@@ -34,7 +34,9 @@ export function restartDuty(context: DutyContext): Duty {
   /** One component that does not come back must not use up the time of the others, or of the next renewal. */
   function timeoutFor(...consumers: readonly string[]): number {
     const ends = [
-      ...debts().flatMap((debt) => (!consumers.includes(debt.consumer) && debt.until ? Date.parse(debt.until) : [])),
+      ...orderedRestarts().flatMap((pending) =>
+        !consumers.includes(pending.consumer) && pending.until ? Date.parse(pending.until) : [],
+      ),
       ...managedCredentials(node.graph).map(({ certificate }) => certificate.notAfter.getTime()),
     ];
     const left = Math.min(...ends.map((end) => end - Date.now()).filter((time) => time > 0));
@@ -63,11 +65,11 @@ export function restartDuty(context: DutyContext): Duty {
     });
   }
 
-  async function turnFor(consumer: string): Promise<string | undefined> {
-    return (await turns.tryAcquire()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
+  async function waitReason(consumer: string): Promise<string | undefined> {
+    return (await lease.tryAcquire()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
   }
 
-  /** Another restart would only interrupt a slow start, unless it has other flags to bring. */
+  /** Another restart would only interrupt a slow start, unless it sets different flags. */
   async function isStillStarting({ consumer, flags }: RecordedRestart): Promise<boolean> {
     const restarted = recovering.get(consumer)?.restarted;
     if (!restarted || !isDeepStrictEqual(restarted.flags, flags)) return false;
@@ -77,16 +79,16 @@ export function restartDuty(context: DutyContext): Duty {
   /** Returns what to wait for while a component still has time to come back, and throws after that. */
   async function requireRecovered(): Promise<string | undefined> {
     const health = await checkRecoveries(node.graph);
-    const healthy = [...health].flatMap(([consumer, trouble]) => (trouble ? [] : consumer));
+    const healthy = [...health].flatMap(([consumer, error]) => (error ? [] : consumer));
     if (healthy.length > 0) await node.locked(async () => settleRecovered(node.graph, healthy));
     for (const consumer of recovering.keys()) if (!health.get(consumer)) recovering.delete(consumer);
     let wait: string | undefined;
-    for (const [consumer, trouble] of health) {
-      if (!trouble) continue;
+    for (const [consumer, error] of health) {
+      if (!error) continue;
       const entry = recovering.get(consumer) ?? { since: performance.now() };
       recovering.set(consumer, entry);
       if (performance.now() - entry.since >= timeoutFor(consumer)) {
-        throw new KubetrustError(`${consumer} has not recovered from its restart: ${trouble}`, {
+        throw new KubetrustError(`${consumer} has not recovered from its restart: ${error}`, {
           fix: `look at the log of ${consumer}`,
         });
       }
@@ -101,49 +103,51 @@ export function restartDuty(context: DutyContext): Duty {
     const unstartable: KubetrustError[] = [];
     let wait: string | undefined;
     let upgrade: string | undefined;
-    const mayRestart = async (debt: RecordedRestart): Promise<boolean> => {
-      const { consumer } = debt;
+    const mayRestart = async (pending: RecordedRestart): Promise<boolean> => {
+      const { consumer } = pending;
       const fault = restartFault(node.graph, consumer);
       if (fault) {
         unstartable.push(new KubetrustError(`${consumer} needs a restart, but ${fault.message}`, fault));
         return false;
       }
-      if (await isStillStarting(debt)) return false;
+      if (await isStillStarting(pending)) return false;
       upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
-      // What is not running can't be missed, so it needs no turn.
-      const needsTurn = !upgrade && mayBeRunning(node.graph, consumer);
-      const obstacle = upgrade ? `kubeadm is upgrading: ${upgrade}` : needsTurn && (wait ?? (await turnFor(consumer)));
-      if (obstacle && !isUrgent(debt, new Date())) {
+      // Restarting a component that is not running causes no outage, so it needs no Lease.
+      const needsLease = !upgrade && mayBeRunning(node.graph, consumer);
+      const obstacle = upgrade
+        ? `kubeadm is upgrading: ${upgrade}`
+        : needsLease && (wait ?? (await waitReason(consumer)));
+      if (obstacle && !isUrgent(pending, new Date())) {
         wait = obstacle;
         return false;
       }
       if (obstacle) log.warn({ component: consumer, obstacle }, "expiry is near, so the restart goes ahead");
       return true;
     };
-    for (const batch of inBatches(settings.restart ? debts() : [])) {
+    for (const batch of inBatches(settings.restart ? orderedRestarts() : [])) {
       const names: string[] = [];
-      for (const debt of batch) {
-        if (!(await mayRestart(debt))) continue;
-        recovering.set(debt.consumer, { since: performance.now(), restarted: debt });
-        names.push(debt.consumer);
+      for (const pending of batch) {
+        if (!(await mayRestart(pending))) continue;
+        recovering.set(pending.consumer, { since: performance.now(), restarted: pending });
+        names.push(pending.consumer);
       }
       if (names.length === 0) continue;
       const owed = await restart(names).catch((error: unknown) => void failures.push(error));
       for (const { component, obstacle } of owed ?? [])
-        impossible.push(`${component} is owed a restart, but ${obstacle}`);
+        impossible.push(`${component} needs a restart, but ${obstacle}`);
     }
-    // The turn is kept after a failure, so that the other nodes leave theirs running for as long as they can.
+    // The Lease is kept after a failure, so that the other nodes postpone their restarts for as long as they can.
     if (failures.length > 0) throw failures[0];
     const recovery = settings.restart ? await requireRecovered() : undefined;
     wait ??= recovery;
     if (wait !== lastWait && wait) log.info({ reason: wait }, "holding restarts");
     lastWait = wait;
-    if (!wait || upgrade) await turns.release();
+    if (!wait || upgrade) await lease.release();
     if (wait) return { next: later(new Date(), 2 * SECOND), unfinished: !upgrade };
     if (unstartable.length > 0) throw unstartable[0];
     if (impossible.length === 0) return {};
     throw new KubetrustError(impossible.join("; "), { fix: "restart it yourself, or give --restart-command" });
   }
 
-  return { name: "restarts", run, close: () => turns.release() };
+  return { name: "restarts", run, close: () => lease.release() };
 }

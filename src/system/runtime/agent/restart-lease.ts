@@ -8,63 +8,63 @@ import { flagOf } from "../../layouts/static-pod.ts";
 import { nodeClient, nodeConnection } from "../../node/api-client.ts";
 import type { DutyContext } from "./duty.ts";
 
-/** How long a holder that has died is waited for, and an API that does not answer. */
-const PATIENCE = 20 * SECOND;
+/** How long to wait for a Lease holder that has died, or for an API server that does not answer. */
+const LEASE_TIMEOUT = 20 * SECOND;
 
 interface LeaseAttempt {
   readonly client: ApiClient;
   readonly lease: Lease;
   held?: HeldLease | undefined;
-  rival?: string;
+  holder?: string;
   failingSince?: number | undefined;
-  gaveUp?: boolean;
+  isSkipped?: boolean;
 }
 
 export class RestartLease {
   readonly #context: DutyContext;
-  #contest: LeaseAttempt | undefined;
+  #attempt: LeaseAttempt | undefined;
 
   constructor(context: DutyContext) {
     this.#context = context;
   }
 
-  /** One attempt. Returns what to wait for, or undefined if this node may go ahead, with the Lease or without. */
+  /** Makes one attempt. Returns why to wait, or undefined if this node may go ahead, with or without the Lease. */
   async tryAcquire(): Promise<string | undefined> {
-    if (this.#contest?.held?.lost.aborted) await this.release();
-    this.#contest ??= this.#enter();
-    const contest = this.#contest;
-    if (!contest || contest.held || contest.gaveUp) return undefined;
+    if (this.#attempt?.held?.lost.aborted) await this.release();
+    this.#attempt ??= this.#createAttempt();
+    const attempt = this.#attempt;
+    if (!attempt || attempt.held || attempt.isSkipped) return undefined;
     try {
-      contest.held = await contest.lease.tryAcquire();
-      contest.failingSince = undefined;
-      return contest.held ? undefined : `it is the turn of ${contest.rival ?? "another node"}`;
+      attempt.held = await attempt.lease.tryAcquire();
+      attempt.failingSince = undefined;
+      return attempt.held ? undefined : `${attempt.holder ?? "another node"} holds the restart Lease`;
     } catch (error) {
-      contest.failingSince ??= performance.now();
-      // A short outage may be the holder's own restart. A refusal will not pass.
+      attempt.failingSince ??= performance.now();
+      // A short outage may be the holder's own restart, but a 401 or 403 will not go away.
       const isRefused = error instanceof ApiError && (error.status === 401 || error.status === 403);
-      if (!isRefused && performance.now() - contest.failingSince < PATIENCE) return "the Lease can't be reached";
+      if (!isRefused && performance.now() - attempt.failingSince < LEASE_TIMEOUT) return "the Lease can't be reached";
       this.#context.log.warn({ error }, "going ahead without the Lease");
-      contest.gaveUp = true;
+      attempt.isSkipped = true;
       return undefined;
     }
   }
 
-  /** Lets the next node in. */
+  /** Releases the Lease, so that the next node can restart. */
   async release(): Promise<void> {
-    const contest = this.#contest;
-    this.#contest = undefined;
-    await contest?.held?.release();
-    contest?.client.close();
+    const attempt = this.#attempt;
+    this.#attempt = undefined;
+    await attempt?.held?.release();
+    attempt?.client.close();
   }
 
-  /** Undefined on a worker, whose kubelet restarts without a turn. */
-  #enter(): LeaseAttempt | undefined {
+  /** Returns undefined if no Lease is used: on a worker, with `--no-lease`, or without an admin credential. */
+  #createAttempt(): LeaseAttempt | undefined {
     const { node, log, settings } = this.#context;
     const { graph } = node;
     if (!settings.lease || !graph.apiServer) return undefined;
     let client: ApiClient;
     try {
-      // A turn may outlast the certificate that it began with.
+      // The Lease may be held for longer than the current client certificate is valid.
       const refresh = async (): Promise<Credentials> => nodeConnection(node.graph, "administrator");
       client = nodeClient(graph, "administrator", { refresh });
     } catch (error) {
@@ -76,13 +76,13 @@ export class RestartLease {
       namespace: "kube-system",
       name: "kubetrust-agent",
       identity: [hostname(), address].filter(Boolean).join("_"),
-      duration: PATIENCE,
+      duration: LEASE_TIMEOUT,
       onError: (error: unknown): void => log.debug({ error }, "a request for the Lease failed"),
       onWait: (holder: string): void => {
-        contest.rival = holder;
+        attempt.holder = holder;
       },
     });
-    const contest: LeaseAttempt = { client, lease };
-    return contest;
+    const attempt: LeaseAttempt = { client, lease };
+    return attempt;
   }
 }

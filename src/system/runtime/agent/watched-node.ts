@@ -28,13 +28,15 @@ export class WatchedNode {
     this.#log = log;
   }
 
-  /** Differs after any change to the node's files. Polled, since a watch is lost with the folder that it is on. */
+  /**
+   * Returns a value that changes with the node's files. It is polled, since a watch is lost if its folder is replaced.
+   */
   stamp(): string {
     return this.#paths.map(stampOf).join();
   }
 
   get graph(): NodeGraph {
-    // Taken before reading, so that a change made meanwhile is not missed.
+    // The stamp is taken before reading, so that a change made meanwhile is not missed.
     const stamp = this.stamp();
     if (this.#read?.stamp === stamp) return this.#read.graph;
     const graph = this.#discover();
@@ -79,9 +81,9 @@ export class WatchedNode {
     }
   }
 
-  /** Runs `use` under the node's lock, after any interrupted change has been brought to an end. */
+  /** Runs `use` under the node's lock, after finishing or undoing any interrupted change. */
   async locked<T>(use: (options: ChangeOptions) => Promise<T>): Promise<T> {
-    // What is rolled back to is about to expire, so a failure keeps the new files.
+    // A rollback would restore certificates that are about to expire, so a failure keeps the new files.
     const options: ChangeOptions = { command: "agent", rollBack: false, progress: (text) => this.#log.info(text) };
     const attempt = (): Promise<T> => withNode(this.files, options, () => use(options));
     try {
@@ -94,7 +96,7 @@ export class WatchedNode {
     }
   }
 
-  /** Makes a plan's writes, and leaves its restarts owed. The lock is taken only if there is something to write. */
+  /** Applies a plan's writes, and leaves its restarts pending. The lock is taken only if the plan has steps. */
   async change<P extends Plan>(planner: (graph: NodeGraph) => P | Promise<P>): Promise<P> {
     const seen = this.graph;
     const first = await planner(seen);

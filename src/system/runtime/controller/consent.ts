@@ -1,16 +1,17 @@
-// The controller may read and write every Secret; the author of a resource may not. These rules keep the two apart.
+// The controller may read and write every Secret, but the author of a custom resource may not. These rules stop an
+// author from borrowing the controller's access.
 
 import { shellQuote } from "../../../core/base/text.ts";
 import { type ApiObject, CONFIG_MAPS, describeObject, type ObjectRef, type Resource } from "../../kube/resources.ts";
 import { RefusalError } from "./declared.ts";
 
-/** On an object that a resource may write. The controller puts it on each object that it creates. */
+/** This annotation names the resources that may write an object. The controller sets it on objects that it creates. */
 export const MANAGED_BY = "kubetrust.dev/managed-by";
 
-/** On a Secret of which more than certificates may go into a render. */
+/** This annotation names the resources that may render more than certificates from a Secret. */
 export const RENDER_FOR = "kubetrust.dev/render-for";
 
-/** ConfigMaps from which Kubernetes and OpenShift learn whom to trust. No annotation opens them. */
+/** ConfigMaps that configure trust for Kubernetes and OpenShift. No annotation makes them writable. */
 const SYSTEM_TRUST: Readonly<Record<string, readonly string[]>> = {
   "*": ["kube-root-ca.crt", "openshift-service-ca.crt"],
   "kube-public": ["cluster-info"],
@@ -22,7 +23,7 @@ export function nameIn(object: ObjectRef, { kind, metadata }: ApiObject): string
   return [kind, ...(object.namespace ? [] : [metadata.namespace]), metadata.name].join("/");
 }
 
-/** Whether `annotation` of `object`, a list with commas, names `owner`. */
+/** Whether `annotation` of `object`, a comma-separated list, names `owner`. */
 export function names(object: ApiObject, annotation: string, owner: ApiObject): boolean {
   const { metadata } = object;
   if (metadata.namespace && metadata.namespace !== owner.metadata.namespace) return false;
@@ -30,7 +31,7 @@ export function names(object: ApiObject, annotation: string, owner: ApiObject): 
   return listed.includes(nameIn(metadata, owner).toLowerCase());
 }
 
-/** Refuses unless `annotation` of `object` names `owner`. The fix needs the right to change that object. */
+/** Refuses unless `annotation` of `object` names `owner`. The fix requires permission to change that object. */
 export function requireNamed(resource: Resource, object: ApiObject, annotation: string, owner: ApiObject): void {
   if (!names(object, annotation, owner)) throw unnamed(resource, object, annotation, owner);
 }

@@ -10,7 +10,7 @@ import type { ReconcilerContext } from "./reconciler.ts";
 
 export const customResource = (kind: string): Resource => resource("kubetrust.dev/v1alpha1", kind);
 
-/** One of kubetrust's custom resources. The API server has checked `spec` against the schema and filled its defaults. */
+/** One of kubetrust's custom resources. The API server has validated `spec` and filled in its defaults. */
 export interface Declared<Spec = unknown, Status = object> extends ApiObject {
   readonly spec: Spec;
   readonly status?: Partial<Status> & { readonly conditions?: readonly Condition[] };
@@ -25,7 +25,7 @@ export interface Condition {
   readonly lastTransitionTime: string;
 }
 
-/** Something that only a person can put right, with the word for it in a condition. */
+/** An error that only a person can fix. `reason` becomes the reason of the status condition. */
 export class RefusalError extends InputError {
   readonly reason: string;
 
@@ -41,7 +41,7 @@ export interface ReconcileResult {
   readonly summary: string;
   /** Errors that keep the resource from being ready. The first gives the reason. */
   readonly faults: readonly unknown[];
-  /** Who else writes the same objects. */
+  /** Messages about other writers of the same objects. */
   readonly conflicts: readonly string[];
 }
 
@@ -55,7 +55,7 @@ export function describeFault(fault: unknown): string {
   return messageOf(fault) + (fault instanceof KubetrustError && fault.fix ? ` (fix: ${fault.fix})` : "");
 }
 
-/** Bad input waits for a change, which a watch reports. Anything else is thrown, and so tried again. */
+/** Throws any fault but bad input, so that the pass is retried. Bad input waits for a change, which a watch reports. */
 export function throwIfTransient(faults: readonly unknown[]): void {
   for (const fault of faults) if (!(fault instanceof InputError)) throw fault;
 }
@@ -104,16 +104,16 @@ export class Declarations<T extends Declared> {
     return this.informer.values().map(({ metadata }) => keyOf(metadata));
   }
 
-  /** Undefined once it is gone or going. */
+  /** Returns undefined once the resource is deleted or terminating. */
   get(key: string): T | undefined {
     const [namespace, name = ""] = key.split("/");
     const object = this.informer.get({ namespace, name });
     return object?.metadata.deletionTimestamp ? undefined : object;
   }
 
-  /** Stores `fields` and the verdict's conditions if they differ, with an Event for trouble and for its end. */
+  /** Stores `fields` and the result's conditions if they differ, and records an Event on failure and on recovery. */
   async report(object: T, fields: T["status"], { summary, faults, conflicts }: ReconcileResult): Promise<T> {
-    // A write that lost a race is repeated at once, and is nobody's concern.
+    // A write that hit a resourceVersion conflict is retried at once, so it is not reported.
     if (faults.some(isConflict)) return object;
     const observedGeneration = object.metadata.generation;
     const before = (type: string): Condition | undefined => object.status?.conditions?.find((is) => is.type === type);
@@ -144,15 +144,15 @@ export class Declarations<T extends Declared> {
   }
 
   /**
-   * Sets these fields of the status, unless they are so already. One that is undefined is removed.
-   * With `ifUnchanged`, the write fails with a conflict if the object has changed since it was read.
+   * Sets these fields of the status, unless they already have those values. An undefined field is removed. With
+   * `ifUnchanged`, the write fails with a conflict if the object has changed since it was read.
    */
   async store(object: T, fields: object, { ifUnchanged = false }: { ifUnchanged?: boolean } = {}): Promise<T> {
     const status: unknown = JSON.parse(JSON.stringify({ ...object.status, ...fields }));
     if (isDeepStrictEqual(status, object.status)) return object;
     const { uid, resourceVersion } = object.metadata;
     const operations: PatchOperation[] = [
-      // Never onto another resource that has taken this name since.
+      // The test keeps the status off another resource that has since been created with this name.
       { op: "test", path: "/metadata/uid", value: uid },
       { op: "add", path: "/status", value: status },
     ];

@@ -11,16 +11,16 @@ type Version = ApiObject | undefined;
 interface Reader {
   readonly wake: () => void;
   readonly seen: Map<string, Version>;
-  /** While a pass runs, what the watch says waits here: it may be the echo of a write that is not yet answered. */
-  heard: Map<string, Version> | undefined;
+  /** Buffers watch events while a pass runs, since one may come from the pass's own write before that has returned. */
+  watched: Map<string, Version> | undefined;
 }
 
 const versionOf = (object: ApiObject | undefined): Version =>
   object && { metadata: { name: "", resourceVersion: object.metadata.resourceVersion } };
 
-function isNews(heard: Version, seen: Version): boolean {
-  if (!heard || !seen) return heard !== seen;
-  return heard.metadata.resourceVersion !== seen.metadata.resourceVersion && !isOlder(heard, seen);
+function isChanged(watched: Version, seen: Version): boolean {
+  if (!watched || !seen) return watched !== seen;
+  return watched.metadata.resourceVersion !== seen.metadata.resourceVersion && !isOlder(watched, seen);
 }
 
 /** Remembers which objects each key's last pass read, and wakes the key when someone else changes one. */
@@ -37,16 +37,16 @@ export class Dependencies {
     const id = describeObject(resource, object.metadata);
     for (const reader of this.#byObject.get(id) ?? []) {
       const version = deleted ? undefined : versionOf(object);
-      if (reader.heard) reader.heard.set(id, version);
-      else if (isNews(version, reader.seen.get(id))) reader.wake();
+      if (reader.watched) reader.watched.set(id, version);
+      else if (isChanged(version, reader.seen.get(id))) reader.wake();
     }
   }
 
-  /** Runs one pass of `key`. What it touches replaces what the last pass did. */
+  /** Runs one pass of `key`. The objects that it reads or writes replace those recorded for the previous pass. */
   async track<T>(key: string, wake: () => void, pass: (objects: Objects) => Promise<T>): Promise<T> {
     this.#forget(key);
-    const heard = new Map<string, Version>();
-    const reader: Reader = { wake, seen: new Map(), heard };
+    const watched = new Map<string, Version>();
+    const reader: Reader = { wake, seen: new Map(), watched };
     const touch = async <R extends Version>(resource: Resource, ref: ObjectRef, call: () => Promise<R>): Promise<R> => {
       const id = describeObject(resource, ref);
       if (!reader.seen.has(id)) reader.seen.set(id, undefined);
@@ -66,8 +66,8 @@ export class Dependencies {
           touch(resource, object.metadata, () => client.replace(resource, object, options)),
       });
     } finally {
-      reader.heard = undefined;
-      if ([...heard].some(([id, version]) => isNews(version, reader.seen.get(id)))) wake();
+      reader.watched = undefined;
+      if ([...watched].some(([id, version]) => isChanged(version, reader.seen.get(id)))) wake();
     }
   }
 

@@ -7,7 +7,7 @@ import type { Log } from "../log.ts";
 const EVENTS: Resource = resource("v1", "Event");
 const LONGEST_MESSAGE = 1024;
 
-/** Says what happened to an object: in the log, and in an Event that `kubectl describe` shows. */
+/** Reports what happened to an object, in the log and in an Event that `kubectl describe` shows. */
 export class EventRecorder {
   readonly #client: ApiClient;
   readonly #log: Log;

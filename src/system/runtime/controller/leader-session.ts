@@ -23,12 +23,12 @@ export interface LeaderSessionOptions {
   readonly log: Log;
 }
 
-/** How long the work in hand may take at a stop. Kubernetes kills a pod after 30 seconds. */
+/** How long work in progress may take at shutdown. Kubernetes kills a pod after 30 seconds. */
 const STOP_GRACE = 10 * SECOND;
 
-/** The watches and queues of one spell as the leader. */
+/** The watches and queues that run while this process holds the leader Lease. */
 export class LeaderSession {
-  /** The gauges that only a leader can give. */
+  /** The gauges that only the leader exports. */
   readonly registry: Registry = new Registry();
   readonly #options: LeaderSessionOptions;
   readonly #metrics: ControllerMetrics;
@@ -46,8 +46,8 @@ export class LeaderSession {
     this.#client = new ApiClient({ ...options.connection, signal: lost });
     this.#dependencies = new Dependencies(this.#client);
     setMaxListeners(0, this.#ended.signal);
-    const followed = Promise.all([SECRETS, CONFIG_MAPS].map((resource) => this.#follow(resource)));
-    this.#running = options.reconcilers.map((reconciler) => this.#start(reconciler, followed));
+    const watching = Promise.all([SECRETS, CONFIG_MAPS].map((resource) => this.#watch(resource)));
+    this.#running = options.reconcilers.map((reconciler) => this.#start(reconciler, watching));
     this.#timer = setInterval(() => this.#resync(), options.resync);
     const depth = { name: "kubetrust_queue_depth", help: "Keys that wait for a worker.", labelNames: ["reconciler"] };
     addGauge(this.registry, depth, () => this.#running.map(({ name, queue }) => [{ reconciler: name }, queue.depth]));
@@ -58,7 +58,7 @@ export class LeaderSession {
     return [...this.#unsynced].map(({ resource }) => resource.plural);
   }
 
-  /** Lets the work in hand finish, for a while. Each write stands alone, so cutting a pass short loses nothing. */
+  /** Gives work in progress a grace period. Each write is independent, so cutting a pass short loses nothing. */
   async stop(): Promise<void> {
     clearInterval(this.#timer);
     this.#ended.abort();
@@ -79,8 +79,8 @@ export class LeaderSession {
     };
   }
 
-  /** Resolves once no change to an object of this kind can pass unseen. */
-  #follow(resource: Resource): Promise<void> {
+  /** Watches a kind, and resolves once no change to its objects can be missed. */
+  #watch(resource: Resource): Promise<void> {
     const waiting = { resource };
     this.#unsynced.add(waiting);
     return new Promise((resolve) => {
@@ -95,10 +95,10 @@ export class LeaderSession {
     });
   }
 
-  #start({ name, start }: Reconciler, followed: Promise<unknown>): { name: string; queue: WorkQueue; resync(): void } {
+  #start({ name, start }: Reconciler, watching: Promise<unknown>): { name: string; queue: WorkQueue; resync(): void } {
     const { reconciles, duration } = this.#metrics;
     const log = this.#options.log.child({ reconciler: name });
-    const lists = [followed];
+    const lists = [watching];
     let synced = false;
     for (const result of ["success", "error"]) reconciles.inc({ reconciler: name, result }, 0);
 

@@ -13,7 +13,7 @@ export function createMetrics(): ControllerMetrics {
   const registry = new Registry();
   const registers = [registry];
   collectDefaultMetrics({ register: registry, eventLoopMonitoringPrecision: 1000 });
-  // Gauges whose names end in _total, which promtool refuses.
+  // promtool rejects these gauges, because their names end in _total.
   for (const what of ["handles", "requests", "resources"]) registry.removeSingleMetric(`nodejs_active_${what}_total`);
   return {
     registry,
@@ -39,7 +39,7 @@ export function createMetrics(): ControllerMetrics {
   };
 }
 
-/** A gauge that is worked out at each scrape, so that nothing stays behind of an object that has gone. */
+/** Adds a gauge that is computed at each scrape, so that a deleted object leaves no series behind. */
 export function addGauge(
   registry: Registry,
   { name, help, labelNames }: { name: string; help: string; labelNames: readonly string[] },

@@ -6,17 +6,17 @@ import type { Log } from "../log.ts";
 import type { Objects } from "./dependencies.ts";
 import type { EventRecorder } from "./events.ts";
 
-/** What a reconciler has while this process leads. All of it ends with the lease. */
+/** What a reconciler can use while this process is the leader. All of it ends when the Lease is lost. */
 export interface ReconcilerContext {
-  /** Closed the moment the lease is lost, so that no write follows. */
+  /** The client is closed as soon as the Lease is lost, so that no write happens afterwards. */
   readonly client: ApiClient;
   readonly log: Log;
   readonly events: EventRecorder;
-  /** For gauges of the reconciler's own. It is emptied when the lease ends. */
+  /** The registry for the reconciler's own gauges. It is emptied when the Lease is lost. */
   readonly registry: Registry;
   /** The only namespace to look at, or undefined for all. */
   readonly namespace: string | undefined;
-  /** A running informer. No key is reconciled before all that were asked for in `start` hold a whole list. */
+  /** Starts an informer. No key is reconciled until every informer that `start` created has synced. */
   inform<T extends ApiObject>(resource: Resource, options?: InformerOptions<T>): Informer<T>;
   enqueue(key: string): void;
 }
@@ -32,7 +32,7 @@ export interface Work {
 }
 
 export interface Reconciler {
-  /** In logs and metrics. */
+  /** The name appears in logs and metrics. */
   readonly name: string;
   start(context: ReconcilerContext): Work;
 }
