@@ -1,4 +1,4 @@
-// The end of a rotation on one node: the check of what is trusted now, and then the tidying up.
+// Ends a rotation on one node: it checks what is trusted now, and then cleans up.
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
@@ -44,7 +44,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
       path,
       content: undefined,
     }));
-    commit(files, signers, { command: COMMAND, reason: "kubeadm's layout again", keep: false, restarts: [] });
+    commit(files, signers, { command: COMMAND, reason: "restore kubeadm's layout", keep: false, restarts: [] });
     if (rotation.compromised && stage === "retire") {
       recordLeak(files, rotation);
       // Every backup holds the leaked key, or what it has signed.
@@ -53,30 +53,30 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     }
     saveMark(node, undefined);
     saveRotation(files, undefined);
-    const unasked =
+    const skipped =
       node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
-    return { kept, unchecked: [...unchecked, ...unpublished, ...unasked] };
+    return { kept, unchecked: [...unchecked, ...unpublished, ...skipped] };
   });
 }
 
-/** Takes the retired CAs out of the API's copies, and waits until that shows. Returns what can't follow from here. */
+/** Removes the retired CAs from the API's copies, and waits until they are gone. Returns what could not be checked. */
 async function endInApi(node: NodeGraph, state: RotationState, options: StageOptions): Promise<string[]> {
   const { rotation, stage } = state;
   const check = (withPods: boolean): Promise<string | undefined> =>
     withApi(node, (client) => laggingCopy(client, rotation, stage, withPods));
   await withApi(node, (client) => followEnd(client, node, rotation, stage, state));
-  // The controller-manager publishes kube-root-ca.crt once it leads again.
+  // The controller-manager publishes kube-root-ca.crt once it is the leader again.
   const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
   const first = await check(hasPublisher);
   if (first) options.progress?.(`waiting for ${first} to follow`);
   const lagging =
     first && (await pollUntilHealthy(() => check(hasPublisher), options.restartTimeout ?? RESTART_TIMEOUT));
   if (lagging) {
-    throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA that should go`, {
-      fix: `check that a controller-manager leads, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
+    throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA to be removed`, {
+      fix: `check that a controller-manager is the leader, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
     });
   }
   if (stage === "retire") await withApi(node, (client) => publishCrossSigned(client, state));
   const left = hasPublisher ? undefined : await check(true);
-  return left ? [`${left} has not followed yet, and no controller-manager runs here to publish it`] : [];
+  return left ? [`${left} has not been updated yet, and no controller-manager runs here to publish it`] : [];
 }

@@ -19,24 +19,28 @@ import { holds, isLast, type Rotation, STAGE_RULES, type Stage } from "./plan/mo
 import { keyChangesOf } from "./plan/observation.ts";
 import { CLUSTER_CA, ofClusterCa } from "./plan/targets.ts";
 
-/** A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it. */
+/**
+ * A kubelet refreshes a pod's token at 80% of its lifetime and after 24 hours at the latest; the pod then rereads it.
+ */
 const TOKEN_REFRESH = 24 * HOUR + 10 * MINUTE;
-/** Enough for tokens of the default lifetime. A leaked key must not be accepted for a day for the sake of others. */
+/** This suffices for tokens of the default lifetime. A leaked key must not stay trusted a day for longer-lived ones. */
 const USUAL_TOKEN_REFRESH = HOUR;
 
 const RESUME = "kubetrust rotate-ca --resume";
 
-/** What an agent knows beyond a person who rotates by hand. */
+/** The options that an agent has in addition to those of a manual rotation. */
 export interface GateOptions extends HoldOptions {
   /** Control-plane nodes that may lack their label. */
   readonly controlPlanes?: readonly string[] | undefined;
   /** Every node is expected to report. */
   readonly allReport?: boolean | undefined;
-  /** Given at the last moment before a stage. It tells the others of that stage or, without one, takes that back. */
+  /** This is passed just before a stage. It announces `next` to the other nodes or, without it, retracts that. */
   readonly announce?: ((next?: Stage) => Promise<unknown>) | undefined;
 }
 
-/** Why a node that is rotated by hand can't enter `stage` yet. With `isImminent`, no hold means that it enters it now. */
+/**
+ * Why a node that is rotated by hand can't enter `stage` yet. With `isImminent`, no hold means that it enters it now.
+ */
 export function holdAt(
   files: NodeFiles,
   state: RotationState,
@@ -47,18 +51,18 @@ export function holdAt(
   const node = accessOf(rotatingNode(files, state));
   const announce = (next?: Stage): Promise<unknown> => node.api((api) => reportStage(api, node.graph, state, next));
   return holdBefore(node, state, stage, isImminent ? { ...options, announce } : options).catch((error: unknown) => {
-    // The way back must be open when the rotation itself has taken the API down.
+    // An abort must be possible when the rotation itself has taken the API down.
     if (stage === "revert" && !hasCompletedSwitch(state)) return undefined;
     throw error;
   });
 }
 
-/** Why a node that is rotated by hand can't tidy up yet. */
+/** Why a node that is rotated by hand can't clean up yet. */
 export function holdAtEnd(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
   return holdBeforeEnd(accessOf(rotatingNode(files, state)), state, options);
 }
 
-/** The workers that have not said that they dropped the old cluster CA. Their kubelets may still accept its clients. */
+/** The workers that have not reported dropping the old cluster CA. Their kubelets may still accept its clients. */
 export async function workersBehind(files: NodeFiles, state: RotationState, options: HoldOptions): Promise<string[]> {
   const { rotation, stage } = state;
   if (options.offline || stage !== "retire" || !rotation.authorities.some(({ name }) => name === CLUSTER_CA)) return [];
@@ -79,25 +83,25 @@ export async function holdBefore(
   if (!graph.apiServer) return isLast(stage) && !offline ? await workerHold(graph, state, stage) : undefined;
   const context = { changes: keyChangesOf(state.rotation), own: progressOf(graph, state) };
   const peers = await checkedPeers(node, state.rotation, options);
-  // Offline, the user vouches for the other nodes on the way back.
+  // With `--offline`, an abort does not check the other nodes.
   const behind = offline && isWayBack(stage) ? [] : blockers(stage, peers, context);
   const hold = nodesHold(behind, stage) ?? (await clusterHold(node, state, stage, peers, options));
   if (hold || offline || !announce || !hasCompletedSwitch(state)) return hold;
 
-  // Retire and revert exclude each other. Of two nodes that both announce before they look, one sees the other.
+  // Retire and revert exclude each other. If two nodes both announce before they check, at least one sees the other.
   await announce(stage);
-  const rival = nodesHold(blockers(stage, await checkedPeers(node, state.rotation, options), context), stage);
-  if (rival) await announce();
-  return rival;
+  const conflict = nodesHold(blockers(stage, await checkedPeers(node, state.rotation, options), context), stage);
+  if (conflict) await announce();
+  return conflict;
 }
 
-/** kubeadm-config is the whole cluster's, so its signing flag goes back only when no node needs it. */
+/** All nodes share kubeadm-config, so its signing flag is restored only when no node needs it. */
 export async function holdBeforeEnd(
   node: NodeAccess,
   { rotation, stage }: RotationState,
   options: GateOptions,
 ): Promise<Hold | undefined> {
-  // A node that has withdrawn the new keys has only the old one to sign with, and tidying up changes no trust.
+  // A node that has withdrawn the new keys has only the old one to sign with, and cleaning up changes no trust.
   const compromised = rotation.compromised && stage === "retire";
   const peers = await checkedPeers(node, { ...rotation, compromised }, options);
   const context = { changes: keyChangesOf(rotation), allReport: options.allReport };
@@ -108,7 +112,7 @@ export async function holdBeforeEnd(
     nodes,
     setting: "ignore",
     message: `${stage} is complete here, but not on ${listed(nodes)}${unprovenAmong(behind)}`,
-    fix: `complete it there, then tidy up here with: ${RESUME}`,
+    fix: `complete it there, then clean up here with: ${RESUME}`,
   };
 }
 
@@ -137,13 +141,13 @@ function nodesHold(peers: readonly CheckedPeer[], stage: Stage): Hold | undefine
   const nodes = peers.map(({ name }) => name);
   const retired = stage === "revert" ? peers.filter(({ status }) => status).map(({ name }) => name) : [];
   if (retired.length > 0) {
-    const message = `${listed(retired)} has retired the old CA, or has begun to, so the only way is forward`;
+    const message = `${listed(retired)} has retired the old CA, or has begun to, so the rotation can't be aborted`;
     return { nodes: retired, message, fix: RESUME };
   }
   const join = "kubetrust rotate-ca --from FILE";
   const steps: Partial<Record<Stage, readonly [needed: string, command: string]>> = {
     switch: ["completed trust", `kubetrust rotate-ca --export FILE here (--export-public for workers); then ${join}`],
-    revert: ["said whether they still trust the old CA", `${RESUME} --until switch`],
+    revert: ["reported whether they still trust the old CA", `${RESUME} --until switch`],
     withdraw: ["gone back to the old signer", "kubetrust rotate-ca --abort"],
   };
   const [needed, there] = steps[stage] ?? ["completed switch", RESUME];
@@ -153,7 +157,7 @@ function nodesHold(peers: readonly CheckedPeer[], stage: Stage): Hold | undefine
     nodes,
     setting: "ignore",
     message: `the cluster has other nodes, and these have not ${needed}: ${listed(nodes)}${unprovenAmong(peers)}`,
-    fix: `${there} on each${first}; then here: ${stage === "revert" ? "kubetrust rotate-ca --abort" : RESUME}. Give up a node with --ignore NAME`,
+    fix: `${there} on each${first}; then here: ${stage === "revert" ? "kubetrust rotate-ca --abort" : RESUME}. Skip a node with --ignore NAME`,
   };
 }
 
@@ -168,7 +172,7 @@ async function clusterHold(
   if (!isLast(stage)) return undefined;
   const hold = (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
   if (hold || stage !== "retire" || options.offline || !state.rotation.tokens) return hold;
-  // Whoever has a leaked key could forge stale tokens, and so keep it trusted.
+  // Whoever has a leaked key could forge stale tokens, and so keep that key trusted.
   if (state.rotation.compromised) return undefined;
   // Once one API server refuses the old key, waiting saves no client.
   const changes = keyChangesOf(state.rotation);
@@ -195,16 +199,16 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
 async function switchHold(node: NodeAccess, state: RotationState, options: HoldOptions): Promise<Hold | undefined> {
   const { rotation, notCrossSigned, running } = state;
   const cluster = ofClusterCa(rotation.authorities);
-  const isUnbridged = cluster !== undefined && !cluster.next.crossSigned;
-  if (isUnbridged && !rotation.compromised && !options.clientsReady) {
+  const lacksCrossSigned = cluster !== undefined && !cluster.next.crossSigned;
+  if (lacksCrossSigned && !rotation.compromised && !options.clientsReady) {
     return {
       setting: "clientsReady",
-      message: `the old CA can't cross-sign the new one${notCrossSigned ? ` (${notCrossSigned})` : ""}, so clients that know only the old will fail from switch on`,
+      message: `the old CA can't cross-sign the new one${notCrossSigned ? ` (${notCrossSigned})` : ""}, so clients that trust only the old CA will fail from switch on`,
       fix: `restart the pods that use the API, and update kubeconfigs elsewhere; then: ${RESUME} --clients-ready`,
     };
   }
   if (options.offline) return undefined;
-  const withPods = isUnbridged && running.includes("kube-controller-manager");
+  const withPods = lacksCrossSigned && running.includes("kube-controller-manager");
   const lagging = await node.api((client) => laggingCopy(client, rotation, "trust", withPods));
   return lagging ? { brief: true, message: `${lagging} does not hold the new CA yet` } : undefined;
 }
@@ -221,8 +225,8 @@ async function tokenHold(
   if (names.length === 0) return undefined;
   return {
     setting: "ignore",
-    message: `these token Secrets are signed by the key that would go, and nothing refreshes them: ${listed(names)}`,
-    fix: "delete and recreate each, and hand out its new token; or give them up with --ignore NAMESPACE/NAME, or --ignore legacy-tokens",
+    message: `these token Secrets are signed by the key to be removed, and nothing refreshes them: ${listed(names)}`,
+    fix: "delete and recreate each, and hand out its new token; or skip them with --ignore NAMESPACE/NAME, or --ignore legacy-tokens",
   };
 }
 
@@ -234,7 +238,8 @@ async function timeHold(
 ): Promise<Hold | undefined> {
   const [{ rotation, running, switchedAt }, { graph }] = [state, node];
   if (switchedAt === undefined || (running.length === 0 && settle === undefined)) return undefined;
-  // This node's own kubelet has restarted, which ended the connection to it. Those to other kubelets may be open still.
+  // This node's own kubelet has restarted, which closed the connection to it. Those to other kubelets may still be
+  // open.
   const reachesOthers = peers.length > 0 && rotation.authorities.some(({ name }) => name === CLUSTER_CA);
   const [usual, why] = rotation.tokens
     ? [rotation.compromised ? USUAL_TOKEN_REFRESH : TOKEN_REFRESH, "pods may still hold tokens from the earlier key"]
@@ -242,7 +247,7 @@ async function timeHold(
         reachesOthers ? reloadDelay(graph, graph.apiServer?.kubeletClient ?? "") : 0,
         "connections may still use the earlier certificates",
       ];
-  // A time from a clock that was ahead would never come. The node's annotation has the time at which that was noticed.
+  // A time from a clock that was ahead would stall the wait. The annotation has the time at which that was noticed.
   const own =
     isPlausible(switchedAt, new Date()) || offline
       ? switchedAt

@@ -55,7 +55,7 @@ export async function previewStages(
       bundles = publishedAfter(bundles, followUp.clusterSteps ?? []);
       throughApi.push(...describePlan(followUp));
     }
-    // Each stage makes sure of the flags in the distribution's configuration, but only the first changes them.
+    // Each stage plans the flags in the distribution's configuration, but only the first one changes them.
     const fresh = throughApi.filter((line) => !previews.some(({ steps }) => steps.includes(line)));
     previews.push({ phase: stage, steps: [...describePlan(plan), ...requests, ...fresh] });
   }

@@ -1,4 +1,4 @@
-// A rotation restarts etcd and the API server only while the other nodes can carry the cluster.
+// A rotation restarts etcd and the API server only while the other etcd members can keep quorum.
 import { KubetrustError } from "../../core/base/errors.ts";
 import { rediscover } from "../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
@@ -7,7 +7,7 @@ import { quorumObstacle } from "../../system/node/restart/quorum.ts";
 import { pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import type { HoldOptions } from "./cluster/hold.ts";
 
-/** In `ignore`, this gives up the check. */
+/** This entry in `ignore` skips the quorum check. */
 export const QUORUM = "etcd-quorum";
 
 export function whileQuorumIsSafe(
@@ -16,8 +16,8 @@ export function whileQuorumIsSafe(
 ): NonNullable<ChangeOptions["inTurn"]> {
   const { inTurn, ignore, progress, restartTimeout = RESTART_TIMEOUT } = options;
 
-  async function clear(consumer: string): Promise<void> {
-    // With the client certificate that the stage has just written.
+  async function waitForQuorum(consumer: string): Promise<void> {
+    // The node is read again, to use the client certificate that the stage has just written.
     const node = rediscover(before);
     if (processOf(node, consumer) === undefined) return;
     const first = await quorumObstacle(node);
@@ -33,7 +33,7 @@ export function whileQuorumIsSafe(
   return (batch, restart) => {
     const guarded = async (consumers: readonly string[]): Promise<void> => {
       const servers = consumers.filter((consumer) => consumer === "etcd" || consumer === "kube-apiserver");
-      if (!ignore?.includes(QUORUM)) for (const server of servers) await clear(server);
+      if (!ignore?.includes(QUORUM)) for (const server of servers) await waitForQuorum(server);
       await restart(consumers);
     };
     return inTurn ? inTurn(batch, guarded) : guarded(batch);

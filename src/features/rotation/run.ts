@@ -17,7 +17,7 @@ import { type RotationState, rotatingNode } from "./node/state.ts";
 import { isLast, PHASES, type Phase, type Stage, stageAfter } from "./plan/model.ts";
 import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
 
-/** A hold that ends within this time is waited for without being asked. */
+/** A hold that ends within this time is waited for even without `--wait`. */
 const SHORT_WAIT = 6 * MINUTE;
 
 export interface Shown {
@@ -30,7 +30,7 @@ export interface Shown {
 export interface RunOptions extends StageOptions, HoldOptions {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
-  /** Wait for other nodes and long holds, instead of stopping there. */
+  /** Whether to wait for other nodes and long holds, instead of stopping there. */
   readonly wait?: boolean | undefined;
   /** What the plan that the user saw was made from. By default, the run starts from the stored state. */
   readonly shown?: Shown | undefined;
@@ -48,10 +48,10 @@ export interface RunResult {
   readonly workersBehind?: readonly string[] | undefined;
 }
 
-/** The stages that a run would go through. It begins by making sure of the one that the node is at. */
+/** The stages that a run would go through. Unless it starts an abort, it first repeats the node's current stage. */
 export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<RunOptions, "abort" | "until">): Stage[] {
   if (abort && stage === "retire") {
-    throw new KubetrustError("the old CA is being retired, so there is no way back", {
+    throw new KubetrustError("the old CA is being retired, so the rotation can't be aborted", {
       fix: "finish with: kubetrust rotate-ca --resume",
     });
   }
@@ -65,7 +65,7 @@ export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<Run
 
 export async function runRotation(files: NodeFiles, start: RotationState, options: RunOptions): Promise<RunResult> {
   const { shown } = options;
-  // What the node's state was when this run last saw it.
+  // `known` is the node's state as this run last saw it.
   let known = shown ? shown.stored : start;
   let first = shown?.isNew ? start : undefined;
   let trusted = shown?.node;
@@ -81,7 +81,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   for (const [index, stage] of stages.entries()) {
     const admit = (current: RotationState): Promise<Hold | undefined> => holdAt(files, current, stage, options, true);
     const isNext = stage !== state.stage;
-    // No wait brings a decision about other CAs, so that is asked for first.
+    // Waiting does not resolve a hold about other CAs, so the user is asked for that decision first.
     const undecided = isNext && stage === "retire" && (await anchorHold(rotatingNode(files, state), state, options));
     const hold =
       undecided || (isNext ? await waitOutHold(options, () => holdAt(files, state, stage, options)) : undefined);
@@ -105,35 +105,35 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   const hold = await waitOutHold(options, async () => {
     const unfinished = await holdAtEnd(files, state, options);
     behind = unfinished ? [] : await workersBehind(files, state, options);
-    return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedOn(behind) : undefined);
+    return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedCaHold(behind) : undefined);
   });
   if (hold) return { state, finished: false, hold, outcomes };
   const ending = await endRotation(files, { ...options, requireAsPlanned });
   return { state, finished: true, outcomes, ending, workersBehind: behind };
 }
 
-function leakedOn(nodes: readonly string[]): Hold {
+function leakedCaHold(nodes: readonly string[]): Hold {
   return {
     nodes,
     setting: "ignore",
     message: `retire is complete here, but the kubelets of ${listed(nodes)} may still accept the leaked CA`,
-    fix: "run kubetrust rotate-ca --resume on each, and then here. Give up a node with --ignore NAME",
+    fix: "run kubetrust rotate-ca --resume on each, and then here. Skip a node with --ignore NAME",
   };
 }
 
-/** The hold that remains after what is short, or with `wait` all, has been waited for. */
+/** Waits for short holds, or with `wait` for all holds, and returns the hold that remains. */
 export async function waitOutHold(
   { wait, progress }: Pick<RunOptions, "wait" | "progress">,
   check: () => Promise<Hold | undefined>,
 ): Promise<Hold | undefined> {
   const start = performance.now();
-  for (let told = ""; ; ) {
+  for (let lastMessage = ""; ; ) {
     const hold = await check();
     const left = hold?.until && hold.until.getTime() - Date.now();
     const isShort = left === undefined ? hold?.brief && performance.now() - start < 2 * MINUTE : left < SHORT_WAIT;
     if (!hold || !(wait || isShort)) return hold;
-    if (hold.message !== told) progress?.(`waiting: ${hold.message}`);
-    told = hold.message;
+    if (hold.message !== lastMessage) progress?.(`waiting: ${hold.message}`);
+    lastMessage = hold.message;
     await sleep(Math.min(left ?? 2 * SECOND, MINUTE));
   }
 }

@@ -1,4 +1,4 @@
-// Brings this node to one stage of a rotation. Whether it may go there is the caller's business: see holds.ts.
+// Brings this node to one stage of a rotation. The caller decides whether it may go there: see holds.ts.
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
@@ -41,9 +41,9 @@ export interface StageOptions
     Pick<HoldOptions, "ignore" | "offline">,
     Pick<StageRequest, "next">,
     AnchorChoices {
-  /** Called under the lock with the stored state. It throws if that is not what the caller decided on. */
+  /** This is called under the lock with the stored state. It throws if that is not the state that was planned for. */
   readonly requireAsPlanned?: ((stored: RotationState | undefined) => void) | undefined;
-  /** Called under the lock, after any wait, just before a new stage is begun. A hold keeps the node where it is. */
+  /** This is called under the lock, after any wait, just before a new stage begins. A hold prevents the stage. */
   readonly admit?: ((state: RotationState) => Promise<Hold | undefined>) | undefined;
 }
 
@@ -54,8 +54,8 @@ export type Entered =
   { readonly state: RotationState; readonly outcome: Outcome; readonly hold?: undefined } | { readonly hold: Hold };
 
 /**
- * Safe to repeat: it resumes a stage that was interrupted, and repairs one that kubeadm has undone.
- * `first` is the state of a rotation that this node enters with this call.
+ * Brings the node to `stage`. It is safe to repeat: it resumes a stage that was interrupted, and repairs one that
+ * kubeadm has undone. `first` is the state of a rotation that this node enters with this call.
  */
 export function enterStage(
   files: NodeFiles,
@@ -88,13 +88,15 @@ export function enterStage(
     await requireKubelet(node, options);
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
-    const isOn = before.running.some((name) => processOf(node, name));
+    const isNodeRunning = before.running.some((name) => processOf(node, name));
     const healthy = await healthyConsumers(node);
     const restarting = awaitedComponents(node).map(({ consumer }) => consumer);
     // Another program's pod may have been taken off the node since.
     const earlier = before.running.filter((name) => endpointOf(node, name) || node.otherPods.has(name));
-    const running = [...new Set([...(isOn || restarting.length > 0 ? earlier : []), ...restarting, ...healthy])];
-    // Before switch there is nothing to revert, and what the first phases have broken only withdraw can mend.
+    const running = [
+      ...new Set([...(isNodeRunning || restarting.length > 0 ? earlier : []), ...restarting, ...healthy]),
+    ];
+    // Before switch there is nothing to revert, and only withdraw can repair what the first phases have broken.
     const hasNoSwitchToUndo = stage === "revert" && before.stage !== "switch" && before.switchedAt === undefined;
     const awaited = hasNoSwitchToUndo ? healthy : running;
     if (!isRepeat && STAGE_RULES[stage].signer === "next")
@@ -112,8 +114,8 @@ export function enterStage(
       completedAt: isRepeat ? before.completedAt : undefined,
       running: running.length > 0 ? running : before.running,
     };
-    const isChosen = !isDeepStrictEqual(choices, mergeChoices(before, {}));
-    if (!isStored || !isRepeat || isChosen || running.length > earlier.length) saveRotation(files, begun);
+    const hasNewChoices = !isDeepStrictEqual(choices, mergeChoices(before, {}));
+    if (!isStored || !isRepeat || hasNewChoices || running.length > earlier.length) saveRotation(files, begun);
     saveMark(node, rotation);
 
     const outcome = await applyPlan(node, plan, {
@@ -129,7 +131,7 @@ export function enterStage(
         fix: `${remedy}, then run: kubetrust rotate-ca --resume`,
       });
     }
-    // The wait of an interrupted run is in no plan any more.
+    // The new plan lacks the reload wait of the interrupted run, so that wait is made up here.
     if (isRepeat && (isStored || before.unknownRestarts) && !before.completedAt && awaited.length > 0)
       await sleep(Math.min(reloadDelay(node, node.roles.frontProxyClient), MINUTE));
     const after = rediscover(node);
@@ -158,7 +160,7 @@ export function enterStage(
   });
 }
 
-/** The node, and the state that it goes to `stage` from, once its files are seen to agree with that. */
+/** The node, and the state from which it enters `stage`. Throws unless its files match that state. */
 function startingPoint(
   files: NodeFiles,
   stored: RotationState | undefined,
@@ -172,7 +174,7 @@ function startingPoint(
     throw changedMeanwhile(`it is ${describeState(before)}, and can't enter ${stage}`);
   const node = rotatingNode(files, before);
   if (before !== stored) return { node, before: admitted(node, before, new Date()), isStored: false };
-  // The state is saved before the mark, and a kill may have come between them.
+  // The state is saved before the marker file, and the process may have been killed in between.
   const isJustBegun = before.stage === "prepare" && !before.completedAt;
   requireFitting(node, isJustBegun ? { ...before, marked: false } : before);
   return { node, before, isStored: true };
@@ -197,7 +199,7 @@ async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage,
   throw new KubetrustError(
     `${stage} is not complete: another program has undone a part of it (${describeStep(steps[0])})`,
     {
-      fix: "once that has ended, run: kubetrust rotate-ca --resume",
+      fix: "once that program has finished, run: kubetrust rotate-ca --resume",
     },
   );
 }
@@ -217,15 +219,18 @@ async function requireHealthy(
   options: StageOptions,
 ): Promise<void> {
   for (const name of running) {
-    const complaint = await pollUntilHealthy(() => healthError(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
-    if (!complaint) continue;
-    throw new KubetrustError(`${name} is not healthy ${when}: ${complaint}`, {
+    const failure = await pollUntilHealthy(() => healthError(node, name), options.restartTimeout ?? RESTART_TIMEOUT);
+    if (!failure) continue;
+    throw new KubetrustError(`${name} is not healthy ${when}: ${failure}`, {
       fix: `look at the log of ${name}, then run: kubetrust rotate-ca --resume`,
     });
   }
 }
 
-/** A worker has no CA key. The controller-manager that leads may be one that has not switched yet. */
+/**
+ * Requests certificates through the CSR API, since a worker has no CA key. The controller-manager that is the leader
+ * may not have switched yet.
+ */
 async function requestAll(
   node: NodeGraph,
   pending: readonly Credential[],
@@ -240,7 +245,7 @@ async function requestAll(
       throw new KubetrustError(
         `cannot ${stage}: ${credential.name} needs a certificate from a CA whose key is not on this node`,
         {
-          fix: `get one with kubetrust csr and import, or give it up with --ignore ${shellQuote(credential.name)}`,
+          fix: `get one with kubetrust csr and import, or skip it with --ignore ${shellQuote(credential.name)}`,
         },
       );
     }

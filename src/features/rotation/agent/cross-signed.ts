@@ -14,10 +14,10 @@ const RETRY = 15 * SECOND;
 
 /** Gives a control-plane node that joined after a rotation the cross-signed CA, which kubeadm does not copy. */
 export function crossSignedDuty({ node, log }: DutyContext): Duty {
-  /** On the monotonic clock. */
+  /** When to ask the API next, on the monotonic clock. */
   let askAt = 0;
 
-  /** The agent needs no API server, so one that is down is no failure. */
+  /** The agent does not depend on the API server, so an outage is not a failure. */
   async function ask(graph: NodeGraph, authority: Authority): Promise<Certificate[] | undefined> {
     try {
       const client = nodeClient(graph, "administrator");

@@ -6,7 +6,7 @@ import { follower } from "./participant.ts";
 import { Stages } from "./stages.ts";
 import { RotationWatch } from "./watch.ts";
 
-/** Keeps any paused rotation whole, and with `--ca-rotation` carries out this node's part of a CARotation. */
+/** Repairs any paused rotation, and with `--ca-rotation` carries out this node's part of a CARotation. */
 export function rotationDuty(context: DutyContext): Duty {
   const { node, settings, log } = context;
   const stages = new Stages(context);
@@ -14,7 +14,7 @@ export function rotationDuty(context: DutyContext): Duty {
   const follow = follower(localMachine(context, stages), log);
 
   async function run(): Promise<DutyResult> {
-    // A stage that can't be repaired must not stand in the way of an abort.
+    // A stage that can't be repaired must not block an abort.
     const repair = await stages.keepWhole(readRotation(node.files)).then(
       (wait) => ({ wait }),
       (error: unknown) => ({ error }),

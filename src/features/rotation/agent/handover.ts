@@ -1,4 +1,4 @@
-// How a node comes by the new CAs of a CARotation, and how a control-plane node passes them on.
+// How a node obtains the new CAs of a CARotation, and how a control-plane node passes them on.
 
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
@@ -36,7 +36,7 @@ import { CLUSTER_CA } from "../plan/targets.ts";
 export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
   const key = oldClusterCa(node, rotation)?.key;
   if (key) return key;
-  throw new KubetrustError("the cluster CA's key is not on this node, so it can't prove itself to the others", {
+  throw new KubetrustError("the cluster CA's key is not on this node, so it can't authenticate to the other nodes", {
     fix: "rotate by hand, with kubetrust rotate-ca",
   });
 }
@@ -64,20 +64,20 @@ function installedCas(node: NodeGraph, offer: string): Succession | undefined {
   };
 }
 
-/** Two nodes with different new CAs must not both go on. */
+/** Throws unless the node has the offered keys. Two nodes with different new CAs must not both continue. */
 export function requireOffered(rotation: Rotation, { status }: CARotation): void {
   const offered = offeredChanges(status?.offer);
   const isOffered = ({ name, next }: KeyChange): boolean =>
     offered.some((each) => each.name === name && each.next === next);
   if (!status?.offer || keyChangesOf(rotation).every(isOffered)) return;
-  throw new UntrustedMessage("this node has other new keys than the rotation offers", {
+  throw new UntrustedMessage("this node's new keys differ from those that the rotation offers", {
     fix: "abort the rotation, and make another",
   });
 }
 
 /**
- * Only the offer says that the key with which a latecomer asks is a new one, and it may as well have leaked. So the
- * answer may bring the private halves of keys that the node trusts already, and nothing else.
+ * A node that joined after switch signs its request with a key that only the offer says is new, and that key may be a
+ * leaked one. So the answer may hold only the private keys of what the node already trusts.
  */
 function requireNothingNew(node: NodeGraph, rotation: Rotation): void {
   if (positionsOf(node, rotation).every(({ position }) => position === "switched")) return;
@@ -89,8 +89,8 @@ function requireNothingNew(node: NodeGraph, rotation: Rotation): void {
 /** One rotation's exchange of keys, as this process takes part in it. */
 export class Handover {
   readonly id: string;
-  /** Never stored, so that a copy of the API's content is worthless once this process has forgotten it. */
-  #asked:
+  /** The request's key is never stored, so the sealed keys in the API are useless once this process has dropped it. */
+  #pendingRequest:
     | { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject; readonly isLate: boolean }
     | undefined;
   #offer: string | undefined;
@@ -102,8 +102,8 @@ export class Handover {
 
   /** This node's part of the exchange, for its report. */
   async messages(node: NodeGraph, rotation: Rotation | undefined, { status }: CARotation): Promise<Partial<Report>> {
-    if (!rotation) return { request: this.#asked?.request };
-    this.#asked = undefined;
+    if (!rotation) return { request: this.#pendingRequest?.request };
+    this.#pendingRequest = undefined;
     if (!node.apiServer) return {};
     if (!status?.offer) {
       this.#offer ??= await signOffer(rotation, clusterKey(node, rotation));
@@ -117,7 +117,9 @@ export class Handover {
     return this.#answer;
   }
 
-  /** Whether a person has to carry the keys here. Whoever has the leaked key could sign an offer or a request too. */
+  /**
+   * Whether a person has to copy the keys to this node. Whoever has the leaked key could sign an offer or a request.
+   */
   isByHand(node: NodeGraph, resource: CARotation): boolean {
     const { spec, status } = resource;
     if (!spec.compromised || !status?.offer) return false;
@@ -135,17 +137,18 @@ export class Handover {
     if (encoded === undefined) return undefined;
     const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
-    if (graph.apiServer && this.#asked?.isLate) requireNothingNew(graph, state.rotation);
+    if (graph.apiServer && this.#pendingRequest?.isLate) requireNothingNew(graph, state.rotation);
     return state;
   }
 
   async #make({ graph, api }: NodeAccess, { spec }: CARotation): Promise<RotationState> {
     const { id } = this;
     const peers = await peersOf(graph, { ignore: spec.ignore }, api);
-    const maker = peers.find(
+    const keyHolder = peers.find(
       ({ controlPlane, annotation }) => controlPlane && annotation?.id === id && annotation.stage,
     );
-    if (maker) throw new UntrustedMessage(`${maker.name} has this rotation's keys already, but their offer is missing`);
+    if (keyHolder)
+      throw new UntrustedMessage(`${keyHolder.name} has this rotation's keys already, but their offer is missing`);
     const { keyType, compromised = false } = spec;
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
     const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
@@ -162,7 +165,10 @@ export class Handover {
     return verifyOffer(this.id, offer, keys);
   }
 
-  /** For a worker that joined the cluster with both CAs. The offer says only which goes, and both must have signed it. */
+  /**
+   * A worker that joined with both CAs takes them from its files. The offer only says which one is retired, and both
+   * must have signed it.
+   */
   async #fromOwnFiles(node: NodeGraph, offer: string): Promise<unknown> {
     const [{ id }, succession] = [this, installedCas(node, offer)];
     if (!succession) return undefined;
@@ -172,13 +178,13 @@ export class Handover {
   }
 
   async #receive({ graph, api }: NodeAccess, resource: CARotation): Promise<unknown> {
-    if (!this.#asked) {
+    if (!this.#pendingRequest) {
       const [key, newKey] = [await generateKey("ECDSA-P256"), installedNewKey(graph, resource)];
       const proof = newKey ?? clusterKey(graph);
       const isLate = newKey !== undefined;
-      this.#asked = { key, proof, isLate, request: await signKeyRequest(this.id, key, proof, isLate) };
+      this.#pendingRequest = { key, proof, isLate, request: await signKeyRequest(this.id, key, proof, isLate) };
     }
-    const [{ key, proof, request }, { status }] = [this.#asked, resource];
+    const [{ key, proof, request }, { status }] = [this.#pendingRequest, resource];
     const name = status?.request === request ? status.sealedBy : undefined;
     const answer = name ? await api((client) => client.get<CARotationReport>(ROTATION_REPORTS, { name })) : undefined;
     const sealed = answer?.report.sealedFor === digestOf(request) ? answer.report.sealed : undefined;

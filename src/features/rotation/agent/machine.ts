@@ -1,4 +1,4 @@
-// All that a participant in a CARotation asks of the machine that it runs on.
+// The operations that a participant in a CARotation needs from the machine that it runs on.
 
 import { quorumObstacle } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
@@ -15,21 +15,21 @@ import type { StageOptions } from "../stage.ts";
 import type { Stages } from "./stages.ts";
 
 export interface NodeReading extends NodeAccess {
-  /** Of whichever rotation the node is in. */
+  /** The node's state, whichever rotation it belongs to. */
   readonly state: RotationState | undefined;
   /** The id of the rotation that the node's files are marked with, if its state is lost. */
   readonly untracked?: string | undefined;
 }
 
-/** As for `enterStage`. */
+/** These options have the same meaning as for `enterStage`. */
 export interface StageEntry extends Pick<StageOptions, "admit"> {
   readonly first?: RotationState | undefined;
 }
 
-/** The agent has the local machine. The simulation of whole clusters has machines in memory. */
+/** The agent implements this for the local machine, and the simulation of whole clusters implements it in memory. */
 export interface RotatingMachine {
   read(): NodeReading;
-  /** Why this rotation must not run here, or why the agent, as it was started, could not see it through. */
+  /** Why this rotation must not run here, or why the agent could not complete it with its current flags. */
   limitation(resource: CARotation): string | undefined;
   /** Why this node's etcd member must not stop now. */
   quorumObstacle(): Promise<string | undefined>;
@@ -60,7 +60,7 @@ export function localMachine({ node, settings }: DutyContext, stages: Stages): R
     return leakObstacle(resource.spec);
   }
 
-  /** An ordinary rotation would have the leaked key cross-sign its successor, and vouch for it to the other nodes. */
+  /** An ordinary rotation would use the leaked key to cross-sign the new CA, and to authenticate it to other nodes. */
   function leakObstacle({ compromised, targets }: RotationSpec): string | undefined {
     if (compromised || readRotation(files)) return undefined;
     const leaked = leakedSigners(node.graph).filter(({ name }) => parseTargets(targets).includes(name));

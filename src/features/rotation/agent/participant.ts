@@ -1,4 +1,4 @@
-// This node's part in a CARotation: the step that is due.
+// Takes this node's next step in a CARotation.
 
 import { earliest, later, MINUTE, parseDuration, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
@@ -24,15 +24,15 @@ interface Step extends DutyResult {
   readonly problem?: string | undefined;
 }
 
-const LONGEST_PROBLEM = 1024;
+const MAX_PROBLEM_LENGTH = 1024;
 const RETRY = 3 * SECOND;
-/** API servers restart in a rotation. One that stays away for longer than this is a failure. */
-const LONGEST_OUTAGE = 3 * MINUTE;
+/** API servers restart during a rotation. An outage that lasts longer than this is a failure. */
+const MAX_OUTAGE = 3 * MINUTE;
 
-const TAKEN_BACK = "it was taken back by hand (fix: set spec.abort, or give the node up in spec.ignore)";
+const ABORTED_BY_HAND = "it was aborted by hand (fix: set spec.abort, or add the node to spec.ignore)";
 const UNLABELLED = "it runs an API server, but its Node lacks the label node-role.kubernetes.io/control-plane";
 
-const NOT_CALLED = "it is not in the present batch";
+const NOT_IN_BATCH = "it is not in the present batch";
 
 const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? RETRY : 0) });
 const withFix = (message: string, fix: string | undefined): string => (fix ? `${message} (fix: ${fix})` : message);
@@ -56,7 +56,7 @@ export function follower(
   return async (rotations) => {
     if (rotations.length === 0) return {};
     const node = machine.read();
-    // The one that the node is in, even if that has ended without it; or else the one that is under way.
+    // Prefer the rotation that the node is in, even if that has ended without it, to the one that is under way.
     const own = rotations.find(({ metadata, status }) => metadata.uid === node.state?.rotation.id && status?.stage);
     const resource = own ?? activeRotation(rotations);
     if (!resource || !(node.graph.apiServer || involvesWorkers(resource))) return {};
@@ -88,7 +88,7 @@ class Participant {
     this.#reporter = new ProgressReporter(id);
   }
 
-  /** Takes one step at most. The node reports before it too, so it never changes without the cluster knowing of it. */
+  /** Takes one step at most. The node also reports before the step, so the cluster knows of it before it changes. */
   async advance(resource: CARotation, assignment: Assignment): Promise<DutyResult> {
     try {
       const { problem, next } = await this.#attempt(resource, assignment).catch((error: unknown): Step => {
@@ -104,7 +104,7 @@ class Participant {
       if (isOutage(error)) {
         this.#outageSince ??= Date.now();
         this.#log.warn({ error }, "the API does not answer; trying again");
-        if (Math.abs(Date.now() - this.#outageSince) < LONGEST_OUTAGE) return { next: later(new Date(), RETRY) };
+        if (Math.abs(Date.now() - this.#outageSince) < MAX_OUTAGE) return { next: later(new Date(), RETRY) };
       }
       this.#problem = withFix(messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
       await this.#report(resource).catch(() => undefined);
@@ -115,19 +115,19 @@ class Participant {
   async #attempt(resource: CARotation, assignment: Assignment): Promise<Step> {
     const node = this.#machine.read();
     const { state } = node;
-    const isElsewhere = state !== undefined && state.rotation.id !== this.id;
-    const unfit = isElsewhere
+    const isInOtherRotation = state !== undefined && state.rotation.id !== this.id;
+    const preflightProblem = isInOtherRotation
       ? `it is in rotation ${state.rotation.id}; finish that with kubetrust rotate-ca --resume, or --abort it`
-      : this.#unfitness(node, resource);
-    // A node's first report says so, and then no other node begins.
-    if (unfit && !isWayBack(assignment.stage)) return { problem: unfit };
-    if (isElsewhere) return {};
+      : this.#preflightProblem(node, resource);
+    // A node's first report includes this problem, and then no other node begins.
+    if (preflightProblem && !isWayBack(assignment.stage)) return { problem: preflightProblem };
+    if (isInOtherRotation) return {};
     if (!this.#reporter.hasReported) await this.#report(resource);
     return state ? await this.#step(node, state, resource, assignment) : await this.#join(node, resource, assignment);
   }
 
-  /** Why this node could not see the rotation through. */
-  #unfitness(node: NodeReading, resource: CARotation): string | undefined {
+  /** Why this node could not complete the rotation. */
+  #preflightProblem(node: NodeReading, resource: CARotation): string | undefined {
     if (isUnlabelled(node, resource)) return UNLABELLED;
     if (node.graph.apiServer && !node.state) clusterKey(node.graph);
     return this.#machine.limitation(resource);
@@ -137,14 +137,14 @@ class Participant {
     const [{ graph }, { spec }] = [node, resource];
     if (!isWayBack(assignment.stage)) requireOffered(state.rotation, resource);
     const status = { stage: state.stage, complete: state.completedAt !== undefined };
-    if (isWayBack(state.stage) && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: TAKEN_BACK };
+    if (isWayBack(state.stage) && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: ABORTED_BY_HAND };
     if (status.complete && isLast(state.stage))
       return assignment.workers === state.stage ? await this.#end(node, state, resource) : {};
 
     const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined, status };
     const stage = stageFor(member, assignment, spec);
     if (!stage) return {};
-    // Workers follow the control plane, and a switch too early only gets them a certificate that they refuse.
+    // Workers act after the control plane. One that switches too early only gets a certificate that it refuses.
     const hold = stage === state.stage || !graph.apiServer ? undefined : await this.#hold(node, state, stage, resource);
     if (hold) return this.#waitFor(hold);
     // A stage takes minutes, in which the rotation should not seem held.
@@ -154,29 +154,29 @@ class Participant {
     const admit = (current: RotationState): Promise<Hold | undefined> =>
       holdBefore(this.#machine.read(), current, stage, { ...this.#gateOptions(resource), announce });
     const wait = await this.#machine.enter(stage, spec, { admit: graph.apiServer ? admit : () => this.#batchHold() });
-    return wait === NOT_CALLED ? { next: later(new Date(), RETRY) } : soon(wait);
+    return wait === NOT_IN_BATCH ? { next: later(new Date(), RETRY) } : soon(wait);
   }
 
-  /** The wait for a certificate may have been long, or the watch behind, and the batch may have gone on meanwhile. */
+  /** Checks the batch again, because it may have changed during the wait for a certificate, or the watch may lag. */
   async #batchHold(): Promise<Hold | undefined> {
     const { graph, api } = this.#machine.read();
     const { items } = await api((client) => client.list<CARotation>(CA_ROTATIONS));
     const current = items.find(({ metadata }) => metadata.uid === this.id);
-    const isCalled = current && mayRestart(nodeNameOf(graph), current.status ?? {}, current.spec);
-    return isCalled ? undefined : { message: NOT_CALLED };
+    const isInBatch = current && mayRestart(nodeNameOf(graph), current.status ?? {}, current.spec);
+    return isInBatch ? undefined : { message: NOT_IN_BATCH };
   }
 
   async #end(node: NodeReading, state: RotationState, resource: CARotation): Promise<Step> {
     const options = { ...this.#gateOptions(resource), allReport: true };
     const hold = isOver(resource) ? undefined : await holdBeforeEnd(node, state, options);
     if (hold) return this.#waitFor(hold);
-    // Afterwards nothing on the node would say so.
+    // Report first, because after the cleanup the node has no state to report from.
     await this.#report(resource);
     await this.#machine.end(resource.spec);
     return {};
   }
 
-  /** Each node judges for itself, by the Nodes' own annotations, so that the controller can't skip a wait. */
+  /** Each node checks the Nodes' annotations itself, so that the controller can't make it skip a wait. */
   async #hold(node: NodeReading, state: RotationState, stage: Stage, resource: CARotation): Promise<Hold | undefined> {
     const mayLoseQuorum = resource.spec.ignore?.includes(QUORUM) || isWayBack(stage);
     const unsafe = mayLoseQuorum ? undefined : await this.#machine.quorumObstacle();
@@ -204,9 +204,9 @@ class Participant {
     const [{ graph }, { spec }] = [node, resource];
     if (isOver(resource)) return {};
     const { stage: end } = await this.#reporter.progress(node, resource);
-    if (end === "withdraw" && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: TAKEN_BACK };
+    if (end === "withdraw" && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: ABORTED_BY_HAND };
     if (end) return {};
-    // On the way back too, it needs a turn.
+    // Even in an abort, the controller must know it as a control-plane node to assign it a stage.
     if (isUnlabelled(node, resource)) return { problem: UNLABELLED };
     if (this.#handover.isByHand(graph, resource)) {
       const [flag, from] = graph.apiServer ? ["--export", "keys"] : ["--export-public", "CA"];
@@ -215,11 +215,11 @@ class Participant {
       );
     }
     if (graph.apiServer ? assignment.turn !== nodeNameOf(graph) : !assignment.workers) return {};
-    // On the way forward, a worker starts where its files are, which restarts nothing.
+    // Going forward, a worker starts at the stage that its files show, which restarts nothing.
     if (!graph.apiServer && isWayBack(assignment.stage) && !mayRestart(nodeNameOf(graph), assignment, spec)) return {};
     const first = await this.#handover.obtain(node, resource);
     if (!first) return {};
-    // A control-plane node starts where its files are, and so passes the gate on its way back.
+    // A control-plane node starts at the stage that its files show, so that it must pass the gate before revert.
     const stage = isWayBack(assignment.stage) && !graph.apiServer ? "revert" : first.stage;
     return soon(await this.#machine.enter(stage, spec, { first: { ...first, stage } }));
   }
@@ -245,7 +245,7 @@ class Participant {
     this.#refusal = refusal;
     const details = {
       ...(!progress.ended && messages),
-      problem: (this.#problem ?? refusal)?.slice(0, LONGEST_PROBLEM),
+      problem: (this.#problem ?? refusal)?.slice(0, MAX_PROBLEM_LENGTH),
     };
     await this.#reporter.publish(node, resource, { ...progress, ...intent }, details);
     return nodeNameOf(node.graph);

@@ -1,4 +1,4 @@
-// What a node tells the cluster of one CARotation: only what it has done, and what its files show.
+// Reports a node's progress in one CARotation. It states only what the node has done, and what its files show.
 
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -23,25 +23,27 @@ import { CLUSTER_CA } from "../plan/targets.ts";
 import { installedNewKey } from "./handover.ts";
 import type { NodeReading } from "./machine.ts";
 
-/** A node can't read its report, so it writes it again this often while it is waited for. It checks its Node as often. */
+/**
+ * A node can't read its report, so it writes it again this often while it is waited for. It checks its Node as often.
+ */
 const HEARTBEAT = 2 * MINUTE;
-/** The same, while the controller says that it has no good report from this node. */
+/** The interval between writes while the controller says that it has no valid report from this node. */
 export const REWRITE: number = 10 * SECOND;
 
 export type ReportDetails = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
 
-/** A clock that is set back must not put off what is due. */
+/** The value is absolute, so that a clock that is set back does not delay a write. */
 const since = (time: number): number => Math.abs(Date.now() - time);
 
-/** Whether the controller has no good report from this node. */
+/** Whether the controller has no valid report from this node. */
 export function isMissed({ status }: CARotation, name: string): boolean {
   const reason = status?.conditions?.[0]?.reason;
   return (reason === "NodesAbsent" || reason === "NodesUnverified") && status?.waitingFor?.includes(name) === true;
 }
 
 /**
- * Whether the rotation waits for this node. If its report claims too much, it is called to no batch and is not in
- * `waitingFor`. Then only the control-plane node that it holds up names it, in the message.
+ * Whether the rotation waits for this node. If its report overstates its progress, it is in no batch and not in
+ * `waitingFor`. Then it is named only in the message, by the control-plane node that it blocks.
  */
 function isAwaited({ status }: CARotation, name: string): boolean {
   if (status?.waitingFor?.includes(name)) return true;
@@ -51,8 +53,8 @@ function isAwaited({ status }: CARotation, name: string): boolean {
 
 export class ProgressReporter {
   readonly #id: string;
-  /** What the API was last told, so that nothing is written twice. */
-  #told: { readonly content: string; readonly uid: string | undefined; readonly at: number } | undefined;
+  /** What was last written to the API, so that nothing is written twice. */
+  #lastWritten: { readonly content: string; readonly uid: string | undefined; readonly at: number } | undefined;
   #checkedAt = 0;
   /** The node's own Node, as it was when the node was first found without state. */
   #found: { readonly own: Metadata | undefined } | undefined;
@@ -62,10 +64,10 @@ export class ProgressReporter {
   }
 
   get hasReported(): boolean {
-    return this.#told !== undefined;
+    return this.#lastWritten !== undefined;
   }
 
-  /** `node.state` must be of this rotation. Without one, the files may show that there is nothing left to do. */
+  /** `node.state` must belong to this rotation. Without a state, the files may show that nothing is left to do. */
   async progress(node: NodeReading, resource: CARotation): Promise<NodeProgress> {
     const [{ graph, state }, { spec, status }] = [node, resource];
     if (state) {
@@ -80,7 +82,7 @@ export class ProgressReporter {
     const isRotated = hasRetired(member, changes) && shows(member, "retire", changes);
     if (node.untracked === this.#id) {
       if (!isRotated) return { seen };
-      throw new KubetrustError("it has lost its state before it could tidy up", {
+      throw new KubetrustError("it lost its state before it could clean up", {
         fix: "run kubetrust rotate-ca --resume there, which says how to finish",
       });
     }
@@ -89,11 +91,11 @@ export class ProgressReporter {
       return { stage: "retire", complete: true, ended: true, seen };
     }
     const isAborted = (spec.abort && isWayBack(status?.stage)) || (await this.#wasAborted(graph, own, resource));
-    const isBack = isAborted && shows(member, "withdraw", changes);
-    return isBack ? { stage: "withdraw", complete: true, ended: true, seen } : { seen };
+    const isWithdrawn = isAborted && shows(member, "withdraw", changes);
+    return isWithdrawn ? { stage: "withdraw", complete: true, ended: true, seen } : { seen };
   }
 
-  /** Anyone can offer the keys that a node has had all along. */
+  /** Checks that the node was really rotated, since anyone can offer the keys that a node has had all along. */
   async #requireRotated(graph: NodeGraph, own: Metadata | undefined, resource: CARotation): Promise<void> {
     const { metadata, spec, status } = resource;
     const [offer = "", ca] = [status?.offer, authorityOf(graph, CLUSTER_CA).certificate.publicKey];
@@ -110,7 +112,7 @@ export class ProgressReporter {
     });
   }
 
-  /** Whether a person has taken this node back by hand, which the agent must not undo. */
+  /** Whether a person has aborted the rotation on this node by hand, which the agent must not undo. */
   async #wasAborted(graph: NodeGraph, own: Metadata | undefined, { status }: CARotation): Promise<boolean> {
     const annotation = own && annotationOf(own);
     if (annotation?.id !== this.#id || annotation.stage !== "withdraw") return false;
@@ -125,7 +127,7 @@ export class ProgressReporter {
     );
   }
 
-  /** Writes the Node's annotation and then the report, as far as they have changed or may have been lost. */
+  /** Writes the Node's annotation and then the report, if they have changed or may have been lost. */
   async publish(
     node: NodeReading,
     resource: CARotation,
@@ -135,28 +137,30 @@ export class ProgressReporter {
     const [{ graph, state }, { status }, id] = [node, resource, this.#id];
     const name = nodeNameOf(graph);
     const content = JSON.stringify([progress, details, status?.signedProgress]);
-    const patience = isMissed(resource, name) ? REWRITE : isAwaited(resource, name) ? HEARTBEAT : undefined;
-    const isDue = content !== this.#told?.content || (patience !== undefined && since(this.#told.at) >= patience);
+    const rewriteInterval = isMissed(resource, name) ? REWRITE : isAwaited(resource, name) ? HEARTBEAT : undefined;
+    const isDue =
+      content !== this.#lastWritten?.content ||
+      (rewriteInterval !== undefined && since(this.#lastWritten.at) >= rewriteInterval);
     if (!isDue && since(this.#checkedAt) < HEARTBEAT) return;
 
-    // If a write fails, nobody knows what the API holds.
-    const told = this.#told;
-    this.#told = told && { ...told, content: "" };
+    // After a failed write, it is unknown what the API holds.
+    const lastWritten = this.#lastWritten;
+    this.#lastWritten = lastWritten && { ...lastWritten, content: "" };
     const ownKey = state ? progressKey(graph, state.rotation) : installedNewKey(graph, resource);
     const key = graph.apiServer && (ownKey ?? oldClusterCa(graph)?.key);
     const { uid, token } = await node.api(async (client) => {
       const own = await ownNode(client, graph);
       const annotation = own && annotationOf(own);
-      const isNoted = progress.ended && annotation?.id === id && annotation.stage === progress.stage;
-      // A worker's annotation matters only while it has a part to play. One that joined late has both CAs, and no stage.
-      const hasPart = progress.stage ? !isNoted : progress.seen?.stores.some((ids) => ids.length > 1);
+      const isAnnotated = progress.ended && annotation?.id === id && annotation.stage === progress.stage;
+      // A worker needs an annotation only while it takes part. A worker that joined late has both CAs, and no stage.
+      const hasPart = progress.stage ? !isAnnotated : progress.seen?.stores.some((ids) => ids.length > 1);
       const isWanted = graph.apiServer || hasPart;
-      const noted = own && isWanted ? await annotate(client, own, id, progress, key) : undefined;
-      return { uid: own?.uid, token: noted?.token ?? (await encodeProgress(id, own ?? { name }, progress, key)) };
+      const annotated = own && isWanted ? await annotate(client, own, id, progress, key) : undefined;
+      return { uid: own?.uid, token: annotated?.token ?? (await encodeProgress(id, own ?? { name }, progress, key)) };
     });
     this.#checkedAt = Date.now();
-    if (!isDue && told && uid === told.uid) {
-      this.#told = told;
+    if (!isDue && lastWritten && uid === lastWritten.uid) {
+      this.#lastWritten = lastWritten;
       return;
     }
     const { stage, complete, ended } = progress;
@@ -166,6 +170,6 @@ export class ProgressReporter {
     const { apiVersion, kind } = CA_ROTATIONS;
     const metadata = { name, ownerReferences: [{ apiVersion, kind, name: resource.metadata.name, uid: id }] };
     await node.api((client) => client.apply(ROTATION_REPORTS, { metadata, report }), "kubelet");
-    this.#told = { content, uid, at: Date.now() };
+    this.#lastWritten = { content, uid, at: Date.now() };
   }
 }

@@ -1,4 +1,4 @@
-// The agent's way into a stage, and how it keeps a paused one whole.
+// Enters stages for the agent, and repairs the files of a paused stage.
 
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
@@ -13,14 +13,14 @@ import { anchorHold, enterStage, type StageOptions } from "../stage.ts";
 
 export class Stages {
   readonly #context: DutyContext;
-  readonly #turns: RestartLease;
+  readonly #lease: RestartLease;
   readonly #repairs = new RepairBudget();
-  /** The files as they were when last found whole. */
-  #whole: NodeGraph | undefined;
+  /** The node as it was when it last needed no repair. */
+  #lastIntact: NodeGraph | undefined;
 
   constructor(context: DutyContext) {
     this.#context = context;
-    this.#turns = new RestartLease(context);
+    this.#lease = new RestartLease(context);
   }
 
   options(ignore: readonly string[] | undefined): StageOptions {
@@ -36,13 +36,14 @@ export class Stages {
     const upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
     if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
     const known = readRotation(node.files);
-    // Only a person can end this hold, so the node takes no turn for it.
+    // Only a person can end this hold, so it is checked before the restart Lease is taken.
     const isRetiring = known && stage === "retire" && known.stage !== stage;
     const undecided = isRetiring && (await anchorHold(rotatingNode(node.files, known), known, options));
     if (undecided) return `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)`;
-    // What is not running can't be missed, so it needs no turn.
-    const rival = processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#turns.tryAcquire();
-    if (rival) return rival;
+    // A node whose API server is not running can cause no outage, so it does not need the restart Lease.
+    const leaseWait =
+      processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#lease.tryAcquire();
+    if (leaseWait) return leaseWait;
     try {
       const requireAsPlanned = (stored: RotationState | undefined): void => requireSameState(known, stored);
       const entered = await enterStage(node.files, stage, { ...options, requireAsPlanned }, first);
@@ -52,7 +53,7 @@ export class Stages {
       log.info({ rotation: state.rotation.id, stage }, "completed a stage");
       return undefined;
     } finally {
-      await this.#turns.release();
+      await this.#lease.release();
     }
   }
 
@@ -61,12 +62,12 @@ export class Stages {
     const { node, log } = this.#context;
     const { graph } = node;
     const state = await this.#current(stored);
-    if (!state?.completedAt || graph === this.#whole) return undefined;
+    if (!state?.completedAt || graph === this.#lastIntact) return undefined;
     const { rotation, stage, ignore, dropCas } = state;
     const request = { now: new Date(), ignore, dropCas, keepKey: (): boolean => true };
     const { steps, pending } = await planNodeStage(rotatingNode(node.files, state), rotation, stage, request);
     if (steps.length + pending.length === 0) {
-      this.#whole = graph;
+      this.#lastIntact = graph;
       return undefined;
     }
     if (!this.#repairs.allowed) throw this.#repairs.conflict(`the files of the rotation's ${stage} stage`);
@@ -78,7 +79,7 @@ export class Stages {
     return undefined;
   }
 
-  /** The state, if the files agree with it. Any doubt is settled under the lock, since another run may be writing. */
+  /** The state, if the files agree with it. A mismatch is resolved under the lock, since another run may be writing. */
   async #current(stored: RotationState | undefined): Promise<RotationState | undefined> {
     const { node, log } = this.#context;
     const { graph, files } = node;
@@ -88,6 +89,6 @@ export class Stages {
   }
 
   close(): Promise<void> {
-    return this.#turns.release();
+    return this.#lease.release();
   }
 }

@@ -1,4 +1,4 @@
-// The agent's view of the cluster's CARotations, as its node.
+// Watches the cluster's CARotations, with the kubelet's credential.
 
 import { SECOND } from "../../../core/base/duration.ts";
 import { messageOf } from "../../../core/base/errors.ts";
@@ -13,7 +13,7 @@ interface Session {
   readonly client: ApiClient;
   readonly informer: Informer<CARotation>;
   readonly stop: AbortController;
-  /** The credential and the CAs that it was opened with. */
+  /** The server, the credential and the CAs that the session was opened with. */
   readonly identity: string;
 }
 
@@ -28,7 +28,7 @@ export class RotationWatch {
     this.#log = log;
   }
 
-  /** What is known now, which is nothing until the first list has come. */
+  /** The cached CARotations. There are none until the first list has arrived. */
   rotations(graph: NodeGraph): CARotation[] {
     const { server, certificate, ca } = nodeConnection(graph, "kubelet");
     const identity = [server, certificate, ca].join();

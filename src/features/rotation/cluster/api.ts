@@ -1,4 +1,4 @@
-// A rotating node's way to the API.
+// API access for a node that is being rotated.
 
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -10,12 +10,12 @@ import { flagOf, pathOnNode } from "../../../system/layouts/static-pod.ts";
 import { type NodeRole, nodeClient } from "../../../system/node/api-client.ts";
 import { healthError } from "../../../system/node/health.ts";
 
-const PATIENCE = 20 * SECOND;
+const RETRY_TIMEOUT = 20 * SECOND;
 
 /**
- * Runs `use` as the node's administrator, or on a worker as its kubelet. It must be safe to repeat: it is run again
- * after a conflict, while an API server that has just restarted is not yet behind its load balancer, and after a refusal,
- * since each API server learns of a new Role or binding in its own time.
+ * Runs `use` as the node's administrator, or on a worker as its kubelet. `use` must be safe to repeat. It is retried
+ * after a conflict, while an API server that has just restarted is not yet behind its load balancer, and after a 403,
+ * since API servers learn of a new Role or binding at different times.
  */
 export async function withApi<T>(
   node: NodeGraph,
@@ -29,11 +29,11 @@ export async function withApi<T>(
       return await use(client);
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
-      const stronger = graph.clients.filter(({ name }) => hasRole(graph, name, "superAdmin"));
-      const passes = isConflict(error) || error.status === 403 || (error.status ?? 500) >= 500;
-      if (error.status === 403 && graph === node && role === "administrator" && stronger.length > 0)
-        graph = { ...node, clients: stronger };
-      else if (passes && performance.now() - start < PATIENCE) await sleep(SECOND / 2);
+      const superAdmins = graph.clients.filter(({ name }) => hasRole(graph, name, "superAdmin"));
+      const isTransient = isConflict(error) || error.status === 403 || (error.status ?? 500) >= 500;
+      if (error.status === 403 && graph === node && role === "administrator" && superAdmins.length > 0)
+        graph = { ...node, clients: superAdmins };
+      else if (isTransient && performance.now() - start < RETRY_TIMEOUT) await sleep(SECOND / 2);
       else throw error;
     } finally {
       client.close();
@@ -41,7 +41,7 @@ export async function withApi<T>(
   }
 }
 
-/** A node as it was read, with its way to the API. */
+/** A node as it was read, with its access to the API. */
 export interface NodeAccess {
   readonly graph: NodeGraph;
   api<T>(use: (client: ApiClient) => Promise<T>, role?: NodeRole): Promise<T>;

@@ -27,7 +27,7 @@ export async function clusterInfoCas(client: ApiClient): Promise<Certificate[] |
   return objects[0]?.data?.kubeconfig === undefined ? undefined : bundles.flatMap(({ certificates }) => certificates);
 }
 
-/** After a control-plane node has completed a stage on its disk. */
+/** Updates the API's copies after a control-plane node has completed a stage on its disk. */
 export async function followStage(
   client: ApiClient,
   node: NodeGraph,
@@ -40,7 +40,7 @@ export async function followStage(
   await applyClusterSteps(client, node, published, planAfterStage(node, published.bundles, rotation, stage, request));
 }
 
-/** After every control-plane node has completed the last stage. */
+/** Updates the API's copies after every control-plane node has completed the last stage. */
 export async function followEnd(
   client: ApiClient,
   node: NodeGraph,
@@ -104,7 +104,7 @@ export async function legacyTokens(client: ApiClient, { tokens }: Rotation, stag
   return names;
 }
 
-/** Old tokens name no key, so the signature tells. */
+/** Legacy tokens have no key id, so the signature is checked instead. */
 function isSignedBy(token: string, key: KeyObject): Promise<boolean> {
   return compactVerify(token, publicHalf(key)).then(Boolean, () => false);
 }

@@ -1,5 +1,5 @@
-// What outlives a rotation of the cluster CA in the API: the cross-signed CA, for control-plane nodes that join later,
-// and the time since which pods are given the new CA. Both are public.
+// Two things stay in the API after a rotation of the cluster CA: the cross-signed CA, for control-plane nodes that join
+// later, and the time since which pods are given the new CA. Both are public.
 
 import { statSync } from "node:fs";
 import { earliest, formatTime, later, MINUTE } from "../../../core/base/duration.ts";
@@ -22,7 +22,7 @@ import { type Hold, type HoldOptions, listed } from "./hold.ts";
 const PUBLISHED: ObjectRef = { namespace: "kube-system", name: "kubetrust-cross-signed" };
 const CERTIFICATES = "ca-cross-signed.crt";
 
-/** A restarted controller-manager must lead before it publishes kube-root-ca.crt, and a kubelet syncs once a minute. */
+/** A restarted controller-manager publishes kube-root-ca.crt once it is the leader, and a kubelet syncs each minute. */
 const PROPAGATION = 2 * MINUTE;
 
 /** The ConfigMap's data, if it is about this CA. */
@@ -31,7 +31,7 @@ async function recordOf(client: ApiClient, ca: Certificate): Promise<ConfigMap["
   return data?.keyId === ca.keyId ? data : undefined;
 }
 
-/** For each control-plane node that has completed `retire`, and has seen kube-root-ca.crt follow. */
+/** Each control-plane node calls this once it has completed `retire` and kube-root-ca.crt has been updated. */
 export async function publishCrossSigned(client: ApiClient, { rotation, trustedAt }: RotationState): Promise<void> {
   const next = ofClusterCa(rotation.authorities)?.next;
   if (!next) return;
@@ -40,7 +40,7 @@ export async function publishCrossSigned(client: ApiClient, { rotation, trustedA
   const since = trustedAt === undefined ? now : earliest(now, later(new Date(trustedAt), PROPAGATION));
   const stored = await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED);
   const { keyId } = next.certificate;
-  // Another node has been here first, and the certificates may have been dropped since.
+  // Another node may have published first, and the certificates may have been dropped since.
   const known = stored?.data?.keyId === keyId ? stored.data : undefined;
   if (Date.parse(known?.trustedSince ?? "") >= since.getTime()) return;
   const first = { keyId, [CERTIFICATES]: formatCertificates(next.crossSigned) };
@@ -52,14 +52,14 @@ export async function publishCrossSigned(client: ApiClient, { rotation, trustedA
   }
 }
 
-/** The published certificates that vouch for `authority` now. Nothing else in the ConfigMap is taken. */
+/** The published cross-signed chain of `authority`, if it is valid now. Other certificates there are ignored. */
 export async function publishedCrossSigned(client: ApiClient, authority: Authority): Promise<Certificate[]> {
   const { certificate: ca } = authority;
   const pem = (await recordOf(client, ca))?.[CERTIFICATES];
   if (!pem) return [];
   const [first, ...rest] = parseCertificates(pem, `ConfigMap ${keyOf(PUBLISHED)}`);
   if (first.keyId !== ca.keyId || first.subject !== ca.subject || !first.isCA)
-    throw new InputError(`ConfigMap ${keyOf(PUBLISHED)} holds a certificate of another CA than ${authority.name}`);
+    throw new InputError(`ConfigMap ${keyOf(PUBLISHED)} holds a certificate of a CA other than ${authority.name}`);
   return timeFault(first, new Date()) ? [] : [first, ...issuersOf(first, rest)];
 }
 
@@ -69,7 +69,7 @@ export async function unpublishCrossSigned(client: ApiClient): Promise<void> {
   await client.mergePatch(CONFIG_MAPS, PUBLISHED, { data: { [CERTIFICATES]: null } });
 }
 
-/** Since when a container that starts is given the present CA. Undefined if no client can rely on a cross-signed one. */
+/** The time since which new containers get the current CA. Undefined if no client can rely on a cross-signed one. */
 async function trustedSince(client: ApiClient, node: NodeGraph): Promise<Date | undefined> {
   const authority = find(node, "authority", CLUSTER_CA);
   if (!authority) return undefined;
@@ -87,7 +87,7 @@ export interface PodHold extends Hold {
   readonly pods: readonly string[];
 }
 
-/** Why the API server must go on sending the cross-signed CA. */
+/** Why the API server must keep sending the cross-signed CA. */
 export async function holdBeforeDrop(
   client: ApiClient,
   node: NodeGraph,
@@ -104,7 +104,7 @@ export async function holdBeforeDrop(
   return {
     pods,
     setting: "clientsReady",
-    message: `these pods have run since before ${formatTime(since)}, and may know only the earlier CA: ${listed(pods)}`,
-    fix: `restart them, as with kubectl rollout restart, and run this again. Pass over one with --ignore NAMESPACE/NAME, or all with --clients-ready; annotate those that reread their CA with ${RELOADS_CA}=true`,
+    message: `these pods have run since before ${formatTime(since)}, and may trust only the earlier CA: ${listed(pods)}`,
+    fix: `restart them, as with kubectl rollout restart, and run this again. Skip one with --ignore NAMESPACE/NAME, or all with --clients-ready; annotate those that reread their CA with ${RELOADS_CA}=true`,
   };
 }

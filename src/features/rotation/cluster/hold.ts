@@ -4,20 +4,20 @@ import type { Notice } from "../../../core/trust/plan.ts";
 export interface Hold extends Notice {
   /** The nodes that are waited for. */
   readonly nodes?: readonly string[] | undefined;
-  /** When it ends by itself, if that is known. */
+  /** When the hold ends by itself, if that is known. */
   readonly until?: Date | undefined;
-  /** It should end by itself within a minute or so. */
+  /** The hold should end by itself within a minute or so. */
   readonly brief?: boolean | undefined;
-  /** The option with which the user can end it. */
+  /** The option with which the user can end the hold. */
   readonly setting?: keyof HoldOptions | undefined;
 }
 
 export interface HoldOptions {
-  /** Nodes, credentials and token Secrets that the user gives up. */
+  /** Nodes, credentials and token Secrets that the user has chosen to ignore. */
   readonly ignore?: readonly string[] | undefined;
-  /** Ask nothing of the API. */
+  /** No requests are made to the API. */
   readonly offline?: boolean | undefined;
-  /** The user has given the new CA to the clients that are out of reach. */
+  /** The user has given the new CA to the clients that kubetrust can't update. */
   readonly clientsReady?: boolean | undefined;
   /** The time between the last node's switch and the old CA's retirement. */
   readonly settle?: number | undefined;

@@ -1,7 +1,7 @@
-// How nodes learn of each other's progress: each notes its own in an annotation of its Node.
+// Nodes learn of each other's progress from an annotation that each node writes on its own Node.
 //
-// The annotation has four words: the rotation's id, the last stage that the node has completed, when that was, and the
-// token of signed-progress.ts. kubetrust 0.1.0 writes and reads only the first three.
+// The annotation has four fields, separated by spaces: the rotation's id, the last stage that the node has completed,
+// when that was, and the token of signed-progress.ts. kubetrust 0.1.0 writes and reads only the first three.
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { hostname } from "node:os";
 import { isDeepStrictEqual } from "node:util";
@@ -50,10 +50,10 @@ export interface Peer {
   readonly annotation?: Annotation | undefined;
 }
 
-/** A peer, with as much of its annotation as can be believed. */
+/** A peer, with the part of its annotation that can be trusted. */
 export interface CheckedPeer extends RotationMember {
   readonly status?: NodeProgress | undefined;
-  /** It is a control-plane node whose annotation lacks a good signature. */
+  /** The peer is a control-plane node whose annotation lacks a valid signature. */
   readonly isUnproven?: boolean | undefined;
 }
 
@@ -89,11 +89,11 @@ async function listPeers(node: NodeGraph, client: ApiClient | undefined): Promis
       registered.set(name, { name, uid, controlPlane, annotation: annotationOf(metadata) });
     }
   }
-  // A manifest goes on naming a member that has left, so where there are Nodes, they say who is there.
+  // A manifest still names a member that has left, so the Nodes take precedence if there are any.
   return [...(registered.size > 0 ? registered : peers).values()].filter(({ name }) => !own.includes(name));
 }
 
-/** The other nodes, but for those that the user gives up. A worker can't see any. */
+/** The other nodes, except those that the user ignores. A worker can't see any. */
 export async function peersOf(
   node: NodeGraph,
   { offline, ignore }: HoldOptions,
@@ -106,7 +106,7 @@ export async function peersOf(
   } catch (cause) {
     throw new KubetrustError(`cannot tell whether the cluster has other nodes: ${messageOf(cause)}`, {
       cause,
-      fix: "bring the API server up (for an expired CA: kubetrust rotate-ca --extend), or vouch for the other nodes with --offline",
+      fix: "bring the API server up (for an expired CA: kubetrust rotate-ca --extend), or skip the check of the other nodes with --offline",
     });
   }
 }
@@ -123,7 +123,7 @@ export function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationSta
   );
 }
 
-/** `keys` are the public keys whose signature shows a control-plane node, with its label or without. */
+/** A signature by one of `keys` proves that the peer is a control-plane node, whether or not it has the label. */
 export async function checkPeer(peer: Peer, rotation: Rotation, keys: readonly KeyObject[]): Promise<CheckedPeer> {
   const { name, controlPlane, annotation } = peer;
   if (!annotation) return { name, controlPlane };
@@ -155,8 +155,8 @@ export function progressOf(node: NodeGraph, state: RotationState): NodeProgress 
 }
 
 /**
- * Puts the progress on the node's own Node, unless it is there already, and returns what the Node then says.
- * A time that lies in the future is replaced, once, by the present, so that a wait which counts from it ends.
+ * Writes the progress to the node's own Node, unless it is there already, and returns what the Node then holds. A time
+ * in the future is replaced, once, by the current time, so that a wait which counts from it ends.
  */
 export async function annotate(
   client: ApiClient,
@@ -167,22 +167,22 @@ export async function annotate(
 ): Promise<{ readonly progress: NodeProgress; readonly token: string }> {
   const [now, stored] = [new Date(), annotationOf(own)];
   const before = stored?.id === id ? stored : undefined;
-  const isProper = key ? await isProven(id, own.name, before?.token ?? "", [createPublicKey(key)]) : true;
-  const earlier = isProper ? decodeProgress(id, own, before?.token) : undefined;
+  const isVerified = key ? await isProven(id, own.name, before?.token ?? "", [createPublicKey(key)]) : true;
+  const earlier = isVerified ? decodeProgress(id, own, before?.token) : undefined;
   const times = [progress.completedAt, earlier?.stage === progress.stage ? earlier?.completedAt : undefined];
   const completedAt = progress.complete ? (times.find((at) => isPlausible(at, now)) ?? formatTime(now)) : undefined;
   const stated = { ...progress, completedAt };
   const token = await encodeProgress(id, own, stated, key);
   if (before?.token && isDeepStrictEqual(earlier, decodeProgress(id, own, token)))
     return { progress: stated, token: before.token };
-  // In the middle of a stage, the first words go on naming the last that was complete.
+  // In the middle of a stage, the plain fields still name the last stage that was completed.
   const last = progress.stage && (earlier || !before?.token) ? before : undefined;
   const [stage = "none", at = formatTime(now)] = completedAt ? [stated.stage, completedAt] : [last?.stage, last?.at];
   await client.mergePatch(NODES, own, { metadata: { annotations: { [ANNOTATION]: `${id} ${stage} ${at} ${token}` } } });
   return { progress: stated, token };
 }
 
-/** Notes the state on the node's own Node, if it has one. With `next`, it says that the node is about to enter that. */
+/** Annotates the node's own Node, if it has one, with the state. `next` is a stage that it is about to enter. */
 export async function reportStage(
   client: ApiClient,
   node: NodeGraph,

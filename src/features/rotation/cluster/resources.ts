@@ -22,30 +22,30 @@ export interface RotationSpec extends Goal {
   readonly maxUnavailable?: number | string;
 }
 
-/** The controller writes it, and agents take nothing in it on trust but whose turn it is. */
+/** The controller writes the status. Agents trust nothing in it except the assignment of which node acts next. */
 export interface RotationStatus extends Assignment {
   readonly observedGeneration: number | undefined;
-  /** All have the same reason. */
+  /** All conditions have the same reason. */
   readonly conditions?: readonly { readonly reason: string; readonly message?: string }[];
   readonly state: "Queued" | "Progressing" | "Held" | "Paused" | "Rotated" | "Aborted";
   readonly controlPlanes: readonly string[];
   readonly completed: string;
   readonly waitingFor: readonly string[] | undefined;
   readonly joinPin: string | undefined;
-  /** Copied from reports. See sealing.ts. */
+  /** The offer and the request are copied from the nodes' reports. See sealing.ts. */
   readonly offer: string | undefined;
   readonly offeredBy: string | undefined;
   readonly request: string | undefined;
   /** The node whose report answers `request`. */
   readonly sealedBy: string | undefined;
-  /** Reports must carry `progress`. Absent from a rotation that the controller of kubetrust 0.1.0 began. */
+  /** Reports must carry `progress`. A rotation that the controller of kubetrust 0.1.0 began lacks this field. */
   readonly signedProgress: boolean | undefined;
-  /** When the rotation last moved, and a digest of where it has stood since. */
+  /** When the rotation last made progress, and a digest of its state since then. */
   readonly lastProgressTime: string | undefined;
   readonly progressDigest: string | undefined;
 }
 
-/** Its uid is the rotation's id. */
+/** A CARotation's uid is the rotation's id. */
 export interface CARotation extends ApiObject {
   readonly spec: RotationSpec;
   readonly status?: Partial<RotationStatus>;
@@ -56,7 +56,7 @@ export interface Report extends Pick<NodeStatus, "stage" | "complete" | "ended">
   readonly rotation: string;
   /** See signed-progress.ts. Where it is required, the plain fields are only for people to read. */
   readonly progress?: string | undefined;
-  /** What keeps the node from going on. */
+  /** The problem that blocks the node. */
   readonly problem?: string | undefined;
   /** When this was written. A node that is waited for writes again every few minutes. */
   readonly heartbeatTime?: string | undefined;
@@ -67,7 +67,7 @@ export interface Report extends Pick<NodeStatus, "stage" | "complete" | "ended">
   readonly sealedFor?: string | undefined;
 }
 
-/** It has its node's name. */
+/** A report has the same name as its node. */
 export interface CARotationReport extends ApiObject {
   readonly report: Report;
 }
@@ -76,7 +76,7 @@ export function isOver({ status }: CARotation): boolean {
   return status?.state === "Rotated" || status?.state === "Aborted";
 }
 
-/** A worker has no part of the other CAs. */
+/** Workers take part only in a rotation of the cluster CA. */
 export function involvesWorkers({ spec }: CARotation): boolean {
   return spec.targets.includes(CLUSTER_CA);
 }

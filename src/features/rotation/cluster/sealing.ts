@@ -1,7 +1,7 @@
-// How a rotation crosses the API, whose readers and writers are not trusted with it.
+// Signs and encrypts a rotation for transfer through the API, whose readers and writers are not trusted with it.
 //
 // Every message is signed with a key that only control-plane nodes hold: the cluster CA's own, or one of the new keys.
-// A certificate from that CA would prove nothing, since each kubelet has one and the CSR API hands out more.
+// A certificate from that CA would prove nothing, since each kubelet has one and the CSR API issues more.
 
 import { createHash, createPublicKey, type KeyObject } from "node:crypto";
 import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify, SignJWT } from "jose";
@@ -23,7 +23,7 @@ const SIGNATURES: Readonly<Record<string, string>> = {
 };
 const SEAL = { alg: "ECDH-ES+A256KW", enc: "A256GCM" } as const;
 
-/** Among an offer's key ids, that of the cluster CA which signed it. */
+/** In an offer's key ids, this entry is that of the cluster CA which signed the offer. */
 const OLD_CA = "old-ca";
 
 const typeOf = (purpose: Purpose): string => `kubetrust-${purpose}-v1`;
@@ -51,7 +51,7 @@ export async function verified(
   return undefined;
 }
 
-/** What anyone who can write to the API may have put there. It is refused, and is no fault of this node. */
+/** A message that anyone with write access to the API may have forged. It is refused, and is no fault of this node. */
 export class UntrustedMessage extends KubetrustError {}
 
 async function verify(
@@ -67,7 +67,7 @@ async function verify(
   });
 }
 
-/** The claims of a message, whoever wrote it. */
+/** The claims of a message, without a check of its signature. */
 export function unverified(message: string | undefined): Record<string, unknown> | undefined {
   try {
     return message === undefined ? undefined : decodeJwt(message);
@@ -76,12 +76,12 @@ export function unverified(message: string | undefined): Record<string, unknown>
   }
 }
 
-/** The new key that speaks for a rotation: that of its first target. A worker does not have it. */
+/** The new key that signs a rotation's messages, which is that of its first target. A worker does not have it. */
 export function newKeyOf({ authorities: [first], tokens }: Rotation): KeyObject | undefined {
   return first ? first.next.key : tokens?.next;
 }
 
-/** What every node may know: the ids of the old and new keys, and the cluster CA's certificates. */
+/** Signs what every node may know: the ids of the old and new keys, and the cluster CA's certificates. */
 export async function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
   const authorities = rotation.authorities.filter(({ name }) => name === CLUSTER_CA);
   const changes = keyChangesOf(rotation);
@@ -102,15 +102,18 @@ export async function verifyOffer(id: string, offer: string, cas: readonly KeyOb
   return (await verify("offer", id, offer, cas)).rotation;
 }
 
-/** Throws unless `ca` is the offer's new CA. For a node that has never known the old one, and so can check no more. */
+/** Throws unless `ca` is the offer's new CA. A node that does not have the old CA can check no more than this. */
 export async function verifySuccessor(id: string, offer: string, ca: KeyObject): Promise<void> {
   await verify("successor", id, stringAt(unverified(offer), "successor") ?? "", [ca]);
 }
 
-/** A rotation has one offer, and asks about it in every step. */
+/** The last result is cached, because a rotation has one offer and every step reads it. */
 let lastOffer: { readonly offer: string | undefined; readonly changes: readonly KeyChange[] } | undefined;
 
-/** The key ids in an offer, in the order of its targets. Unverified: they may be compared with keys on disk, and no more. */
+/**
+ * The key ids in an offer, in the order of its targets. They are unverified, so use them only to compare with keys on
+ * disk.
+ */
 export function offeredChanges(offer: string | undefined): readonly KeyChange[] {
   if (lastOffer && lastOffer.offer === offer) return lastOffer.changes;
   const claims = unverified(offer);
@@ -123,7 +126,10 @@ export function offeredChanges(offer: string | undefined): readonly KeyChange[] 
   return changes;
 }
 
-/** The public keys of the cluster CA that signed an offer, and of its new key. Unverified, and absent from 0.1.0's. */
+/**
+ * The public keys of the cluster CA that signed an offer, and of its new key. They are unverified, and an offer of
+ * kubetrust 0.1.0 lacks them.
+ */
 export function offeredSigners(offer: string | undefined): { cluster: KeyObject; next: KeyObject } | undefined {
   try {
     const [cluster, next] = listAt(unverified(offer), "signers").map((pem) => createPublicKey(String(pem)));
@@ -134,8 +140,8 @@ export function offeredSigners(offer: string | undefined): { cluster: KeyObject;
 }
 
 /**
- * Asks for the keys, sealed to `recipient`: an ECDH key that exists only in the memory of the asking agent.
- * A node that joined the cluster after switch has the new keys, and asks for the old ones too, so that it can go back.
+ * Signs a request for the keys, sealed to `recipient`: an ECDH key that exists only in the requesting agent's memory. A
+ * node that joined the cluster after switch has the new keys, and asks for the old ones too, so that it can abort.
  */
 export function signKeyRequest(id: string, recipient: KeyObject, key: KeyObject, withOld?: boolean): Promise<string> {
   return sign("request", id, { key: formatPublicKey(recipient), withOld }, key);
@@ -160,7 +166,7 @@ export async function sealKeys(rotation: Rotation, request: string, caKey: KeyOb
   }
   throw new UntrustedMessage(
     rotation.compromised
-      ? "a key that has leaked proves nothing, so none is sealed to it"
+      ? "the old key has leaked, so the new keys are sent only for a request that is signed with the new key"
       : "the request in the API is not signed for this rotation by this node's cluster CA",
   );
 }

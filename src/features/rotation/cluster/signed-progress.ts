@@ -1,5 +1,5 @@
-// A node's word on how far it has come. It is a JWT, the same in the node's report and in its Node's annotation.
-// A control-plane node signs it. A worker has no key that proves anything, so its word counts for itself alone.
+// A node's statement of its progress is a JWT, the same in the node's report and in its Node's annotation. A
+// control-plane node signs it. A worker has no key that proves anything, so its statement counts only for itself.
 
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { UnsecuredJWT } from "jose";
@@ -18,7 +18,7 @@ export interface NodeProgress extends NodeStatus {
   readonly newKey?: string | undefined;
 }
 
-/** A Node that is deleted and registers again has another uid, so nothing that was said before counts for it. */
+/** A Node that is deleted and registers again has another uid, so its earlier progress does not count. */
 type NodeId = Pick<Metadata, "name" | "uid">;
 
 export function stageNamed(name: string | undefined): Stage | undefined {
@@ -33,13 +33,15 @@ export function oldClusterCa(
   return ofClusterCa(rotation?.authorities ?? [])?.old ?? find(graph, "authority", CLUSTER_CA);
 }
 
-/** The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024. */
+/**
+ * The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024.
+ */
 export function progressKey(graph: TrustGraph, rotation: Rotation): KeyObject | undefined {
   const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.key;
   return old && keyTypeOf(old) ? old : newKeyOf(rotation);
 }
 
-/** The public keys whose signature shows a control-plane node of this rotation. A key that has leaked shows nothing. */
+/** The public keys whose signature proves a control-plane node of this rotation. A leaked key proves nothing. */
 export function progressVerifiers(graph: TrustGraph, rotation: Rotation): KeyObject[] {
   const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.certificate.publicKey;
   const next = rotation.authorities[0]?.next.certificate.publicKey ?? rotation.tokens?.next;
@@ -50,7 +52,7 @@ export function newKeyIdOf(rotation: Rotation): string | undefined {
   return keyChangesOf(rotation)[0]?.next;
 }
 
-/** Without a `key`, it is not signed. */
+/** Encodes the progress as a JWT, which is unsigned if there is no `key`. */
 export async function encodeProgress(
   id: string,
   { name, uid }: NodeId,
@@ -61,13 +63,13 @@ export async function encodeProgress(
   return key ? await sign("progress", id, claims, key) : new UnsecuredJWT(claims).setSubject(id).encode();
 }
 
-/** Whether a holder of one of `keys` has said this, of this rotation, for a node of this name. */
+/** Whether one of `keys` has signed the token, for this rotation and for a node of this name. */
 export async function isProven(id: string, name: string, token: string, keys: readonly KeyObject[]): Promise<boolean> {
   const isUnsigned = token.endsWith(".");
   return !isUnsigned && stringAt(await verified("progress", id, token, keys), "node") === name;
 }
 
-/** What a token says of this rotation and this very Node, whoever wrote it. */
+/** The progress in a token, if it is for this rotation and this Node's name and uid. The signature is not checked. */
 export function decodeProgress(id: string, { name, uid }: NodeId, token: string | undefined): NodeProgress | undefined {
   const claims = unverified(token);
   if (claims?.sub !== id || claims.node !== name || claims.uid !== uid) return undefined;

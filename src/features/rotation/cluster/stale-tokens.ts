@@ -1,7 +1,7 @@
-// Clients that never reread their service-account token.
+// Detects clients that never reread their service-account token.
 //
-// The API server stretches a pod's default token from an hour to a year, and counts each authentication with one that
-// is past its hour. A kubelet has replaced the file by then. Each API server has its own count, since its last start.
+// The API server extends a pod's default token from an hour to a year, and counts each authentication with one that is
+// over an hour old. A kubelet has replaced the file by then. Each API server has its own count, since its last start.
 import { formatDuration, MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -12,14 +12,14 @@ import { nodeClient } from "../../../system/node/api-client.ts";
 import type { NodeAccess } from "./api.ts";
 import type { Hold } from "./hold.ts";
 
-/** The entry of `ignore` that gives these clients up. */
+/** This entry in `ignore` skips the check for these clients. */
 export const STALE_TOKENS = "stale-tokens";
 
 const METRIC = "serviceaccount_stale_tokens_total";
 /** A client that only watches opens a new watch within this time. */
-const QUIET = 10 * MINUTE;
+const QUIET_PERIOD = 10 * MINUTE;
 
-/** A count never falls, so only watching it shows that the clients have gone. `since` is on the monotonic clock. */
+/** A counter never falls, so the clients are gone only if it stops rising. `since` is on the monotonic clock. */
 let watched: { readonly counts: string; readonly since: number } | undefined;
 
 /** Every API server that is ready, as the Service `kubernetes` lists them. */
@@ -30,7 +30,7 @@ async function apiServers(client: ApiClient): Promise<string[]> {
   return hosts.sort().map((host) => formatServer({ host, port }));
 }
 
-/** A server that lacks the metric stretches no token, or has been told to hide it. */
+/** A server that lacks the metric extends no tokens, or is configured to hide the metric. */
 async function countOf(client: ApiClient): Promise<number> {
   const text = await client.text({ method: "GET", path: "/metrics", accept: "text/plain", timeout: MINUTE });
   return Number(new RegExp(`^${METRIC} (\\S+)$`, "m").exec(text)?.[1] ?? 0);
@@ -49,7 +49,7 @@ async function countsOf({ graph, api }: NodeAccess): Promise<[server: string, co
 
 /** Why the old service-account key must stay. `switch` has restarted every API server, so the counts are since then. */
 export async function staleTokenHold(node: NodeAccess, rotation: string): Promise<Hold | undefined> {
-  const giveUp = `give them up with --ignore ${STALE_TOKENS}`;
+  const ignoreHint = `skip this check with --ignore ${STALE_TOKENS}`;
   let counts: [server: string, count: number][];
   try {
     counts = (await countsOf(node)).filter(([, count]) => count > 0);
@@ -60,17 +60,17 @@ export async function staleTokenHold(node: NodeAccess, rotation: string): Promis
       brief: true,
       setting: "ignore",
       message,
-      fix: `run this again once every API server answers, or ${giveUp}`,
+      fix: `run this again once every API server answers, or ${ignoreHint}`,
     };
   }
   if (counts.length === 0) return undefined;
   const seen = JSON.stringify([rotation, counts]);
   if (watched?.counts !== seen) watched = { counts: seen, since: performance.now() };
-  if (performance.now() - watched.since >= QUIET) return undefined;
+  if (performance.now() - watched.since >= QUIET_PERIOD) return undefined;
   const servers = counts.map(([server]) => server).join(", ");
   return {
     setting: "ignore",
-    message: `clients that do not reread their token (${STALE_TOKENS}) have called ${servers} since switch, and may hold one from the key that would go. This ends once ${METRIC} has stood still for ${formatDuration(QUIET)}`,
-    fix: `find them by authentication.k8s.io/stale-token in the audit log, restart them, and run kubetrust rotate-ca --resume --wait; or ${giveUp}`,
+    message: `clients that do not reread their token (${STALE_TOKENS}) have called ${servers} since switch, and may hold one from the key to be removed. This ends once ${METRIC} has not risen for ${formatDuration(QUIET_PERIOD)}`,
+    fix: `find them by authentication.k8s.io/stale-token in the audit log, restart them, and run kubetrust rotate-ca --resume --wait; or ${ignoreHint}`,
   };
 }

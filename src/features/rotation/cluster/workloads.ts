@@ -1,5 +1,5 @@
-// What a kubelet's restart disturbs: its node's pods, and the Services that they are endpoints of.
-// These are read when a batch needs them, and are not watched, since a large cluster's would not fit in memory.
+// Reads what a kubelet's restart disturbs: its node's pods, and the Services that they are endpoints of. These are read
+// when a batch needs them, and are not watched, since a large cluster's would not fit in memory.
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
@@ -27,7 +27,7 @@ function readinessOf(pod: ApiObject, node: string): PodReadiness | undefined {
 /** The pods of these nodes that have not ended, and are not being deleted. */
 export async function podsOn(client: ApiClient, nodes: readonly string[]): Promise<PodReadiness[]> {
   const read = async (node: string): Promise<PodReadiness[]> => {
-    // The API server's cache has an index by node, where etcd would be searched through.
+    // The API server's cache has an index by node, whereas a read from etcd would scan every pod.
     const { items } = await client.list(PODS, { fieldSelector: `spec.nodeName=${node}`, fromCache: true });
     return items.flatMap((pod) => readinessOf(pod, node) ?? []);
   };
@@ -51,7 +51,7 @@ export async function serviceEndpoints(client: ApiClient): Promise<ServiceEndpoi
         if (valueAt(endpoint, "conditions", "terminating") === true) continue;
         const node = stringAt(endpoint, "nodeName") ?? "";
         service.nodes.add(node);
-        // The API says to take an absent condition for ready.
+        // The EndpointSlice API defines an absent condition as ready.
         if (valueAt(endpoint, "conditions", "ready") !== false) service.ready.add(node);
       }
     }

@@ -1,4 +1,4 @@
-// Takes a CARotation's workers from one batch to the next. It reads what the pure rules of batches need.
+// Advances a CARotation's workers from one batch to the next. It reads the inputs for the rules in plan/batches.ts.
 import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import type { CARotation } from "../cluster/resources.ts";
 import { offeredChanges } from "../cluster/sealing.ts";
@@ -38,7 +38,7 @@ export async function planInBatches(
   if (!signedProgress) return { ...planProgress(view, spec), obstacles: [] };
 
   const workers = new Map(members.filter(({ controlPlane }) => !controlPlane).map((each) => [each.name, each]));
-  // A worker that has left, or is given up, keeps no place.
+  // A worker that has left the cluster, or is ignored, is removed from the batch.
   const nodes = before?.batch?.nodes.filter((name) => workers.has(name)) ?? [];
   const isOpen = (before?.batch?.nodes.length ?? 0) > 0;
   let progress = planProgress({ ...view, hasOpenBatch: isOpen }, spec);
@@ -47,8 +47,8 @@ export async function planInBatches(
     return { name, hasReported: worker?.status !== undefined, isHeld: !!worker?.problem && !isSilent(worker, now) };
   });
   const context: BatchContext = { stage: progress.workers, due, isAborted: isWayBack(progress.stage), now };
-  // An abort does not wait for a right that the controller lacks.
-  const excused = (error: unknown): never[] => {
+  // An abort continues even if the controller lacks an RBAC permission.
+  const ignoreForbiddenInAbort = (error: unknown): never[] => {
     if (context.isAborted && error instanceof ApiError && error.status === 403) return [];
     throw error;
   };
@@ -58,7 +58,9 @@ export async function planInBatches(
   if (isOpen) {
     const batch = awaitRestarts(step.batch, context);
     if (!batch.restartTime) return { ...progress, batch, obstacles: [] };
-    const pods = (await podsOn(client, nodes).catch(excused)).filter(({ name }) => !ignored.has(`pod/${name}`));
+    const pods = (await podsOn(client, nodes).catch(ignoreForbiddenInAbort)).filter(
+      ({ name }) => !ignored.has(`pod/${name}`),
+    );
     step = awaitPods(batch, pods, context);
     if (step.batch.nodes.length > 0) return { ...progress, ...step };
     progress = planProgress(view, spec);
@@ -68,17 +70,29 @@ export async function planInBatches(
   const passedOver = step.batch.passedOver?.filter((name) => isDue.has(name));
   const last: Batch = { ...step.batch, passedOver: passedOver?.length ? passedOver : undefined };
   if (progress.turn || batchCandidates(last, due).flat().length === 0) {
-    // Agents that come back after the end follow it without being called.
+    // Without a batch, agents that come back after the end may catch up at once.
     const batch = progress.state === "ended" ? undefined : { nodes: [], passedOver: last.passedOver };
     return { ...progress, batch, obstacles: [] };
   }
-  const services = reliable(await serviceEndpoints(client).catch(excused), reading, ignored, now);
+  const services = reliableEndpoints(
+    await serviceEndpoints(client).catch(ignoreForbiddenInAbort),
+    reading,
+    ignored,
+    now,
+  );
   const { batch, obstacles } = nextBatch(last, batchSize(workers.size, spec.maxUnavailable), services, context);
-  return { ...progress, batch: withUnreadyPods(batch, await podsOn(client, batch.nodes).catch(excused)), obstacles };
+  return {
+    ...progress,
+    batch: withUnreadyPods(batch, await podsOn(client, batch.nodes).catch(ignoreForbiddenInAbort)),
+    obstacles,
+  };
 }
 
-/** Without what is given up. Nor is an endpoint ready whose control-plane node has only just restarted its kubelet. */
-function reliable(
+/**
+ * Leaves out the ignored Services, and the unready endpoints of ignored nodes. An endpoint does not count as ready if
+ * its control-plane node has only just restarted its kubelet.
+ */
+function reliableEndpoints(
   services: readonly ServiceEndpoints[],
   { members }: ReportReading,
   ignored: ReadonlySet<string>,

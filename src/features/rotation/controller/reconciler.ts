@@ -1,4 +1,4 @@
-// Drives CARotations. The controller holds no key: it reads the nodes' reports, and says whose turn it is.
+// Drives CARotations. The controller holds no key: it reads the nodes' reports, and assigns the node that acts next.
 import type { KeyObject } from "node:crypto";
 import { SECOND } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
@@ -24,10 +24,10 @@ import { type Assessment, assess, conditionsOf, queuedBehind, unassessed } from 
 
 type Stored = Declared<CARotation["spec"], Omit<RotationStatus, "conditions">>;
 
-/** No watch tells when a deadline has passed. */
+/** A deadline that passes causes no watch event, so poll for it. */
 const DEADLINE_CHECK = 15 * SECOND;
-/** Every agent hears each change of status, so reports are gathered for this many milliseconds a node. */
-const GATHERING = 1;
+/** Every agent receives each change of status, so reports are debounced for this many milliseconds per node. */
+const DEBOUNCE_PER_NODE = 1;
 
 export const caRotations: Reconciler = { name: "CARotation", start };
 
@@ -39,16 +39,16 @@ function start(context: ReconcilerContext): Work {
     keep: ({ metadata }): ApiObject => ({ metadata: { ...metadata, annotations: undefined } }),
   });
   const unfinished = (): Stored[] => rotations.informer.values().filter((each) => !isOver(each));
-  let [size, isGathering] = [0, false];
+  let [size, isDebouncing] = [0, false];
 
   function wake(): void {
-    if (isGathering) return;
-    isGathering = true;
+    if (isDebouncing) return;
+    isDebouncing = true;
     const enqueue = (): void => {
-      isGathering = false;
+      isDebouncing = false;
       for (const { metadata } of unfinished()) context.enqueue(keyOf(metadata));
     };
-    setTimeout(enqueue, size * GATHERING).unref();
+    setTimeout(enqueue, size * DEBOUNCE_PER_NODE).unref();
   }
 
   reports.subscribe(wake);
@@ -65,12 +65,12 @@ function start(context: ReconcilerContext): Work {
   }
 
   async function assessActive(rotation: Stored): Promise<Assessment> {
-    const among = async (all: readonly ApiObject[]): Promise<Assessment> =>
+    const assessWithNodes = async (all: readonly ApiObject[]): Promise<Assessment> =>
       assess(context.client, rotation, await readReports(rotation, all, reports.values(), clusterKeys), new Date());
-    const assessment = await among(nodes.values());
+    const assessment = await assessWithNodes(nodes.values());
     if (assessment.status.state !== "Rotated" && assessment.status.state !== "Aborted") return assessment;
-    // The end is final, so it must not rest on a watch that has yet to tell of a Node.
-    return await among((await context.client.list(NODES, { metadataOnly: true })).items);
+    // The end is final, so it is confirmed with a fresh list of Nodes, in case the watch lags.
+    return await assessWithNodes((await context.client.list(NODES, { metadataOnly: true })).items);
   }
 
   async function reconcileOne(key: string): Promise<number | undefined> {
@@ -83,7 +83,7 @@ function start(context: ReconcilerContext): Work {
       if (active === rotation) assessment = await assessActive(rotation);
     } catch (error) {
       if (!(error instanceof InputError || (error instanceof ApiError && error.status === 403))) throw error;
-      // Agents follow an assignment only while it is of the present spec, which this one may not be.
+      // Agents act on an assignment only if it is for the current generation, and the last one may not be.
       [assessment, observedGeneration] = [unassessed(error), rotation.status?.observedGeneration];
     }
     const { status, reason, message } = assessment;
@@ -94,7 +94,7 @@ function start(context: ReconcilerContext): Work {
       conditions: conditionsOf(assessment, generation, before),
     };
     try {
-      // A leader that has been deposed must not bring an older turn back.
+      // A controller that has lost its leadership must not restore an older assignment.
       await rotations.store(rotation, fields, { ifUnchanged: true });
     } catch (error) {
       if (isConflict(error)) return SECOND;
@@ -105,7 +105,7 @@ function start(context: ReconcilerContext): Work {
     return status.state === "Rotated" || status.state === "Aborted" ? undefined : DEADLINE_CHECK;
   }
 
-  /** One pass at a time, so that two rotations that are created together don't both start. */
+  /** Passes run one at a time, so that two rotations that are created together don't both start. */
   let passes: Promise<unknown> = Promise.resolve();
   function reconcile(key: string): Promise<number | undefined> {
     const pass = passes.then(() => reconcileOne(key));

@@ -1,4 +1,4 @@
-// Which of the nodes' reports on a CARotation can be believed.
+// Decides which of the nodes' reports on a CARotation can be trusted.
 import type { KeyObject } from "node:crypto";
 import { MINUTE } from "../../../core/base/duration.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
@@ -13,11 +13,11 @@ import type { KeyChange } from "../plan/observation.ts";
 import type { Participation } from "../plan/progress.ts";
 
 export interface ReportingNode extends Participation {
-  /** Present only if it is believed. */
+  /** The report is present only if it is trusted. */
   readonly report?: Report | undefined;
-  /** It has a report without the signature, or the progress, that this rotation requires. */
+  /** The node's report lacks the signature, or the progress, that this rotation requires. */
   readonly isUnverified?: boolean | undefined;
-  /** That report names other new keys than the offer's. With `compromised`, those are what it signs with. */
+  /** That report names new keys that differ from the offer's. With `compromised`, the node signs with those. */
   readonly claimsOtherKeys?: boolean | undefined;
 }
 
@@ -32,10 +32,10 @@ export interface ReportReading {
 }
 
 /** An agent that is waited for reports every two minutes, or every five while it fails. */
-const LONGEST_SILENCE = 7 * MINUTE;
+const HEARTBEAT_TIMEOUT = 7 * MINUTE;
 
 export function isSilent({ report }: ReportingNode, now: Date): boolean {
-  return Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > LONGEST_SILENCE;
+  return Math.abs(now.getTime() - Date.parse(report?.heartbeatTime ?? "")) > HEARTBEAT_TIMEOUT;
 }
 
 interface Checked {
@@ -69,7 +69,7 @@ export async function readReports(
     .map((node): RotationMember => ({ name: node.metadata.name, controlPlane: isControlPlane(node.metadata) }))
     .filter(takesPart)
     .map(({ name }) => name);
-  // Only the controller writes a status, and this one never gives a stage without the mark.
+  // Only the controller writes a status, and this version never sets a stage without `signedProgress`.
   if (before?.stage && !before.signedProgress)
     return { ...readUnsigned(rotation, present, reportOf, takesPart), givenUp };
 
@@ -120,21 +120,21 @@ export async function readReports(
   return { members: members.filter(takesPart), departed, givenUp, offer, offeredBy, signedProgress: true };
 }
 
-/** A Node that has registered again has lost its label, and whoever may patch it can take that away. */
+/** A Node that registers again loses its label, and anyone who may patch the Node can remove it. */
 function isKnownControlPlane({ status }: CARotation, node: Metadata): boolean {
   return isControlPlane(node) || status?.controlPlanes?.includes(node.name) === true;
 }
 
-/** A node without the new keys has only the leaked one to sign with. That can't show any step towards them. */
+/** A node without the new keys can sign only with the leaked one, and that signature can't prove any progress. */
 function withLeakedKey(status: NodeStatus, changes: readonly KeyChange[]): Pick<Checked, "isSigned" | "status"> {
   const isUntouched = shows({ name: "", controlPlane: true, status }, "withdraw", changes);
   if (isUntouched && (!status.stage || (status.stage === "withdraw" && status.ended)))
     return { isSigned: true, status };
-  // One that joined the cluster meanwhile trusts the new CA already, and waits for its keys like any other.
+  // A node that joined the cluster meanwhile trusts the new CA already, and waits for its keys like any other.
   return { isSigned: !status.stage, status: {} };
 }
 
-/** The first offer that the cluster CA has signed, of keys for just these targets that nobody uses yet. */
+/** The first offer that the cluster CA has signed, and whose keys are for exactly these targets and not yet in use. */
 async function firstOffer(
   { metadata: { uid = "" }, spec }: CARotation,
   nodes: readonly Metadata[],
@@ -151,18 +151,19 @@ async function firstOffer(
     const offer = reportOf.get(name)?.offer;
     const [signers, changes] = [offeredSigners(offer), offeredChanges(offer)];
     if (!offer || !signers || !anchors.some((anchor) => keyId(anchor) === keyId(signers.cluster))) continue;
-    const isWhole =
+    const coversTargets =
       changes
         .map((change) => change.name)
         .sort()
         .join() === spec.targets.toSorted().join();
     const isNew = keyId(signers.next) === changes[0]?.next && !changes.some(({ next }) => inUse().includes(next));
-    if (isWhole && isNew && (await verified("offer", uid, offer, [signers.cluster]))) return { offer, offeredBy: name };
+    if (coversTargets && isNew && (await verified("offer", uid, offer, [signers.cluster])))
+      return { offer, offeredBy: name };
   }
   return {};
 }
 
-/** The rules of kubetrust 0.1.0, for a rotation that it began: a report is believed as it stands. */
+/** Applies the rules of kubetrust 0.1.0 to a rotation that it began: a report is trusted without a signature. */
 function readUnsigned(
   rotation: CARotation,
   nodes: readonly Metadata[],
@@ -173,13 +174,13 @@ function readUnsigned(
   const members = nodes.map((node): ReportingNode => {
     const report = reportOf.get(node.name);
     const { stage, complete, ended, problem } = report ?? {};
-    // Such a report does not say whether the node has switched, so it is taken that it may have.
+    // Such a report does not say whether the node has switched, so assume that it has.
     const status = report && { stage, complete, ended, hasSwitched: true };
     return { name: node.name, controlPlane: isKnownControlPlane(rotation, node), status, report, problem };
   });
-  const maker = members.find(({ controlPlane, report }) => controlPlane && report?.offer);
-  const { offer, offeredBy } = before?.offer ? before : { offer: maker?.report?.offer, offeredBy: maker?.name };
-  // A node whose Node is deleted may go on with retire, and then the others can't go back.
+  const offerer = members.find(({ controlPlane, report }) => controlPlane && report?.offer);
+  const { offer, offeredBy } = before?.offer ? before : { offer: offerer?.report?.offer, offeredBy: offerer?.name };
+  // A node whose Node is deleted may continue with retire, and then the others can't abort.
   const names = new Set(nodes.map(({ name }) => name));
   const isAtRetire = before?.stage === "retire";
   const departed = [...reportOf]

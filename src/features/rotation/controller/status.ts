@@ -1,4 +1,4 @@
-// A CARotation's status, from the reports that can be believed.
+// Computes a CARotation's status from the reports that can be trusted.
 
 import { formatDuration, formatTime, MINUTE, parseDuration } from "../../../core/base/duration.ts";
 import { printable } from "../../../core/base/text.ts";
@@ -27,18 +27,18 @@ interface Verdict {
   readonly state: RotationStatus["state"];
   readonly reason: string;
   readonly message: string;
-  /** The nodes that it is about. */
+  /** The nodes that the message is about. */
   readonly nodes: readonly ReportingNode[];
-  /** How it is held after the deadline, if the nodes' agents are not the cause. */
+  /** The reason and the fix to report after the deadline, if the nodes' agents are not the cause. */
   readonly overdue?: { readonly reason: string; readonly fix: string } | undefined;
 }
 
 /** Every agent is sent the status, so it must not grow with the cluster. */
-const MOST_NAMES = 20;
+const MAX_NAMES = 20;
 /** A control-plane node's stage has up to five restarts, of which each may take minutes. */
 const PROGRESS_DEADLINE = 15 * MINUTE;
 
-const GIVE_UP = "or give the node up in spec.ignore";
+const IGNORE_HINT = "or add the node to spec.ignore";
 const namesOf = (nodes: readonly ReportingNode[]): string => listed(nodes.map(({ name }) => name));
 
 export function queuedBehind({ metadata }: CARotation): Assessment {
@@ -53,7 +53,7 @@ export function queuedBehind({ metadata }: CARotation): Assessment {
   return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
 }
 
-/** For a spec that can't be read, or a right that the controller lacks. The last assignment stands. */
+/** The status for an invalid spec, or for a permission that the controller lacks. The last assignment stays. */
 export function unassessed(fault: unknown): Assessment {
   return { status: { state: "Held" }, reason: "CannotAssess", message: describeFault(fault) };
 }
@@ -66,8 +66,8 @@ export async function assess(
 ): Promise<Assessment> {
   const { metadata, spec, status: before } = rotation;
   const { members, offer, offeredBy, signedProgress } = reading;
-  const planes = members.filter(({ controlPlane }) => controlPlane);
-  if (planes.length === 0 && (offer || !spec.abort)) {
+  const controlPlanes = members.filter(({ controlPlane }) => controlPlane);
+  if (controlPlanes.length === 0 && (offer || !spec.abort)) {
     const message = "no Node that takes part has the label node-role.kubernetes.io/control-plane";
     return { status: { state: "Held", turn: undefined }, reason: "NoControlPlane", message };
   }
@@ -75,15 +75,17 @@ export async function assess(
   const changes = offeredChanges(offer);
   const progress = await planInBatches(client, rotation, reading, now);
   const { stage, turn, workers, batch } = progress;
-  const asker = planes.find(({ name }) => name === turn);
-  const request = asker?.report?.request;
-  const sealedBy = request && planes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
-  const needsKeys = offer && asker?.status && !asker.status.stage && !sealedBy && (request || asker.problem);
+  const requester = controlPlanes.find(({ name }) => name === turn);
+  const request = requester?.report?.request;
+  const sealedBy = request && controlPlanes.find(({ report }) => report?.sealedFor === digestOf(request))?.name;
+  const needsKeys =
+    offer && requester?.status && !requester.status.stage && !sealedBy && (request || requester.problem);
   const present =
-    (needsKeys && keysVerdict(asker, reading, request)) || withBatch(verdictOf(progress, reading), progress, reading);
+    (needsKeys && keysVerdict(requester, reading, request)) ||
+    withBatch(verdictOf(progress, reading), progress, reading);
 
-  const standing = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
-  const progressDigest = digestOf(standing.join()).slice(0, 16);
+  const digestFields = [metadata.generation, stage, progress.completed, present.reason, namesOf(present.nodes)];
+  const progressDigest = digestOf(digestFields.join()).slice(0, 16);
   // A time in the future is from a clock that was wrong.
   const last = before?.progressDigest === progressDigest ? Date.parse(before.lastProgressTime ?? "") : Number.NaN;
   const since = last <= now.getTime() ? new Date(last) : now;
@@ -98,12 +100,12 @@ export async function assess(
     turn,
     workers,
     batch,
-    controlPlanes: planes.map(({ name }) => name).sort(),
+    controlPlanes: controlPlanes.map(({ name }) => name).sort(),
     completed: `${progress.completed}/${members.length}`,
-    // Those that the message is about come first, since a node that finds itself here reports again.
+    // The nodes that the message is about come first, since a node that finds itself here reports again.
     waitingFor: [...new Set([...nodes, ...present.nodes].map(({ name }) => name).concat(progress.awaited))].slice(
       0,
-      MOST_NAMES,
+      MAX_NAMES,
     ),
     joinPin: pin && `sha256:${pin.next}`,
     offer,
@@ -121,22 +123,25 @@ function remarksOn({ stage, lost }: RotationProgress, { spec }: CARotation, stat
   return [
     spec.abort && !isWayBack(stage) && "the abort came after retire had begun",
     !spec.abort && isWayBack(stage) && `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
-    lost.length > 0 && `these say that they have dropped the old CA, and must join the cluster again: ${listed(lost)}`,
+    lost.length > 0 &&
+      `these nodes report that they have dropped the old CA, and must join the cluster again: ${listed(lost)}`,
   ].filter((remark) => typeof remark === "string");
 }
 
 /** While a control-plane node waits for the keys, the rotation depends on those that have them. */
 function keysVerdict(
-  asker: ReportingNode,
+  requester: ReportingNode,
   { members, offeredBy }: ReportReading,
   request: string | undefined,
 ): Verdict | undefined {
-  const others = members.filter((member) => member.controlPlane && member !== asker);
+  const others = members.filter((member) => member.controlPlane && member !== requester);
   const holders = others.filter(({ status }) => !status || (status.stage && !status.ended));
-  if (holders.length > 0) return request ? waitingFor(holders, `hand the keys to ${asker.name}`) : undefined;
+  if (holders.length > 0) return request ? waitingFor(holders, `hand the keys to ${requester.name}`) : undefined;
   // Without signed progress, a node that has registered again counts as a worker until it has its label back.
-  const maker = members.find(({ name, controlPlane, status }) => name === offeredBy && !controlPlane && status?.stage);
-  if (maker?.problem) return waitingFor([maker], `hand the keys to ${asker.name}`);
+  const offerer = members.find(
+    ({ name, controlPlane, status }) => name === offeredBy && !controlPlane && status?.stage,
+  );
+  if (offerer?.problem) return waitingFor([offerer], `hand the keys to ${requester.name}`);
   const fix = "bring that node back, or set spec.abort and make another CARotation";
   const message = `${offeredBy ?? "a node that has left"} made the new keys, and no node that takes part has them (fix: ${fix})`;
   const nodes = offeredBy ? [{ name: offeredBy, controlPlane: true }] : [];
@@ -153,23 +158,25 @@ function verdictOf(
     message,
     nodes: [],
   });
-  if (state === "paused") return settled("Paused", `every node has completed ${stage}; change spec.until to go on`);
+  if (state === "paused") return settled("Paused", `every node has completed ${stage}; change spec.until to continue`);
   if (state === "ended") {
     const left = departed.filter(({ status }) => status?.stage !== stage || !status.complete);
     const unseen = [...left.map(({ name }) => name), ...givenUp].sort();
     const every = `every ${lost.length + unseen.length > 0 ? "other " : ""}node`;
     const remark = (keys: string): string =>
-      unseen.length > 0 ? `; these were given up or have left, and may still trust the ${keys}: ${listed(unseen)}` : "";
+      unseen.length > 0
+        ? `; these nodes were ignored or have left, and may still trust the ${keys}: ${listed(unseen)}`
+        : "";
     return stage === "retire"
       ? settled("Rotated", `${every} has retired the old keys${remark("old keys")}`)
       : settled("Aborted", `${every} is back on the old keys${remark("new keys")}`);
   }
   const names = new Set(awaited);
   const waited = members.filter(({ name }) => names.has(name));
-  return waitingFor(waited, state === "ending" ? "tidy up" : `complete ${stage}`);
+  return waitingFor(waited, state === "ending" ? "clean up" : `complete ${stage}`);
 }
 
-/** Of the workers that are waited for, names those that have had their chance, or else what holds them all up. */
+/** Narrows a verdict to the workers that are or were in a batch, or to the pods or Services that block the batch. */
 function withBatch(
   verdict: Verdict,
   { batch, obstacles, dueWorkers, turn, workers }: BatchedProgress,
@@ -183,14 +190,14 @@ function withBatch(
   const [first] = obstacles;
   if (first) {
     const each = listed(obstacles.map(({ name, node }) => `${name} on ${node}`).sort());
-    const giveUp = `or add ${first.kind}/NAMESPACE/NAME to spec.ignore`;
+    const ignoreHint = `or add ${first.kind}/NAMESPACE/NAME to spec.ignore`;
     const [message, reason, fix] =
       first.kind === "pod"
-        ? [`waiting for these pods to be Ready again: ${each}`, "PodsNotReady", `mend or delete them, ${giveUp}`]
+        ? [`waiting for these pods to be Ready again: ${each}`, "PodsNotReady", `fix or delete them, ${ignoreHint}`]
         : [
             `waiting for these Services to have a ready endpoint on another node: ${each}`,
             "LastReadyEndpoint",
-            `mend their other pods, ${giveUp}`,
+            `fix their other pods, ${ignoreHint}`,
           ];
     if (verdict.state === "Held") return { ...verdict, message: `${verdict.message}; also ${message}` };
     const nodes = among(obstacles.map(({ node }) => node));
@@ -198,8 +205,8 @@ function withBatch(
   }
   if (verdict.state !== "Progressing") return verdict;
   const due = new Set(dueWorkers);
-  const called = among([...batch.nodes, ...(batch.passedOver ?? [])].filter((name) => due.has(name)));
-  if (called.length > 0) return waitingFor(called, `complete ${workers}`);
+  const batched = among([...batch.nodes, ...(batch.passedOver ?? [])].filter((name) => due.has(name)));
+  if (batched.length > 0) return waitingFor(batched, `complete ${workers}`);
   return batch.nodes.length > 0 ? waitingFor(among(batch.nodes), "report on their pods") : verdict;
 }
 
@@ -211,28 +218,29 @@ function waitingFor(awaited: readonly ReportingNode[], what: string): Verdict {
     message,
     nodes,
   });
-  const astray = waited.filter(({ claimsOtherKeys }) => claimsOtherKeys);
-  if (astray.length > 0) {
-    const cause = "is not signed with the rotation's keys, and says that the node has made others";
+  const withOtherKeys = waited.filter(({ claimsOtherKeys }) => claimsOtherKeys);
+  if (withOtherKeys.length > 0) {
+    const cause = "is not signed with the rotation's keys, and says that the node has generated different keys";
     const fix = "if so, run kubetrust rotate-ca --abort there";
-    return held("NodesUnverified", astray, `the report of ${namesOf(astray)} ${cause} (fix: ${fix})`);
+    return held("NodesUnverified", withOtherKeys, `the report of ${namesOf(withOtherKeys)} ${cause} (fix: ${fix})`);
   }
   const unverified = waited.filter(({ isUnverified }) => isUnverified);
   if (unverified.length > 0) {
-    const fix = `upgrade kubetrust there if it is older than the controller, or find out who wrote the report, ${GIVE_UP}`;
+    const fix = `upgrade kubetrust there if it is older than the controller, or find out who wrote the report, ${IGNORE_HINT}`;
     return held("NodesUnverified", unverified, `the report of ${namesOf(unverified)} can't be verified (fix: ${fix})`);
   }
   const absent = waited.filter(({ status }) => !status);
   if (absent.length > 0) {
-    const fix = `run kubetrust agent --ca-rotation there, ${GIVE_UP}`;
+    const fix = `run kubetrust agent --ca-rotation there, ${IGNORE_HINT}`;
     return held("NodesAbsent", absent, `no agent has reported from ${namesOf(absent)} (fix: ${fix})`);
   }
-  const troubled = waited.filter(({ problem }) => problem);
-  const problem = troubled[0]?.problem;
+  const withProblem = waited.filter(({ problem }) => problem);
+  const problem = withProblem[0]?.problem;
   if (problem) {
-    const alike = troubled.filter((each) => each.problem === problem);
-    const others = troubled.length > alike.length ? `; ${troubled.length - alike.length} more report another` : "";
-    return held("NodesHeld", troubled, `${namesOf(alike)}: ${printable(problem)}${others}`);
+    const alike = withProblem.filter((each) => each.problem === problem);
+    const others =
+      withProblem.length > alike.length ? `; ${withProblem.length - alike.length} more report a different problem` : "";
+    return held("NodesHeld", withProblem, `${namesOf(alike)}: ${printable(problem)}${others}`);
   }
   return {
     state: "Progressing",
@@ -242,7 +250,7 @@ function waitingFor(awaited: readonly ReportingNode[], what: string): Verdict {
   };
 }
 
-/** Past the deadline, only a node that still reports what holds it has an excuse. */
+/** Past the deadline, a node counts as stalled unless it is still reporting a problem. */
 function stalledVerdict(
   { reason, message, nodes, overdue }: Verdict,
   deadline: number,
@@ -252,7 +260,7 @@ function stalledVerdict(
   const silent = reason === "NodesHeld" ? nodes.filter((node) => isSilent(node, now)) : [];
   const stalled = reason === "Progressing" ? nodes : silent;
   if (stalled.length === 0) return undefined;
-  const fix = `check that the node and its agent run, ${GIVE_UP}`;
+  const fix = `check that the node and its agent run, ${IGNORE_HINT}`;
   return {
     state: "Held",
     reason: "NodesStalled",
@@ -267,12 +275,12 @@ export function conditionsOf(
   observedGeneration: number | undefined,
   before: readonly Condition[],
 ): Condition[] {
-  const truths = {
+  const statusByType = {
     Complete: state === "Rotated" || state === "Aborted",
     Held: state === "Held",
     Paused: state === "Paused",
   };
-  return Object.entries(truths).map(([type, holds]) => {
+  return Object.entries(statusByType).map(([type, holds]) => {
     const status = holds ? "True" : "False";
     const last = before.find((each) => each.type === type && each.status === status);
     const lastTransitionTime = last?.lastTransitionTime ?? formatTime(new Date());

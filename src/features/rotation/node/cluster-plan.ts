@@ -14,7 +14,7 @@ const MANAGER = "kube-controller-manager";
 
 export type ClusterRequest = Pick<StageRequest, "ignore" | "dropCas">;
 
-/** `node` has completed the stage on its disk. */
+/** Plans the steps that are due once `node` has completed the stage on its disk. */
 export function planAfterStage(
   node: NodeGraph,
   published: readonly PublishedBundle[],
@@ -23,7 +23,7 @@ export function planAfterStage(
   { ignore, dropCas }: ClusterRequest,
 ): Plan {
   const clusterInfo = published.filter(({ use }) => use === "joining");
-  // The copy may be there before the flag names it, and an upgrade must find the flag from trust's first write on.
+  // The signer file may exist before the flag names it. An upgrade must find the flag once trust has written anything.
   const moved = node.signingFlags.flatMap(({ flag, path }): [string, string | null][] => {
     const value = flagOf(node.pods.get(MANAGER), flag);
     if (path.endsWith(SIGNER_SUFFIX)) return [[flag, value ?? null]];
@@ -34,7 +34,7 @@ export function planAfterStage(
   return clusterPlan([...planPublishedTrust(clusterInfo, rotation, stage, dropCas), ...edits], ignore);
 }
 
-/** Every control-plane node has completed the last stage. */
+/** Plans the steps that are due once every control-plane node has completed the last stage. */
 export function planAfterEnd(
   node: NodeGraph,
   published: readonly PublishedBundle[],

@@ -1,4 +1,4 @@
-// Beginning and ceasing to send the cross-signed CA, outside a rotation.
+// Plans that make servers start or stop sending the cross-signed CA, outside a rotation.
 
 import { strippedChain } from "../../../core/issuance/repair.ts";
 import { allOf, find, type Material, withMaterials } from "../../../core/trust/model.ts";
@@ -8,13 +8,13 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { crossSignedPath } from "../../../system/layouts/reader.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
 
-function writing(node: NodeGraph, materials: readonly Material[], files: readonly FileWrite[], reason: string): Plan {
+function writePlan(node: NodeGraph, materials: readonly Material[], files: readonly FileWrite[], reason: string): Plan {
   if (materials.length + files.length === 0) return { steps: [] };
   const names = materials.map(({ name }) => name);
   return { steps: [{ action: "write", materials, files, reason }, ...restartsFor(node, names)] };
 }
 
-/** Servers send the cross-signed CA: the node's own, or else `published`, which must be of the node's present CA. */
+/** Makes servers send the cross-signed CA: the node's own, or else `published`, which must match its current CA. */
 export function planChainRepair(node: NodeGraph, published: readonly Certificate[], now: Date): Plan {
   const authority = find(node, "authority", CLUSTER_CA);
   const crossSigned = authority?.crossSigned ?? published;
@@ -26,15 +26,15 @@ export function planChainRepair(node: NodeGraph, published: readonly Certificate
     content: formatCertificates(crossSigned),
     mode: 0o644,
   };
-  return writing(node, materials, authority.crossSigned ? [] : [file], "clients may know only the earlier CA");
+  return writePlan(node, materials, authority.crossSigned ? [] : [file], "clients may trust only the earlier CA");
 }
 
-/** Servers stop sending the cross-signed CA. Clients that know only an earlier CA fail from then on. */
+/** Makes servers stop sending the cross-signed CA. Clients that trust only an earlier CA fail from then on. */
 export function planChainDrop(node: NodeGraph): Plan {
   const authority = find(node, "authority", CLUSTER_CA);
   if (!authority) return { steps: [] };
   const { certificate: ca, location } = authority;
-  // A worker has no file of it, and holds it only in its kubelet's chain.
+  // A worker has no file for the cross-signed CA, and holds it only in its kubelet's chain.
   const kubelets = find(node, "credential", node.roles.kubeletServing)?.chain ?? [];
   const isCrossSigned = kubelets[0]?.keyId === ca.keyId && kubelets[0].issuer !== ca.issuer;
   const crossSigned = authority.crossSigned ?? (isCrossSigned && !node.apiServer ? kubelets : []);
@@ -43,5 +43,5 @@ export function planChainDrop(node: NodeGraph): Plan {
     return chain.length < credential.chain.length ? [{ ...credential, chain }] : [];
   });
   const files = authority.crossSigned ? [{ path: crossSignedPath(location.path), content: undefined }] : [];
-  return writing(node, materials, files, "no client needs the earlier CA");
+  return writePlan(node, materials, files, "no client needs the earlier CA");
 }

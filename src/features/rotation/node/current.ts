@@ -1,4 +1,4 @@
-// Which rotation a node is in. The state says what was meant, and it counts only as far as the files agree with it.
+// Finds which rotation a node is in. The stored state records the intent, and counts only if the files agree with it.
 import { formatTime } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { sameContent } from "../../../core/trust/model.ts";
@@ -17,10 +17,10 @@ export type Situation =
   | { readonly kind: "known"; readonly state: RotationState | undefined }
   /** The files are in the middle of `rotation`, and no state says how far it has come, or in which direction. */
   | { readonly kind: "untracked"; readonly rotation: Rotation; readonly cause: string }
-  /** The state is of a rotation that has ended, or of another cluster. */
+  /** The state belongs to a rotation that has ended, or to another cluster. */
   | { readonly kind: "stale"; readonly state: RotationState };
 
-/** The rotation that the node's mark names, unless its CAs have been replaced since. */
+/** The rotation that the node's marker file names, unless its CAs have been replaced since. */
 function markedRotation(node: NodeGraph): Rotation | undefined {
   const rotation = readMark(node);
   return rotation && positionsOf(node, rotation).some(({ position }) => position !== "unrelated")
@@ -28,7 +28,7 @@ function markedRotation(node: NodeGraph): Rotation | undefined {
     : undefined;
 }
 
-/** Whether a file that tells a rotation's progress can't be read. No stage is planned then either. */
+/** Whether a file that shows a rotation's progress can't be read. No stage is planned then either. */
 function isUnreadable({ damage }: NodeGraph, rotation: Rotation): boolean {
   return damage.some(({ name }) =>
     targetsOf(rotation).some((target) => name === target || name.startsWith(`${target}.`)),
@@ -48,7 +48,7 @@ export function situationOf(node: NodeGraph, state: RotationState | undefined): 
     const cause = `its state says ${stage}, which the files contradict`;
     return fits ? { kind: "known", state } : { kind: "untracked", rotation, cause };
   }
-  // Only one CA is trusted, so nothing but the mark tells a rotation that has just begun from one that was aborted.
+  // Only one CA is trusted, so only the marker file distinguishes a rotation that has just begun from an aborted one.
   const isOver = marked !== undefined || (state.marked && !isLast(stage));
   return fits && !isOver ? { kind: "known", state } : { kind: "stale", state };
 }
@@ -56,7 +56,7 @@ export function situationOf(node: NodeGraph, state: RotationState | undefined): 
 export interface Lookup {
   /** The certificate folder, for a node without a state. */
   readonly certDir?: string | undefined;
-  /** Leaves a stale state where it is. Otherwise the caller holds the lock. */
+  /** A dry run leaves a stale state where it is. Otherwise the caller must hold the lock. */
   readonly dryRun?: boolean | undefined;
   readonly warn?: ((message: string) => void) | undefined;
 }
@@ -66,7 +66,7 @@ export type Settled =
   | Extract<Situation, { kind: "untracked" }>
   | (Extract<Situation, { kind: "known" }> & { readonly leaked: readonly LeakedSigner[] });
 
-/** The node's situation, once a stale state is out of the way. */
+/** The node's situation, after any stale state has been set aside. */
 export function settleSituation(files: NodeFiles, lookup: Lookup): Settled {
   const state = readRotation(files);
   const node = nodeOf(files, state, lookup);
@@ -74,9 +74,9 @@ export function settleSituation(files: NodeFiles, lookup: Lookup): Settled {
   if (situation.kind === "untracked") return situation;
   if (situation.kind === "known") return { ...situation, leaked: state ? [] : leakedSigners(node) };
   const { rotation } = situation.state;
-  const fate = lookup.dryRun ? "will be set aside" : `was moved to ${setRotationAside(files, rotation)}`;
+  const disposition = lookup.dryRun ? "will be set aside" : `was moved to ${setRotationAside(files, rotation)}`;
   lookup.warn?.(
-    `this node's files are not in rotation ${rotation.id} of ${targetsOf(rotation).join(", ")}: ${whyStale(node, rotation)}. Its state ${fate}`,
+    `this node's files are not in rotation ${rotation.id} of ${targetsOf(rotation).join(", ")}: ${whyStale(node, rotation)}. Its state ${disposition}`,
   );
   const present = discoverNode(files, { certDir: lookup.certDir });
   const marked = markedRotation(present);
@@ -92,7 +92,7 @@ function whyStale(node: NodeGraph, rotation: Rotation): string {
   return rotation.compromised ? `${cause}, so the key that has leaked is in use again` : cause;
 }
 
-/** The folder that a state names may be gone, with the cluster that it was of. */
+/** The folder that a state names may have been removed along with its cluster. */
 function nodeOf(files: NodeFiles, state: RotationState | undefined, { certDir }: Lookup): NodeGraph {
   const isThere = state?.certDir !== undefined && files.list(state.certDir).length > 0;
   return discoverNode(files, { certDir: isThere ? state.certDir : state ? undefined : certDir });
@@ -105,26 +105,26 @@ export function currentRotation(files: NodeFiles, lookup: Lookup): RotationState
   throw untrackedRotationError(nodeOf(files, readRotation(files), lookup), situation.rotation, situation.cause);
 }
 
-/** Throws unless the node's files are as `state` says. */
+/** Throws unless the node's files match `state`. */
 export function requireFitting(node: NodeGraph, state: RotationState): void {
   const situation = situationOf(node, state);
   if (situation.kind === "untracked") throw untrackedRotationError(node, situation.rotation, situation.cause);
   if (situation.kind === "stale") throw changedMeanwhile(`its files are not in rotation ${state.rotation.id}`);
 }
 
-/** The state with which a node enters a rotation. Throws unless its files are where that state begins. */
+/** The state with which a node enters a rotation. Throws unless its files match the start of that state's stage. */
 export function admitted(node: NodeGraph, first: RotationState, now: Date): RotationState {
   const { rotation, stage } = first;
   const marked = markedRotation(node);
   if (marked && marked.id !== rotation.id) throw untrackedRotationError(node, marked, "its state is missing");
-  const astray = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, false));
-  if (astray) throw changedMeanwhile(`its ${astray.name} is not the one that rotation ${rotation.id} goes on from`);
+  const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, false));
+  if (mismatch) throw changedMeanwhile(`its ${mismatch.name} is not the one that rotation ${rotation.id} expects`);
   if (!marked && !first.recovered) return first;
-  // The node was in this rotation before. No file says what has restarted since, or when the signer changed.
+  // The node was in this rotation before. No file records what has restarted since, or when the signer changed.
   return { ...first, unknownRestarts: true, switchedAt: stage === "prepare" ? undefined : formatTime(now) };
 }
 
-/** Throws if another run has moved the node on since `known` was read. */
+/** Throws if another run has changed the node's rotation or stage since `known` was read. */
 export function requireSameState(known: RotationState | undefined, stored: RotationState | undefined): void {
   if (stored?.rotation.id === known?.rotation.id && stored?.stage === known?.stage) return;
   throw changedMeanwhile(`it was ${describeState(known)}, and now it is ${describeState(stored)}`);
@@ -137,7 +137,7 @@ export function requireSameTrust(before: NodeGraph, now: NodeGraph): void {
       each.kind !== "credential" &&
       ![before, now].every(({ materials }) => sameContent(each, materials.get(each.name))),
   );
-  if (changed) throw changedMeanwhile(`${changed.location.path} is not as it was`);
+  if (changed) throw changedMeanwhile(`${changed.location.path} has changed`);
 }
 
 export function changedMeanwhile(how: string): KubetrustError {

@@ -7,8 +7,8 @@ import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } f
 import type { Generation, Rotation } from "../plan/model.ts";
 
 /**
- * Which private keys go with it. The old ones travel only to a control-plane node that joined after switch.
- * `public` has none, but unlike `none` it has the public halves of the service-account keys.
+ * Which private keys are encoded. The old ones are sent only to a control-plane node that joined after switch. `public`
+ * encodes no private key, but unlike `none` it includes the public service-account keys.
  */
 export type KeyScope = "all" | "new" | "none" | "public";
 
@@ -39,7 +39,7 @@ export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
   };
 }
 
-/** `oldTokenKey` stands in for the old service-account key where that did not travel. Without either, it is left out. */
+/** `oldTokenKey` is used if `data` lacks the old service-account key. Without either, the result has no `tokens`. */
 export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyObject): Rotation {
   const id = stringAt(data, "id");
   if (!id || !/^[a-z0-9][a-z0-9.-]{0,62}$/.test(id)) throw new InputError(`${source} does not describe a rotation`);
@@ -52,7 +52,7 @@ export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyO
     const [crossed, key] = [stringAt(value, "crossSigned"), keyAt(value, "key")];
     const crossSigned: readonly Certificate[] | undefined =
       crossed === undefined ? undefined : parseCertificates(crossed, source);
-    if (key && !certificate.matchesKey(key)) throw new InputError(`${source} holds a key that is not its CA's`);
+    if (key && !certificate.matchesKey(key)) throw new InputError(`${source} holds a key that does not match its CA`);
     return { certificate, chain, crossSigned, key };
   };
   const [old = oldTokenKey, next] = ["old", "next"].map((field) => {
@@ -74,12 +74,12 @@ export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyO
 
 const KIND = "KubetrustRotation";
 
-/** The file for other nodes. */
+/** Formats the file that exports a rotation to other nodes. */
 export function formatHandover(rotation: Rotation, keys: "new" | "none"): string {
   return `${JSON.stringify({ kind: KIND, version: 1, rotation: encodeRotation(rotation, keys) }, null, 2)}\n`;
 }
 
-/** The encoded rotation in such a file. */
+/** The encoded rotation in an exported file. */
 export function handoverContent(data: unknown, source: string): unknown {
   if (valueAt(data, "kind") !== KIND) {
     throw new InputError(`${source} is not a rotation`, {

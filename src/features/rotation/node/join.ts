@@ -18,16 +18,16 @@ import type { RotationState } from "./state.ts";
  */
 export function joinRotation(node: NodeGraph, encoded: unknown, source: string): RotationState {
   const ownTokenKey = allOf(node, "token-keys").find(({ keys }) => keys[0]?.type === "private")?.keys[0];
-  // A node that has switched and then lost its state knows the old key's public half from its mark.
+  // A node that has switched and then lost its state finds the old public key in its marker file.
   const marked = readMark(node);
   const lostTokenKey = marked?.id === stringAt(encoded, "id") ? marked?.tokens?.old : undefined;
   const isReplaced = lostTokenKey && ownTokenKey && keyId(lostTokenKey) !== keyId(ownTokenKey);
-  const handed = decodeRotation(encoded, source, isReplaced ? lostTokenKey : ownTokenKey);
-  const authorities = handed.authorities
+  const imported = decodeRotation(encoded, source, isReplaced ? lostTokenKey : ownTokenKey);
+  const authorities = imported.authorities
     .filter(({ name }) => node.apiServer || node.materials.has(name))
     .map((succession) => ownPart(node, succession, source));
-  const { tokens } = handed;
-  // The node's own key stands in for an old one that did not travel.
+  const { tokens } = imported;
+  // The node's own key is used as the old key if the export did not include that.
   if (tokens && [tokenKeyOf(node), tokens.old].every((key) => keyId(key) === keyId(tokens.next))) {
     throw new InputError(
       `this node has already finished the rotation in ${source}, or joined the cluster after switch`,
@@ -36,7 +36,7 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
       },
     );
   }
-  const rotation = { ...handed, authorities };
+  const rotation = { ...imported, authorities };
   const changes = keyChangesOf(rotation);
   const { presented, trusted } = keyUse(observe(node, changes), changes, "next");
   const stage: Stage = presented ? "switch" : trusted ? "trust" : "prepare";
@@ -46,10 +46,10 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
 function ownPart(node: NodeGraph, { name, old, next }: Succession, source: string): Succession {
   const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
   // A node that joined the cluster after switch has both CAs, the new one first.
-  const isLate = holds([own.certificate], next) && holds(trustedWith(node, own), old);
-  if (!isLate && !holds([own.certificate], old))
-    throw new InputError(`${source} replaces another ${name} than the one in ${own.location.path}`);
-  const present = isLate ? old : own;
+  const joinedAfterSwitch = holds([own.certificate], next) && holds(trustedWith(node, own), old);
+  if (!joinedAfterSwitch && !holds([own.certificate], old))
+    throw new InputError(`${source} replaces a different ${name} from the one in ${own.location.path}`);
+  const present = joinedAfterSwitch ? old : own;
   if (!node.apiServer) return { name, old: { ...present, key: undefined }, next: { ...next, key: undefined } };
   if (next.key) return { name, old: present, next };
   throw new InputError(`${source} lacks the new keys, which a control-plane node needs`, {

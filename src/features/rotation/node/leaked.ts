@@ -1,5 +1,5 @@
-// The keys that a rotation was told have leaked. The record outlasts the rotation, because a backup of the node's files
-// brings such a key back, and nothing in those files says that it has leaked. It holds key ids alone.
+// Records the keys that a compromised rotation replaced. The record outlasts the rotation, because restoring a backup
+// brings such a key back, and nothing in the restored files says that it has leaked. The record holds only key ids.
 
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt } from "../../../core/base/yaml.ts";
@@ -22,7 +22,7 @@ function leakedIds(files: NodeFiles, rotation: Rotation | undefined): string[] {
   return [...new Set([...recorded, ...(rotation?.compromised ? keyIdsOf(rotation, "old") : [])])];
 }
 
-/** Call it before a rotation's state goes. Needs the lock. */
+/** Call this before a rotation's state is removed. The caller must hold the lock. */
 export function recordLeak(files: NodeFiles, rotation: Rotation): void {
   if (!rotation.compromised) return;
   const record = { version: 1, keyIds: leakedIds(files, rotation) };
@@ -40,7 +40,10 @@ export interface LeakedSigner {
   readonly path: string;
 }
 
-/** The node's own CAs and service-account key, where they have leaked. `stale` is of a state that is not set aside yet. */
+/**
+ * The node's own CAs and service-account key, if they have leaked. `stale` is the rotation of a stale state that has
+ * not been set aside yet.
+ */
 export function leakedSigners(node: NodeGraph, stale?: Rotation): LeakedSigner[] {
   const leaked = leakedIds(node.files, stale);
   const signers = [

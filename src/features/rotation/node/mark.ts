@@ -1,5 +1,5 @@
-// A mark beside the CAs that says which rotation they are in. It holds no private key, and no progress.
-// The state folder may be lost, restored or left by an earlier cluster, while this shares the fate of the CA files.
+// A marker file beside the CAs says which rotation they are in. It holds no private key, and no progress. The state
+// folder may be lost, restored or left by an earlier cluster, but the marker stays with the CA files.
 import { join } from "node:path";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commit } from "../../../system/transaction/commit.ts";
@@ -16,13 +16,13 @@ export function markPath({ certDir }: NodeGraph): string {
   return join(certDir, ".kubetrust-rotation");
 }
 
-/** The public half of the rotation that was last begun on these files, unless it has ended. */
+/** The rotation that was last begun on these files, without private keys, unless it has ended. */
 export function readMark(node: NodeGraph): Rotation | undefined {
   const mark = readState<Mark>(node.files, markPath(node), 1);
   return mark && decodeRotation(mark.rotation, markPath(node));
 }
 
-/** Undefined removes the mark. Needs the lock. */
+/** Writes the marker file, or removes it if `rotation` is undefined. The caller must hold the lock. */
 export function saveMark(node: NodeGraph, rotation: Rotation | undefined): void {
   const mark: Mark | undefined = rotation && { version: 1, rotation: encodeRotation(rotation, "public") };
   const content = mark && `${JSON.stringify(mark, null, 2)}\n`;

@@ -1,4 +1,4 @@
-// The check that stands before "Rotated" and "Aborted": what the node's files and servers really trust.
+// Checks what the node's files and servers really trust, before a rotation is reported as "Rotated" or "Aborted".
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { type Anchor, describeAnchor, mergeAnchors } from "../../../core/trust/anchors.ts";
 import { withMaterials } from "../../../core/trust/model.ts";
@@ -21,7 +21,9 @@ export interface RotationOutcome {
   readonly unchecked: readonly string[];
 }
 
-/** The other CAs and keys that would still be trusted after `retire`. `elsewhere` are those outside the node's files. */
+/**
+ * The other CAs and keys that would still be trusted after `retire`. `elsewhere` are those outside the node's files.
+ */
 export function othersAfterRetire(
   node: NodeGraph,
   rotation: Rotation,
@@ -56,14 +58,14 @@ export async function requireRetired(
   const dropped = stage === "retire" ? kept.filter(({ keyId }) => isNamed(keyId, dropCas)) : [];
   const [retired] = [...retiredAnchors(node, rotation, stage), ...dropped];
   if (retired) throw unfinished(`${describeAnchor(retired)} is still trusted`);
-  const astray = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, true));
-  if (astray) throw unfinished(`another key signs for ${astray.name}`);
+  const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, true));
+  if (mismatch) throw unfinished(`another key signs for ${mismatch.name}`);
   const notice = stage === "retire" ? undecidedAnchors(node, kept, rotation, state) : undefined;
   if (notice) throw new KubetrustError(notice.message, notice);
   const pending = pendingRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
   if (pending) throw unfinished(`${pending.consumer} needs a restart`);
 
-  const isOn = running.some((name) => processOf(node, name));
-  const unasked = await probeStage(node, rotation, stage, isOn ? running : []);
-  return { kept, unchecked: [...node.damage.map(({ message }) => message), ...unasked] };
+  const isNodeRunning = running.some((name) => processOf(node, name));
+  const unprobed = await probeStage(node, rotation, stage, isNodeRunning ? running : []);
+  return { kept, unchecked: [...node.damage.map(({ message }) => message), ...unprobed] };
 }

@@ -1,4 +1,4 @@
-// Asks the running servers whom they accept, with throw-away client certificates that belong to no group.
+// Probes which CAs the running servers accept, with temporary client certificates that belong to no group.
 
 import { MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -34,7 +34,7 @@ function userHeader(node: NodeGraph): string | undefined {
 }
 
 async function accepts(node: NodeGraph, server: string, authority: string, generation: Generation): Promise<boolean> {
-  // The API server takes a front proxy's word only under an allowed name.
+  // The API server accepts a front proxy's headers only if its certificate has an allowed name.
   const proxy = authority === FRONT_PROXY_CA ? find(node, "credential", node.roles.frontProxyClient) : undefined;
   const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;
   const key = await generateKey("ECDSA-P256");
@@ -46,14 +46,14 @@ async function accepts(node: NodeGraph, server: string, authority: string, gener
   // A client of an intermediate CA may send it, and is then accepted through any CA above it.
   const chain = generation.certificate.isSelfSigned ? [] : [generation.certificate, ...generation.chain];
   const dial = { host: "", port: 0, ...endpointOf(node, server), credential: { certificate, chain, key } };
-  // etcd refuses in the handshake, and the API server in its answer.
+  // etcd refuses a client in the TLS handshake, and the API server in its HTTP response.
   if (server === "etcd") return memberAccepts(dial);
   return (await statusOf(dial, "/api", proxy && { [userHeader(node) ?? ""]: PROBE_USER })) !== 401;
 }
 
 /**
- * Throws unless the servers among `running` accept clients of just those CAs that the stage trusts.
- * Returns what could not be asked.
+ * Throws unless the servers among `running` accept clients of exactly those CAs that the stage trusts. Returns what
+ * could not be checked.
  */
 export async function probeStage(
   node: NodeGraph,
@@ -62,30 +62,31 @@ export async function probeStage(
   running: readonly string[],
 ): Promise<string[]> {
   const { signer, other, inactiveTrust } = STAGE_RULES[stage];
-  const unasked = new Set<string>();
+  const unchecked = new Set<string>();
   for (const succession of rotation.authorities) {
     const server = verifierOf(node, succession.name);
     if (!server) continue;
     for (const side of inactiveTrust === "leave" ? [signer] : [signer, other]) {
       const [generation, which] = [succession[side], `the ${side === "old" ? "old" : "new"} ${succession.name}`];
       const now = new Date();
-      // No server accepts a CA outside its dates.
+      // No server accepts a CA outside its validity period.
       if (authorityEnd(generation) <= now || timeFault(generation.certificate, now)) continue;
-      if (!running.includes(server)) unasked.add(`${server} is not running here, so only its files were checked`);
-      else if (!generation.key) unasked.add(`${server} was shown no client of ${which}, whose key is not here`);
+      if (!running.includes(server)) unchecked.add(`${server} is not running here, so only its files were checked`);
+      else if (!generation.key)
+        unchecked.add(`${server} was not tested with a client of ${which}, whose key is not on this node`);
       else {
         const expected = side === signer || inactiveTrust === "add";
         const check = async (): Promise<string | undefined> =>
           (await accepts(node, server, succession.name, generation)) === expected
             ? undefined
             : `${server} ${expected ? "refuses" : "still accepts"} clients of ${which}`;
-        const complaint = await pollUntilHealthy(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
-        if (!complaint) continue;
-        throw new KubetrustError(`after ${stage}, ${complaint}`, {
+        const failure = await pollUntilHealthy(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
+        if (!failure) continue;
+        throw new KubetrustError(`after ${stage}, ${failure}`, {
           fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,
         });
       }
     }
   }
-  return [...unasked];
+  return [...unchecked];
 }

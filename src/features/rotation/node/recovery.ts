@@ -1,5 +1,5 @@
-// How a node goes on when its files are in the middle of a rotation and no state fits them. The files say how far it
-// has come. Only the user can say which way it should go, by naming the CA to retire.
+// Recovers a node whose files are in the middle of a rotation that no state matches. The files show its progress. Only
+// the user can choose the direction, by naming the CA to retire.
 
 import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
@@ -70,33 +70,33 @@ function firstAnchor(rotation: Rotation, side: Side): Pick<Anchor, "keyId" | "ce
   return { keyId: keyIdsOf(rotation, side)[0] ?? "", certificate: rotation.authorities[0]?.[side].certificate };
 }
 
-/** The commands that end a rotation, as far as each can work on this node. */
-function waysOut(node: NodeGraph, rotation: Rotation): string {
+/** The commands that end a rotation, limited to those that can work on this node. */
+function recoveryCommands(node: NodeGraph, rotation: Rotation): string {
   const command = (side: Side): string => `kubetrust rotate-ca --retire ${shortId(firstAnchor(rotation, side).keyId)}`;
   const [forward, back] = [obstacleTo(node, rotation, "next"), obstacleTo(node, rotation, "old")];
   return [
     forward
-      ? `${forward}, so it can go on only with another control-plane node's export, given to --from`
+      ? `${forward}, so it can continue only with another control-plane node's export, given to --from`
       : `to finish it, retire the old: ${command("old")}`,
     ...(back ? [] : [`to go back, retire the new: ${command("next")}${costOfAbort(rotation)}`]),
   ].join("; ");
 }
 
-/** The refusal for a node whose files are in the middle of `rotation`. */
+/** The error for a node whose files are in the middle of `rotation` without a matching state. */
 export function untrackedRotationError(node: NodeGraph, rotation: Rotation, cause: string): KubetrustError {
   const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
   const what = `${targetsOf(rotation).join(", ")} from ${old} to ${next}`;
   return new KubetrustError(`this node is in the middle of rotating ${what}, but ${cause}`, {
-    fix: waysOut(node, withKeys(node, rotation)),
+    fix: recoveryCommands(node, withKeys(node, rotation)),
   });
 }
 
-/** A rotation away from the named CAs and keys, for files that nothing describes. */
+/** Builds a rotation that retires the named CAs and keys, for files that have neither a state nor a marker. */
 function rotationFrom(node: NodeGraph, ids: readonly string[]): Rotation {
   const named = ids.map((id) => {
-    const [anchor, twin] = anchorsOf(node).filter((each) => isNamed(each.keyId, [id]));
-    if (anchor && !twin) return anchor;
-    throw new InputError(`${twin ? "more than one" : "no"} CA or key that this node trusts has the key id ${id}`, {
+    const [anchor, duplicate] = anchorsOf(node).filter((each) => isNamed(each.keyId, [id]));
+    if (anchor && !duplicate) return anchor;
+    throw new InputError(`${duplicate ? "more than one" : "no"} CA or key that this node trusts has the key id ${id}`, {
       fix: "list them with: kubetrust rotate-ca --status",
     });
   });
@@ -106,7 +106,7 @@ function rotationFrom(node: NodeGraph, ids: readonly string[]): Rotation {
     throw new InputError("--retire takes one CA of each kind at a time");
   const order = allOf(node, "authority").map(({ name }) => name);
   authorities.sort((a, b) => order.indexOf(a.name) - order.indexOf(b.name));
-  // Each node of a cluster comes to the same id.
+  // Every node of a cluster derives the same id.
   const digest = createHash("sha256").update(
     named
       .map((each) => each.keyId)
@@ -125,23 +125,26 @@ function rotationFrom(node: NodeGraph, ids: readonly string[]): Rotation {
 function onlyOther<T>(others: readonly T[], anchor: Anchor): T {
   const [other, ...more] = others;
   if (other !== undefined && more.length === 0) return other;
-  throw new InputError(`${nameAnchor(anchor)} signs, and no single other one beside it could take over`, {
-    fix: "to replace it with a new one, run kubetrust rotate-ca without --retire",
-  });
+  throw new InputError(
+    `${nameAnchor(anchor)} is the current signer, and there is not exactly one other trusted CA or key to replace it`,
+    {
+      fix: "to replace it with a new one, run kubetrust rotate-ca without --retire",
+    },
+  );
 }
 
 function successionFrom(node: NodeGraph, anchor: Anchor): Succession {
-  const isIt = (certificate: { keyId: string }): boolean => certificate.keyId === anchor.keyId;
+  const isAnchor = (certificate: { keyId: string }): boolean => certificate.keyId === anchor.keyId;
   const [authorities, stores] = [allOf(node, "authority"), allOf(node, "bundle")];
   const sharesStore = (authority: Generation): boolean =>
-    stores.some(({ certificates }) => certificates.some(isIt) && holds(certificates, authority));
-  const authority = authorities.find(({ certificate }) => isIt(certificate)) ?? authorities.find(sharesStore);
+    stores.some(({ certificates }) => certificates.some(isAnchor) && holds(certificates, authority));
+  const authority = authorities.find(({ certificate }) => isAnchor(certificate)) ?? authorities.find(sharesStore);
   if (!authority || !anchor.certificate)
     throw new InputError(`${nameAnchor(anchor)} shares no trust store with one of the cluster's CAs`);
   const { name } = authority;
-  if (!isIt(authority.certificate))
+  if (!isAnchor(authority.certificate))
     return { name, old: { certificate: anchor.certificate, chain: [] }, next: authority };
-  const others = trustedWith(node, authority).filter((each) => !isIt(each) && !authority.chain.includes(each));
+  const others = trustedWith(node, authority).filter((each) => !isAnchor(each) && !authority.chain.includes(each));
   return { name, old: authority, next: { certificate: onlyOther(others, anchor), chain: [] } };
 }
 
@@ -159,7 +162,7 @@ export interface Retirement {
   readonly abort: boolean;
 }
 
-/** Whether the ids name a rotation's new CAs, and so ask for the way back. Throws if they name neither side. */
+/** Whether the ids name a rotation's new CAs, and so ask for an abort. Throws if they name neither side. */
 export function namesNew(rotation: Rotation, ids: readonly string[]): boolean {
   const names = (side: Side): boolean =>
     ids.every((id) => keyIdsOf(rotation, side).some((each) => isNamed(each, [id])));
@@ -168,7 +171,9 @@ export function namesNew(rotation: Rotation, ids: readonly string[]): boolean {
   throw new InputError(`rotation ${rotation.id} must end first: retire either its old ${old}, or its new ${next}`);
 }
 
-/** The state from which the named CAs are retired. `untracked` is the rotation that the files are in, if that is known. */
+/**
+ * The state from which the named CAs are retired. `untracked` is the rotation that the files are in, if that is known.
+ */
 export function planRetirement(
   node: NodeGraph,
   untracked: Rotation | undefined,
@@ -179,21 +184,22 @@ export function planRetirement(
   const abort = namesNew(found, ids);
   const rotation = { ...found, compromised: found.compromised || (compromised && !abort) };
   const obstacle = obstacleTo(node, rotation, abort ? "old" : "next");
-  if (obstacle) throw new KubetrustError(`cannot retire that CA: ${obstacle}`, { fix: waysOut(node, rotation) });
+  if (obstacle)
+    throw new KubetrustError(`cannot retire that CA: ${obstacle}`, { fix: recoveryCommands(node, rotation) });
   const positions = positionsOf(node, rotation);
   const stage = positions
     .flatMap(({ position }) => STAGE_AT[position] ?? [])
     .find((each) => positions.every((position) => fitsStage(position, each, false)));
   if (!stage) {
     throw new KubetrustError(`the files of ${targetsOf(rotation).join(", ")} are not at the same phase`, {
-      fix: untracked ? lostTrackFix(node) : "retire one CA at a time",
+      fix: untracked ? untrackedRotationFix(node) : "retire one CA at a time",
     });
   }
   if (!untracked && stage === "switch") requireNoNewClients(node, rotation);
   return { abort, state: { ...stateOf(node, rotation), stage, recovered: true } };
 }
 
-/** `switch` puts both CAs in every trust store. One that is to be retired must not gain clients by that. */
+/** `switch` puts both CAs in every trust store. That must not admit new clients of a CA that is to be retired. */
 function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
   for (const { name, old, next } of authorities) {
     const store = clientTrustOf(node).find(
@@ -203,7 +209,7 @@ function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
     const { certificate } = old;
     const anchor = nameAnchor({ keyId: certificate.keyId, certificate });
     throw new KubetrustError(
-      `cannot retire ${anchor} this way: meanwhile, ${store.bundle.location.path} would let its clients in`,
+      `cannot retire ${anchor} this way: meanwhile, ${store.bundle.location.path} would accept its clients`,
       {
         fix: `drop it in a rotation: kubetrust rotate-ca ${name} --drop-ca ${shortId(certificate.keyId)}`,
       },
@@ -211,7 +217,7 @@ function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
   }
 }
 
-function lostTrackFix(node: NodeGraph): string {
+function untrackedRotationFix(node: NodeGraph): string {
   const paths = [statePath(node.files, ROTATION_STATE), markPath(node)];
   return `move ${paths.join(" and ")} to a safe place, then retire one CA at a time; kubetrust rotate-ca --status lists them`;
 }

@@ -1,4 +1,4 @@
-// A CA that is reissued in the middle of its rotation. The rotation's records must follow, or it would put its own back.
+// Updates a rotation's records when one of its CAs is reissued. Otherwise it would restore the earlier certificate.
 
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { Generation, Rotation } from "../plan/model.ts";
@@ -19,7 +19,7 @@ function withReissued(rotation: Rotation, reissued: readonly Generation[]): Rota
   return { ...rotation, authorities };
 }
 
-/** Gives the state and the mark of a rotation under way these certificates of its CAs. Needs the lock. */
+/** Stores the reissued CA certificates in the rotation's state and marker file. The caller must hold the lock. */
 export function followReissue(node: NodeGraph, reissued: readonly Generation[]): void {
   const [state, marked] = [readRotation(node.files), readMark(node)];
   if (state) saveRotation(node.files, { ...state, rotation: withReissued(state.rotation, reissued) });

@@ -35,7 +35,7 @@ import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
 
 const MANAGER = "kube-controller-manager";
 
-/** The controller-manager dies of a signing file with two certificates, so it reads `ca.crt.signer` meanwhile. */
+/** The controller-manager exits if its signing file has two certificates, so it reads `ca.crt.signer` meanwhile. */
 export const SIGNER_SUFFIX = ".signer";
 
 export async function planNodeStage(
@@ -46,8 +46,8 @@ export async function planNodeStage(
 ): Promise<StagePlan> {
   const [damage] = node.damage.filter(({ name }) => !request.ignore?.includes(name));
   if (damage) {
-    throw new KubetrustError(`cannot rotate while a file can't follow: ${damage.message}`, {
-      fix: damage.fix ?? `repair it, or give it up with --ignore ${shellQuote(damage.name)}`,
+    throw new KubetrustError(`cannot rotate: ${damage.message}`, {
+      fix: damage.fix ?? `repair it, or skip it with --ignore ${shellQuote(damage.name)}`,
     });
   }
   const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
@@ -67,25 +67,29 @@ export async function planNodeStage(
 
   const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
   const shared = flags.filter(({ path }) => isBundle(node, path));
-  const apart = flags.filter((flag) => !shared.includes(flag));
-  if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, apart) };
+  const separate = flags.filter((flag) => !shared.includes(flag));
+  if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, separate) };
 
   const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER_SUFFIX })) : [];
   if (moved.length < shared.length && processOf(node, MANAGER)) {
     throw new KubetrustError(
-      `${MANAGER} has no manifest here, and would die of a second certificate in ${shared[0]?.path}`,
+      `${MANAGER} has no manifest here, and would fail to start with a second certificate in ${shared[0]?.path}`,
     );
   }
-  const alone = moved.find(({ path }) =>
+  const fileMount = moved.find(({ path }) =>
     node.pods.get(MANAGER)?.mounts.some(([, outside]) => outside + SIGNER_SUFFIX === path),
   );
-  if (alone) {
-    throw new KubetrustError(`${MANAGER} mounts its signing certificate by itself, so it would not see ${alone.path}`, {
-      fix: "mount the folder instead, as kubeadm does",
-    });
+  if (fileMount) {
+    throw new KubetrustError(
+      `${MANAGER} mounts its signing certificate as a single file, so it would not see ${fileMount.path}`,
+      {
+        fix: "mount the folder instead, as kubeadm does",
+      },
+    );
   }
-  const files = changed(node, [...signerFiles(node, [...apart, ...moved], signer), crossSignedFile(node, signer)]);
-  // Its own restart must come first of all, or it would start on its new flags while the API server is away.
+  const files = changed(node, [...signerFiles(node, [...separate, ...moved], signer), crossSignedFile(node, signer)]);
+  // The controller-manager's restart must come first, or it would start with its new flags while the API server is
+  // down.
   const restartsNext = plan.steps.find((step) => step.action === "restart")?.consumer === MANAGER;
   // Until trust, the CA's file holds one certificate, and the controller-manager can go on signing from it.
   const first = [...copySigner(node, moved), ...(request.next === "trust" ? [] : useSigner(node, moved, restartsNext))];
@@ -94,11 +98,14 @@ export async function planNodeStage(
     return { ...plan, steps: [...first, ...plan.steps.map((step) => (step === write ? { ...write, files } : step))] };
   const left = files.filter(({ path }) => !moved.some((flag) => flag.path === path));
   const repair: Step[] =
-    left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they follow the signer" }] : [];
+    left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they must match the signing CA" }] : [];
   return { ...plan, steps: [...first, ...repair] };
 }
 
-/** Why the kubelet's own file will not follow the rotation, if so: `kubeadm init` leaves an earlier cluster's in place. */
+/**
+ * Why the kubelet's own certificate file will not be rotated, if so. `kubeadm init` leaves an earlier cluster's file in
+ * place.
+ */
 export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): Notice | undefined {
   const [cluster, kubelet] = [ofClusterCa(authorities), find(node, "credential", node.roles.kubeletClient)];
   if (!cluster || !kubelet) return undefined;
@@ -165,19 +172,19 @@ function copySigner(node: NodeGraph, moved: readonly SigningFlag[]): Step[] {
     node,
     moved.map(({ path }) => ({ path, content, mode: 0o644 })),
   );
-  return files.length > 0 ? [{ action: "write", materials: [], files, reason: "the signer alone" }] : [];
+  return files.length > 0 ? [{ action: "write", materials: [], files, reason: "a file with only the signing CA" }] : [];
 }
 
-/** The flags come before the second CA, so that the controller-manager could start after a kill at any point. */
+/** The flags change before the second CA is added, so the controller-manager can start after a crash at any point. */
 function useSigner(node: NodeGraph, moved: readonly SigningFlag[], isInterim: boolean): Step[] {
   if (moved.length === 0) return [];
   const flags = flagValues(node, moved, (value) => value + SIGNER_SUFFIX);
   return [{ action: "restart", consumer: MANAGER, flags, isInterim, reason: "it can't sign from a file with two CAs" }];
 }
 
-function withFlagsRestored(node: NodeGraph, steps: readonly Step[], apart: readonly SigningFlag[]): Step[] {
+function withFlagsRestored(node: NodeGraph, steps: readonly Step[], separate: readonly SigningFlag[]): Step[] {
   const after = allOf(afterSteps(node, steps), "bundle");
-  const ours = apart.filter(({ path }) =>
+  const ours = separate.filter(({ path }) =>
     after.some(({ location, certificates }) => location.path + SIGNER_SUFFIX === path && certificates.length === 1),
   );
   if (ours.length === 0) return [...steps];
@@ -201,6 +208,6 @@ export function withAllRestarts(node: NodeGraph, plan: StagePlan, rotation: Rota
     rotated.map(({ name }) => name),
   )
     .filter(({ consumer }) => !planned.has(consumer) && mayBeRunning(node, consumer))
-    .map((restart) => ({ ...restart, reason: "nothing says that it has loaded the rotated files" }));
+    .map((restart) => ({ ...restart, reason: "it may not have loaded the rotated files" }));
   return { ...plan, steps: [...plan.steps, ...restarts] };
 }

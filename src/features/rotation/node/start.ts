@@ -16,7 +16,7 @@ import { createSuccessorCa, type SuccessionRequest } from "../plan/succession.ts
 import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
 
-/** In a fixed order. None means the cluster CA. */
+/** Returns the targets in a fixed order. An empty list means the cluster CA. */
 export function parseTargets(typed: readonly string[]): string[] {
   const names = typed.flatMap((list) => list.split(","));
   const unknown = names.find((name) => name !== "all" && !TARGETS.includes(name));
@@ -36,7 +36,7 @@ export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
   readonly id: string;
   readonly targets: readonly string[];
   readonly compromised: boolean;
-  /** The brought CA may be one that vouches for a named serving certificate. */
+  /** Allows a supplied CA that is also an issuer of a named serving certificate. */
   readonly allowClientCa?: boolean | undefined;
 }
 
@@ -60,7 +60,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     ),
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
-  for (const each of brought ? authorities : []) requireFit(node, each, request.allowClientCa ?? false);
+  for (const each of brought ? authorities : []) requireDedicatedCa(node, each, request.allowClientCa ?? false);
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
   if (next) node.layout.requireUsableTokenKey?.(next, node.pods.get("kube-apiserver")?.version);
   const tokens = old && next && { old, next };
@@ -78,19 +78,20 @@ export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
   return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths, marked: true };
 }
 
-export function replaceable(node: NodeGraph, name: string, isBrought: boolean): Authority {
+export function replaceable(node: NodeGraph, name: string, isSupplied: boolean): Authority {
   const authority = authorityOf(node, name);
-  const twin = allOf(node, "authority").find(
+  const duplicate = allOf(node, "authority").find(
     (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
   );
-  if (twin) throw new KubetrustError(`${name} and ${twin.name} are the same CA, so neither can be rotated by itself`);
+  if (duplicate)
+    throw new KubetrustError(`${name} and ${duplicate.name} are the same CA, so neither can be rotated by itself`);
   if (authority.key) requireOnePurpose(node, name, authority.key);
   if (name === ETCD_CA && !hasMaterial(node, "etcdServer")) {
-    throw new KubetrustError("etcd is external, so the trust of its members is out of reach", {
+    throw new KubetrustError("etcd is external, so kubetrust can't change what its members trust", {
       fix: "name the others: kubetrust rotate-ca ca front-proxy-ca sa",
     });
   }
-  if (!authority.key && !isBrought) {
+  if (!authority.key && !isSupplied) {
     throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
       fix: "to put a CA with its key here, give it with --new-cert and --new-key",
     });
@@ -130,17 +131,20 @@ function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void 
   });
 }
 
-/** Throws if a CA that was brought is another of the cluster's, or vouches for a named certificate and is not allowed to. */
-function requireFit(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
+/**
+ * Throws if a supplied CA shares its key with another of the cluster's, or if it is an issuer of a named serving
+ * certificate and `allowClientCa` is not set.
+ */
+function requireDedicatedCa(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
   if (next.key) requireOnePurpose(node, name, next.key);
   const served = clusterTrust(node, { clusterCa: [], named: [] }).named.find(({ certificates: [leaf, ...sent] }) =>
     holds(issuersOf(leaf, [...sent, next.certificate]), next),
   );
   if (!served || allowClientCa) return;
   throw new InputError(
-    `"${next.certificate.subject}" vouches for the serving certificate in ${served.source}; as ${name}, it would let in every client that it has signed, too`,
+    `"${next.certificate.subject}" is an issuer of the serving certificate in ${served.source}; as ${name}, it would also authenticate every client that it has signed`,
     {
-      fix: "bring a CA that is made for this cluster alone; or, if this one is meant to sign its clients, add --allow-client-ca",
+      fix: "use a CA that is dedicated to this cluster; or, if this one is meant to sign its clients, add --allow-client-ca",
     },
   );
 }

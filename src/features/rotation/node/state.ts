@@ -1,4 +1,4 @@
-// Where a node stands in a rotation. It is apart from the backups, so it is never pruned.
+// A node's stored rotation state. It is kept apart from the backups, so it is never pruned.
 import { renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
@@ -33,23 +33,23 @@ export interface RotationState extends AnchorChoices {
   readonly trustedAt?: string | undefined;
   /** When the signer last changed. What the earlier one issued may be in use for a while after. */
   readonly switchedAt?: string | undefined;
-  /** The consumers that were healthy at some point of the rotation. Each stage must leave them so. */
+  /** The consumers that were healthy at some point of the rotation. Each stage must leave them healthy. */
   readonly running: readonly string[];
   /** Why clients that know only the old cluster CA will fail after `switch`, until the user accepts that. */
   readonly notCrossSigned?: string | undefined;
-  /** What the user gave up at this stage, and a repair must leave alone. */
+  /** What the user chose to ignore at this stage. A repair must leave it alone too. */
   readonly ignore?: readonly string[] | undefined;
   readonly certDir?: string | undefined;
   readonly alsoUpdate: readonly string[];
-  /** The node's files bear a mark for as long as they are in this rotation. Release 0.1.0 set none. */
+  /** A marker file lies beside the CAs for as long as they are in this rotation. kubetrust 0.1.0 wrote none. */
   readonly marked?: boolean | undefined;
-  /** It was made from the files and the CA that the user named, so its new CA may be older than the rotation. */
+  /** The state was rebuilt from the files and the user's input, so its new CA may be older than the rotation. */
   readonly recovered?: boolean | undefined;
   /** The record of pending restarts may be lost, so this stage restarts all that read the rotated files. */
   readonly unknownRestarts?: boolean | undefined;
 }
 
-/** For a message: where a node stands. */
+/** Describes a node's rotation state, for a message. */
 export function describeState(state: RotationState | undefined): string {
   if (!state) return "in no rotation";
   return `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage} of rotation ${state.rotation.id}`;
@@ -67,7 +67,7 @@ export function readRotation(files: NodeFiles): RotationState | undefined {
   if (!stored) return undefined;
   try {
     if (!Object.hasOwn(STAGE_RULES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))
-      throw new InputError("it does not say where the node stands");
+      throw new InputError("it does not record the node's progress");
     return { ...stored, rotation: decodeRotation(stored.rotation, path) };
   } catch (cause) {
     if (cause instanceof InputError) throw new KubetrustError(`${path} is damaged: ${cause.message}`, { cause, fix });
@@ -75,7 +75,7 @@ export function readRotation(files: NodeFiles): RotationState | undefined {
   }
 }
 
-/** A recovery looks for keys in the states that are set aside, so it finds those that can still be read. */
+/** The fix sets the damaged state aside, because a recovery searches such states for keys that are still readable. */
 function damageFix(files: NodeFiles): string {
   const [path, folder] = [pathOf(files), asideFolder(files)].map((each) => shellQuote(files.hostPath(each)));
   const status = `kubetrust rotate-ca --status${files.root === "/" ? "" : ` --root ${shellQuote(files.root)}`}`;
@@ -83,7 +83,10 @@ function damageFix(files: NodeFiles): string {
   return `mkdir -p -m 700 ${folder} && mv --backup=numbered ${path} ${folder}/ && ${status} # ${warning}`;
 }
 
-/** Undefined ends the rotation, and with it the last copy of the keys that went out of use. Needs the lock. */
+/**
+ * Saves the state. Undefined ends the rotation, and deletes the last copy of the keys that are no longer used. The
+ * caller must hold the lock.
+ */
 export function saveRotation(files: NodeFiles, state: RotationState | undefined): void {
   const stored: Stored | undefined = state && { version: 1, ...state, rotation: encodeRotation(state.rotation, "all") };
   requireKeysKept(files, [{ path: files.realPath(pathOf(files)), content: JSON.stringify(stored) }], state?.certDir);
@@ -95,7 +98,7 @@ export function saveRotation(files: NodeFiles, state: RotationState | undefined)
   }
 }
 
-/** Moves the state out of the way, with its keys, and returns where it is now. Needs the lock. */
+/** Moves the state, with its keys, to the `set-aside` folder, and returns its path. The caller must hold the lock. */
 export function setRotationAside(files: NodeFiles, rotation: Rotation): string {
   recordLeak(files, rotation);
   const path = join(
@@ -138,7 +141,7 @@ export function adminCopies(files: NodeFiles, certDir: string | undefined, paths
   });
 }
 
-/** The node as the rotation reads it. A user's copy that has since been removed does not hold it up. */
+/** Discovers the node for a rotation. A user's kubeconfig that has since been removed is skipped. */
 export function rotatingNode(files: NodeFiles, { certDir, alsoUpdate }: RotationState): NodeGraph {
   return discoverNode(files, { certDir, alsoUpdate: adminCopies(files, certDir, alsoUpdate) });
 }

@@ -17,7 +17,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { holds, type Rotation, STAGE_RULES, type Stage } from "./model.ts";
 
-/** What the user has decided about other CAs. Each entry is a key id, or the start of one. */
+/** The user's choices about CAs that are not part of the rotation. Each entry is a key id or a prefix of one. */
 export interface AnchorChoices {
   readonly keepCas?: readonly string[] | undefined;
   readonly dropCas?: readonly string[] | undefined;
@@ -30,7 +30,7 @@ const digitsOf = (typed: string): string =>
     .replace(/^sha256:/, "");
 const isKeyId = (digits: string): boolean => /^[0-9a-f]{8,64}$/.test(digits);
 
-/** A key id as kubetrust prints it, or as a `kubeadm join` pin has it. Two CAs may share a name, but not this. */
+/** Parses a key id as kubetrust prints it, or as a `kubeadm join` pin has it. Unlike a CA's name, it is unique. */
 export function parseKeyId(typed: string): string {
   if (isKeyId(digitsOf(typed))) return digitsOf(typed);
   throw new InputError(`"${typed}" is not a key id, which has 8 to 64 hexadecimal digits`, {
@@ -42,7 +42,7 @@ export function isNamed(id: string, names: readonly string[] | undefined): boole
   return names?.map(digitsOf).some((digits) => isKeyId(digits) && id.startsWith(digits)) ?? false;
 }
 
-/** The earlier choices with the later ones, which win. */
+/** Merges two sets of choices. Where they conflict, the later ones win. */
 export function mergeChoices(earlier: AnchorChoices, later: AnchorChoices): AnchorChoices {
   const merge = (field: keyof AnchorChoices, opposite: keyof AnchorChoices): string[] | undefined => {
     const isReversed = (id: string): boolean =>
@@ -76,13 +76,13 @@ export function otherAnchors(graph: TrustGraph, rotation: Rotation): Anchor[] {
   return all.filter((anchor) => !isRotationKey(anchor.keyId, rotation));
 }
 
-/** What the last stage of a rotation takes out of use, and the node trusts all the same. */
+/** The CAs and keys that the last stage of a rotation removes, but that the node still trusts. */
 export function retiredAnchors(graph: TrustGraph, rotation: Rotation, stage: Stage): Anchor[] {
   const retired = keyIdsOf(rotation, STAGE_RULES[stage].other);
   return anchorsOf(graph).filter((anchor) => retired.includes(anchor.keyId));
 }
 
-/** A CA that has issued an old CA lets that one's clients in, as long as they send their chain. */
+/** The issuer of an old CA still authenticates that CA's clients, as long as they send their chain. */
 function issuesOld({ certificate }: Anchor, { authorities }: Rotation): boolean {
   return certificate !== undefined && authorities.some(({ old }) => old.certificate.isSignedBy(certificate));
 }
@@ -110,6 +110,6 @@ export function undecided(
   if (unnamed.length === 0) return undefined;
   return {
     message: `a key has leaked, and these are trusted too, but are not part of the rotation: ${unnamed.map(describeAnchor).join("; ")}`,
-    fix: `find out whose each is, then run kubetrust rotate-ca --resume with --drop-ca KEY-ID or --keep-ca KEY-ID for each`,
+    fix: `find out who owns each, then run kubetrust rotate-ca --resume with --drop-ca KEY-ID or --keep-ca KEY-ID for each`,
   };
 }

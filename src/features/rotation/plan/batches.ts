@@ -1,34 +1,34 @@
-// Workers go in batches. Each stage restarts their kubelets, and before Kubernetes 1.35 that takes a node's pods with
-// a readiness probe out of Ready until they are probed again.
+// Workers rotate in batches. Each stage restarts their kubelets, and before Kubernetes 1.35 a restart makes the node's
+// pods that have a readiness probe not Ready until they are probed again.
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import type { Stage } from "./model.ts";
 
 /** The workers that may restart their kubelets. It stays in the status, empty, between two batches. */
 export interface Batch {
-  /** The stage that they go to. */
+  /** The stage that these workers are to reach. */
   readonly stage?: Stage | undefined;
   readonly nodes: readonly string[];
-  /** When they were chosen. Without nodes, since when none could be. */
+  /** When the workers were chosen. If `nodes` is empty, the time since which no worker could be chosen. */
   readonly startTime?: string | undefined;
-  /** Since when none of them may restart any more, and only their pods are waited for. */
+  /** When the batch's restarts ended. From then on no worker may restart, and the batch waits only for pods. */
   readonly restartTime?: string | undefined;
   /** Their pods that were not Ready when they were chosen, each as NAMESPACE/NAME. */
   readonly unreadyPods?: readonly string[] | undefined;
-  /** Workers that did nothing while they were in a batch. They come last, in this order. */
+  /** Workers that made no progress while they were in a batch. They are tried last, in this order. */
   readonly passedOver?: readonly string[] | undefined;
 }
 
-/** A worker that has yet to complete the stage that workers may go to. */
+/** A worker that has not yet completed the stage that is assigned to workers. */
 export interface DueWorker {
   readonly name: string;
-  /** It has a report that can be believed. */
+  /** The worker has a report that the controller accepts. */
   readonly hasReported: boolean;
-  /** It has lately said what keeps it from going on. */
+  /** The worker has recently reported a problem that blocks it. */
   readonly isHeld: boolean;
 }
 
 export interface BatchContext {
-  /** How far workers may go. */
+  /** The furthest stage that workers may enter. */
   readonly stage: Stage | undefined;
   readonly due: readonly DueWorker[];
   readonly isAborted: boolean;
@@ -43,7 +43,7 @@ export interface PodReadiness {
   readonly isReady: boolean;
   readonly hasProbe: boolean;
   readonly startTime: number;
-  /** When it last became Ready, or ceased to be. */
+  /** When the pod's Ready condition last changed. */
   readonly transitionTime: number;
 }
 
@@ -67,13 +67,13 @@ export interface BatchStep {
   readonly obstacles: readonly BatchObstacle[];
 }
 
-/** Every agent is sent the names. This is a tenth of the largest cluster that Kubernetes supports. */
-const LARGEST_BATCH = 500;
-/** Every agent is sent these names too. Beyond them, only the time of a pod's condition tells whether it was Ready. */
-const MOST_UNREADY_PODS = 200;
-/** Longer than a worker waits for its certificate, or for its kubelet, before it reports why. */
-const BATCH_PATIENCE = 6 * MINUTE;
-/** How long a kubelet that has restarted may take to say that its pods are not Ready. */
+/** The limit is a tenth of the largest cluster that Kubernetes supports, because every agent receives the names. */
+const MAX_BATCH_SIZE = 500;
+/** Every agent receives these names too. For further pods, only the transition time shows whether they were Ready. */
+const MAX_UNREADY_PODS = 200;
+/** This is longer than a worker waits for its certificate, or for its kubelet, before it reports a problem. */
+const BATCH_TIMEOUT = 6 * MINUTE;
+/** How long a restarted kubelet may take to report that its pods are not Ready. */
 export const STATUS_LAG: number = 30 * SECOND;
 
 /** A time in the future is from a clock that was wrong, and must not make a wait endless. */
@@ -84,7 +84,7 @@ const hasPassed = (duration: number, time: string | undefined, now: Date): boole
 export function batchSize(workers: number, maxUnavailable: number | string = "10%"): number {
   const [, percentage] = /^(\d+)%$/.exec(String(maxUnavailable)) ?? [];
   const size = percentage === undefined ? Number(maxUnavailable) : (workers * Number(percentage)) / 100;
-  return Math.min(Math.floor(size) || 1, LARGEST_BATCH);
+  return Math.min(Math.floor(size) || 1, MAX_BATCH_SIZE);
 }
 
 /** Whether a worker may begin the stages up to `stage`. A rotation that kubetrust 0.1.0 began has no batches. */
@@ -93,57 +93,60 @@ export function isInBatch(name: string, stage: Stage | undefined, batch: Batch |
 }
 
 /**
- * Ends a batch's restarts once its workers have made them. One that is silent is passed over in the end, if another
- * could use its place. One that says what holds it keeps its place, except in an abort.
+ * Ends a batch's restart period once its workers have completed the stage. A silent worker is skipped after the timeout
+ * if another worker is waiting. A worker that reports a problem stays in the batch, except in an abort.
  */
 export function awaitRestarts(batch: Batch, { stage, due, isAborted, now }: BatchContext): Batch {
   if (batch.restartTime) return batch;
   const names = new Set(batch.nodes);
   const working = batch.stage === stage ? due.filter(({ name }) => names.has(name)) : [];
-  const isWanted = isAborted || due.some(({ name, hasReported }) => hasReported && !names.has(name));
-  const isOver = isWanted && hasPassed(BATCH_PATIENCE, batch.startTime, now);
-  if (working.some(({ isHeld }) => !isOver || (isHeld && !isAborted))) return batch;
+  const isSlotNeeded = isAborted || due.some(({ name, hasReported }) => hasReported && !names.has(name));
+  const hasTimedOut = isSlotNeeded && hasPassed(BATCH_TIMEOUT, batch.startTime, now);
+  if (working.some(({ isHeld }) => !hasTimedOut || (isHeld && !isAborted))) return batch;
   const late = new Set(working.map(({ name }) => name));
   const passedOver = [...(batch.passedOver ?? []).filter((name) => !names.has(name)), ...late];
-  return { ...batch, restartTime: formatTime(now), passedOver: passedOver.slice(-LARGEST_BATCH) };
+  return { ...batch, restartTime: formatTime(now), passedOver: passedOver.slice(-MAX_BATCH_SIZE) };
 }
 
 /**
- * A new batch, with a record of the pods that it will not wait for. Their conditions can't tell that afterwards: a pod
- * that crashes or fails its probe may be Ready for a moment when its kubelet starts.
+ * Records in a new batch the pods that are not Ready, which it will not wait for. Their conditions can't show that
+ * later: a pod that crashes or fails its probe may be Ready for a moment when its kubelet starts.
  */
 export function withUnreadyPods(batch: Batch, pods: readonly PodReadiness[]): Batch {
   const names = pods.filter(({ isReady }) => !isReady).map(({ name }) => name);
-  return names.length > 0 ? { ...batch, unreadyPods: names.slice(0, MOST_UNREADY_PODS) } : batch;
-}
-
-/** After its restarts, a node leaves the batch when its pods that were Ready are Ready again. No pod stops an abort. */
-export function awaitPods(batch: Batch, pods: readonly PodReadiness[], { isAborted, now }: BatchContext): BatchStep {
-  const isOver = isAborted && hasPassed(BATCH_PATIENCE, batch.restartTime, now);
-  const start = Date.parse(batch.startTime ?? "");
-  const unready = new Set(batch.unreadyPods);
-  const earlier = isOver ? [] : pods.filter(({ name, startTime }) => startTime < start && !unready.has(name));
-  const lost = earlier.filter(({ isReady, transitionTime }) => !isReady && transitionTime >= start);
-  const isSettled = hasPassed(STATUS_LAG, batch.restartTime, now);
-  const doubted = isSettled ? [] : earlier.filter(({ isReady, hasProbe }) => isReady && hasProbe);
-  const waiting = new Set([...lost, ...doubted].map(({ node }) => node));
-  const nodes = batch.nodes.filter((name) => waiting.has(name));
-  return {
-    batch: nodes.length > 0 ? { ...batch, nodes } : { nodes, passedOver: batch.passedOver },
-    obstacles: lost.map(({ name, node }) => ({ kind: "pod", name, node })),
-  };
-}
-
-/** The workers that the next batch is chosen from: first those that have not been passed over, and else those that have. */
-export function batchCandidates({ passedOver = [] }: Batch, due: readonly DueWorker[]): [string[], string[]] {
-  const able = new Set(due.filter(({ hasReported, isHeld }) => hasReported && !isHeld).map(({ name }) => name));
-  const last = passedOver.filter((name) => able.delete(name));
-  return [[...able].sort(), last];
+  return names.length > 0 ? { ...batch, unreadyPods: names.slice(0, MAX_UNREADY_PODS) } : batch;
 }
 
 /**
- * Up to `size` workers, which leave each Service that spans several nodes a ready endpoint elsewhere.
- * In an abort, a worker that has the last one goes alone in the end.
+ * After the restarts, a node leaves the batch when its pods that were Ready are Ready again. In an abort, this wait
+ * times out.
+ */
+export function awaitPods(batch: Batch, pods: readonly PodReadiness[], { isAborted, now }: BatchContext): BatchStep {
+  const hasTimedOut = isAborted && hasPassed(BATCH_TIMEOUT, batch.restartTime, now);
+  const start = Date.parse(batch.startTime ?? "");
+  const unready = new Set(batch.unreadyPods);
+  const earlier = hasTimedOut ? [] : pods.filter(({ name, startTime }) => startTime < start && !unready.has(name));
+  const becameUnready = earlier.filter(({ isReady, transitionTime }) => !isReady && transitionTime >= start);
+  const isSettled = hasPassed(STATUS_LAG, batch.restartTime, now);
+  const unconfirmed = isSettled ? [] : earlier.filter(({ isReady, hasProbe }) => isReady && hasProbe);
+  const waiting = new Set([...becameUnready, ...unconfirmed].map(({ node }) => node));
+  const nodes = batch.nodes.filter((name) => waiting.has(name));
+  return {
+    batch: nodes.length > 0 ? { ...batch, nodes } : { nodes, passedOver: batch.passedOver },
+    obstacles: becameUnready.map(({ name, node }) => ({ kind: "pod", name, node })),
+  };
+}
+
+/** The candidates for the next batch, in two lists: the workers that have not been skipped, and those that have. */
+export function batchCandidates({ passedOver = [] }: Batch, due: readonly DueWorker[]): [string[], string[]] {
+  const eligible = new Set(due.filter(({ hasReported, isHeld }) => hasReported && !isHeld).map(({ name }) => name));
+  const last = passedOver.filter((name) => eligible.delete(name));
+  return [[...eligible].sort(), last];
+}
+
+/**
+ * Chooses up to `size` workers, so that each Service that spans several nodes keeps a ready endpoint elsewhere. In an
+ * abort, a worker that has a Service's last ready endpoint gets a batch of its own after the timeout.
  */
 export function nextBatch(
   last: Batch,
@@ -176,7 +179,7 @@ export function nextBatch(
   const { passedOver } = last;
   const [blocked] = obstacles;
   const since = (last.stage === stage && last.startTime) || formatTime(now);
-  if (nodes.length === 0 && blocked && isAborted && hasPassed(BATCH_PATIENCE, since, now)) nodes.push(blocked.node);
+  if (nodes.length === 0 && blocked && isAborted && hasPassed(BATCH_TIMEOUT, since, now)) nodes.push(blocked.node);
   if (nodes.length > 0) return { batch: { stage, nodes, startTime: formatTime(now), passedOver }, obstacles: [] };
   return { batch: { nodes, passedOver, ...(blocked && { stage, startTime: since }) }, obstacles };
 }

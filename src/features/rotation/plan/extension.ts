@@ -1,4 +1,4 @@
-// A later end for a CA, with the same key and name. Everything that it has signed stays valid, so no phases are needed.
+// Extends a CA's validity, with the same key and subject. All that it has signed stays valid, so no phases are needed.
 
 import { formatTime, later, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
@@ -41,7 +41,10 @@ export async function planExtension(
 ): Promise<ExtensionPlan> {
   const leaving = request.brought && authorities.map(({ certificate }) => certificate);
   requireSoundClock(graph, request.now, { leaving });
-  const extended = authorities.map((authority) => ({ ...authority, certificate: successor(authority, request) }));
+  const extended = authorities.map((authority) => ({
+    ...authority,
+    certificate: extendedCertificate(authority, request),
+  }));
   const bundles = allOf(graph, "bundle").flatMap((bundle) => withExtended(bundle, extended));
   const after = withMaterials(graph, [...extended, ...bundles]);
   const { now } = request;
@@ -54,14 +57,14 @@ export async function planExtension(
       return [nextKey(graph, credential, {}).then((key) => reissue(credential, issuer, { key, validity: YEAR, now }))];
     }),
   );
-  // A copy may have ended before the certificate that it follows.
+  // A copy may have expired before its original.
   const copies = allOf(graph, "credential").filter((each) => each.copyOf && isCutShort(each));
   const names = new Set([...reissued, ...copies].map(({ name }) => name));
-  const followers = repairsFor(withMaterials(after, reissued), names, now).map(({ material }) => material);
-  const renewed = [...reissued, ...followers];
+  const repaired = repairsFor(withMaterials(after, reissued), names, now).map(({ material }) => material);
+  const renewed = [...reissued, ...repaired];
   const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];
   return {
-    steps: writeAndRestart(graph, materials, "the same CA, with a later end"),
+    steps: writeAndRestart(graph, materials, "the same CA, with a later expiry"),
     extended,
   };
 }
@@ -79,24 +82,24 @@ function withExtended(bundle: Bundle, extended: readonly Authority[]): Bundle[] 
   return certificates.some((each) => !bundle.certificates.includes(each)) ? [{ ...bundle, certificates }] : [];
 }
 
-function successor(authority: Authority, { brought, validity, now }: ExtensionRequest): Certificate {
+function extendedCertificate(authority: Authority, { brought, validity, now }: ExtensionRequest): Certificate {
   const { name, certificate: old, keyLocation } = authority;
   if (brought) {
     const certificate = brought.certificates.find((each) => each.keyId === old.keyId && each.subject === old.subject);
     if (!certificate?.isCA) throw new InputError(`${brought.source} holds no CA with the key and name of ${name}`);
     const fault = timeFault(certificate, now)?.message;
     if (fault || certificate.notAfter < old.notAfter)
-      throw new InputError(`${brought.source}: ${fault ?? `it ends before the present ${name}`}`);
+      throw new InputError(`${brought.source}: ${fault ?? `it expires before the current ${name}`}`);
     return certificate;
   }
   if (!canSign(authority) || !old.isSelfSigned) {
     const cause = canSign(authority) ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
     throw new KubetrustError(`cannot extend ${name} here: ${cause}`, {
-      fix: `have it reissued there with the same key, then: kubetrust rotate-ca ${name} --extend --new-cert FILE`,
+      fix: `have it reissued with the same key, where the signing key is, then: kubetrust rotate-ca ${name} --extend --new-cert FILE`,
     });
   }
   if (later(now, validity) <= old.notAfter) {
-    throw new InputError(`${name} already lasts until ${formatTime(old.notAfter)}`, {
+    throw new InputError(`${name} is already valid until ${formatTime(old.notAfter)}`, {
       fix: "give a longer --validity",
     });
   }

@@ -1,52 +1,52 @@
-// The order in which the nodes of a cluster may go through a rotation, for a CARotation and by hand alike.
+// The order in which a cluster's nodes may go through a rotation, whether by a CARotation or by hand.
 //
-// A node may sign with a key only once all trust it, and stop trusting a key only once none presents it. Both follow
-// from what each node's files show. A node's own word adds only what files can't show: its direction, and whether its
-// processes have loaded the files.
+// A node may sign with a key only once all nodes trust it, and may stop trusting a key only once no node presents it.
+// Both are decided from each node's files. A node's reported status adds only what files can't show: its direction, and
+// whether its processes have loaded the files.
 
 import { PHASES, STAGE_RULES, type Stage } from "./model.ts";
 import { type KeyChange, type KeyUse, keyUse, type Observation } from "./observation.ts";
 import { CLUSTER_CA } from "./targets.ts";
 
-/** What one node says of itself. */
+/** The status that one node reports about itself. */
 export interface NodeStatus {
-  /** The last stage that it has begun or is about to begin; absent until it has the new CA. */
+  /** The last stage that the node has begun or is about to begin. It is absent until the node has the new CA. */
   readonly stage?: Stage | undefined;
   readonly complete?: boolean | undefined;
   /** When it completed that stage, by its own clock. */
   readonly completedAt?: string | undefined;
-  /** It has tidied up after its last stage. */
+  /** The node has cleaned up after its last stage. */
   readonly ended?: boolean | undefined;
-  /** It has signed with the new keys at some time, so other nodes may hold certificates from them. */
+  /** The node has signed with the new keys at some time, so other nodes may hold certificates from them. */
   readonly hasSwitched?: boolean | undefined;
-  /** Absent from what kubetrust 0.1.0 wrote. */
+  /** What the node's files show. kubetrust 0.1.0 does not report it. */
   readonly seen?: Observation | undefined;
 }
 
 export interface RotationMember {
   readonly name: string;
   readonly controlPlane: boolean;
-  /** Absent while it has said nothing of this rotation that can be believed. */
+  /** It is absent until the node has reported a status for this rotation that can be trusted. */
   readonly status?: NodeStatus | undefined;
 }
 
 export interface GateContext {
   readonly changes: readonly KeyChange[];
-  /** The node that asks. */
+  /** The status of the node that wants to enter the stage. */
   readonly own?: NodeStatus | undefined;
-  /** Every node is expected to report, so silence never means that a node has nothing to undo. */
+  /** Every node is expected to report, so a missing status never means that a node has nothing to undo. */
   readonly allReport?: boolean | undefined;
 }
 
-const WAY_BACK: readonly Stage[] = ["revert", "withdraw"];
+const ROLLBACK_STAGES: readonly Stage[] = ["revert", "withdraw"];
 
 export function isWayBack(stage: Stage | undefined): boolean {
-  return stage !== undefined && WAY_BACK.includes(stage);
+  return stage !== undefined && ROLLBACK_STAGES.includes(stage);
 }
 
 /** The stages of the direction that `stage` belongs to. */
 export function wayOf(stage: Stage): readonly Stage[] {
-  return isWayBack(stage) ? WAY_BACK : PHASES;
+  return isWayBack(stage) ? ROLLBACK_STAGES : PHASES;
 }
 
 /** Whether `stage` is `goal`, or comes before it in the same direction. */
@@ -54,35 +54,35 @@ export function isWithin(stage: Stage, goal: Stage | undefined): boolean {
   return goal !== undefined && wayOf(stage).indexOf(stage) <= wayOf(stage).indexOf(goal);
 }
 
-/** A worker has a part only in the cluster CA. */
+/** A worker takes part only in the rotation of the cluster CA. */
 function changesOn({ controlPlane }: RotationMember, changes: readonly KeyChange[]): readonly KeyChange[] {
   return controlPlane ? changes : changes.filter(({ name }) => name === CLUSTER_CA);
 }
 
 type Uses = readonly [old: KeyUse, next: KeyUse];
 
-/** The controller asks about each of thousands of reports several times in every pass. */
-const known = new WeakMap<Observation, { changes: readonly KeyChange[]; controlPlane: boolean; uses: Uses }>();
+/** Results are cached, because the controller checks each of thousands of reports several times in every pass. */
+const usesCache = new WeakMap<Observation, { changes: readonly KeyChange[]; controlPlane: boolean; uses: Uses }>();
 
 function usesOf(member: RotationMember, changes: readonly KeyChange[]): Uses {
   const [{ controlPlane }, { seen, stage = "prepare" }] = [member, member.status ?? {}];
   if (!seen) return [impliedUse(stage, "old"), impliedUse(stage, "next")];
-  const last = known.get(seen);
+  const last = usesCache.get(seen);
   if (last?.changes === changes && last.controlPlane === controlPlane) return last.uses;
   const own = changesOn(member, changes);
   const uses = [keyUse(seen, own, "old"), keyUse(seen, own, "next")] as const;
-  known.set(seen, { changes, controlPlane, uses });
+  usesCache.set(seen, { changes, controlPlane, uses });
   return uses;
 }
 
-/** kubetrust 0.1.0 names only its stage, which then has to stand for its files. */
+/** kubetrust 0.1.0 reports only its stage, so the keys that it uses are inferred from that. */
 function impliedUse(stage: Stage, side: "old" | "next"): KeyUse {
   const { signer, inactiveTrust } = STAGE_RULES[stage];
   if (side === signer) return { trusted: true, kept: true, presented: true };
   return { trusted: inactiveTrust === "add", kept: inactiveTrust === "add" || stage === "revert", presented: false };
 }
 
-/** Whether the node trusts and presents what `stage` leaves behind, with nothing of that still under way. */
+/** Whether the node trusts and presents the keys that `stage` requires, and has no stage up to that one in progress. */
 export function shows(member: RotationMember, stage: Stage, changes: readonly KeyChange[]): boolean {
   const { status } = member;
   if (!status?.stage && !status?.seen) return false;
@@ -92,12 +92,12 @@ export function shows(member: RotationMember, stage: Stage, changes: readonly Ke
   if (stage === "trust") return next.trusted;
   if (stage === "switch") return next.trusted && !old.presented;
   if (stage === "retire") return next.trusted && !old.presented && !old.kept;
-  // Processes hold the new certificates for as long as a switch that has begun is not undone.
-  const isBack = !next.presented && status.stage !== "switch" && status.stage !== "retire";
-  return stage === "revert" ? isBack : isBack && !next.kept;
+  // Processes may hold the new certificates from the start of switch until it is reverted.
+  const isReverted = !next.presented && status.stage !== "switch" && status.stage !== "retire";
+  return stage === "revert" ? isReverted : isReverted && !next.kept;
 }
 
-/** Whether the node has stopped trusting the old keys, or is about to. It can't go back then. */
+/** Whether the node has stopped trusting the old keys, or is about to. Such a node can't roll back. */
 export function hasRetired(member: RotationMember, changes: readonly KeyChange[]): boolean {
   if (!member.status) return false;
   const [old, next] = usesOf(member, changes);
@@ -105,7 +105,7 @@ export function hasRetired(member: RotationMember, changes: readonly KeyChange[]
   return isRetiring || (next.trusted && !old.kept && !old.presented && next.presented);
 }
 
-/** The other nodes for whose sake a control-plane node must not enter `stage` yet. */
+/** The other nodes that keep a control-plane node from entering `stage` yet. */
 export function blockers<M extends RotationMember>(stage: Stage, others: readonly M[], context: GateContext): M[] {
   const { changes, own, allReport = false } = context;
   const involvesWorkers = changes.length === 0 || changes.some(({ name }) => name === CLUSTER_CA);
@@ -114,31 +114,33 @@ export function blockers<M extends RotationMember>(stage: Stage, others: readonl
     const needed = stage === "switch" ? "trust" : "switch";
     return members.filter((member) => isWayBack(member.status?.stage) || !shows(member, needed, changes));
   }
-  const planes = members.filter(({ controlPlane }) => controlPlane);
+  const controlPlanes = members.filter(({ controlPlane }) => controlPlane);
   if (stage === "revert") {
-    // No node retires before this one has switched. After that, one that is silent may have.
+    // No node retires before this one has switched. After that, a node without a status may have retired.
     const mayHaveRetired = own?.stage === "switch" && own.complete === true;
-    return planes.filter((plane) => (plane.status ? hasRetired(plane, changes) : mayHaveRetired));
+    return controlPlanes.filter((plane) => (plane.status ? hasRetired(plane, changes) : mayHaveRetired));
   }
   if (stage !== "withdraw") return [];
 
-  const switched = [own, ...planes.map(({ status }) => status)].filter((status) => status?.hasSwitched);
-  // A node that joins once the new CA is being withdrawn can't come by a certificate from it.
+  const switched = [own, ...controlPlanes.map(({ status }) => status)].filter((status) => status?.hasSwitched);
+  // A node that joins once the new CA is being withdrawn can't get a certificate from it.
   const isNewInUse = switched.length > 0 && !switched.some((each) => each?.stage === "withdraw" && each.complete);
   return members.filter((member) => {
     const { status, controlPlane } = member;
     if (!status) return allReport || isNewInUse;
     // Waiting can't save a worker that has dropped the old CA.
     if (!controlPlane && hasRetired(member, changes)) return false;
-    // One that trusts the new CA and has not turned back may take up a certificate from it at any moment.
+    // A node that trusts the new CA and has not reverted may get a certificate from it at any moment.
     return !shows(member, "revert", changes) || (status.stage === "trust" && (controlPlane || isNewInUse));
   });
 }
 
-/** The control-plane nodes that have not completed the last `stage`. They may still need the keys and flags of others. */
+/**
+ * The control-plane nodes that have not completed the last `stage`. They may still need the keys and flags of others.
+ */
 export function unfinished<M extends RotationMember>(stage: Stage, others: readonly M[], context: GateContext): M[] {
-  const isSilenceFine = stage === "withdraw" && !context.allReport;
+  const allowsNoStatus = stage === "withdraw" && !context.allReport;
   return others.filter(
-    (member) => member.controlPlane && (member.status ? !shows(member, stage, context.changes) : !isSilenceFine),
+    (member) => member.controlPlane && (member.status ? !shows(member, stage, context.changes) : !allowsNoStatus),
   );
 }

@@ -6,7 +6,7 @@ import { TOKEN_KEY } from "./targets.ts";
 export const PHASES = ["prepare", "trust", "switch", "retire"] as const;
 export type Phase = (typeof PHASES)[number];
 
-/** The way back mirrors the last two phases: `revert` to the old signer, then `withdraw` the new CA. */
+/** An abort mirrors the last two phases: it must `revert` to the old signer, and then `withdraw` the new CA. */
 export type Stage = Phase | "revert" | "withdraw";
 
 /** One CA, wherever it is stored. A worker has no key. */
@@ -19,19 +19,19 @@ export interface Succession {
   readonly next: Generation;
 }
 
-/** What is being replaced, and by what. The same on every node of a cluster, but for the keys that it holds. */
+/** What is being replaced, and by what. It is the same on every node, except for the private keys that it holds. */
 export interface Rotation {
   readonly id: string;
   /** The old keys have leaked. */
   readonly compromised: boolean;
-  /** Only signed progress of a control-plane node counts. Absent from a rotation that kubetrust 0.1.0 began. */
+  /** A control-plane node's progress counts only if it is signed. A rotation that kubetrust 0.1.0 began lacks this. */
   readonly signedProgress?: boolean | undefined;
   readonly authorities: readonly Succession[];
-  /** The service-account signing keys. One is only the public half if the node has lost it, or never had it. */
+  /** The service-account signing keys. A key is public if the node has lost its private key, or never had it. */
   readonly tokens?: { readonly old: KeyObject; readonly next: KeyObject } | undefined;
 }
 
-/** Which of the two signs in a stage, and what trust stores do with the other. */
+/** Which CA, old or new, signs in a stage, and what trust stores do with the other one. */
 export interface StageRule {
   readonly signer: "old" | "next";
   readonly other: "old" | "next";
@@ -56,7 +56,7 @@ export function stageAfter(stage: Stage): Stage | undefined {
   return stage === "revert" ? "withdraw" : isLast(stage) ? undefined : PHASES[PHASES.indexOf(stage as Phase) + 1];
 }
 
-/** Whether a node that is at `from` can go to `to`: the same stage again, the next one, or the way back. */
+/** Whether a node that is at `from` can go to `to`: the same stage again, the next one, or `revert`. */
 export function mayFollow(from: Stage, isComplete: boolean, to: Stage): boolean {
   return to === from || (to === "revert" ? !isLast(from) : isComplete && to === stageAfter(from));
 }
@@ -70,12 +70,12 @@ export function holds(certificates: readonly Certificate[], { certificate }: Pic
   return certificates.some((each) => each.keyId === certificate.keyId);
 }
 
-/** The command that begins a rotation of the same leaked keys anew. */
+/** The command that starts a new rotation of the same leaked keys. */
 export function repeatCommand(rotation: Rotation): string {
   return `kubetrust rotate-ca ${targetsOf(rotation).join(" ")} --compromised`;
 }
 
-/** A clause to follow any advice to go back. It is empty unless the old keys have leaked. */
+/** A clause to append to any advice to abort. It is empty unless the old keys have leaked. */
 export function costOfAbort(rotation: Rotation): string {
   return rotation.compromised
     ? `, but the old key has leaked, so after going back you must run: ${repeatCommand(rotation)}`

@@ -8,14 +8,14 @@ import { TOKEN_KEY } from "./targets.ts";
 /** One target of a rotation, by key ids. */
 export interface KeyChange {
   readonly name: string;
-  /** Unknown in an offer of kubetrust 0.1.0, except for the cluster CA. */
+  /** An offer of kubetrust 0.1.0 gives this only for the cluster CA. */
   readonly old: string | undefined;
   readonly next: string;
 }
 
-/** Key ids only, so it can be published. */
+/** The keys that a node trusts and signs with. It holds only key ids, so it can be published. */
 export interface Observation {
-  /** What each trust store holds of the signers and of the rotation's keys. Equal stores are listed once. */
+  /** For each trust store, the signers and the rotation's keys that it holds. Equal stores are listed once. */
   readonly stores: readonly (readonly string[])[];
   /** The keys that signed the node's certificates, and those that it signs with. */
   readonly signers: readonly string[];
@@ -38,7 +38,7 @@ export function keyChangesOf({ authorities, tokens }: Rotation): KeyChange[] {
   ];
 }
 
-/** `ignore` names the credentials that the user gives up. */
+/** `ignore` names the credentials that the user has chosen to ignore. */
 export function observe(graph: TrustGraph, changes: readonly KeyChange[], ignore: readonly string[] = []): Observation {
   const bundles = allOf(graph, "bundle").map(({ certificates }) => certificates);
   const tokenKeys = allOf(graph, "token-keys").map(({ keys }) => keys);

@@ -1,10 +1,10 @@
-// Which pods may know only an earlier cluster CA. Most clients read their CA file once, when they start.
+// Finds the pods that may trust only an earlier cluster CA. Most clients read their CA file once, when they start.
 
 import { listAt, stringAt } from "../../../core/base/yaml.ts";
 import { RELOADS_CA } from "../../../core/trust/annotations.ts";
 
 const ROOT_CA = "kube-root-ca.crt";
-/** Before 1.21 this is a Secret's volume, which only its place tells from others. */
+/** Before Kubernetes 1.21 this is a Secret volume, which can be recognised only by its mount path. */
 const SERVICE_ACCOUNT = /^(\/var)?\/run\/secrets\/kubernetes\.io\/serviceaccount\/?$/;
 
 function givesApiAccess(volume: unknown): boolean {
@@ -15,7 +15,9 @@ function givesApiAccess(volume: unknown): boolean {
   );
 }
 
-/** Whether a container of `pod` that is given a service-account token or the cluster's CA has run since before `time`. */
+/**
+ * Whether a container of `pod` that is given a service-account token or the cluster's CA has run since before `time`.
+ */
 export function mayHoldCaFromBefore(pod: unknown, time: Date): boolean {
   if (stringAt(pod, "metadata", "annotations", RELOADS_CA) === "true") return false;
   const volumes = listAt(pod, "spec", "volumes")

@@ -1,4 +1,4 @@
-// Where a node's files stand in a rotation, whatever its state says. They prove progress, but not direction.
+// Infers a node's position in a rotation from its files, not its state. Files prove progress, but not direction.
 
 import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -16,7 +16,7 @@ export interface TargetPosition {
   /** The authority's name, or `sa`. */
   readonly name: string;
   readonly position: Position;
-  /** The signer's key is not on the node, so the position follows from who signed the node's certificates. */
+  /** The signer's key is not on the node, so the position is inferred from the issuers of the node's certificates. */
   readonly isInferred: boolean;
 }
 
@@ -68,7 +68,7 @@ export function trustsBoth({ position }: TargetPosition): boolean {
   return position === "trusting" || position === "switched";
 }
 
-/** Where the files may be once a stage is complete, and where else while it is only begun. */
+/** The positions that the files may have once a stage is complete, and the further ones while it is in progress. */
 const POSITIONS: Readonly<Record<Stage, { complete: readonly Position[]; begun: readonly Position[] }>> = {
   prepare: { complete: ["before", "trusting"], begun: [] },
   trust: { complete: ["trusting"], begun: ["before"] },
@@ -84,12 +84,12 @@ export function fitsStage(target: TargetPosition, stage: Stage, isComplete: bool
   const { complete, begun } = POSITIONS[stage];
   const allowed = isComplete ? complete : [...complete, ...begun];
   if (!target.isInferred) return allowed.includes(target.position);
-  // A kubelet replaces its certificate when it likes, from whichever CA signs then; and it may have joined with one CA.
+  // A kubelet may renew at any time, from whichever CA signs then. Its node may also have joined with only one CA.
   if (trustsBoth(target)) return true;
   return allowed.includes(target.position) || (target.position === "before" && stage === "switch" && !isComplete);
 }
 
-/** The stage of the way forward whose writes leave the files at a position. */
+/** For each position, the forward stage whose writes leave the files there. */
 export const STAGE_AT: Readonly<Record<Position, Stage | undefined>> = {
   before: "prepare",
   trusting: "trust",

@@ -1,4 +1,4 @@
-// Who goes next in a CARotation. It follows from the nodes' reports alone, so a controller may restart at will.
+// Decides which node acts next in a CARotation, from the nodes' reports alone, so a controller may restart at any time.
 import { type Batch, isInBatch } from "./batches.ts";
 import {
   blockers,
@@ -17,36 +17,36 @@ import type { KeyChange } from "./observation.ts";
 export interface Goal {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
-  /** The nodes in it are given up. */
+  /** The rotation does not wait for the nodes that are listed here. */
   readonly ignore?: readonly string[] | undefined;
 }
 
-/** What the nodes are told. */
+/** The controller's instructions to the nodes. */
 export interface Assignment {
   readonly stage: Stage;
   /** The one control-plane node that may go towards `stage`. */
   readonly turn?: string | undefined;
   /** How far workers may go: the last stage that the whole control plane has completed. */
   readonly workers?: Stage | undefined;
-  /** Which of them may go now. Without it, all may. */
+  /** The workers that may go now. Without a batch, all of them may. */
   readonly batch?: Batch | undefined;
 }
 
 export interface Participation extends RotationMember {
-  /** What keeps it from going on. */
+  /** The problem that blocks the node. */
   readonly problem?: string | undefined;
 }
 
 export interface ClusterView {
-  /** Without the ignored nodes. */
+  /** The nodes that take part, without the ignored ones. */
   readonly members: readonly Participation[];
-  /** None until a node has offered the new keys. */
+  /** This is empty until a node has offered the new keys. */
   readonly changes: readonly KeyChange[];
-  /** The last turn that was given. */
+  /** The control-plane node that was last allowed to act. */
   readonly turn?: string | undefined;
   /** Control-plane nodes that have reported, and whose Node has been deleted since. They may register again. */
   readonly departed?: readonly RotationMember[] | undefined;
-  /** A batch of workers has not ended. Only the start of an abort goes ahead of that. */
+  /** A batch of workers is still in progress. Only the start of an abort does not wait for it. */
   readonly hasOpenBatch?: boolean | undefined;
 }
 
@@ -54,36 +54,38 @@ export interface RotationProgress extends Assignment {
   readonly state: "starting" | "running" | "paused" | "ending" | "ended";
   /** The nodes on which the next step depends. */
   readonly awaited: readonly string[];
-  /** The workers that have to restart their kubelets to come as far as workers may. */
+  /** The workers that must still restart their kubelets to reach the stage that is assigned to workers. */
   readonly dueWorkers: readonly string[];
   /** How many nodes have completed `stage`. */
   readonly completed: number;
-  /** Workers that an abort can't bring back, since they say that they have dropped the old CA. */
+  /** Workers that an abort can't roll back, because they report that they have dropped the old CA. */
   readonly lost: readonly string[];
 }
 
-/** Only the control plane's word decides this: a worker speaks for itself alone. */
-function goesBack(
-  planes: readonly RotationMember[],
+/** Of the nodes' reports, only the control plane's decide this. A worker's report counts only for that worker. */
+function isRollingBack(
+  controlPlanes: readonly RotationMember[],
   { changes, departed = [] }: ClusterView,
   { abort }: Goal,
 ): boolean {
-  if (planes.some((plane) => hasRetired(plane, changes))) return false;
-  if (planes.some(({ status }) => isWayBack(status?.stage) && !status?.ended)) return true;
+  if (controlPlanes.some((plane) => hasRetired(plane, changes))) return false;
+  if (controlPlanes.some(({ status }) => isWayBack(status?.stage) && !status?.ended)) return true;
   if (departed.some((plane) => hasRetired(plane, changes))) return false;
-  return abort === true || planes.some(({ status }) => isWayBack(status?.stage));
+  return abort === true || controlPlanes.some(({ status }) => isWayBack(status?.stage));
 }
 
 export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   const { changes, turn, hasOpenBatch = false } = view;
-  const planes = view.members.filter(({ controlPlane }) => controlPlane).sort((a, b) => (a.name < b.name ? -1 : 1));
-  const isAborted = goesBack(planes, view, goal);
+  const controlPlanes = view.members
+    .filter(({ controlPlane }) => controlPlane)
+    .sort((a, b) => (a.name < b.name ? -1 : 1));
+  const isAborted = isRollingBack(controlPlanes, view, goal);
   const lost = new Set(view.members.filter((member) => isAborted && hasRetired(member, changes)));
   const members = view.members.filter((member) => !lost.has(member));
   const isOffered = changes.length > 0;
 
   function hasCompleted(member: RotationMember, stage: Stage): boolean {
-    // Before the offer, only the node whose turn it is can have anything to undo.
+    // Before the offer, only the node that was allowed to act can have anything to undo.
     if (!member.status) return isAborted && !isOffered && member.name !== turn;
     return isWithin(stage, member.status.stage) && shows(member, stage, changes);
   }
@@ -97,17 +99,19 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   function mayLeave(stage: Stage): boolean {
     if (!isAborted && hasOpenBatch) return false;
     if (!isAborted) return !(goal.until && isWithin(goal.until, stage)) && behindAt(stage).length === 0;
-    return planes.every((plane) => hasCompleted(plane, stage)) && blockersOf("withdraw").length === 0;
+    return controlPlanes.every((plane) => hasCompleted(plane, stage)) && blockersOf("withdraw").length === 0;
   }
 
   const way = wayOf(isAborted ? "revert" : "prepare");
-  const begun = way.findLast((each) => planes.some(({ status }) => status?.stage === each));
-  // A node that never had the new CA has completed the whole way back, so that is always walked from its start.
+  const begun = way.findLast((each) => controlPlanes.some(({ status }) => status?.stage === each));
+  // A node that never had the new CA has completed both abort stages, so an abort is always checked from `revert`.
   let stage: Stage = isAborted ? "revert" : (begun ?? "prepare");
   for (let next = stageAfter(stage); next && mayLeave(stage); next = stageAfter(stage)) stage = next;
 
   const behind = behindAt(stage);
-  const workers = way.findLast((each) => planes.length > 0 && planes.every((plane) => hasCompleted(plane, each)));
+  const workers = way.findLast(
+    (each) => controlPlanes.length > 0 && controlPlanes.every((plane) => hasCompleted(plane, each)),
+  );
   const behindWorkers = !workers || workers === "prepare" ? [] : workers === stage ? behind : behindAt(workers);
   const dueWorkers = behindWorkers.map(({ name }) => name);
   const result = (state: RotationProgress["state"], awaited: readonly RotationMember[]): RotationProgress => ({
@@ -123,13 +127,13 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   const unready = isStarting ? members.filter(({ status, problem }) => !status || problem) : [];
   if (unready.length > 0) return result("starting", unready);
 
-  const due = planes.filter((plane) => !hasCompleted(plane, stage));
+  const due = controlPlanes.filter((plane) => !hasCompleted(plane, stage));
   if (hasOpenBatch && (stage !== "revert" || due.length === 0)) return result("running", behindWorkers);
   const obstacles = (plane: RotationMember): RotationMember[] => {
     const next = plane.status && stageAhead(plane.status, isAborted);
     return next && next !== plane.status?.stage ? blockersOf(next, plane) : [];
   };
-  const next = nextInTurn(
+  const next = nextControlPlane(
     due.filter((plane) => obstacles(plane).length === 0),
     way,
     turn,
@@ -138,32 +142,32 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   if (due.length > 0) return result("running", [...new Set(due.flatMap(obstacles))]);
   if (behind.length > 0) return result("running", stage === "revert" ? blockersOf("withdraw") : behind);
   if (!isLast(stage)) return result("paused", []);
-  const untidy = members.filter(({ status }) => status && !status.ended);
-  return result(untidy.length > 0 ? "ending" : "ended", untidy);
+  const notCleanedUp = members.filter(({ status }) => status && !status.ended);
+  return result(notCleanedUp.length > 0 ? "ending" : "ended", notCleanedUp);
 }
 
-/** A node that may be in the middle of a restart keeps its turn. Otherwise the one that is furthest behind goes. */
-function nextInTurn(
-  able: readonly RotationMember[],
+/** A node that may be in the middle of a restart is chosen again. Otherwise the node that is furthest behind is. */
+function nextControlPlane(
+  eligible: readonly RotationMember[],
   way: readonly Stage[],
   turn: string | undefined,
 ): RotationMember | undefined {
   const rank = ({ status }: RotationMember): number => {
-    // One that lacks the keys may be unable to prove itself to the others, whose gates would then wait for it.
+    // A node without the keys may be unable to sign its progress, and the other nodes would then wait for it.
     if (!status?.stage) return -2;
     return status.complete ? way.indexOf(status.stage) : -3;
   };
-  return able.toSorted((a, b) => rank(a) - rank(b) || Number(b.name === turn) - Number(a.name === turn))[0];
+  return eligible.toSorted((a, b) => rank(a) - rank(b) || Number(b.name === turn) - Number(a.name === turn))[0];
 }
 
-/** The stage that a node enters next in this direction, which is its own while that is not complete. */
+/** The stage that a node enters next in this direction. That is its current stage while it is not complete. */
 function stageAhead({ stage, complete }: NodeStatus, isAborted: boolean): Stage | undefined {
   if (!stage) return undefined;
   if (isAborted && !isWayBack(stage)) return isLast(stage) ? undefined : "revert";
   return complete ? stageAfter(stage) : stage;
 }
 
-/** Whether a worker may restart its kubelet now. One that is given up is in no batch, and follows when it can. */
+/** Whether a worker may restart its kubelet now. An ignored worker is in no batch, and may restart at any time. */
 export function mayRestart(name: string, { workers, batch }: Partial<Assignment>, { ignore }: Goal): boolean {
   return isInBatch(name, workers, batch) || ignore?.includes(name) === true;
 }
@@ -172,9 +176,9 @@ export function mayRestart(name: string, { workers, batch }: Partial<Assignment>
 export function stageFor(member: RotationMember, assignment: Assignment, spec: Goal): Stage | undefined {
   const { until, abort } = spec;
   const { name, controlPlane, status = {} } = member;
-  const hasTurn = controlPlane && assignment.turn === name;
-  // One that was given up and has come back follows the others, as workers do.
-  const goal = hasTurn ? assignment.stage : assignment.workers;
+  const isAssigned = controlPlane && assignment.turn === name;
+  // An ignored control-plane node that has come back catches up with the others, as workers do.
+  const goal = isAssigned ? assignment.stage : assignment.workers;
   const next = stageAhead(status, abort === true && isWayBack(goal));
   if (!next || next === status.stage) return next;
   if (!isWithin(next, goal) || !(controlPlane || mayRestart(name, assignment, spec))) return undefined;

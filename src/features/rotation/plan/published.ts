@@ -30,7 +30,7 @@ export function planPublishedTrust(
     const { certificates, use } = bundle;
     const succession = rotation.authorities.find((each) => isCopyOf(bundle, each));
     if (!succession) return certificates;
-    // The others have retired the old CA without this node, which must not bring it back.
+    // The other nodes have retired the old CA without this node, which must not publish it again.
     const isRetired = holds(certificates, succession.next) && !holds(certificates, succession.old);
     if (use === "joining" && isRetired && stage !== "retire") return certificates;
     return trustFor(withoutDropped(certificates, rotation, stage, dropCas), succession, stage, true);

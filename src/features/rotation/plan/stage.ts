@@ -1,4 +1,4 @@
-// The rotation planner. It plans the way from whatever the graph holds to what a stage should hold, so the same call
+// The rotation planner. It plans the steps from whatever the graph holds to what a stage should hold, so the same call
 // starts a stage, resumes it after a crash, and repairs what kubeadm undid.
 
 import type { KeyObject } from "node:crypto";
@@ -40,11 +40,11 @@ export interface StageRequest {
   readonly now: Date;
   /** Credentials that were obtained elsewhere, as a worker's are through the CSR API. */
   readonly issued?: readonly Credential[] | undefined;
-  /** Credentials that the user gives up. */
+  /** Credentials that the user has chosen to ignore. */
   readonly ignore?: readonly string[] | undefined;
   /** The key ids of other CAs and keys that `retire` drops too. */
   readonly dropCas?: readonly string[] | undefined;
-  /** The stage that this run enters next. A restart that it makes anyway is left to it. */
+  /** The stage that this run enters next. A restart that it would make anyway is deferred to it. */
   readonly next?: Stage | undefined;
   readonly keepKey?: ((credential: Credential) => boolean) | undefined;
 }
@@ -55,12 +55,12 @@ export interface StagePlan extends Plan {
 }
 
 export const REASONS: Readonly<Record<Stage, string>> = {
-  prepare: "the old CA goes on signing",
-  trust: "trust the new beside the old",
-  switch: "the new signs",
-  retire: "the old is trusted no more",
-  revert: "the old signs again",
-  withdraw: "the new is trusted no more",
+  prepare: "the old CA still signs",
+  trust: "trust both the old and the new keys",
+  switch: "sign with the new keys",
+  retire: "stop trusting the old keys",
+  revert: "sign with the old keys again",
+  withdraw: "stop trusting the new keys",
 };
 
 export async function planStage(
@@ -69,16 +69,16 @@ export async function planStage(
   stage: Stage,
   request: StageRequest,
 ): Promise<StagePlan> {
-  const spreading = planSpreading(graph, rotation, stage);
-  const plan = await planWrite(afterSteps(graph, spreading), rotation, stage, request);
-  return { ...plan, steps: [...spreading, ...plan.steps] };
+  const signerTrust = planIncomingSignerTrust(graph, rotation, stage);
+  const plan = await planWrite(afterSteps(graph, signerTrust), rotation, stage, request);
+  return { ...plan, steps: [...signerTrust, ...plan.steps] };
 }
 
 /**
- * kubeadm cuts a kubeconfig down to the CA that signs. Before the other one takes over, the kubeconfig must get it
- * back, and its reader must have loaded it.
+ * kubeadm leaves only the signing CA in a kubeconfig. Before the other CA starts to sign, it must be added to the
+ * kubeconfig again, and the kubeconfig's reader must have loaded it.
  */
-function planSpreading(graph: TrustGraph, rotation: Rotation, stage: Stage): Step[] {
+function planIncomingSignerTrust(graph: TrustGraph, rotation: Rotation, stage: Stage): Step[] {
   const { signer, other } = STAGE_RULES[stage];
   const changing = rotation.authorities.filter((succession) => {
     const authority = find(graph, "authority", succession.name);
@@ -127,7 +127,7 @@ async function planWrite(
       .map((credential) => ({ credential, from: succession[other], to: succession[signer], name: succession.name })),
   );
   if (isLast(stage) && stale.length > 0)
-    throw stillInUse(
+    throw stillInUseError(
       stale.map(({ credential }) => credential),
       stage,
     );
@@ -140,25 +140,25 @@ async function planWrite(
   );
   const named = new Set([...stale.map(({ credential }) => credential.name), ...issued.map(({ name }) => name)]);
   const renewed = withMaterials(trusting, reissued);
-  const followers = [undefined, named].flatMap((names) => repairsFor(renewed, names, now));
-  const all = [...stores, ...signers, ...issued, ...reissued, ...followers.map(({ material }) => material)];
+  const repairs = [undefined, named].flatMap((names) => repairsFor(renewed, names, now));
+  const all = [...stores, ...signers, ...issued, ...reissued, ...repairs.map(({ material }) => material)];
   const materials = [...new Map(all.map((material) => [material.name, material])).values()];
 
-  const felt = materials.filter((material) => !isReordered(graph, material)).map(({ name }) => name);
-  const restarts = restartsFor(graph, felt);
-  // A CA's file is also a bundle, which says what else stays in it.
+  const changedNames = materials.filter((material) => !isReordered(graph, material)).map(({ name }) => name);
+  const restarts = restartsFor(graph, changedNames);
+  // A CA's file is also a bundle, which determines the other certificates that stay in the file.
   const ownFiles = allOf(trusting, "bundle").filter(
     (bundle) => signers.some(({ location }) => location.path === bundle.location.path) && !stores.includes(bundle),
   );
   const write = { action: "write", materials: [...materials, ...ownFiles], reason: REASONS[stage] } as const;
   return {
-    steps: materials.length > 0 ? [write, ...restarts, ...waitForReloads(graph, felt, restarts)] : [],
+    steps: materials.length > 0 ? [write, ...restarts, ...waitForReloads(graph, changedNames, restarts)] : [],
     intends: ({ credential }) => ignore.includes(credential),
     pending: originals.filter(({ to }) => !to.key).map(({ credential }) => credential),
   };
 }
 
-/** What a trust store should hold in a stage. One that knows neither CA is not part of the rotation. */
+/** What a trust store should hold in a stage. A store that holds neither CA is not part of the rotation. */
 export function trustFor(
   certificates: readonly Certificate[],
   succession: Succession,
@@ -200,7 +200,10 @@ export function withoutDropped(
   return kept.length < certificates.length && isRotated(certificates, rotation) ? kept : certificates;
 }
 
-/** The roots above an old CA leave files that decide who is a client. In a kubeconfig, a named certificate may need them. */
+/**
+ * An old CA's issuers are dropped from the files that authenticate clients. They stay in a kubeconfig, which may need
+ * them to verify a named serving certificate.
+ */
 function trustStores(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?: readonly string[]): Bundle[] {
   return allOf(graph, "bundle").flatMap((bundle) => {
     const certificates = rotation.authorities.reduce(
@@ -225,7 +228,7 @@ function signerFor(graph: TrustGraph, succession: Succession, stage: Stage): Aut
   return [{ ...authority, certificate, chain, crossSigned, key }];
 }
 
-/** A certificate keeps its lifetime, unless the end of its CA had cut that short. */
+/** A certificate keeps its lifetime, unless the expiry of its CA had shortened it. */
 async function reissueUnder(
   graph: TrustGraph,
   credential: Credential,
@@ -262,17 +265,20 @@ function tokenKeys(graph: TrustGraph, rotation: Rotation, stage: Stage, dropCas?
 }
 
 export function missingKeyError(name: string, rotation: Rotation, stage: Stage): KubetrustError {
-  const isBack = STAGE_RULES[stage].signer === "old";
-  return new KubetrustError(`cannot ${stage}: the key of the ${isBack ? "old" : "new"} ${name} is not on this node`, {
-    fix: isBack
-      ? "go forward with: kubetrust rotate-ca --resume"
-      : `go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
-  });
+  const isOldSigner = STAGE_RULES[stage].signer === "old";
+  return new KubetrustError(
+    `cannot ${stage}: the key of the ${isOldSigner ? "old" : "new"} ${name} is not on this node`,
+    {
+      fix: isOldSigner
+        ? "go forward with: kubetrust rotate-ca --resume"
+        : `go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+    },
+  );
 }
 
-function stillInUse(credentials: readonly Credential[], stage: Stage): KubetrustError {
+function stillInUseError(credentials: readonly Credential[], stage: Stage): KubetrustError {
   const names = credentials.map(({ name, location }) => (name === location.path ? name : `${name} (${location.path})`));
-  return new KubetrustError(`cannot ${stage}: the CA that would go has signed ${names.join(", ")}`, {
-    fix: "give each a new certificate, or give it up with --ignore NAME",
+  return new KubetrustError(`cannot ${stage}: the CA to be removed has signed ${names.join(", ")}`, {
+    fix: "give each a new certificate, or skip it with --ignore NAME",
   });
 }

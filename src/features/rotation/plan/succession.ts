@@ -1,4 +1,4 @@
-// The new CA: made here or brought by the user, and cross-signed by the old where that is possible.
+// The new CA is generated here or supplied by the user. The old CA cross-signs it where that is possible.
 import type { KeyObject } from "node:crypto";
 import { formatStamp, formatTime, MINUTE } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
@@ -26,7 +26,7 @@ export interface SuccessionRequest {
   readonly validity: number;
   readonly keyType?: KeyType | undefined;
   readonly brought?: BroughtAuthority | undefined;
-  /** Whether the old CA should vouch for the new, for clients out of reach. */
+  /** Whether the old CA should cross-sign the new one, for clients that kubetrust can't update. */
   readonly crossSign: boolean;
   readonly now: Date;
 }
@@ -54,22 +54,29 @@ export async function createSuccessorCa(
   }
 }
 
-/** Refuses a stage while the clock can't be believed, or that would leave the node with a signer that has ended. */
+/** Refuses a stage if the clock is implausible, or if the stage would leave the node with an expired signer. */
 export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage: Stage, now: Date): void {
   const { authorities } = rotation;
-  const news = authorities.map(({ next }) => next.certificate);
-  requireSoundClock(graph, now, stage === "revert" || stage === "withdraw" ? { leaving: news } : { incoming: news });
+  const newCas = authorities.map(({ next }) => next.certificate);
+  requireSoundClock(
+    graph,
+    now,
+    stage === "revert" || stage === "withdraw" ? { leaving: newCas } : { incoming: newCas },
+  );
   const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
   const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
   if (!ended || STAGE_RULES[stage].signer !== "next" || !isUsed) return;
   const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
-  const extension = signs ? `give the CA a later end with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
-  throw new KubetrustError(`cannot ${stage}: the new ${ended.name} ended at ${formatTime(authorityEnd(ended.next))}`, {
-    fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
-  });
+  const extension = signs ? `extend the CA with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
+  throw new KubetrustError(
+    `cannot ${stage}: the new ${ended.name} expired at ${formatTime(authorityEnd(ended.next))}`,
+    {
+      fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+    },
+  );
 }
 
-/** Its name differs from the old one's, since some clients pick an issuer by name alone. */
+/** The new CA's name differs from the old one's, since some clients pick an issuer by name alone. */
 async function generate(old: Authority, { keyType, validity, now }: SuccessionRequest): Promise<Generation> {
   const key = await generateKey(keyType ?? successorType(old.certificate.publicKey));
   const base = detailsOf(old.certificate).commonName.replace(/-\d{8}T\d{6}Z$/, "") || old.name;
@@ -77,12 +84,15 @@ async function generate(old: Authority, { keyType, validity, now }: SuccessionRe
   return { certificate: selfSign({ identity, key, validity, now }), chain: [], key };
 }
 
-/** Without its root: Go takes an intermediate as an anchor, and a root would let its other CAs mint cluster identities. */
+/**
+ * The CA's root is left out. Go accepts an intermediate as a trust anchor, and trusting the root would let its other
+ * CAs issue cluster identities.
+ */
 function adopt(old: Authority, { source, certificates, key }: BroughtAuthority, now: Date): Generation {
   const certificate = certificates.find((each) => each.matchesKey(key));
   if (!certificate) throw new InputError(`the new key is not the key of any certificate in ${source}`);
   if (certificate.keyId === old.certificate.keyId) {
-    throw new InputError(`${source} has the key of the present ${old.name}`, { fix: "to install it, add --extend" });
+    throw new InputError(`${source} has the key of the current ${old.name}`, { fix: "to install it, add --extend" });
   }
   const next = { certificate, chain: [], key };
   try {
@@ -106,7 +116,7 @@ function crossSign(old: Authority, next: Generation, now: Date): Certificate[] {
   return crossSigned;
 }
 
-/** Drafts a trial certificate, and has the verifier judge it. */
+/** Drafts a test certificate from `signer`, and throws if it does not verify. */
 function requireWorking(
   signer: Generation,
   roots: readonly Certificate[],

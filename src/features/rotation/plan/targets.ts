@@ -1,5 +1,5 @@
-// What can be rotated. These names are those of the command line, of `spec.targets` and of the stored state, so a layout
-// that supports rotation gives them to its authorities.
+// The targets that can be rotated. The command line, `spec.targets` and the stored state use these names, so a layout
+// that supports rotation must give them to its authorities.
 
 /** The CA that signs for the API server, for its clients and for kubelets. It is the only one that workers trust. */
 export const CLUSTER_CA = "ca";

@@ -1,4 +1,4 @@
-// The steps through the API, for the commands that give a CA another certificate.
+// Updates cluster-info for the commands that give a CA another certificate.
 import { messageOf } from "../../../core/base/errors.ts";
 import type { Plan } from "../../../core/trust/plan.ts";
 import { afterSteps } from "../../../core/trust/plan.ts";
@@ -24,7 +24,7 @@ interface Flags {
   readonly dryRun?: boolean | undefined;
 }
 
-/** What the cluster publishes, for a plan that is shown. A dry run says so if that could not be read. */
+/** Reads the cluster's published bundles for a plan that is shown. A dry run says so if they could not be read. */
 export async function readForPlan(
   node: NodeGraph,
   flags: Flags,

@@ -1,4 +1,4 @@
-// The commands that keep clients of an earlier CA working, and the one that ends that.
+// The commands that keep clients of an earlier CA working, and the one that drops the cross-signed CA.
 
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { find } from "../../../core/trust/model.ts";
@@ -19,7 +19,7 @@ import { CLUSTER_CA } from "../../../features/rotation/plan/targets.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 
-/** `repair cross-signed`. The API is asked only if the node lacks the file. */
+/** Plans `repair cross-signed`. The API is asked only if the node lacks the file. */
 export async function planCrossSigned(node: NodeGraph): Promise<Plan> {
   const authority = authorityOf(node, CLUSTER_CA);
   const asks = node.apiServer && !authority.crossSigned;
@@ -27,7 +27,7 @@ export async function planCrossSigned(node: NodeGraph): Promise<Plan> {
   return planChainRepair(node, published, new Date());
 }
 
-/** For `doctor --live`, which has other findings for an API server that can't be asked. */
+/** This check is part of `doctor --live`, which has other findings for an API server that can't be reached. */
 export async function checkPublishedCrossSigned(node: NodeGraph, timeout: number): Promise<Diagnosis[]> {
   const [authority, serving] = [find(node, "authority", CLUSTER_CA), find(node, "credential", node.apiServer?.serving)];
   if (!authority || !serving || authority.crossSigned) return [];
@@ -35,7 +35,7 @@ export async function checkPublishedCrossSigned(node: NodeGraph, timeout: number
     const client = nodeClient(node, "administrator", { timeout });
     const [crossed] = await publishedCrossSigned(client, authority).finally(() => client.close());
     if (!crossed) return [];
-    const message = `this API server does not send its CA cross-signed by "${crossed.issuer}", as the cluster has since its last rotation. Clients that know only that earlier CA fail when they reach this node`;
+    const message = `this API server does not send its CA cross-signed by "${crossed.issuer}", as the cluster has since its last rotation. Clients that trust only that earlier CA fail when they reach this node`;
     const fix = command({ node }, "repair", "cross-signed");
     return [{ code: "cross-signed-missing", severity: "warning", subject: serving.location.path, message, fix }];
   } catch (error) {
@@ -50,15 +50,15 @@ export interface ClusterDrop {
   unpublish(): Promise<void>;
 }
 
-/** Undefined where there is no API to ask. */
+/** Returns undefined if there is no API to ask. */
 export async function clusterDropOf(node: NodeGraph, options: HoldOptions): Promise<ClusterDrop | undefined> {
   if (!node.apiServer || options.offline || (await hasNeverRun(node))) return undefined;
   const explained = (cause: unknown): never => {
     throw new KubetrustError(
-      `cannot tell the cluster, nor whether pods need the cross-signed CA: ${messageOf(cause)}`,
+      `cannot unpublish the cross-signed CA, or check whether pods need it: ${messageOf(cause)}`,
       {
         cause,
-        fix: "bring the API server up, or vouch for the pods with --offline",
+        fix: "bring the API server up, or skip the check of the pods with --offline",
       },
     );
   };

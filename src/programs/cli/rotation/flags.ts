@@ -22,7 +22,7 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
   readonly newCert?: string;
   readonly newKey?: string;
   readonly allowClientCa?: boolean;
-  /** Key ids, as are the next two. */
+  /** This and the next two hold key ids. */
   readonly retire?: string[];
   readonly keepCa?: string[];
   readonly dropCa?: string[];
@@ -37,7 +37,9 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
   readonly output: OutputFormat;
 }
 
-/** The node, with the user's own copy of `admin.conf`: it would stop working, and they have most likely forgotten it. */
+/**
+ * The discovery options include the user's own copy of `admin.conf`, which is easy to forget and would stop working.
+ */
 export function discoveryOf(files: NodeFiles, { certDir, alsoUpdate = [] }: RotateFlags): DiscoveryOptions {
   // A file that the user names must be a copy.
   if (alsoUpdate.length > 0) discoverNode(files, { certDir, alsoUpdate });

@@ -1,4 +1,4 @@
-// Checks what `--keep-ca`, `--drop-ca` and `--ignore` name, before anything is written. A typo must not pass for a choice.
+// Checks the values of `--keep-ca`, `--drop-ca` and `--ignore` before anything is written, so that a typo is refused.
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
@@ -15,11 +15,14 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 
-/** Whether two key ids, either of which may be cut short, can be of the same key. */
+/** Whether two key ids, either of which may be abbreviated, can name the same key. */
 const overlaps = (id: string, others: readonly string[] = []): boolean =>
   isNamed(id, others) || others.some((other) => isNamed(other, [id]));
 
-/** `--keep-ca` and `--drop-ca` each name one other CA in the rotation's trust stores. Its own follow its direction. */
+/**
+ * Each `--keep-ca` and `--drop-ca` must name one other CA in the rotation's trust stores. The rotation's direction
+ * decides what happens to its own CAs.
+ */
 export async function requireOthers(node: NodeGraph, state: RotationState, flags: RotateFlags): Promise<void> {
   const [{ rotation }, { keepCa = [], dropCa = [] }] = [state, flags];
   const own = [...keyIdsOf(rotation, "old"), ...keyIdsOf(rotation, "next")];
@@ -49,12 +52,12 @@ export async function requireOthers(node: NodeGraph, state: RotationState, flags
     const [outside] = namedBy(id, anchorsOf(node));
     if (outside) {
       const retire = `; to remove that CA, once no rotation is under way: kubetrust rotate-ca --retire ${shortId(outside.keyId)}`;
-      throw new InputError(`${flag} reaches only the rotation's trust stores, not ${describeAnchor(outside)}`, {
+      throw new InputError(`${flag} applies only to the rotation's trust stores, not ${describeAnchor(outside)}`, {
         fix: `leave the flag out${flag === "--drop-ca" ? retire : ""}`,
       });
     }
-    const unasked = mayBePublished && flags.offline ? "; with --offline, the API's copies were not read" : "";
-    throw new InputError(`${flag} ${id}: no CA or key in the rotation's trust stores has that key id${unasked}`, {
+    const offlineNote = mayBePublished && flags.offline ? "; with --offline, the API's copies were not read" : "";
+    throw new InputError(`${flag} ${id}: no CA or key in the rotation's trust stores has that key id${offlineNote}`, {
       fix:
         others.length > 0
           ? `name one of these: ${others.map(describeAnchor).join("; ")}`
@@ -63,11 +66,11 @@ export async function requireOthers(node: NodeGraph, state: RotationState, flags
   }
 }
 
-/** Each name of `--ignore` is something that can hold the rotation. One that can't be looked up is only warned of. */
+/** Each `--ignore` must name something that can hold the rotation. A name that can't be looked up gets a warning. */
 export async function requireIgnorable(node: NodeGraph, state: RotationState, flags: RotateFlags): Promise<void> {
   if (!flags.ignore?.length) return;
   const here = [...allOf(node, "credential"), ...node.damage, ...(await peersOf(node, { offline: true }))];
-  // A node that was given up at an earlier stage may have been deleted since.
+  // A node that was ignored at an earlier stage may have been deleted since.
   const known = [QUORUM, "legacy-tokens", STALE_TOKENS, ...here.map(({ name }) => name), ...(state.ignore ?? [])];
   const unknown = flags.ignore.filter((name) => !known.includes(name));
   if (unknown.length === 0) return;
@@ -82,7 +85,7 @@ export async function requireIgnorable(node: NodeGraph, state: RotationState, fl
   }
 }
 
-/** The other Nodes and the token Secrets. Undefined if the API can't be asked, which must not close the way back. */
+/** The other Nodes and the token Secrets. Undefined if the API can't be reached, which must not prevent an abort. */
 async function ignorableInCluster(
   node: NodeGraph,
   { rotation }: RotationState,

@@ -1,4 +1,4 @@
-// What `rotate-ca` says: before it asks, when it stops, and for `--status`.
+// The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
 import { printable } from "../../../core/base/text.ts";
 import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
@@ -41,20 +41,20 @@ import type { RotateFlags } from "./flags.ts";
 
 export const PURPOSES: Readonly<Record<Stage, string>> = {
   prepare: "create the new CA; the old CA still signs",
-  trust: "trust both everywhere",
-  switch: "sign with the new, and reissue every certificate",
-  retire: "stop trusting the old",
-  revert: "sign with the old again",
-  withdraw: "stop trusting the new",
+  trust: "trust both CAs everywhere",
+  switch: "sign with the new CA, and reissue every certificate",
+  retire: "stop trusting the old CA",
+  revert: "sign with the old CA again",
+  withdraw: "stop trusting the new CA",
 };
 
-/** The CAs that sign once the node has gone as far as it can from `stage`, each with its end. */
+/** The CAs that sign once the node has gone as far as it can from `stage`, each with its expiry. */
 function endsOf({ authorities }: Rotation, stage: Stage): { name: string; end: Date; fix: string }[] {
   const side = stage === "revert" || stage === "withdraw" ? "old" : "next";
   return authorities.map(({ name, [side]: generation }) => ({
     name: `the ${side === "old" ? "old" : "new"} ${name}`,
     end: authorityEnd(generation),
-    fix: `in a duration, m is minutes and d is days; after the rotation, this gives a later end: kubetrust rotate-ca ${name} --extend`,
+    fix: `in a duration, m is minutes and d is days; after the rotation, extend the CA with: kubetrust rotate-ca ${name} --extend`,
   }));
 }
 
@@ -73,8 +73,8 @@ export function formatPreview({ rotation, stage }: RotationState, plan: readonly
   return lines.map((line) => `${printable(line)}\n`).join("") + formatEnds(rotation, plan[0]?.phase ?? stage);
 }
 
-/** What going back means where the old keys have leaked. */
-function leakKept(rotation: Rotation): Notice[] {
+/** The warning for an abort that leaves leaked keys in use. */
+function leakedKeyNotices(rotation: Rotation): Notice[] {
   const names = targetsOf(rotation).join(", ");
   if (!rotation.compromised || !names) return [];
   return [
@@ -97,7 +97,7 @@ export function consequencesOf(
     // Where the state was lost, the new keys may have signed before an abort that was interrupted.
     const mayHaveSigned = state.stage === "switch" || state.switchedAt !== undefined || state.recovered;
     const message = "client certificates and tokens that were issued since switch will stop working";
-    return [...leakKept(rotation), ...(mayHaveSigned ? [{ message }] : []), ...ends];
+    return [...leakedKeyNotices(rotation), ...(mayHaveSigned ? [{ message }] : []), ...ends];
   }
   const has = (name: string): boolean => targetsOf(rotation).includes(name);
   const choices = mergeChoices(state, given);
@@ -164,7 +164,7 @@ function summaryOf({
   if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
   if (stage !== "retire") return `Aborted: back on the old ${names}.`;
   if (workersBehind.length > 0)
-    return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must follow.`;
+    return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must still retire it.`;
   // The CA that remains may be the one that has signed all along.
   return recovered
     ? `Retired ${keyIdsOf(rotation, "old").map(shortId).join(", ")} from ${names}.`
@@ -192,19 +192,19 @@ export function report(run: RunResult, flags: RotateFlags): void {
       `the kubelets of ${listed(workersBehind)} may still accept the old CA`,
       "on each, run: kubetrust rotate-ca --resume",
     );
-  if (finished && stage === "withdraw") for (const { message, fix } of leakKept(rotation)) warn(message, fix);
+  if (finished && stage === "withdraw") for (const { message, fix } of leakedKeyNotices(rotation)) warn(message, fix);
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);
     process.exitCode = 1;
-  } else if (!finished) note("go on with: kubetrust rotate-ca --resume");
-  const isBridged = rotation.authorities.some(({ next }) => next.crossSigned && next.key);
-  if (finished && stage === "retire" && isBridged) {
+  } else if (!finished) note("continue with: kubetrust rotate-ca --resume");
+  const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && next.key);
+  if (finished && stage === "retire" && isCrossSigned) {
     note(
-      "clients that know only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
+      "clients that trust only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
     );
     note(
-      "kubeadm's renewal and upgrade cut those clients off, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
+      "kubeadm's renewal and upgrade break those clients' API access, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
     );
   }
 }
@@ -218,7 +218,7 @@ function besideSigners(node: NodeGraph): Anchor[] {
   return anchorsOf(node).filter((anchor) => !signers.includes(anchor.keyId));
 }
 
-/** For `--resume` on a node that is in no rotation. */
+/** Prints the result of `--resume` on a node that is in no rotation. */
 export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
   const kept = besideSigners(node);
   printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
@@ -235,7 +235,7 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
 export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
   for (const anchor of besideSigners(node).filter(({ keyId: id }) => isNamed(id, dropCas))) {
     printNotice({
-      message: `${describeAnchor(anchor)} is still trusted: --drop-ca reaches only the trust stores that a rotation changes`,
+      message: `${describeAnchor(anchor)} is still trusted: --drop-ca applies only to the trust stores that a rotation changes`,
       fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
     });
     process.exitCode = 1;

@@ -1,4 +1,4 @@
-// `rotate-ca` through its phases: where it starts, and what it asks.
+// Runs `rotate-ca` through its phases: it chooses where to start, shows the plan and asks for confirmation.
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
@@ -50,9 +50,9 @@ interface Start {
 
 export async function rotate(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
   const read = (): NodeGraph => discoverNode(files, { certDir: flags.certDir });
-  // A mistyped root must not gain a state folder.
+  // A mistyped `--root` must fail before a state folder is created in it.
   if (!files.exists(statePath(files))) read();
-  // This ends an interrupted write, so that the plan is made from whole files.
+  // Taking the lock also recovers an interrupted write, so that the plan is made from consistent files.
   const start = await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
     const chosen = await chooseStart(files, typed, flags);
     return chosen && { ...chosen, node: rotatingNode(files, chosen.state), stored: readRotation(files) };
@@ -99,7 +99,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
 }
 
-/** Undefined if there is nothing to resume. */
+/** Returns undefined if there is nothing to resume. */
 async function chooseStart(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<Start | undefined> {
   const { certDir, dryRun, retire, from, compromised = false } = flags;
   const situation = settleSituation(files, { certDir, dryRun, warn });
@@ -154,14 +154,14 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
   const names = targetsOf(rotation).join(", ");
   const abort = flags.retire ? namesNew(rotation, flags.retire) : flags.abort === true;
   const isAborting = !abort && (stage === "revert" || stage === "withdraw");
-  // The bare command means whatever is under way. Anything more asks for new keys, which an abort does not bring.
+  // The bare command resumes whatever is under way. Any of these flags asks for new keys, which an abort does not make.
   const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.compromised ?? flags.keyType;
   if (isAborting && (asksForNew || (typed.length > 0 && !flags.resume))) {
     throw new KubetrustError(`rotation ${rotation.id} of ${names} is being aborted, so nothing can be rotated yet`, {
       fix: "finish the abort with: kubetrust rotate-ca --resume; then run this again",
     });
   }
-  if (isAborting && !flags.resume) warn(`this goes on with the abort of rotation ${rotation.id}, and rotates nothing`);
+  if (isAborting && !flags.resume) warn(`this continues the abort of rotation ${rotation.id}, and rotates nothing`);
   const brought =
     flags.newCert === undefined ? undefined : parseAllCertificates(readBytes(flags.newCert), flags.newCert);
   const isOther =

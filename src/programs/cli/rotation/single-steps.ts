@@ -35,7 +35,7 @@ import { followInClusterInfo } from "./cluster-info.ts";
 import { clusterDropOf } from "./cross-signed.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
 
-/** It only reads, so a stale state is passed over, and left for the next rotation to set aside. */
+/** This only reads, so a stale state is ignored, and left for the next rotation to set aside. */
 function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState | undefined {
   return currentRotation(files, { certDir, dryRun: true });
 }
@@ -47,8 +47,8 @@ function requireNoRotation(state: RotationState | undefined): void {
   });
 }
 
-/** Once a CA that signs has ended, a rotation may have no way forward or back until that is extended. */
-function hasEnded(authority: Authority, state: RotationState | undefined): boolean {
+/** Once a signing CA has expired, a rotation may be unable to continue or abort until that CA is extended. */
+function hasExpired(authority: Authority, state: RotationState | undefined): boolean {
   // An interrupted extension leaves the earlier certificate in the state.
   const recorded = (state?.rotation.authorities ?? [])
     .flatMap(({ old, next }) => [old, next])
@@ -56,7 +56,7 @@ function hasEnded(authority: Authority, state: RotationState | undefined): boole
   return [authority, ...recorded].some((each) => authorityEnd(each) <= new Date());
 }
 
-/** Asks about a plan. Returns a planner that refuses a node whose CAs are no longer those that the user was asked about. */
+/** Asks the user to confirm a plan. Returns a planner that refuses a node whose CAs have changed since then. */
 async function confirmed<P extends Plan>(
   shown: NodeGraph,
   planner: (node: NodeGraph) => P | Promise<P>,
@@ -73,7 +73,7 @@ async function confirmed<P extends Plan>(
   };
 }
 
-function warnOfNearEnds({ extended }: ExtensionPlan): void {
+function warnOfNearExpiry({ extended }: ExtensionPlan): void {
   for (const authority of extended) {
     const fix = "give a longer --validity; in a duration, m is minutes and d is days";
     const notice = endNotice({ name: authority.name, end: authorityEnd(authority), fix }, new Date());
@@ -82,7 +82,8 @@ function warnOfNearEnds({ extended }: ExtensionPlan): void {
 }
 
 export async function extend(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
-  if (typed.includes(TOKEN_KEY)) throw new InputError("the service-account key has no end to extend");
+  if (typed.includes(TOKEN_KEY))
+    throw new InputError("the service-account key does not expire, so it can't be extended");
   const source = flags.newCert;
   const brought =
     source === undefined ? undefined : { source, certificates: parseAllCertificates(readBytes(source), source) };
@@ -92,13 +93,13 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
       name === ETCD_CA ? hasMaterial(node, "etcdServer") : node.materials.has(name);
     const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
     const named = names.map((name) => authorityOf(node, name));
-    if (!named.some((each) => hasEnded(each, state))) requireNoRotation(state);
+    if (!named.some((each) => hasExpired(each, state))) requireNoRotation(state);
     return planExtension(node, named, { validity: flags.validity, brought, now: new Date() });
   };
   const discovery = discoveryOf(files, flags);
   const ask = (shown: ExtensionPlan): Promise<void> => {
     for (const each of shown.extended) note(`${each.name} will end at ${describeEnd(authorityEnd(each), new Date())}`);
-    warnOfNearEnds(shown);
+    warnOfNearExpiry(shown);
     return confirm("Extend?");
   };
   const approved = await confirmed(discoverNode(files, discovery), planner, ask, flags);
@@ -106,7 +107,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const { node, plan, outcome } = await changeNode(files, discovery, approved, options);
   if (!flags.dryRun && rotationOf(files, flags)) {
     await withNode(files, options, async () => followReissue(node, plan.extended));
-    warn("a rotation is still under way", "go on with: kubetrust rotate-ca --resume");
+    warn("a rotation is still under way", "continue with: kubetrust rotate-ca --resume");
   }
   const rows = plan.extended.map((each) => [
     each.name,
@@ -117,7 +118,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const caFile = find(node, "authority", CLUSTER_CA)?.location.path ?? "FILE";
   const change: ClusterInfoEdit = {
     edit: (held) => withLaterEnds(held, plan.extended),
-    reason: "joining nodes get the CA with its later end",
+    reason: "joining nodes get the CA with its later expiry",
     fix: `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(caFile)}`,
   };
   printChange(
@@ -127,12 +128,12 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     { extended },
     formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows),
   );
-  if (flags.yes || flags.dryRun) warnOfNearEnds(plan);
+  if (flags.yes || flags.dryRun) warnOfNearExpiry(plan);
   if (typed.includes("all") && node.materials.has(ETCD_CA) && !hasMaterial(node, "etcdServer"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
   if (flags.dryRun || !node.apiServer) return;
   warn(
-    "every other copy of the CA still ends when it did: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",
+    "every other copy of the CA keeps its old expiry: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",
     "before then, copy the CA's certificate to each node for kubetrust rotate-ca NAME --extend --new-cert FILE, and restart those pods",
   );
 }
@@ -143,7 +144,7 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
     return planChainDrop(node);
   };
   const discovery = { certDir: flags.certDir };
-  const ask = (): Promise<void> => confirm("Pods and kubeconfigs that know only the earlier CA will fail. Go on?");
+  const ask = (): Promise<void> => confirm("Pods and kubeconfigs that trust only the earlier CA will fail. Continue?");
   const node = discoverNode(files, discovery);
   const isServed = planner(node).steps.length > 0;
   const cluster = await clusterDropOf(node, flags);
@@ -154,9 +155,9 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   if (!flags.dryRun) await cluster?.unpublish();
   const { plan, outcome } = await changeNode(files, discovery, approved, changeOptionsOf("drop-cross-signed", flags));
   if (plan.steps.length === 0) note("no cross-signed CA is served");
-  const foreseen = flags.dryRun ? await cluster?.hold() : undefined;
-  printChange(flags, plan, outcome, foreseen && { pods: foreseen.pods });
-  if (foreseen) warn(`it would be held: ${foreseen.message}`, foreseen.fix);
+  const expectedHold = flags.dryRun ? await cluster?.hold() : undefined;
+  printChange(flags, plan, outcome, expectedHold && { pods: expectedHold.pods });
+  if (expectedHold) warn(`it would be held: ${expectedHold.message}`, expectedHold.fix);
   if (isServed && flags.offline && node.apiServer)
     warn("pods were not checked, and an agent may put the cross-signed CA back", "run this again without --offline");
 }
