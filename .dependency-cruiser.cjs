@@ -2,7 +2,9 @@
 const order = [
   ...["base", "x509", "kubeconfig", "trust", "issuance"].map((name) => `core/${name}`),
   ...["host", "kube", "layouts", "transaction", "node", "runtime"].map((name) => `system/${name}`),
-  ...["renewal", "rotation", "webhook", "bootstrap", "bundles", "inventory", "doctor"].map((name) => `features/${name}`),
+  ...["renewal", "rotation", "webhook", "bootstrap", "bundles", "inventory", "doctor"].map(
+    (name) => `features/${name}`,
+  ),
   ...["agent", "controller", "cli"].map((name) => `programs/${name}`),
 ];
 const pure = "^src/(core|features/[^/]+/plan)/";

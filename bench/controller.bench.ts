@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { ApiClient } from "../src/system/kube/client.ts";
 import { connect } from "../src/system/kube/connect.ts";
-import { followChanges } from "../src/system/kube/informer.ts";
+import { watchChanges } from "../src/system/kube/informer.ts";
 import { resource, SECRETS, VALIDATING_WEBHOOKS } from "../src/system/kube/resources.ts";
 import { installChart, WEBHOOK_CERTIFICATES } from "../test/harness/chart.ts";
 import { API_ONLY, createNode, startControlPlane, until } from "../test/harness/lab.ts";
@@ -41,7 +41,7 @@ async function clusterWith(count: number) {
   });
   const ended = new AbortController();
   const follow = (kind, onChange) =>
-    new Promise<void>((onGap) => void followChanges(client, kind, { onChange, onGap }, ended.signal));
+    new Promise<void>((onGap) => void watchChanges(client, kind, { onChange, onGap }, ended.signal));
   const ready = new Set<string>();
   let onReady = (_: number) => {};
   const readyAt = new Promise<number>((resolve) => {

@@ -62,7 +62,7 @@ describe("the agent", { concurrency: 4 }, () => {
     assert.equal((await agent.stop()).status, 0);
     const reasons = (name) =>
       logged(agent, "renewed").flatMap((each) => (each.certificate === name ? each.reason : []));
-    assert.equal(reasons("apiserver")[2], "its interval has passed");
+    assert.equal(reasons("apiserver")[2], "its renewal interval has passed");
     assert.equal(reasons("apiserver-kubelet-client").length, 1);
   });
 
@@ -85,8 +85,8 @@ describe("the agent", { concurrency: 4 }, () => {
       assert.equal(status, 2, stderr);
       assert.match(stderr, pattern);
     };
-    await refused(/every 2h would let certificates lapse.*\n.*every 40m/, "--every", "2h", "--validity", "2h");
-    await refused(/would let admin.conf lapse/, "--every", "2h", "--lifetime", "admin.conf=1h");
+    await refused(/every 2h would let certificates expire.*\n.*every 40m/, "--every", "2h", "--validity", "2h");
+    await refused(/would let admin.conf expire/, "--every", "2h", "--lifetime", "admin.conf=1h");
     await refused(/did you mean admin.conf/, "--lifetime", "admin.cnf=1h");
     await refused(/no Kubernetes certificates/, "--root", node.path("/run"));
     for (const [text, pattern] of [
@@ -95,7 +95,7 @@ describe("the agent", { concurrency: 4 }, () => {
       ["alsoUpdate: [~/.kube/config]", /not an absolute path/],
       ["lease: maybe", /true or false/],
       ["logLevel: loud", /debug, info, warn, error/],
-      ["version: 2", /another version/],
+      ["version: 2", /unsupported version/],
     ]) {
       node.write(CONFIG, text);
       await refused(pattern, "--config", CONFIG);

@@ -91,7 +91,7 @@ test("restarts wait for a kubeadm upgrade that has not reached the manifests yet
   await ok(node.run(["mkfifo", "/run/upgrade.yaml"]));
   const upgrade = node.spawn(["kubeadm", "upgrade", "apply", "v1.34.3", "--config", "/run/upgrade.yaml"]);
   const agent = startAgent(node, ["--validity", "5h"]);
-  await agent.printed(new RegExp(`process ${upgrade.pid} runs it.*holding restarts`));
+  await agent.printed(new RegExp(`running as process ${upgrade.pid}.*holding restarts`));
   assert.deepEqual(plane.restarts, []);
   await upgrade.stop();
   await restarted(agent, "kube-scheduler");
@@ -138,7 +138,7 @@ test("the loopback certificate is shown, and the API server restarted before it 
   assert.match(await ok(node.kubetrust(["status"])), /^apiserver-loopback-client .* restarting kube-apiserver$/m);
   assert.match(
     (await node.kubetrust(["doctor", "--live"])).stderr,
-    /apiserver-loopback-client, in the API server's memory, ends at/,
+    /apiserver-loopback-client, in the API server's memory, expires at/,
   );
 
   const daysBeforeEnd = (days) => withFault({ LAB_CLOCK: `${Date.parse(old.validTo) - Date.now() - days * DAY}` });

@@ -81,7 +81,7 @@ test("settings that could not work are refused before anything is installed", as
   const node = stock.clone();
   node.write("/etc/kubetrust/agent.yaml", "caRotation: true\n");
   for (const [pattern, ...args] of [
-    [/would let certificates lapse/, "--every", "7d", "--validity", "6h"],
+    [/would let certificates expire/, "--every", "7d", "--validity", "6h"],
     [/timer is too coarse/, "--timer", "--validity", "5m"],
     [/use --textfile/, "--timer", "--listen", ":9793"],
     [/--ca-rotation needs an agent that keeps running/, "--timer", "--ca-rotation"],
@@ -100,8 +100,8 @@ test("a setting that would do nothing is named, and an installed timer with one 
   const node = stock.clone();
   for (const [pattern, ...args] of [
     [/--restart-command does nothing with --no-restart/, "--no-restart", "--restart-command", "true"],
-    [/lifetime of sni:api.crt does nothing here: this node has no such/, "--dry-run", "--lifetime", "sni:api.crt=1h"],
-    [/lifetime of kubelet.conf does nothing.*\n.*--kubelet-validity/, "--dry-run", "--lifetime", "kubelet.conf=1h"],
+    [/lifetime of sni:api.crt has no effect here: this node has no such/, "--dry-run", "--lifetime", "sni:api.crt=1h"],
+    [/lifetime of kubelet.conf has no effect.*\n.*--kubelet-validity/, "--dry-run", "--lifetime", "kubelet.conf=1h"],
     [/--every does nothing with --uninstall/, "--uninstall", "--every", "2h"],
   ]) {
     assert.match((await node.kubetrust(["schedule", ...args])).stderr, pattern);

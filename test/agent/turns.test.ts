@@ -53,7 +53,7 @@ test("nodes that renew at the same moment restart one at a time, and a holder th
   const doomed = startAgent(nodes[0], ["--validity", "1h", "--restart-command", "exec sleep 300 2>&- >&-"]);
   await until(async () => (await holder()).startsWith("cp1_"), "cp1 to hold the Lease");
   const agents = new Map([1, 2].map((index) => [index, startAgent(nodes[index], ["--validity", "1h"])]));
-  for (const agent of agents.values()) await agent.printed(/it is the turn of cp1_.*holding restarts/);
+  for (const agent of agents.values()) await agent.printed(/cp1_\S* holds the restart Lease.*holding restarts/);
   assert.deepEqual(
     planes.flatMap(({ restarts }) => restarts),
     [],

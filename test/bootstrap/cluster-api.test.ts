@@ -173,7 +173,7 @@ test("two renders that wait for the endpoint and make the CAs at once agree", as
     (await render("k8s-snap", "--from-cluster", "late")).stderr,
     /no control-plane endpoint yet\n {2}fix: .*--wait/,
   );
-  assert.match((await render("k8s-snap", "--from-cluster", "late", "--wait", "1ms")).stderr, /gave up after/);
+  assert.match((await render("k8s-snap", "--from-cluster", "late", "--wait", "1ms")).stderr, /timed out after/);
   const waiting = [1, 2].map(() =>
     node.spawn(["kubetrust", ...renderArgs("k8s-snap", "--from-cluster", "late", "--wait", "--create-cas")], { env }),
   );

@@ -209,7 +209,7 @@ const mistakes = [
   [
     "a config that multiplies aliases",
     { config: "bomb.yaml" },
-    /bomb.yaml, line \d+: aliases multiply past the limit of 1 MiB/,
+    /bomb.yaml, line \d+: aliases expand past the limit of 1 MiB/,
   ],
 ];
 for (const [situation, fields, message] of mistakes) {

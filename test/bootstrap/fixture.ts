@@ -61,4 +61,4 @@ export function ignitionFiles(config): Record<string, string> {
 }
 
 /** All that a render without a warning says: when its certificates end. */
-export const ONLY_ENDS = /^((each of )?the (CA|certificate) ".*" ends at \S+, in \w+\n)+$/;
+export const ONLY_ENDS = /^((each of )?the (CA|certificate) ".*" expires at \S+, in \w+\n)+$/;

@@ -63,7 +63,7 @@ test("a private key in the input never reaches the output", async () => {
   const key = formatPrivateKey(a.key);
   const { stdout, stderr } = await bundle(key + A);
   assert.equal(stdout, A);
-  assert.match(stderr, /left out/);
+  assert.match(stderr, /ignored PEM blocks that are not certificates/);
   assert.ok(!stderr.includes(key.split("\n")[1]));
 });
 
@@ -128,8 +128,8 @@ test("--into shows when each new CA ends, and warns only if that is soon", async
   const soon = makeAuthority("soon", { notAfter: later(new Date(), 3 * DAY) }).certificate.pem;
   const { stderr } = await kubetrust(["bundle", file(A + soon), "--into", file(C)]);
   for (const name of ["a", "soon"])
-    assert.match(stderr, new RegExp(`added "CN=${name}" to .*; its end is 2\\S+Z, in \\d`));
-  assert.deepEqual(stderr.match(/warning: .* ends soon/g), ['warning: "CN=soon" ends soon']);
+    assert.match(stderr, new RegExp(`added "CN=${name}" to .*; its expiry is 2\\S+Z, in \\d`));
+  assert.deepEqual(stderr.match(/warning: .* expires soon/g), ['warning: "CN=soon" expires soon']);
 });
 
 test("a reference to an object is never taken for the name of a file", async () => {
@@ -208,7 +208,7 @@ test("--into refuses a signer's file, and asks for a flag for a client-CA file",
     /must hold one certificate.*--cluster-signing-cert-file/,
   );
   for (const to of ["etcd/ca.crt", "front-proxy-ca.crt"])
-    assert.match((await add(to)).stderr, /could be any user.*--allow-client-ca/s);
+    assert.match((await add(to)).stderr, /could issue a client certificate for any user.*--allow-client-ca/s);
   assert.match((await add("apiserver.crt")).stderr, /not a bundle/);
   await ok(add("etcd/ca.crt", "--allow-client-ca", "--dry-run"));
   assert.deepEqual(node.snapshot(), before);

@@ -310,7 +310,7 @@ describe("bundle --into an object", () => {
     await ok(add(pem(b), "configmap:into/binary"));
     assert.deepEqual((await lab.configMap("binary")).binaryData, { cas: btoa(pem(a, b)) });
     await until(() => lab.configMap("kube-root-ca.crt"), "the cluster's CA");
-    assert.match((await add(pem(b), "configmap:into/kube-root-ca.crt")).stderr, /kept by kube-controller-manager/);
+    assert.match((await add(pem(b), "configmap:into/kube-root-ca.crt")).stderr, /managed by kube-controller-manager/);
     assert.deepEqual(readdirSync(cwd), []);
   });
 

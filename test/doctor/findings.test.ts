@@ -81,7 +81,7 @@ const CASES: Case[] = [
     name: "a kubeconfig embeds an earlier CA of the same name",
     code: "unknown-authority",
     subject: `${ETC}/scheduler.conf`,
-    message: /the trusted CA of that name has another key/,
+    message: /the trusted CA of that name has a different key/,
     damage: (node) =>
       editFile(node, `${ETC}/scheduler.conf`, CA_DATA, trusting(makeAuthority("kubernetes").certificate.pem)),
   },

@@ -85,7 +85,7 @@ test("an etcd member on another machine is judged by its handshake", async () =>
     findings.map(({ code }) => code),
     ["unknown-authority"],
   );
-  assert.match(findings[0].message, /^kube-apiserver, etcd peers -> etcd: .*another key/);
+  assert.match(findings[0].message, /^kube-apiserver, etcd peers -> etcd: .*a different key/);
 });
 
 test("unreachable: a server that hangs is found within the timeout, and the fix restarts it", async () => {

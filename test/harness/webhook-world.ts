@@ -1,7 +1,13 @@
 // A webhook's objects in memory, for tests of the planner.
 
 import { verifyChain } from "../../src/core/x509/verify.ts";
-import { immediate, isStore, planWebhook, secretAfter, slotOf } from "../../src/features/webhook/plan/plan.ts";
+import {
+  isSecretWrite,
+  planWebhook,
+  secretAfter,
+  secretFieldOf,
+  stepsBeforeWait,
+} from "../../src/features/webhook/plan/plan.ts";
 import { certificatesIn, readServingSecret } from "../../src/features/webhook/plan/secrets.ts";
 import { webhookSettings } from "../../src/features/webhook/plan/settings.ts";
 import { targetsIn } from "../../src/features/webhook/plan/targets.ts";
@@ -32,8 +38,8 @@ export class World {
   /** Makes at most `limit` moves, like a replica that is then killed. */
   async pass(limit = Infinity) {
     const plan = await planWebhook(this.settings, this, this.now, this.options);
-    for (const move of immediate(plan.moves).slice(0, limit)) {
-      if (isStore(move)) this[slotOf(move)] = secretAfter(move, this[slotOf(move)], this.settings);
+    for (const move of stepsBeforeWait(plan.moves).slice(0, limit)) {
+      if (isSecretWrite(move)) this[secretFieldOf(move)] = secretAfter(move, this[secretFieldOf(move)], this.settings);
       if (move.action === "store-leaf") this.history.push({ at: this.now, leaf: move.leaf });
       if (move.action !== "inject") continue;
       const names = move.targets.map(({ name }) => name);

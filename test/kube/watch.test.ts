@@ -6,7 +6,7 @@ import { createServer, connect as dial } from "node:net";
 import { after, describe, test } from "node:test";
 import { ApiClient } from "../../src/system/kube/client.ts";
 import { connect } from "../../src/system/kube/connect.ts";
-import { followChanges, Informer } from "../../src/system/kube/informer.ts";
+import { Informer, watchChanges } from "../../src/system/kube/informer.ts";
 import { Lease } from "../../src/system/kube/lease.ts";
 import { CONFIG_MAPS, CRDS, resource, SECRETS } from "../../src/system/kube/resources.ts";
 import { API_ONLY, createNode, startControlPlane, until } from "../harness/lab.ts";
@@ -121,7 +121,7 @@ describe("against a real API server", { concurrency: true }, () => {
     const seen = [];
     const onChange = (object) => seen.push(`${object.metadata.name} ${object.data}`);
     const options = { metadataOnly: true, onChange, onGap: () => seen.push("gap") };
-    void followChanges(relay.client, SECRETS, options, untilEnd(t));
+    void watchChanges(relay.client, SECRETS, options, untilEnd(t));
     await until(() => seen.length === 1, "the start");
     await make("feed", "new", SECRETS);
     await until(() => seen.length === 2, "the change");

@@ -271,7 +271,7 @@ test("a lifetime past the CA's end is capped with a warning, and then not reissu
   const node = stock.clone();
   redate(node, "ca", -3000, 30);
   const { warnings } = await json(node, "renew", "--validity", "365d");
-  assert.match(warnings[0].message, /^ca ends at .* caps the lifetime of .*apiserver/);
+  assert.match(warnings[0].message, /^ca expires at .* caps the lifetime of .*apiserver/);
   assert.equal(certificateOf(node, "apiserver").validTo, certificateOf(node, "ca").validTo);
   const late = await ok(
     node.kubetrust(["renew", "--if-due", "-o", "json"], withFault({ LAB_CLOCK: String(29 * DAY) })),

@@ -24,7 +24,7 @@ test("init shows every end, and warns of the near ones", async () => {
   const node = new LabNode();
   assert.match(
     await said(node, ...init, "--dry-run"),
-    /^warning: ca ends soon, at .*, in 6m\n.*rotate-ca ca --extend/m,
+    /^warning: ca expires soon, at .*, in 6m\n.*rotate-ca ca --extend/m,
   );
   const { ends, items } = await json(node, ...init);
   assert.deepEqual(
@@ -51,8 +51,8 @@ test("rollback warns that what it restored ends soon", async () => {
   );
   assert.equal(warnings.length, 1);
   const text = await said(node, "rollback");
-  assert.match(text, new RegExp(`^warning: apiserver ends soon, at ${short}, in 1d23h`, "m"));
-  assert.match(text, new RegExp(`^admin.conf ends at ${long}, in 364d`, "m"));
+  assert.match(text, new RegExp(`^warning: apiserver expires soon, at ${short}, in 1d23h`, "m"));
+  assert.match(text, new RegExp(`^admin.conf expires at ${long}, in 364d`, "m"));
 });
 
 test("import and repair count the CA's end, where that comes first", async () => {
@@ -60,7 +60,10 @@ test("import and repair count the CA's end, where that comes first", async () =>
   await ok(elsewhere.kubetrust(["renew", "apiserver"]));
   node.write("/run/signed.pem", pairOf(elsewhere, "apiserver").join(""));
   redate(node, "ca", -3000, 3);
-  const warning = new RegExp(`^warning: apiserver ends soon, at ${endOf(node, "ca")}.*\n.*rotate-ca ca --extend`, "m");
+  const warning = new RegExp(
+    `^warning: apiserver expires soon, at ${endOf(node, "ca")}.*\n.*rotate-ca ca --extend`,
+    "m",
+  );
   assert.match(await said(node, "import", "/run/signed.pem"), warning);
   assert.match(await said(node, "repair", "certificate", "apiserver"), warning);
 });
@@ -75,12 +78,15 @@ test("kubeconfigs and first-boot documents name a CA that ends soon", async () =
     "kubeconfig sync --ca /run/outside.crt",
     `bootstrap render -f /run/cluster.yaml --format ignition --role worker --root-ca ${PKI}/ca.crt --kube-ca /run/outside.crt`,
   ]) {
-    const warnings = (await said(node, ...command.split(" "))).match(/^warning: .* ends soon.*/gm);
-    assert.match(warnings.join("\n"), /^warning: the CA "CN=outside" ends soon, at .*, in 5d12h$/, command);
+    const warnings = (await said(node, ...command.split(" "))).match(/^warning: .* expires soon.*/gm);
+    assert.match(warnings.join("\n"), /^warning: the CA "CN=outside" expires soon, at .*, in 5d12h$/, command);
   }
   const create = ["kubeconfig", "create", "user", "--name", "ci"];
-  assert.match(await said(node, ...create), /^the client certificate ends at .*, in 30d$/m);
-  assert.match(await said(node, ...create, "--validity", "8h"), /^warning: the client certificate ends soon, .* 8h$/m);
+  assert.match(await said(node, ...create), /^the client certificate expires at .*, in 30d$/m);
+  assert.match(
+    await said(node, ...create, "--validity", "8h"),
+    /^warning: the client certificate expires soon, .* 8h$/m,
+  );
 });
 
 test("a change of names that kubeadm-config does not get is a warning that says how to make it", async () => {
@@ -104,6 +110,6 @@ test("a flag that the named certificates leave without effect is not passed over
   assert.match(text, /--also-update did nothing.*--token did nothing/s);
   await ok(node.run(["rm", `${PKI}/etcd/ca.key`]));
   const { status, stderr } = await node.kubetrust(["csr", "--add-san", "api.example.com"]);
-  assert.match(stderr, /apiserver, which is not among the certificates asked for/);
+  assert.match(stderr, /apiserver, which is not among the requested certificates/);
   assert.equal(status, 2);
 });

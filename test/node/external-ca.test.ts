@@ -66,10 +66,10 @@ test("a wrong key, name, subject, usage or chain is refused before anything is i
   ];
   const [good, files] = [await sign(admin), node.snapshot()];
   const cases = [
-    [other.path(`${PKI}/apiserver.crt`), /not for any key of this node/],
+    [other.path(`${PKI}/apiserver.crt`), /matches neither any key of this node/],
     [await sign(serving, { extensions: "subjectAltName=DNS:cp1" }), /lacks the names kubernetes, /],
     [await sign(serving, { extensions: "extendedKeyUsage=clientAuth" }), /does not allow server authentication/],
-    [await sign(serving, { by: other }), /the trusted CA of that name has another key/],
+    [await sign(serving, { by: other }), /the trusted CA of that name has a different key/],
     [
       await sign(await ok(node.kubetrust(["csr", "scheduler.conf", "--keep-key"])), { args: ["-subj", "/CN=someone"] }),
       /its subject is "CN=someone"/,

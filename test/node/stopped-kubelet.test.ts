@@ -28,14 +28,14 @@ test("a renewal keeps its files, names the kubelet, and does not start it", asyn
   const [manifests, old] = [node.snapshot(MANIFESTS), certificateOf(node, "scheduler.conf").serialNumber];
   const { status, stderr } = await node.kubetrust(["renew", "scheduler.conf", "kubelet"]);
   assert.equal(status, 0, stderr);
-  assert.match(stderr, /kube-scheduler is owed a restart \(the kubelet is stopped\).*\n.*fix: systemctl start kubelet/);
+  assert.match(stderr, /kube-scheduler needs a restart \(the kubelet is stopped\).*\n.*fix: systemctl start kubelet/);
   assert.doesNotMatch(stderr, /restarting|waiting|roll/);
   assert.notEqual(certificateOf(node, "scheduler.conf").serialNumber, old);
 
   for (const args of [["restart"], ["agent", "--once"]]) {
     const result = await node.kubetrust(args);
     assert.equal(result.status, 1, result.stderr);
-    assert.match(result.stderr, /kube-scheduler is owed a restart.{2,6}the kubelet is stopped/);
+    assert.match(result.stderr, /kube-scheduler needs a restart.{2,6}the kubelet is stopped/);
   }
   assert.deepEqual([node.snapshot(MANIFESTS), node.systemctlCalls], [manifests, []]);
 });

@@ -116,10 +116,11 @@ test("--no-restart leaves the flag owed to a running controller-manager, and a d
   const [files, config] = [node.snapshot("/etc/kubernetes"), await kubeadmConfig()];
   const plan = await ok(node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--dry-run"]));
   assert.match(plan, /restart kube-controller-manager with --cluster-signing-duration=48h: /);
+  assert.match(plan, /record kube-controller-manager with --cluster-signing-duration=48h in kubeadm-config: /);
   assert.deepEqual(await kubeadmConfig(), config);
 
   const { stderr } = await node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--no-restart"]);
-  assert.match(stderr, /kube-controller-manager is owed a restart .*its signing duration changes/);
+  assert.match(stderr, /kube-controller-manager needs a restart .*its signing duration changes/);
   assert.deepEqual(node.snapshot("/etc/kubernetes"), files);
   await ok(node.kubetrust(["restart"]));
   assert.match(node.read(MANIFEST), /- --cluster-signing-duration=48h\n/);
@@ -290,7 +291,7 @@ test("bad input is refused by name, and an unknown version gets no flag that cou
   await ok(custom.run(["rm", "-r", "/var/lib/kubetrust"]));
   const { status, stdout, stderr } = await custom.kubetrust(["renew", "--kubelet-validity", "15m"]);
   assert.equal(status, 1);
-  assert.match(stderr, /does not tell its version/);
+  assert.match(stderr, /does not show its version/);
   assert.doesNotMatch(stderr, /kubeadm-config/);
   assert.match(stdout, /^apiserver /m);
   assert.doesNotMatch(custom.read(MANIFEST), /signing-duration/);

@@ -236,13 +236,13 @@ describe("under a running control plane", () => {
     const sans = ["api.example.com", "2001:db8::7", "under_score.example.com"].flatMap((san) => ["--add-san", san]);
     const added = await json(node, "renew", ...servers, "--keep-key", ...sans);
     assert.equal(added.kubeadmSans, "changed");
-    assert.match(added.warnings[0].message, /kubeadm accepts no name like under_score.example.com/);
+    assert.match(added.warnings[0].message, /kubeadm does not accept under_score.example.com as a SAN/);
     for (const names of await kubeadmsNames()) assert.match(names, /DNS:api.example.com.*2001:DB8:0:0:0:0:0:7/);
 
     const removed = await json(node, "renew", "--remove-san", "api.example.com", "--remove-san", "cp1", "apiserver");
     assert.deepEqual(
       removed.warnings.map(({ message }) => message),
-      ["kubeadm puts cp1 back by itself when it makes apiserver anew"],
+      ["kubeadm adds cp1 back when it regenerates apiserver"],
     );
     const [api, etcd] = await kubeadmsNames();
     assert.doesNotMatch(api, /api.example.com/);

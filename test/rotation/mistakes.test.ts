@@ -32,7 +32,7 @@ test("a key id or an --ignore name that names nothing is refused before any writ
   for (const [args, pattern] of [
     [["--drop-ca", "0123456789"], /no CA or key .*\n.*"CN=other"/],
     [["--keep-ca", "0123456789", "--dry-run"], /no CA or key/],
-    [["etcd-ca", "--keep-ca", certificate.keyId], /reaches only the rotation's trust stores/],
+    [["etcd-ca", "--keep-ca", certificate.keyId], /applies only to the rotation's trust stores/],
     [["--ignore", "nonsense"], /"nonsense" names no other node/],
     [["--ignore", "admin.cnf"], /did you mean admin\.conf/],
   ]) {

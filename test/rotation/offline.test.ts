@@ -98,7 +98,8 @@ test("after a kill at any rename, resuming or aborting ends in a stock tree", as
       continue;
     }
     const tooLate = state.stage === "retire";
-    if (tooLate) await assert.rejects(runRotation(files, state, { abort: true, offline: true }), /no way back/);
+    if (tooLate)
+      await assert.rejects(runRotation(files, state, { abort: true, offline: true }), /the rotation can't be aborted/);
     const abort = step % 2 === 0 && !tooLate;
     assert.ok((await runRotation(files, state, { abort, offline: true })).finished);
     assertStock(node, stock, `step ${step}, ${abort ? "abort" : "resume"}`);
@@ -143,7 +144,7 @@ test("a controller-manager that could not see its signing file is refused before
   const path = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
   node.write(path, node.read(path).replace(/(ath: \/etc\/kubernetes\/pki)$/gm, "$1/ca.crt"));
   const files = node.snapshot("/etc");
-  assert.match((await rotate(node)).stderr, /mounts its signing certificate by itself/);
+  assert.match((await rotate(node)).stderr, /mounts its signing certificate as a single file/);
   assert.deepEqual(node.snapshot("/etc"), files);
 });
 
@@ -197,7 +198,7 @@ test("a node with others stops after trust, and another node joins with the same
   assert.doesNotMatch(fs.readFileSync(open, "utf8"), /PRIVATE KEY/);
   assert.ok(!fs.readFileSync(secret, "utf8").includes(stock.read(`${PKI}/ca.key`).split("\n")[1]));
   assert.match((await rotate(second, "--from", open)).stderr, /lacks the new keys/);
-  assert.match((await rotate(await createNode(), "--from", secret)).stderr, /replaces another ca/);
+  assert.match((await rotate(await createNode(), "--from", secret)).stderr, /replaces a different ca/);
   await ok(rotate(second, "--from", secret, "--until", "trust"));
   const worker = await createWorker(stock);
   await ok(rotate(worker, "--from", secret, "--until", "trust", "--offline"));

@@ -110,6 +110,22 @@ test("the cluster CA rotates without a failed request, even for a client that tr
   await kubelet.seen();
   const oldKubectl = () => node.kubectl(["get", "namespaces", "--kubeconfig", node.path("/root/pod.conf")]);
 
+  const { plan } = await json(node, "rotate-ca", "--dry-run");
+  const throughApi = plan.flatMap(({ phase, steps }) =>
+    steps.flatMap(
+      (step) =>
+        /cluster-info|kubeadm-config|extension-apiserver-authentication/
+          .exec(step)
+          ?.map((name) => `${phase} ${name}`) ?? [],
+    ),
+  );
+  assert.deepEqual(throughApi, [
+    ...["prepare kubeadm-config", "trust cluster-info", "switch cluster-info"],
+    ...["retire cluster-info", "retire kubeadm-config", `retire ${AUTHENTICATION}`],
+  ]);
+  const extension = await json(node, "rotate-ca", "ca", "--extend", "--validity", "20y", "--dry-run");
+  assert.match(extension.plan.at(-1), /^write kube-public\/cluster-info: /);
+
   const { stderr, status } = await node.kubetrust(["rotate-ca", "--yes", "--until", "trust"]);
   assert.equal(status, 0, stderr);
   // One batch serves prepare and trust, and nothing is waited for in the middle of it.
@@ -187,7 +203,7 @@ test("the cluster CA rotates without a failed request, even for a client that tr
     await runPod("rereading", beforeTrust, { annotations: { "kubetrust.dev/reloads-ca": "true" } });
     const held = await node.run(["sh", "-c", fix]);
     assert.equal(held.status, 1);
-    assert.match(held.stderr, /may know only the earlier CA: default\/forgotten, default\/kube-proxy\n/);
+    assert.match(held.stderr, /may trust only the earlier CA: default\/forgotten, default\/kube-proxy\n/);
     await ok(oldKubectl());
     const holding = async (...flags) =>
       (await json(node, "rotate-ca", "--drop-cross-signed", "--dry-run", ...flags)).pods;
@@ -297,7 +313,9 @@ test("a leaked CA whose rotation has lost its state lets no client in once it is
 
   const done = await json(node, "rotate-ca", "--yes", "--resume", "--drop-ca", forgotten.keyId);
   assert.deepEqual([done.finished, done.kept, await statusOfLeaked()], [true, [], 401]);
-  assert.deepEqual(done.unchecked, ["kube-apiserver was shown no client of the old ca, whose key is not here"]);
+  assert.deepEqual(done.unchecked, [
+    "kube-apiserver was not tested with a client of the old ca, whose key is not on this node",
+  ]);
   assert.deepEqual(prints(certificatesIn(await published())), casIn(node));
   assert.deepEqual(plane.crashes, []);
   assertStock(node, stock);

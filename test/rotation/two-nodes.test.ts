@@ -12,7 +12,7 @@ import { CA_ROTATIONS, ROTATION_REPORTS } from "../../src/features/rotation/clus
 import { signKeyRequest, signOffer } from "../../src/features/rotation/cluster/sealing.ts";
 import { Informer } from "../../src/system/kube/informer.ts";
 import { ENDPOINT_SLICES, PODS } from "../../src/system/kube/resources.ts";
-import { Declarations } from "../../src/system/runtime/controller/declared.ts";
+import { CustomResourceStore } from "../../src/system/runtime/controller/declared.ts";
 import { assertNoErrors, startAgent } from "../agent/running.ts";
 import { installChart, installedController } from "../harness/chart.ts";
 import { createWorker, ok, registerNode, run, scratch, until } from "../harness/lab.ts";
@@ -97,7 +97,10 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
 
   assert.match((await rotate(node)).stderr, /these have not completed switch: worker1\n/);
   assert.match((await approving(rotate(worker))).stderr, /no control-plane node has completed retire yet/);
-  assert.match(await ok(rotate(node, "--settle", "1s")), /^This node has retired the old ca; worker1 must follow\./);
+  assert.match(
+    await ok(rotate(node, "--settle", "1s")),
+    /^This node has retired the old ca; worker1 must still retire it\./,
+  );
   await ok(rotate(worker));
   assert.notDeepEqual(casIn(node), old);
   assertStock(node, stock);
@@ -227,7 +230,7 @@ test("with agents", async (t) => {
     await dictate({ ...stale.status, turn: undefined });
     await withKubeconfig(chart.kubeconfig, async (client) => {
       const context = { client, registry: new Registry(), inform: (kind) => new Informer(client, kind) };
-      const rotations = new Declarations(context, CA_ROTATIONS, undefined);
+      const rotations = new CustomResourceStore(context, CA_ROTATIONS, undefined);
       await assert.rejects(rotations.store(stale, { stage: "switch" }, { ifUnchanged: true }), { status: 409 });
     });
     assert.equal((await rotation.read()).status.turn, undefined);

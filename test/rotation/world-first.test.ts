@@ -203,7 +203,7 @@ test("--retire never lets in the clients of the CA that it is to retire", async 
   node.write(`${PKI}/clients.crt`, node.read(`${PKI}/ca.crt`));
   node.setFlags("kube-apiserver", { "client-ca-file": `${PKI}/clients.crt` });
   node.write(`${PKI}/ca.crt`, node.read(`${PKI}/ca.crt`) + certificate.pem);
-  const { stderr } = await refused(node, ["--retire", certificate.keyId], /clients\.crt would let its clients in/);
+  const { stderr } = await refused(node, ["--retire", certificate.keyId], /clients\.crt would accept its clients/);
   await ok(rotate(node, .../fix: .*kubetrust rotate-ca (.*)/.exec(stderr)[1].split(" ")));
   assert.equal(casIn(node).length, 1);
 });
@@ -244,13 +244,13 @@ test("a dry run of an export prints no key", async () => {
 test("a CA's end is shown, and one of six minutes is warned of before the question", async () => {
   const node = stock.clone();
   const asked = await node.kubetrust(["rotate-ca", "--validity", "6m"], { stdin: "n\n" });
-  assert.match(asked.stderr, /warning: the new ca ends soon, at \S+, in (6m|5m\d+s)\n.*m is minutes.*\[y\/N\]/s);
+  assert.match(asked.stderr, /warning: the new ca expires soon, at \S+, in (6m|5m\d+s)\n.*m is minutes.*\[y\/N\]/s);
   assert.deepEqual(node.snapshot(), stock.snapshot());
-  assert.match((await rotate(node, "--validity", "6m")).stderr, /ends soon/);
+  assert.match((await rotate(node, "--validity", "6m")).stderr, /expires soon/);
   assert.ok(timeLeft(node, "ca") < 400_000);
   const { stderr } = await rotate(stock.clone());
-  assert.match(stderr, /The new ca ends at \S+, in (10y|9y\d+d)/);
-  assert.doesNotMatch(stderr, /ends soon/);
+  assert.match(stderr, /The new ca expires at \S+, in (10y|9y\d+d)/);
+  assert.doesNotMatch(stderr, /expires soon/);
 });
 
 test("a clock before the present CA's start is refused, and so is going on to a CA that has ended", async () => {
@@ -258,7 +258,7 @@ test("a clock before the present CA's start is refused, and so is going on to a 
   for (const args of [["etcd-ca"], ["sa"], ["--extend", "--validity", "20y"]])
     await refused(stock.clone(), args, /the clock seems to be behind/, at(-3700));
   const node = await pausedAt("switch", "--validity", "1d");
-  await refused(node, ["--resume"], /the new ca ended at .*--abort/s, at(2));
+  await refused(node, ["--resume"], /the new ca expired at .*--abort/s, at(2));
   await ok(node.kubetrust(["rotate-ca", "--yes", "--abort"], at(2)));
   assertStock(node, stock);
 });

@@ -139,7 +139,7 @@ describe("under the chart's ServiceAccount", { concurrency: 4 }, () => {
     await lab.reaches(certificate, "NotPermitted", /Secret corporate\/corp/);
     const owners = "WebhookCertificate/other,WebhookCertificate/hook";
     const consented = await lab.patch(secret, { metadata: { annotations: { [MANAGED_BY]: owners } } });
-    await lab.reaches(certificate, "Current", /1 caBundle; the CA in Secret corporate\/corp ends at/);
+    await lab.reaches(certificate, "Current", /1 caBundle; the CA in Secret corporate\/corp expires at/);
     await startWebhookPod(client, { namespace: "corporate", service: "hook" });
     await lab.admitted();
     await until(async () => (await lab.events()).some(({ reason }) => reason === "CaEndsSoon"), "the warning");

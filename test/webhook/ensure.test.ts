@@ -271,7 +271,7 @@ describe("what kubetrust did not make", { concurrency: true }, () => {
       const before = await lab.secret("corp");
       const { status, stderr } = await lab.ensure("--ca-secret", "corp", "--ca-validity", "30d");
       assert.equal(status, 0, stderr);
-      assert.match(stderr, /warning: the CA in Secret .*corp ends at .*does not replace a CA that it did not make/);
+      assert.match(stderr, /warning: the CA in Secret .*corp expires at .*does not replace a CA that it did not make/);
       const pod = await lab.pod(t);
       assert.ok(pod.served[0].isSignedBy(issuing.certificate));
       const output = await ok(lab.install([hook], "--ca-secret", "corp"));
@@ -479,7 +479,10 @@ test("a wrong clock issues nothing, and what one did issue is repaired", async (
   await lab.create(...moves.filter(({ ca }) => ca).map((move) => secretAfter(move, undefined, lab.settings)));
   const { stderr } = await lab.ensure("--validity", "1h");
   assert.match(stderr, /the CA was made by a clock that was ahead/);
-  assert.match(stderr, /warning: the serving certificate in \S+ ends soon, at .*\n.*\n.*the CA in \S+ ends at \d{4}/);
+  assert.match(
+    stderr,
+    /warning: the serving certificate in \S+ expires soon, at .*\n.*\n.*the CA in \S+ expires at \d{4}/,
+  );
   await lab.pod(t);
 });
 

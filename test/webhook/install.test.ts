@@ -181,7 +181,7 @@ test("a corporate CA in the manifests signs and passes unchanged, whatever was i
     const { stdout, stderr } = await install(stream(hook, given), ...flags);
     assert.deepEqual(secretsOf(stdout)[1], given);
     assert.ok(certificatesIn(bundlesOf(stdout)[0])[0].equals(ca.certificate));
-    assert.match(stderr, /warning: the CA in Secret ns\/webhook-serving-ca ends at/);
+    assert.match(stderr, /warning: the CA in Secret ns\/webhook-serving-ca expires at/);
   }
   writeFileSync(join(home, "corporate.yaml"), stream(given));
   const stale = await install("", "-f", "own.yaml", "--reuse", "corporate.yaml");

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
 import { makeAuthority, makeCredential } from "../../../test/harness/pki.ts";
-import { parseStaticPod, withRestartMark } from "../../system/layouts/static-pod.ts";
+import { parseStaticPod, withRestartAnnotation } from "../../system/layouts/static-pod.ts";
 import { parseKubeconfig, parseServer, selectContext } from "../kubeconfig/read.ts";
 import { editKubeconfig, formatKubeconfig } from "../kubeconfig/write.ts";
 import { parseCertificates } from "../x509/certificate.ts";
@@ -96,7 +96,7 @@ const readers = {
   ],
   "a static pod": [
     damaged(pod),
-    (bytes) => parseStaticPod(`${bytes}`, "input") && withRestartMark(`${bytes}`, "input", new Date()),
+    (bytes) => parseStaticPod(`${bytes}`, "input") && withRestartAnnotation(`${bytes}`, "input", new Date()),
   ],
   "a duration": [damaged("1y30d1.5h"), (bytes) => assert.ok(Number.isSafeInteger(parseDuration(`${bytes}`)))],
   "a name or network": [damaged("2001:db8::1/64"), (bytes) => firstAddress(`${bytes}`) ?? parseSan(`${bytes}`)],

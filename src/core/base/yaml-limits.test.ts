@@ -31,14 +31,14 @@ const cases = [
   [
     "aliases of aliases",
     `a0: &a0 []\n${lines(30, (at) => `a${at + 1}: &a${at + 1} [${tenfold(`*a${at}`)}]`)}`,
-    /aliases multiply past the limit of 1 MiB/,
+    /aliases expand past the limit of 1 MiB/,
   ],
   [
     "merges of merges",
     `a0: &a0 {k: v}\n${lines(30, (at) => `a${at + 1}: &a${at + 1} {<<: [${tenfold(`*a${at}`)}]}`)}`,
-    /aliases multiply/,
+    /aliases expand/,
   ],
-  ["aliases of one long text", `a: &a ${"x".repeat(MIB / 2)}\nb: [${tenfold("*a")}]`, /aliases multiply/],
+  ["aliases of one long text", `a: &a ${"x".repeat(MIB / 2)}\nb: [${tenfold("*a")}]`, /aliases expand/],
   ["a flood of small values", `[${"1,".repeat(MIB / 2 - 1)}]`, /limit of 250000 YAML tokens/],
   ["a flood of documents", "---\n".repeat(MIB / 4), /limit of 2500 documents/],
   ["a flood of faults", `[${",".repeat(200_000)}]`, /not valid YAML/],

@@ -3,7 +3,7 @@ import { test } from "node:test";
 import { makeAuthority, makeCredential } from "../../../test/harness/pki.ts";
 import { DAY, later } from "../base/duration.ts";
 import { graphOf } from "../trust/model.ts";
-import { clockFault, endNotice } from "./clock.ts";
+import { clockFault, expiryNotice } from "./clock.ts";
 
 const now = new Date();
 const future = { notBefore: later(now, 100 * DAY) };
@@ -29,8 +29,8 @@ test("a new CA from the future stops a rotation, but not its abort", () => {
 });
 
 test("an end is soon within 30 days, but not for a new certificate of 30 days", () => {
-  const notice = (left) => endNotice({ name: "ca", end: later(now, left) }, now)?.message;
+  const notice = (left) => expiryNotice({ name: "ca", end: later(now, left) }, now)?.message;
   assert.equal(notice(30 * DAY - 999), undefined);
-  assert.match(notice(29 * DAY), /^ca ends soon, at .*Z, in 29d$/);
-  assert.match(notice(-DAY), /^ca ended at .*Z, 1d ago$/);
+  assert.match(notice(29 * DAY), /^ca expires soon, at .*Z, in 29d$/);
+  assert.match(notice(-DAY), /^ca expired at .*Z, 1d ago$/);
 });

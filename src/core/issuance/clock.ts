@@ -44,7 +44,7 @@ export function clockFault(graph: TrustGraph, now: Date, changes: CaChanges = {}
 }
 
 /** Throws if `clockFault` finds that the clock is behind. */
-export function requireSoundClock(graph: TrustGraph, now: Date, changes?: CaChanges): void {
+export function requireCorrectClock(graph: TrustGraph, now: Date, changes?: CaChanges): void {
   const fault = clockFault(graph, now, changes);
   if (fault) throw new KubetrustError(fault.message, fault);
 }
@@ -95,13 +95,13 @@ function timeLeft(end: Date, now: Date): number {
 }
 
 /** `2027-12-25T09:00:00Z, in 364d23h`, or `2025-12-25T09:00:00Z, 1y ago`. */
-export function describeEnd(end: Date, now: Date): string {
+export function describeExpiry(end: Date, now: Date): string {
   const left = formatDuration(timeLeft(end, now));
   return `${formatTime(end)}, ${end < now ? `${left} ago` : `in ${left}`}`;
 }
 
 /** The warning for a certificate that expires within `soon`, or that has expired. */
-export function endNotice({ name, end, fix }: Expiry, now: Date, soon: number = SOON): Notice | undefined {
+export function expiryNotice({ name, end, fix }: Expiry, now: Date, soon: number = SOON): Notice | undefined {
   if (timeLeft(end, now) >= soon) return undefined;
-  return { message: `${name} ${end < now ? "expired" : "expires soon,"} at ${describeEnd(end, now)}`, fix };
+  return { message: `${name} ${end < now ? "expired" : "expires soon,"} at ${describeExpiry(end, now)}`, fix };
 }

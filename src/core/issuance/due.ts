@@ -2,7 +2,7 @@
 import type { Authority, Credential, TrustGraph } from "../trust/model.ts";
 import { find } from "../trust/model.ts";
 import { timeFault } from "../x509/verify.ts";
-import { authorityEnd, credentialDueAt } from "./lifetime.ts";
+import { authorityExpiry, credentialDueAt } from "./lifetime.ts";
 import { usableKey } from "./reissue.ts";
 
 /** Why `credential` can't work as it is, or undefined if it can. */
@@ -18,14 +18,14 @@ export function defectOf(credential: Credential, authority: Authority | undefine
 export function renewalReason(graph: TrustGraph, credential: Credential, now: Date): string | undefined {
   const authority = find(graph, "authority", credential.authority);
   const defect = defectOf(credential, authority, now);
-  if (defect || endsWithAuthority(graph, credential)) return defect;
+  if (defect || expiresWithAuthority(graph, credential)) return defect;
   return now >= credentialDueAt(graph, credential) ? "it is due" : undefined;
 }
 
 /**
  * Whether a certificate lasts as long as its CA. Renewal can't extend it, and would repeat at ever shorter intervals.
  */
-export function endsWithAuthority(graph: TrustGraph, { certificate, authority: name }: Credential): boolean {
+export function expiresWithAuthority(graph: TrustGraph, { certificate, authority: name }: Credential): boolean {
   const authority = find(graph, "authority", name);
-  return authority !== undefined && certificate.notAfter >= authorityEnd(authority);
+  return authority !== undefined && certificate.notAfter >= authorityExpiry(authority);
 }

@@ -4,7 +4,7 @@ import { distinct, missingFrom } from "../trust/bundle.ts";
 import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import type { Expiry } from "./clock.ts";
-import { authorityEnd, effectiveEnd } from "./lifetime.ts";
+import { authorityExpiry, effectiveExpiry } from "./lifetime.ts";
 
 export interface Installed extends Expiry {
   readonly kind: "certificate" | "ca";
@@ -36,7 +36,7 @@ export function installedCa(certificate: Certificate, graph?: TrustGraph): Insta
   const own = graph && allOf(graph, "authority").find((each) => each.certificate.equals(certificate));
   if (own) {
     const fix = `extend the CA with: kubetrust rotate-ca ${own.name} --extend`;
-    return { kind: "ca", name: own.name, subject, end: authorityEnd(own), fix };
+    return { kind: "ca", name: own.name, subject, end: authorityExpiry(own), fix };
   }
   const fix = "get a replacement from that CA's operator, and add it before then";
   return { kind: "ca", name: `the CA "${subject}"`, subject, end: certificate.notAfter, fix };
@@ -45,12 +45,12 @@ export function installedCa(certificate: Certificate, graph?: TrustGraph): Insta
 /** Describes a certificate that is given to the user and is not renewed automatically. `chain` holds its issuers. */
 export function installedLeaf(name: string, certificate: Certificate, chain: readonly Certificate[]): Installed {
   const fix = "nothing renews it, so replace it before then";
-  return { kind: "certificate", name, subject: certificate.subject, end: authorityEnd({ certificate, chain }), fix };
+  return { kind: "certificate", name, subject: certificate.subject, end: authorityExpiry({ certificate, chain }), fix };
 }
 
 function installedCredential(credential: Credential, graph: TrustGraph): Installed {
   const { name, certificate } = credential;
-  const end = effectiveEnd(graph, credential);
+  const end = effectiveExpiry(graph, credential);
   return { kind: "certificate", name, subject: certificate.subject, end, fix: renewalFix(credential, graph, end) };
 }
 
@@ -63,7 +63,7 @@ function renewalFix(credential: Credential, graph: TrustGraph, end: Date): strin
     const cause = end < certificate.notAfter ? "a CA in its chain expires first; " : "";
     return `${cause}request a new one from its CA before then, with: kubetrust csr`;
   }
-  return authority && end >= authorityEnd(authority)
+  return authority && end >= authorityExpiry(authority)
     ? `extend its CA with: kubetrust rotate-ca ${authority.name} --extend`
     : "run kubetrust renew before then, or renew unattended: see kubetrust schedule --help";
 }

@@ -12,7 +12,7 @@ import { draftCertificate } from "../x509/issue.ts";
 import type { Signer } from "../x509/signer.ts";
 import { keySigner } from "../x509/signer.ts";
 import { timeFault } from "../x509/verify.ts";
-import { authorityEnd, BACKDATING } from "./lifetime.ts";
+import { authorityExpiry, BACKDATING } from "./lifetime.ts";
 
 export interface CertificateOrder {
   readonly identity: Identity;
@@ -57,7 +57,7 @@ export function signerOf({ name, certificate, chain, key, signer = key && keySig
 export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
   const { now, validity } = order;
   const signer = signerOf(issuer, now);
-  const notAfter = earliest(later(now, validity), authorityEnd(issuer));
+  const notAfter = earliest(later(now, validity), authorityExpiry(issuer));
   return draftCertificate(
     { ...order, notBefore: later(now, -BACKDATING), notAfter },
     { certificate: issuer.certificate, signer },
@@ -68,7 +68,7 @@ export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
  * Reissues a self-signed CA's certificate with new dates. The key, subject and key identifier do not change, so every
  * certificate that the CA has signed stays valid.
  */
-export function redate(authority: Issuer, validity: number, now: Date): Certificate {
+export function reissueSelfSigned(authority: Issuer, validity: number, now: Date): Certificate {
   const { certificate, key, signer = key && keySigner(key) } = authority;
   if (!signer) throw new KubetrustError(`cannot sign with ${authority.name}: its private key is not available`);
   const { subjectKeyId } = detailsOf(certificate);

@@ -10,7 +10,7 @@ export const BACKDATING: number = 5 * MINUTE;
 export const RELOAD_MARGIN: number = MINUTE;
 
 /** When this CA's certificates stop being accepted: the earliest notAfter in its chain. */
-export function authorityEnd({ certificate, chain }: Pick<Authority, "certificate" | "chain">): Date {
+export function authorityExpiry({ certificate, chain }: Pick<Authority, "certificate" | "chain">): Date {
   return earliest(certificate.notAfter, ...chain.map((each) => each.notAfter));
 }
 
@@ -23,8 +23,8 @@ function issuers(graph: TrustGraph, credential: Credential): Certificate[] {
 }
 
 /** When a credential stops working: the earliest notAfter in its chain. */
-export function effectiveEnd(graph: TrustGraph, credential: Credential): Date {
-  return authorityEnd({ certificate: credential.certificate, chain: issuers(graph, credential) });
+export function effectiveExpiry(graph: TrustGraph, credential: Credential): Date {
+  return authorityExpiry({ certificate: credential.certificate, chain: issuers(graph, credential) });
 }
 
 /** When a certificate was issued, as far as its dates tell. */
@@ -64,7 +64,7 @@ export function shortestSafeLifetime(reloadDelay: number): number {
  * When a consumer that has loaded the graph's certificates stops working, unless it is restarted. That is `now` if it
  * holds a certificate that is not valid yet, as happens after a clock that was ahead has been corrected.
  */
-export function heldUntil(graph: TrustGraph, consumer: string, now: Date): Date | undefined {
+export function restartDeadline(graph: TrustGraph, consumer: string, now: Date): Date | undefined {
   const reloads = graph.consumers.find(({ name }) => name === consumer)?.reloads ?? [];
   const [first, ...others] = [...reloads]
     .flatMap(([name, reload]) => (reload === "restart" ? (find(graph, "credential", name)?.certificate ?? []) : []))

@@ -4,7 +4,7 @@ import { earliest, formatDuration, later, MINUTE, SECOND } from "../base/duratio
 import { InputError } from "../base/errors.ts";
 import { allOf, type Credential, find, type TrustGraph } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
-import { endsWithAuthority } from "./due.ts";
+import { expiresWithAuthority } from "./due.ts";
 import { credentialDueAt, issuedAt, reloadDelay, shortestSafeLifetime } from "./lifetime.ts";
 
 export interface Policy {
@@ -17,7 +17,7 @@ export interface Policy {
 }
 
 /** Rejects an interval that leaves no time to renew and restart before a certificate expires. */
-export function requireWorkable({ validity, lifetimes = {}, every }: Policy): void {
+export function requireValidInterval({ validity, lifetimes = {}, every }: Policy): void {
   if (every === undefined) return;
   if (every < SECOND) throw new InputError("--every must be at least 1s");
   for (const [name, lifetime] of [["certificates", validity] as const, ...Object.entries(lifetimes)]) {
@@ -68,7 +68,7 @@ export function intervalEnd(graph: TrustGraph, policy: Policy, credential: Crede
 /** When a managed credential is next renewed. Undefined if it lasts as long as its CA and no interval applies. */
 export function renewalTime(graph: TrustGraph, policy: Policy, credential: Credential): Date | undefined {
   const [first, ...others] = [
-    endsWithAuthority(graph, credential) ? [] : credentialDueAt(graph, credential),
+    expiresWithAuthority(graph, credential) ? [] : credentialDueAt(graph, credential),
     intervalEnd(graph, policy, credential) ?? [],
   ].flat();
   return first && earliest(first, ...others);

@@ -20,7 +20,7 @@ export function usableKey({ certificate, key }: Credential): KeyObject | undefin
 }
 
 /** The name of another material that uses this credential's key file, and would break if the key changed. */
-export function keySharer(graph: TrustGraph, credential: Credential): string | undefined {
+export function materialSharingKey(graph: TrustGraph, credential: Credential): string | undefined {
   const { name, keyLocation } = credential;
   const sharer = [...graph.materials.values()].find(
     (other) =>
@@ -32,7 +32,7 @@ export function keySharer(graph: TrustGraph, credential: Credential): string | u
 }
 
 export async function nextKey(graph: TrustGraph, credential: Credential, choice: KeyChoice): Promise<KeyObject> {
-  const kept = choice.keepKey || keySharer(graph, credential) ? usableKey(credential) : undefined;
+  const kept = choice.keepKey || materialSharingKey(graph, credential) ? usableKey(credential) : undefined;
   return kept ?? generateKey(choice.keyType ?? successorType(credential.certificate.publicKey));
 }
 

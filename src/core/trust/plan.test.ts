@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { makeAuthority, makeBundle, makeCredential } from "../../../test/harness/pki.ts";
 import { graphOf } from "./model.ts";
-import { brokenLinks, requireSafe } from "./plan.ts";
+import { brokenLinks, requireNoBrokenLinks } from "./plan.ts";
 
 const now = new Date();
 const [old, next] = [makeAuthority("old"), makeAuthority("next")];
@@ -44,7 +44,7 @@ test("a restart of the verifier spares the wait only where the presenter rereads
 });
 
 test("a refusal names the link and the step, unless the break is declared or was there before", () => {
-  assert.throws(() => requireSafe(graph(), { steps: [retire] }, now), {
+  assert.throws(() => requireNoBrokenLinks(graph(), { steps: [retire] }, now), {
     message: /server \(trusting cas\) must accept client \(presenting leaf\)/,
     fix: /write cas/,
   });

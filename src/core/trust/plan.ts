@@ -240,7 +240,7 @@ export function brokenLinks(graph: TrustGraph, plan: Plan, now: Date): Break[] {
 }
 
 /** Refuses a plan that would break a working link. */
-export function requireSafe(graph: TrustGraph, plan: Plan, now: Date): void {
+export function requireNoBrokenLinks(graph: TrustGraph, plan: Plan, now: Date): void {
   const [first, ...others] = brokenLinks(graph, plan, now);
   if (!first) return;
   const more = others.length > 0 ? ` (and ${others.length} more)` : "";

@@ -49,7 +49,7 @@ export function trustDuty({ node, settings, log }: DutyContext): Duty {
   async function run(): Promise<DutyResult> {
     const { graph } = node;
     if (graph === checked || graph.clients.length === 0 || !find(graph, "authority", graph.roles.serverCa)) return {};
-    if (graph.layout.upgradeSign?.(node.files, new Date())) return {};
+    if (graph.layout.upgradeEvidence?.(node.files, new Date())) return {};
     const { paths, warnings } = await node.change(planner);
     logNotices(warnings);
     for (const path of paths) log.info({ path, reason: "it lacked a CA that the other clients trust" }, "updated");

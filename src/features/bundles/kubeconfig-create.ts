@@ -5,7 +5,7 @@ import { formatTime, later } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
 import { type Installed, installedCa, installedLeaf } from "../../core/issuance/installed.ts";
 import { canSign, type Issuer, issue } from "../../core/issuance/issuing.ts";
-import { authorityEnd } from "../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../core/issuance/lifetime.ts";
 import { usableKey } from "../../core/issuance/reissue.ts";
 import { parseServer } from "../../core/kubeconfig/read.ts";
 import { formatKubeconfig } from "../../core/kubeconfig/write.ts";
@@ -183,13 +183,13 @@ async function signClient(
   if (organizations.includes("system:masters")) {
     warnings.push({ message: "system:masters bypasses authorization, and a client certificate can't be revoked" });
   }
-  const end = authorityEnd(issuer);
+  const end = authorityExpiry(issuer);
   const key = await generateKey(keyType ?? successorType(issuer.certificate.publicKey));
   const certificate = await issue(
     { identity: leafIdentity({ commonName, organizations, usages: ["client"] }), key, validity, now },
     issuer,
   ).sign();
   if (later(now, validity) > end)
-    warnings.push({ message: `the certificate ends early, with its CA, at ${formatTime(end)}` });
+    warnings.push({ message: `the certificate expires early, with its CA, at ${formatTime(end)}` });
   return { certificate, chain: issuer.certificate.isSelfSigned ? [] : [issuer.certificate], key };
 }

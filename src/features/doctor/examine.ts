@@ -9,7 +9,7 @@ import { type ServerTrustInputs, serverTrust } from "../../core/trust/server-tru
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { detailsOf } from "../../core/x509/details.ts";
 import { readHostStore, type StoreFile } from "../../system/host/host-store.ts";
-import { readLoneClient } from "../../system/layouts/clients.ts";
+import { readStandaloneClient } from "../../system/layouts/clients.ts";
 import { clusterTrust, distributionOf, withServerLink } from "../../system/layouts/cluster-trust.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { GraphReader, materialName } from "../../system/layouts/reader.ts";
@@ -111,7 +111,7 @@ function loneGraph(machine: NodeGraph, typed: string, context: string | undefine
     moved: (path: string): string => path,
     nameOf: (path: string): string => materialName(machine.certDir, path),
   };
-  const client = readLoneClient(site, files.nodePath(typed), context);
+  const client = readStandaloneClient(site, files.nodePath(typed), context);
   const graph = reader.graph([], machine.roles);
   const damage = graph.damage.filter(({ name }) => [client.name, client.bundle, client.credential].includes(name));
   return { ...machine, ...graph, damage, clients: [client], pods: new Map(), apiServer: undefined, signingFlags: [] };

@@ -3,7 +3,7 @@
 
 import { shellQuote } from "../../core/base/text.ts";
 import { canSign } from "../../core/issuance/issuing.ts";
-import { authorityEnd } from "../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../core/issuance/lifetime.ts";
 import { addNameAdvice, adviceFor, distributionByIssuer, RENEW_ADVICE } from "../../core/trust/distribution.ts";
 import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../core/trust/model.ts";
 import { hasRole } from "../../core/trust/roles.ts";
@@ -22,7 +22,7 @@ export function command({ node }: Pick<Examination, "node">, ...words: readonly 
 }
 
 /** Quotes a node path as a shell argument for a program other than kubetrust. */
-export function fileWord({ node }: Examination, path: string): string {
+export function shellPath({ node }: Examination, path: string): string {
   return shellQuote(node.files.root === "/" ? path : node.files.hostPath(path));
 }
 
@@ -51,7 +51,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
   if (isRenewable(exam, credential)) {
     const authority = find(exam.node, "authority", credential.authority);
     // An expired CA can't sign. Extending it also renews the certificates that have expired.
-    const isStuck = authority && authorityEnd(authority) < exam.now && certificate.notAfter < exam.now;
+    const isStuck = authority && authorityExpiry(authority) < exam.now && certificate.notAfter < exam.now;
     return isStuck ? extendFix(exam, authority, authority.location) : command(exam, "renew", name);
   }
   if (isRemote(credential) || name.startsWith("sni:")) {
@@ -62,7 +62,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
   if (exam.lone) return newKubeconfigFix(exam);
   if (exam.distribution !== "kubeadm") return advice;
   if (renewer === "nobody") {
-    const pair = [location, keyLocation].map(({ path }) => fileWord(exam, path)).join(" ");
+    const pair = [location, keyLocation].map(({ path }) => shellPath(exam, path)).join(" ");
     return `rm ${pair} && systemctl restart kubelet # it makes a new pair when it starts`;
   }
   if (renewer === "kubelet" && hasRole(exam.node, name, "kubeletServing"))

@@ -2,7 +2,7 @@
 
 import { formatTime, SECOND } from "../../core/base/duration.ts";
 import { shellQuote } from "../../core/base/text.ts";
-import { authorityEnd, credentialDueAt, effectiveEnd } from "../../core/issuance/lifetime.ts";
+import { authorityExpiry, credentialDueAt, effectiveExpiry } from "../../core/issuance/lifetime.ts";
 import { type Authority, allOf, type Credential, find, type Renewer } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
 import { hasRole } from "../../core/trust/roles.ts";
@@ -105,7 +105,7 @@ export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate)
     apiVersion: "output.kubeadm.k8s.io/v1alpha3",
     certificates: withMissing(credentials, [...names.certificates, ...names.kubeconfigs]),
     certificateAuthorities: withMissing(
-      authorities.map((authority) => stored(node, authority, authorityEnd(authority), now)),
+      authorities.map((authority) => stored(node, authority, authorityExpiry(authority), now)),
       names.authorities,
     ),
     kubeconfigs: node.clients.map(({ name, path, cluster, credential, bundle }) => ({
@@ -164,7 +164,7 @@ function credentialStatus(node: NodeGraph, credential: Credential, now: Date): C
   const authority =
     credential.authority ?? (layout.names.certificates.includes(name) ? layout.expectedAuthority(name) : "");
   return {
-    ...stored(node, credential, effectiveEnd(node, credential), now),
+    ...stored(node, credential, effectiveExpiry(node, credential), now),
     caName: renewer === "nobody" ? "" : authority,
     renewalDue: formatTime(credentialDueAt(node, credential)),
     renewedBy: hasRole(node, credential.copyOf, "kubeletClient") ? "nobody" : renewer,
@@ -174,7 +174,7 @@ function credentialStatus(node: NodeGraph, credential: Credential, now: Date): C
 function warningsOf(node: NodeGraph, now: Date): Notice[] {
   const ca = find(node, "authority", node.roles.serverCa)?.certificate;
   const expiredAuthorities = allOf(node, "authority")
-    .filter((authority) => authorityEnd(authority) < now)
+    .filter((authority) => authorityExpiry(authority) < now)
     .map(({ name }) => ({
       message: `${name} has expired, so nothing that it signed is accepted`,
       fix: `kubetrust rotate-ca ${name} --extend`,

@@ -12,7 +12,7 @@ import { sourceOf } from "../../system/layouts/reader.ts";
 
 const MAX_FILES = 200_000;
 
-export interface Found {
+export interface FoundCertificate {
   readonly path: string;
   /** The kubeconfig entry, such as `user admin` or `cluster lab`. */
   readonly entry?: string;
@@ -21,7 +21,7 @@ export interface Found {
 
 /** A file that is named must hold certificates. In a folder, files that do not seem to hold any are skipped. */
 export class PathScan {
-  readonly found: Found[] = [];
+  readonly found: FoundCertificate[] = [];
   readonly errors: (Notice & { readonly path: string })[] = [];
   readonly #files: NodeFiles;
   #seen = 0;

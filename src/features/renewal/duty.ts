@@ -46,7 +46,7 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
   function planner(graph: NodeGraph): Promise<RenewalPlan> {
     const now = new Date();
     // An upgrade writes certificates of its own. They work, so they are left until it has ended.
-    const shorten = repairs.allowed && !graph.layout.upgradeSign?.(graph.files, now);
+    const shorten = repairs.allowed && !graph.layout.upgradeEvidence?.(graph.files, now);
     const kubeletValidity = shorten && performance.now() >= nextCsrAt ? settings.kubeletValidity : undefined;
     return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }
@@ -63,7 +63,7 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
 
     const [{ graph }, now] = [node, new Date()];
     // The agent is itself the scheduled renewal, so it drops the warning that renewal must run again.
-    const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("schedule"));
+    const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("kubetrust schedule"));
     logNotices([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
     const [error, ...others] = [...plan.errors, ...node.lostCopies];
     if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);

@@ -27,7 +27,7 @@ import {
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { nodeClient, serverOf } from "../../system/node/api-client.ts";
 import { kubeletOutlasts, SHORTEST_SIGNED, signingDurationOf } from "../../system/node/signing-duration.ts";
-import type { Decided, RenewalRequest } from "./plan/model.ts";
+import type { RenewalDecision, RenewalRequest } from "./plan/model.ts";
 import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "./plan/renewal.ts";
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
@@ -65,7 +65,7 @@ export async function planWithKubelet(
 }
 
 class KubeletRenewal {
-  readonly decided = new Map<string, Decided>();
+  readonly decided = new Map<string, RenewalDecision>();
   readonly warnings: Notice[] = [];
   readonly #request: RenewalRequest;
   readonly #options: KubeletOptions;

@@ -11,7 +11,7 @@ function when(condition: unknown, message: string, fix: string): Notice[] {
 }
 
 /** Warns about settings that need a long-running agent, for one that exits after a round, as under a timer. */
-export function needingService({ listen, caRotation }: AgentSettings & { readonly listen?: unknown }): Notice[] {
+export function serviceOnlySettings({ listen, caRotation }: AgentSettings & { readonly listen?: unknown }): Notice[] {
   return [
     ...when(listen, "--listen needs an agent that keeps running", "with --timer or --once, use --textfile"),
     ...when(
@@ -23,7 +23,7 @@ export function needingService({ listen, caRotation }: AgentSettings & { readonl
 }
 
 /** Warns about settings that another setting turns off. */
-export function idleSettings({ restart, restartCommand, lease, drain }: AgentSettings): Notice[] {
+export function ineffectiveSettings({ restart, restartCommand, lease, drain }: AgentSettings): Notice[] {
   const fix = "leave out one of the two";
   return [
     ...when(!restart && restartCommand !== undefined, "--restart-command does nothing with --no-restart", fix),

@@ -20,7 +20,7 @@ export function signingDuty({ node, settings, log }: DutyContext): Duty {
     const restart = signingRestart(graph, signingFlags(graph, validity));
     const pending = pendingRestarts(graph.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags;
     const isPending = Object.entries(restart?.flags ?? {}).every(([name, value]) => pending?.[name] === value);
-    if (!restart || isPending || graph.layout.upgradeSign?.(graph.files, new Date())) return { steps: [] };
+    if (!restart || isPending || graph.layout.upgradeEvidence?.(graph.files, new Date())) return { steps: [] };
     if (!repairs.allowed) throw repairs.conflict(`the signing duration of ${CONTROLLER_MANAGER}`);
     return { steps: [restart] };
   }

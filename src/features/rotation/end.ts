@@ -7,16 +7,16 @@ import { pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/
 import { commit } from "../../system/transaction/commit.ts";
 import { pruneBackups } from "../../system/transaction/pruning.ts";
 import { withApi } from "./cluster/api.ts";
-import { followEnd, laggingCopy, otherPublishedCas } from "./cluster/copies.ts";
+import { laggingCopy, otherPublishedCas, publishFinalTrust } from "./cluster/copies.ts";
 import { publishCrossSigned } from "./cluster/cross-signed.ts";
-import { requireFitting } from "./node/current.ts";
+import { requireFilesMatchState } from "./node/current.ts";
 import { recordLeak } from "./node/leaked.ts";
 import { saveMark } from "./node/mark.ts";
 import { type RotationOutcome, requireRetired } from "./node/outcome.ts";
 import { SIGNER_SUFFIX } from "./node/stage-plan.ts";
 import { purgeSetAside, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
 import { keyIdsOf, mergeChoices } from "./plan/anchors.ts";
-import { isLast } from "./plan/model.ts";
+import { isFinalStage } from "./plan/model.ts";
 import { COMMAND, type StageOptions } from "./stage.ts";
 
 /**
@@ -30,9 +30,9 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     if (!stored) return undefined;
     const state = { ...stored, ...mergeChoices(stored, options) };
     const { rotation, stage, completedAt } = state;
-    if (!isLast(stage) || !completedAt) throw new KubetrustError(`the rotation can't end at ${stage}`);
+    if (!isFinalStage(stage) || !completedAt) throw new KubetrustError(`the rotation can't end at ${stage}`);
     const before = rotatingNode(files, state);
-    requireFitting(before, state);
+    requireFilesMatchState(before, state);
     const isOnline = before.apiServer !== undefined && !options.offline;
     const unpublished = isOnline ? await endInApi(before, state, options) : [];
     const elsewhere = isOnline ? await withApi(before, (client) => otherPublishedCas(client, rotation)) : [];
@@ -64,7 +64,7 @@ async function endInApi(node: NodeGraph, state: RotationState, options: StageOpt
   const { rotation, stage } = state;
   const check = (withPods: boolean): Promise<string | undefined> =>
     withApi(node, (client) => laggingCopy(client, rotation, stage, withPods));
-  await withApi(node, (client) => followEnd(client, node, rotation, stage, state));
+  await withApi(node, (client) => publishFinalTrust(client, node, rotation, stage, state));
   // The controller-manager publishes kube-root-ca.crt once it is the leader again.
   const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
   const first = await check(hasPublisher);

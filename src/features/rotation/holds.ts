@@ -14,8 +14,8 @@ import { type CheckedPeer, checkPeer, isPlausible, peersOf, progressOf, reportSt
 import { progressVerifiers } from "./cluster/signed-progress.ts";
 import { STALE_TOKENS, staleTokenHold } from "./cluster/stale-tokens.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
-import { blockers, hasRetired, isWayBack, shows, unfinished } from "./plan/gate.ts";
-import { holds, isLast, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
+import { blockers, hasReachedStage, hasRetired, isAbortStage, unfinishedControlPlanes } from "./plan/gate.ts";
+import { containsCa, isFinalStage, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
 import { keyChangesOf } from "./plan/observation.ts";
 import { CLUSTER_CA, ofClusterCa } from "./plan/targets.ts";
 
@@ -68,7 +68,7 @@ export async function workersBehind(files: NodeFiles, state: RotationState, opti
   if (options.offline || stage !== "retire" || !rotation.authorities.some(({ name }) => name === CLUSTER_CA)) return [];
   const peers = await checkedPeers(accessOf(rotatingNode(files, state)), rotation, options);
   const changes = keyChangesOf(rotation);
-  return peers.filter((peer) => !peer.controlPlane && !shows(peer, stage, changes)).map(({ name }) => name);
+  return peers.filter((peer) => !peer.controlPlane && !hasReachedStage(peer, stage, changes)).map(({ name }) => name);
 }
 
 /** Why the node, which is at `state.stage`, can't enter `stage` yet. */
@@ -80,11 +80,11 @@ export async function holdBefore(
 ): Promise<Hold | undefined> {
   const [{ graph }, { offline, announce }] = [node, options];
   if (stage === "trust") return undefined;
-  if (!graph.apiServer) return isLast(stage) && !offline ? await workerHold(graph, state, stage) : undefined;
+  if (!graph.apiServer) return isFinalStage(stage) && !offline ? await workerHold(graph, state, stage) : undefined;
   const context = { changes: keyChangesOf(state.rotation), own: progressOf(graph, state) };
   const peers = await checkedPeers(node, state.rotation, options);
   // With `--offline`, an abort does not check the other nodes.
-  const behind = offline && isWayBack(stage) ? [] : blockers(stage, peers, context);
+  const behind = offline && isAbortStage(stage) ? [] : blockers(stage, peers, context);
   const hold = nodesHold(behind, stage) ?? (await clusterHold(node, state, stage, peers, options));
   if (hold || offline || !announce || !hasCompletedSwitch(state)) return hold;
 
@@ -105,7 +105,7 @@ export async function holdBeforeEnd(
   const compromised = rotation.compromised && stage === "retire";
   const peers = await checkedPeers(node, { ...rotation, compromised }, options);
   const context = { changes: keyChangesOf(rotation), allReport: options.allReport };
-  const behind = unfinished(stage, options.offline ? [] : peers, context);
+  const behind = unfinishedControlPlanes(stage, options.offline ? [] : peers, context);
   if (behind.length === 0) return undefined;
   const nodes = behind.map(({ name }) => name);
   return {
@@ -169,7 +169,7 @@ async function clusterHold(
   options: HoldOptions,
 ): Promise<Hold | undefined> {
   if (stage === "switch") return await switchHold(node, state, options);
-  if (!isLast(stage)) return undefined;
+  if (!isFinalStage(stage)) return undefined;
   const hold = (await tokenHold(node, state, stage, options)) ?? (await timeHold(node, state, peers, options));
   if (hold || stage !== "retire" || options.offline || !state.rotation.tokens) return hold;
   // Whoever has a leaked key could forge stale tokens, and so keep that key trusted.
@@ -187,7 +187,7 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
   // kubeadm lets only the anonymous user read it.
   const client = new ApiClient(serverOf(node, kubelet));
   const published = await clusterInfoCas(client).finally(() => client.close());
-  if (published && !holds(published, succession[STAGE_RULES[stage].other])) return undefined;
+  if (published && !containsCa(published, succession[STAGE_RULES[stage].other])) return undefined;
   return {
     message: published
       ? `no control-plane node has completed ${stage} yet`

@@ -1,7 +1,7 @@
 // The plan that `rotate-ca` shows before it asks, and for `--dry-run`.
 
 import { allOf } from "../../core/trust/model.ts";
-import { describePlan, requireSafe } from "../../core/trust/plan.ts";
+import { describePlan, requireNoBrokenLinks } from "../../core/trust/plan.ts";
 import type { PublishedBundle } from "../../core/trust/published.ts";
 import { publishedAfter } from "../../core/trust/published.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
@@ -11,7 +11,7 @@ import { afterStep } from "../../system/transaction/preview.ts";
 import { planAfterEnd, planAfterStage } from "./node/cluster-plan.ts";
 import { planNodeStage } from "./node/stage-plan.ts";
 import type { Rotation, Stage } from "./plan/model.ts";
-import { isLast } from "./plan/model.ts";
+import { isFinalStage } from "./plan/model.ts";
 import type { StageRequest } from "./plan/stage.ts";
 import { previewOfRotation } from "./plan/succession.ts";
 
@@ -38,7 +38,7 @@ export async function previewStages(
   for (const [index, stage] of stages.entries()) {
     const next = stages[index + 1];
     const plan = await planNodeStage(current, unsigned, stage, { ...request, ignore, next, keepKey: () => true });
-    requireSafe(current, plan, request.now);
+    requireNoBrokenLinks(current, plan, request.now);
     requireStartable(current, plan);
     const requests = plan.pending.map(({ name }) => `request ${name}: through the CSR API, then restart kubelet`);
     ignore.push(
@@ -48,7 +48,7 @@ export async function previewStages(
     );
     current = plan.steps.reduce(afterStep, current);
     const throughApi: string[] = [];
-    for (const planner of isLast(stage) ? [planAfterStage, planAfterEnd] : [planAfterStage]) {
+    for (const planner of isFinalStage(stage) ? [planAfterStage, planAfterEnd] : [planAfterStage]) {
       if (!bundles) continue;
       const followUp = planner(current, bundles, unsigned, stage, { ...request, ignore });
       requireSafeInCluster(current, bundles, followUp, request.now);

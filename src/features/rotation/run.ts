@@ -8,19 +8,19 @@ import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { Outcome } from "../../system/node/apply.ts";
 import { withApi } from "./cluster/api.ts";
 import { type Hold, type HoldOptions, listed } from "./cluster/hold.ts";
-import { peersOf, reportStage, requireOnlyOne } from "./cluster/peers.ts";
+import { peersOf, reportStage, requireNoOtherRotation } from "./cluster/peers.ts";
 import { endRotation } from "./end.ts";
 import { holdAt, holdAtEnd, workersBehind } from "./holds.ts";
 import { requireSameState, requireSameTrust } from "./node/current.ts";
 import type { RotationOutcome } from "./node/outcome.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
-import { isLast, PHASES, type Phase, type Stage, stageAfter } from "./plan/model.ts";
+import { isFinalStage, PHASES, type Phase, type Stage, stageAfter } from "./plan/model.ts";
 import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
 
 /** A hold that ends within this time is waited for even without `--wait`. */
 const SHORT_WAIT = 6 * MINUTE;
 
-export interface Shown {
+export interface ConfirmedStart {
   readonly node: NodeGraph;
   readonly stored: RotationState | undefined;
   /** The run begins with a state that is not stored yet. */
@@ -33,7 +33,7 @@ export interface RunOptions extends StageOptions, HoldOptions {
   /** Whether to wait for other nodes and long holds, instead of stopping there. */
   readonly wait?: boolean | undefined;
   /** What the plan that the user saw was made from. By default, the run starts from the stored state. */
-  readonly shown?: Shown | undefined;
+  readonly shown?: ConfirmedStart | undefined;
   readonly onStage?: ((stage: Stage) => void) | undefined;
 }
 
@@ -73,7 +73,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     requireSameState(known, stored);
     if (trusted) requireSameTrust(trusted, rediscover(trusted));
   };
-  if (first) requireOnlyOne(await peersOf(rotatingNode(files, start), options), start);
+  if (first) requireNoOtherRotation(await peersOf(rotatingNode(files, start), options), start);
 
   const outcomes: Outcome[] = [];
   let state = start;
@@ -100,7 +100,7 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
     const node = rotatingNode(files, state);
     await withApi(node, (client) => reportStage(client, node, entered.state));
   }
-  if (!isLast(state.stage)) return { state, finished: false, outcomes };
+  if (!isFinalStage(state.stage)) return { state, finished: false, outcomes };
   let behind: string[] = [];
   const hold = await waitOutHold(options, async () => {
     const unfinished = await holdAtEnd(files, state, options);

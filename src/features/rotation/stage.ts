@@ -22,19 +22,19 @@ import { KUBELET_STOPPED, kubeletState } from "../../system/node/restart/kubelet
 import { awaitedComponents } from "../../system/node/restart/recovery.ts";
 import { mayBeRunning, pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import { withApi } from "./cluster/api.ts";
-import { followStage, otherPublishedCas } from "./cluster/copies.ts";
+import { otherPublishedCas, publishStageTrust } from "./cluster/copies.ts";
 import type { Hold, HoldOptions } from "./cluster/hold.ts";
-import { admitted, changedMeanwhile, requireFitting } from "./node/current.ts";
+import { entryState, nodeChangedError, requireFilesMatchState } from "./node/current.ts";
 import { saveMark } from "./node/mark.ts";
 import { othersAfterRetire, undecidedAnchors } from "./node/outcome.ts";
 import { probeStage } from "./node/probe.ts";
 import { planNodeStage, withAllRestarts } from "./node/stage-plan.ts";
 import { describeState, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
 import { type AnchorChoices, mergeChoices } from "./plan/anchors.ts";
-import { isLast, mayFollow, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
+import { isFinalStage, isValidTransition, type Rotation, STAGE_RULES, type Stage } from "./plan/model.ts";
 import type { StageRequest } from "./plan/stage.ts";
 import { requireUsableDates } from "./plan/succession.ts";
-import { whileQuorumIsSafe } from "./restarts.ts";
+import { quorumGuardedRestart } from "./restarts.ts";
 
 export interface StageOptions
   extends Omit<ChangeOptions, "command" | "dryRun" | "restart">,
@@ -50,7 +50,7 @@ export interface StageOptions
 export const COMMAND = "rotate-ca";
 
 /** A stage is complete, or a hold has kept the node from beginning it. */
-export type Entered =
+export type EnterStageResult =
   { readonly state: RotationState; readonly outcome: Outcome; readonly hold?: undefined } | { readonly hold: Hold };
 
 /**
@@ -62,7 +62,7 @@ export function enterStage(
   stage: Stage,
   options: StageOptions,
   first?: RotationState,
-): Promise<Entered> {
+): Promise<EnterStageResult> {
   return withNode(files, { ...options, command: COMMAND }, async () => {
     const stored = readRotation(files);
     options.requireAsPlanned?.(stored);
@@ -121,7 +121,7 @@ export function enterStage(
     const outcome = await applyPlan(node, plan, {
       ...change,
       expected: awaited,
-      inTurn: whileQuorumIsSafe(node, options),
+      inTurn: quorumGuardedRestart(node, options),
     });
     const stuck = outcome.owed.find(({ component }) => mayBeRunning(node, component));
     if (stuck) {
@@ -143,11 +143,11 @@ export function enterStage(
       now: new Date(),
     });
     if (after.apiServer && !options.offline)
-      await withApi(after, (client) => followStage(client, after, rotation, stage, request));
+      await withApi(after, (client) => publishStageTrust(client, after, rotation, stage, request));
 
     if (begun.completedAt) return { state: begun, outcome };
     const completedAt = formatTime(new Date());
-    const hasSwitched = switchedAt !== undefined && !isLast(stage);
+    const hasSwitched = switchedAt !== undefined && !isFinalStage(stage);
     const state = {
       ...begun,
       completedAt,
@@ -170,13 +170,13 @@ function startingPoint(
   // A state that was recovered from the files takes the place of one that contradicts them.
   const before = first?.recovered ? first : (stored ?? first);
   const isOurs = before && before.rotation.id === (first ?? before).rotation.id;
-  if (!isOurs || !mayFollow(before.stage, before.completedAt !== undefined, stage))
-    throw changedMeanwhile(`it is ${describeState(before)}, and can't enter ${stage}`);
+  if (!isOurs || !isValidTransition(before.stage, before.completedAt !== undefined, stage))
+    throw nodeChangedError(`it is ${describeState(before)}, and can't enter ${stage}`);
   const node = rotatingNode(files, before);
-  if (before !== stored) return { node, before: admitted(node, before, new Date()), isStored: false };
+  if (before !== stored) return { node, before: entryState(node, before, new Date()), isStored: false };
   // The state is saved before the marker file, and the process may have been killed in between.
   const isJustBegun = before.stage === "prepare" && !before.completedAt;
-  requireFitting(node, isJustBegun ? { ...before, marked: false } : before);
+  requireFilesMatchState(node, isJustBegun ? { ...before, marked: false } : before);
   return { node, before, isStored: true };
 }
 

@@ -24,14 +24,14 @@ import {
   type Secret,
   VALIDATING_WEBHOOKS,
 } from "../../system/kube/resources.ts";
-import type { Move, WriteRefusal } from "./plan/model.ts";
+import type { WebhookStep, WriteRefusal } from "./plan/model.ts";
 import {
-  describeMove,
-  immediate,
-  isStore,
-  type StoreMove,
+  describeWebhookStep,
+  isSecretWrite,
+  type SecretWriteStep,
   secretAfter,
-  slotOf,
+  secretFieldOf,
+  stepsBeforeWait,
   type WebhookPlan,
 } from "./plan/plan.ts";
 import type { KeyPair, WebhookCa } from "./plan/secrets.ts";
@@ -39,7 +39,7 @@ import { ownTargets, type WebhookSettings } from "./plan/settings.ts";
 import {
   annotationsOf,
   describeTarget,
-  serviceCaMarks,
+  serviceCaAnnotations,
   serviceCaSecret,
   targetsIn,
   type WebhookTarget,
@@ -127,7 +127,7 @@ export async function readWebhookSecrets(client: PassClient, settings: WebhookSe
 }
 
 /** The Service, if a take-over has to remove service-ca's annotations from it. */
-export async function serviceToClaim(
+export async function serviceToTakeOver(
   client: PassClient,
   settings: WebhookSettings,
   targets: readonly WebhookTarget[],
@@ -142,7 +142,7 @@ export async function serviceToClaim(
   });
 }
 
-export function describeClaim({ metadata }: ApiObject): string {
+export function describeTakeOver({ metadata }: ApiObject): string {
   return `${describeObject(SERVICES, metadata)}: remove service-ca's annotations`;
 }
 
@@ -164,7 +164,10 @@ function byObject(targets: readonly WebhookTarget[]): Map<string, readonly Webho
 }
 
 function removals(annotations: Readonly<Record<string, string>>): PatchOperation[] {
-  return serviceCaMarks(annotations).map((key) => ({ op: "remove", path: pointer("metadata", "annotations", key) }));
+  return serviceCaAnnotations(annotations).map((key) => ({
+    op: "remove",
+    path: pointer("metadata", "annotations", key),
+  }));
 }
 
 class Reconciliation {
@@ -224,10 +227,10 @@ class Reconciliation {
   async #apply({ moves, discards, targets }: WebhookPlan): Promise<boolean> {
     // If neither Secret exists, no write can remove anything, and each Secret is written with a create.
     const isFirst = !this.#secrets?.secret && !this.#secrets?.caSecret;
-    for (const [index, move] of immediate(moves).entries()) {
+    for (const [index, move] of stepsBeforeWait(moves).entries()) {
       if (move.stamps && index > 0) return false;
       if (!isFirst) await this.#requireUnchanged(move, targets);
-      if (isStore(move)) await this.#store(move, discards);
+      if (isSecretWrite(move)) await this.#store(move, discards);
       if (move.action !== "inject") continue;
       const failures = this.#failed.size;
       for (const key of byObject(move.targets).keys()) await this.#inject(key, move);
@@ -240,12 +243,12 @@ class Reconciliation {
    * A write is conditional only on its own object, so this rereads the other objects that the step relies on. Those are
    * the Secrets and, before a certificate from a new CA is stored, the targets that should already trust that CA.
    */
-  async #requireUnchanged(move: Move, targets: readonly WebhookTarget[]): Promise<void> {
+  async #requireUnchanged(move: WebhookStep, targets: readonly WebhookTarget[]): Promise<void> {
     // Filling an empty caBundle removes no trust, and webhook calls fail until it is filled.
     if (move.action === "inject" && move.targets.every(({ caBundle }) => caBundle === "")) return;
     const { namespace } = this.#settings;
     for (const slot of ["secret", "caSecret"] as const) {
-      if (isStore(move) && slotOf(move) === slot) continue;
+      if (isSecretWrite(move) && secretFieldOf(move) === slot) continue;
       const ref = { namespace, name: this.#settings[slot] };
       const current = await this.#client.get(SECRETS, ref);
       if (versionOf(current) !== versionOf(this.#secrets?.[slot])) throw changedSinceRead(describeObject(SECRETS, ref));
@@ -269,9 +272,9 @@ class Reconciliation {
     if (changed[0]) throw changedSinceRead(describeTarget(changed[0]));
   }
 
-  #write(move: StoreMove, options: WriteOptions): Promise<Secret> {
+  #write(move: SecretWriteStep, options: WriteOptions): Promise<Secret> {
     this.#options.signal?.throwIfAborted();
-    const stored = this.#secrets?.[slotOf(move)];
+    const stored = this.#secrets?.[secretFieldOf(move)];
     const wanted: Secret = secretAfter(move, stored, this.#settings);
     const extra = this.#options.metadata;
     const metadata = { ...wanted.metadata, ...extra, labels: { ...wanted.metadata.labels, ...extra?.labels } };
@@ -280,16 +283,16 @@ class Reconciliation {
       : this.#client.create(SECRETS, { ...wanted, metadata }, options);
   }
 
-  async #store(move: StoreMove, discards: readonly string[]): Promise<void> {
-    const slot = slotOf(move);
+  async #store(move: SecretWriteStep, discards: readonly string[]): Promise<void> {
+    const slot = secretFieldOf(move);
     const written = await this.#write(move, { discards });
     this.#secrets = this.#secrets && { ...this.#secrets, [slot]: written };
     const action = move.action === "store-ca" ? "store-ca" : move.issued ? "issue" : "update-secret";
-    this.#record(SECRETS, written, { action, message: describeMove(move, this.#settings).join() });
+    this.#record(SECRETS, written, { action, message: describeWebhookStep(move, this.#settings).join() });
   }
 
   /** Sends one patch for all of an object's webhooks. It changes only their caBundles and service-ca's annotations. */
-  async #inject(key: string, { targets, caBundle }: Extract<Move, { action: "inject" }>): Promise<void> {
+  async #inject(key: string, { targets, caBundle }: Extract<WebhookStep, { action: "inject" }>): Promise<void> {
     this.#options.signal?.throwIfAborted();
     const [first] = this.#targets.get(key) ?? [];
     const resource = resourceOf(first);
@@ -326,7 +329,7 @@ class Reconciliation {
   /** Returns the targets in a newer version of an object, in the form in which the caller would have passed them. */
   #retarget(before: WebhookTarget, object: ApiObject | undefined): WebhookTarget[] {
     // A caller that replaces service-ca passes service-ca's targets with no injector set.
-    const standsIn = before.injector === undefined && serviceCaMarks(before.annotations).length > 0;
+    const standsIn = before.injector === undefined && serviceCaAnnotations(before.annotations).length > 0;
     return ownTargets([object], this.#settings).map((target) =>
       standsIn && target.injector === "service-ca" ? { ...target, injector: undefined } : target,
     );
@@ -334,14 +337,15 @@ class Reconciliation {
 
   /** Removes the Service's service-ca annotations. This comes first, or service-ca would restore the Secret. */
   async #claimService({ moves, discards }: WebhookPlan): Promise<void> {
-    const service = await serviceToClaim(this.#client, this.#settings, this.#options.targets);
+    const service = await serviceToTakeOver(this.#client, this.#settings, this.#options.targets);
     if (!service) return;
     // Without the annotations nothing renews the certificate, so first check that the Secret writes would succeed.
-    for (const move of immediate(moves).filter(isStore)) await this.#write(move, { discards, dryRun: true });
+    for (const move of stepsBeforeWait(moves).filter(isSecretWrite))
+      await this.#write(move, { discards, dryRun: true });
     const ref = service.metadata;
     this.#options.signal?.throwIfAborted();
     const operations = [unchangedSince(service.metadata.resourceVersion), ...removals(annotationsOf(service))];
-    const message = describeClaim(service);
+    const message = describeTakeOver(service);
     this.#record(SERVICES, await this.#client.jsonPatch(SERVICES, ref, operations), { action: "take-over", message });
   }
 

@@ -1,6 +1,6 @@
 import { Counter, Gauge, Registry } from "prom-client";
 import { SECOND } from "../../core/base/duration.ts";
-import { authorityEnd } from "../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../core/issuance/lifetime.ts";
 import { writeKeyPair } from "../../system/host/key-pair-files.ts";
 import type { ApiClient } from "../../system/kube/client.ts";
 import { createLog } from "../../system/runtime/log.ts";
@@ -52,7 +52,7 @@ export async function runRenewer(
       [settings.secret, pass.leaf],
       [settings.caSecret, pass.ca],
     ] as const) {
-      if (pair) expiry.labels(settings.namespace, name).set(authorityEnd(pair).getTime() / SECOND);
+      if (pair) expiry.labels(settings.namespace, name).set(authorityExpiry(pair).getTime() / SECOND);
     }
   }
   function onLeaf(leaf: KeyPair): void {

@@ -10,7 +10,7 @@ import { SERVICES } from "../../system/kube/resources.ts";
 import type { WebhookObjects } from "./plan/model.ts";
 import type { PlanOptions } from "./plan/plan.ts";
 import { planWebhook, type WebhookPlan } from "./plan/plan.ts";
-import { needsHandshake, type Presented } from "./plan/retiring.ts";
+import { needsHandshake, type PresentedChain } from "./plan/retiring.ts";
 import { readCaSecret, readServingSecret } from "./plan/secrets.ts";
 import { serviceKey, type WebhookSettings } from "./plan/settings.ts";
 import type { WebhookTarget } from "./plan/targets.ts";
@@ -61,7 +61,7 @@ async function presentedCertificates(
   client: Pick<ApiClient, "get">,
   { namespace, service }: WebhookSettings,
   targets: readonly WebhookTarget[],
-): Promise<Presented[]> {
+): Promise<PresentedChain[]> {
   const object = await client.get(SERVICES, { namespace, name: service }).catch((error: unknown) => {
     // The RBAC permission to read the Service is optional.
     if (!(error instanceof ApiError && error.status === 403)) throw error;
@@ -74,7 +74,7 @@ async function presentedCertificates(
     const dial = { host: isService ? clusterIp : serverName, port, serverName, timeout: TIMEOUT };
     return Array.from({ length: HANDSHAKES }, () => handshake(dial));
   });
-  const seen = new Map<string, Presented>();
+  const seen = new Map<string, PresentedChain>();
   for (const result of await Promise.allSettled(dials)) {
     if (result.status === "rejected") continue;
     const [certificate, ...chain] = result.value;

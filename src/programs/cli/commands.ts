@@ -12,13 +12,13 @@ export const COMMANDS: readonly CommandEntry[] = [
   // A node's certificates
   {
     name: "status",
-    summary: "show every certificate and when it really ends",
+    summary: "show every certificate and when it really expires",
     load: () => import("./inventory/status.ts"),
   },
   { name: "renew", summary: "renew certificates and restart what needs it", load: () => import("./renewal/renew.ts") },
   {
     name: "restart",
-    summary: "make the restarts that are owed, or the named ones",
+    summary: "restart the components that need it, or the named ones",
     load: () => import("./renewal/restart.ts"),
   },
   { name: "rollback", summary: "put back the files of the last change", load: () => import("./renewal/rollback.ts") },

@@ -29,7 +29,7 @@ export class NodeFiles {
   }
 
   /** A view of this node that records in `seen` each file's content when first read, or undefined if it is missing. */
-  noting(seen: Map<string, Buffer | undefined>): NodeFiles {
+  recordingReads(seen: Map<string, Buffer | undefined>): NodeFiles {
     const files = new NodeFiles(this.root, this.#overlay);
     files.#seen = seen;
     return files;

@@ -3,7 +3,15 @@ import { InputError } from "../../core/base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { requireSecretKeysKept } from "../../core/trust/secret-keys.ts";
 import { type ApiObject, describeObject, type Metadata, type ObjectRef, type Resource, SECRETS } from "./resources.ts";
-import { ApiError, type ApiRequest, type Connection, type Outage, parseJson, refusal, Transport } from "./transport.ts";
+import {
+  ApiError,
+  type ApiRequest,
+  type Connection,
+  errorFromResponse,
+  type Outage,
+  parseJson,
+  Transport,
+} from "./transport.ts";
 
 export { ApiError, type Connection };
 
@@ -162,7 +170,7 @@ export class ApiClient {
         const object = valueAt(event, "object");
         const type = stringAt(event, "type");
         if (!isMapping(object)) throw new ApiError(`cannot ${action}: an event is not valid JSON`, undefined);
-        if (type === "ERROR") throw refusal(action, Number(object.code), object);
+        if (type === "ERROR") throw errorFromResponse(action, Number(object.code), object);
         yield { type, object: { ...object, apiVersion, kind } } as WatchEvent<T>;
       }
     }

@@ -4,7 +4,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { type ApiClient, ApiError, type ListOptions } from "./client.ts";
 import type { ApiObject, ObjectRef, Resource } from "./resources.ts";
 
-export interface FollowOptions extends Omit<ListOptions, "signal"> {
+export interface WatchLoopOptions extends Omit<ListOptions, "signal"> {
   /** This is called for each failure. The list and watch are then retried. */
   readonly onError?: ((error: unknown) => void) | undefined;
   /** A watch that delivers no event for this long is treated as dead; 90 seconds by default. */
@@ -29,7 +29,7 @@ export function keyOf({ namespace, name }: ObjectRef): string {
 async function listAndWatch<T extends ApiObject>(
   client: ApiClient,
   resource: Resource,
-  options: FollowOptions,
+  options: WatchLoopOptions,
   handler: WatchHandler<T>,
   signal: AbortSignal,
 ): Promise<void> {
@@ -98,10 +98,10 @@ export interface ChangeListener<T> {
  * Reports changes from now on, until `signal` aborts. It lists only one object and caches none, so its cost does not
  * depend on the number of objects. With `metadataOnly`, their data never reaches this process.
  */
-export function followChanges<T extends ApiObject = ApiObject>(
+export function watchChanges<T extends ApiObject = ApiObject>(
   client: ApiClient,
   resource: Resource,
-  options: FollowOptions & ChangeListener<T>,
+  options: WatchLoopOptions & ChangeListener<T>,
   signal: AbortSignal,
 ): Promise<void> {
   async function list(): Promise<string> {
@@ -112,7 +112,7 @@ export function followChanges<T extends ApiObject = ApiObject>(
   return listAndWatch<T>(client, resource, options, { list, event: options.onChange }, signal);
 }
 
-export interface InformerOptions<T> extends FollowOptions {
+export interface InformerOptions<T> extends WatchLoopOptions {
   /** Returns the part of an object to cache, or undefined to treat the object as absent. */
   readonly keep?: ((object: T) => T | undefined) | undefined;
 }

@@ -27,7 +27,7 @@ const SIGNERS: Readonly<Record<Usage, string>> = {
   server: "kubernetes.io/kubelet-serving",
 };
 
-export interface KubeletOrder {
+export interface KubeletCsrOptions {
   /** The new certificate's key. */
   readonly key: KeyObject;
   /** The default is the identity of the old certificate. */
@@ -44,7 +44,7 @@ export interface KubeletOrder {
 export async function requestKubeletCredential(
   client: ApiClient,
   credential: Credential,
-  order: KubeletOrder,
+  order: KubeletCsrOptions,
 ): Promise<Credential> {
   const { usage, key, identity = identityOf(credential.certificate), validity } = order;
   const metadata = { name: `kubetrust-${usage}-${randomBytes(5).toString("hex")}` };
@@ -82,7 +82,7 @@ async function waitForCertificate(
   client: ApiClient,
   kind: Resource,
   name: string,
-  order: KubeletOrder,
+  order: KubeletCsrOptions,
 ): Promise<Certificates> {
   const { timeout = CSR_TIMEOUT, progress } = order;
   const approve = `kubectl certificate approve ${name}`;

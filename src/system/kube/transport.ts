@@ -81,7 +81,7 @@ export class ApiError extends KubetrustError {
 }
 
 /** The error for an unsuccessful response, or for a watch's ERROR event. */
-export function refusal(action: string, status: number, answer: unknown): ApiError {
+export function errorFromResponse(action: string, status: number, answer: unknown): ApiError {
   const statusMessage = stringAt(answer, "kind") === "Status" ? stringAt(answer, "message") : undefined;
   // The API quotes the values that it refuses, and those may be a Secret's data.
   const safe = statusMessage?.slice(0, 4000).replace(/-----BEGIN.*|[A-Za-z0-9+/]{64,}={0,2}/gs, "[redacted]");
@@ -171,7 +171,7 @@ export class Transport {
       const status = response.statusCode ?? 0;
       if (status !== 401) this.#failing = undefined;
       if (status >= 200 && status < 300) return response;
-      const error = refusal(action, status, parseJson(await readAll(response)));
+      const error = errorFromResponse(action, status, parseJson(await readAll(response)));
       if (status === 401 && refresh && attempt === 1) {
         refused = true;
         continue;

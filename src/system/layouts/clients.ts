@@ -95,7 +95,7 @@ export function linkClient(
 }
 
 /** One context of any kubeconfig, with its token. */
-export function readLoneClient(site: ClientSite, path: string, contextName: string | undefined): Client {
+export function readStandaloneClient(site: ClientSite, path: string, contextName: string | undefined): Client {
   const text = site.reader.files.readText(path);
   if (text === undefined) throw new InputError(`${path} does not exist`);
   const selected = selectContext(parseKubeconfig(text, path), contextName);

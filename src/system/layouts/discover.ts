@@ -26,7 +26,7 @@ export function readNode(
 ): NodeGraph {
   const contents = new Map<string, Buffer | undefined>();
   return {
-    ...layout.read(new GraphReader(files.noting(contents), options.previews), options),
+    ...layout.read(new GraphReader(files.recordingReads(contents), options.previews), options),
     layout,
     files,
     contents,

@@ -26,7 +26,7 @@ export interface Layout {
   /** The default files of one of `names.authorities`. A flag may name others. */
   usualAuthorityFiles(certDir: string, name: string): { readonly certificate: string; readonly key: string };
   /** The evidence that the distribution is upgrading this machine, or undefined if there is none. */
-  upgradeSign?(files: NodeFiles, now: Date): string | undefined;
+  upgradeEvidence?(files: NodeFiles, now: Date): string | undefined;
   /** Throws if this version of the distribution could not use a new service-account key. */
   requireUsableTokenKey?(key: KeyObject, version: Version | undefined): void;
   /** Plans the certificates and kubeconfigs of a new control-plane node. */

@@ -117,7 +117,7 @@ export function staticPodOf(pod: unknown, path: string): StaticPod | undefined {
 export const RESTART_ANNOTATION = "kubetrust.dev/restarted-at";
 
 /** The manifest with one annotation changed, which makes the kubelet recreate the pod. */
-export function withRestartMark(text: string, path: string, now: Date): string {
+export function withRestartAnnotation(text: string, path: string, now: Date): string {
   return editPod(text, path, (pod) => {
     if (!isMapping(pod.metadata)) throw new InputError(`${path} has no metadata`);
     const { annotations } = pod.metadata;

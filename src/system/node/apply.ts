@@ -6,7 +6,14 @@ import { KubetrustError, messageOf } from "../../core/base/errors.ts";
 import { signDrafts } from "../../core/issuance/drafts.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
 import type { Write } from "../../core/trust/plan.ts";
-import { afterSteps, type Plan, type Restart, requireSafe, type Step, writtenPaths } from "../../core/trust/plan.ts";
+import {
+  afterSteps,
+  type Plan,
+  type Restart,
+  requireNoBrokenLinks,
+  type Step,
+  writtenPaths,
+} from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { handshake } from "../host/handshake.ts";
 import { listenerOn } from "../host/listeners.ts";
@@ -14,7 +21,7 @@ import { discoverNode, layoutOf, rediscover } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { type DiscoveryOptions, manifestOf } from "../layouts/machine.ts";
 import { type Server, serversOf } from "../layouts/servers.ts";
-import { Assumptions } from "../transaction/assumptions.ts";
+import { ExpectedContents } from "../transaction/assumptions.ts";
 import { commit, recover } from "../transaction/commit.ts";
 import type { ChangeInfo, Journal } from "../transaction/journal.ts";
 import { withLock } from "../transaction/lock.ts";
@@ -24,7 +31,7 @@ import { fileWrites } from "../transaction/store.ts";
 import { healthyConsumers, isFromThisNode } from "./health.ts";
 import { loadKubeletClient } from "./kubelet-client.ts";
 import { inBatches } from "./restart/order.ts";
-import { awaitedComponents, forgetRemovedPods, settleRecovered } from "./restart/recovery.ts";
+import { awaitedComponents, clearRecoveredRestarts, clearRemovedPodRestarts } from "./restart/recovery.ts";
 import { pollUntilHealthy } from "./restart/request.ts";
 import {
   type DueRestart,
@@ -85,7 +92,7 @@ export async function changeNode<P extends Plan>(
 
 /** Checks a plan, signs its drafts and applies it, along with any pending restarts. Call it inside `withNode`. */
 export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOptions): Promise<Outcome> {
-  requireSafe(node, plan, new Date());
+  requireNoBrokenLinks(node, plan, new Date());
   if (options.restart !== false) requireStartable(node, plan);
   if (options.restart !== false && options.restartCommand === undefined) requireEditableManifests(node, plan);
   if (options.dryRun) return noOutcome();
@@ -111,13 +118,13 @@ class Run {
   }
 
   async perform(steps: readonly Step[]): Promise<void> {
-    forgetRemovedPods(this.#node);
+    clearRemovedPodRestarts(this.#node);
     const earlier = pendingRestarts(this.#node.files);
     const awaited = this.#options.expected ? [] : awaitedComponents(this.#node);
     if (steps.length === 0 && earlier.length === 0 && awaited.length === 0) return;
-    const assumptions = new Assumptions(this.#node, steps.flatMap(writtenPaths));
+    const assumptions = new ExpectedContents(this.#node, steps.flatMap(writtenPaths));
     for (const name of await healthyConsumers(this.#node)) this.#restarter.healthy.add(name);
-    settleRecovered(this.#node, this.#restarter.healthy);
+    clearRecoveredRestarts(this.#node, this.#restarter.healthy);
     for (const { consumer, process } of awaited) {
       if (!this.#restarter.healthy.has(consumer)) this.#restarter.unrecovered.set(consumer, process);
     }
@@ -168,7 +175,7 @@ class Run {
     await sleep(duration);
   }
 
-  #write(step: Write, following: readonly Step[], assumptions: Assumptions): void {
+  #write(step: Write, following: readonly Step[], assumptions: ExpectedContents): void {
     const node = this.#node;
     const { command, undoes } = this.#options;
     const info: ChangeInfo = {
@@ -240,7 +247,7 @@ class Run {
     try {
       const node = rediscover(this.#node);
       const plan = planRollback(node, change, new Date(), [...this.#restarter.attempted]);
-      requireSafe(node, plan, new Date());
+      requireNoBrokenLinks(node, plan, new Date());
       // The rollback is part of a restart that was already allowed, so it skips `inTurn` and the quorum check.
       const uncoordinated = { inTurn: undefined, riskQuorum: true };
       const options = { ...this.#options, ...uncoordinated, command: "rollback", undoes: plan, rollBack: false };

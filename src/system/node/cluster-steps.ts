@@ -6,7 +6,7 @@ import { parseKubeconfig } from "../../core/kubeconfig/read.ts";
 import { editKubeconfig } from "../../core/kubeconfig/write.ts";
 import type { TrustGraph } from "../../core/trust/model.ts";
 import type { ConfigEdit, Plan, Write } from "../../core/trust/plan.ts";
-import { requireSafe } from "../../core/trust/plan.ts";
+import { requireNoBrokenLinks } from "../../core/trust/plan.ts";
 import type { PublishedBundle } from "../../core/trust/published.ts";
 import { withPublished } from "../../core/trust/published.ts";
 import { formatCertificates, parseCertificates } from "../../core/x509/certificate.ts";
@@ -83,7 +83,7 @@ export function requireSafeInCluster(
   plan: Plan,
   now: Date,
 ): void {
-  requireSafe(withPublished(node, bundles), { ...plan, steps: [] }, now);
+  requireNoBrokenLinks(withPublished(node, bundles), { ...plan, steps: [] }, now);
 }
 
 /** Checks a plan's cluster steps and carries them out. A ConfigMap that has changed since it was read is a conflict. */

@@ -11,7 +11,7 @@ import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { manifestOf } from "../layouts/machine.ts";
 import { GraphReader, type PemSource, sourceOf } from "../layouts/reader.ts";
-import { type Component, flagOf, pathOnNode, type StaticPod, withRestartMark } from "../layouts/static-pod.ts";
+import { type Component, flagOf, pathOnNode, type StaticPod, withRestartAnnotation } from "../layouts/static-pod.ts";
 import { pendingRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
 import { statePath } from "../transaction/state.ts";
@@ -92,7 +92,7 @@ export function requireEditableManifests(node: NodeGraph, { steps }: Plan): void
     const path = manifestOf(node, step.consumer);
     if (path === undefined) continue;
     try {
-      withRestartMark(node.files.readText(path) ?? "", path, new Date());
+      withRestartAnnotation(node.files.readText(path) ?? "", path, new Date());
     } catch (error) {
       if (!(error instanceof InputError)) throw error;
       throw new KubetrustError(`refusing to restart ${step.consumer}: ${error.message}`, error);

@@ -6,7 +6,7 @@ import type { NodeFiles } from "../host/files.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { hashOf } from "./journal.ts";
 
-export class Assumptions {
+export class ExpectedContents {
   readonly #files: NodeFiles;
   /** By node path, the hash of a file's content; undefined where there was no file. */
   readonly #hashes: Map<string, string | undefined>;

@@ -6,7 +6,7 @@ import { codeOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { causeOf } from "../host/read-file.ts";
-import type { Assumptions } from "./assumptions.ts";
+import type { ExpectedContents } from "./assumptions.ts";
 import {
   backupFolder,
   type ChangeInfo,
@@ -44,7 +44,7 @@ export function commit(
   files: NodeFiles,
   writes: readonly FileWrite[],
   info: ChangeInfo,
-  assumptions?: Assumptions,
+  assumptions?: ExpectedContents,
 ): Journal | undefined {
   assumptions?.require();
   const changes = writes.flatMap((write, index) => {

@@ -41,7 +41,7 @@ export function fillReserve(files: NodeFiles): void {
 }
 
 /** Frees the reserve. If less than half of it was left, this also removes all backups but the last. */
-export function spendReserve(files: NodeFiles): void {
+export function freeReserve(files: NodeFiles): void {
   const paths = reserves(files);
   const [state = ""] = paths;
   if (sizeOf(state) < SIZE / 2) pruneBackups(files, 1);

@@ -3,7 +3,7 @@
 import { formatTime } from "../../../src/core/base/duration.ts";
 import { ApiClient } from "../../../src/system/kube/client.ts";
 import { keyOf } from "../../../src/system/kube/informer.ts";
-import { refusal } from "../../../src/system/kube/transport.ts";
+import { errorFromResponse } from "../../../src/system/kube/transport.ts";
 
 export interface Call {
   /** Who sent it. */
@@ -33,7 +33,8 @@ function patched(stored, operations) {
     const parts = path.split("/").slice(1);
     const parent = parts.slice(0, -1).reduce((object, part) => object[part], result);
     if (op !== "test") parent[parts.at(-1)] = value;
-    else if (parent[parts.at(-1)] !== value) throw refusal("patch", 422, { kind: "Status", message: "a test failed" });
+    else if (parent[parts.at(-1)] !== value)
+      throw errorFromResponse("patch", 422, { kind: "Status", message: "a test failed" });
   }
   return result;
 }
@@ -116,11 +117,15 @@ export class MemoryApi {
     const patch = body && JSON.parse(JSON.stringify(body));
     if (contentType === "application/apply-patch+yaml") return this.put(plural, patch);
     const stored = this.get(plural, name, namespace);
-    if (!stored) throw refusal(action, 404, { kind: "Status", reason: "NotFound", details: { name } });
+    if (!stored) throw errorFromResponse(action, 404, { kind: "Status", reason: "NotFound", details: { name } });
     if (method === "GET") return stored;
     const result = Array.isArray(patch) ? patched(stored, patch) : merged(stored, patch);
     if (result.metadata.resourceVersion !== stored.metadata.resourceVersion)
-      throw refusal(action, 409, { kind: "Status", reason: "Conflict", message: "the object has been modified" });
+      throw errorFromResponse(action, 409, {
+        kind: "Status",
+        reason: "Conflict",
+        message: "the object has been modified",
+      });
     return this.put(plural, result);
   }
 }

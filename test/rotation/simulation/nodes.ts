@@ -7,8 +7,8 @@ import { signDrafts } from "../../../src/core/issuance/drafts.ts";
 import { reissue } from "../../../src/core/issuance/reissue.ts";
 import { allOf, find, graphOf, withMaterials } from "../../../src/core/trust/model.ts";
 import { afterSteps } from "../../../src/core/trust/plan.ts";
-import { followEnd, followStage } from "../../../src/features/rotation/cluster/copies.ts";
-import { isLast, mayFollow, STAGE_RULES } from "../../../src/features/rotation/plan/model.ts";
+import { publishFinalTrust, publishStageTrust } from "../../../src/features/rotation/cluster/copies.ts";
+import { isFinalStage, isValidTransition, STAGE_RULES } from "../../../src/features/rotation/plan/model.ts";
 import { planStage } from "../../../src/features/rotation/plan/stage.ts";
 import { NodeFiles } from "../../../src/system/host/files.ts";
 import { kubeadm } from "../../../src/system/layouts/kubeadm/layout.ts";
@@ -118,7 +118,7 @@ export class SimulatedNode {
     const before = this.state ?? first;
     const isRepeat = before.stage === stage;
     assert.ok(
-      mayFollow(before.stage, before.completedAt !== undefined, stage),
+      isValidTransition(before.stage, before.completedAt !== undefined, stage),
       `${this.name}: ${before.stage} to ${stage}`,
     );
     const isResumed = isRepeat && this.state !== undefined;
@@ -147,16 +147,20 @@ export class SimulatedNode {
       this.loaded = this.disk;
       around.restarted(this, isResumed);
     }
-    if (this.controlPlane) await around.api((client) => followStage(client, this.disk, rotation, stage));
+    if (this.controlPlane) await around.api((client) => publishStageTrust(client, this.disk, rotation, stage));
     const completedAt = this.state.completedAt ?? formatTime(new Date());
-    this.state = { ...this.state, completedAt, switchedAt: switchedAt && (isLast(stage) ? switchedAt : completedAt) };
+    this.state = {
+      ...this.state,
+      completedAt,
+      switchedAt: switchedAt && (isFinalStage(stage) ? switchedAt : completedAt),
+    };
     return undefined;
   }
 
   async end(around: Surroundings): Promise<void> {
     const { rotation, stage, completedAt } = this.state;
-    assert.ok(isLast(stage) && completedAt, `${this.name} ends at ${stage}`);
-    if (this.controlPlane) await around.api((client) => followEnd(client, this.disk, rotation, stage));
+    assert.ok(isFinalStage(stage) && completedAt, `${this.name} ends at ${stage}`);
+    if (this.controlPlane) await around.api((client) => publishFinalTrust(client, this.disk, rotation, stage));
     this.state = undefined;
   }
 

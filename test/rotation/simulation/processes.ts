@@ -1,7 +1,7 @@
 // The agents and the controller of a simulated cluster: the product's own code, run one step at a time.
 import { Registry } from "prom-client";
 import { MINUTE, SECOND } from "../../../src/core/base/duration.ts";
-import { follower } from "../../../src/features/rotation/agent/participant.ts";
+import { rotationParticipant } from "../../../src/features/rotation/agent/participant.ts";
 import { CA_ROTATIONS } from "../../../src/features/rotation/cluster/resources.ts";
 import { caRotations } from "../../../src/features/rotation/controller/reconciler.ts";
 import { EventRecorder } from "../../../src/system/runtime/controller/events.ts";
@@ -72,7 +72,7 @@ export class Agent extends Process {
     this.#watch = new LaggingInformer(cluster.api, CA_ROTATIONS);
     const around = cluster.surroundings(this.client(node.name), this.pause);
     const enter = async (stage, _spec, entry) => {
-      if (node.controlPlane && cluster.leaseHolder) return `it is the turn of ${cluster.leaseHolder.node.name}`;
+      if (node.controlPlane && cluster.leaseHolder) return `${cluster.leaseHolder.node.name} holds the restart Lease`;
       if (node.controlPlane) cluster.leaseHolder = this;
       return await node.enter(stage, entry, around).finally(() => {
         if (cluster.leaseHolder === this) cluster.leaseHolder = undefined;
@@ -85,7 +85,7 @@ export class Agent extends Process {
       enter,
       end: () => node.end(around),
     };
-    this.#follow = follower(machine, quiet);
+    this.#follow = rotationParticipant(machine, quiet);
   }
 
   get isDue(): boolean {

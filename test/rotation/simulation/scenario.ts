@@ -159,7 +159,7 @@ async function resolve(cluster: SimulatedCluster, name: string): Promise<boolean
     cluster.patch(name, { abort: true });
     return !spec.abort;
   }
-  if (/has other new keys than the rotation offers/.test(message) && !spec.abort) {
+  if (/new keys differ from those that the rotation offers/.test(message) && !spec.abort) {
     assert.ok(
       new Set(cluster.nodes.flatMap(({ state }) => (state ? newKeyIdOf(state.rotation) : []))).size > 1,
       message,
@@ -168,7 +168,9 @@ async function resolve(cluster: SimulatedCluster, name: string): Promise<boolean
     return true;
   }
   const words = message.split(/[\s,:;()]+/);
-  const astray = living.find((node) => /has made others/.test(message) && node.state && words.includes(node.name));
+  const astray = living.find(
+    (node) => /has generated different keys/.test(message) && node.state && words.includes(node.name),
+  );
   if (astray) {
     cluster.history.push(`the operator aborts by hand on ${astray.name}`);
     const operator = cluster.byHand(astray);

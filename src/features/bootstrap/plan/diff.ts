@@ -20,7 +20,7 @@ export interface Difference {
 
 type Change = Omit<Difference, "file">;
 
-export interface Side {
+export interface RenderedDocument {
   readonly text: string;
   readonly source: string;
 }
@@ -29,7 +29,7 @@ export interface Side {
 type Pair<T> = readonly [T, T];
 
 /** How the files of two rendered documents differ. The documents may be of different formats. */
-export function diffRenders(a: Side, b: Side): Difference[] {
+export function diffRenders(a: RenderedDocument, b: RenderedDocument): Difference[] {
   const names: Pair<string> = [a.source, b.source];
   const [left, right] = [readRender(a.text, a.source), readRender(b.text, b.source)];
   return [...new Set([...left.keys(), ...right.keys()])].sort().flatMap((file) => {
@@ -41,7 +41,7 @@ export function diffRenders(a: Side, b: Side): Difference[] {
 }
 
 /** Every certificate in a rendered document's files, also those inside a config or a kubeconfig. */
-export function certificatesInText({ text, source }: Side): Certificate[] {
+export function certificatesInText({ text, source }: RenderedDocument): Certificate[] {
   const texts = [...(attempt(() => readRender(text, source)) ?? [])].flatMap(([file, { bytes }]) => {
     const settings = attempt(() => settingsIn(file, decodeText(bytes)));
     return settings ? [...settings.values()].map((entry) => entry.text) : decodeText(bytes);

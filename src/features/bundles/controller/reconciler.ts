@@ -9,23 +9,23 @@ import { type ApiObject, describeObject, SECRETS } from "../../../system/kube/re
 import { ConflictBackoff, DOUBLING, lastWriter } from "../../../system/runtime/conflict-backoff.ts";
 import { MANAGED_BY, nameIn, requireWritable } from "../../../system/runtime/controller/consent.ts";
 import {
+  CustomResourceStore,
   customResource,
-  Declarations,
   RefusalError,
   throwIfTransient,
 } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
+import type { ReconcileHandler, Reconciler, ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { type BundleEntry, dropAt, withOverlap } from "../plan/overlap.ts";
 import { renderedDestination } from "./render.ts";
-import { describeObjectKey, readSources, type Supplied } from "./sources.ts";
+import { describeObjectKey, readSources, type SourceCertificates } from "./sources.ts";
 import { type AuthorityStatus, bytesAt, type TrustBundle } from "./spec.ts";
 import { type Destination, destinationOf } from "./targets.ts";
 
 export const trustBundles: Reconciler = { name: "TrustBundle", start };
 
-function start(context: ReconcilerContext): Work {
-  const bundles = new Declarations<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
+function start(context: ReconcilerContext): ReconcileHandler {
+  const bundles = new CustomResourceStore<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
   const backoffs = new Map<string, { readonly spec: string; readonly history: ConflictBackoff }>();
   bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
   return {
@@ -45,8 +45,8 @@ function start(context: ReconcilerContext): Work {
 
 class Pass {
   readonly #context: ReconcilerContext;
-  readonly #bundles: Declarations<TrustBundle>;
-  readonly #objects: Objects;
+  readonly #bundles: CustomResourceStore<TrustBundle>;
+  readonly #objects: ObjectClient;
   readonly #backoff: ConflictBackoff;
   readonly #now = new Date();
   readonly #faults: unknown[] = [];
@@ -57,9 +57,9 @@ class Pass {
 
   constructor(
     context: ReconcilerContext,
-    bundles: Declarations<TrustBundle>,
+    bundles: CustomResourceStore<TrustBundle>,
     bundle: TrustBundle,
-    objects: Objects,
+    objects: ObjectClient,
     backoff: ConflictBackoff,
   ) {
     this.#context = context;
@@ -118,7 +118,7 @@ class Pass {
     };
   }
 
-  async #write(destination: Destination, supplied: Supplied): Promise<void> {
+  async #write(destination: Destination, supplied: SourceCertificates): Promise<void> {
     const { resource, name, wanted } = destination;
     const ref = { namespace: this.#bundle.metadata.namespace, name };
     const existing = await this.#objects.get(resource, ref);

@@ -11,16 +11,16 @@ import {
   type Secret,
 } from "../../../system/kube/resources.ts";
 import { parseReference } from "../../../system/kube/sources.ts";
-import { names, RENDER_FOR, unnamed } from "../../../system/runtime/controller/consent.ts";
+import { annotationNames, missingAnnotationError, RENDER_FOR } from "../../../system/runtime/controller/consent.ts";
 import { RefusalError } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
 import { type ClusterDocument, readDocument } from "../../bootstrap/plan/document.ts";
 import { HASH_ANNOTATION } from "../../bootstrap/plan/formats.ts";
 import { roleOf } from "../../bootstrap/plan/inputs.ts";
 import { render } from "../../bootstrap/plan/render.ts";
 import { resolveInputs } from "../../bootstrap/read-inputs.ts";
 import { certificatesIn } from "../../webhook/plan/secrets.ts";
-import { describeObjectKey, readOwn } from "./sources.ts";
+import { describeObjectKey, readInBundleNamespace } from "./sources.ts";
 import { type BundleTarget, bytesAt, type TrustBundle } from "./spec.ts";
 import type { Destination } from "./targets.ts";
 
@@ -30,9 +30,9 @@ export async function renderedDestination(
   { configMap, secret }: BundleTarget,
   request: NonNullable<BundleTarget["render"]>,
   certificates: readonly Certificate[],
-  objects: Objects,
+  objects: ObjectClient,
 ): Promise<Destination> {
-  const holder = await readOwn(bundle, objects, CONFIG_MAPS, request.document.name);
+  const holder = await readInBundleNamespace(bundle, objects, CONFIG_MAPS, request.document.name);
   const source = describeObjectKey(CONFIG_MAPS, holder.metadata, request.document.key);
   const bytes = bytesAt(holder, request.document.key);
   if (!bytes) throw new InputError(`${source} does not exist`);
@@ -82,13 +82,13 @@ export async function renderedDestination(
  */
 class RestrictedClient {
   readonly #bundle: TrustBundle;
-  readonly #objects: Objects;
+  readonly #objects: ObjectClient;
   /** The Secrets that the document names for something other than certificates. */
   readonly #needed: ReadonlySet<string | undefined>;
   /** The error to report for each Secret that was only partly shown, by source, such as `secret:ns/name`. */
   readonly #withheld = new Map<string, RefusalError>();
 
-  constructor(bundle: TrustBundle, objects: Objects, { kubelet, config, controlPlane }: ClusterDocument) {
+  constructor(bundle: TrustBundle, objects: ObjectClient, { kubelet, config, controlPlane }: ClusterDocument) {
     this.#bundle = bundle;
     this.#objects = objects;
     const sources = [kubelet?.token, kubelet?.key ?? kubelet?.certificate, config, controlPlane];
@@ -103,9 +103,9 @@ class RestrictedClient {
       );
     }
     const object = await this.#objects.get<T & Secret>(resource, ref);
-    if (!object || resource !== SECRETS || names(object, RENDER_FOR, this.#bundle)) return object;
+    if (!object || resource !== SECRETS || annotationNames(object, RENDER_FOR, this.#bundle)) return object;
     const source = `secret:${ref.namespace}/${ref.name}`;
-    const refusal = unnamed(SECRETS, object, RENDER_FOR, this.#bundle);
+    const refusal = missingAnnotationError(SECRETS, object, RENDER_FOR, this.#bundle);
     if (this.#needed.has(source)) throw refusal;
     this.#withheld.set(source, refusal);
     const data = Object.entries(object.data ?? {})

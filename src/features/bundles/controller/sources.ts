@@ -4,13 +4,13 @@ import { type Certificate, type Certificates, parseAllCertificates } from "../..
 import { type ApiObject, CONFIG_MAPS, describeObject, type Resource, SECRETS } from "../../../system/kube/resources.ts";
 import { CA_KEYS } from "../../../system/kube/sources.ts";
 import { RefusalError } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
 import { type BundleSource, bytesAt, type TrustBundle } from "./spec.ts";
 
 /** At this size, the bundle fits in its own status and in a Secret even with as many former CAs again. */
 const MAX_BYTES = 256 * 1024;
 
-export interface Supplied {
+export interface SourceCertificates {
   readonly certificates: readonly Certificate[];
   /** Each key that was read, as `describeObjectKey` gives it. */
   readonly keys: ReadonlySet<string>;
@@ -21,9 +21,9 @@ export function describeObjectKey(resource: Resource, ref: ApiObject["metadata"]
 }
 
 /** An object of the bundle's own namespace, which must exist. */
-export async function readOwn(
+export async function readInBundleNamespace(
   bundle: TrustBundle,
-  objects: Objects,
+  objects: ObjectClient,
   resource: Resource,
   name: string,
 ): Promise<ApiObject> {
@@ -34,7 +34,7 @@ export async function readOwn(
 }
 
 /** Reads all sources, and fails if any is unreadable, so that a read error never drops a CA from the bundle. */
-export async function readSources(bundle: TrustBundle, objects: Objects): Promise<Supplied> {
+export async function readSources(bundle: TrustBundle, objects: ObjectClient): Promise<SourceCertificates> {
   const keys = new Set<string>();
   const plain: Certificates[] = [];
   const named: ServingCertificate[] = [];
@@ -55,10 +55,10 @@ export async function readSources(bundle: TrustBundle, objects: Objects): Promis
     const ref = configMap ?? secret;
     if (ref) {
       const resource = configMap ? CONFIG_MAPS : SECRETS;
-      const object = await readOwn(bundle, objects, resource, ref.name);
+      const object = await readInBundleNamespace(bundle, objects, resource, ref.name);
       plain.push(certificatesIn(resource, object, ref.key ? [ref.key] : CA_KEYS));
     } else if (namedCertificate) {
-      const object = await readOwn(bundle, objects, SECRETS, namedCertificate.name);
+      const object = await readInBundleNamespace(bundle, objects, SECRETS, namedCertificate.name);
       named.push({
         source: describeObject(SECRETS, object.metadata),
         certificates: certificatesIn(SECRETS, object, ["tls.crt"]),

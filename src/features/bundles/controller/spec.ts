@@ -2,7 +2,7 @@
 
 import { stringAt } from "../../../core/base/yaml.ts";
 import type { ApiObject } from "../../../system/kube/resources.ts";
-import type { Declared } from "../../../system/runtime/controller/declared.ts";
+import type { CustomResourceObject } from "../../../system/runtime/controller/declared.ts";
 import type { RenderTarget } from "../../bootstrap/plan/inputs.ts";
 
 interface KeyRef {
@@ -50,7 +50,7 @@ interface Status {
   readonly notAfter: string | undefined;
 }
 
-export type TrustBundle = Declared<Spec, Status>;
+export type TrustBundle = CustomResourceObject<Spec, Status>;
 
 /** The bytes under one key of a Secret or ConfigMap. An empty value counts as none. */
 export function bytesAt(object: ApiObject, key: string): Buffer | undefined {

@@ -10,7 +10,7 @@ import { detailsOf } from "../../../core/x509/details.ts";
 import { GraphReader } from "../../../system/layouts/reader.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
-import { command, fileWord, initFix, isRenewable, renewFix, syncFix } from "../fixes.ts";
+import { command, initFix, isRenewable, renewFix, shellPath, syncFix } from "../fixes.ts";
 
 export function checkDamage(exam: Examination): Diagnosis[] {
   return exam.node.damage.map((damage) => ({
@@ -79,7 +79,7 @@ export function checkModes(exam: Examination): Diagnosis[] {
         severity: "warning",
         subject: path,
         message: `${path} ${what}: its mode is 0${mode.toString(8)}`,
-        fix: `chmod ${secret.has(path) ? "o-rwx" : "o-w"} ${fileWord(exam, path)}`,
+        fix: `chmod ${secret.has(path) ? "o-rwx" : "o-w"} ${shellPath(exam, path)}`,
       },
     ];
   });

@@ -8,7 +8,7 @@ import { hasRole } from "../../../core/trust/roles.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
-import { addNameFix, command, extendFix, fileWord, isRenewable, reissueFix, renewFix, syncFix } from "../fixes.ts";
+import { addNameFix, command, extendFix, isRenewable, reissueFix, renewFix, shellPath, syncFix } from "../fixes.ts";
 
 type Blame = Pick<Diagnosis, "subject" | "fix"> & { readonly message?: string; readonly detail?: string };
 
@@ -51,7 +51,7 @@ function blameOf(exam: Examination, link: Link, fault: LinkFault): Blame | undef
   const [presented, trusted] = [materials.get(link.credential), materials.get(link.bundle)];
   if (!presented || !trusted) return undefined;
   if (presented.kind !== "credential" || trusted.kind !== "bundle") {
-    const [from, to] = [presented, trusted].map(({ location }) => fileWord(exam, location.path));
+    const [from, to] = [presented, trusted].map(({ location }) => shellPath(exam, location.path));
     const fix = `openssl pkey -pubout -in ${from} >>${to} && ${command(exam, "restart", "kube-apiserver")}`;
     return { subject: trusted.location.path, fix };
   }

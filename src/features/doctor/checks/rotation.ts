@@ -2,7 +2,7 @@
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/transaction/state.ts";
 import { situationOf } from "../../rotation/node/current.ts";
-import { leakedSigners, leakInUse } from "../../rotation/node/leaked.ts";
+import { leakedKeyError, leakedSigners } from "../../rotation/node/leaked.ts";
 import { untrackedRotationError } from "../../rotation/node/recovery.ts";
 import { readRotation } from "../../rotation/node/state.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
@@ -22,7 +22,7 @@ export function checkRotation(exam: Examination): Diagnosis[] {
       return finding("rotation-state", path, untrackedRotationError(node, situation.rotation, situation.cause));
     if (situation.kind === "known" && situation.state) return [];
     const leaked = leakedSigners(node, situation.state?.rotation);
-    return leaked[0] ? finding("leaked-key", leaked[0].path, leakInUse(node, leaked)) : [];
+    return leaked[0] ? finding("leaked-key", leaked[0].path, leakedKeyError(node, leaked)) : [];
   } catch (error) {
     if (error instanceof KubetrustError) return finding("rotation-state", path, error);
     throw error;

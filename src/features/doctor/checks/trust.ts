@@ -6,7 +6,7 @@ import { linkFaults } from "../../../core/trust/links.ts";
 import { find } from "../../../core/trust/model.ts";
 import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/client-trust.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
-import { command, fileWord, syncFix } from "../fixes.ts";
+import { command, shellPath, syncFix } from "../fixes.ts";
 
 /** Finds kubeconfigs that work with today's server name, but would fail with another name or after the next change. */
 export function checkDrift(exam: Examination): Diagnosis[] {
@@ -70,7 +70,7 @@ export function checkInsecure(exam: Examination): Diagnosis[] {
   return exam.node.clients
     .filter(({ cluster }) => cluster.insecureSkipTlsVerify)
     .map(({ path, cluster, bundle }) => {
-      const edit = `kubectl --kubeconfig ${fileWord(exam, path)} config set-cluster --insecure-skip-tls-verify=false -- ${shellQuote(cluster.name)}`;
+      const edit = `kubectl --kubeconfig ${shellPath(exam, path)} config set-cluster --insecure-skip-tls-verify=false -- ${shellQuote(cluster.name)}`;
       const sync = command(exam, "kubeconfig", "sync", path, `--entry=${cluster.name}`, ...exam.trustFlags);
       return {
         code: "insecure-skip-verify",

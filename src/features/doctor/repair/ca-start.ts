@@ -1,7 +1,7 @@
 // Backdates a CA that was created while the clock was ahead. Its key, subject and notAfter stay the same.
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
-import { canSign, redate } from "../../../core/issuance/issuing.ts";
+import { canSign, reissueSelfSigned } from "../../../core/issuance/issuing.ts";
 import { distinct } from "../../../core/trust/bundle.ts";
 import { type Authority, allOf, type Credential, type Material, withMaterials } from "../../../core/trust/model.ts";
 import type { CertificateFile } from "../../../core/trust/plan.ts";
@@ -99,7 +99,7 @@ function startingNow(authority: Authority, request: CaStartRequest): Certificate
     });
   }
   const validity = old.notAfter.getTime() - now.getTime();
-  return redate(authority, validity, now);
+  return reissueSelfSigned(authority, validity, now);
 }
 
 /** The controller-manager's signing files, which are not part of the graph. */

@@ -4,7 +4,7 @@ import { basename, dirname, join } from "node:path";
 import { YEAR } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
-import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { issue } from "../../../core/issuance/issuing.ts";
 import { chainFor, nextKey } from "../../../core/issuance/reissue.ts";
 import { allOf, find, type Material } from "../../../core/trust/model.ts";
@@ -164,7 +164,7 @@ export async function planCertificate(node: NodeGraph, name: string, now: Date):
     ? (["server", "client"] as const)
     : [...new Set(needed.length > 0 ? needed : had)];
   const identity = { ...leafIdentity({ commonName: name, usages }), rawSubject, alternativeNames };
-  requireSoundClock(node, now);
+  requireCorrectClock(node, now);
   const key = await nextKey(node, credential, {});
   const certificate = issue({ identity, key, validity: YEAR, now }, authority);
   const chain = chainFor(certificate, credential.chain, authority, now);

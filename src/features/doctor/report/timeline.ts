@@ -1,6 +1,6 @@
 // Draws when each certificate expires. The scale is logarithmic, since it spans minutes to decades.
 import { DAY, formatDuration, formatTime, HOUR, MINUTE, YEAR } from "../../../core/base/duration.ts";
-import { authorityEnd, effectiveEnd } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, effectiveExpiry } from "../../../core/issuance/lifetime.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import type { DoctorReport } from "../examine.ts";
 import { html, type Markup, shorten } from "./markup.ts";
@@ -10,8 +10,8 @@ const TICKS = [10 * MINUTE, HOUR, DAY, 7 * DAY, 30 * DAY, YEAR, 10 * YEAR];
 
 export function drawTimeline({ graph, diagnoses }: DoctorReport, now: Date): Markup {
   const rows = [
-    ...allOf(graph, "credential").map((each) => ({ ...each, end: effectiveEnd(graph, each) })),
-    ...allOf(graph, "authority").map((each) => ({ ...each, name: `${each.name} (CA)`, end: authorityEnd(each) })),
+    ...allOf(graph, "credential").map((each) => ({ ...each, end: effectiveExpiry(graph, each) })),
+    ...allOf(graph, "authority").map((each) => ({ ...each, name: `${each.name} (CA)`, end: authorityExpiry(each) })),
   ].sort((a, b) => a.end.getTime() - b.end.getTime());
   const longest = Math.max(10 * YEAR, ...rows.map(({ end }) => end.getTime() - now.getTime()));
   const x = (left: number): number =>

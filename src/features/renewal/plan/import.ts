@@ -22,7 +22,7 @@ import { timeFault, verifyChain } from "../../../core/x509/verify.ts";
 import type { Renewal } from "./model.ts";
 
 /** A certificate that the external CA has returned. */
-export interface Delivery {
+export interface ImportedCertificate {
   readonly source: string;
   readonly certificates: Certificates;
   /** The credential that it is for. If this is absent, the credential is matched by key, and then by subject. */
@@ -32,7 +32,7 @@ export interface Delivery {
 }
 
 export interface ImportRequest {
-  readonly deliveries: readonly Delivery[];
+  readonly deliveries: readonly ImportedCertificate[];
   /** The keys of the outstanding CSRs, by credential. */
   readonly requested: ReadonlyMap<string, KeyObject>;
   /** Names that the new certificates may lack. */
@@ -72,7 +72,11 @@ export function planImport(graph: TrustGraph, request: ImportRequest): ImportPla
   };
 }
 
-function match(graph: TrustGraph, delivery: Delivery, requested: ImportRequest["requested"]): Omit<Renewal, "reason"> {
+function match(
+  graph: TrustGraph,
+  delivery: ImportedCertificate,
+  requested: ImportRequest["requested"],
+): Omit<Renewal, "reason"> {
   const { source, certificates, name } = delivery;
   const certificate = certificates.find((each) => !each.isCA);
   if (!certificate) throw new InputError(`${source} holds only CA certificates`);

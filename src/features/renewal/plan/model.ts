@@ -16,11 +16,11 @@ export interface RenewalRequest extends SanChanges {
   /** With `ifDue`: a further reason to renew a credential now. */
   readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
   /** Decisions that were made elsewhere, by credential name. The planner only merges them into the plan. */
-  readonly decided?: ReadonlyMap<string, Decided> | undefined;
+  readonly decided?: ReadonlyMap<string, RenewalDecision> | undefined;
   readonly now: Date;
 }
 
-export type Decided = Renewal | { readonly skip: string } | Notice;
+export type RenewalDecision = Renewal | { readonly skip: string } | Notice;
 
 export interface Renewal {
   readonly before: Credential;

@@ -4,7 +4,7 @@ import { formatTime, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { clockFault } from "../../../core/issuance/clock.ts";
-import { endsWithAuthority, renewalReason } from "../../../core/issuance/due.ts";
+import { expiresWithAuthority, renewalReason } from "../../../core/issuance/due.ts";
 import { canSign, signerOf } from "../../../core/issuance/issuing.ts";
 import { credentialDueAt } from "../../../core/issuance/lifetime.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
@@ -81,7 +81,7 @@ function decide(
   const reason = need ?? selection.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
   if (reason === undefined) {
     return {
-      skip: endsWithAuthority(graph, credential)
+      skip: expiresWithAuthority(graph, credential)
         ? `it already lasts as long as ${authority.name}`
         : `not due until ${formatTime(credentialDueAt(graph, credential))}`,
     };

@@ -3,7 +3,7 @@ import { test } from "node:test";
 import fc from "fast-check";
 import { makeAuthority, makeCredential } from "../../../../test/harness/pki.ts";
 import { DAY, HOUR, later, MINUTE, SECOND } from "../../../core/base/duration.ts";
-import { policyNotices, renewalTime, requireWorkable } from "../../../core/issuance/policy.ts";
+import { policyNotices, renewalTime, requireValidInterval } from "../../../core/issuance/policy.ts";
 import { graphOf, withMaterials } from "../../../core/trust/model.ts";
 import { planRenewal } from "./renewal.ts";
 import { requestFor } from "./request.ts";
@@ -40,8 +40,8 @@ test("an interval must leave a minute, or a third of a very short lifetime", () 
     [HOUR, 59 * MINUTE],
     [90 * SECOND, MINUTE],
   ]) {
-    requireWorkable({ validity, every });
-    assert.throws(() => requireWorkable({ validity, every: every + SECOND }), /would let certificates lapse/);
+    requireValidInterval({ validity, every });
+    assert.throws(() => requireValidInterval({ validity, every: every + SECOND }), /would let certificates expire/);
   }
 });
 

@@ -2,9 +2,9 @@
 
 import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
-import { describeEnd, SOON } from "../../../core/issuance/clock.ts";
-import { authorityEnd, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
-import { keySharer, usableKey } from "../../../core/issuance/reissue.ts";
+import { describeExpiry, SOON } from "../../../core/issuance/clock.ts";
+import { authorityExpiry, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
+import { materialSharingKey, usableKey } from "../../../core/issuance/reissue.ts";
 import { allOf, type Credential, hasMaterial, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
@@ -80,13 +80,13 @@ function unrenewedFix(graph: TrustGraph, { name, renewer }: Credential): string 
 
 function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
   return allOf(graph, "authority").flatMap((authority) => {
-    const end = authorityEnd(authority);
+    const end = authorityExpiry(authority);
     const names = renewed
       .filter(({ before }) => before.authority === authority.name && later(now, validity?.(before) ?? YEAR) > end)
       .map(({ before }) => before.name);
     if (names.length === 0) return [];
     return {
-      message: `${authority.name} expires at ${describeEnd(end, now)}, which caps the lifetime of ${names.join(", ")}`,
+      message: `${authority.name} expires at ${describeExpiry(end, now)}, which caps the lifetime of ${names.join(", ")}`,
       fix: `extend the CA with: kubetrust rotate-ca ${authority.name} --extend`,
     };
   });
@@ -96,7 +96,7 @@ function keyNotices(graph: TrustGraph, { before, after }: Renewal, { keepKey, ke
   const { name } = before;
   const [was, is] = [describeKey(before.certificate.publicKey), describeKey(after.certificate.publicKey)];
   if (!usableKey(before)) return keepKey?.(before) ? [{ message: `${name} gets a new key: it had no usable one` }] : [];
-  const sharer = keySharer(graph, before);
+  const sharer = materialSharingKey(graph, before);
   if (sharer && !keepKey?.(before)) return [{ message: `${name} keeps its key, because ${sharer} uses that file too` }];
   return keyType === undefined && was !== is ? [{ message: `${name} had a ${was} key, and gets a ${is} one` }] : [];
 }
@@ -140,7 +140,7 @@ function shortLifetime(graph: TrustGraph, renewed: readonly Renewal[], now: Date
   const what = vital.length > 0 ? "the cluster" : short.map(({ name }) => name).join(", ");
   return [
     {
-      message: `${what} will stop working at ${describeEnd(end, now)}, unless renewal runs again before then`,
+      message: `${what} will stop working at ${describeExpiry(end, now)}, unless renewal runs again before then`,
       fix: `renew unattended: see kubetrust schedule --help${end < later(now, HOUR) ? MINUTES : ""}`,
     },
   ];

@@ -2,20 +2,20 @@ import { later, SECOND } from "../../../core/base/duration.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { readRotation } from "../node/state.ts";
 import { localMachine } from "./machine.ts";
-import { follower } from "./participant.ts";
-import { Stages } from "./stages.ts";
+import { rotationParticipant } from "./participant.ts";
+import { StageRunner } from "./stages.ts";
 import { RotationWatch } from "./watch.ts";
 
 /** Repairs any paused rotation, and with `--ca-rotation` carries out this node's part of a CARotation. */
 export function rotationDuty(context: DutyContext): Duty {
   const { node, settings, log } = context;
-  const stages = new Stages(context);
+  const stages = new StageRunner(context);
   const watch = settings.caRotation ? new RotationWatch(log) : undefined;
-  const follow = follower(localMachine(context, stages), log);
+  const follow = rotationParticipant(localMachine(context, stages), log);
 
   async function run(): Promise<DutyResult> {
     // A stage that can't be repaired must not block an abort.
-    const repair = await stages.keepWhole(readRotation(node.files)).then(
+    const repair = await stages.repairPausedStage(readRotation(node.files)).then(
       (wait) => ({ wait }),
       (error: unknown) => ({ error }),
     );
@@ -29,5 +29,5 @@ export function rotationDuty(context: DutyContext): Duty {
     await stages.close();
   }
 
-  return { name: "rotation", run, close, hasNews: () => watch?.hasNews === true };
+  return { name: "rotation", run, close, hasPendingEvent: () => watch?.hasNews === true };
 }

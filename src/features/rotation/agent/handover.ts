@@ -8,7 +8,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import { generateKey, keyId } from "../../../core/x509/key.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { NodeAccess } from "../cluster/api.ts";
-import { peersOf, requireOnlyOne } from "../cluster/peers.ts";
+import { peersOf, requireNoOtherRotation } from "../cluster/peers.ts";
 import { type CARotation, type CARotationReport, type Report, ROTATION_REPORTS } from "../cluster/resources.ts";
 import {
   digestOf,
@@ -24,7 +24,7 @@ import {
 import { oldClusterCa } from "../cluster/signed-progress.ts";
 import { encodeRotation } from "../node/format.ts";
 import { joinRotation } from "../node/join.ts";
-import { authorityOf, newRotation, parseTargets, trustedWith } from "../node/start.ts";
+import { authorityOf, casInAuthorityFile, newRotation, parseTargets } from "../node/start.ts";
 import type { RotationState } from "../node/state.ts";
 import type { Rotation, Succession } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
@@ -54,7 +54,7 @@ export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObj
 /** The offer's old and new cluster CA, if the node trusts both. */
 function installedCas(node: NodeGraph, offer: string): Succession | undefined {
   const [ids] = offeredChanges(offer);
-  const trusted = trustedWith(node, authorityOf(node, CLUSTER_CA));
+  const trusted = casInAuthorityFile(node, authorityOf(node, CLUSTER_CA));
   const [old, next] = [ids?.old, ids?.next].map((id) => trusted.find((each) => each.keyId === id));
   if (!old || !next || old === next) return undefined;
   return {
@@ -120,7 +120,7 @@ export class Handover {
   /**
    * Whether a person has to copy the keys to this node. Whoever has the leaked key could sign an offer or a request.
    */
-  isByHand(node: NodeGraph, resource: CARotation): boolean {
+  needsManualHandover(node: NodeGraph, resource: CARotation): boolean {
     const { spec, status } = resource;
     if (!spec.compromised || !status?.offer) return false;
     return node.apiServer ? !installedNewKey(node, resource) : !installedCas(node, status.offer);
@@ -130,7 +130,7 @@ export class Handover {
   async obtain(node: NodeAccess, resource: CARotation): Promise<RotationState | undefined> {
     const [{ graph }, offer] = [node, resource.status?.offer];
     if (!offer) return graph.apiServer && !resource.spec.abort ? await this.#make(node, resource) : undefined;
-    if (this.isByHand(graph, resource)) return undefined;
+    if (this.needsManualHandover(graph, resource)) return undefined;
     const forWorker = (): Promise<unknown> =>
       resource.spec.compromised ? this.#fromOwnFiles(graph, offer) : this.#verify(graph, offer);
     const encoded = await (graph.apiServer ? this.#receive(node, resource) : forWorker());
@@ -152,7 +152,7 @@ export class Handover {
     const { keyType, compromised = false } = spec;
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
     const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
-    requireOnlyOne(peers, state);
+    requireNoOtherRotation(peers, state);
     await signSuccessors(state.rotation);
     return state;
   }
@@ -161,7 +161,7 @@ export class Handover {
   #verify(node: NodeGraph, offer: string): Promise<unknown> {
     const own = authorityOf(node, CLUSTER_CA);
     const isLate = offeredChanges(offer).some(({ next }) => next === own.certificate.keyId);
-    const keys = (isLate ? trustedWith(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
+    const keys = (isLate ? casInAuthorityFile(node, own) : [own.certificate]).map(({ publicKey }) => publicKey);
     return verifyOffer(this.id, offer, keys);
   }
 

@@ -1,18 +1,18 @@
 // The operations that a participant in a CARotation needs from the machine that it runs on.
 
-import { quorumObstacle } from "../../../system/node/restart/quorum.ts";
+import { etcdRestartBlocker } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { accessOf, type NodeAccess } from "../cluster/api.ts";
 import { type CARotation, involvesWorkers, type RotationSpec } from "../cluster/resources.ts";
 import { endRotation } from "../end.ts";
-import { leakedSigners, leakInUse } from "../node/leaked.ts";
+import { leakedKeyError, leakedSigners } from "../node/leaked.ts";
 import { readMark } from "../node/mark.ts";
 import { parseTargets } from "../node/start.ts";
 import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
 import type { Stage } from "../plan/model.ts";
 import type { StageOptions } from "../stage.ts";
-import type { Stages } from "./stages.ts";
+import type { StageRunner } from "./stages.ts";
 
 export interface NodeReading extends NodeAccess {
   /** The node's state, whichever rotation it belongs to. */
@@ -38,7 +38,7 @@ export interface RotatingMachine {
   end(spec: RotationSpec): Promise<unknown>;
 }
 
-export function localMachine({ node, settings }: DutyContext, stages: Stages): RotatingMachine {
+export function localMachine({ node, settings }: DutyContext, stages: StageRunner): RotatingMachine {
   const { files } = node;
   const optionsOf = (spec: RotationSpec): StageOptions => ({
     ...stages.options(spec.ignore),
@@ -66,13 +66,13 @@ export function localMachine({ node, settings }: DutyContext, stages: Stages): R
     const leaked = leakedSigners(node.graph).filter(({ name }) => parseTargets(targets).includes(name));
     if (leaked.length === 0) return undefined;
     const fix = "set spec.abort, and create a CARotation with spec.compromised";
-    return `${leakInUse(node.graph, leaked).message} (fix: ${fix})`;
+    return `${leakedKeyError(node.graph, leaked).message} (fix: ${fix})`;
   }
 
   return {
     read,
     limitation,
-    quorumObstacle: () => quorumObstacle(node.graph),
+    quorumObstacle: () => etcdRestartBlocker(node.graph),
     enter: (stage, spec, { first, admit }) => stages.enter(stage, { ...optionsOf(spec), admit }, first),
     end: (spec) => endRotation(files, optionsOf(spec)),
   };

@@ -12,13 +12,13 @@ import { UntrustedMessage } from "../cluster/sealing.ts";
 import type { NodeProgress } from "../cluster/signed-progress.ts";
 import { type GateOptions, holdBefore, holdBeforeEnd } from "../holds.ts";
 import type { RotationState } from "../node/state.ts";
-import { isWayBack } from "../plan/gate.ts";
-import { isLast, type Stage } from "../plan/model.ts";
+import { isAbortStage } from "../plan/gate.ts";
+import { isFinalStage, type Stage } from "../plan/model.ts";
 import { type Assignment, mayRestart, stageFor } from "../plan/progress.ts";
 import { QUORUM } from "../restarts.ts";
 import { clusterKey, Handover, requireOffered } from "./handover.ts";
 import type { NodeReading, RotatingMachine } from "./machine.ts";
-import { isMissed, ProgressReporter, REWRITE } from "./reporter.ts";
+import { isReportMissing, ProgressReporter, REPORT_RETRY_INTERVAL } from "./reporter.ts";
 
 interface Step extends DutyResult {
   readonly problem?: string | undefined;
@@ -48,7 +48,7 @@ function isUnlabelled({ graph }: NodeReading, resource: CARotation): boolean {
 }
 
 /** A function that takes one step in whichever of the cluster's CARotations is this node's. */
-export function follower(
+export function rotationParticipant(
   machine: RotatingMachine,
   log: Log,
 ): (rotations: readonly CARotation[]) => Promise<DutyResult> {
@@ -99,7 +99,7 @@ class Participant {
       this.#problem = problem;
       const name = await this.#report(resource);
       this.#outageSince = undefined;
-      return { next: next ?? (isMissed(resource, name) ? later(new Date(), REWRITE) : undefined) };
+      return { next: next ?? (isReportMissing(resource, name) ? later(new Date(), REPORT_RETRY_INTERVAL) : undefined) };
     } catch (error) {
       if (isOutage(error)) {
         this.#outageSince ??= Date.now();
@@ -120,7 +120,7 @@ class Participant {
       ? `it is in rotation ${state.rotation.id}; finish that with kubetrust rotate-ca --resume, or --abort it`
       : this.#preflightProblem(node, resource);
     // A node's first report includes this problem, and then no other node begins.
-    if (preflightProblem && !isWayBack(assignment.stage)) return { problem: preflightProblem };
+    if (preflightProblem && !isAbortStage(assignment.stage)) return { problem: preflightProblem };
     if (isInOtherRotation) return {};
     if (!this.#reporter.hasReported) await this.#report(resource);
     return state ? await this.#step(node, state, resource, assignment) : await this.#join(node, resource, assignment);
@@ -135,10 +135,11 @@ class Participant {
 
   async #step(node: NodeReading, state: RotationState, resource: CARotation, assignment: Assignment): Promise<Step> {
     const [{ graph }, { spec }] = [node, resource];
-    if (!isWayBack(assignment.stage)) requireOffered(state.rotation, resource);
+    if (!isAbortStage(assignment.stage)) requireOffered(state.rotation, resource);
     const status = { stage: state.stage, complete: state.completedAt !== undefined };
-    if (isWayBack(state.stage) && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: ABORTED_BY_HAND };
-    if (status.complete && isLast(state.stage))
+    if (isAbortStage(state.stage) && !isAbortStage(assignment.stage) && !graph.apiServer)
+      return { problem: ABORTED_BY_HAND };
+    if (status.complete && isFinalStage(state.stage))
       return assignment.workers === state.stage ? await this.#end(node, state, resource) : {};
 
     const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined, status };
@@ -178,7 +179,7 @@ class Participant {
 
   /** Each node checks the Nodes' annotations itself, so that the controller can't make it skip a wait. */
   async #hold(node: NodeReading, state: RotationState, stage: Stage, resource: CARotation): Promise<Hold | undefined> {
-    const mayLoseQuorum = resource.spec.ignore?.includes(QUORUM) || isWayBack(stage);
+    const mayLoseQuorum = resource.spec.ignore?.includes(QUORUM) || isAbortStage(stage);
     const unsafe = mayLoseQuorum ? undefined : await this.#machine.quorumObstacle();
     return unsafe ? { message: unsafe } : await holdBefore(node, state, stage, this.#gateOptions(resource));
   }
@@ -204,11 +205,11 @@ class Participant {
     const [{ graph }, { spec }] = [node, resource];
     if (isOver(resource)) return {};
     const { stage: end } = await this.#reporter.progress(node, resource);
-    if (end === "withdraw" && !isWayBack(assignment.stage) && !graph.apiServer) return { problem: ABORTED_BY_HAND };
+    if (end === "withdraw" && !isAbortStage(assignment.stage) && !graph.apiServer) return { problem: ABORTED_BY_HAND };
     if (end) return {};
     // Even in an abort, the controller must know it as a control-plane node to assign it a stage.
     if (isUnlabelled(node, resource)) return { problem: UNLABELLED };
-    if (this.#handover.isByHand(graph, resource)) {
+    if (this.#handover.needsManualHandover(graph, resource)) {
       const [flag, from] = graph.apiServer ? ["--export", "keys"] : ["--export-public", "CA"];
       return soon(
         `it needs the new ${from} by hand: kubetrust rotate-ca ${flag} FILE on the first control-plane node, then here: kubetrust rotate-ca --from FILE --until prepare`,
@@ -216,11 +217,12 @@ class Participant {
     }
     if (graph.apiServer ? assignment.turn !== nodeNameOf(graph) : !assignment.workers) return {};
     // Going forward, a worker starts at the stage that its files show, which restarts nothing.
-    if (!graph.apiServer && isWayBack(assignment.stage) && !mayRestart(nodeNameOf(graph), assignment, spec)) return {};
+    if (!graph.apiServer && isAbortStage(assignment.stage) && !mayRestart(nodeNameOf(graph), assignment, spec))
+      return {};
     const first = await this.#handover.obtain(node, resource);
     if (!first) return {};
     // A control-plane node starts at the stage that its files show, so that it must pass the gate before revert.
-    const stage = isWayBack(assignment.stage) && !graph.apiServer ? "revert" : first.stage;
+    const stage = isAbortStage(assignment.stage) && !graph.apiServer ? "revert" : first.stage;
     return soon(await this.#machine.enter(stage, spec, { first: { ...first, stage } }));
   }
 

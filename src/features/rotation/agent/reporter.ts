@@ -11,13 +11,13 @@ import { offeredChanges, offeredSigners, UntrustedMessage, verifyOffer, verifySu
 import {
   decodeProgress,
   encodeProgress,
-  isProven,
+  isProgressVerified,
   type NodeProgress,
   oldClusterCa,
   progressKey,
 } from "../cluster/signed-progress.ts";
 import { authorityOf } from "../node/start.ts";
-import { hasRetired, isWayBack, shows } from "../plan/gate.ts";
+import { hasReachedStage, hasRetired, isAbortStage } from "../plan/gate.ts";
 import { observe } from "../plan/observation.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
 import { installedNewKey } from "./handover.ts";
@@ -28,7 +28,7 @@ import type { NodeReading } from "./machine.ts";
  */
 const HEARTBEAT = 2 * MINUTE;
 /** The interval between writes while the controller says that it has no valid report from this node. */
-export const REWRITE: number = 10 * SECOND;
+export const REPORT_RETRY_INTERVAL: number = 10 * SECOND;
 
 export type ReportDetails = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
 
@@ -36,7 +36,7 @@ export type ReportDetails = Pick<Report, "problem" | "offer" | "request" | "seal
 const since = (time: number): number => Math.abs(Date.now() - time);
 
 /** Whether the controller has no valid report from this node. */
-export function isMissed({ status }: CARotation, name: string): boolean {
+export function isReportMissing({ status }: CARotation, name: string): boolean {
   const reason = status?.conditions?.[0]?.reason;
   return (reason === "NodesAbsent" || reason === "NodesUnverified") && status?.waitingFor?.includes(name) === true;
 }
@@ -79,7 +79,7 @@ export class ProgressReporter {
     const changes = offeredChanges(status?.offer);
     const seen = observe(graph, changes, spec.ignore);
     const member = { name: nodeNameOf(graph), controlPlane: graph.apiServer !== undefined, status: { seen } };
-    const isRotated = hasRetired(member, changes) && shows(member, "retire", changes);
+    const isRotated = hasRetired(member, changes) && hasReachedStage(member, "retire", changes);
     if (node.untracked === this.#id) {
       if (!isRotated) return { seen };
       throw new KubetrustError("it lost its state before it could clean up", {
@@ -90,8 +90,8 @@ export class ProgressReporter {
       await this.#requireRotated(graph, own, resource);
       return { stage: "retire", complete: true, ended: true, seen };
     }
-    const isAborted = (spec.abort && isWayBack(status?.stage)) || (await this.#wasAborted(graph, own, resource));
-    const isWithdrawn = isAborted && shows(member, "withdraw", changes);
+    const isAborted = (spec.abort && isAbortStage(status?.stage)) || (await this.#wasAborted(graph, own, resource));
+    const isWithdrawn = isAborted && hasReachedStage(member, "withdraw", changes);
     return isWithdrawn ? { stage: "withdraw", complete: true, ended: true, seen } : { seen };
   }
 
@@ -123,7 +123,8 @@ export class ProgressReporter {
       offeredSigners(status.offer)?.next ?? [],
     ].flat();
     return (
-      decodeProgress(this.#id, own, token)?.stage === "withdraw" && (await isProven(this.#id, own.name, token, keys))
+      decodeProgress(this.#id, own, token)?.stage === "withdraw" &&
+      (await isProgressVerified(this.#id, own.name, token, keys))
     );
   }
 
@@ -137,7 +138,11 @@ export class ProgressReporter {
     const [{ graph, state }, { status }, id] = [node, resource, this.#id];
     const name = nodeNameOf(graph);
     const content = JSON.stringify([progress, details, status?.signedProgress]);
-    const rewriteInterval = isMissed(resource, name) ? REWRITE : isAwaited(resource, name) ? HEARTBEAT : undefined;
+    const rewriteInterval = isReportMissing(resource, name)
+      ? REPORT_RETRY_INTERVAL
+      : isAwaited(resource, name)
+        ? HEARTBEAT
+        : undefined;
     const isDue =
       content !== this.#lastWritten?.content ||
       (rewriteInterval !== undefined && since(this.#lastWritten.at) >= rewriteInterval);

@@ -11,7 +11,7 @@ import { type RotationState, readRotation, rotatingNode } from "../node/state.ts
 import type { Stage } from "../plan/model.ts";
 import { anchorHold, enterStage, type StageOptions } from "../stage.ts";
 
-export class Stages {
+export class StageRunner {
   readonly #context: DutyContext;
   readonly #lease: RestartLease;
   readonly #repairs = new RepairBudget();
@@ -33,7 +33,7 @@ export class Stages {
   /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */
   async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<string | undefined> {
     const { node, log, metrics } = this.#context;
-    const upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
+    const upgrade = node.graph.layout.upgradeEvidence?.(node.files, new Date());
     if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
     const known = readRotation(node.files);
     // Only a person can end this hold, so it is checked before the restart Lease is taken.
@@ -58,7 +58,7 @@ export class Stages {
   }
 
   /** Repairs what kubeadm has undone of a completed stage. Returns what that has to wait for, if anything. */
-  async keepWhole(stored: RotationState | undefined): Promise<string | undefined> {
+  async repairPausedStage(stored: RotationState | undefined): Promise<string | undefined> {
     const { node, log } = this.#context;
     const { graph } = node;
     const state = await this.#current(stored);

@@ -14,7 +14,7 @@ import type { ClusterRequest } from "../node/cluster-plan.ts";
 import { planAfterEnd, planAfterStage } from "../node/cluster-plan.ts";
 import { isRotationKey } from "../plan/anchors.ts";
 import type { Succession } from "../plan/model.ts";
-import { holds, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
+import { containsCa, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { isCopyOf } from "../plan/published.ts";
 import { trustFor } from "../plan/stage.ts";
 import { ofClusterCa } from "../plan/targets.ts";
@@ -28,7 +28,7 @@ export async function clusterInfoCas(client: ApiClient): Promise<Certificate[] |
 }
 
 /** Updates the API's copies after a control-plane node has completed a stage on its disk. */
-export async function followStage(
+export async function publishStageTrust(
   client: ApiClient,
   node: NodeGraph,
   rotation: Rotation,
@@ -41,7 +41,7 @@ export async function followStage(
 }
 
 /** Updates the API's copies after every control-plane node has completed the last stage. */
-export async function followEnd(
+export async function publishFinalTrust(
   client: ApiClient,
   node: NodeGraph,
   rotation: Rotation,
@@ -75,7 +75,10 @@ export async function laggingCopy(
 ): Promise<string | undefined> {
   const { signer, other, inactiveTrust } = STAGE_RULES[stage];
   const lags = (certificates: readonly Certificate[], succession: Succession): boolean => {
-    const [hasSigner, hasOther] = [holds(certificates, succession[signer]), holds(certificates, succession[other])];
+    const [hasSigner, hasOther] = [
+      containsCa(certificates, succession[signer]),
+      containsCa(certificates, succession[other]),
+    ];
     return (hasSigner || hasOther) && !(hasSigner && hasOther === (inactiveTrust === "add"));
   };
   const { bundles } = await readPublished(client, rotation.authorities.length > 0 ? [AUTHENTICATION] : []);

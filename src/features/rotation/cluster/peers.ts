@@ -15,14 +15,14 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { RotationState } from "../node/state.ts";
 import type { RotationMember } from "../plan/gate.ts";
-import { isLast, type Rotation, type Stage } from "../plan/model.ts";
+import { isFinalStage, type Rotation, type Stage } from "../plan/model.ts";
 import { keyChangesOf, observe } from "../plan/observation.ts";
 import { type NodeAccess, withApi } from "./api.ts";
 import type { HoldOptions } from "./hold.ts";
 import {
   decodeProgress,
   encodeProgress,
-  isProven,
+  isProgressVerified,
   type NodeProgress,
   newKeyIdOf,
   progressKey,
@@ -111,10 +111,10 @@ export async function peersOf(
   }
 }
 
-export function requireOnlyOne(peers: readonly Peer[], { rotation }: RotationState): void {
+export function requireNoOtherRotation(peers: readonly Peer[], { rotation }: RotationState): void {
   const other = peers.find(
     ({ controlPlane, annotation }) =>
-      controlPlane && annotation?.stage && annotation.id !== rotation.id && !isLast(annotation.stage),
+      controlPlane && annotation?.stage && annotation.id !== rotation.id && !isFinalStage(annotation.stage),
   );
   if (!other) return;
   throw new KubetrustError(
@@ -130,7 +130,8 @@ export async function checkPeer(peer: Peer, rotation: Rotation, keys: readonly K
   const { id, stage, at, token } = annotation;
   const claimed = decodeProgress(id, peer, token);
   if (id !== rotation.id && claimed?.newKey !== newKeyIdOf(rotation)) return { name, controlPlane };
-  if (claimed && token && (await isProven(id, name, token, keys))) return { name, controlPlane: true, status: claimed };
+  if (claimed && token && (await isProgressVerified(id, name, token, keys)))
+    return { name, controlPlane: true, status: claimed };
   if (controlPlane && rotation.signedProgress) return { name, controlPlane, isUnproven: true };
   const named = stage && { stage, complete: true, completedAt: at, hasSwitched: stage === "switch" };
   return { name, controlPlane, status: token === undefined ? named : claimed };
@@ -167,7 +168,7 @@ export async function annotate(
 ): Promise<{ readonly progress: NodeProgress; readonly token: string }> {
   const [now, stored] = [new Date(), annotationOf(own)];
   const before = stored?.id === id ? stored : undefined;
-  const isVerified = key ? await isProven(id, own.name, before?.token ?? "", [createPublicKey(key)]) : true;
+  const isVerified = key ? await isProgressVerified(id, own.name, before?.token ?? "", [createPublicKey(key)]) : true;
   const earlier = isVerified ? decodeProgress(id, own, before?.token) : undefined;
   const times = [progress.completedAt, earlier?.stage === progress.stage ? earlier?.completedAt : undefined];
   const completedAt = progress.complete ? (times.find((at) => isPlausible(at, now)) ?? formatTime(now)) : undefined;

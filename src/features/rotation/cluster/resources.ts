@@ -3,13 +3,13 @@
 import type { KeyType } from "../../../core/x509/key.ts";
 import { type ApiObject, type Resource, resource } from "../../../system/kube/resources.ts";
 import type { NodeStatus } from "../plan/gate.ts";
-import type { Assignment, Goal } from "../plan/progress.ts";
+import type { Assignment, RotationGoal } from "../plan/progress.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
 
 export const CA_ROTATIONS: Resource = resource("kubetrust.dev/v1alpha1", "CARotation");
 export const ROTATION_REPORTS: Resource = resource("kubetrust.dev/v1alpha1", "CARotationReport");
 
-export interface RotationSpec extends Goal {
+export interface RotationSpec extends RotationGoal {
   readonly targets: readonly string[];
   readonly validity: string;
   readonly keyType?: KeyType;

@@ -64,7 +64,12 @@ export async function encodeProgress(
 }
 
 /** Whether one of `keys` has signed the token, for this rotation and for a node of this name. */
-export async function isProven(id: string, name: string, token: string, keys: readonly KeyObject[]): Promise<boolean> {
+export async function isProgressVerified(
+  id: string,
+  name: string,
+  token: string,
+  keys: readonly KeyObject[],
+): Promise<boolean> {
   const isUnsigned = token.endsWith(".");
   return !isUnsigned && stringAt(await verified("progress", id, token, keys), "node") === name;
 }

@@ -7,8 +7,8 @@ import {
   awaitPods,
   awaitRestarts,
   type Batch,
+  type BatchBlocker,
   type BatchContext,
-  type BatchObstacle,
   type BatchStep,
   batchCandidates,
   batchSize,
@@ -17,12 +17,12 @@ import {
   STATUS_LAG,
   withUnreadyPods,
 } from "../plan/batches.ts";
-import { isWayBack } from "../plan/gate.ts";
+import { isAbortStage } from "../plan/gate.ts";
 import { planProgress, type RotationProgress } from "../plan/progress.ts";
 import { isSilent, type ReportReading } from "./reports.ts";
 
 export interface BatchedProgress extends RotationProgress {
-  readonly obstacles: readonly BatchObstacle[];
+  readonly obstacles: readonly BatchBlocker[];
 }
 
 /** `client` is used only while a batch ends or begins. */
@@ -46,7 +46,7 @@ export async function planInBatches(
     const worker = workers.get(name);
     return { name, hasReported: worker?.status !== undefined, isHeld: !!worker?.problem && !isSilent(worker, now) };
   });
-  const context: BatchContext = { stage: progress.workers, due, isAborted: isWayBack(progress.stage), now };
+  const context: BatchContext = { stage: progress.workers, due, isAborted: isAbortStage(progress.stage), now };
   // An abort continues even if the controller lacks an RBAC permission.
   const ignoreForbiddenInAbort = (error: unknown): never[] => {
     if (context.isAborted && error instanceof ApiError && error.status === 403) return [];

@@ -7,8 +7,8 @@ import { ApiError, isConflict } from "../../../system/kube/client.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../../system/kube/resources.ts";
 import { AUTHENTICATION } from "../../../system/node/cluster-steps.ts";
-import { Declarations, type Declared } from "../../../system/runtime/controller/declared.ts";
-import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
+import { type CustomResourceObject, CustomResourceStore } from "../../../system/runtime/controller/declared.ts";
+import type { ReconcileHandler, Reconciler, ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { isControlPlane, NODES } from "../cluster/peers.ts";
 import {
   activeRotation,
@@ -22,7 +22,7 @@ import {
 import { readReports } from "./reports.ts";
 import { type Assessment, assess, conditionsOf, queuedBehind, unassessed } from "./status.ts";
 
-type Stored = Declared<CARotation["spec"], Omit<RotationStatus, "conditions">>;
+type Stored = CustomResourceObject<CARotation["spec"], Omit<RotationStatus, "conditions">>;
 
 /** A deadline that passes causes no watch event, so poll for it. */
 const DEADLINE_CHECK = 15 * SECOND;
@@ -31,8 +31,8 @@ const DEBOUNCE_PER_NODE = 1;
 
 export const caRotations: Reconciler = { name: "CARotation", start };
 
-function start(context: ReconcilerContext): Work {
-  const rotations = new Declarations<Stored>(context, CA_ROTATIONS, undefined);
+function start(context: ReconcilerContext): ReconcileHandler {
+  const rotations = new CustomResourceStore<Stored>(context, CA_ROTATIONS, undefined);
   const reports = context.inform<CARotationReport>(ROTATION_REPORTS);
   const nodes = context.inform(NODES, {
     metadataOnly: true,

@@ -7,8 +7,8 @@ import type { ApiObject, Metadata } from "../../../system/kube/resources.ts";
 import { isControlPlane } from "../cluster/peers.ts";
 import { type CARotation, type CARotationReport, involvesWorkers, type Report } from "../cluster/resources.ts";
 import { offeredChanges, offeredSigners, unverified, verified } from "../cluster/sealing.ts";
-import { decodeProgress, isProven } from "../cluster/signed-progress.ts";
-import { type NodeStatus, type RotationMember, shows } from "../plan/gate.ts";
+import { decodeProgress, isProgressVerified } from "../cluster/signed-progress.ts";
+import { hasReachedStage, type NodeStatus, type RotationMember } from "../plan/gate.ts";
 import type { KeyChange } from "../plan/observation.ts";
 import type { Participation } from "../plan/progress.ts";
 
@@ -81,8 +81,8 @@ export async function readReports(
   async function check({ name, uid }: Metadata, report: Report): Promise<Checked> {
     const [id = "", token = ""] = [metadata.uid, report.progress];
     const status = decodeProgress(id, { name, uid }, token);
-    const isByNew = await isProven(id, name, token, signers ? [signers.next] : []);
-    const isSigned = isByNew || (await isProven(id, name, token, signers ? [signers.cluster] : anchors));
+    const isByNew = await isProgressVerified(id, name, token, signers ? [signers.next] : []);
+    const isSigned = isByNew || (await isProgressVerified(id, name, token, signers ? [signers.cluster] : anchors));
     const isByLeaked = spec.compromised && isSigned && !isByNew;
     const result =
       isByLeaked && status ? { uid, offer, ...withLeakedKey(status, changes) } : { uid, offer, status, isSigned };
@@ -127,7 +127,7 @@ function isKnownControlPlane({ status }: CARotation, node: Metadata): boolean {
 
 /** A node without the new keys can sign only with the leaked one, and that signature can't prove any progress. */
 function withLeakedKey(status: NodeStatus, changes: readonly KeyChange[]): Pick<Checked, "isSigned" | "status"> {
-  const isUntouched = shows({ name: "", controlPlane: true, status }, "withdraw", changes);
+  const isUntouched = hasReachedStage({ name: "", controlPlane: true, status }, "withdraw", changes);
   if (isUntouched && (!status.stage || (status.stage === "withdraw" && status.ended)))
     return { isSigned: true, status };
   // A node that joined the cluster meanwhile trusts the new CA already, and waits for its keys like any other.

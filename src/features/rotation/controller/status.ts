@@ -7,7 +7,7 @@ import { type Condition, describeFault } from "../../../system/runtime/controlle
 import { listed } from "../cluster/hold.ts";
 import type { CARotation, RotationStatus } from "../cluster/resources.ts";
 import { digestOf, offeredChanges } from "../cluster/sealing.ts";
-import { isWayBack } from "../plan/gate.ts";
+import { isAbortStage } from "../plan/gate.ts";
 import { STAGE_RULES } from "../plan/model.ts";
 import type { RotationProgress } from "../plan/progress.ts";
 import { ofClusterCa } from "../plan/targets.ts";
@@ -121,8 +121,10 @@ export async function assess(
 
 function remarksOn({ stage, lost }: RotationProgress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
   return [
-    spec.abort && !isWayBack(stage) && "the abort came after retire had begun",
-    !spec.abort && isWayBack(stage) && `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
+    spec.abort && !isAbortStage(stage) && "the abort came after retire had begun",
+    !spec.abort &&
+      isAbortStage(stage) &&
+      `a node was aborted by hand${state === "Aborted" ? "" : ", so set spec.abort"}`,
     lost.length > 0 &&
       `these nodes report that they have dropped the old CA, and must join the cluster again: ${listed(lost)}`,
   ].filter((remark) => typeof remark === "string");

@@ -4,7 +4,7 @@ import type { PublishedBundle } from "../../../core/trust/published.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { Rotation, Stage } from "../plan/model.ts";
-import { isLast } from "../plan/model.ts";
+import { isFinalStage } from "../plan/model.ts";
 import { planPublishedTrust } from "../plan/published.ts";
 import type { StageRequest } from "../plan/stage.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
@@ -29,7 +29,7 @@ export function planAfterStage(
     if (path.endsWith(SIGNER_SUFFIX)) return [[flag, value ?? null]];
     return value && node.files.exists(path + SIGNER_SUFFIX) ? [[flag, value + SIGNER_SUFFIX]] : [];
   });
-  const keepsFlags = ofClusterCa(rotation.authorities) !== undefined && !isLast(stage);
+  const keepsFlags = ofClusterCa(rotation.authorities) !== undefined && !isFinalStage(stage);
   const edits = recordFlags(node, keepsFlags ? moved : [], "an upgrade must keep the separate signing file");
   return clusterPlan([...planPublishedTrust(clusterInfo, rotation, stage, dropCas), ...edits], ignore);
 }

@@ -5,14 +5,14 @@ import { sameContent } from "../../../core/trust/model.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { isLast, type Rotation, targetsOf } from "../plan/model.ts";
+import { isFinalStage, type Rotation, targetsOf } from "../plan/model.ts";
 import { fitsStage, positionsOf, trustsBoth } from "../plan/position.ts";
 import { type LeakedSigner, leakedSigners } from "./leaked.ts";
 import { readMark } from "./mark.ts";
 import { untrackedRotationError } from "./recovery.ts";
 import { describeState, type RotationState, readRotation, setRotationAside } from "./state.ts";
 
-export type Situation =
+export type RotationSituation =
   /** No rotation is under way, or the state describes it. */
   | { readonly kind: "known"; readonly state: RotationState | undefined }
   /** The files are in the middle of `rotation`, and no state says how far it has come, or in which direction. */
@@ -35,7 +35,7 @@ function isUnreadable({ damage }: NodeGraph, rotation: Rotation): boolean {
   );
 }
 
-export function situationOf(node: NodeGraph, state: RotationState | undefined): Situation {
+export function situationOf(node: NodeGraph, state: RotationState | undefined): RotationSituation {
   const marked = markedRotation(node);
   if (!state)
     return marked ? { kind: "untracked", rotation: marked, cause: "its state is missing" } : { kind: "known", state };
@@ -49,11 +49,11 @@ export function situationOf(node: NodeGraph, state: RotationState | undefined): 
     return fits ? { kind: "known", state } : { kind: "untracked", rotation, cause };
   }
   // Only one CA is trusted, so only the marker file distinguishes a rotation that has just begun from an aborted one.
-  const isOver = marked !== undefined || (state.marked && !isLast(stage));
+  const isOver = marked !== undefined || (state.marked && !isFinalStage(stage));
   return fits && !isOver ? { kind: "known", state } : { kind: "stale", state };
 }
 
-export interface Lookup {
+export interface RotationLookup {
   /** The certificate folder, for a node without a state. */
   readonly certDir?: string | undefined;
   /** A dry run leaves a stale state where it is. Otherwise the caller must hold the lock. */
@@ -62,12 +62,12 @@ export interface Lookup {
 }
 
 /** `leaked` are the node's signers whose keys have leaked, while no rotation is under way. */
-export type Settled =
-  | Extract<Situation, { kind: "untracked" }>
-  | (Extract<Situation, { kind: "known" }> & { readonly leaked: readonly LeakedSigner[] });
+export type ResolvedSituation =
+  | Extract<RotationSituation, { kind: "untracked" }>
+  | (Extract<RotationSituation, { kind: "known" }> & { readonly leaked: readonly LeakedSigner[] });
 
 /** The node's situation, after any stale state has been set aside. */
-export function settleSituation(files: NodeFiles, lookup: Lookup): Settled {
+export function resolveSituation(files: NodeFiles, lookup: RotationLookup): ResolvedSituation {
   const state = readRotation(files);
   const node = nodeOf(files, state, lookup);
   const situation = situationOf(node, state);
@@ -93,32 +93,32 @@ function whyStale(node: NodeGraph, rotation: Rotation): string {
 }
 
 /** The folder that a state names may have been removed along with its cluster. */
-function nodeOf(files: NodeFiles, state: RotationState | undefined, { certDir }: Lookup): NodeGraph {
+function nodeOf(files: NodeFiles, state: RotationState | undefined, { certDir }: RotationLookup): NodeGraph {
   const isThere = state?.certDir !== undefined && files.list(state.certDir).length > 0;
   return discoverNode(files, { certDir: isThere ? state.certDir : state ? undefined : certDir });
 }
 
 /** The state of the rotation that is under way, if any. Throws if the files are in one that no state describes. */
-export function currentRotation(files: NodeFiles, lookup: Lookup): RotationState | undefined {
-  const situation = settleSituation(files, lookup);
+export function currentRotation(files: NodeFiles, lookup: RotationLookup): RotationState | undefined {
+  const situation = resolveSituation(files, lookup);
   if (situation.kind === "known") return situation.state;
   throw untrackedRotationError(nodeOf(files, readRotation(files), lookup), situation.rotation, situation.cause);
 }
 
 /** Throws unless the node's files match `state`. */
-export function requireFitting(node: NodeGraph, state: RotationState): void {
+export function requireFilesMatchState(node: NodeGraph, state: RotationState): void {
   const situation = situationOf(node, state);
   if (situation.kind === "untracked") throw untrackedRotationError(node, situation.rotation, situation.cause);
-  if (situation.kind === "stale") throw changedMeanwhile(`its files are not in rotation ${state.rotation.id}`);
+  if (situation.kind === "stale") throw nodeChangedError(`its files are not in rotation ${state.rotation.id}`);
 }
 
 /** The state with which a node enters a rotation. Throws unless its files match the start of that state's stage. */
-export function admitted(node: NodeGraph, first: RotationState, now: Date): RotationState {
+export function entryState(node: NodeGraph, first: RotationState, now: Date): RotationState {
   const { rotation, stage } = first;
   const marked = markedRotation(node);
   if (marked && marked.id !== rotation.id) throw untrackedRotationError(node, marked, "its state is missing");
   const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, false));
-  if (mismatch) throw changedMeanwhile(`its ${mismatch.name} is not the one that rotation ${rotation.id} expects`);
+  if (mismatch) throw nodeChangedError(`its ${mismatch.name} is not the one that rotation ${rotation.id} expects`);
   if (!marked && !first.recovered) return first;
   // The node was in this rotation before. No file records what has restarted since, or when the signer changed.
   return { ...first, unknownRestarts: true, switchedAt: stage === "prepare" ? undefined : formatTime(now) };
@@ -127,7 +127,7 @@ export function admitted(node: NodeGraph, first: RotationState, now: Date): Rota
 /** Throws if another run has changed the node's rotation or stage since `known` was read. */
 export function requireSameState(known: RotationState | undefined, stored: RotationState | undefined): void {
   if (stored?.rotation.id === known?.rotation.id && stored?.stage === known?.stage) return;
-  throw changedMeanwhile(`it was ${describeState(known)}, and now it is ${describeState(stored)}`);
+  throw nodeChangedError(`it was ${describeState(known)}, and now it is ${describeState(stored)}`);
 }
 
 /** Throws if a CA, a trust store or a service-account key has changed. Renewed leaves change no rotation's plan. */
@@ -137,10 +137,10 @@ export function requireSameTrust(before: NodeGraph, now: NodeGraph): void {
       each.kind !== "credential" &&
       ![before, now].every(({ materials }) => sameContent(each, materials.get(each.name))),
   );
-  if (changed) throw changedMeanwhile(`${changed.location.path} has changed`);
+  if (changed) throw nodeChangedError(`${changed.location.path} has changed`);
 }
 
-export function changedMeanwhile(how: string): KubetrustError {
+export function nodeChangedError(how: string): KubetrustError {
   return new KubetrustError(`the node has changed since the plan was made: ${how}`, {
     fix: "see where it stands with: kubetrust rotate-ca --status",
   });

@@ -5,11 +5,11 @@ import { stringAt } from "../../../core/base/yaml.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { holds, type Stage, type Succession } from "../plan/model.ts";
+import { containsCa, type Stage, type Succession } from "../plan/model.ts";
 import { keyChangesOf, keyUse, observe } from "../plan/observation.ts";
 import { decodeRotation } from "./format.ts";
 import { readMark } from "./mark.ts";
-import { authorityOf, replaceable, stateOf, tokenKeyOf, trustedWith } from "./start.ts";
+import { authorityOf, casInAuthorityFile, rotatableAuthority, stateOf, tokenKeyOf } from "./start.ts";
 import type { RotationState } from "./state.ts";
 
 /**
@@ -44,10 +44,10 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
 }
 
 function ownPart(node: NodeGraph, { name, old, next }: Succession, source: string): Succession {
-  const own = node.apiServer ? replaceable(node, name, true) : authorityOf(node, name);
+  const own = node.apiServer ? rotatableAuthority(node, name, true) : authorityOf(node, name);
   // A node that joined the cluster after switch has both CAs, the new one first.
-  const joinedAfterSwitch = holds([own.certificate], next) && holds(trustedWith(node, own), old);
-  if (!joinedAfterSwitch && !holds([own.certificate], old))
+  const joinedAfterSwitch = containsCa([own.certificate], next) && containsCa(casInAuthorityFile(node, own), old);
+  if (!joinedAfterSwitch && !containsCa([own.certificate], old))
     throw new InputError(`${source} replaces a different ${name} from the one in ${own.location.path}`);
   const present = joinedAfterSwitch ? old : own;
   if (!node.apiServer) return { name, old: { ...present, key: undefined }, next: { ...next, key: undefined } };

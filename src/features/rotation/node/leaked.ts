@@ -60,7 +60,7 @@ export function leakedSigners(node: NodeGraph, stale?: Rotation): LeakedSigner[]
   return [...new Map(found.map((each) => [each.name, each])).values()];
 }
 
-export function leakInUse(node: NodeGraph, signers: readonly LeakedSigner[]): KubetrustError {
+export function leakedKeyError(node: NodeGraph, signers: readonly LeakedSigner[]): KubetrustError {
   const which = signers.map((each) => `${each.name} (key id ${shortId(each.keyId)})`).join(", ");
   const join = "join a rotation that the other nodes are in, with --from FILE";
   return new KubetrustError(

@@ -7,7 +7,13 @@ import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
-import { type AnchorChoices, isNamed, otherAnchors, retiredAnchors, undecided } from "../plan/anchors.ts";
+import {
+  type AnchorChoices,
+  matchesKeyId,
+  otherAnchors,
+  retiredAnchors,
+  undecidedAnchorNotice,
+} from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
 import { fitsStage, positionsOf } from "../plan/position.ts";
 import { trustChanges } from "../plan/stage.ts";
@@ -31,7 +37,10 @@ export function othersAfterRetire(
   elsewhere: readonly Anchor[] = [],
 ): Anchor[] {
   const after = withMaterials(node, trustChanges(node, rotation, "retire", dropCas));
-  return mergeAnchors([...otherAnchors(after, rotation), ...elsewhere.filter(({ keyId }) => !isNamed(keyId, dropCas))]);
+  return mergeAnchors([
+    ...otherAnchors(after, rotation),
+    ...elsewhere.filter(({ keyId }) => !matchesKeyId(keyId, dropCas)),
+  ]);
 }
 
 /** Why the user must decide about one of `others` before the old keys count as retired, if so. */
@@ -42,7 +51,7 @@ export function undecidedAnchors(
   choices: AnchorChoices,
 ): Notice | undefined {
   const clientStores = clientTrustOf(node).map(({ bundle }) => bundle.location.path);
-  return undecided(others, clientStores, rotation, choices);
+  return undecidedAnchorNotice(others, clientStores, rotation, choices);
 }
 
 /** Throws unless the node trusts nothing that its last stage retires, on its disk or in its running servers. */
@@ -55,7 +64,7 @@ export async function requireRetired(
   const unfinished = (cause: string): KubetrustError =>
     new KubetrustError(`${stage} is not complete: ${cause}`, { fix: "kubetrust rotate-ca --resume" });
   const kept = mergeAnchors([...otherAnchors(node, rotation), ...elsewhere]);
-  const dropped = stage === "retire" ? kept.filter(({ keyId }) => isNamed(keyId, dropCas)) : [];
+  const dropped = stage === "retire" ? kept.filter(({ keyId }) => matchesKeyId(keyId, dropCas)) : [];
   const [retired] = [...retiredAnchors(node, rotation, stage), ...dropped];
   if (retired) throw unfinished(`${describeAnchor(retired)} is still trusted`);
   const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, true));

@@ -3,7 +3,7 @@
 import { MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issue } from "../../../core/issuance/issuing.ts";
-import { authorityEnd, reloadDelay } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, reloadDelay } from "../../../core/issuance/lifetime.ts";
 import { find, hasMaterial } from "../../../core/trust/model.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { leafIdentity } from "../../../core/x509/identity.ts";
@@ -70,7 +70,7 @@ export async function probeStage(
       const [generation, which] = [succession[side], `the ${side === "old" ? "old" : "new"} ${succession.name}`];
       const now = new Date();
       // No server accepts a CA outside its validity period.
-      if (authorityEnd(generation) <= now || timeFault(generation.certificate, now)) continue;
+      if (authorityExpiry(generation) <= now || timeFault(generation.certificate, now)) continue;
       if (!running.includes(server)) unchecked.add(`${server} is not running here, so only its files were checked`);
       else if (!generation.key)
         unchecked.add(`${server} was not tested with a client of ${which}, whose key is not on this node`);

@@ -10,12 +10,19 @@ import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { backupFolder, backupIds } from "../../../system/transaction/journal.ts";
 import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
-import { isNamed, keyIdsOf } from "../plan/anchors.ts";
-import { costOfAbort, type Generation, holds, type Rotation, type Succession, targetsOf } from "../plan/model.ts";
+import { keyIdsOf, matchesKeyId } from "../plan/anchors.ts";
+import {
+  abortLeakWarning,
+  containsCa,
+  type Generation,
+  type Rotation,
+  type Succession,
+  targetsOf,
+} from "../plan/model.ts";
 import { fitsStage, positionsOf, STAGE_AT } from "../plan/position.ts";
 import { TOKEN_KEY } from "../plan/targets.ts";
 import { markPath } from "./mark.ts";
-import { stateOf, trustedWith } from "./start.ts";
+import { casInAuthorityFile, stateOf } from "./start.ts";
 import { type RotationState, setAsideStates } from "./state.ts";
 
 type Side = "old" | "next";
@@ -78,7 +85,7 @@ function recoveryCommands(node: NodeGraph, rotation: Rotation): string {
     forward
       ? `${forward}, so it can continue only with another control-plane node's export, given to --from`
       : `to finish it, retire the old: ${command("old")}`,
-    ...(back ? [] : [`to go back, retire the new: ${command("next")}${costOfAbort(rotation)}`]),
+    ...(back ? [] : [`to go back, retire the new: ${command("next")}${abortLeakWarning(rotation)}`]),
   ].join("; ");
 }
 
@@ -94,7 +101,7 @@ export function untrackedRotationError(node: NodeGraph, rotation: Rotation, caus
 /** Builds a rotation that retires the named CAs and keys, for files that have neither a state nor a marker. */
 function rotationFrom(node: NodeGraph, ids: readonly string[]): Rotation {
   const named = ids.map((id) => {
-    const [anchor, duplicate] = anchorsOf(node).filter((each) => isNamed(each.keyId, [id]));
+    const [anchor, duplicate] = anchorsOf(node).filter((each) => matchesKeyId(each.keyId, [id]));
     if (anchor && !duplicate) return anchor;
     throw new InputError(`${duplicate ? "more than one" : "no"} CA or key that this node trusts has the key id ${id}`, {
       fix: "list them with: kubetrust rotate-ca --status",
@@ -137,14 +144,16 @@ function successionFrom(node: NodeGraph, anchor: Anchor): Succession {
   const isAnchor = (certificate: { keyId: string }): boolean => certificate.keyId === anchor.keyId;
   const [authorities, stores] = [allOf(node, "authority"), allOf(node, "bundle")];
   const sharesStore = (authority: Generation): boolean =>
-    stores.some(({ certificates }) => certificates.some(isAnchor) && holds(certificates, authority));
+    stores.some(({ certificates }) => certificates.some(isAnchor) && containsCa(certificates, authority));
   const authority = authorities.find(({ certificate }) => isAnchor(certificate)) ?? authorities.find(sharesStore);
   if (!authority || !anchor.certificate)
     throw new InputError(`${nameAnchor(anchor)} shares no trust store with one of the cluster's CAs`);
   const { name } = authority;
   if (!isAnchor(authority.certificate))
     return { name, old: { certificate: anchor.certificate, chain: [] }, next: authority };
-  const others = trustedWith(node, authority).filter((each) => !isAnchor(each) && !authority.chain.includes(each));
+  const others = casInAuthorityFile(node, authority).filter(
+    (each) => !isAnchor(each) && !authority.chain.includes(each),
+  );
   return { name, old: authority, next: { certificate: onlyOther(others, anchor), chain: [] } };
 }
 
@@ -163,9 +172,9 @@ export interface Retirement {
 }
 
 /** Whether the ids name a rotation's new CAs, and so ask for an abort. Throws if they name neither side. */
-export function namesNew(rotation: Rotation, ids: readonly string[]): boolean {
+export function namesNewCas(rotation: Rotation, ids: readonly string[]): boolean {
   const names = (side: Side): boolean =>
-    ids.every((id) => keyIdsOf(rotation, side).some((each) => isNamed(each, [id])));
+    ids.every((id) => keyIdsOf(rotation, side).some((each) => matchesKeyId(each, [id])));
   if (names("old") || names("next")) return names("next");
   const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
   throw new InputError(`rotation ${rotation.id} must end first: retire either its old ${old}, or its new ${next}`);
@@ -181,7 +190,7 @@ export function planRetirement(
   compromised: boolean,
 ): Retirement {
   const found = withKeys(node, untracked ?? rotationFrom(node, ids));
-  const abort = namesNew(found, ids);
+  const abort = namesNewCas(found, ids);
   const rotation = { ...found, compromised: found.compromised || (compromised && !abort) };
   const obstacle = obstacleTo(node, rotation, abort ? "old" : "next");
   if (obstacle)
@@ -203,7 +212,7 @@ export function planRetirement(
 function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
   for (const { name, old, next } of authorities) {
     const store = clientTrustOf(node).find(
-      ({ bundle }) => holds(bundle.certificates, next) && !holds(bundle.certificates, old),
+      ({ bundle }) => containsCa(bundle.certificates, next) && !containsCa(bundle.certificates, old),
     );
     if (!store) continue;
     const { certificate } = old;

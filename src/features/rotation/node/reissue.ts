@@ -20,7 +20,7 @@ function withReissued(rotation: Rotation, reissued: readonly Generation[]): Rota
 }
 
 /** Stores the reissued CA certificates in the rotation's state and marker file. The caller must hold the lock. */
-export function followReissue(node: NodeGraph, reissued: readonly Generation[]): void {
+export function recordReissuedCas(node: NodeGraph, reissued: readonly Generation[]): void {
   const [state, marked] = [readRotation(node.files), readMark(node)];
   if (state) saveRotation(node.files, { ...state, rotation: withReissued(state.rotation, reissued) });
   if (marked) saveMark(node, withReissued(marked, reissued));

@@ -21,9 +21,9 @@ import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { isRotated } from "../plan/anchors.ts";
 import {
+  containsCa,
   type Generation,
-  holds,
-  isLast,
+  isFinalStage,
   type Rotation,
   STAGE_RULES,
   type Stage,
@@ -52,7 +52,7 @@ export async function planNodeStage(
   }
   const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
     const authority = find(node, "authority", name);
-    return node.apiServer && authority?.key && !wanted.key && !holds([authority.certificate], wanted);
+    return node.apiServer && authority?.key && !wanted.key && !containsCa([authority.certificate], wanted);
   });
   if (keyless) throw missingKeyError(keyless.name, rotation, stage);
   if (stage === "switch" && !request.ignore?.some((name) => hasRole(node, name, "kubeletKubeconfig")))
@@ -68,7 +68,7 @@ export async function planNodeStage(
   const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
   const shared = flags.filter(({ path }) => isBundle(node, path));
   const separate = flags.filter((flag) => !shared.includes(flag));
-  if (isLast(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, separate) };
+  if (isFinalStage(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, separate) };
 
   const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER_SUFFIX })) : [];
   if (moved.length < shared.length && processOf(node, MANAGER)) {
@@ -128,7 +128,7 @@ function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succes
   const bytes = node.files.read(path);
   if (!bytes) return path.endsWith(SIGNER_SUFFIX);
   const certificates = parseCertificates(bytes, path);
-  return holds(certificates, old) || holds(certificates, next);
+  return containsCa(certificates, old) || containsCa(certificates, next);
 }
 
 function isBundle(node: NodeGraph, path: string): boolean {

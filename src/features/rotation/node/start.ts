@@ -3,7 +3,7 @@
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
-import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import { type Authority, allOf, find, hasMaterial } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -11,7 +11,7 @@ import { generateKey, keyId, successorType } from "../../../core/x509/key.ts";
 import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { Rotation } from "../plan/model.ts";
-import { holds, type Succession } from "../plan/model.ts";
+import { containsCa, type Succession } from "../plan/model.ts";
 import { createSuccessorCa, type SuccessionRequest } from "../plan/succession.ts";
 import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
@@ -48,10 +48,10 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
       fix: "start it there, and join it here with: kubetrust rotate-ca --from FILE",
     });
   }
-  requireSoundClock(node, request.now);
+  requireCorrectClock(node, request.now);
   const olds = targets
     .filter((name) => name !== TOKEN_KEY)
-    .map((name) => replaceable(node, name, brought !== undefined));
+    .map((name) => rotatableAuthority(node, name, brought !== undefined));
   if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
   const old = targets.includes(TOKEN_KEY) ? tokenKeyOf(node) : undefined;
   const [authorities, next] = await Promise.all([
@@ -68,7 +68,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
 }
 
 /** All the CAs in an authority's own file. */
-export function trustedWith(node: NodeGraph, { location }: Authority): readonly Certificate[] {
+export function casInAuthorityFile(node: NodeGraph, { location }: Authority): readonly Certificate[] {
   return allOf(node, "bundle").find((bundle) => bundle.location.path === location.path)?.certificates ?? [];
 }
 
@@ -78,7 +78,7 @@ export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
   return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths, marked: true };
 }
 
-export function replaceable(node: NodeGraph, name: string, isSupplied: boolean): Authority {
+export function rotatableAuthority(node: NodeGraph, name: string, isSupplied: boolean): Authority {
   const authority = authorityOf(node, name);
   const duplicate = allOf(node, "authority").find(
     (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
@@ -138,7 +138,7 @@ function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void 
 function requireDedicatedCa(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
   if (next.key) requireOnePurpose(node, name, next.key);
   const served = clusterTrust(node, { clusterCa: [], named: [] }).named.find(({ certificates: [leaf, ...sent] }) =>
-    holds(issuersOf(leaf, [...sent, next.certificate]), next),
+    containsCa(issuersOf(leaf, [...sent, next.certificate]), next),
   );
   if (!served || allowClientCa) return;
   throw new InputError(

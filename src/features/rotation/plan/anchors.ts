@@ -15,7 +15,7 @@ import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
-import { holds, type Rotation, STAGE_RULES, type Stage } from "./model.ts";
+import { containsCa, type Rotation, STAGE_RULES, type Stage } from "./model.ts";
 
 /** The user's choices about CAs that are not part of the rotation. Each entry is a key id or a prefix of one. */
 export interface AnchorChoices {
@@ -38,7 +38,7 @@ export function parseKeyId(typed: string): string {
   });
 }
 
-export function isNamed(id: string, names: readonly string[] | undefined): boolean {
+export function matchesKeyId(id: string, names: readonly string[] | undefined): boolean {
   return names?.map(digitsOf).some((digits) => isKeyId(digits) && id.startsWith(digits)) ?? false;
 }
 
@@ -46,7 +46,8 @@ export function isNamed(id: string, names: readonly string[] | undefined): boole
 export function mergeChoices(earlier: AnchorChoices, later: AnchorChoices): AnchorChoices {
   const merge = (field: keyof AnchorChoices, opposite: keyof AnchorChoices): string[] | undefined => {
     const isReversed = (id: string): boolean =>
-      later[opposite]?.some((each) => isNamed(digitsOf(id), [each]) || isNamed(digitsOf(each), [id])) ?? false;
+      later[opposite]?.some((each) => matchesKeyId(digitsOf(id), [each]) || matchesKeyId(digitsOf(each), [id])) ??
+      false;
     const ids = new Set([...(earlier[field] ?? []).filter((id) => !isReversed(id)), ...(later[field] ?? [])]);
     return ids.size > 0 ? [...ids] : undefined;
   };
@@ -60,7 +61,7 @@ export function keyIdsOf({ authorities, tokens }: Rotation, side: "old" | "next"
 
 /** Whether a trust store is part of a rotation, because it holds one of its CAs. */
 export function isRotated(certificates: readonly Certificate[], { authorities }: Rotation): boolean {
-  return authorities.some(({ old, next }) => holds(certificates, old) || holds(certificates, next));
+  return authorities.some(({ old, next }) => containsCa(certificates, old) || containsCa(certificates, next));
 }
 
 export function isRotationKey(id: string, rotation: Rotation): boolean {
@@ -91,7 +92,7 @@ function issuesOld({ certificate }: Anchor, { authorities }: Rotation): boolean 
  * Why the old keys can't be called retired while `others` are trusted, if so.
  * `clientStores` are the paths of the trust stores that decide which clients are accepted.
  */
-export function undecided(
+export function undecidedAnchorNotice(
   others: readonly Anchor[],
   clientStores: readonly string[],
   rotation: Rotation,
@@ -106,7 +107,7 @@ export function undecided(
       fix: `drop it with: kubetrust rotate-ca --resume --drop-ca ${shortId(issuer.keyId)}`,
     };
   }
-  const unnamed = rotation.compromised ? others.filter((anchor) => !isNamed(anchor.keyId, keepCas)) : [];
+  const unnamed = rotation.compromised ? others.filter((anchor) => !matchesKeyId(anchor.keyId, keepCas)) : [];
   if (unnamed.length === 0) return undefined;
   return {
     message: `a key has leaked, and these are trusted too, but are not part of the rotation: ${unnamed.map(describeAnchor).join("; ")}`,

@@ -19,7 +19,7 @@ export interface Batch {
 }
 
 /** A worker that has not yet completed the stage that is assigned to workers. */
-export interface DueWorker {
+export interface PendingWorker {
   readonly name: string;
   /** The worker has a report that the controller accepts. */
   readonly hasReported: boolean;
@@ -30,7 +30,7 @@ export interface DueWorker {
 export interface BatchContext {
   /** The furthest stage that workers may enter. */
   readonly stage: Stage | undefined;
-  readonly due: readonly DueWorker[];
+  readonly due: readonly PendingWorker[];
   readonly isAborted: boolean;
   readonly now: Date;
 }
@@ -56,7 +56,7 @@ export interface ServiceEndpoints {
 }
 
 /** What keeps a batch from ending, or the next from beginning. */
-export interface BatchObstacle {
+export interface BatchBlocker {
   readonly kind: "pod" | "service";
   readonly name: string;
   readonly node: string;
@@ -64,7 +64,7 @@ export interface BatchObstacle {
 
 export interface BatchStep {
   readonly batch: Batch;
-  readonly obstacles: readonly BatchObstacle[];
+  readonly obstacles: readonly BatchBlocker[];
 }
 
 /** The limit is a tenth of the largest cluster that Kubernetes supports, because every agent receives the names. */
@@ -138,7 +138,7 @@ export function awaitPods(batch: Batch, pods: readonly PodReadiness[], { isAbort
 }
 
 /** The candidates for the next batch, in two lists: the workers that have not been skipped, and those that have. */
-export function batchCandidates({ passedOver = [] }: Batch, due: readonly DueWorker[]): [string[], string[]] {
+export function batchCandidates({ passedOver = [] }: Batch, due: readonly PendingWorker[]): [string[], string[]] {
   const eligible = new Set(due.filter(({ hasReported, isHeld }) => hasReported && !isHeld).map(({ name }) => name));
   const last = passedOver.filter((name) => eligible.delete(name));
   return [[...eligible].sort(), last];
@@ -163,7 +163,7 @@ export function nextBatch(
       servedBy.set(node, own);
     }
   }
-  const [nodes, obstacles]: [string[], BatchObstacle[]] = [[], []];
+  const [nodes, obstacles]: [string[], BatchBlocker[]] = [[], []];
   for (const candidates of batchCandidates(last, due)) {
     for (const node of nodes.length > 0 ? [] : candidates) {
       if (nodes.length === size) break;

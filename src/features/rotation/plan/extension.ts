@@ -2,9 +2,9 @@
 
 import { formatTime, later, YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
-import { requireSoundClock } from "../../../core/issuance/clock.ts";
-import { endsWithAuthority } from "../../../core/issuance/due.ts";
-import { canSign, redate } from "../../../core/issuance/issuing.ts";
+import { requireCorrectClock } from "../../../core/issuance/clock.ts";
+import { expiresWithAuthority } from "../../../core/issuance/due.ts";
+import { canSign, reissueSelfSigned } from "../../../core/issuance/issuing.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { repairsFor } from "../../../core/issuance/repair.ts";
 import { distinct } from "../../../core/trust/bundle.ts";
@@ -20,7 +20,7 @@ import {
 import { type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
-import { holds } from "./model.ts";
+import { containsCa } from "./model.ts";
 
 export interface ExtensionRequest {
   readonly validity: number;
@@ -40,7 +40,7 @@ export async function planExtension(
   request: ExtensionRequest,
 ): Promise<ExtensionPlan> {
   const leaving = request.brought && authorities.map(({ certificate }) => certificate);
-  requireSoundClock(graph, request.now, { leaving });
+  requireCorrectClock(graph, request.now, { leaving });
   const extended = authorities.map((authority) => ({
     ...authority,
     certificate: extendedCertificate(authority, request),
@@ -49,7 +49,7 @@ export async function planExtension(
   const after = withMaterials(graph, [...extended, ...bundles]);
   const { now } = request;
   const isCutShort = (credential: Credential): boolean =>
-    endsWithAuthority(graph, credential) || credential.certificate.notAfter < now;
+    expiresWithAuthority(graph, credential) || credential.certificate.notAfter < now;
   const reissued = await Promise.all(
     allOf(graph, "credential").flatMap((credential) => {
       const issuer = extended.find((each) => canSign(each) && credential.certificate.isSignedBy(each.certificate));
@@ -70,15 +70,15 @@ export async function planExtension(
 }
 
 /** `certificates` with each extended CA in the place of its earlier certificate. */
-export function withLaterEnds(certificates: readonly Certificate[], extended: readonly Authority[]): Certificate[] {
+export function withExtendedCas(certificates: readonly Certificate[], extended: readonly Authority[]): Certificate[] {
   const replace = (old: Certificate): Certificate =>
-    extended.find(({ certificate }) => holds([old], { certificate }) && certificate.notAfter > old.notAfter)
+    extended.find(({ certificate }) => containsCa([old], { certificate }) && certificate.notAfter > old.notAfter)
       ?.certificate ?? old;
   return distinct(certificates.map(replace));
 }
 
 function withExtended(bundle: Bundle, extended: readonly Authority[]): Bundle[] {
-  const certificates = withLaterEnds(bundle.certificates, extended);
+  const certificates = withExtendedCas(bundle.certificates, extended);
   return certificates.some((each) => !bundle.certificates.includes(each)) ? [{ ...bundle, certificates }] : [];
 }
 
@@ -103,5 +103,5 @@ function extendedCertificate(authority: Authority, { brought, validity, now }: E
       fix: "give a longer --validity",
     });
   }
-  return redate(authority, validity, now);
+  return reissueSelfSigned(authority, validity, now);
 }

@@ -40,18 +40,18 @@ export interface GateContext {
 
 const ROLLBACK_STAGES: readonly Stage[] = ["revert", "withdraw"];
 
-export function isWayBack(stage: Stage | undefined): boolean {
+export function isAbortStage(stage: Stage | undefined): boolean {
   return stage !== undefined && ROLLBACK_STAGES.includes(stage);
 }
 
 /** The stages of the direction that `stage` belongs to. */
-export function wayOf(stage: Stage): readonly Stage[] {
-  return isWayBack(stage) ? ROLLBACK_STAGES : PHASES;
+export function stageSequenceOf(stage: Stage): readonly Stage[] {
+  return isAbortStage(stage) ? ROLLBACK_STAGES : PHASES;
 }
 
 /** Whether `stage` is `goal`, or comes before it in the same direction. */
 export function isWithin(stage: Stage, goal: Stage | undefined): boolean {
-  return goal !== undefined && wayOf(stage).indexOf(stage) <= wayOf(stage).indexOf(goal);
+  return goal !== undefined && stageSequenceOf(stage).indexOf(stage) <= stageSequenceOf(stage).indexOf(goal);
 }
 
 /** A worker takes part only in the rotation of the cluster CA. */
@@ -83,7 +83,7 @@ function impliedUse(stage: Stage, side: "old" | "next"): KeyUse {
 }
 
 /** Whether the node trusts and presents the keys that `stage` requires, and has no stage up to that one in progress. */
-export function shows(member: RotationMember, stage: Stage, changes: readonly KeyChange[]): boolean {
+export function hasReachedStage(member: RotationMember, stage: Stage, changes: readonly KeyChange[]): boolean {
   const { status } = member;
   if (!status?.stage && !status?.seen) return false;
   if (status.stage && !status.complete && isWithin(status.stage, stage)) return false;
@@ -112,7 +112,7 @@ export function blockers<M extends RotationMember>(stage: Stage, others: readonl
   const members = others.filter(({ controlPlane }) => controlPlane || involvesWorkers);
   if (stage === "switch" || stage === "retire") {
     const needed = stage === "switch" ? "trust" : "switch";
-    return members.filter((member) => isWayBack(member.status?.stage) || !shows(member, needed, changes));
+    return members.filter((member) => isAbortStage(member.status?.stage) || !hasReachedStage(member, needed, changes));
   }
   const controlPlanes = members.filter(({ controlPlane }) => controlPlane);
   if (stage === "revert") {
@@ -131,16 +131,21 @@ export function blockers<M extends RotationMember>(stage: Stage, others: readonl
     // Waiting can't save a worker that has dropped the old CA.
     if (!controlPlane && hasRetired(member, changes)) return false;
     // A node that trusts the new CA and has not reverted may get a certificate from it at any moment.
-    return !shows(member, "revert", changes) || (status.stage === "trust" && (controlPlane || isNewInUse));
+    return !hasReachedStage(member, "revert", changes) || (status.stage === "trust" && (controlPlane || isNewInUse));
   });
 }
 
 /**
  * The control-plane nodes that have not completed the last `stage`. They may still need the keys and flags of others.
  */
-export function unfinished<M extends RotationMember>(stage: Stage, others: readonly M[], context: GateContext): M[] {
+export function unfinishedControlPlanes<M extends RotationMember>(
+  stage: Stage,
+  others: readonly M[],
+  context: GateContext,
+): M[] {
   const allowsNoStatus = stage === "withdraw" && !context.allReport;
   return others.filter(
-    (member) => member.controlPlane && (member.status ? !shows(member, stage, context.changes) : !allowsNoStatus),
+    (member) =>
+      member.controlPlane && (member.status ? !hasReachedStage(member, stage, context.changes) : !allowsNoStatus),
   );
 }

@@ -47,18 +47,18 @@ export const STAGE_RULES: Readonly<Record<Stage, StageRule>> = {
   withdraw: { signer: "old", other: "next", inactiveTrust: "drop" },
 };
 
-export function isLast(stage: Stage): boolean {
+export function isFinalStage(stage: Stage): boolean {
   return STAGE_RULES[stage].inactiveTrust === "drop";
 }
 
 /** The stage that follows a completed one, or undefined after the last. */
 export function stageAfter(stage: Stage): Stage | undefined {
-  return stage === "revert" ? "withdraw" : isLast(stage) ? undefined : PHASES[PHASES.indexOf(stage as Phase) + 1];
+  return stage === "revert" ? "withdraw" : isFinalStage(stage) ? undefined : PHASES[PHASES.indexOf(stage as Phase) + 1];
 }
 
 /** Whether a node that is at `from` can go to `to`: the same stage again, the next one, or `revert`. */
-export function mayFollow(from: Stage, isComplete: boolean, to: Stage): boolean {
-  return to === from || (to === "revert" ? !isLast(from) : isComplete && to === stageAfter(from));
+export function isValidTransition(from: Stage, isComplete: boolean, to: Stage): boolean {
+  return to === from || (to === "revert" ? !isFinalStage(from) : isComplete && to === stageAfter(from));
 }
 
 /** The names of what is rotated, as the command line has them. */
@@ -66,7 +66,10 @@ export function targetsOf({ authorities, tokens }: Rotation): string[] {
   return [...authorities.map(({ name }) => name), ...(tokens ? [TOKEN_KEY] : [])];
 }
 
-export function holds(certificates: readonly Certificate[], { certificate }: Pick<Generation, "certificate">): boolean {
+export function containsCa(
+  certificates: readonly Certificate[],
+  { certificate }: Pick<Generation, "certificate">,
+): boolean {
   return certificates.some((each) => each.keyId === certificate.keyId);
 }
 
@@ -76,7 +79,7 @@ export function repeatCommand(rotation: Rotation): string {
 }
 
 /** A clause to append to any advice to abort. It is empty unless the old keys have leaked. */
-export function costOfAbort(rotation: Rotation): string {
+export function abortLeakWarning(rotation: Rotation): string {
   return rotation.compromised
     ? `, but the old key has leaked, so after going back you must run: ${repeatCommand(rotation)}`
     : "";

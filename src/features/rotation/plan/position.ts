@@ -3,7 +3,7 @@
 import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
-import { holds, type Rotation, type Stage, type Succession } from "./model.ts";
+import { containsCa, type Rotation, type Stage, type Succession } from "./model.ts";
 import { TOKEN_KEY } from "./targets.ts";
 
 /**
@@ -35,13 +35,13 @@ export function trustedBy(graph: TrustGraph, name: string): readonly Certificate
 function authorityPosition(graph: TrustGraph, { name, old, next }: Succession): TargetPosition {
   const authority = find(graph, "authority", name);
   const trusted = trustedBy(graph, name);
-  const [hasOld, hasNext] = [holds(trusted, old), holds(trusted, next)];
+  const [hasOld, hasNext] = [containsCa(trusted, old), containsCa(trusted, next)];
   const isInferred = !authority?.key;
   const presentsNext = (): boolean =>
     allOf(graph, "credential").some(({ certificate, copyOf }) => !copyOf && certificate.isSignedBy(next.certificate));
   const signs = authority?.key ? [authority.certificate] : undefined;
-  const isNext = signs ? holds(signs, next) : hasNext && (!hasOld || presentsNext());
-  const isOld = signs ? holds(signs, old) : hasOld;
+  const isNext = signs ? containsCa(signs, next) : hasNext && (!hasOld || presentsNext());
+  const isOld = signs ? containsCa(signs, old) : hasOld;
   return { name, isInferred, position: positionOf(isNext ? "next" : isOld ? "old" : undefined, hasOld && hasNext) };
 }
 

@@ -1,7 +1,7 @@
 // Whole clusters, with the agents' and the controller's code, are in test/rotation/simulation.test.ts.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { blockers, unfinished } from "./gate.ts";
+import { blockers, unfinishedControlPlanes } from "./gate.ts";
 import { planProgress, stageFor } from "./progress.ts";
 
 const changes = [{ name: "ca", old: "old", next: "new" }];
@@ -65,7 +65,7 @@ test("a node tidies up only when no control-plane node trusts the CA that goes",
     plane("c", done("retire")),
     worker("d"),
   ];
-  assert.deepEqual(unfinished("retire", others, { changes }), others.slice(0, 2));
+  assert.deepEqual(unfinishedControlPlanes("retire", others, { changes }), others.slice(0, 2));
 });
 
 test("nothing begins while a node is silent or unfit", () => {

@@ -2,19 +2,19 @@
 import { type Batch, isInBatch } from "./batches.ts";
 import {
   blockers,
+  hasReachedStage,
   hasRetired,
-  isWayBack,
+  isAbortStage,
   isWithin,
   type NodeStatus,
   type RotationMember,
-  shows,
-  wayOf,
+  stageSequenceOf,
 } from "./gate.ts";
-import { isLast, type Phase, type Stage, stageAfter } from "./model.ts";
+import { isFinalStage, type Phase, type Stage, stageAfter } from "./model.ts";
 import type { KeyChange } from "./observation.ts";
 
 /** The part of a CARotation's spec that says how far to go. */
-export interface Goal {
+export interface RotationGoal {
   readonly until?: Phase | undefined;
   readonly abort?: boolean | undefined;
   /** The rotation does not wait for the nodes that are listed here. */
@@ -66,15 +66,15 @@ export interface RotationProgress extends Assignment {
 function isRollingBack(
   controlPlanes: readonly RotationMember[],
   { changes, departed = [] }: ClusterView,
-  { abort }: Goal,
+  { abort }: RotationGoal,
 ): boolean {
   if (controlPlanes.some((plane) => hasRetired(plane, changes))) return false;
-  if (controlPlanes.some(({ status }) => isWayBack(status?.stage) && !status?.ended)) return true;
+  if (controlPlanes.some(({ status }) => isAbortStage(status?.stage) && !status?.ended)) return true;
   if (departed.some((plane) => hasRetired(plane, changes))) return false;
-  return abort === true || controlPlanes.some(({ status }) => isWayBack(status?.stage));
+  return abort === true || controlPlanes.some(({ status }) => isAbortStage(status?.stage));
 }
 
-export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
+export function planProgress(view: ClusterView, goal: RotationGoal): RotationProgress {
   const { changes, turn, hasOpenBatch = false } = view;
   const controlPlanes = view.members
     .filter(({ controlPlane }) => controlPlane)
@@ -87,7 +87,7 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   function hasCompleted(member: RotationMember, stage: Stage): boolean {
     // Before the offer, only the node that was allowed to act can have anything to undo.
     if (!member.status) return isAborted && !isOffered && member.name !== turn;
-    return isWithin(stage, member.status.stage) && shows(member, stage, changes);
+    return isWithin(stage, member.status.stage) && hasReachedStage(member, stage, changes);
   }
   const behindAt = (stage: Stage): RotationMember[] => members.filter((member) => !hasCompleted(member, stage));
   const blockersOf = (stage: Stage, plane?: RotationMember): RotationMember[] =>
@@ -102,7 +102,7 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
     return controlPlanes.every((plane) => hasCompleted(plane, stage)) && blockersOf("withdraw").length === 0;
   }
 
-  const way = wayOf(isAborted ? "revert" : "prepare");
+  const way = stageSequenceOf(isAborted ? "revert" : "prepare");
   const begun = way.findLast((each) => controlPlanes.some(({ status }) => status?.stage === each));
   // A node that never had the new CA has completed both abort stages, so an abort is always checked from `revert`.
   let stage: Stage = isAborted ? "revert" : (begun ?? "prepare");
@@ -141,7 +141,7 @@ export function planProgress(view: ClusterView, goal: Goal): RotationProgress {
   if (next) return { ...result("running", [next]), turn: next.name };
   if (due.length > 0) return result("running", [...new Set(due.flatMap(obstacles))]);
   if (behind.length > 0) return result("running", stage === "revert" ? blockersOf("withdraw") : behind);
-  if (!isLast(stage)) return result("paused", []);
+  if (!isFinalStage(stage)) return result("paused", []);
   const notCleanedUp = members.filter(({ status }) => status && !status.ended);
   return result(notCleanedUp.length > 0 ? "ending" : "ended", notCleanedUp);
 }
@@ -163,24 +163,24 @@ function nextControlPlane(
 /** The stage that a node enters next in this direction. That is its current stage while it is not complete. */
 function stageAhead({ stage, complete }: NodeStatus, isAborted: boolean): Stage | undefined {
   if (!stage) return undefined;
-  if (isAborted && !isWayBack(stage)) return isLast(stage) ? undefined : "revert";
+  if (isAborted && !isAbortStage(stage)) return isFinalStage(stage) ? undefined : "revert";
   return complete ? stageAfter(stage) : stage;
 }
 
 /** Whether a worker may restart its kubelet now. An ignored worker is in no batch, and may restart at any time. */
-export function mayRestart(name: string, { workers, batch }: Partial<Assignment>, { ignore }: Goal): boolean {
+export function mayRestart(name: string, { workers, batch }: Partial<Assignment>, { ignore }: RotationGoal): boolean {
   return isInBatch(name, workers, batch) || ignore?.includes(name) === true;
 }
 
 /** The stage that a node which has the new CA should enter now, if any. No assignment takes it past the spec. */
-export function stageFor(member: RotationMember, assignment: Assignment, spec: Goal): Stage | undefined {
+export function stageFor(member: RotationMember, assignment: Assignment, spec: RotationGoal): Stage | undefined {
   const { until, abort } = spec;
   const { name, controlPlane, status = {} } = member;
   const isAssigned = controlPlane && assignment.turn === name;
   // An ignored control-plane node that has come back catches up with the others, as workers do.
   const goal = isAssigned ? assignment.stage : assignment.workers;
-  const next = stageAhead(status, abort === true && isWayBack(goal));
+  const next = stageAhead(status, abort === true && isAbortStage(goal));
   if (!next || next === status.stage) return next;
   if (!isWithin(next, goal) || !(controlPlane || mayRestart(name, assignment, spec))) return undefined;
-  return isWayBack(next) || isWithin(next, until ?? "retire") ? next : undefined;
+  return isAbortStage(next) || isWithin(next, until ?? "retire") ? next : undefined;
 }

@@ -5,7 +5,7 @@ import type { PublishedBundle } from "../../../core/trust/published.ts";
 import { planPublished } from "../../../core/trust/published.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import type { Rotation, Stage, Succession } from "./model.ts";
-import { holds } from "./model.ts";
+import { containsCa } from "./model.ts";
 import { REASONS, trustFor, withoutDropped } from "./stage.ts";
 import { CLUSTER_CA, FRONT_PROXY_CA } from "./targets.ts";
 
@@ -31,7 +31,7 @@ export function planPublishedTrust(
     const succession = rotation.authorities.find((each) => isCopyOf(bundle, each));
     if (!succession) return certificates;
     // The other nodes have retired the old CA without this node, which must not publish it again.
-    const isRetired = holds(certificates, succession.next) && !holds(certificates, succession.old);
+    const isRetired = containsCa(certificates, succession.next) && !containsCa(certificates, succession.old);
     if (use === "joining" && isRetired && stage !== "retire") return certificates;
     return trustFor(withoutDropped(certificates, rotation, stage, dropCas), succession, stage, true);
   };

@@ -4,7 +4,7 @@
 import type { KeyObject } from "node:crypto";
 import { MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { authorityEnd, issuedAt } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, issuedAt } from "../../../core/issuance/lifetime.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { repairsFor } from "../../../core/issuance/repair.ts";
 import { canonicalBundle, missingFrom } from "../../../core/trust/bundle.ts";
@@ -23,12 +23,12 @@ import {
 import { afterSteps, type Plan, restartsFor, type Step, waitForReloads } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId, publicHalf } from "../../../core/x509/key.ts";
-import { isNamed, isRotated, isRotationKey } from "./anchors.ts";
+import { isRotated, isRotationKey, matchesKeyId } from "./anchors.ts";
 import {
-  costOfAbort,
+  abortLeakWarning,
+  containsCa,
   type Generation,
-  holds,
-  isLast,
+  isFinalStage,
   type Rotation,
   STAGE_RULES,
   type Stage,
@@ -82,11 +82,13 @@ function planIncomingSignerTrust(graph: TrustGraph, rotation: Rotation, stage: S
   const { signer, other } = STAGE_RULES[stage];
   const changing = rotation.authorities.filter((succession) => {
     const authority = find(graph, "authority", succession.name);
-    return authority?.key && holds([authority.certificate], succession[other]);
+    return authority?.key && containsCa([authority.certificate], succession[other]);
   });
   const materials = allOf(graph, "bundle").flatMap((bundle) => {
     const { certificates } = bundle;
-    const lacking = changing.filter((each) => holds(certificates, each[other]) && !holds(certificates, each[signer]));
+    const lacking = changing.filter(
+      (each) => containsCa(certificates, each[other]) && !containsCa(certificates, each[signer]),
+    );
     const added = lacking.map((each) => each[signer].certificate);
     return added.length > 0 ? [{ ...bundle, certificates: canonicalBundle([...certificates, ...added]) }] : [];
   });
@@ -126,7 +128,7 @@ async function planWrite(
       )
       .map((credential) => ({ credential, from: succession[other], to: succession[signer], name: succession.name })),
   );
-  if (isLast(stage) && stale.length > 0)
+  if (isFinalStage(stage) && stale.length > 0)
     throw stillInUseError(
       stale.map(({ credential }) => credential),
       stage,
@@ -167,18 +169,18 @@ export function trustFor(
 ): readonly Certificate[] {
   const { inactiveTrust } = STAGE_RULES[stage];
   const [signer, other] = [succession[STAGE_RULES[stage].signer], succession[STAGE_RULES[stage].other]];
-  if (!holds(certificates, signer) && !holds(certificates, other)) return certificates;
+  if (!containsCa(certificates, signer) && !containsCa(certificates, other)) return certificates;
   const present = ({ certificate }: Generation): Certificate =>
     certificates.find((each) => each.keyId === certificate.keyId) ?? certificate;
   const gone = inactiveTrust === "drop" ? [other.certificate, ...(dropChain ? other.chain : [])] : [];
   const wanted = [...certificates, present(signer), ...(inactiveTrust === "add" ? [present(other)] : [])];
   const leads =
-    holds(certificates.slice(0, 1), signer) ||
-    holds(certificates.slice(0, 1), other) ||
-    holds(gone, { certificate: wanted[0] ?? signer.certificate });
+    containsCa(certificates.slice(0, 1), signer) ||
+    containsCa(certificates.slice(0, 1), other) ||
+    containsCa(gone, { certificate: wanted[0] ?? signer.certificate });
   // kubeadm reads only the first certificate, so that is the signer.
   const next = canonicalBundle(
-    [...(leads ? [present(signer)] : []), ...wanted].filter((certificate) => !holds(gone, { certificate })),
+    [...(leads ? [present(signer)] : []), ...wanted].filter((certificate) => !containsCa(gone, { certificate })),
   );
   const isSame =
     next.length === certificates.length && next[0] === certificates[0] && missingFrom(certificates, next).length === 0;
@@ -186,7 +188,7 @@ export function trustFor(
 }
 
 function isDropped(id: string, rotation: Rotation, stage: Stage, dropCas: readonly string[] | undefined): boolean {
-  return stage === "retire" && isNamed(id, dropCas) && !isRotationKey(id, rotation);
+  return stage === "retire" && matchesKeyId(id, dropCas) && !isRotationKey(id, rotation);
 }
 
 /** One of the rotation's trust stores, without the other CAs that the user drops at `retire`. */
@@ -238,7 +240,7 @@ async function reissueUnder(
 ): Promise<Credential> {
   const { certificate } = credential;
   const lifetime = certificate.notAfter.getTime() - issuedAt(certificate, from.certificate).getTime();
-  const validity = certificate.notAfter >= authorityEnd(from) ? YEAR : Math.max(lifetime, MINUTE);
+  const validity = certificate.notAfter >= authorityExpiry(from) ? YEAR : Math.max(lifetime, MINUTE);
   const key = await nextKey(graph, credential, { keepKey: keepKey?.(credential) });
   return reissue(credential, to, { key, validity, now });
 }
@@ -271,7 +273,7 @@ export function missingKeyError(name: string, rotation: Rotation, stage: Stage):
     {
       fix: isOldSigner
         ? "go forward with: kubetrust rotate-ca --resume"
-        : `go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+        : `go back with: kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
     },
   );
 }

@@ -2,9 +2,9 @@
 import type { KeyObject } from "node:crypto";
 import { formatStamp, formatTime, MINUTE } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
-import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { issue, selfSign } from "../../../core/issuance/issuing.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import { type Authority, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { detailsOf, type Usage } from "../../../core/x509/details.ts";
@@ -12,9 +12,9 @@ import { authorityIdentity, identityOf, leafIdentity } from "../../../core/x509/
 import { generateKey, type KeyType, successorType } from "../../../core/x509/key.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import {
-  costOfAbort,
+  abortLeakWarning,
+  containsCa,
   type Generation,
-  holds,
   type Rotation,
   STAGE_RULES,
   type Stage,
@@ -25,13 +25,13 @@ import { trustedBy } from "./position.ts";
 export interface SuccessionRequest {
   readonly validity: number;
   readonly keyType?: KeyType | undefined;
-  readonly brought?: BroughtAuthority | undefined;
+  readonly brought?: SuppliedAuthority | undefined;
   /** Whether the old CA should cross-sign the new one, for clients that kubetrust can't update. */
   readonly crossSign: boolean;
   readonly now: Date;
 }
 
-export interface BroughtAuthority {
+export interface SuppliedAuthority {
   readonly source: string;
   readonly certificates: readonly Certificate[];
   readonly key: KeyObject;
@@ -58,20 +58,20 @@ export async function createSuccessorCa(
 export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage: Stage, now: Date): void {
   const { authorities } = rotation;
   const newCas = authorities.map(({ next }) => next.certificate);
-  requireSoundClock(
+  requireCorrectClock(
     graph,
     now,
     stage === "revert" || stage === "withdraw" ? { leaving: newCas } : { incoming: newCas },
   );
-  const ended = authorities.find(({ next }) => authorityEnd(next) <= now);
-  const isUsed = authorities.some(({ name, old }) => holds(trustedBy(graph, name), old));
+  const ended = authorities.find(({ next }) => authorityExpiry(next) <= now);
+  const isUsed = authorities.some(({ name, old }) => containsCa(trustedBy(graph, name), old));
   if (!ended || STAGE_RULES[stage].signer !== "next" || !isUsed) return;
   const signs = find(graph, "authority", ended.name)?.certificate.keyId === ended.next.certificate.keyId;
   const extension = signs ? `extend the CA with: kubetrust rotate-ca ${ended.name} --extend; or ` : "";
   throw new KubetrustError(
-    `cannot ${stage}: the new ${ended.name} expired at ${formatTime(authorityEnd(ended.next))}`,
+    `cannot ${stage}: the new ${ended.name} expired at ${formatTime(authorityExpiry(ended.next))}`,
     {
-      fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+      fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
     },
   );
 }
@@ -88,7 +88,7 @@ async function generate(old: Authority, { keyType, validity, now }: SuccessionRe
  * The CA's root is left out. Go accepts an intermediate as a trust anchor, and trusting the root would let its other
  * CAs issue cluster identities.
  */
-function adopt(old: Authority, { source, certificates, key }: BroughtAuthority, now: Date): Generation {
+function adopt(old: Authority, { source, certificates, key }: SuppliedAuthority, now: Date): Generation {
   const certificate = certificates.find((each) => each.matchesKey(key));
   if (!certificate) throw new InputError(`the new key is not the key of any certificate in ${source}`);
   if (certificate.keyId === old.certificate.keyId) {

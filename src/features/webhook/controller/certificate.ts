@@ -1,26 +1,26 @@
 import { formatTime, parseDuration, SECOND } from "../../../core/base/duration.ts";
 import { count } from "../../../core/base/text.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import { missingFrom } from "../../../core/trust/bundle.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
-import { MANAGED_BY, names, unnamed } from "../../../system/runtime/controller/consent.ts";
+import { annotationNames, MANAGED_BY, missingAnnotationError } from "../../../system/runtime/controller/consent.ts";
 import {
+  type CustomResourceObject,
+  CustomResourceStore,
   customResource,
-  Declarations,
-  type Declared,
   describeFault,
   type ReconcileResult,
   RefusalError,
   throwIfTransient,
 } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
+import type { ReconcileHandler, Reconciler, ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { certificatesIn, type WebhookCa } from "../plan/secrets.ts";
 import { type WebhookRequest, type WebhookSettings, webhookSettings } from "../plan/settings.ts";
 import type { WebhookTarget } from "../plan/targets.ts";
-import { WebhookUpkeep } from "./upkeep.ts";
+import { WebhookPassRunner } from "./upkeep.ts";
 
 type Durations = "validity" | "caValidity" | "grace";
 type Spec = Omit<WebhookRequest, "namespace" | Durations> & { readonly [field in Durations]?: string };
@@ -34,7 +34,7 @@ interface Status {
 }
 
 /** The schema, with its descriptions, is in deploy/chart/templates/webhookcertificates.yaml. */
-type WebhookCertificate = Declared<Spec, Status>;
+type WebhookCertificate = CustomResourceObject<Spec, Status>;
 
 interface Outcome extends ReconcileResult {
   readonly status?: Status | undefined;
@@ -48,9 +48,9 @@ export const webhookCertificates: Reconciler = { name: "WebhookCertificate", sta
 const serviceOf = ({ metadata, spec }: WebhookCertificate): string => keyOf({ ...metadata, name: spec.service });
 const objectOf = ({ kind, name }: WebhookTarget): string => `${kind}/${name}`;
 
-function start(context: ReconcilerContext): Work {
+function start(context: ReconcilerContext): ReconcileHandler {
   const kind = customResource("WebhookCertificate");
-  const certificates = new Declarations<WebhookCertificate>(context, kind, context.namespace);
+  const certificates = new CustomResourceStore<WebhookCertificate>(context, kind, context.namespace);
   certificates.exportExpiry("When the serving certificate of a WebhookCertificate ends, in Unix time.");
   const forService = certificates.informer.index((each) => [serviceOf(each)]);
   const wake = (service: string): void => {
@@ -61,7 +61,7 @@ function start(context: ReconcilerContext): Work {
     const [now, before] = [current && serviceOf(current), previous && serviceOf(previous)];
     if (now !== before) for (const service of [now, before]) wake(service ?? "");
   });
-  const upkeep = new WebhookUpkeep(context, wake);
+  const upkeep = new WebhookPassRunner(context, wake);
   /** The warnings for which this leader has already recorded an Event, by resource. */
   const warned = new Map<string, readonly string[]>();
 
@@ -75,7 +75,7 @@ function start(context: ReconcilerContext): Work {
     );
   }
 
-  async function reconcileCertificate(key: string, owner: WebhookCertificate, objects: Objects): Promise<Outcome> {
+  async function reconcileCertificate(key: string, owner: WebhookCertificate, objects: ObjectClient): Promise<Outcome> {
     const age = ({ metadata }: WebhookCertificate): string => `${metadata.creationTimestamp} ${metadata.name}`;
     const older = forService(serviceOf(owner)).find((other) => age(other) < age(owner));
     if (older) {
@@ -103,7 +103,7 @@ function start(context: ReconcilerContext): Work {
       again: pass.again,
       status: pass.ca && {
         notAfter: pass.leaf && formatTime(pass.leaf.certificate.notAfter),
-        caNotAfter: formatTime(authorityEnd(pass.ca)),
+        caNotAfter: formatTime(authorityExpiry(pass.ca)),
         rotation: pass.waiting,
         service: settings.service,
         targets: [...new Set([...managed, ...pass.targets.map(objectOf)])].sort(),
@@ -153,11 +153,11 @@ function refusalFor(
   const object = { metadata: { name: target.name, annotations: target.annotations } };
   if (isManaged(owner, target) && !target.injector) return undefined;
   // Without a take-over, the planner reports the other injector with a clearer message.
-  if (names(object, MANAGED_BY, owner) || (target.injector && !owner.spec.takeOver)) return undefined;
+  if (annotationNames(object, MANAGED_BY, owner) || (target.injector && !owner.spec.takeOver)) return undefined;
   const trusted = certificatesIn(target.caBundle);
   const isFree = trusted.length === 0 || (ca !== undefined && trustsOnly(ca, trusted));
   if (isFree && !target.injector) return undefined;
-  const { message, fix } = unnamed(target, object, MANAGED_BY, owner);
+  const { message, fix } = missingAnnotationError(target, object, MANAGED_BY, owner);
   return new RefusalError("NotPermitted", `${message}, and it already uses another CA or injector`, fix);
 }
 

@@ -7,14 +7,14 @@ import { type Certificate, formatCertificates } from "../../../core/x509/certifi
 import { keyOf } from "../../../system/kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap, SECRETS, SERVICES } from "../../../system/kube/resources.ts";
 import { ConflictBackoff, DOUBLING, lastWriter } from "../../../system/runtime/conflict-backoff.ts";
-import { isSystemTrust, MANAGED_BY, names } from "../../../system/runtime/controller/consent.ts";
+import { annotationNames, isSystemTrust, MANAGED_BY } from "../../../system/runtime/controller/consent.ts";
 import { describeFault } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
-import type { Reconciler, ReconcilerContext, Work } from "../../../system/runtime/controller/reconciler.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
+import type { ReconcileHandler, Reconciler, ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { authoritiesIn, readCaSecret, trustAnchor } from "../plan/secrets.ts";
 import { type WebhookSettings, webhookSettings } from "../plan/settings.ts";
 import { serviceCaSecret } from "../plan/targets.ts";
-import { WebhookUpkeep } from "./upkeep.ts";
+import { WebhookPassRunner } from "./upkeep.ts";
 
 export const serviceCa: Reconciler = { name: "service-ca", start };
 
@@ -39,7 +39,7 @@ function settingsOf(service: ApiObject): WebhookSettings {
 }
 
 /** Each work queue key is `Service namespace/name` or `ConfigMap namespace/name`. */
-function start(context: ReconcilerContext): Work {
+function start(context: ReconcilerContext): ReconcileHandler {
   const { namespace, events, enqueue } = context;
   const services = context.inform<ApiObject>(SERVICES, {
     namespace,
@@ -61,7 +61,7 @@ function start(context: ReconcilerContext): Work {
       if (changed) for (const object of [changed, ...affected]) enqueue(keyFor(object));
     });
   }
-  const upkeep = new WebhookUpkeep(context, (service) => enqueue(`${SERVICES.kind} ${service}`));
+  const upkeep = new WebhookPassRunner(context, (service) => enqueue(`${SERVICES.kind} ${service}`));
   const backoffs = new Map<string, ConflictBackoff>();
   /** The last warning for each key. kubetrust cannot write a status on either kind, so it records one Event instead. */
   const lastWarnings = new Map<string, string>();
@@ -71,7 +71,7 @@ function start(context: ReconcilerContext): Work {
     lastWarnings.set(key, text);
   }
 
-  async function reconcileService(key: string, owner: ApiObject, objects: Objects): Promise<number | undefined> {
+  async function reconcileService(key: string, owner: ApiObject, objects: ObjectClient): Promise<number | undefined> {
     const settings = settingsOf(owner);
     const targets = upkeep
       .targetsOf(settings)
@@ -82,13 +82,13 @@ function start(context: ReconcilerContext): Work {
     return again;
   }
 
-  async function reconcileConfigMap(key: string, known: ApiObject, objects: Objects): Promise<number | undefined> {
+  async function reconcileConfigMap(key: string, known: ApiObject, objects: ObjectClient): Promise<number | undefined> {
     const authorities: Certificate[] = [];
     for (const service of byNamespace(known).flatMap(servicesIn)) {
       // A Service whose annotation is not a valid Secret name gets its own Event, and must not block the others.
       if (!/^[a-z0-9.-]+$/.test(caSecretOf(service))) continue;
       const secret = await objects.get(SECRETS, { namespace: known.metadata.namespace, name: caSecretOf(service) });
-      if (!secret || !names(secret, MANAGED_BY, service)) continue;
+      if (!secret || !annotationNames(secret, MANAGED_BY, service)) continue;
       const ca = readCaSecret(secret).value;
       if (!ca?.isForeign) {
         authorities.push(...authoritiesIn(secret));
@@ -98,7 +98,7 @@ function start(context: ReconcilerContext): Work {
       const serving = await objects.get(SECRETS, { ...secret.metadata, name: serviceCaSecret(service) ?? "" });
       authorities.push(
         trustAnchor(ca),
-        ...(serving && names(serving, MANAGED_BY, service) ? authoritiesIn(serving) : []),
+        ...(serving && annotationNames(serving, MANAGED_BY, service) ? authoritiesIn(serving) : []),
       );
     }
     const text = formatCertificates(

@@ -1,9 +1,9 @@
 import { MINUTE } from "../../../core/base/duration.ts";
 import type { Informer } from "../../../system/kube/informer.ts";
 import { type ApiObject, describeObject, SECRETS, SERVICES, type Secret } from "../../../system/kube/resources.ts";
-import { MANAGED_BY, nameIn, requireNamed, requireWritable } from "../../../system/runtime/controller/consent.ts";
+import { MANAGED_BY, nameIn, requireAnnotated, requireWritable } from "../../../system/runtime/controller/consent.ts";
 import { RefusalError } from "../../../system/runtime/controller/declared.ts";
-import type { Objects } from "../../../system/runtime/controller/dependencies.ts";
+import type { ObjectClient } from "../../../system/runtime/controller/dependencies.ts";
 import type { ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import { type Change, type Pass, type PassClient, reconcileWebhook, TARGET_RESOURCES } from "../ensure.ts";
 import type { WriteRefusal } from "../plan/model.ts";
@@ -13,7 +13,7 @@ import { targetsIn, trimToTargets, type WebhookTarget } from "../plan/targets.ts
 import { WriteLimit } from "../write-limit.ts";
 
 /** One certificate to reconcile, and the object that asks for it. */
-export interface UpkeepRequest {
+export interface WebhookPassRequest {
   /** The owner is a WebhookCertificate or an annotated Service. */
   readonly owner: ApiObject;
   readonly settings: WebhookSettings;
@@ -34,7 +34,7 @@ const servicesOf = (object: ApiObject | undefined): string[] =>
   targetsIn(object).flatMap(({ service }) => service ?? []);
 
 /** Watches all targets, and runs passes with ownership checks, for WebhookCertificates and for annotated Services. */
-export class WebhookUpkeep {
+export class WebhookPassRunner {
   readonly #context: ReconcilerContext;
   readonly #kinds: { informer: Informer; pointingAt(service: string): ApiObject[] }[];
   readonly #writeLimits = new Map<string, WriteLimit>();
@@ -71,8 +71,8 @@ export class WebhookUpkeep {
   /** Runs one pass. Call it in the same tick as `targetsOf`. In the result, `again` is the time until the next pass. */
   async run(
     key: string,
-    request: UpkeepRequest,
-    objects: Objects,
+    request: WebhookPassRequest,
+    objects: ObjectClient,
   ): Promise<Pass & { readonly again: number | undefined }> {
     const { owner, settings, targets } = request;
     const service = serviceKey(settings);
@@ -100,7 +100,7 @@ export class WebhookUpkeep {
           remember(secret);
           // A foreign CA's Secret is only read, so several owners may sign with it if its annotation names each one.
           const isShared = secret.metadata.name === settings.caSecret && storedCa()?.isForeign;
-          if (isShared) requireNamed(SECRETS, secret, MANAGED_BY, owner);
+          if (isShared) requireAnnotated(SECRETS, secret, MANAGED_BY, owner);
           else requireOwn(secret, owner);
           return writeLimit.refuseSecret(secret);
         },
@@ -132,7 +132,7 @@ export class WebhookUpkeep {
     }
   }
 
-  #clientFor(owner: ApiObject, objects: Objects): PassClient {
+  #clientFor(owner: ApiObject, objects: ObjectClient): PassClient {
     const { client } = this.#context;
     return {
       ...objects,
@@ -142,7 +142,7 @@ export class WebhookUpkeep {
       ): Promise<T> {
         // A take-over removes service-ca's annotations from the Service.
         const service = resource === SERVICES ? await client.get(resource, ref) : undefined;
-        if (service) requireNamed(resource, service, MANAGED_BY, owner);
+        if (service) requireAnnotated(resource, service, MANAGED_BY, owner);
         return await client.jsonPatch<T>(resource, ref, operations);
       },
     };

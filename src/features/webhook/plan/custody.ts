@@ -2,7 +2,7 @@
 import { formatTime } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { SOON } from "../../../core/issuance/clock.ts";
-import { authorityEnd, dueAt } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, dueAt } from "../../../core/issuance/lifetime.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
 import { dataOf, keysInSecret } from "../../../core/trust/secret-keys.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -59,9 +59,9 @@ const RENEW_CA = "have its issuer renew it, and store the result in that Secret;
 
 /** Why a CA that kubetrust did not make cannot sign now. The messages hold no time that changes from pass to pass. */
 export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): WriteRefusal | undefined {
-  const end = authorityEnd(ca);
+  const end = authorityExpiry(ca);
   if (now > end) {
-    const message = `the CA in ${subject} ended at ${formatTime(end)}, and kubetrust does not replace a CA that it did not make`;
+    const message = `the CA in ${subject} expired at ${formatTime(end)}, and kubetrust does not replace a CA that it did not make`;
     return { code: "unusable-ca", message, fix: RENEW_CA };
   }
   const early = [ca.certificate, ...ca.chain].find(({ notBefore }) => now < notBefore);
@@ -74,14 +74,14 @@ export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): Wri
 }
 
 /** When to start warning about a foreign CA's expiry. That is when kubetrust would rotate its own CA, or earlier. */
-export function warnFrom(ca: WebhookCa): Date {
+export function expiryWarningTime(ca: WebhookCa): Date {
   const due = [ca.certificate, ...ca.chain].map((each) => dueAt(each).getTime());
-  return new Date(Math.min(...due, authorityEnd(ca).getTime() - SOON));
+  return new Date(Math.min(...due, authorityExpiry(ca).getTime() - SOON));
 }
 
 export function foreignCaWarning(subject: string, ca: WebhookCa, now: Date): Finding | undefined {
-  if (now < warnFrom(ca)) return undefined;
-  const message = `the CA in ${subject} ends at ${formatTime(authorityEnd(ca))}, and kubetrust does not replace a CA that it did not make`;
+  if (now < expiryWarningTime(ca)) return undefined;
+  const message = `the CA in ${subject} expires at ${formatTime(authorityExpiry(ca))}, and kubetrust does not replace a CA that it did not make`;
   return { code: "ca-ends-soon", severity: "warning", subject, message, fix: RENEW_CA };
 }
 
@@ -170,12 +170,12 @@ export function issuerChangeRefusal(
   return {
     code: "foreign-secret",
     message: `the certificate in ${subject} is issued by the CA in the Secret ${issuer}, which kubetrust did not make, and ${caSecret} holds no such CA`,
-    fix: `name that Secret with --ca-secret ${shellQuote(issuer)}; or, to move to a CA that kubetrust makes, first run: ${releaseCommand(namespace, secret)}`,
+    fix: `name that Secret with --ca-secret ${shellQuote(issuer)}; or, to move to a CA that kubetrust makes, first run: ${forgetForeignCaCommand(namespace, secret)}`,
   };
 }
 
 /** Returns the kubectl command that removes the serving Secret's record of its foreign CA. */
-export function releaseCommand(namespace: string, secret: string): string {
+export function forgetForeignCaCommand(namespace: string, secret: string): string {
   return `kubectl patch secret -n ${namespace} ${secret} -p '{"data":{"${SERVING_STATE}":null}}'`;
 }
 

@@ -1,7 +1,7 @@
 import { type Bundle, type Credential, graphOf, type Link, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Plan, Step } from "../../../core/trust/plan.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import type { Move } from "./model.ts";
+import type { WebhookStep } from "./model.ts";
 import type { KeyPair } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
 import { describeTarget, type WebhookTarget } from "./targets.ts";
@@ -61,7 +61,7 @@ export function graphFor(
   );
 }
 
-export function asPlan(settings: WebhookSettings, moves: readonly Move[], read: Read): Plan {
+export function asPlan(settings: WebhookSettings, moves: readonly WebhookStep[], read: Read): Plan {
   const steps = moves.flatMap((move): Step[] => {
     const { reason } = move;
     if (move.action === "wait") return [move];

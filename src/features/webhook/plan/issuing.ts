@@ -1,7 +1,7 @@
 import { earliest, later } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issue, selfSign } from "../../../core/issuance/issuing.ts";
-import { authorityEnd, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
 import { distinct, missingFrom } from "../../../core/trust/bundle.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { forbiddenName } from "../../../core/x509/constraints.ts";
@@ -11,7 +11,7 @@ import { describeKey } from "../../../core/x509/key.ts";
 import { coversHost, type San, sameSan } from "../../../core/x509/names.ts";
 import { type Fault, verifyChain } from "../../../core/x509/verify.ts";
 import { ownCaName } from "./authority.ts";
-import type { Move, MoveContext, WebhookState } from "./model.ts";
+import type { WebhookPlanContext, WebhookState, WebhookStep } from "./model.ts";
 import { caBundleOf, intermediatesOf, type KeyPair, trustAnchor, type WebhookCa } from "./secrets.ts";
 import { DEFAULT_CA_VALIDITY, DEFAULT_VALIDITY, type WebhookSettings } from "./settings.ts";
 
@@ -28,13 +28,13 @@ function faultOf(certificate: Certificate, ca: WebhookCa, now: Date): Fault | un
   }).faults[0];
 }
 
-export function outlasts({ notAfter }: Certificate, validity: number | undefined, now: Date): boolean {
+export function exceedsValidity({ notAfter }: Certificate, validity: number | undefined, now: Date): boolean {
   return validity !== undefined && notAfter > later(now, validity + BACKDATING);
 }
 
 function leafDueAt({ certificate }: KeyPair, ca: WebhookCa, { grace, propagation }: WebhookSettings): Date {
   // Renewal cannot extend a leaf that expires with its CA. The CA rotation replaces that leaf.
-  if (certificate.notAfter >= authorityEnd(ca)) return later(authorityEnd(ca), 1);
+  if (certificate.notAfter >= authorityExpiry(ca)) return later(authorityExpiry(ca), 1);
   const [due, caDue] = [dueAt(certificate, grace), dueAt(ca.certificate)];
   // No leaf is issued while a new CA propagates, so a renewal that would fall in that time is made earlier.
   return due > caDue && due <= later(caDue, propagation) ? caDue : due;
@@ -51,7 +51,7 @@ export function nextDue({ ca, leaf }: WebhookState, settings: WebhookSettings): 
  * The SANs to issue. The API server dials only `SERVICE.NAMESPACE.svc`, so the Service's other names are left out if a
  * foreign CA's name constraints forbid them.
  */
-function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: MoveContext): readonly San[] {
+function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: WebhookPlanContext): readonly San[] {
   if (!ca.isForeign) return names;
   const optional = [service, `${service}.${namespace}`, `${service}.${namespace}.svc.cluster.local`];
   const isForbidden = (dNSName: string): boolean =>
@@ -60,14 +60,15 @@ function namesUnder(ca: WebhookCa, { names, settings: { service, namespace } }: 
 }
 
 export async function renewLeaf(
-  context: MoveContext,
+  context: WebhookPlanContext,
   ca: WebhookCa,
   leaf: KeyPair,
   now: Date,
-): Promise<Move | undefined> {
+): Promise<WebhookStep | undefined> {
   const { validity, keyType } = context.settings;
   const { certificate } = leaf;
-  const renew = (reason: string, kept: readonly San[] = []): Promise<Move> => newLeaf(context, ca, kept, reason, now);
+  const renew = (reason: string, kept: readonly San[] = []): Promise<WebhookStep> =>
+    newLeaf(context, ca, kept, reason, now);
   const fault = faultOf(certificate, ca, now);
   if (fault) return await renew(fault.message);
   if (!isIssuedBy(leaf, ca)) return await renew("the CA or its chain has changed");
@@ -76,17 +77,18 @@ export async function renewLeaf(
   // The old names stay until the next renewal: a renamed Service is still being called by its old one.
   if (lacking) return await renew(`the certificate is not valid for ${lacking.value}`, sans);
   if (now >= leafDueAt(leaf, ca, context.settings)) return await renew("the certificate is due for renewal");
-  if (outlasts(certificate, validity, now)) return await renew("the certificate lasts longer than was asked for");
+  if (exceedsValidity(certificate, validity, now))
+    return await renew("the certificate lasts longer than was asked for");
   return keyType && describeKey(leaf.key) !== keyType ? await renew(`its key is not ${keyType}`) : undefined;
 }
 
 export async function newCa(
-  context: MoveContext,
+  context: WebhookPlanContext,
   former: readonly Certificate[],
   previous: WebhookCa | undefined,
   why: string,
   now: Date,
-): Promise<Move> {
+): Promise<WebhookStep> {
   const { service, caValidity = DEFAULT_CA_VALIDITY } = context.settings;
   const key = await context.newKey("ca");
   const identity = authorityIdentity(ownCaName(service, now), 0);
@@ -97,12 +99,12 @@ export async function newCa(
 }
 
 export async function newLeaf(
-  context: MoveContext,
+  context: WebhookPlanContext,
   ca: WebhookCa,
   kept: readonly San[],
   why: string,
   now: Date,
-): Promise<Move> {
+): Promise<WebhookStep> {
   const { service, caSecret, validity = DEFAULT_VALIDITY } = context.settings;
   const key = await context.newKey("leaf");
   const names = namesUnder(ca, context);

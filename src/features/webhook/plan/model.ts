@@ -4,12 +4,12 @@ import type { KeyObject } from "node:crypto";
 import type { Finding } from "../../../core/trust/findings.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import type { San } from "../../../core/x509/names.ts";
-import type { Presented } from "./retiring.ts";
+import type { PresentedChain } from "./retiring.ts";
 import type { KeyPair, SecretReading, WebhookCa } from "./secrets.ts";
 import type { WebhookSettings } from "./settings.ts";
 import type { WebhookTarget } from "./targets.ts";
 /** One step of a webhook's plan, which is a write or a wait. */
-export type Move = {
+export type WebhookStep = {
   readonly reason: string;
   /**
    * Whether the step records the time at which the earlier steps were complete. The caller must plan again after
@@ -41,14 +41,14 @@ export interface WebhookState {
   readonly injected?: string;
 }
 
-export interface MoveContext {
+export interface WebhookPlanContext {
   readonly settings: WebhookSettings;
   /** The names from the settings, and the hosts of the targets. */
   readonly names: readonly San[];
   /** The CAs that the targets and Secrets held at the start. They include the issuer of the served certificate. */
   readonly knownAuthorities: () => readonly Certificate[];
   /** The certificates that the server is known to present at that time. The list may be empty. */
-  readonly presented: (now: Date) => readonly Presented[];
+  readonly presented: (now: Date) => readonly PresentedChain[];
   /** The API server's time at the start, if it is known. */
   readonly serverTime: Date | undefined;
   readonly newKey: (owner: "ca" | "leaf") => Promise<KeyObject>;
@@ -58,7 +58,7 @@ export interface MoveContext {
   readonly hold: boolean;
 }
 
-export function afterMove(state: WebhookState, move: Move): WebhookState {
+export function afterWebhookStep(state: WebhookState, move: WebhookStep): WebhookState {
   if (move.action === "store-ca") return { ...state, ca: { value: move.ca } };
   if (move.action === "store-leaf")
     return { ...state, ca: { value: move.ca }, leaf: { value: move.leaf }, leafBundle: move.caBundle };
@@ -74,7 +74,7 @@ export interface WebhookObjects {
   /** The targets of other Services, if they were listed. */
   readonly otherTargets?: readonly WebhookTarget[] | undefined;
   /** The certificates that the server presented, if it was dialled. */
-  readonly presented?: readonly Presented[] | undefined;
+  readonly presented?: readonly PresentedChain[] | undefined;
   /** The API server's time, if it is known. */
   readonly serverTime?: Date | undefined;
 }

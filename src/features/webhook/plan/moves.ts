@@ -1,13 +1,13 @@
 import { later } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { authorityEnd, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry, BACKDATING, dueAt } from "../../../core/issuance/lifetime.ts";
 import { missingFrom } from "../../../core/trust/bundle.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { isOwnCa } from "./authority.ts";
-import { isIssuedBy, newCa, newLeaf, outlasts, renewLeaf } from "./issuing.ts";
-import type { Move, MoveContext, WebhookState } from "./model.ts";
-import { anchorOf, isSuperseded, relianceOf, stillNeeded, unreplacedCa } from "./retiring.ts";
+import { exceedsValidity, isIssuedBy, newCa, newLeaf, renewLeaf } from "./issuing.ts";
+import type { WebhookPlanContext, WebhookState, WebhookStep } from "./model.ts";
+import { anchorOf, caStillInUse, isSuperseded, stillNeeded, unreplacedCa } from "./retiring.ts";
 import { caBundleOf, trustAnchor, type WebhookCa } from "./secrets.ts";
 import type { WebhookTarget } from "./targets.ts";
 
@@ -15,7 +15,11 @@ import type { WebhookTarget } from "./targets.ts";
  * Returns the next step, or undefined if nothing is needed. It depends only on stored state, so that any replica can
  * resume another's work. A CA is stored before it is published, and published before it is used.
  */
-export async function nextMove(state: WebhookState, context: MoveContext, now: Date): Promise<Move | undefined> {
+export async function nextWebhookStep(
+  state: WebhookState,
+  context: WebhookPlanContext,
+  now: Date,
+): Promise<WebhookStep | undefined> {
   const move = await decide(state, context, now);
   if (move?.action !== "store-ca" || !move.ca.isForeign) return move;
   // A foreign CA's Secret is never written, so the rotation state is stored in the serving Secret.
@@ -25,8 +29,8 @@ export async function nextMove(state: WebhookState, context: MoveContext, now: D
 }
 
 /** Why one of kubetrust's own CAs has to be replaced at once. */
-function timeFaultOf(ca: WebhookCa, { serverTime, settings }: MoveContext, now: Date): string | undefined {
-  if (now > authorityEnd(ca)) return "the CA has expired";
+function timeFaultOf(ca: WebhookCa, { serverTime, settings }: WebhookPlanContext, now: Date): string | undefined {
+  if (now > authorityExpiry(ca)) return "the CA has expired";
   const early = timeFault(ca.certificate, now);
   if (!early) return undefined;
   // The local clock cannot show whether it is behind or the CA starts in the future. The API server's clock decides,
@@ -39,10 +43,10 @@ function timeFaultOf(ca: WebhookCa, { serverTime, settings }: MoveContext, now: 
   });
 }
 
-async function decide(state: WebhookState, context: MoveContext, now: Date): Promise<Move | undefined> {
+async function decide(state: WebhookState, context: WebhookPlanContext, now: Date): Promise<WebhookStep | undefined> {
   const ca = state.ca.value;
   const { value: leaf, fault } = state.leaf;
-  if (ca?.isForeign && now > authorityEnd(ca)) return undefined;
+  if (ca?.isForeign && now > authorityExpiry(ca)) return undefined;
   const why = ca ? !ca.isForeign && timeFaultOf(ca, context, now) : state.ca.fault;
   if (!ca || why) {
     return context.hold ? undefined : await newCa(context, context.knownAuthorities(), ca, String(why), now);
@@ -58,7 +62,7 @@ async function decide(state: WebhookState, context: MoveContext, now: Date): Pro
   const inUse =
     anchor && missingFrom(ca.retiring, [anchor]).length > 0
       ? anchor
-      : (relianceOf(ca, untouched, context.presented(now), now) ?? unreplacedCa(ca, untouched, leaf, now));
+      : (caStillInUse(ca, untouched, context.presented(now), now) ?? unreplacedCa(ca, untouched, leaf, now));
   if (inUse) {
     const reason = "keep trusting the CA of the certificate in use";
     return { action: "store-ca", ca: { ...ca, retiring: [...ca.retiring, inUse], progress: undefined }, reason };
@@ -96,11 +100,11 @@ async function decide(state: WebhookState, context: MoveContext, now: Date): Pro
  * is the CA of the stored certificate, if that is not the current CA.
  */
 async function rotate(
-  context: MoveContext,
+  context: WebhookPlanContext,
   ca: WebhookCa,
   former: Certificate | undefined,
   now: Date,
-): Promise<Move | undefined> {
+): Promise<WebhookStep | undefined> {
   const { propagation, caValidity } = context.settings;
   if (former) {
     const isKnown = isSuperseded(ca, former);
@@ -114,7 +118,7 @@ async function rotate(
   if (retirement || ca.isForeign) return retirement;
   const trusted = [ca.certificate, ...ca.retiring];
   if (now >= dueAt(ca.certificate)) return await newCa(context, trusted, ca, "the CA is due for rotation", now);
-  if (!outlasts(ca.certificate, caValidity, now)) return undefined;
+  if (!exceedsValidity(ca.certificate, caValidity, now)) return undefined;
   return await newCa(context, trusted, ca, "the CA lasts longer than was asked for", now);
 }
 
@@ -122,7 +126,7 @@ async function rotate(
  * Drops the retiring CAs that are no longer needed. A CA in the `held` phase gets a full grace period after it is first
  * seen to be unused, because other replicas of the server may still need it.
  */
-function retire({ settings, presented }: MoveContext, ca: WebhookCa, now: Date): Move | undefined {
+function retire({ settings, presented }: WebhookPlanContext, ca: WebhookCa, now: Date): WebhookStep | undefined {
   if (ca.retiring.length === 0) return undefined;
   const retiring = stillNeeded(ca, presented(now), settings, now);
   const keepsAll = retiring.length === ca.retiring.length;
@@ -132,7 +136,7 @@ function retire({ settings, presented }: MoveContext, ca: WebhookCa, now: Date):
   const reason = keepsAll
     ? "keep the old CA, whose certificate may still be served"
     : "drop the old CA, whose certificates are no longer served";
-  const done: Move = { action: "store-ca", ca: { ...ca, retiring, superseded, progress }, reason };
+  const done: WebhookStep = { action: "store-ca", ca: { ...ca, retiring, superseded, progress }, reason };
   // With --drop-foreign-cas the user confirms what the server presents, so a held CA needs no second grace period.
   const isConfirmedByUser = settings.dropForeignCas && ca.progress?.phase === "held";
   return isConfirmedByUser ? done : (waitFor(ca, "switched", settings.grace, now) ?? done);
@@ -143,7 +147,7 @@ const PHASES = {
   switched: ["the new certificate is stored", "until every server has loaded the new certificate"],
 } as const;
 
-function waitFor(ca: WebhookCa, phase: keyof typeof PHASES, duration: number, now: Date): Move | undefined {
+function waitFor(ca: WebhookCa, phase: keyof typeof PHASES, duration: number, now: Date): WebhookStep | undefined {
   const [fact, purpose] = PHASES[phase];
   // A time far in the future came from a wrong clock, and would stall the rotation.
   if (ca.progress?.phase !== phase || ca.progress.since > later(now, BACKDATING)) {

@@ -4,8 +4,8 @@ import {
   damagedCaRefusal,
   foreignCaRefusal,
   foreignCaWarning,
+  forgetForeignCaCommand,
   issuerChangeRefusal,
-  releaseCommand,
   servingSecretRefusal,
 } from "./custody.ts";
 import type { WebhookObjects, WriteRefusal } from "./model.ts";
@@ -28,7 +28,7 @@ export interface Restrictions {
   readonly refuseTarget?: ((target: WebhookTarget) => WriteRefusal | undefined) | undefined;
 }
 
-export interface Claims {
+export interface OwnershipResult {
   readonly writable: WebhookTarget[];
   /** Whether kubetrust may not use one of the Secrets, in which case nothing at all may be written. */
   readonly blocked: boolean;
@@ -68,13 +68,13 @@ function certgenRefusal(target: WebhookTarget, secret: unknown, settings: Webhoo
 }
 
 /** Decides which Secrets and targets kubetrust may write, and reports a problem for each of the others. */
-export function claims(
+export function checkOwnership(
   settings: WebhookSettings,
   objects: WebhookObjects,
   stored: { readonly ca: SecretReading<WebhookCa>; readonly leaf: SecretReading<KeyPair> },
   restrictions: Restrictions,
   now: Date,
-): Claims {
+): OwnershipResult {
   const problems: Finding[] = [];
   const [ca, leaf] = [stored.ca.value, stored.leaf.value];
   const checkSecret = (
@@ -117,7 +117,7 @@ export function claims(
       severity: "error",
       subject,
       message: `${subject} is not found, and it held a CA that kubetrust did not make`,
-      fix: `restore it; or, to have kubetrust make a CA, run: ${releaseCommand(settings.namespace, settings.secret)}`,
+      fix: `restore it; or, to have kubetrust make a CA, run: ${forgetForeignCaCommand(settings.namespace, settings.secret)}`,
     });
   }
   const blocked = problems.length > 0;

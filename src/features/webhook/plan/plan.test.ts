@@ -9,7 +9,7 @@ import { actions, codes, installed, service, target, visible, World } from "../.
 import { DAY, HOUR, later, MINUTE, SECOND, YEAR } from "../../../core/base/duration.ts";
 import { encodeExtension } from "../../../core/x509/identity.ts";
 import { describeKey, formatPrivateKey } from "../../../core/x509/key.ts";
-import { describeMove } from "./plan.ts";
+import { describeWebhookStep } from "./plan.ts";
 import { formatCaSecret, formatServingSecret } from "./secrets.ts";
 import { OPT_IN, targetsIn } from "./targets.ts";
 
@@ -141,7 +141,7 @@ test("a stored CA that cannot vouch for a server is reported, not used", async (
   const extensions = [encodeExtension(id_ce_extKeyUsage, new ExtendedKeyUsage([id_kp_clientAuth]))];
   const ca = { ...makeAuthority("own", { extensions }), retiring: [] };
   world.caSecret = formatCaSecret(undefined, { namespace: "ns", name: "ca" }, ca);
-  await assert.rejects(world.pass(), /cannot vouch for this webhook/);
+  await assert.rejects(world.pass(), /cannot issue a valid certificate for this webhook/);
 });
 
 test("a clock that is far behind replaces nothing", async () => {
@@ -191,7 +191,7 @@ test("an immutable Secret stops every write", async () => {
 test("a plan's text holds no key", async () => {
   const world = new World();
   const { moves, leaf, ca } = await world.pass();
-  const text = moves.flatMap((move) => describeMove(move, world.settings)).join("\n");
+  const text = moves.flatMap((move) => describeWebhookStep(move, world.settings)).join("\n");
   assert.match(text, /make a new CA/);
   for (const { key } of [leaf, ca]) assert.ok(!text.includes(formatPrivateKey(key).split("\n")[1]));
 });

@@ -6,19 +6,25 @@ import { stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import { distinct, missingFrom } from "../../../core/trust/bundle.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
-import { afterSteps, brokenLinks, type Plan, requireSafe } from "../../../core/trust/plan.ts";
+import { afterSteps, brokenLinks, type Plan, requireNoBrokenLinks } from "../../../core/trust/plan.ts";
 import { requireSecretKeysKept } from "../../../core/trust/secret-keys.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { generateKey, keyId, keyTypeOf } from "../../../core/x509/key.ts";
 import { canonicalIp, coversHost, type San } from "../../../core/x509/names.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
-import { replaceableKeys, warnFrom } from "./custody.ts";
+import { expiryWarningTime, replaceableKeys } from "./custody.ts";
 import { asPlan, graphFor } from "./graph.ts";
 import { nextDue } from "./issuing.ts";
-import { afterMove, type Move, type MoveContext, type WebhookObjects, type WebhookState } from "./model.ts";
-import { nextMove } from "./moves.ts";
-import { claims, type Restrictions } from "./owners.ts";
-import { keptCaWarning, type Presented } from "./retiring.ts";
+import {
+  afterWebhookStep,
+  type WebhookObjects,
+  type WebhookPlanContext,
+  type WebhookState,
+  type WebhookStep,
+} from "./model.ts";
+import { nextWebhookStep } from "./moves.ts";
+import { checkOwnership, type Restrictions } from "./owners.ts";
+import { keptCaWarning, type PresentedChain } from "./retiring.ts";
 import {
   authoritiesIn,
   certificatesIn,
@@ -38,7 +44,7 @@ import { describeTarget, type WebhookTarget } from "./targets.ts";
 
 export interface WebhookPlan {
   /** All steps up to the steady state. Apply those before the first wait, and plan again after the wait. */
-  readonly moves: readonly Move[];
+  readonly moves: readonly WebhookStep[];
   readonly problems: readonly Finding[];
   /** The CA and the leaf that are stored once the steps before the first wait are applied. */
   readonly ca: WebhookCa | undefined;
@@ -69,7 +75,7 @@ export async function planWebhook(
   options: PlanOptions = {},
 ): Promise<WebhookPlan> {
   const stored = { ca: readCaSecret(objects.caSecret, objects.secret), leaf: readServingSecret(objects.secret) };
-  const { writable, blocked, problems } = claims(settings, objects, stored, options, now);
+  const { writable, blocked, problems } = checkOwnership(settings, objects, stored, options, now);
   const nothing = {
     moves: [],
     problems,
@@ -101,12 +107,12 @@ export async function planWebhook(
   const hosts = new Set([...writable, ...served].map(({ host }) => host));
   const keyLike = (pair: KeyPair | undefined): Promise<KeyObject> =>
     generateKey(settings.keyType ?? (pair && keyTypeOf(pair.key)) ?? DEFAULT_KEY_TYPE);
-  const context: MoveContext = {
+  const context: WebhookPlanContext = {
     settings,
     names: [...settings.names, ...[...hosts].map(sanFor)],
     knownAuthorities,
     // After a wait, the server is expected to still present only those certificates that the current CA issued.
-    presented: (time): readonly Presented[] =>
+    presented: (time): readonly PresentedChain[] =>
       (objects.presented ?? []).filter(
         ({ certificate }) => time <= now || (start.ca.value && certificate.isSignedBy(start.ca.value.certificate)),
       ),
@@ -116,13 +122,13 @@ export async function planWebhook(
     hold: false,
   };
   const repairs = await planUntilStable(start, { ...context, hold: true }, now);
-  const rotation = await planUntilStable(repairs.reduce(afterMove, start), context, now);
+  const rotation = await planUntilStable(repairs.reduce(afterWebhookStep, start), context, now);
   let moves = [...repairs, ...rotation];
   // Without a leaf or a CA no link works, so none can break.
   if (moves.length > 0 && (start.leaf.value || start.ca.value)) {
     const graph = graphFor(settings, start.leaf.value, objects.targets, read);
-    const steps = (some: readonly Move[]): Plan => asPlan(settings, some, read);
-    requireSafe(graph, steps(repairs), now);
+    const steps = (some: readonly WebhookStep[]): Plan => asPlan(settings, some, read);
+    requireNoBrokenLinks(graph, steps(repairs), now);
     // The rotation must not break a link that the repairs have fixed, so it is checked from the repaired state.
     const [broken] = brokenLinks(afterSteps(graph, steps(repairs).steps), steps(rotation), now);
     if (broken) {
@@ -143,19 +149,19 @@ export async function planWebhook(
     (!start.ca.value.isForeign || start.leaf.value?.certificate.isSignedBy(start.ca.value.certificate));
   if (isRefused && !hasStarted) return nothing;
 
-  requireClockInSync(immediate(moves), objects.serverTime, now);
-  const discards = keysToDiscard(settings, objects, start, immediate(moves));
-  const kept = moves.reduce(afterMove, start).ca.value;
+  requireClockInSync(stepsBeforeWait(moves), objects.serverTime, now);
+  const discards = keysToDiscard(settings, objects, start, stepsBeforeWait(moves));
+  const kept = moves.reduce(afterWebhookStep, start).ca.value;
   if (kept?.progress?.phase === "held") problems.push(...kept.retiring.map((each) => keptCaWarning(each, settings)));
 
   const pause = moves.find((move) => move.action === "wait");
-  const state = immediate(moves).reduce(afterMove, start);
+  const state = stepsBeforeWait(moves).reduce(afterWebhookStep, start);
   const [ca, leaf] = [state.ca.value, state.leaf.value];
   const times = [
     pause && later(now, pause.duration),
     nextDue(state, settings),
     leaf && later(leaf.certificate.notAfter, 1),
-    ca?.isForeign ? warnFrom(ca) : undefined,
+    ca?.isForeign ? expiryWarningTime(ca) : undefined,
     // No watch reports when the server changes its certificate, so check again after a grace period.
     ca?.progress?.phase === "held" ? later(now, settings.grace) : undefined,
   ];
@@ -165,10 +171,10 @@ export async function planWebhook(
 }
 
 /** Refuses to issue a certificate or time a wait when the local clock disagrees with the API server's. */
-function requireClockInSync(moves: readonly Move[], serverTime: Date | undefined, now: Date): void {
+function requireClockInSync(moves: readonly WebhookStep[], serverTime: Date | undefined, now: Date): void {
   if (!serverTime) return;
   const isAhead = now > later(serverTime, BACKDATING);
-  const isHarmful = (move: Move): boolean =>
+  const isHarmful = (move: WebhookStep): boolean =>
     isAhead
       ? move.action !== "inject"
       : move.action === "store-leaf" && move.issued && timeFault(move.leaf.certificate, serverTime) !== undefined;
@@ -181,16 +187,18 @@ function requireClockInSync(moves: readonly Move[], serverTime: Date | undefined
   );
 }
 
-export type StoreMove = Extract<Move, { action: "store-ca" | "store-leaf" }>;
+export type SecretWriteStep = Extract<WebhookStep, { action: "store-ca" | "store-leaf" }>;
 
-export const isStore = (move: Move): move is StoreMove => move.action === "store-ca" || move.action === "store-leaf";
+export const isSecretWrite = (move: WebhookStep): move is SecretWriteStep =>
+  move.action === "store-ca" || move.action === "store-leaf";
 
 /** Which of the two Secrets a step writes, as a field name of the settings and of the objects. */
-export const slotOf = ({ action }: StoreMove): "caSecret" | "secret" => (action === "store-ca" ? "caSecret" : "secret");
+export const secretFieldOf = ({ action }: SecretWriteStep): "caSecret" | "secret" =>
+  action === "store-ca" ? "caSecret" : "secret";
 
 /** The Secret as it is after the step has written it. */
-export function secretAfter(move: StoreMove, stored: unknown, settings: WebhookSettings): SecretObject {
-  const place = { namespace: settings.namespace, name: settings[slotOf(move)] };
+export function secretAfter(move: SecretWriteStep, stored: unknown, settings: WebhookSettings): SecretObject {
+  const place = { namespace: settings.namespace, name: settings[secretFieldOf(move)] };
   return move.action === "store-ca"
     ? formatCaSecret(stored, place, move.ca)
     : formatServingSecret(stored, place, move.leaf, move.caBundle, { ...settings, ca: move.ca });
@@ -204,26 +212,26 @@ function keysToDiscard(
   settings: WebhookSettings,
   objects: WebhookObjects,
   start: WebhookState,
-  moves: readonly Move[],
+  moves: readonly WebhookStep[],
 ): string[] {
-  const stores = moves.filter(isStore);
+  const stores = moves.filter(isSecretWrite);
   if (stores.length === 0) return [];
   const replaceable = replaceableKeys(objects, start.ca.value);
   for (const move of stores) {
-    const stored = objects[slotOf(move)];
+    const stored = objects[secretFieldOf(move)];
     if (stored !== undefined) requireSecretKeysKept(stored, secretAfter(move, stored, settings), replaceable);
   }
   return [...replaceable, ...stores.map((move) => keyId((move.action === "store-ca" ? move.ca : move.leaf).key))];
 }
 
 /** The steps before the first wait, which can be applied now. */
-export function immediate(moves: readonly Move[]): readonly Move[] {
+export function stepsBeforeWait(moves: readonly WebhookStep[]): readonly WebhookStep[] {
   const pause = moves.findIndex(({ action }) => action === "wait");
   return pause < 0 ? moves : moves.slice(0, pause);
 }
 
 /** Returns one line for each object that a step writes. The lines never show an object's content. */
-export function describeMove(move: Move, { namespace, secret, caSecret }: WebhookSettings): string[] {
+export function describeWebhookStep(move: WebhookStep, { namespace, secret, caSecret }: WebhookSettings): string[] {
   if (move.action === "wait") return [`wait ${formatDuration(move.duration)}, ${move.reason}`];
   if (move.action === "inject") return move.targets.map((target) => `${describeTarget(target)}: set caBundle`);
   return [`Secret ${namespace}/${move.action === "store-ca" ? caSecret : secret}: ${move.reason}`];
@@ -239,7 +247,7 @@ function stateOf(
   secret: unknown,
   { ca, leaf }: Pick<WebhookState, "ca" | "leaf">,
   targets: readonly WebhookTarget[],
-  knownAuthorities: MoveContext["knownAuthorities"],
+  knownAuthorities: WebhookPlanContext["knownAuthorities"],
 ): WebhookState {
   if (ca.value?.isForeign && (!leaf.value || foreignCaSecretOf(secret) === undefined)) {
     // The rotation state was lost with the certificate, or never existed. The server may rely on any trusted CA.
@@ -253,15 +261,15 @@ function stateOf(
   return { ca, leaf, leafBundle: isTidy ? bundle : undefined, targets };
 }
 
-async function planUntilStable(start: WebhookState, context: MoveContext, from: Date): Promise<Move[]> {
-  const moves: Move[] = [];
+async function planUntilStable(start: WebhookState, context: WebhookPlanContext, from: Date): Promise<WebhookStep[]> {
+  const moves: WebhookStep[] = [];
   let state = start;
   let now = from;
   while (moves.length < MAX_MOVES) {
-    const move = await nextMove(state, context, now);
+    const move = await nextWebhookStep(state, context, now);
     if (!move) return moves;
     moves.push(move);
-    state = afterMove(state, move);
+    state = afterWebhookStep(state, move);
     if (move.action === "wait") now = later(now, move.duration);
   }
   throw new KubetrustError(`the plan for Secret ${context.settings.secret} does not converge, so nothing was changed`);

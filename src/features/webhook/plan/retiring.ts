@@ -12,13 +12,13 @@ import { serviceKey, type WebhookSettings } from "./settings.ts";
 import type { WebhookTarget } from "./targets.ts";
 
 /** A certificate as a server sends it. */
-export interface Presented {
+export interface PresentedChain {
   readonly certificate: Certificate;
   readonly chain: readonly Certificate[];
 }
 
 /** The CA through which clients accept a certificate today, if there is one. */
-export function anchorOf(leaf: Presented, roots: readonly Certificate[], now: Date): Certificate | undefined {
+export function anchorOf(leaf: PresentedChain, roots: readonly Certificate[], now: Date): Certificate | undefined {
   const { chain, faults } = verifyChain(leaf.certificate, { intermediates: leaf.chain, roots, usage: "server", now });
   return faults.length === 0 ? chain.at(-1) : undefined;
 }
@@ -37,13 +37,13 @@ export function needsHandshake(ca: WebhookCa | undefined, targets: readonly Webh
 }
 
 /** The presented certificates that do not verify against the stored CA alone. */
-const notTrustedByCa = (ca: WebhookCa, presented: readonly Presented[], now: Date): Presented[] =>
+const notTrustedByCa = (ca: WebhookCa, presented: readonly PresentedChain[], now: Date): PresentedChain[] =>
   presented.filter((each) => !anchorOf(each, [trustAnchor(ca)], now));
 
 /** The retiring CAs that must stay after the grace period. `presented` is empty when no server could be reached. */
 export function stillNeeded(
   ca: WebhookCa,
-  presented: readonly Presented[],
+  presented: readonly PresentedChain[],
   { dropForeignCas }: WebhookSettings,
   now: Date,
 ): Certificate[] {
@@ -58,10 +58,10 @@ export function stillNeeded(
 }
 
 /** A CA that these targets are about to lose, although the server is seen to present its certificate. */
-export function relianceOf(
+export function caStillInUse(
   ca: WebhookCa,
   targets: readonly WebhookTarget[],
-  presented: readonly Presented[],
+  presented: readonly PresentedChain[],
   now: Date,
 ): Certificate | undefined {
   const others = notTrustedByCa(ca, presented, now).filter((each) => !anchorOf(each, ca.retiring, now));

@@ -11,7 +11,7 @@ import {
 } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, parsePrivateKey } from "../../../core/x509/key.ts";
 import { isOwnCa } from "./authority.ts";
-import { annotationsOf, type Injector, serviceCaMarks } from "./targets.ts";
+import { annotationsOf, type Injector, serviceCaAnnotations } from "./targets.ts";
 
 const STATE_VERSION = 1;
 /** The key of the serving Secret that holds the rotation state for a foreign CA, whose own Secret is never written. */
@@ -196,7 +196,7 @@ export function caBundleOf(ca: WebhookCa): string {
 export function secretOwner(secret: unknown): Injector | undefined {
   const annotations = annotationsOf(secret);
   if ("cert-manager.io/certificate-name" in annotations) return "cert-manager";
-  if (serviceCaMarks(annotations).length > 0) return "service-ca";
+  if (serviceCaAnnotations(annotations).length > 0) return "service-ca";
   const isOurs = valueAt(secret, "data", "tls.crt") !== undefined && valueAt(secret, "data", "ca.crt") !== undefined;
   const renamedKeys = valueAt(secret, "data", "ca") !== undefined && valueAt(secret, "data", "tls.crt") !== undefined;
   return !isOurs && (hasCertgenKeys(secret) || renamedKeys) ? "kube-webhook-certgen" : undefined;
@@ -231,7 +231,7 @@ function secretWith(
   const metadata = { name, namespace, labels: { "app.kubernetes.io/managed-by": "kubetrust" } };
   const kept = { ...(isMapping(valueAt(stored, "metadata")) ? mappingAt("metadata") : metadata) } as Mapping;
   const annotations = annotationsOf(stored);
-  const marks = serviceCaMarks(annotations);
+  const marks = serviceCaAnnotations(annotations);
   if (marks.length > 0) {
     kept.annotations = Object.fromEntries(Object.entries(annotations).filter(([key]) => !marks.includes(key)));
     kept.ownerReferences = listAt(kept, "ownerReferences").filter((owner) => stringAt(owner, "kind") !== "Service");

@@ -45,7 +45,7 @@ export function annotationsOf(object: unknown): Record<string, string> {
 }
 
 /** The annotations that mark a target, a Service or a Secret as managed by service-ca. */
-export function serviceCaMarks(annotations: Readonly<Record<string, string>>): string[] {
+export function serviceCaAnnotations(annotations: Readonly<Record<string, string>>): string[] {
   return Object.keys(annotations).filter((key) => SERVICE_CA_MARKS.test(key));
 }
 

@@ -3,7 +3,7 @@ import { SECOND } from "../../../core/base/duration.ts";
 import { printable } from "../../../core/base/text.ts";
 import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
 import { requestFor } from "../../../features/renewal/plan/request.ts";
-import { idleSettings, needingService, settingNotices } from "../../../features/renewal/settings.ts";
+import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../../features/renewal/settings.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { createLog } from "../../../system/runtime/log.ts";
@@ -47,7 +47,9 @@ async function run(options: Options): Promise<void> {
   // The service runs `--once --no-restart` with all its settings before it starts, so that run gets no warnings. Other
   // runs only warn about unused settings, because an installed timer must keep renewing.
   const isPreStart = options.once && !options.restart;
-  const unused = isPreStart ? [] : [...(options.once ? needingService(options) : []), ...idleSettings(options)];
+  const unused = isPreStart
+    ? []
+    : [...(options.once ? serviceOnlySettings(options) : []), ...ineffectiveSettings(options)];
   for (const { message, fix } of unused) log.warn({ fix }, message);
   const isHealthy = await runAgent(files, options, log, stop.signal);
   if (!isHealthy && options.once) process.exitCode = 1;
@@ -58,7 +60,8 @@ async function preview(files: NodeFiles, options: Options): Promise<void> {
   readExtraAuthorities(files, options.ca);
   const plan = await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
   for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
-  for (const { message, fix } of [...idleSettings(options), ...settingNotices(node, options)]) warn(message, fix);
+  for (const { message, fix } of [...ineffectiveSettings(options), ...settingNotices(node, options)])
+    warn(message, fix);
   for (const error of plan.errors) printNotice(error);
   if (plan.errors.length > 0) process.exitCode = 1;
 }

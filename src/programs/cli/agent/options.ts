@@ -7,7 +7,7 @@ import { InputError, messageOf } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { isMapping, parseYaml } from "../../../core/base/yaml.ts";
-import { requireWorkable } from "../../../core/issuance/policy.ts";
+import { requireValidInterval } from "../../../core/issuance/policy.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { LAYOUTS } from "../../../system/layouts/discover.ts";
 import { LOG_LEVELS, type LogLevel } from "../../../system/runtime/log.ts";
@@ -74,7 +74,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
     .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
-    .option("--no-restart", "restart nothing, and leave the restarts owed")
+    .option("--no-restart", "restart nothing, and leave the restarts pending")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");
   addRestartOptions(command)
     .addOption(parsedOption("--listen <address>", "serve /metrics, /healthz and /readyz here", parseListenAddress))
@@ -91,7 +91,7 @@ export function agentFlagsOf<T extends AgentFlags>(command: Command, settings: r
   const typed = Object.entries(flags).filter(([name]) => command.getOptionValueSource(name) === "cli");
   const lifetimes = { ...stored.lifetimes, ...flags.lifetimes };
   const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes };
-  requireWorkable(merged);
+  requireValidInterval(merged);
   return merged;
 }
 

@@ -4,7 +4,7 @@ import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
 import { installUnits } from "../../../features/renewal/install-units.ts";
-import { idleSettings, needingService, settingNotices } from "../../../features/renewal/settings.ts";
+import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../../features/renewal/settings.ts";
 import { type Schedule, unitsFor } from "../../../features/renewal/units.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
@@ -51,9 +51,9 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     warn("nothing renews this node's certificates now", "give them a long life with: kubetrust renew --validity 1y");
     return printResult(options.output, { units: [], installed: false }, () => "");
   }
-  const [unsupported] = options.timer ? needingService(options) : [];
+  const [unsupported] = options.timer ? serviceOnlySettings(options) : [];
   if (unsupported) throw new InputError(unsupported.message, unsupported);
-  for (const { message, fix } of idleSettings(options)) warn(message, fix);
+  for (const { message, fix } of ineffectiveSettings(options)) warn(message, fix);
   const launcher = launcherOf();
   const runtime = process.env.KUBETRUST_RUNTIME_DIR;
   const units = unitsFor({

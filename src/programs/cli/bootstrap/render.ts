@@ -17,7 +17,7 @@ import type { ApiClient } from "../../../system/kube/client.ts";
 import type { Cluster } from "../../../system/kube/connect.ts";
 import { parseReference } from "../../../system/kube/sources.ts";
 import { type ClusterOptions, openCluster } from "../options/cluster.ts";
-import { reportEnds } from "../output/ends.ts";
+import { reportExpiries } from "../output/ends.ts";
 import { note, warn } from "../output/terminal.ts";
 
 export interface RenderOptions extends ClusterOptions, Omit<RenderTarget, "role"> {
@@ -46,7 +46,7 @@ export async function runRender(options: RenderOptions): Promise<void> {
   const now = new Date();
   const rendered = render(inputs, target, now);
   for (const warning of rendered.warnings) warn(warning);
-  if (!options.hash) reportEnds(installedBy(rendered.text), now);
+  if (!options.hash) reportExpiries(installedBy(rendered.text), now);
   process.stdout.write(options.hash ? `${rendered.hash}\n` : rendered.text);
 
   if (format !== "cluster-api" || options.hash || managed?.user.secret?.name === configSecretName(inputs.name)) return;

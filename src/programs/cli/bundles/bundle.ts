@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import { formatTime } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
 import { count, shellQuote } from "../../../core/base/text.ts";
-import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
+import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { canonicalBundle, distinct } from "../../../core/trust/bundle.ts";
 import type { Step } from "../../../core/trust/plan.ts";
 import { serverTrust } from "../../../core/trust/server-trust.ts";
@@ -88,7 +88,7 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
     throw new InputError("there is nothing to bundle", { fix: "name a file, or - for standard input" });
   }
   for (const { subject, notAfter } of distinct(inputs)) {
-    const ending = endNotice({ name: `"${subject}"`, end: notAfter }, now);
+    const ending = expiryNotice({ name: `"${subject}"`, end: notAfter }, now);
     if (notAfter >= now && ending) warn(ending.message, "add its successor before then");
     else if (ending && dropExpired) note(`left out "${subject}", which expired at ${formatTime(notAfter)}`);
     else if (ending) warn(`"${subject}" expired at ${formatTime(notAfter)}`, "leave it out with --drop-expired");
@@ -104,7 +104,7 @@ async function run(sources: readonly string[], flags: Flags): Promise<void> {
   printChange(flags, plan, outcome, { path, added: added.map(describe), dropped: dropped.map(describe), warnings });
   for (const { subject, notAfter } of added)
     note(
-      `${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its expiry is ${describeEnd(notAfter, now)}`,
+      `${flags.dryRun ? "would add" : "added"} "${subject}" to ${path}; its expiry is ${describeExpiry(notAfter, now)}`,
     );
   for (const { subject } of dropped) note(`${flags.dryRun ? "would drop" : "dropped"} "${subject}" from ${path}`);
   if (plan.steps.length === 0) note(`${path} holds all of these already`);

@@ -18,7 +18,7 @@ import {
   validityOption,
 } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
-import { reportEnds } from "../output/ends.ts";
+import { reportExpiries } from "../output/ends.ts";
 import { warn } from "../output/terminal.ts";
 
 interface Flags extends NodeOptions, TrustSources, ClusterOptions {
@@ -103,7 +103,7 @@ async function print(flags: Flags, credential: CreateRequest["credential"]): Pro
   const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir });
   const now = new Date();
   const { text, installed, warnings } = await createKubeconfig(node, { ...flags, given, credential, now });
-  reportEnds(installed, now, { warnings });
+  reportExpiries(installed, now, { warnings });
   process.stdout.write(text);
 }
 

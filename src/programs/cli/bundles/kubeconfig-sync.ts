@@ -6,7 +6,7 @@ import { addChangeOptions, type ChangeFlags, printChange } from "../options/chan
 import { addClusterOptions, type ClusterOptions } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
-import { endFields, reportEnds } from "../output/ends.ts";
+import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { formatTable, type OutputFormat } from "../output/terminal.ts";
 import { changeFiles } from "./change-files.ts";
 
@@ -48,9 +48,9 @@ async function run(paths: readonly string[], flags: Flags): Promise<void> {
     flags,
     plan,
     outcome,
-    { entries, ...endFields(installed, now, { warnings }) },
+    { entries, ...expiryFields(installed, now, { warnings }) },
     formatTable(["FILE", "CLUSTER", "CHANGE"], rows),
   );
-  reportEnds(installed, now, { warnings });
+  reportExpiries(installed, now, { warnings });
   if (entries.length === 0) process.exitCode = 1;
 }

@@ -33,7 +33,7 @@ export function define(command: Command): void {
     .option("--kubeconfig <file>", "check only this file, against its server; with --cluster, the way to the cluster")
     .option("--context <name>", "the context of --kubeconfig (default: the current one)")
     .addOption(
-      durationOption("--horizon <duration>", "warn of what ends this soon (default: a tenth of each lifetime)"),
+      durationOption("--horizon <duration>", "warn of what expires this soon (default: a tenth of each lifetime)"),
     )
     .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"));
   addTrustOptions(command)

@@ -5,7 +5,7 @@ import { allOf, withMaterials } from "../../../core/trust/model.ts";
 import { afterSteps } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { type CaStartPlan, planCaStart, withEarlierStarts } from "../../../features/doctor/repair/ca-start.ts";
-import { followReissue } from "../../../features/rotation/node/reissue.ts";
+import { recordReissuedCas } from "../../../features/rotation/node/reissue.ts";
 import { authorityOf } from "../../../features/rotation/node/start.ts";
 import { ofClusterCa } from "../../../features/rotation/plan/targets.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
@@ -14,10 +14,10 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
-import { endFields, reportEnds } from "../output/ends.ts";
+import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat } from "../output/terminal.ts";
 import type { ClusterInfoEdit } from "../rotation/cluster-info.ts";
-import { followInClusterInfo } from "../rotation/cluster-info.ts";
+import { updateClusterInfo } from "../rotation/cluster-info.ts";
 
 export interface CaStartFlags extends NodeOptions, ChangeFlags {
   readonly newCert?: string;
@@ -36,7 +36,7 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   const files = new NodeFiles(flags.root);
   const options = changeOptionsOf("repair", flags);
   const { node, plan, outcome } = await changeNode(files, flags, planner, options);
-  if (!flags.dryRun) await withNode(files, options, async () => followReissue(node, plan.authorities));
+  if (!flags.dryRun) await withNode(files, options, async () => recordReissuedCas(node, plan.authorities));
   const now = new Date();
   const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));
   const warnings = [...plan.warnings, ...(plan.steps.length > 0 && node.apiServer ? [OTHER_COPIES] : [])];
@@ -49,11 +49,11 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   };
   printChange(
     flags,
-    change ? await followInClusterInfo(node, plan, change, flags) : plan,
+    change ? await updateClusterInfo(node, plan, change, flags) : plan,
     outcome,
-    endFields(installed, now, { warnings }),
+    expiryFields(installed, now, { warnings }),
   );
-  reportEnds(installed, now, { warnings });
+  reportExpiries(installed, now, { warnings });
 }
 
 const OTHER_COPIES = {

@@ -9,7 +9,7 @@ import { changeFiles } from "../bundles/change-files.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
-import { endFields, installedBy, reportEnds } from "../output/ends.ts";
+import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import type { CaStartFlags } from "./repair-ca-start.ts";
 
@@ -64,8 +64,8 @@ function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: 
   const [now, installed] = [new Date(), installedBy(node, plan)];
   const [write] = plan.steps;
   if (!flags.dryRun) note(write ? describeStep(write) : "there is nothing to repair");
-  printChange(flags, plan, outcome, endFields(installed, now));
-  reportEnds(installed, now);
+  printChange(flags, plan, outcome, expiryFields(installed, now));
+  reportExpiries(installed, now);
   const changed = plan.steps
     .flatMap((step) => (step.action === "restart" ? Object.entries(step.flags ?? {}) : []))
     .map(([name, value]) => `${name}=${value}`);

@@ -1,5 +1,5 @@
 import { formatTime } from "../../../core/base/duration.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import { readInventory, servingSecrets } from "../../../features/inventory/cluster.ts";
 import { type CertificateFacts, factsOf } from "../../../features/inventory/node.ts";
@@ -16,7 +16,8 @@ export async function runClusterStatus(options: ClusterOptions & { readonly outp
 
   const secrets = inventory.secrets.map(({ namespace, name, managedBy, certificates, authorities, damage }) => {
     const [certificate, ...sent] = certificates;
-    const end = certificate && authorityEnd({ certificate, chain: issuersOf(certificate, [...sent, ...authorities]) });
+    const end =
+      certificate && authorityExpiry({ certificate, chain: issuersOf(certificate, [...sent, ...authorities]) });
     return {
       namespace,
       name,

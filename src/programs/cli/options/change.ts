@@ -38,7 +38,7 @@ export function addChangeOptions(command: Command): Command {
   return addRestartOptions(
     command
       .option("--dry-run", "print the plan and change nothing")
-      .option("--no-restart", "restart nothing, and list the restarts that are owed"),
+      .option("--no-restart", "restart nothing, and list the components that need a restart"),
   );
 }
 

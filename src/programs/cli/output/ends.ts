@@ -1,6 +1,6 @@
 // Reports when the certificates and CAs that a command has installed expire.
 import { formatTime } from "../../../core/base/duration.ts";
-import { describeEnd, type Expiry, endNotice } from "../../../core/issuance/clock.ts";
+import { describeExpiry, type Expiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { type Installed, installedBetween } from "../../../core/issuance/installed.ts";
 import type { TrustGraph } from "../../../core/trust/model.ts";
 import { afterSteps, type Notice, type Plan } from "../../../core/trust/plan.ts";
@@ -20,15 +20,15 @@ function grouped(installed: readonly Installed[]): Expiry[] {
   });
 }
 
-export function endWarnings(installed: readonly Installed[], now: Date): Notice[] {
-  return grouped(installed).flatMap((each) => endNotice(each, now) ?? []);
+export function expiryWarnings(installed: readonly Installed[], now: Date): Notice[] {
+  return grouped(installed).flatMap((each) => expiryNotice(each, now) ?? []);
 }
 
 /** The JSON field `ends`. */
-export function endResults(installed: readonly Installed[], now: Date): object[] {
+export function expiryResults(installed: readonly Installed[], now: Date): object[] {
   return installed.map((each) => {
     const { name, kind, subject, end } = each;
-    return { name, kind, subject, end: formatTime(end), soon: endNotice(each, now) !== undefined };
+    return { name, kind, subject, end: formatTime(end), soon: expiryNotice(each, now) !== undefined };
   });
 }
 
@@ -38,17 +38,20 @@ interface Remarks {
 }
 
 /** The JSON fields `ends` and `warnings`, with the command's own `remarks`. */
-export function endFields(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): object {
-  const warnings = [...endWarnings(installed, now), ...remarks.warnings.map(({ message, fix }) => ({ message, fix }))];
-  return { ...remarks, ends: endResults(installed, now), warnings };
+export function expiryFields(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): object {
+  const warnings = [
+    ...expiryWarnings(installed, now),
+    ...remarks.warnings.map(({ message, fix }) => ({ message, fix })),
+  ];
+  return { ...remarks, ends: expiryResults(installed, now), warnings };
 }
 
 /** Prints each expiry on standard error, as a warning if it is soon, and then the command's own warnings. */
-export function reportEnds(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): void {
+export function reportExpiries(installed: readonly Installed[], now: Date, remarks: Remarks = { warnings: [] }): void {
   for (const each of grouped(installed)) {
-    const notice = endNotice(each, now);
+    const notice = expiryNotice(each, now);
     if (notice) warn(notice.message, notice.fix);
-    else note(`${each.name} ends at ${describeEnd(each.end, now)}`);
+    else note(`${each.name} expires at ${describeExpiry(each.end, now)}`);
   }
   for (const { message, fix } of remarks.warnings) warn(message, fix);
 }

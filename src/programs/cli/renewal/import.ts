@@ -1,12 +1,12 @@
 import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
-import { type Expiry, endNotice } from "../../../core/issuance/clock.ts";
+import { type Expiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { selectNames } from "../../../core/issuance/selection.ts";
 import { afterSteps } from "../../../core/trust/plan.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { parsePrivateKey } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
-import { type Delivery, planImport } from "../../../features/renewal/plan/import.ts";
+import { type ImportedCertificate, planImport } from "../../../features/renewal/plan/import.ts";
 import { closeRequests, requestedKeys } from "../../../features/renewal/requests.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
@@ -21,7 +21,7 @@ import {
   outputOption,
   sanOption,
 } from "../options/common.ts";
-import { endFields, installedBy, reportEnds } from "../output/ends.ts";
+import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat } from "../output/terminal.ts";
 import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
@@ -45,7 +45,7 @@ export function define(command: Command): void {
   addExamples(command, "kubetrust import signed/*.crt", "kubetrust import api.crt --name apiserver --key api.key");
 }
 
-function readDelivery(source: string, keyFile: string | undefined): Delivery {
+function readDelivery(source: string, keyFile: string | undefined): ImportedCertificate {
   const bytes = readBytes(source);
   const certificates = parseAllCertificates(bytes, source);
   if (keyFile !== undefined) return { source, certificates, key: parsePrivateKey(readBytes(keyFile), keyFile) };
@@ -77,13 +77,13 @@ async function run(sources: readonly string[], options: Options): Promise<void> 
     const lost = sansBetween(node, afterSteps(node, plan.steps)).map((change) => ({ ...change, added: [] }));
     const { edits, ...sans } = await recordSans(node, lost, options.dryRun);
     const installed = installedBy(node, plan);
-    const result = { renewed: renewalResults(plan.renewed, now), ...endFields(installed, now, sans) };
+    const result = { renewed: renewalResults(plan.renewed, now), ...expiryFields(installed, now, sans) };
     printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatRenewals(plan.renewed, now));
     // The table shows only a certificate's own expiry, and its chain may expire earlier.
     const isInTable = ({ name, end }: Expiry): boolean =>
       plan.renewed.some(({ after }) => after.name === name && end >= after.certificate.notAfter);
-    reportEnds(
-      installed.filter((each) => !isInTable(each) || endNotice(each, now)),
+    reportExpiries(
+      installed.filter((each) => !isInTable(each) || expiryNotice(each, now)),
       now,
       sans,
     );

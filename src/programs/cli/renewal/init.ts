@@ -25,7 +25,7 @@ import {
   sanOption,
   validityOption,
 } from "../options/common.ts";
-import { endFields, reportEnds } from "../output/ends.ts";
+import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { formatTable, type OutputFormat } from "../output/terminal.ts";
 
 interface Options extends NodeOptions, ChangeFlags {
@@ -116,9 +116,9 @@ async function run(options: Options): Promise<void> {
     const remarks = {
       warnings: installed.some(({ name }) => hasRole(node, name, "apiServer")) ? sanWarnings(options.san) : [],
     };
-    const result = { items: plan.items, ...endFields(installed, now, remarks) };
+    const result = { items: plan.items, ...expiryFields(installed, now, remarks) };
     printChange(options, plan, outcome, result, formatTable(["NAME", "RESULT"], rows));
-    reportEnds(installed, now, remarks);
+    reportExpiries(installed, now, remarks);
   });
 }
 

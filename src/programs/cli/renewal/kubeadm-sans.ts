@@ -21,7 +21,7 @@ export interface SanRecord {
 }
 
 /** The requested SAN changes that hold in `after`, even if they held before, so that a second run can record them. */
-export function sansAsAsked(after: TrustGraph, names: readonly string[], asked: SanChanges): SanChange[] {
+export function appliedSanChanges(after: TrustGraph, names: readonly string[], asked: SanChanges): SanChange[] {
   const { addSans = [], removeSans = [] } = asked;
   return names
     .flatMap((name) => find(after, "credential", name) ?? [])

@@ -21,9 +21,9 @@ import {
   sanOption,
   validityOption,
 } from "../options/common.ts";
-import { endResults, endWarnings, installedBy, reportEnds } from "../output/ends.ts";
+import { expiryResults, expiryWarnings, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat, printNotice } from "../output/terminal.ts";
-import { recordSans, sansAsAsked } from "./kubeadm-sans.ts";
+import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
 import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
 
@@ -88,7 +88,7 @@ async function run(names: readonly string[], options: Options, command: Command)
   const selected = selectNames(node, names);
   const asked = { addSans: addSan, removeSans: removeSan };
   const targets = sanTargets(node, selected, asked).map(({ name }) => name);
-  const sans = await recordSans(node, sansAsAsked(afterSteps(node, plan.steps), targets, asked), options.dryRun);
+  const sans = await recordSans(node, appliedSanChanges(afterSteps(node, plan.steps), targets, asked), options.dryRun);
   const installed = installedBy(node, plan);
   // The table and the plan's own warnings already cover the renewed certificates.
   const others = installed.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
@@ -98,9 +98,9 @@ async function run(names: readonly string[], options: Options, command: Command)
     renewed: renewalResults(renewed, now),
     repaired,
     skipped,
-    warnings: [...warnings, ...endWarnings(others, now)],
+    warnings: [...warnings, ...expiryWarnings(others, now)],
     errors,
-    ends: endResults(installed, now),
+    ends: expiryResults(installed, now),
     kubeadmSans: sans.kubeadmSans,
     kubeadmConfig: recorded.kubeadmConfig,
   };
@@ -112,7 +112,7 @@ async function run(names: readonly string[], options: Options, command: Command)
     formatRenewals(renewed, now),
   );
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
-  reportEnds(others, now, { warnings });
+  reportExpiries(others, now, { warnings });
   if (errors.length > 0) process.exitCode = 1;
 }
 

@@ -9,7 +9,7 @@ import { changeToUndo, planRollback } from "../../../system/transaction/rollback
 import { statePath } from "../../../system/transaction/state.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
-import { endFields, installedBy, reportEnds } from "../output/ends.ts";
+import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
 import { formatTable, type OutputFormat, printResult, warn } from "../output/terminal.ts";
 import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 
@@ -42,9 +42,9 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     const rows = restored.map((path) => [path, change.id]);
     const [now, installed] = [new Date(), installedBy(node, plan)];
     const { edits, ...sans } = await recordSans(node, sansBetween(node, afterSteps(node, plan.steps)), options.dryRun);
-    const result = { undoes: change.id, restored, kept, ...endFields(installed, now, sans) };
+    const result = { undoes: change.id, restored, kept, ...expiryFields(installed, now, sans) };
     printChange(options, { ...plan, clusterSteps: edits }, outcome, result, formatTable(["FILE", "FROM BACKUP"], rows));
-    reportEnds(installed, now, sans);
+    reportExpiries(installed, now, sans);
   });
 }
 

@@ -45,7 +45,7 @@ export interface ClusterInfoEdit {
 }
 
 /** Updates cluster-info after the node's own `plan`, or in a dry run only plans that. A failure is a warning. */
-export async function followInClusterInfo(
+export async function updateClusterInfo(
   node: NodeGraph,
   plan: Plan,
   { edit, reason, fix }: ClusterInfoEdit,

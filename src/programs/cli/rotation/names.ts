@@ -9,7 +9,7 @@ import { legacyTokens, otherPublishedCas } from "../../../features/rotation/clus
 import { peersOf } from "../../../features/rotation/cluster/peers.ts";
 import { STALE_TOKENS } from "../../../features/rotation/cluster/stale-tokens.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
-import { isNamed, keyIdsOf, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
+import { keyIdsOf, matchesKeyId, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
 import { QUORUM } from "../../../features/rotation/restarts.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { warn } from "../output/terminal.ts";
@@ -17,13 +17,17 @@ import type { RotateFlags } from "./flags.ts";
 
 /** Whether two key ids, either of which may be abbreviated, can name the same key. */
 const overlaps = (id: string, others: readonly string[] = []): boolean =>
-  isNamed(id, others) || others.some((other) => isNamed(other, [id]));
+  matchesKeyId(id, others) || others.some((other) => matchesKeyId(other, [id]));
 
 /**
  * Each `--keep-ca` and `--drop-ca` must name one other CA in the rotation's trust stores. The rotation's direction
  * decides what happens to its own CAs.
  */
-export async function requireOthers(node: NodeGraph, state: RotationState, flags: RotateFlags): Promise<void> {
+export async function requireValidAnchorChoices(
+  node: NodeGraph,
+  state: RotationState,
+  flags: RotateFlags,
+): Promise<void> {
   const [{ rotation }, { keepCa = [], dropCa = [] }] = [state, flags];
   const own = [...keyIdsOf(rotation, "old"), ...keyIdsOf(rotation, "next")];
   const mistaken = [...keepCa, ...dropCa].find((typed) => overlaps(typed, own));
@@ -38,7 +42,7 @@ export async function requireOthers(node: NodeGraph, state: RotationState, flags
     ...dropCa.filter((id) => !overlaps(id, state.dropCas)),
   ];
   const namedBy = (id: string, anchors: readonly Anchor[]): Anchor[] =>
-    anchors.filter(({ keyId }) => isNamed(keyId, [id]));
+    anchors.filter(({ keyId }) => matchesKeyId(keyId, [id]));
   const local = otherAnchors(node, rotation);
   const mayBePublished = node.apiServer !== undefined && fresh.some((id) => namedBy(id, local).length === 0);
   const asksApi = mayBePublished && !flags.offline && !(await hasNeverRun(node));

@@ -1,24 +1,24 @@
 // The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
 import { printable } from "../../../core/base/text.ts";
-import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import { type Anchor, anchorsOf, describeAnchor, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
 import { listed } from "../../../features/rotation/cluster/hold.ts";
-import { settleSituation } from "../../../features/rotation/node/current.ts";
-import { leakInUse } from "../../../features/rotation/node/leaked.ts";
+import { resolveSituation } from "../../../features/rotation/node/current.ts";
+import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
 import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
 import { untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
 import { strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import {
   type AnchorChoices,
-  isNamed,
   keyIdsOf,
+  matchesKeyId,
   mergeChoices,
   otherAnchors,
 } from "../../../features/rotation/plan/anchors.ts";
@@ -53,7 +53,7 @@ function endsOf({ authorities }: Rotation, stage: Stage): { name: string; end: D
   const side = stage === "revert" || stage === "withdraw" ? "old" : "next";
   return authorities.map(({ name, [side]: generation }) => ({
     name: `the ${side === "old" ? "old" : "new"} ${name}`,
-    end: authorityEnd(generation),
+    end: authorityExpiry(generation),
     fix: `in a duration, m is minutes and d is days; after the rotation, extend the CA with: kubetrust rotate-ca ${name} --extend`,
   }));
 }
@@ -61,7 +61,7 @@ function endsOf({ authorities }: Rotation, stage: Stage): { name: string; end: D
 function formatEnds(rotation: Rotation, stage: Stage): string {
   const now = new Date();
   return endsOf(rotation, stage)
-    .map(({ name, end }) => `${printable(name).replace("the", "The")} ends at ${describeEnd(end, now)}.\n`)
+    .map(({ name, end }) => `${printable(name).replace("the", "The")} expires at ${describeExpiry(end, now)}.\n`)
     .join("");
 }
 
@@ -92,7 +92,7 @@ export function consequencesOf(
   given: AnchorChoices,
 ): Notice[] {
   const { rotation, notCrossSigned } = state;
-  const ends = endsOf(rotation, stages[0] ?? state.stage).flatMap((each) => endNotice(each, new Date()) ?? []);
+  const ends = endsOf(rotation, stages[0] ?? state.stage).flatMap((each) => expiryNotice(each, new Date()) ?? []);
   if (stages.includes("withdraw")) {
     // Where the state was lost, the new keys may have signed before an abort that was interrupted.
     const mayHaveSigned = state.stage === "switch" || state.switchedAt !== undefined || state.recovered;
@@ -101,7 +101,9 @@ export function consequencesOf(
   }
   const has = (name: string): boolean => targetsOf(rotation).includes(name);
   const choices = mergeChoices(state, given);
-  const unnamed = othersAfterRetire(node, rotation, choices).filter((each) => !isNamed(each.keyId, choices.keepCas));
+  const unnamed = othersAfterRetire(node, rotation, choices).filter(
+    (each) => !matchesKeyId(each.keyId, choices.keepCas),
+  );
   const stray = strayKubeletNotice(node, rotation);
   const messages = [
     notCrossSigned &&
@@ -118,7 +120,7 @@ export function consequencesOf(
       unnamed.length > 0 &&
       `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
     ...otherAnchors(node, rotation)
-      .filter((anchor) => isNamed(anchor.keyId, choices.dropCas))
+      .filter((anchor) => matchesKeyId(anchor.keyId, choices.dropCas))
       .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
   ];
   return [
@@ -225,7 +227,7 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
   for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
   // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
   for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
-    if (!anchorsOf(node).some((anchor) => isNamed(anchor.keyId, [id])))
+    if (!anchorsOf(node).some((anchor) => matchesKeyId(anchor.keyId, [id])))
       warn(`no CA or key that this node trusts has the key id ${id}`);
   }
   reportUndropped(node, flags.dropCa);
@@ -233,7 +235,7 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
 
 /** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
 export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
-  for (const anchor of besideSigners(node).filter(({ keyId: id }) => isNamed(id, dropCas))) {
+  for (const anchor of besideSigners(node).filter(({ keyId: id }) => matchesKeyId(id, dropCas))) {
     printNotice({
       message: `${describeAnchor(anchor)} is still trusted: --drop-ca applies only to the trust stores that a rotation changes`,
       fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
@@ -244,7 +246,7 @@ export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | un
 
 export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const node = discoverNode(files, { certDir: flags.certDir });
-  const situation = settleSituation(files, { certDir: flags.certDir, dryRun: true, warn });
+  const situation = resolveSituation(files, { certDir: flags.certDir, dryRun: true, warn });
   const state = situation.kind === "known" ? situation.state : undefined;
   const lost =
     situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
@@ -273,6 +275,6 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
     result,
     () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
   );
-  const problem = leaked.length > 0 ? leakInUse(node, leaked) : lost;
+  const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);
 }

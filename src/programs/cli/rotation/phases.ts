@@ -6,18 +6,18 @@ import { parseYaml, stringAt } from "../../../core/base/yaml.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { parsePrivateKey } from "../../../core/x509/key.ts";
 import { hasNeverRun } from "../../../features/rotation/cluster/api.ts";
-import { requireSameState, settleSituation } from "../../../features/rotation/node/current.ts";
+import { requireSameState, resolveSituation } from "../../../features/rotation/node/current.ts";
 import { handoverContent } from "../../../features/rotation/node/format.ts";
 import { joinRotation } from "../../../features/rotation/node/join.ts";
-import { leakInUse } from "../../../features/rotation/node/leaked.ts";
-import { namesNew, planRetirement, untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
+import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
+import { namesNewCas, planRetirement, untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
 import { newRotation, parseTargets } from "../../../features/rotation/node/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
 import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
-import { costOfAbort, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import { abortLeakWarning, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
 import { requireUsableDates, signSuccessors } from "../../../features/rotation/plan/succession.ts";
 import { previewStages } from "../../../features/rotation/preview.ts";
-import { runRotation, type Shown, stagesAhead } from "../../../features/rotation/run.ts";
+import { type ConfirmedStart, runRotation, stagesAhead } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
@@ -30,7 +30,7 @@ import { confirm } from "../output/confirm.ts";
 import { note, printResult, warn } from "../output/terminal.ts";
 import { readForPlan } from "./cluster-info.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
-import { requireIgnorable, requireOthers } from "./names.ts";
+import { requireIgnorable, requireValidAnchorChoices } from "./names.ts";
 import {
   consequencesOf,
   describe,
@@ -61,7 +61,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const { state, node, abort } = start;
   const choices = { keepCas: flags.keepCa, dropCas: flags.dropCa };
   const stages = stagesAhead(state, { ...flags, abort });
-  await requireOthers(node, state, flags);
+  await requireValidAnchorChoices(node, state, flags);
   await requireIgnorable(node, state, flags);
   const now = new Date();
   requireUsableDates(node, state.rotation, stages.at(-1) ?? state.stage, now);
@@ -93,7 +93,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const onStage = (stage: Stage): void =>
     note(`[${stages.indexOf(stage) + 1}/${stages.length}] ${stage}: ${PURPOSES[stage]}`);
   const progress = (message: string): void => note(`      ${message}`);
-  const shown: Shown = start;
+  const shown: ConfirmedStart = start;
   const run = await runRotation(files, state, { ...flags, ...choices, abort, shown, progress, onStage, offline });
   report(run, flags);
   if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
@@ -102,7 +102,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
 /** Returns undefined if there is nothing to resume. */
 async function chooseStart(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<Start | undefined> {
   const { certDir, dryRun, retire, from, compromised = false } = flags;
-  const situation = settleSituation(files, { certDir, dryRun, warn });
+  const situation = resolveSituation(files, { certDir, dryRun, warn });
   if (situation.kind === "known" && situation.state) return resumed(files, situation.state, typed, flags);
   const untracked = situation.kind === "untracked" ? situation : undefined;
   const node = discoverNode(files, discoveryOf(files, flags));
@@ -114,9 +114,9 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
     const replaces = (name: string): boolean => parseTargets(typed).includes(name);
     // An ordinary rotation would have the leaked key cross-sign, and would keep it in the backups.
     if (flags.resume || flags.abort || (!compromised && leaked.some(({ name }) => replaces(name))))
-      throw leakInUse(node, leaked);
+      throw leakedKeyError(node, leaked);
     const left = leaked.filter(({ name }) => !replaces(name));
-    const { message, fix } = leakInUse(node, left);
+    const { message, fix } = leakedKeyError(node, left);
     if (left.length > 0) warn(message, fix);
   }
   if (flags.resume) return undefined;
@@ -152,7 +152,7 @@ function readHandover(source: string): unknown {
 function resumed(files: NodeFiles, state: RotationState, typed: readonly string[], flags: RotateFlags): Start {
   const { rotation, stage } = state;
   const names = targetsOf(rotation).join(", ");
-  const abort = flags.retire ? namesNew(rotation, flags.retire) : flags.abort === true;
+  const abort = flags.retire ? namesNewCas(rotation, flags.retire) : flags.abort === true;
   const isAborting = !abort && (stage === "revert" || stage === "withdraw");
   // The bare command resumes whatever is under way. Any of these flags asks for new keys, which an abort does not make.
   const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.compromised ?? flags.keyType;
@@ -171,7 +171,7 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
     (flags.from !== undefined && stringAt(readHandover(flags.from), "id") !== rotation.id);
   if (isOther) {
     throw new InputError(`another rotation is under way: ${rotation.id}, of ${names}, at ${stage}`, {
-      fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(rotation)}`,
+      fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
@@ -181,7 +181,7 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
 /** Stores the kubeconfigs that a resumed rotation gains, once nothing has refused the run. */
 async function storeAlsoUpdate(
   files: NodeFiles,
-  shown: Shown,
+  shown: ConfirmedStart,
   { alsoUpdate }: RotationState,
   flags: RotateFlags,
 ): Promise<void> {

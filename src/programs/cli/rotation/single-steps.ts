@@ -3,8 +3,8 @@
 import { writeFileSync } from "node:fs";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
-import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import type { Authority } from "../../../core/trust/model.ts";
 import { find, hasMaterial } from "../../../core/trust/model.ts";
 import { describeStep, type Plan } from "../../../core/trust/plan.ts";
@@ -13,12 +13,12 @@ import { factsOf } from "../../../features/inventory/node.ts";
 import { planChainDrop } from "../../../features/rotation/node/cross-signed.ts";
 import { currentRotation, requireSameTrust } from "../../../features/rotation/node/current.ts";
 import { formatHandover } from "../../../features/rotation/node/format.ts";
-import { followReissue } from "../../../features/rotation/node/reissue.ts";
+import { recordReissuedCas } from "../../../features/rotation/node/reissue.ts";
 import { authorityOf, parseTargets } from "../../../features/rotation/node/start.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
-import { type ExtensionPlan, planExtension, withLaterEnds } from "../../../features/rotation/plan/extension.ts";
-import { isWayBack } from "../../../features/rotation/plan/gate.ts";
-import { costOfAbort } from "../../../features/rotation/plan/model.ts";
+import { type ExtensionPlan, planExtension, withExtendedCas } from "../../../features/rotation/plan/extension.ts";
+import { isAbortStage } from "../../../features/rotation/plan/gate.ts";
+import { abortLeakWarning } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import { waitOutHold } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
@@ -31,7 +31,7 @@ import { confirm } from "../output/confirm.ts";
 import { formatTable, note, warn } from "../output/terminal.ts";
 import { formatDate } from "../output/times.ts";
 import type { ClusterInfoEdit } from "./cluster-info.ts";
-import { followInClusterInfo } from "./cluster-info.ts";
+import { updateClusterInfo } from "./cluster-info.ts";
 import { clusterDropOf } from "./cross-signed.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
 
@@ -43,7 +43,7 @@ function rotationOf(files: NodeFiles, { certDir }: RotateFlags): RotationState |
 function requireNoRotation(state: RotationState | undefined): void {
   if (!state) return;
   throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
-    fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${costOfAbort(state.rotation)}`,
+    fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${abortLeakWarning(state.rotation)}`,
   });
 }
 
@@ -53,7 +53,7 @@ function hasExpired(authority: Authority, state: RotationState | undefined): boo
   const recorded = (state?.rotation.authorities ?? [])
     .flatMap(({ old, next }) => [old, next])
     .filter(({ certificate }) => certificate.keyId === authority.certificate.keyId);
-  return [authority, ...recorded].some((each) => authorityEnd(each) <= new Date());
+  return [authority, ...recorded].some((each) => authorityExpiry(each) <= new Date());
 }
 
 /** Asks the user to confirm a plan. Returns a planner that refuses a node whose CAs have changed since then. */
@@ -76,7 +76,7 @@ async function confirmed<P extends Plan>(
 function warnOfNearExpiry({ extended }: ExtensionPlan): void {
   for (const authority of extended) {
     const fix = "give a longer --validity; in a duration, m is minutes and d is days";
-    const notice = endNotice({ name: authority.name, end: authorityEnd(authority), fix }, new Date());
+    const notice = expiryNotice({ name: authority.name, end: authorityExpiry(authority), fix }, new Date());
     if (notice) warn(notice.message, notice.fix);
   }
 }
@@ -98,7 +98,8 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   };
   const discovery = discoveryOf(files, flags);
   const ask = (shown: ExtensionPlan): Promise<void> => {
-    for (const each of shown.extended) note(`${each.name} will end at ${describeEnd(authorityEnd(each), new Date())}`);
+    for (const each of shown.extended)
+      note(`${each.name} will expire at ${describeExpiry(authorityExpiry(each), new Date())}`);
     warnOfNearExpiry(shown);
     return confirm("Extend?");
   };
@@ -106,24 +107,24 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const options = changeOptionsOf("extend", flags);
   const { node, plan, outcome } = await changeNode(files, discovery, approved, options);
   if (!flags.dryRun && rotationOf(files, flags)) {
-    await withNode(files, options, async () => followReissue(node, plan.extended));
+    await withNode(files, options, async () => recordReissuedCas(node, plan.extended));
     warn("a rotation is still under way", "continue with: kubetrust rotate-ca --resume");
   }
   const rows = plan.extended.map((each) => [
     each.name,
-    formatDate(authorityEnd(authorityOf(node, each.name))),
-    formatDate(authorityEnd(each)),
+    formatDate(authorityExpiry(authorityOf(node, each.name))),
+    formatDate(authorityExpiry(each)),
   ]);
   const extended = plan.extended.map(({ name, certificate }) => ({ name, ...factsOf(certificate, new Date()) }));
   const caFile = find(node, "authority", CLUSTER_CA)?.location.path ?? "FILE";
   const change: ClusterInfoEdit = {
-    edit: (held) => withLaterEnds(held, plan.extended),
+    edit: (held) => withExtendedCas(held, plan.extended),
     reason: "joining nodes get the CA with its later expiry",
     fix: `once the API server is up: kubetrust rotate-ca --extend --new-cert ${shellQuote(caFile)}`,
   };
   printChange(
     flags,
-    await followInClusterInfo(node, plan, change, flags),
+    await updateClusterInfo(node, plan, change, flags),
     outcome,
     { extended },
     formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows),
@@ -170,7 +171,7 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
     });
   const [path = "", keys] =
     flags.export === undefined ? [flags.exportPublic, "none" as const] : [flags.export, "new" as const];
-  if (isWayBack(state.stage)) {
+  if (isAbortStage(state.stage)) {
     warn(
       `rotation ${state.rotation.id} is being aborted, so only a node that joined the cluster meanwhile needs this: there, run kubetrust rotate-ca --from FILE --until prepare, and then --abort`,
     );

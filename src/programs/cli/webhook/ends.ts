@@ -1,5 +1,5 @@
-import { describeEnd, endNotice } from "../../../core/issuance/clock.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
 import type { KeyPair, WebhookCa } from "../../../features/webhook/plan/secrets.ts";
 import type { WebhookSettings } from "../../../features/webhook/plan/settings.ts";
@@ -12,9 +12,9 @@ interface Outcome {
 }
 
 /** Reports when the serving certificate and its CA expire, as a warning if that is soon. */
-export function reportWebhookEnds({ ca, leaf, problems }: Outcome, { secret, caSecret }: WebhookSettings): void {
+export function reportWebhookExpiries({ ca, leaf, problems }: Outcome, { secret, caSecret }: WebhookSettings): void {
   const now = new Date();
-  const endsWithCa = leaf.certificate.notAfter >= authorityEnd(ca);
+  const endsWithCa = leaf.certificate.notAfter >= authorityExpiry(ca);
   const endings = [
     {
       name: `the serving certificate in ${secret}`,
@@ -24,14 +24,14 @@ export function reportWebhookEnds({ ca, leaf, problems }: Outcome, { secret, caS
     },
     {
       name: `the CA in ${caSecret}`,
-      end: authorityEnd(ca),
+      end: authorityExpiry(ca),
       fix: "keep a renewer running, which replaces it in time",
       isWarnedOf: problems.some(({ code }) => code === "ca-ends-soon"),
     },
   ];
   for (const ending of endings) {
-    const notice = ending.isWarnedOf ? undefined : endNotice(ending, now);
+    const notice = ending.isWarnedOf ? undefined : expiryNotice(ending, now);
     if (notice) warn(notice.message, notice.fix);
-    else note(`${ending.name} ends at ${describeEnd(ending.end, now)}`);
+    else note(`${ending.name} expires at ${describeExpiry(ending.end, now)}`);
   }
 }

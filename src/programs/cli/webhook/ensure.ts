@@ -3,18 +3,18 @@ import { type Command, Option } from "commander";
 import { DAY, formatTime, SECOND } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { count, printable } from "../../../core/base/text.ts";
-import { authorityEnd } from "../../../core/issuance/lifetime.ts";
+import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import type { Finding } from "../../../core/trust/findings.ts";
 import {
   type Change,
-  describeClaim,
+  describeTakeOver,
   listTargets,
   type Pass,
   readWebhookSecrets,
   reconcileWebhook,
-  serviceToClaim,
+  serviceToTakeOver,
 } from "../../../features/webhook/ensure.ts";
-import { describeMove } from "../../../features/webhook/plan/plan.ts";
+import { describeWebhookStep } from "../../../features/webhook/plan/plan.ts";
 import { formatKeyPair } from "../../../features/webhook/plan/secrets.ts";
 import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan/settings.ts";
 import { describeTarget, OPT_IN } from "../../../features/webhook/plan/targets.ts";
@@ -25,7 +25,7 @@ import { type ListenAddress, parseListenAddress } from "../../../system/runtime/
 import { addClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption, parsedOption } from "../options/common.ts";
 import { note, type OutputFormat, printError, printResult, warn } from "../output/terminal.ts";
-import { reportWebhookEnds } from "./ends.ts";
+import { reportWebhookExpiries } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
 interface Options extends WebhookOptions {
@@ -114,10 +114,10 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
     { ...(await readWebhookSecrets(client, settings)), targets },
     { allTargets: () => listTargets(client), dryRun: true },
   );
-  const service = settings.takeOver && ca ? await serviceToClaim(client, settings, targets) : undefined;
+  const service = settings.takeOver && ca ? await serviceToTakeOver(client, settings, targets) : undefined;
   const steps = [
-    ...(service ? [describeClaim(service)] : []),
-    ...moves.flatMap((move) => describeMove(move, settings)),
+    ...(service ? [describeTakeOver(service)] : []),
+    ...moves.flatMap((move) => describeWebhookStep(move, settings)),
   ];
   reportProblems(problems, targets.length, settings);
   printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
@@ -166,16 +166,16 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   });
   if (leaf && options.certDir !== undefined) writeKeyPair(options.certDir, formatKeyPair(leaf));
   reportProblems(problems, targets.length, settings);
-  if (ca && leaf) reportWebhookEnds({ ca, leaf, problems }, settings);
+  if (ca && leaf) reportWebhookExpiries({ ca, leaf, problems }, settings);
   // kubetrust does not replace a foreign CA, so no run can extend a certificate that expires with that CA.
-  const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityEnd(ca);
+  const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityExpiry(ca);
   const result = {
     changes,
     problems,
     targets: targets.map(describeTarget),
     notAfter: leaf ? formatTime(leaf.certificate.notAfter) : null,
-    caNotAfter: ca ? formatTime(authorityEnd(ca)) : null,
-    nextRun: next && !(needsNextCa && next >= authorityEnd(ca)) ? formatTime(next) : null,
+    caNotAfter: ca ? formatTime(authorityExpiry(ca)) : null,
+    nextRun: next && !(needsNextCa && next >= authorityExpiry(ca)) ? formatTime(next) : null,
   };
   printResult(options.output, result, () => {
     if (!leaf) return "";

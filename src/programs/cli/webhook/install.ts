@@ -8,7 +8,7 @@ import { decodeText } from "../../../core/base/text.ts";
 import { listTargets, readWebhookSecrets } from "../../../features/webhook/ensure.ts";
 import { concernsWebhook, installWebhook, webhookObjectsIn } from "../../../features/webhook/plan/install/manifests.ts";
 import type { WebhookObjects } from "../../../features/webhook/plan/model.ts";
-import { describeMove, immediate, type WebhookPlan } from "../../../features/webhook/plan/plan.ts";
+import { describeWebhookStep, stepsBeforeWait, type WebhookPlan } from "../../../features/webhook/plan/plan.ts";
 import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan/settings.ts";
 import type { WebhookTarget } from "../../../features/webhook/plan/targets.ts";
 import { causeOf, readBytes } from "../../../system/host/read-file.ts";
@@ -16,7 +16,7 @@ import { connect, NoClusterError } from "../../../system/kube/connect.ts";
 import { addClusterOptions } from "../options/cluster.ts";
 import { addExamples, listOption } from "../options/common.ts";
 import { note, warn } from "../output/terminal.ts";
-import { reportWebhookEnds } from "./ends.ts";
+import { reportWebhookExpiries } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
 interface Options extends WebhookOptions {
@@ -166,10 +166,10 @@ function report(
   settings: WebhookSettings,
   hasRenewer: boolean,
 ): void {
-  const made = immediate(moves).filter(({ action }) => action !== "inject");
-  for (const line of made.flatMap((move) => describeMove(move, settings))) note(line);
+  const made = stepsBeforeWait(moves).filter(({ action }) => action !== "inject");
+  for (const line of made.flatMap((move) => describeWebhookStep(move, settings))) note(line);
   if (made.length === 0) note(`the Secrets ${settings.caSecret} and ${settings.secret} are reused`);
-  if (ca && leaf) reportWebhookEnds({ ca, leaf, problems }, settings);
+  if (ca && leaf) reportWebhookExpiries({ ca, leaf, problems }, settings);
   if (hasRenewer || !leaf) return;
   if (next && moves.some(({ action }) => action === "wait")) {
     warn(

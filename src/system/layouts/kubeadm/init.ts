@@ -4,7 +4,7 @@ import type { KeyObject } from "node:crypto";
 import { createPublicKey } from "node:crypto";
 import { join } from "node:path";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { requireSoundClock } from "../../../core/issuance/clock.ts";
+import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { defectOf } from "../../../core/issuance/due.ts";
 import { canSign, issue, selfSign } from "../../../core/issuance/issuing.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
@@ -46,7 +46,7 @@ export async function planInit(node: NodeGraph, request: InitRequest): Promise<I
   ]);
   const materials = parts.flatMap((part) => part.materials ?? []);
   const files = parts.flatMap((part) => part.files ?? []);
-  if (materials.length + files.length > 0) requireSoundClock(node, request.now);
+  if (materials.length + files.length > 0) requireCorrectClock(node, request.now);
   const replaced = parts.filter(({ action }) => action === "replaced").map(({ name }) => name);
   const write = { action: "write", materials, files, reason: "missing or not valid" } as const;
   return {

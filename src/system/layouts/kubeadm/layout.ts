@@ -11,7 +11,7 @@ import { readBootstrapClient, readControlPlaneClients, readKubelet } from "./kub
 import type { AuthorityName } from "./names.ts";
 import { AUTHORITY_FILES, expectedAuthority, KUBECONFIGS, KUBERNETES_DIR, LEAVES, ROLES } from "./names.ts";
 import { Site } from "./site.ts";
-import { upgradeSign } from "./upgrade.ts";
+import { upgradeEvidence } from "./upgrade.ts";
 import { requireJoinableTokenKey } from "./versions.ts";
 
 export const kubeadm: Layout = {
@@ -30,7 +30,7 @@ export const kubeadm: Layout = {
     const stem = `${certDir}/${AUTHORITY_FILES[name as AuthorityName]}`;
     return { certificate: `${stem}.crt`, key: `${stem}.key` };
   },
-  upgradeSign,
+  upgradeEvidence,
   requireUsableTokenKey: requireJoinableTokenKey,
   planInit: async (node, request) => (await import("./init.ts")).planInit(node, request),
   storedConfigName: "kubeadm-config",

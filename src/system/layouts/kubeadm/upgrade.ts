@@ -13,7 +13,7 @@ const TEMP_DIR = join(KUBERNETES_DIR, "tmp");
 const ABANDONED_AFTER = 15 * MINUTE;
 
 /** The evidence that an upgrade is in progress, or undefined if there is none. */
-export function upgradeSign(files: NodeFiles, now: Date): string | undefined {
+export function upgradeEvidence(files: NodeFiles, now: Date): string | undefined {
   const folder = files
     .list(TEMP_DIR)
     .filter((name) => name.startsWith("kubeadm-upgraded-manifests"))

@@ -76,7 +76,7 @@ export async function quorumLoss(node: NodeGraph): Promise<string | undefined> {
 }
 
 /** Why this node's member must not stop now. A failure to query the members also counts as a reason. */
-export async function quorumObstacle(node: NodeGraph): Promise<string | undefined> {
+export async function etcdRestartBlocker(node: NodeGraph): Promise<string | undefined> {
   if (!hasMaterial(node, "etcdServer") || processOf(node, "etcd") === undefined) return undefined;
   return await quorumLoss(node).catch(
     (error: unknown) => `cannot tell whether etcd's quorum is safe: ${messageOf(error)}`,

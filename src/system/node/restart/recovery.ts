@@ -35,7 +35,7 @@ export async function checkRecoveries(node: NodeGraph): Promise<Map<string, stri
  * Clears the pending restart of another program's pod once its manifest is gone or mounts none of the managed files.
  * Needs the lock.
  */
-export function forgetRemovedPods(node: NodeGraph): void {
+export function clearRemovedPodRestarts(node: NodeGraph): void {
   if (node.isDetached) return;
   const known = new Set<string>([...COMPONENTS, ...node.services.keys()]);
   for (const { consumer } of [...pendingRestarts(node.files), ...awaitedRestarts(node.files)])
@@ -43,7 +43,7 @@ export function forgetRemovedPods(node: NodeGraph): void {
 }
 
 /** Stops waiting for these healthy components, except for those that still need a restart. Needs the lock. */
-export function settleRecovered(node: NodeGraph, healthy: Iterable<string>): void {
+export function clearRecoveredRestarts(node: NodeGraph, healthy: Iterable<string>): void {
   const pending = new Set(pendingRestarts(node.files).map(({ consumer }) => consumer));
   const awaited = new Set(awaitedRestarts(node.files).map(({ consumer }) => consumer));
   for (const consumer of healthy)

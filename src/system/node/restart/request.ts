@@ -8,7 +8,7 @@ import { listenerOn } from "../../host/listeners.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
 import { endpointOf } from "../../layouts/servers.ts";
-import { withFlags, withRestartMark } from "../../layouts/static-pod.ts";
+import { withFlags, withRestartAnnotation } from "../../layouts/static-pod.ts";
 import { commit } from "../../transaction/commit.ts";
 import { pendingRestarts } from "../../transaction/pending-restarts.ts";
 import { healthError } from "../health.ts";
@@ -55,7 +55,7 @@ export async function requestRestart(
 /** Changes a static pod's manifest so that the kubelet recreates the pod. Returns false if there is no manifest. */
 export function markForRestart(node: NodeGraph, consumer: string, flags?: FlagChanges): boolean {
   return editManifest(node, consumer, (text, path) =>
-    withRestartMark(flags ? withFlags(text, path, flags) : text, path, new Date()),
+    withRestartAnnotation(flags ? withFlags(text, path, flags) : text, path, new Date()),
   );
 }
 

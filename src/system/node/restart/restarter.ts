@@ -3,7 +3,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { formatTime } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
-import { heldUntil } from "../../../core/issuance/lifetime.ts";
+import { restartDeadline } from "../../../core/issuance/lifetime.ts";
 import type { Restart } from "../../../core/trust/plan.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
@@ -87,7 +87,7 @@ export class Restarter {
   }
 
   pendingRestart(node: NodeGraph, { consumer, reason, flags }: PendingRestart): PendingRestart {
-    const end = heldUntil(node, consumer, new Date());
+    const end = restartDeadline(node, consumer, new Date());
     const [port, wasHealthy] = [endpointOf(node, consumer)?.port, this.healthy.has(consumer)];
     return { consumer, reason, flags, port, until: end && formatTime(end), wasHealthy };
   }

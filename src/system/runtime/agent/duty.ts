@@ -41,7 +41,7 @@ export interface Duty {
   readonly name: string;
   run(): Promise<DutyResult>;
   /** Whether an event outside the node calls for another round. */
-  hasNews?(): boolean;
+  hasPendingEvent?(): boolean;
   /** Discards any state that depends on the time before the clock was changed. */
   onClockJump?(): void;
   /** Releases the duty's resources when the agent exits. */

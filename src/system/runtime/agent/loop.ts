@@ -100,7 +100,7 @@ async function waitForNextRound(
   const isDue = ({ duty, failures, retryAt, progress: { next } }: State): boolean =>
     failures > 0
       ? performance.now() >= retryAt
-      : duty.hasNews?.() || (next !== undefined && Date.now() >= next.getTime());
+      : duty.hasPendingEvent?.() || (next !== undefined && Date.now() >= next.getTime());
   let previous = stamp();
   let unsettled = 0;
   while (await sleep(TICK, true, { signal }).catch(() => false)) {

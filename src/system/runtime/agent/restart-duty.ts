@@ -4,8 +4,8 @@ import { KubetrustError } from "../../../core/base/errors.ts";
 import { managedCredentials } from "../../../core/issuance/policy.ts";
 import { applyPlan, type Outcome } from "../../node/apply.ts";
 import { inBatches } from "../../node/restart/order.ts";
-import { quorumObstacle } from "../../node/restart/quorum.ts";
-import { checkRecoveries, settleRecovered } from "../../node/restart/recovery.ts";
+import { etcdRestartBlocker } from "../../node/restart/quorum.ts";
+import { checkRecoveries, clearRecoveredRestarts } from "../../node/restart/recovery.ts";
 import { mayBeRunning, RESTART_TIMEOUT } from "../../node/restart/request.ts";
 import { restartFault } from "../../node/startup.ts";
 import { pendingRestarts, type RecordedRestart } from "../../transaction/pending-restarts.ts";
@@ -66,7 +66,7 @@ export function restartDuty(context: DutyContext): Duty {
   }
 
   async function waitReason(consumer: string): Promise<string | undefined> {
-    return (await lease.tryAcquire()) ?? (consumer === "etcd" ? await quorumObstacle(node.graph) : undefined);
+    return (await lease.tryAcquire()) ?? (consumer === "etcd" ? await etcdRestartBlocker(node.graph) : undefined);
   }
 
   /** Another restart would only interrupt a slow start, unless it sets different flags. */
@@ -80,7 +80,7 @@ export function restartDuty(context: DutyContext): Duty {
   async function requireRecovered(): Promise<string | undefined> {
     const health = await checkRecoveries(node.graph);
     const healthy = [...health].flatMap(([consumer, error]) => (error ? [] : consumer));
-    if (healthy.length > 0) await node.locked(async () => settleRecovered(node.graph, healthy));
+    if (healthy.length > 0) await node.locked(async () => clearRecoveredRestarts(node.graph, healthy));
     for (const consumer of recovering.keys()) if (!health.get(consumer)) recovering.delete(consumer);
     let wait: string | undefined;
     for (const [consumer, error] of health) {
@@ -111,7 +111,7 @@ export function restartDuty(context: DutyContext): Duty {
         return false;
       }
       if (await isStillStarting(pending)) return false;
-      upgrade = node.graph.layout.upgradeSign?.(node.files, new Date());
+      upgrade = node.graph.layout.upgradeEvidence?.(node.files, new Date());
       // Restarting a component that is not running causes no outage, so it needs no Lease.
       const needsLease = !upgrade && mayBeRunning(node.graph, consumer);
       const obstacle = upgrade

@@ -8,7 +8,7 @@ import { discoverNode } from "../../layouts/discover.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import type { DiscoveryOptions } from "../../layouts/machine.ts";
 import { applyPlan, type ChangeOptions, withNode } from "../../node/apply.ts";
-import { isDiskFull, spendReserve } from "../../transaction/reserve.ts";
+import { freeReserve, isDiskFull } from "../../transaction/reserve.ts";
 import { statePath } from "../../transaction/state.ts";
 import type { Log } from "../log.ts";
 
@@ -91,7 +91,7 @@ export class WatchedNode {
     } catch (error) {
       if (!isDiskFull(error)) throw error;
       this.#log.warn("the disk is full, so the space that was set aside is used");
-      spendReserve(this.files);
+      freeReserve(this.files);
       return await attempt();
     }
   }

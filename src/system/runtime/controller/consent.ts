@@ -24,7 +24,7 @@ export function nameIn(object: ObjectRef, { kind, metadata }: ApiObject): string
 }
 
 /** Whether `annotation` of `object`, a comma-separated list, names `owner`. */
-export function names(object: ApiObject, annotation: string, owner: ApiObject): boolean {
+export function annotationNames(object: ApiObject, annotation: string, owner: ApiObject): boolean {
   const { metadata } = object;
   if (metadata.namespace && metadata.namespace !== owner.metadata.namespace) return false;
   const listed = (metadata.annotations?.[annotation] ?? "").split(",").map((each) => each.trim().toLowerCase());
@@ -32,11 +32,11 @@ export function names(object: ApiObject, annotation: string, owner: ApiObject): 
 }
 
 /** Refuses unless `annotation` of `object` names `owner`. The fix requires permission to change that object. */
-export function requireNamed(resource: Resource, object: ApiObject, annotation: string, owner: ApiObject): void {
-  if (!names(object, annotation, owner)) throw unnamed(resource, object, annotation, owner);
+export function requireAnnotated(resource: Resource, object: ApiObject, annotation: string, owner: ApiObject): void {
+  if (!annotationNames(object, annotation, owner)) throw missingAnnotationError(resource, object, annotation, owner);
 }
 
-export function unnamed(
+export function missingAnnotationError(
   resource: Pick<Resource, "kind">,
   object: ApiObject,
   annotation: string,
@@ -70,7 +70,7 @@ export function requireWritable(
       `${describeObject(resource, ref)} belongs to Kubernetes, and is never written`,
     );
   }
-  if (existing) requireNamed(resource, existing, MANAGED_BY, owner);
+  if (existing) requireAnnotated(resource, existing, MANAGED_BY, owner);
 }
 
 export function isSystemTrust({ namespace = "", name }: ObjectRef): boolean {

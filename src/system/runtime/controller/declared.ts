@@ -11,7 +11,7 @@ import type { ReconcilerContext } from "./reconciler.ts";
 export const customResource = (kind: string): Resource => resource("kubetrust.dev/v1alpha1", kind);
 
 /** One of kubetrust's custom resources. The API server has validated `spec` and filled in its defaults. */
-export interface Declared<Spec = unknown, Status = object> extends ApiObject {
+export interface CustomResourceObject<Spec = unknown, Status = object> extends ApiObject {
   readonly spec: Spec;
   readonly status?: Partial<Status> & { readonly conditions?: readonly Condition[] };
 }
@@ -63,7 +63,7 @@ export function throwIfTransient(faults: readonly unknown[]): void {
 const LONGEST_MESSAGE = 4096;
 
 /** The custom resources of one kind: their watch, their status, and their gauge of readiness. */
-export class Declarations<T extends Declared> {
+export class CustomResourceStore<T extends CustomResourceObject> {
   readonly informer: Informer<T>;
   readonly #context: ReconcilerContext;
 

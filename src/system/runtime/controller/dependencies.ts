@@ -3,7 +3,7 @@ import { isOlder } from "../../kube/informer.ts";
 import { type ApiObject, describeObject, type ObjectRef, type Resource } from "../../kube/resources.ts";
 
 /** Live reads and writes of Secrets and ConfigMaps. Nothing is cached, so other people's Secrets cost no memory. */
-export type Objects = Pick<ApiClient, "get" | "create" | "replace">;
+export type ObjectClient = Pick<ApiClient, "get" | "create" | "replace">;
 
 /** An object's identity and version, or undefined while it does not exist. */
 type Version = ApiObject | undefined;
@@ -25,11 +25,11 @@ function isChanged(watched: Version, seen: Version): boolean {
 
 /** Remembers which objects each key's last pass read, and wakes the key when someone else changes one. */
 export class Dependencies {
-  readonly #client: Objects;
+  readonly #client: ObjectClient;
   readonly #readers = new Map<string, Reader>();
   readonly #byObject = new Map<string, Set<Reader>>();
 
-  constructor(client: Objects) {
+  constructor(client: ObjectClient) {
     this.#client = client;
   }
 
@@ -43,7 +43,7 @@ export class Dependencies {
   }
 
   /** Runs one pass of `key`. The objects that it reads or writes replace those recorded for the previous pass. */
-  async track<T>(key: string, wake: () => void, pass: (objects: Objects) => Promise<T>): Promise<T> {
+  async track<T>(key: string, wake: () => void, pass: (objects: ObjectClient) => Promise<T>): Promise<T> {
     this.#forget(key);
     const watched = new Map<string, Version>();
     const reader: Reader = { wake, seen: new Map(), watched };

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Registry } from "prom-client";
 import { SECOND } from "../../../core/base/duration.ts";
 import { ApiClient, type Connection } from "../../kube/client.ts";
-import { followChanges, Informer, type InformerOptions } from "../../kube/informer.ts";
+import { Informer, type InformerOptions, watchChanges } from "../../kube/informer.ts";
 import { type ApiObject, CONFIG_MAPS, type Resource, SECRETS } from "../../kube/resources.ts";
 import type { Log } from "../log.ts";
 import { WorkQueue } from "../queue.ts";
@@ -91,7 +91,7 @@ export class LeaderSession {
         onChange: (object: ApiObject, deleted: boolean): void => this.#dependencies.changed(resource, object, deleted),
         onGap: (): void => (this.#unsynced.delete(waiting) ? resolve() : this.#resync()),
       };
-      void followChanges(this.#client, resource, options, this.#ended.signal);
+      void watchChanges(this.#client, resource, options, this.#ended.signal);
     });
   }
 

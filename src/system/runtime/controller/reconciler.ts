@@ -3,7 +3,7 @@ import type { ApiClient } from "../../kube/client.ts";
 import type { Informer, InformerOptions } from "../../kube/informer.ts";
 import type { ApiObject, Resource } from "../../kube/resources.ts";
 import type { Log } from "../log.ts";
-import type { Objects } from "./dependencies.ts";
+import type { ObjectClient } from "./dependencies.ts";
 import type { EventRecorder } from "./events.ts";
 
 /** What a reconciler can use while this process is the leader. All of it ends when the Lease is lost. */
@@ -21,18 +21,18 @@ export interface ReconcilerContext {
   enqueue(key: string): void;
 }
 
-export interface Work {
+export interface ReconcileHandler {
   /** Every key, for the periodic resync. */
   keys(): Iterable<string>;
   /**
    * One pass, which may return the milliseconds until the next. It also runs again when a Secret or ConfigMap that it
    * read through `objects` changes, and with back-off when it throws.
    */
-  reconcile(key: string, objects: Objects): Promise<number | undefined>;
+  reconcile(key: string, objects: ObjectClient): Promise<number | undefined>;
 }
 
 export interface Reconciler {
   /** The name appears in logs and metrics. */
   readonly name: string;
-  start(context: ReconcilerContext): Work;
+  start(context: ReconcilerContext): ReconcileHandler;
 }

@@ -18,7 +18,7 @@ import { ownTargets, serviceKey, type WebhookSettings } from "../settings.ts";
 import {
   annotationsOf,
   describeTarget,
-  serviceCaMarks,
+  serviceCaAnnotations,
   serviceCaSecret,
   targetsIn,
   type WebhookTarget,
@@ -182,7 +182,7 @@ function overwrite(object: Mapping, wanted: Mapping | undefined): void {
 
 function removeServiceCa(object: Mapping): void {
   const { metadata } = object;
-  const marks = serviceCaMarks(annotationsOf(object));
+  const marks = serviceCaAnnotations(annotationsOf(object));
   if (marks.length === 0 || !isMapping(metadata) || !isMapping(metadata.annotations)) return;
   for (const key of marks) delete metadata.annotations[key];
   if (Object.keys(metadata.annotations).length === 0) delete metadata.annotations;

@@ -1,0 +1,41 @@
+// needs: kubernetes
+// takes: 10s
+// Discovery and the restart read a manifest by the same rules, so none is refused after the certificates were written.
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createServer } from "node:net";
+import { test } from "node:test";
+import { createNode, ok } from "../harness/lab.ts";
+
+const SCHEDULER = "/etc/kubernetes/manifests/kube-scheduler.yaml";
+const stock = await createNode();
+
+const SAVED = {
+  "a key that appears twice": (text) => `${text}kind: Pod\n`,
+  "a second document": (text) => `${text}---\nnote: kept\n`,
+  "an empty first document": (text) => `---\n# nothing\n---\n${text}`,
+};
+for (const [what, change] of Object.entries(SAVED)) {
+  test(`a manifest with ${what} is read, and takes the annotation that restarts its pod`, async () => {
+    const node = stock.clone();
+    const before = change(node.read(SCHEDULER));
+    node.write(SCHEDULER, before);
+    await ok(node.kubetrust(["renew", "scheduler.conf"]));
+    const after = node.read(SCHEDULER);
+    assert.match(after, /kubetrust\.dev\/restarted-at/);
+    assert.equal(after.replace(/^ *annotations:\n *kubetrust\.dev\/restarted-at: .*\n/m, ""), before);
+  });
+}
+
+test("a running pod whose manifest can't take the annotation stops the plan before its first write", async (t) => {
+  const node = stock.clone();
+  const shared = "metadata:\n  annotations: &shared { a: b }\n  generateName: *shared\n";
+  node.write(SCHEDULER, node.read(SCHEDULER).replace("metadata:\n", shared));
+  const scheduler = createServer((socket) => socket.destroy()).listen(10259, "127.0.0.1");
+  t.after(() => scheduler.close());
+  await once(scheduler, "listening");
+  const before = node.snapshot("/etc/kubernetes");
+  const { status, stderr } = await node.kubetrust(["renew", "scheduler.conf"]);
+  assert.match(stderr, /refusing to restart kube-scheduler: cannot change /);
+  assert.deepEqual([status, node.snapshot("/etc/kubernetes")], [1, before]);
+});
