@@ -44,14 +44,14 @@ export function define(command: Command): void {
     .option("-y, --yes", "do not ask first")
     .option("--dry-run", "print the whole plan and change nothing")
     .addOption(new Option("--until <phase>", "pause after this phase").choices(PHASES))
-    .addOption(mode("--resume", "go on with the rotation that is under way, and never start one", "newCert", "newKey"))
+    .addOption(mode("--resume", "continue the rotation that is under way, and never start one", "newCert", "newKey"))
     .addOption(mode("--status", "show where this node stands", ...asksNothing))
     .addOption(mode("--abort", "return to the old CA, from any point before retire", ...asksNothing))
     .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey"))
     .option("--compromised", "the old key has leaked: no cross-signing, and no backup keeps it")
     .option("--new-cert <file>", "bring the new CA, such as a corporate intermediate")
     .option("--new-key <file>", "the key of --new-cert")
-    .option("--allow-client-ca", "let --new-cert be a CA that vouches for a named serving certificate")
+    .option("--allow-client-ca", "let --new-cert be an issuer of a named serving certificate")
     .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
     .addOption(
       keyIdOption("--drop-ca <key-id>", "another CA that retire drops too").conflicts([
@@ -67,14 +67,14 @@ export function define(command: Command): void {
     )
     .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
     .addOption(keyTypeOption("that of the old CA"))
-    .option("--clients-ready", "every client has the new CA: go on without a cross-signed one, or drop it")
+    .option("--clients-ready", "every client has the new CA: continue without a cross-signed one, or drop it")
     .addOption(
       durationOption(
         "--settle <duration>",
         "the time between switch and retire (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
       ),
     )
-    .addOption(listOption("--ignore <name>", "a node, credential, token Secret or pod to give up"))
+    .addOption(listOption("--ignore <name>", "a node, credential, token Secret or pod to skip"))
     .addOption(
       listOption("--also-update <kubeconfig>", "a copy of admin.conf that follows, as ~/.kube/config does by itself"),
     )
@@ -88,7 +88,7 @@ export function define(command: Command): void {
     .addOption(mode("--export-public <file>", "write the rotation without keys, for workers", ...asksNothing))
     .addOption(mode("--from <file>", "join the rotation that another node has exported", "newCert", "newKey"))
     .option("--wait", "wait for other nodes, tokens and pods, instead of stopping there")
-    .option("--offline", "ask nothing of the API server; you vouch for the other nodes")
+    .option("--offline", "do not call the API server, and do not check the other nodes")
     .addOption(
       mode("--drop-cross-signed", "stop serving the chain for clients that know only an earlier CA", ...asksNothing),
     );
