@@ -3,16 +3,20 @@
 // The two seams, each with a second implementation: a signer whose key can't be read, and a layout that is not kubeadm's.
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
+import { rmSync } from "node:fs";
 import { test } from "node:test";
 import { YEAR } from "../../src/core/base/duration.ts";
 import { draftsOf } from "../../src/core/issuance/drafts.ts";
-import { allOf, withMaterials } from "../../src/core/trust/model.ts";
+import { allOf } from "../../src/core/trust/model.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { keySigner } from "../../src/core/x509/signer.ts";
 import { planRenewal } from "../../src/features/renewal/plan/renewal.ts";
 import { planExtension } from "../../src/features/rotation/plan/extension.ts";
 import { NodeFiles } from "../../src/system/host/files.ts";
 import { discoverNode, readNode } from "../../src/system/layouts/discover.ts";
+import { kubeadm } from "../../src/system/layouts/kubeadm/layout.ts";
+import { NO_KUBELET } from "../../src/system/layouts/machine.ts";
+import { endpointOf } from "../../src/system/layouts/servers.ts";
 import { applyPlan } from "../../src/system/node/apply.ts";
 import { afterStep } from "../../src/system/transaction/preview.ts";
 import { createNode, LabNode, ok, run } from "../harness/lab.ts";
@@ -22,16 +26,22 @@ import { certificateOf, LEAF_FILES, PKI } from "./tree.ts";
 const stock = await createNode();
 const options = { command: "test" };
 
-/** The node's graph, in which no CA has a key and each has a signer. `wrap` may spoil what that does. */
+/** The node's graph once its CAs' keys have moved from the disk into signers. `wrap` may spoil what those do. */
 function withSigners(node, wrap = (sign) => sign) {
-  const graph = discoverNode(new NodeFiles(node.root));
+  const files = new NodeFiles(node.root);
   const calls = [];
-  const authorities = allOf(graph, "authority").map(({ key, ...authority }) => {
+  const signers = new Map();
+  for (const { name, key, keyLocation } of allOf(discoverNode(files), "authority")) {
     const { publicKey, sign } = keySigner(key);
-    const counted = (...args) => calls.push(authority.name) && wrap(sign)(...args);
-    return { ...authority, signer: { publicKey, sign: counted } };
-  });
-  return { graph: withMaterials(graph, authorities), calls };
+    signers.set(name, { publicKey, sign: (...args) => calls.push(name) && wrap(sign)(...args) });
+    rmSync(node.path(keyLocation.path));
+  }
+  const read = (reader, options) => {
+    const readAuthority = reader.authority.bind(reader);
+    reader.authority = (name, path, keyPath) => readAuthority(name, path, keyPath, signers.get(name));
+    return kubeadm.read(reader, options);
+  };
+  return { graph: readNode(files, {}, { ...kubeadm, read }), calls };
 }
 
 const verify = (node, leaf) =>
@@ -51,7 +61,7 @@ test("planning, previewing and a dry run ask no signer, and a run asks once for 
   assert.throws(() => draftsOf(plan.steps)[0].pem, /is not signed yet/);
 
   await applyPlan(graph, plan, options);
-  assert.equal(calls.length, plan.renewed.length);
+  assert.deepEqual([calls.length, plan.skipped], [11, []]);
   for (const leaf of Object.keys(LEAF_FILES)) {
     assert.notEqual(certificateOf(node, leaf).serialNumber, certificateOf(stock, leaf).serialNumber);
     await verify(node, leaf);
@@ -106,19 +116,33 @@ test("a machine with other paths, names and services is renewed through its layo
   const layout = {
     name: "store",
     configDir: "/etc/store",
+    names: { authorities: ["root"], certificates: ["member"], kubeconfigs: [], kubelet: [] },
+    detect: (files) => files.exists(path("member")),
+    expectedAuthority: () => "root",
+    usualAuthorityFiles: (_, name) => ({ certificate: path(name), key: path(`${name}-key`) }),
     read(reader) {
       reader.authority("root", path("root"), path("root-key"));
-      reader.credential("member", { path: path("member") }, { path: path("member-key") }, "root");
-      reader.reads("etcd", "member", "restart");
+      const bundle = reader.bundle("root.pem", { path: path("root") });
+      const credential = reader.credential("member", { path: path("member") }, { path: path("member-key") }, "root");
+      for (const material of [bundle, credential]) reader.reads("etcd", material, "restart");
+      reader.link({ presenter: "etcd", credential, verifier: "etcd", bundle, usage: "server", name: "etcd1" });
       return {
         ...reader.graph(["etcd"], { etcdServerCa: "root", etcdServer: "member" }),
         certDir: "/etc/store",
+        isDetached: false,
         services: new Map([["etcd", { kind: "systemd", unit: "etcd" }]]),
-        ...{ pods: new Map(), otherPods: new Map(), kubelet: {}, clients: [], signingFlags: [] },
+        unitFlags: new Map([["etcd", new Map([["listen-client-urls", ["https://127.0.0.2:12379"]]])]]),
+        pods: new Map(),
+        otherPods: new Map(),
+        kubelet: NO_KUBELET,
+        apiServer: undefined,
+        clients: [],
+        signingFlags: [],
       };
     },
   };
   const graph = readNode(new NodeFiles(host.root), {}, layout);
+  assert.deepEqual(endpointOf(graph, "etcd"), { host: "127.0.0.2", port: 12379 });
   const { owed } = await applyPlan(graph, await planRenewal(graph, { now: new Date() }), options);
   const renewed = new X509Certificate(host.read(path("member")));
   assert.notEqual(renewed.serialNumber.toLowerCase(), member.certificate.serialNumber);

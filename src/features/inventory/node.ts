@@ -9,6 +9,7 @@ import { hasRole } from "../../core/trust/roles.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import { describeKey } from "../../core/x509/key.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
+import { isExternal } from "../../system/layouts/reader.ts";
 import { LOOPBACK, loopbackDueAt } from "../../system/node/loopback.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { pendingRestarts } from "../../system/transaction/pending-restarts.ts";
@@ -146,12 +147,12 @@ function missing(name: string): Missing {
 }
 
 function stored(node: NodeGraph, material: Authority | Credential, end: Date, now: Date): Stored {
-  const { name, certificate, location, keyLocation } = material;
+  const { name, certificate, location } = material;
   return {
     name,
     ...factsOf(certificate, now),
     externallyManaged:
-      material.kind === "authority" ? !node.files.exists(keyLocation.path) : material.renewer === "external",
+      material.kind === "authority" ? isExternal(node.files, material) : material.renewer === "external",
     missing: false,
     path: location.path,
     effectiveExpirationDate: formatTime(end),

@@ -122,7 +122,7 @@ export function readAdminCopies(site: ClientSite, apiServer: ApiServer | undefin
   const isCopy = ({ certificate: field }: UserEntry): boolean => {
     if (!field || !("data" in field)) return false;
     try {
-      const [certificate] = parseCertificates(decodeBase64(field.data, path), path);
+      const [certificate] = site.reader.withPreviews(parseCertificates(decodeBase64(field.data, path), path));
       return (
         certificate.subject === admin.certificate.subject &&
         trusted.certificates.some((ca) => certificate.isSignedBy(ca))

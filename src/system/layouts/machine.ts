@@ -5,7 +5,7 @@ import type { Certificate } from "../../core/x509/certificate.ts";
 import type { ApiServer } from "./api-server.ts";
 import type { Client } from "./clients.ts";
 import type { OtherPod } from "./other-pods.ts";
-import type { Component, StaticPod } from "./static-pod.ts";
+import type { Component, Flags, StaticPod } from "./static-pod.ts";
 
 export interface DiscoveryOptions {
   readonly certDir?: string | undefined;
@@ -40,6 +40,25 @@ export interface KubeletSettings {
   readonly nodeIps: readonly string[];
 }
 
+/** The settings for a machine that has no kubelet, such as a host of etcd alone. No file has any of these paths. */
+export const NO_KUBELET: KubeletSettings = {
+  configPath: undefined,
+  expectedConfigPath: "/nonexistent",
+  openShift: false,
+  kubeconfig: "/nonexistent",
+  bootstrapKubeconfig: "/nonexistent",
+  manifestsDir: "/nonexistent",
+  clientCaFile: undefined,
+  rotatesClient: false,
+  currentClient: "/nonexistent",
+  rotatesServing: false,
+  servingCertificate: "/nonexistent",
+  servingKey: "/nonexistent",
+  address: undefined,
+  port: 10250,
+  nodeIps: [],
+};
+
 /** A controller-manager flag that names a signing certificate. The process exits if that file holds more than one. */
 export interface SigningFlag {
   readonly flag: string;
@@ -59,6 +78,8 @@ export interface Machine extends TrustGraph {
   /** The service of each consumer, by name. A consumer without one can only be restarted by `--restart-command`. */
   readonly services: ReadonlyMap<string, Service>;
   readonly pods: ReadonlyMap<Component, StaticPod>;
+  /** The flags of the components that are not static pods. They say where each listens. */
+  readonly unitFlags?: ReadonlyMap<Component, Flags> | undefined;
   /** The static pods of other programs that mount a material, by their names as consumers. */
   readonly otherPods: ReadonlyMap<string, OtherPod>;
   readonly kubelet: KubeletSettings;
@@ -72,4 +93,10 @@ export interface Machine extends TrustGraph {
 export function manifestOf({ services }: Machine, consumer: string): string | undefined {
   const service = services.get(consumer);
   return service?.kind === "static-pod" ? service.manifest : undefined;
+}
+
+/** A component's command line, whether it runs as a static pod or under systemd. */
+export function commandLineOf({ pods, unitFlags }: Machine, component: string): { readonly flags: Flags } | undefined {
+  const flags = pods.get(component as Component)?.flags ?? unitFlags?.get(component as Component);
+  return flags && { flags };
 }

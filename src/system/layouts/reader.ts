@@ -17,8 +17,9 @@ import type {
 } from "../../core/trust/model.ts";
 import type { Roles } from "../../core/trust/roles.ts";
 import { type Certificate, type Certificates, parseCertificates } from "../../core/x509/certificate.ts";
-import { parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
+import { keyId, parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts";
 import { parsePem } from "../../core/x509/pem.ts";
+import type { Signer } from "../../core/x509/signer.ts";
 import type { NodeFiles } from "../host/files.ts";
 
 /** The file beside a CA's `X.crt` that holds that CA cross-signed by earlier CAs, for the API server to send. */
@@ -29,6 +30,11 @@ export function crossSignedPath(certificatePath: string): string {
 /** The material name for a file: its relative path in the certificate folder, and its absolute path elsewhere. */
 export function materialName(certDir: string, path: string): string {
   return path.startsWith(`${certDir}/`) ? relative(certDir, path) : path;
+}
+
+/** Whether a CA signs elsewhere. One whose key file is damaged is not external, though it can't sign. */
+export function isExternal(files: NodeFiles, { signer, keyLocation }: Authority): boolean {
+  return !signer && !files.exists(keyLocation.path);
 }
 
 /** A file, or base64 that a kubeconfig embeds. */
@@ -114,7 +120,7 @@ export class GraphReader {
   #certificates(name: string, source: PemSource): Certificates | undefined {
     return this.parse(name, source, (bytes, shownAs) => {
       const text = bytes.toString("latin1");
-      const certificates = this.#parsed.get(text) ?? this.#withPreviews(parseCertificates(bytes, shownAs));
+      const certificates = this.#parsed.get(text) ?? this.withPreviews(parseCertificates(bytes, shownAs));
       this.#parsed.set(text, certificates);
       const flaw = parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw;
       const message = `Kubernetes ignores a certificate in ${shownAs}: ${flaw}`;
@@ -123,7 +129,8 @@ export class GraphReader {
     });
   }
 
-  #withPreviews([first, ...others]: Certificates): Certificates {
+  /** Replaces each parsed certificate that is one of the previews, so that it counts as signed. */
+  withPreviews([first, ...others]: Certificates): Certificates {
     const known = (read: Certificate): Certificate => this.#previews.find((each) => each.equals(read)) ?? read;
     return [known(first), ...others.map(known)];
   }
@@ -166,14 +173,19 @@ export class GraphReader {
     });
   }
 
-  /** Reads a CA. Its certificate is the one in the file that matches the key. A CA without a key file is external. */
-  authority(name: string, path: string, keyPath: string): void {
+  /**
+   * Reads a CA. Its certificate is the one in the file that matches the key. With a `signer`, the key file is not read.
+   * A CA with neither is external.
+   */
+  authority(name: string, path: string, keyPath: string, signer?: Signer): void {
     const certificates = this.#certificates(name, { path });
     if (!certificates) return;
-    const anyKey = this.files.exists(keyPath) ? this.parse(name, { path: keyPath }, parsePrivateKey) : undefined;
-    const signers = certificates.filter((each) => anyKey && each.matchesKey(anyKey));
-    const [signer] = signers.sort((a, b) => b.notAfter.getTime() - a.notAfter.getTime());
-    if (anyKey && !signer) {
+    const hasKeyFile = !signer && this.files.exists(keyPath);
+    const key = hasKeyFile ? this.parse(name, { path: keyPath }, parsePrivateKey) : undefined;
+    const [matching] = certificates
+      .filter((each) => (signer ? each.keyId === keyId(signer.publicKey) : key && each.matchesKey(key)))
+      .sort((a, b) => b.notAfter.getTime() - a.notAfter.getTime());
+    if ((key ?? signer) && !matching) {
       this.report({
         name,
         location: { path: keyPath },
@@ -185,7 +197,7 @@ export class GraphReader {
     const lowest = certificates.find(
       (each) => !certificates.some((other) => other.keyId !== each.keyId && other.isSignedBy(each)),
     );
-    const certificate = signer ?? lowest ?? certificates[0];
+    const certificate = matching ?? lowest ?? certificates[0];
     const crossPath = crossSignedPath(path);
     const crossSigned = this.files.exists(crossPath) ? this.#certificates(crossPath, { path: crossPath }) : undefined;
     this.materials.set(name, {
@@ -196,7 +208,8 @@ export class GraphReader {
       certificate,
       chain: certificates.length > 1 ? issuersOf(certificate, certificates) : [],
       crossSigned: crossSigned?.[0].keyId === certificate.keyId ? crossSigned : undefined,
-      key: signer && anyKey,
+      key: matching && key,
+      signer: matching && signer,
     });
   }
 
@@ -232,7 +245,7 @@ export class GraphReader {
 
   /** A certificate whose issuer has another name is left to that CA to renew, since other clients may trust only it. */
   #renewer(issuer: string, authority: Authority | undefined): Renewer {
-    if (!authority || !this.files.exists(authority.keyLocation.path)) return "external";
+    if (!authority || isExternal(this.files, authority)) return "external";
     const stored = this.#certificates(authority.name, authority.location) ?? [];
     const predecessors = authority.crossSigned?.map((each) => each.issuer) ?? [];
     return [...stored.map((each) => each.subject), ...predecessors].includes(issuer) ? "kubetrust" : "external";

@@ -1,10 +1,11 @@
 // Where a node's processes listen, and which credential each should present there.
+
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
 import { type Credential, find } from "../../core/trust/model.ts";
 import { servedNames } from "../../core/trust/sni.ts";
 import type { Dial } from "../host/handshake.ts";
 import type { NodeGraph } from "./layout.ts";
-import type { Component } from "./static-pod.ts";
+import { commandLineOf } from "./machine.ts";
 import { flagOf, httpsUrls } from "./static-pod.ts";
 
 const SECURE_PORTS: Readonly<Record<string, number>> = {
@@ -19,14 +20,16 @@ function dialable(address: string | undefined): string {
 }
 
 function etcdEndpoint(node: NodeGraph, flag: string, port: number): Endpoint {
-  const [url] = httpsUrls(flagOf(node.pods.get("etcd"), flag));
+  const [url] = httpsUrls(flagOf(commandLineOf(node, "etcd"), flag));
   return { host: dialable(url?.hostname), port: url ? Number(url.port || 443) : port };
 }
 
 /** Where this node's etcd member serves its JSON gateway. */
 export function etcdGateway(node: NodeGraph): Endpoint & { readonly isPlain?: boolean } {
   const flag = "listen-client-http-urls";
-  const urls = (flagOf(node.pods.get("etcd"), flag) ?? "").split(",").flatMap((url) => URL.parse(url.trim()) ?? []);
+  const urls = (flagOf(commandLineOf(node, "etcd"), flag) ?? "")
+    .split(",")
+    .flatMap((url) => URL.parse(url.trim()) ?? []);
   if (urls.some(({ protocol }) => protocol === "https:")) return etcdEndpoint(node, flag, 443);
   const plain = urls.find(({ protocol }) => protocol === "http:");
   if (plain) return { host: dialable(plain.hostname), port: Number(plain.port || 80), isPlain: true };
@@ -37,9 +40,9 @@ export function etcdGateway(node: NodeGraph): Endpoint & { readonly isPlain?: bo
 export function endpointOf(node: NodeGraph, consumer: string): Endpoint | undefined {
   if (consumer === "etcd") return etcdEndpoint(node, "listen-client-urls", 2379);
   if (consumer === "kubelet") return { host: dialable(node.kubelet.address), port: node.kubelet.port };
-  const pod = node.pods.get(consumer as Component);
-  const port = Number(flagOf(pod, "secure-port") ?? SECURE_PORTS[consumer]);
-  return port ? { host: dialable(flagOf(pod, "bind-address")), port } : undefined;
+  const process = commandLineOf(node, consumer);
+  const port = Number(flagOf(process, "secure-port") ?? SECURE_PORTS[consumer]);
+  return port ? { host: dialable(flagOf(process, "bind-address")), port } : undefined;
 }
 
 /** The client credential for connecting to etcd, which aborts a handshake that has no client certificate. */

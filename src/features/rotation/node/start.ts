@@ -17,11 +17,11 @@ import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
 
 /** Returns the targets in a fixed order. An empty list means the cluster CA. */
-export function parseTargets(typed: readonly string[]): string[] {
+export function parseTargets(typed: readonly string[], known: readonly string[] = TARGETS): string[] {
   const names = typed.flatMap((list) => list.split(","));
-  const unknown = names.find((name) => name !== "all" && !TARGETS.includes(name));
-  if (unknown !== undefined) throw new InputError(`cannot rotate "${unknown}"`, { fix: suggestion(unknown, TARGETS) });
-  return names.length === 0 ? [CLUSTER_CA] : TARGETS.filter((name) => names.includes(name) || names.includes("all"));
+  const unknown = names.find((name) => name !== "all" && !known.includes(name));
+  if (unknown !== undefined) throw new InputError(`cannot rotate "${unknown}"`, { fix: suggestion(unknown, known) });
+  return names.length === 0 ? [CLUSTER_CA] : known.filter((name) => names.includes(name) || names.includes("all"));
 }
 
 export function authorityOf(node: NodeGraph, name: string): Authority {

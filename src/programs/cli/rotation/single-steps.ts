@@ -8,6 +8,7 @@ import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import type { Authority } from "../../../core/trust/model.ts";
 import { find, hasMaterial } from "../../../core/trust/model.ts";
 import { describeStep, type Plan } from "../../../core/trust/plan.ts";
+import { hasRole } from "../../../core/trust/roles.ts";
 import { parseAllCertificates } from "../../../core/x509/certificate.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
 import { planChainDrop } from "../../../features/rotation/node/cross-signed.ts";
@@ -90,8 +91,10 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   const planner = (node: NodeGraph): Promise<ExtensionPlan> => {
     const state = rotationOf(files, flags);
     const isHere = (name: string): boolean =>
-      name === ETCD_CA ? hasMaterial(node, "etcdServer") : node.materials.has(name);
-    const names = parseTargets(typed).filter((name) => !typed.includes("all") || isHere(name));
+      hasRole(node, name, "etcdServerCa") ? hasMaterial(node, "etcdServer") : node.materials.has(name);
+    const names = parseTargets(typed, node.layout.names.authorities).filter(
+      (name) => !typed.includes("all") || isHere(name),
+    );
     const named = names.map((name) => authorityOf(node, name));
     if (!named.some((each) => hasExpired(each, state))) requireNoRotation(state);
     return planExtension(node, named, { validity: flags.validity, brought, now: new Date() });
