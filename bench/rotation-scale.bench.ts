@@ -10,7 +10,7 @@ import { readReports } from "../src/features/rotation/controller/reports.ts";
 import { assess } from "../src/features/rotation/controller/status.ts";
 import { PHASES, STAGE_RULES } from "../src/features/rotation/plan/model.ts";
 import { planStage } from "../src/features/rotation/plan/stage.ts";
-import { createSuccessorCa } from "../src/features/rotation/plan/succession.ts";
+import { createSuccessorCa, signSuccessors } from "../src/features/rotation/plan/succession.ts";
 import { makeAuthority, makeBundle, makeCredential, newKey } from "../test/harness/pki.ts";
 import { progress } from "../test/harness/progress.ts";
 import { MemoryApi } from "../test/rotation/simulation/api.ts";
@@ -25,6 +25,7 @@ const BATCH = 100;
 const [ca, now] = [makeAuthority("ca"), new Date()];
 const authorities = [await createSuccessorCa(ca, { validity: YEAR, crossSign: true, now })];
 const rotation = { id: "id", compromised: false, authorities };
+await signSuccessors(rotation);
 
 /** The controller's time for a whole rotation, in which each node reports as its agent would. */
 async function planningTime(): Promise<number> {

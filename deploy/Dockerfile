@@ -4,15 +4,10 @@ WORKDIR /src
 COPY package.json package-lock.json ./
 RUN npm ci --ignore-scripts
 COPY . .
-RUN npm run build
+RUN npm run build && mkdir dist/compile-cache
 
 # Of the same Debian release as the image, whose libc is all that flock needs.
 FROM debian:13-slim AS tools
-
-# Pods have a read-only root, so Node's compile cache is filled here: by the image's own Node, as the image's user.
-FROM gcr.io/distroless/nodejs24-debian13:nonroot AS cache
-COPY --from=build --chown=65532:65532 /src/dist /app
-RUN ["/nodejs/bin/node", "/app/bin.cjs", "controller", "--help"]
 
 # The command is one file without native code, so the image needs only Node, and flock for the agent's lock on a node:
 # no shell, no package manager.
@@ -22,7 +17,8 @@ COPY --from=build /src/dist/bin.cjs /app/bin.cjs
 COPY --from=tools /usr/bin/flock /usr/bin/flock
 COPY --from=build /src/dist/THIRD-PARTY-NOTICES.txt /app/
 COPY LICENSE /app/LICENSE
-COPY --from=cache --chown=65532:65532 /app/compile-cache /app/compile-cache
+# Node fills its compile cache here at the first start, unless the root file system is read-only.
+COPY --chown=65532:65532 --from=build /src/dist/compile-cache /app/compile-cache
 USER 65532:65532
 ENTRYPOINT ["/nodejs/bin/node", "/app/bin.cjs"]
 CMD ["controller"]

@@ -27,15 +27,33 @@ for (const [what, change] of Object.entries(SAVED)) {
   });
 }
 
-test("a running pod whose manifest can't take the annotation stops the plan before its first write", async (t) => {
+/** Kubernetes accepts this, and kubetrust's parser does not. */
+const UNINDENTED = 'finalizers: ["a",\n  "b"]\n';
+const UNUSABLE = {
+  "can't take the annotation": ["annotations: &shared { a: b }\n  generateName: *shared\n", "cannot change "],
+  "can't be read": [UNINDENTED, `${SCHEDULER}, line \\d+: not valid YAML`],
+};
+for (const [what, [lines, cause]] of Object.entries(UNUSABLE)) {
+  test(`a running pod whose manifest ${what} stops the plan before its first write`, async (t) => {
+    const node = stock.clone();
+    node.write(SCHEDULER, node.read(SCHEDULER).replace("metadata:\n", `metadata:\n  ${lines}`));
+    const scheduler = createServer((socket) => socket.destroy()).listen(10259, "127.0.0.1");
+    t.after(() => once(scheduler.close(), "close"));
+    await once(scheduler, "listening");
+    const before = node.snapshot("/etc/kubernetes");
+    const { status, stderr } = await node.kubetrust(["renew", "scheduler.conf"]);
+    assert.match(stderr, new RegExp(`refusing to restart kube-scheduler: ${cause}`));
+    assert.deepEqual([status, node.snapshot("/etc/kubernetes")], [1, before]);
+  });
+}
+
+test("another program's manifest that can't be read, and may mount a certificate, stops a rotation", async () => {
   const node = stock.clone();
-  const shared = "metadata:\n  annotations: &shared { a: b }\n  generateName: *shared\n";
-  node.write(SCHEDULER, node.read(SCHEDULER).replace("metadata:\n", shared));
-  const scheduler = createServer((socket) => socket.destroy()).listen(10259, "127.0.0.1");
-  t.after(() => scheduler.close());
-  await once(scheduler, "listening");
-  const before = node.snapshot("/etc/kubernetes");
-  const { status, stderr } = await node.kubetrust(["renew", "scheduler.conf"]);
-  assert.match(stderr, /refusing to restart kube-scheduler: cannot change /);
-  assert.deepEqual([status, node.snapshot("/etc/kubernetes")], [1, before]);
+  node.write("/etc/kubernetes/manifests/notes.txt", "a: [\n");
+  await ok(node.kubetrust(["rotate-ca", "--dry-run"]));
+  const volumes = "volumes: [{ name: a, hostPath: { path: /etc/kubernetes/admin.conf } }]";
+  node.write("/etc/kubernetes/manifests/kube-vip.yaml", `kind: Pod\nmetadata:\n  ${UNINDENTED}spec:\n  ${volumes}\n`);
+  const { status, stderr } = await node.kubetrust(["rotate-ca", "--dry-run"]);
+  assert.match(stderr, /cannot rotate: \S+kube-vip.yaml, line \d+: .*which files this pod mounts/);
+  assert.equal(status, 1);
 });

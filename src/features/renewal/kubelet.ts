@@ -242,8 +242,10 @@ class KubeletRenewal {
    */
   async #addresses(name: string): Promise<San[]> {
     const stored = addressesOf(this.#node);
+    // A client certificate that this plan has drafted is not signed yet. A node that can sign it has admin.conf too.
+    const role = kubeletCredential(this.#node)?.certificate.draft ? "administrator" : "kubelet";
     try {
-      const client = nodeClient(this.#node, "kubelet");
+      const client = nodeClient(this.#node, role);
       const object = await client.get(NODES, { name }).finally(() => client.close());
       const listed = listAt(object, "status", "addresses").flatMap((each) => stringAt(each, "address") ?? []);
       return [...listed.map(parseSan), ...stored];

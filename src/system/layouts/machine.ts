@@ -1,6 +1,6 @@
 // One machine, as every layout describes it.
 
-import type { TrustGraph } from "../../core/trust/model.ts";
+import type { Damage, TrustGraph } from "../../core/trust/model.ts";
 import type { Certificate } from "../../core/x509/certificate.ts";
 import type { ApiServer } from "./api-server.ts";
 import type { Client } from "./clients.ts";
@@ -78,6 +78,8 @@ export interface Machine extends TrustGraph {
   /** The service of each consumer, by name. A consumer without one can only be restarted by `--restart-command`. */
   readonly services: ReadonlyMap<string, Service>;
   readonly pods: ReadonlyMap<Component, StaticPod>;
+  /** The components whose manifests can't be read, by their names as consumers. The kubelet may run them all the same. */
+  readonly unreadManifests?: ReadonlyMap<string, Damage> | undefined;
   /** The flags of the components that are not static pods. They say where each listens. */
   readonly unitFlags?: ReadonlyMap<Component, Flags> | undefined;
   /** The static pods of other programs that mount a material, by their names as consumers. */

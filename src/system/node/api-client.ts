@@ -43,7 +43,11 @@ export function nodeConnection(node: NodeGraph, role: NodeRole): Connection {
     return client ? credentials.map((credential) => ({ client, credential })) : [];
   });
   const faultOf = (credential: Credential): string | undefined =>
-    usableKey(credential) ? timeFault(credential.certificate, now)?.message : "its key is missing or does not match";
+    credential.certificate.draft
+      ? "it is not signed yet"
+      : usableKey(credential)
+        ? timeFault(credential.certificate, now)?.message
+        : "its key is missing or does not match";
   const chosen = candidates.find(({ credential }) => !faultOf(credential)) ?? candidates[0];
   if (!chosen)
     throw new KubetrustError(

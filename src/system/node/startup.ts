@@ -89,6 +89,8 @@ export function requireStartable(node: NodeGraph, { steps }: Plan): void {
 export function requireEditableManifests(node: NodeGraph, { steps }: Plan): void {
   for (const step of steps) {
     if (step.action !== "restart" || processOf(node, step.consumer) === undefined) continue;
+    const unread = node.unreadManifests?.get(step.consumer);
+    if (unread) throw new KubetrustError(`refusing to restart ${step.consumer}: ${unread.message}`, unread);
     const path = manifestOf(node, step.consumer);
     if (path === undefined) continue;
     try {

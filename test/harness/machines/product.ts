@@ -47,8 +47,8 @@ export function kubetrustImage(tag: string, checkout = repository): string {
   };
   const files: Record<string, string> = {};
   const config = { Entrypoint: [] };
-  // Only a container engine could fill the compile cache, and the command runs without it.
-  for (const line of stage.split("\n").filter((each) => /^(?!#|COPY --from=cache )./.test(each))) {
+  // The empty folder for the compile cache is left out, since the chart's pods have a read-only root file system.
+  for (const line of stage.split("\n").filter((each) => /^(?!#|COPY --chown=)./.test(each))) {
     const [, instruction, rest] = /^(\S+) (.*)$/.exec(line)!;
     const [, from = "context", source, target] = /^(?:--from=(\w+) )?([^- ]\S*) (\S+)$/.exec(rest!) ?? [];
     if (instruction === "COPY" && source && target && sources[from]) {

@@ -50,16 +50,21 @@ export async function planExtension(
   const { now } = request;
   const isCutShort = (credential: Credential): boolean =>
     expiresWithAuthority(graph, credential) || credential.certificate.notAfter < now;
+  // A CA signs nothing while a certificate of its chain is not valid.
+  const issuers = extended.filter((each) => canSign(each) && !each.chain.some((above) => timeFault(above, now)));
+  const due = allOf(graph, "credential").flatMap((credential) => {
+    const issuer = issuers.find(({ certificate }) => credential.certificate.isSignedBy(certificate));
+    return issuer && isCutShort(credential) ? { credential, issuer } : [];
+  });
   const reissued = await Promise.all(
-    allOf(graph, "credential").flatMap((credential) => {
-      const issuer = extended.find((each) => canSign(each) && credential.certificate.isSignedBy(each.certificate));
-      if (!issuer || credential.copyOf || !isCutShort(credential)) return [];
-      return [nextKey(graph, credential, {}).then((key) => reissue(credential, issuer, { key, validity: YEAR, now }))];
-    }),
+    due
+      .filter(({ credential }) => !credential.copyOf)
+      .map(async ({ credential, issuer }) => {
+        const key = await nextKey(graph, credential, {});
+        return reissue(credential, issuer, { key, validity: YEAR, now });
+      }),
   );
-  // A copy may have expired before its original.
-  const copies = allOf(graph, "credential").filter((each) => each.copyOf && isCutShort(each));
-  const names = new Set([...reissued, ...copies].map(({ name }) => name));
+  const names = new Set(due.map(({ credential }) => credential.name));
   const repaired = repairsFor(withMaterials(after, reissued), names, now).map(({ material }) => material);
   const renewed = [...reissued, ...repaired];
   const materials: Material[] = [...new Map([...bundles, ...renewed].map((each) => [each.name, each])).values()];

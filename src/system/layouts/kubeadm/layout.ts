@@ -1,5 +1,6 @@
 // The layout of kubeadm: static pods and kubeconfigs in /etc/kubernetes, and a kubelet under systemd.
 
+import { join } from "node:path";
 import { readAdminCopies } from "../clients.ts";
 import type { Layout } from "../layout.ts";
 import type { DiscoveryOptions, Machine, Service } from "../machine.ts";
@@ -52,5 +53,24 @@ function read(reader: GraphReader, options: DiscoveryOptions): Machine {
   const services = new Map<string, Service>([["kubelet", { kind: "systemd", unit: "kubelet" }]]);
   for (const [name, { path }] of [...pods, ...otherPods]) services.set(name, { kind: "static-pod", manifest: path });
   const graph = reader.graph([...own, ...otherPods.keys()], ROLES);
-  return { ...graph, certDir, isDetached, services, pods, otherPods, kubelet, apiServer, clients, signingFlags };
+  const unreadManifests = new Map(
+    COMPONENTS.filter((component) => !pods.has(component) && !isDetached).flatMap((component) =>
+      graph.damage
+        .filter(({ name }) => name === join(kubelet.manifestsDir, `${component}.yaml`))
+        .map((damage) => [component, damage] as const),
+    ),
+  );
+  return {
+    ...graph,
+    unreadManifests,
+    certDir,
+    isDetached,
+    services,
+    pods,
+    otherPods,
+    kubelet,
+    apiServer,
+    clients,
+    signingFlags,
+  };
 }

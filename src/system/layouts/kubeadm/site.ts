@@ -19,7 +19,7 @@ import {
   staticPodOf,
 } from "../static-pod.ts";
 import { readKubeletSettings } from "./kubelet.ts";
-import { DEFAULT_CERT_DIR, ROLES } from "./names.ts";
+import { DEFAULT_CERT_DIR, KUBERNETES_DIR, ROLES } from "./names.ts";
 
 /** Resolves which file each process of a node reads: the one that its manifest names, or else kubeadm's default. */
 export class Site implements ClientSite {
@@ -129,12 +129,18 @@ function readPods(reader: GraphReader, folder: string): { pods: Map<Component, S
   return { pods, others };
 }
 
-/** Errors in the manifests of other programs' static pods are ignored. */
+/** Another program's manifest. One that can't be read is reported only if it may mount the node's certificates. */
 function readManifest(reader: GraphReader, path: string): unknown {
+  let text = "";
   try {
-    return parseManifest(reader.files.readText(path) ?? "", path);
+    text = reader.files.readText(path) ?? "";
+    return parseManifest(text, path);
   } catch (error) {
-    if (error instanceof InputError) return undefined;
-    throw error;
+    if (!(error instanceof InputError)) throw error;
+    if (text.includes("hostPath") && text.includes(KUBERNETES_DIR)) {
+      const message = `${error.message}, so kubetrust can't tell which files this pod mounts`;
+      reader.report({ name: path, location: { path }, code: "unreadable", message, fix: `correct ${path}` });
+    }
+    return undefined;
   }
 }
