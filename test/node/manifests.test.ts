@@ -56,4 +56,5 @@ test("another program's manifest that can't be read, and may mount a certificate
   const { status, stderr } = await node.kubetrust(["rotate-ca", "--dry-run"]);
   assert.match(stderr, /cannot rotate: \S+kube-vip.yaml, line \d+: .*which files this pod mounts/);
   assert.equal(status, 1);
+  assert.match((await node.kubetrust(["renew", "admin.conf"])).stderr, /warning: \S+kube-vip.yaml, line \d+: /);
 });

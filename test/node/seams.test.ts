@@ -61,7 +61,7 @@ test("planning, previewing and a dry run ask no signer, and a run asks once for 
   assert.throws(() => draftsOf(plan.steps)[0].pem, /is not signed yet/);
 
   await applyPlan(graph, plan, options);
-  assert.deepEqual([calls.length, plan.skipped], [11, []]);
+  assert.deepEqual([calls.length, plan.renewed.length], [11, 11]);
   for (const leaf of Object.keys(LEAF_FILES)) {
     assert.notEqual(certificateOf(node, leaf).serialNumber, certificateOf(stock, leaf).serialNumber);
     await verify(node, leaf);

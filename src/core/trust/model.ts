@@ -103,6 +103,8 @@ export interface Damage {
   readonly code: "missing" | "unreadable" | "key-mismatch" | "malformed-pem";
   readonly message: string;
   readonly fix?: string | undefined;
+  /** The file is a manifest, so a plan may lack the restart of its pod. */
+  readonly hidesConsumer?: boolean | undefined;
 }
 
 export interface TrustGraph {

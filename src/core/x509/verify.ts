@@ -57,6 +57,9 @@ export function verifyChain(leaf: Certificate, verification: Verification): Chai
 
 function whyUnknown(top: Certificate, roots: readonly Certificate[]): string {
   const lead = top.isSelfSigned ? "the chain ends at" : `"${top.subject}" is signed by`;
+  if (roots.some((root) => top.isSignedBy(root) && !detailsOf(root).rawSubject.equals(detailsOf(top).rawIssuer))) {
+    return `${lead} a CA named "${top.issuer}", but the trusted CA encodes that name differently, and Go compares the bytes`;
+  }
   return roots.some((root) => root.subject === top.issuer)
     ? `${lead} a CA named "${top.issuer}", but the trusted CA of that name has a different key`
     : `${lead} "${top.issuer}", which is not trusted`;

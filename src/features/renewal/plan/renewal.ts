@@ -153,7 +153,12 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
     renewed,
     repaired,
     skipped,
-    warnings: renewalWarnings(graph, renewed, selected, request),
+    warnings: [
+      ...renewalWarnings(graph, renewed, selected, request),
+      ...graph.damage
+        .filter((each) => each.hidesConsumer && materials.length > 0 && !unread.includes(each))
+        .map(({ message, fix }) => ({ message, fix })),
+    ],
     errors: [...new Map([...errors, ...unreported].map(({ message, fix }) => [message, { message, fix }])).values()],
   };
 }

@@ -43,5 +43,5 @@ export function planChainDrop(node: NodeGraph): Plan {
     return chain.length < credential.chain.length ? [{ ...credential, chain }] : [];
   });
   const files = authority.crossSigned ? [{ path: crossSignedPath(location.path), content: undefined }] : [];
-  return writePlan(node, materials, files, "no client needs the earlier CA");
+  return writePlan(node, materials, files, "stop sending the cross-signed CA");
 }

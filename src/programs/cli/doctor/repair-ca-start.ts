@@ -18,6 +18,7 @@ import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat } from "../output/terminal.ts";
 import type { ClusterInfoEdit } from "../rotation/cluster-info.ts";
 import { updateClusterInfo } from "../rotation/cluster-info.ts";
+import { discoveryOf } from "../rotation/flags.ts";
 
 export interface CaStartFlags extends NodeOptions, ChangeFlags {
   readonly newCert?: string;
@@ -35,7 +36,7 @@ export async function repairCaStart(names: readonly string[], flags: CaStartFlag
   };
   const files = new NodeFiles(flags.root);
   const options = changeOptionsOf("repair", flags);
-  const { node, plan, outcome } = await changeNode(files, flags, planner, options);
+  const { node, plan, outcome } = await changeNode(files, discoveryOf(files, flags), planner, options);
   if (!flags.dryRun) await withNode(files, options, async () => recordReissuedCas(node, plan.authorities));
   const now = new Date();
   const installed = installedBetween(node, withMaterials(afterSteps(node, plan.steps), plan.authorities));

@@ -40,7 +40,10 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions {
 /**
  * The discovery options include the user's own copy of `admin.conf`, which is easy to forget and would stop working.
  */
-export function discoveryOf(files: NodeFiles, { certDir, alsoUpdate = [] }: RotateFlags): DiscoveryOptions {
+export function discoveryOf(
+  files: NodeFiles,
+  { certDir, alsoUpdate = [] }: Pick<RotateFlags, "certDir" | "alsoUpdate">,
+): DiscoveryOptions {
   // A file that the user names must be a copy.
   if (alsoUpdate.length > 0) discoverNode(files, { certDir, alsoUpdate });
   const own = adminCopies(files, certDir, [join(homedir(), ".kube/config")]);

@@ -109,7 +109,7 @@ export function consequencesOf(
     notCrossSigned &&
       `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
     has(CLUSTER_CA) &&
-      "from retire on, client certificates that were handed out earlier will stop working, in every copy of admin.conf too",
+      "from retire on, client certificates that were handed out earlier will stop working, as will each copy of admin.conf that this rotation does not update",
     has(TOKEN_KEY) && "from retire on, service-account tokens that were issued earlier will stop working",
     rotation.compromised &&
       has(CLUSTER_CA) &&

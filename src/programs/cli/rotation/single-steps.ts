@@ -135,7 +135,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
   if (flags.yes || flags.dryRun) warnOfNearExpiry(plan);
   if (typed.includes("all") && node.materials.has(ETCD_CA) && !hasMaterial(node, "etcdServer"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
-  if (flags.dryRun || !node.apiServer) return;
+  if (!node.apiServer) return;
   warn(
     "every other copy of the CA keeps its old expiry: on other nodes, in kubeconfigs elsewhere, and in the memory of running pods",
     "before then, copy the CA's certificate to each node for kubetrust rotate-ca NAME --extend --new-cert FILE, and restart those pods",

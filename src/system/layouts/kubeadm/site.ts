@@ -139,7 +139,14 @@ function readManifest(reader: GraphReader, path: string): unknown {
     if (!(error instanceof InputError)) throw error;
     if (text.includes("hostPath") && text.includes(KUBERNETES_DIR)) {
       const message = `${error.message}, so kubetrust can't tell which files this pod mounts`;
-      reader.report({ name: path, location: { path }, code: "unreadable", message, fix: `correct ${path}` });
+      reader.report({
+        name: path,
+        location: { path },
+        code: "unreadable",
+        message,
+        fix: `correct ${path}`,
+        hidesConsumer: true,
+      });
     }
     return undefined;
   }

@@ -35,6 +35,8 @@ export function requireJoinableTokenKey(key: KeyObject, version: Version | undef
   if (key.asymmetricKeyType === "rsa" || has(version, ECDSA_TOKEN_KEY) !== false) return;
   throw new KubetrustError(
     `refusing an ECDSA sa.key: kubeadm ${version?.join(".")} reads only an RSA one when a control-plane node joins`,
-    { fix: "give --key-type rsa-2048, or first upgrade to 1.22.15, 1.23.12, 1.24.6, 1.25.2 or later" },
+    {
+      fix: "give --key-type rsa-2048, or first upgrade kubeadm: 1.22.15, 1.23.12, 1.24.6 and 1.25.2 are the first of their minor versions that read it",
+    },
   );
 }
