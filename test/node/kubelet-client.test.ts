@@ -8,7 +8,12 @@ import type { AddressInfo } from "node:net";
 import { after, before, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { TLSSocket } from "node:tls";
+import { planRenewal } from "../../src/features/renewal/plan/renewal.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { discoverNode } from "../../src/system/layouts/discover.ts";
+import { applyPlan } from "../../src/system/node/apply.ts";
 import { API_ONLY, type ControlPlane, createNode, type LabNode, ok, startControlPlane } from "../harness/lab.ts";
+import { readClient, request } from "../harness/request.ts";
 import { certificateOf } from "./tree.ts";
 
 const NAME = "apiserver-kubelet-client";
@@ -62,6 +67,20 @@ for (const args of [
     assert.equal(await ok(logs()), serial());
   });
 }
+
+test("it works too if the API server has read the old certificate less than a second before the write", async () => {
+  const graph = discoverNode(new NodeFiles(node.root));
+  const plan = await planRenewal(graph, { names: [NAME], now: new Date() });
+  // client-go's cache expires, and this handshake fills it again.
+  await sleep(1100);
+  kubelet.closeAllConnections();
+  const { server, options } = readClient(node);
+  assert.equal((await request(`${server}/api/v1/namespaces/default/pods/app/log`, options)).body, serial());
+  await applyPlan(graph, plan, { command: "renew", restart: false });
+  await sleep(1100);
+  kubelet.closeAllConnections();
+  assert.equal(await ok(logs()), serial());
+});
 
 test("a kubelet that does not answer fails no renewal", async () => {
   kubelet.close().closeAllConnections();

@@ -99,12 +99,14 @@ interface JsonAnswer {
   readonly body?: unknown;
 }
 
-async function exchangeJson(options: RequestOptions, body?: object): Promise<JsonAnswer> {
-  const response = await new Promise<IncomingMessage>((resolve, reject) => {
-    request(options, resolve)
-      .on("error", reject)
-      .end(body && JSON.stringify(body));
+function send(options: RequestOptions, body?: string): Promise<IncomingMessage> {
+  return new Promise((resolve, reject) => {
+    request(options, resolve).on("error", reject).end(body);
   });
+}
+
+async function exchangeJson(options: RequestOptions, body?: object): Promise<JsonAnswer> {
+  const response = await send(options, body && JSON.stringify(body));
   const [status, content] = [response.statusCode ?? 0, await text(response)];
   return status === 200 ? { status, body: JSON.parse(content) } : { status };
 }
@@ -132,4 +134,16 @@ export function verifiedStatusOf(
   // A proxy in front of the API server chooses its backend by this header.
   const headers = { host: new URL(formatServer(dial)).host, ...(token && { authorization: `Bearer ${token}` }) };
   return withConnection(dial, (socket) => (accepts(presented(socket, dial)) ? get(socket, path, headers) : undefined));
+}
+
+/** The status and text of a GET. Like `statusOf`, it sends no token. */
+export function getText(
+  dial: Dial,
+  path: string,
+  headers: Record<string, string>,
+): Promise<{ status: number; body: string }> {
+  return withConnection(dial, async (socket) => {
+    const response = await send({ path, headers, createConnection: () => socket });
+    return { status: response.statusCode ?? 0, body: await text(response) };
+  });
 }

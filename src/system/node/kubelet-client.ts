@@ -2,11 +2,12 @@
 //
 // client-go reads that file in each TLS handshake. When it finds a new certificate it closes every connection that it
 // has dialled, that very one included, so the request fails. Left alone, that would be the user's next `kubectl logs`.
+
 import { setTimeout as sleep } from "node:timers/promises";
 import { SECOND } from "../../core/base/duration.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { find } from "../../core/trust/model.ts";
-import { type Dial, getJson, statusOf } from "../host/handshake.ts";
+import { type Dial, getJson, getText } from "../host/handshake.ts";
 import { nodeNameOf } from "../layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { endpointOf } from "../layouts/servers.ts";
@@ -19,6 +20,8 @@ const PAUSE = 10;
 /** The API server opens a new connection for an upgrade request. Any other request may reuse an open one. */
 const UPGRADE = { connection: "Upgrade", upgrade: "SPDY/3.1" };
 
+const isRefusal = (status: number): boolean => status === 401 || status === 403;
+
 /** Prefers this node's kubelet, which is the nearest. Any other works too, since one client dials them all. */
 async function someNode(node: NodeGraph, dial: Dial): Promise<string | undefined> {
   try {
@@ -28,13 +31,16 @@ async function someNode(node: NodeGraph, dial: Dial): Promise<string | undefined
   }
 }
 
-/** Repeats the request until it fails, as the one that loads the certificate does, or until the cache has expired. */
+/**
+ * Repeats the request until one loads the certificate, or until the cache has expired. The status does not tell which
+ * request that was: the API server answers 500 to the others too, since the kubelet does not upgrade the connection.
+ */
 async function requestUntilLoaded(dial: Dial, target: string): Promise<number> {
   const end = performance.now() + CACHE_TIME;
   for (;;) {
     const isLast = performance.now() >= end;
-    const status = await statusOf(dial, `/api/v1/nodes/${encodeURIComponent(target)}/proxy/healthz`, UPGRADE);
-    if (status !== 200 || isLast) return status;
+    const { status, body } = await getText(dial, `/api/v1/nodes/${encodeURIComponent(target)}/proxy/healthz`, UPGRADE);
+    if (isLast || isRefusal(status) || body.includes("use of closed network connection")) return status;
     await sleep(PAUSE);
   }
 }
@@ -51,7 +57,7 @@ export async function loadKubeletClient(node: NodeGraph): Promise<void> {
       const target = await someNode(node, dial);
       if (target === undefined) continue;
       const status = await requestUntilLoaded(dial, target);
-      if (status !== 401 && status !== 403) return;
+      if (!isRefusal(status)) return;
     }
   } catch {
     // The request is expected to fail, and may do so by losing its connection.
