@@ -18,7 +18,7 @@ import { installChart, installedController } from "../harness/chart.ts";
 import { createWorker, ok, registerNode, run, scratch, until } from "../harness/lab.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 import { CURRENT, certificateOf, PKI, trustedBy } from "../node/tree.ts";
-import { assertStock, casIn, prints } from "./checks.ts";
+import { assertStock, casIn, pinOf, prints } from "./checks.ts";
 import { declareRotation, filesOf, rotatingAgent, startLeanCluster, withKubeconfig } from "./driven.ts";
 
 const MANAGER = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
@@ -345,11 +345,9 @@ test("with agents", async (t) => {
 
   await t.test("a leaked key that is in use again is replaced only by a rotation with compromised", async () => {
     const spec = { targets: ["front-proxy-ca"], until: "prepare" };
-    const leak = await declareRotation(node, "leak", { ...spec, compromised: true });
-    await leak.reaches("Paused");
-    await leak.patch({ abort: true, settle: "1s" });
-    await leak.reaches("Aborted");
-    await until(() => !node.exists(STATE), "the node to leave the aborted rotation");
+    // This is what a rotation with compromised leaves, once a backup has brought the old files back.
+    const keyIds = [pinOf(certificateOf(node, "front-proxy-ca")).replace("sha256:", "")];
+    node.write("/var/lib/kubetrust/leaked-keys.json", JSON.stringify({ version: 1, keyIds }));
     const ordinary = await declareRotation(node, "ordinary", spec);
     await ordinary.reaches("Held", /signs with a key that has leaked: front-proxy-ca .*spec\.compromised/);
     assert.ok(!node.exists(STATE));

@@ -91,7 +91,7 @@ test("a second install changes nothing, from --reuse or from its own output, wit
     writeFileSync(join(home, "first.yaml"), first);
     const second = await install(WRITTEN, ...flags, "--reuse", "first.yaml");
     assert.equal(second.stdout, first);
-    assert.equal(/expires at/.test(second.stderr), flags.length === 0);
+    assert.equal(/warning: the serving certificate expires at/.test(second.stderr), flags.length === 0);
     assert.equal(await ok(install(first, ...flags)), first);
   }
 });
