@@ -5,7 +5,7 @@ import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { logged, startAgent } from "../agent/running.ts";
 import { requireWorkingControllers, startKubeletServer } from "../agent/workload.ts";
-import { createNode, ok, startControlPlane, startRequestLoop } from "../harness/lab.ts";
+import { createNode, ok, startControlPlane, startRequestLoop, until } from "../harness/lab.ts";
 import { CONFS, certificateOf, timeLeft } from "../node/tree.ts";
 
 // Here the controller-manager runs all its controllers.
@@ -23,8 +23,17 @@ test("a control plane lives through three lifetimes of 90-second certificates", 
 
   const agent = startAgent(node, ["--validity", "90s"]);
   await agent.printed(/"renewed"/);
-  // That was the only renewal of the API server's certificate for kubelets, which cuts the requests that are under way.
-  const toKubelet = await kubelet.startLoop();
+  // The API server cuts the requests that are under way when it loads a new certificate for kubelets. So these pause
+  // for its renewal, with six minutes left, and resume as soon as the agent has reported that.
+  const toKubelet = (async () => {
+    const name = "apiserver-kubelet-client";
+    const before = await kubelet.startLoop();
+    await sleep(timeLeft(node, name) - 375_000);
+    await before.stop();
+    const renewals = () => logged(agent, "renewed").filter(({ certificate }) => certificate === name);
+    await until(() => renewals().length === 2, `the second renewal of ${name}`, 120_000);
+    return [before, await kubelet.startLoop()];
+  })();
   const seen = new Map([...LEAVES, ...CONFS].map((name) => [name, new Set<string>()]));
   for (const end = Date.now() + 270_000; Date.now() < end; await sleep(2000)) {
     for (const [name, serials] of seen) {
@@ -33,11 +42,11 @@ test("a control plane lives through three lifetimes of 90-second certificates", 
       serials.add(certificateOf(node, name).serialNumber);
     }
   }
+  for (const each of await toKubelet) assert.deepEqual((await each.stop()).failures, []);
   await requireWorkingControllers(node, "last");
 
   assert.deepEqual((await loop.stop()).failures, []);
-  assert.deepEqual((await toKubelet.stop()).failures, []);
-  assert.equal(kubelet.serials.size, 2);
+  assert.equal(kubelet.serials.size, 3);
   assert.deepEqual(await loop.lostWrites(), []);
   assert.ok(loop.requests > 300, `only ${loop.requests} requests`);
   for (const [name, serials] of seen) assert.ok(serials.size >= 5, `${name} had only ${serials.size} certificates`);
