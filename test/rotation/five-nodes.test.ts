@@ -136,7 +136,10 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
       assert.deepEqual(casIn(worker), casIn(first));
       assert.ok(!worker.exists("/var/lib/kubetrust/rotation.json"));
       await ok(worker.kubectl(["get", "node", worker.name, "--kubeconfig", "/etc/kubernetes/kubelet.conf"]));
-      assert.ok(writes[worker.name] <= 7, JSON.stringify(writes));
+      // A worker that waits for its batch repeats its report as a heartbeat, once that is two minutes old.
+      const times = logged(agents.get(worker), "completed a stage").map(({ time }) => Date.parse(time));
+      const heartbeats = times.slice(1).filter((time, index) => time - times[index] >= 115_000).length;
+      assert.ok(writes[worker.name] - heartbeats <= 7, JSON.stringify({ writes, heartbeats }));
     }
     const joiners = certificatesIn(atob((await clusterInfo(first))["certificate-authority-data"]));
     assert.deepEqual(prints(joiners), casIn(first));
