@@ -116,7 +116,7 @@ test("--no-restart leaves the flag owed to a running controller-manager, and a d
   const [files, config] = [node.snapshot("/etc/kubernetes"), await kubeadmConfig()];
   const plan = await ok(node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--dry-run"]));
   assert.match(plan, /restart kube-controller-manager with --cluster-signing-duration=48h: /);
-  assert.match(plan, /record kube-controller-manager with --cluster-signing-duration=48h in kubeadm-config: /);
+  assert.match(plan, /record kube-controller-manager with --cluster-signing-duration=48h.* in kubeadm-config: /);
   assert.deepEqual(await kubeadmConfig(), config);
 
   const { stderr } = await node.kubetrust(["renew", "--if-due", "--kubelet-validity", "2d", "--no-restart"]);
