@@ -12,6 +12,14 @@ export interface Finding {
   readonly fix: string;
 }
 
+/** Something that a report could not see or judge. It is neither a finding nor a sign of health. */
+export interface Unchecked {
+  /** The file, server, node or kind of API object. */
+  readonly subject: string;
+  /** Why it was not checked, and how to have it checked if there is a way. */
+  readonly reason: string;
+}
+
 /** Keeps only the printed fields, removes duplicates, and puts errors first. The order is otherwise unchanged. */
 export function orderFindings(findings: readonly Finding[]): Finding[] {
   const plain = findings.map(({ code, severity, subject, message, fix }) => ({

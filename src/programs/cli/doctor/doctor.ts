@@ -1,41 +1,41 @@
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
-import { count, printable } from "../../../core/base/text.ts";
+import { count } from "../../../core/base/text.ts";
 import type { Distribution } from "../../../core/trust/distribution.ts";
-import { type Finding, orderFindings } from "../../../core/trust/findings.ts";
+import { orderFindings } from "../../../core/trust/findings.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { examine } from "../../../features/doctor/examine.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
 import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
-import { CLUSTER_MODE_NAMESPACE, clusterModeOption, openCluster } from "../options/cluster.ts";
+import { CLUSTER_MODE_NAMESPACE, clusterModeOption } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions, distributionOption, trustFlagsOf } from "../options/trust.ts";
-import { note, type OutputFormat, paint, printResult } from "../output/terminal.ts";
+import { note } from "../output/terminal.ts";
+import type { ClusterFlags } from "./cluster.ts";
+import { failOnFindings, printVerdict } from "./output.ts";
 
-interface Flags extends NodeOptions, TrustSources {
-  readonly kubeconfig?: string;
-  readonly context?: string;
+interface Flags extends NodeOptions, TrustSources, ClusterFlags {
   readonly cluster?: boolean;
-  readonly namespace?: string;
-  readonly live?: boolean;
-  readonly horizon?: number;
-  readonly timeout: number;
   readonly distribution?: Distribution;
-  readonly output: OutputFormat | "html";
 }
 
 export function define(command: Command): void {
   addNodeOptions(command)
     .option("--live", "also dial each server, and compare what it presents with the files")
-    .addOption(clusterModeOption("live", "distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
+    .addOption(clusterModeOption("distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
     .option("-n, --namespace <name>", CLUSTER_MODE_NAMESPACE)
     .option("--kubeconfig <file>", "check only this file, against its server; with --cluster, the way to the cluster")
     .option("--context <name>", "the context of --kubeconfig (default: the current one)")
     .addOption(
       durationOption("--horizon <duration>", "warn of what expires this soon (default: a tenth of each lifetime)"),
     )
-    .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"));
+    .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"))
+    .addOption(
+      new Option("--fail-on <severity>", "exit with 1 on a finding of at least this severity")
+        .choices(["error", "warning"])
+        .default("error"),
+    );
   addTrustOptions(command)
     .addOption(distributionOption())
     .addOption(outputOption(["table", "json", "yaml", "html"]))
@@ -50,19 +50,8 @@ export function define(command: Command): void {
   );
 }
 
-async function runOnCluster(flags: Flags): Promise<void> {
-  if (flags.output === "html") throw new InputError("-o html is for a node or a kubeconfig, not for --cluster");
-  const { readInventory } = await import("../../../features/inventory/cluster.ts");
-  const { examineInventory } = await import("../../../features/inventory/cluster-findings.ts");
-  const inventory = await readInventory((await openCluster(flags)).client, flags.namespace);
-  const findings = orderFindings(examineInventory(inventory, { now: new Date(), horizon: flags.horizon }));
-  const checked = `${count(inventory.secrets.length, "TLS Secret")} and ${count(inventory.caBundles.length, "caBundle")}`;
-  printResult(flags.output, { findings }, () => formatFindings(findings, checked));
-  if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
-}
-
 async function run(flags: Flags): Promise<void> {
-  if (flags.cluster) return await runOnCluster(flags);
+  if (flags.cluster) return await (await import("./cluster.ts")).runOnCluster(flags);
   if (flags.namespace !== undefined) throw new InputError("--namespace goes with --cluster");
   if (flags.context !== undefined && flags.kubeconfig === undefined)
     throw new InputError("--context needs --kubeconfig");
@@ -84,18 +73,7 @@ async function run(flags: Flags): Promise<void> {
   } else {
     const { graph } = report;
     const checked = `${count(allOf(graph, "credential").length, "certificate")} and ${count(graph.links.length, "link")}`;
-    printResult(flags.output, { findings }, () => formatFindings(findings, checked));
+    printVerdict(flags.output, { findings, unchecked: [] }, checked);
   }
-  if (findings.some(({ severity }) => severity === "error")) process.exitCode = 1;
-}
-
-function formatFindings(findings: readonly Finding[], checked: string): string {
-  const blocks = findings.map(({ severity, code, subject, message, fix }) => {
-    const label = paint(severity === "error" ? "red" : "yellow", `${severity} ${code}`);
-    return `${label} ${paint("bold", subject)}\n  ${printable(message)}\n  fix: ${printable(fix)}\n\n`;
-  });
-  const errors = findings.filter(({ severity }) => severity === "error").length;
-  const total =
-    findings.length > 0 ? `${count(errors, "error")}, ${count(findings.length - errors, "warning")}` : "no findings";
-  return `${blocks.join("")}Checked ${checked}: ${total}.\n`;
+  failOnFindings(findings, flags.failOn);
 }
