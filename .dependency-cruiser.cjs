@@ -1,8 +1,8 @@
 // docs/architecture.md explains these rules. A folder imports only from the folders listed before it.
 const order = [
   ...["base", "x509", "kubeconfig", "trust", "issuance"].map((name) => `core/${name}`),
-  ...["host", "kube", "layouts", "transaction", "node", "runtime"].map((name) => `system/${name}`),
-  ...["renewal", "rotation", "webhook", "bootstrap", "bundles", "inventory", "doctor"].map(
+  ...["host", "kube", "signers", "layouts", "transaction", "node", "runtime"].map((name) => `system/${name}`),
+  ...["renewal", "rotation", "kubelets", "webhook", "bootstrap", "bundles", "inventory", "doctor"].map(
     (name) => `features/${name}`,
   ),
   ...["agent", "controller", "cli"].map((name) => `programs/${name}`),
@@ -29,7 +29,7 @@ module.exports = {
     ),
     forbid(
       "these-features-import-no-other",
-      { path: "^src/features/(renewal|rotation|webhook|bootstrap)/" },
+      { path: "^src/features/(renewal|rotation|kubelets|webhook|bootstrap)/" },
       { path: "^src/features/", pathNot: "^src/features/$1/" },
     ),
     forbid("no-cycles", { path: "^src/" }, { circular: true }),

@@ -8,7 +8,7 @@ import { cache } from "./context.ts";
 const PACKAGES: readonly string[] = [
   ...["systemd", "systemd-sysv", "udev", "dbus", "kmod", "procps", "openssh-server", "busybox-static", "openssl"],
   ...["iproute2", "iptables", "nftables", "conntrack", "containerd", "runc", "containernetworking-plugins"],
-  ...["etcd-server", "etcd-client"],
+  ...["etcd-server", "etcd-client", "softhsm2", "opensc"],
 ];
 
 // debootstrap mounts /proc and runs the packages' scripts, so it gets namespaces that end with it.

@@ -57,6 +57,7 @@ const PINNED: Record<string, Pinned> = {
     suffix: "-1.15.4",
   },
   helm: { folder: "helm-4.2.0", packages: ["kubernetes-helm=4.2.0"], programs: { helm: ["version", "v4.2.0"] } },
+  vault: { folder: "vault-1.21.4", packages: ["vault=1.21.4"], programs: { vault: ["version", "v1.21.4"] } },
   actionlint: {
     folder: "actionlint-1.7.12",
     packages: ["actionlint=1.7.12"],
@@ -92,8 +93,10 @@ const DEBIAN: Record<string, string> = {
   "mkfs.ext4": "e2fsprogs",
   nft: "nftables",
   openssl: "openssl",
+  "pkcs11-tool": "opensc",
   promtool: "prometheus",
   python3: "python3",
+  "softhsm2-util": "softhsm2",
   ssh: "openssh-client",
   "systemd-analyze": "systemd",
   time: "time",
@@ -102,6 +105,7 @@ const DEBIAN: Record<string, string> = {
 const IMPLIED: Record<string, string[]> = {
   "control-plane": ["kubernetes"],
   kubernetes: ["openssl"],
+  softhsm: ["softhsm2-util", "pkcs11-tool"],
   machines: ["kubernetes", "etcd-3.5", "node-24", "linux.uml", "mkfs.ext4", "ssh"],
   "etcd-3.5": ["debootstrap"],
   "kubernetes-1.29": ["kubernetes"],
@@ -193,7 +197,7 @@ function provideDebianEtcd(): Programs {
 }
 
 function provideOne(need: string, workspace: string): Programs {
-  if (need === "control-plane" || need === "machines") return {};
+  if (need === "control-plane" || need === "machines" || need === "softhsm") return {};
   if (need === "etcd-3.5") return provideDebianEtcd();
   if (need === "packed") return providePacked(workspace);
   if (need === "releases") return provideReleases();

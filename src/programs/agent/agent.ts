@@ -11,9 +11,9 @@ import { AgentMetrics } from "../../system/runtime/agent/metrics.ts";
 import { WatchedNode } from "../../system/runtime/agent/watched-node.ts";
 import type { Log } from "../../system/runtime/log.ts";
 import { type ListenAddress, startServer } from "../../system/runtime/server.ts";
-import { dutiesOf } from "./duties.ts";
+import { dutiesOf, type KubeletSettings } from "./duties.ts";
 
-export interface AgentOptions extends AgentSettings, DiscoveryOptions {
+export interface AgentOptions extends AgentSettings, KubeletSettings, DiscoveryOptions {
   readonly once?: boolean | undefined;
   readonly listen?: ListenAddress | undefined;
   readonly textfile?: string | undefined;

@@ -1,5 +1,8 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
+import { type WorkerRecoverySettings, workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
+import { type ServingSettings, servingDuties } from "../../features/kubelets/serving/duty.ts";
+import { type RequestSigningSettings, requestSigningDuties } from "../../features/kubelets/signing/duty.ts";
 import { renewalDuty } from "../../features/renewal/duty.ts";
 import { expiryDuty } from "../../features/renewal/expiry-duty.ts";
 import { signingDuty } from "../../features/renewal/signing-duty.ts";
@@ -13,8 +16,10 @@ import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { fillReserve } from "../../system/transaction/reserve.ts";
 
+export type KubeletSettings = ServingSettings & WorkerRecoverySettings & RequestSigningSettings;
+
 /** The duties in the order in which they run. Writes come before the restarts, so that one restart covers them all. */
-export function dutiesOf(context: DutyContext): Duty[] {
+export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
   const { custody } = context.node.graph;
   const watch = custody ? [watchDuty(context)] : [];
   const inventory = context.settings.publishInventory ? [inventoryDuty(context)] : [];
@@ -26,6 +31,9 @@ export function dutiesOf(context: DutyContext): Duty[] {
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
+    ...requestSigningDuties(context),
+    ...servingDuties(context),
+    ...workerRecoveryDuties(context),
     loopbackDuty(context),
     restartDuty(context),
     // This duty comes after the restarts, because it may wait for an API server that only they can bring back.

@@ -14,6 +14,9 @@ import { requireManagementKubeconfig } from "../../../system/node/cluster-api/ma
 import { LOG_LEVELS, type LogLevel } from "../../../system/runtime/log.ts";
 import { parseListenAddress } from "../../../system/runtime/server.ts";
 import type { AgentOptions } from "../../agent/agent.ts";
+import { workerRecoveryOptions } from "../kubelets/recovery-options.ts";
+import { servingOptions } from "../kubelets/serving-options.ts";
+import { requestSigningOptions } from "../kubelets/signing-options.ts";
 import { addRestartOptions } from "../options/change.ts";
 import {
   addNodeOptions,
@@ -87,6 +90,9 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .option("--publish-inventory", "publish this node's certificates, and no private key, as a NodeInventory")
     .option("--no-restart", "restart nothing, and leave the restarts pending")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");
+  for (const option of [...servingOptions(), ...workerRecoveryOptions(), ...requestSigningOptions()]) {
+    command.addOption(option);
+  }
   addRestartOptions(addManagementOptions(command))
     .addOption(parsedOption("--listen <address>", "serve /metrics, /healthz and /readyz here", parseListenAddress))
     .addOption(parsedOption("--textfile <file>", "write the metrics to this file, for node-exporter", parseTextfile))
@@ -138,7 +144,7 @@ function readSetting(option: Option, value: unknown): unknown {
     if (typeof value === "boolean") return value;
     throw new InputError("it must be true or false");
   }
-  let words: unknown[] = name === "alsoUpdate" || name === "ca" ? [value].flat() : [value];
+  let words: unknown[] = option.description.includes("(repeatable)") ? [value].flat() : [value];
   if (name === "lifetimes") {
     if (!isMapping(value)) throw new InputError('it must be a map, such as "admin.conf: 1h"');
     words = Object.entries(value).map((entry) => entry.join("="));

@@ -21,9 +21,10 @@ export interface AgentSettings extends Policy, RestartOptions, ManagementSetting
   readonly publishInventory?: boolean | undefined;
 }
 
-export interface DutyContext {
+/** `Own` is the settings that only one feature reads. */
+export interface DutyContext<Own = unknown> {
   readonly node: WatchedNode;
-  readonly settings: AgentSettings;
+  readonly settings: AgentSettings & Own;
   readonly log: Log;
   readonly metrics: AgentMetrics;
 }
