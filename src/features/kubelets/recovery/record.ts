@@ -1,0 +1,90 @@
+// The record of a worker's latest kubelet certificate. It is a ConfigMap, since the Node authorizer lets no kubelet
+// write one. Its name holds the Node's UID, so a Node that registers again under the same name has no record.
+
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { labelled } from "../../../core/trust/labels.ts";
+import { type Certificate, parseCertificates } from "../../../core/x509/certificate.ts";
+import type { ApiClient } from "../../../system/kube/client.ts";
+import {
+  type ApiObject,
+  CONFIG_MAPS,
+  type ConfigMap,
+  describeObject,
+  type ObjectRef,
+} from "../../../system/kube/resources.ts";
+
+const VERSION = "1";
+const NAMESPACE = "kube-system";
+/** The label's value is the Node's UID. A node's name may be too long for a label. */
+const LABEL = "kubetrust.dev/recovery";
+
+export interface KeyRecord {
+  readonly certificate: Certificate;
+  /** The ids of the keys that were known to have leaked when this was written. */
+  readonly leaked: readonly string[];
+  readonly object: ConfigMap;
+}
+
+function refOf({ metadata }: ApiObject): ObjectRef {
+  return { namespace: NAMESPACE, name: `kubetrust-recovery-${metadata.uid}` };
+}
+
+/** The command with which an administrator lets a worker be recorded afresh. */
+export function deleteCommand(node: ApiObject): string {
+  return `kubectl -n ${NAMESPACE} delete configmap ${refOf(node).name}`;
+}
+
+const leakedIn = ({ data }: ConfigMap): string[] => (data?.leaked ?? "").split("\n").filter(Boolean);
+
+/** Whether a key has leaked since the record was written. Whoever had that key could have written it. */
+export function predatesLeak(record: Pick<KeyRecord, "leaked">, leaked: readonly string[]): boolean {
+  return leaked.some((id) => !record.leaked.includes(id));
+}
+
+export async function readRecord(client: ApiClient, node: ApiObject): Promise<KeyRecord | undefined> {
+  const object = await client.get<ConfigMap>(CONFIG_MAPS, refOf(node));
+  if (!object) return undefined;
+  const source = describeObject(CONFIG_MAPS, object.metadata);
+  const { version, certificate = "" } = object.data ?? {};
+  if (version !== undefined && version !== VERSION) {
+    throw new KubetrustError(`${source} has format version ${version}, and this kubetrust reads version ${VERSION}`, {
+      fix: "use the kubetrust that wrote it, or a newer one",
+    });
+  }
+  try {
+    return { certificate: parseCertificates(certificate, source)[0], leaked: leakedIn(object), object };
+  } catch (cause) {
+    throw new KubetrustError(`${source} is damaged`, { cause, fix: deleteCommand(node) });
+  }
+}
+
+/** Fails with a conflict if another control-plane node has written the record since `earlier` was read. */
+export async function writeRecord(
+  client: ApiClient,
+  node: ApiObject,
+  { certificate, leaked }: Omit<KeyRecord, "object">,
+  earlier: KeyRecord | undefined,
+): Promise<void> {
+  const { name, uid = "" } = node.metadata;
+  const ownerReferences = [{ apiVersion: "v1", kind: "Node", name, uid }];
+  const { resourceVersion } = earlier?.object.metadata ?? {};
+  const metadata = labelled({ ...refOf(node), labels: { [LABEL]: uid }, ownerReferences, resourceVersion }, "agent");
+  const known = [...new Set([...(earlier?.leaked ?? []), ...leaked])].join("\n");
+  const object = { metadata, data: { version: VERSION, node: name, certificate: certificate.pem, leaked: known } };
+  await (earlier ? client.replace(CONFIG_MAPS, object) : client.create(CONFIG_MAPS, object));
+}
+
+/**
+ * Deletes the records from before a leak, and returns their number. A control-plane node that joins later does not
+ * know of the leak, and would honour them.
+ */
+export async function deleteRecordsBefore(client: ApiClient, leaked: readonly string[]): Promise<number> {
+  let deleted = 0;
+  for await (const { items } of client.pages<ConfigMap>(CONFIG_MAPS, { namespace: NAMESPACE, labelSelector: LABEL })) {
+    for (const object of items) {
+      if (object.data?.version !== VERSION || !predatesLeak({ leaked: leakedIn(object) }, leaked)) continue;
+      if (await client.delete(CONFIG_MAPS, object.metadata)) deleted++;
+    }
+  }
+  return deleted;
+}
