@@ -65,7 +65,11 @@ export type ConfigEdit = {
   /** The name of that configuration. */
   readonly config: string;
   readonly reason: string;
-} & ({ readonly consumer: string; readonly flags: FlagChanges } | { readonly sans: readonly SanChange[] });
+} & (
+  | { readonly consumer: string; readonly flags: FlagChanges }
+  | { readonly sans: readonly SanChange[] }
+  | { readonly serverTlsBootstrap: boolean }
+);
 
 /** A write through the API: of bundles that the cluster publishes, or of the distribution's configuration. */
 export type ClusterStep = Write | ConfigEdit;
@@ -111,6 +115,8 @@ function describeFlags(flags: FlagChanges): string {
 
 function describeEdit(edit: ConfigEdit): string {
   if ("flags" in edit) return `${edit.consumer}${describeFlags(edit.flags)}`;
+  if ("serverTlsBootstrap" in edit)
+    return `kubelets ${edit.serverTlsBootstrap ? "with" : "without"} serverTLSBootstrap`;
   const changes = edit.sans.map(({ name, added, removed }) => {
     const names = [...added.map(({ value }) => ` with ${value}`), ...removed.map(({ value }) => ` without ${value}`)];
     return `${name}${names.join(",")}`;

@@ -57,6 +57,7 @@ export function resource(apiVersion: string, kind: string, plural = `${kind.toLo
 export const SECRETS: Resource = resource("v1", "Secret");
 export const CONFIG_MAPS: Resource = resource("v1", "ConfigMap");
 export const NAMESPACES: Resource = resource("v1", "Namespace");
+export const NODES: Resource = resource("v1", "Node");
 export const PODS: Resource = resource("v1", "Pod");
 export const ENDPOINT_SLICES: Resource = resource("discovery.k8s.io/v1", "EndpointSlice");
 export const SERVICES: Resource = resource("v1", "Service");

@@ -1,7 +1,7 @@
 // The tasks of a distribution's installer, such as kubeadm, that kubetrust also performs or must stay consistent with.
 
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
-import type { ConfigEdit, Notice, Plan, SanChange } from "../../core/trust/plan.ts";
+import type { ConfigEdit, FileWrite, Notice, Plan, SanChange } from "../../core/trust/plan.ts";
 import type { KeyType } from "../../core/x509/key.ts";
 import type { San } from "../../core/x509/names.ts";
 import type { ApiClient } from "../kube/client.ts";
@@ -43,6 +43,14 @@ export interface InitPlan extends Plan {
 
 /** `absent`: the cluster has no such configuration, so the installer does not manage it. */
 export type ConfigResult = "changed" | "unchanged" | "absent";
+
+/** How a kubelet's own files turn `serverTLSBootstrap` on and off. */
+export interface ServingSwitch {
+  /** The link by which a kubelet with that setting finds its certificate and key. */
+  readonly store: string;
+  /** The configuration files that must change. It throws if a flag or another setting is in the way. */
+  edits(isOn: boolean): FileWrite[];
+}
 
 /** The configuration in the API from which the installer regenerates a node's files at an upgrade or a join. */
 export interface StoredConfig {

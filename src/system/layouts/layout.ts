@@ -1,7 +1,7 @@
 // The interface to a distribution. Code outside this folder gets its paths, units and names from here.
 import type { KeyObject } from "node:crypto";
 import type { NodeFiles } from "../host/files.ts";
-import type { InitPlan, InitRequest, StoredConfig } from "./installer.ts";
+import type { InitPlan, InitRequest, ServingSwitch, StoredConfig } from "./installer.ts";
 import type { DiscoveryOptions, Machine } from "./machine.ts";
 import type { GraphReader } from "./reader.ts";
 import type { StaticPod, Version } from "./static-pod.ts";
@@ -42,6 +42,8 @@ export interface Layout {
   planInit?(node: NodeGraph, request: InitRequest): Promise<InitPlan>;
   /** The name of the API object from which the distribution regenerates a node's files, if it has one. */
   readonly storedConfigName?: string;
+  /** A layout has this if kubetrust may change its kubelet's configuration. */
+  servingSwitch?(files: NodeFiles): ServingSwitch;
   /** It is loaded on demand, since most commands never reach the API. */
   loadStoredConfig?(): Promise<StoredConfig>;
 }

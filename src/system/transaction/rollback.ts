@@ -40,6 +40,11 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
       fix: "before retire, go back with: kubetrust rotate-ca --abort",
     });
   }
+  if (change.command === "kubelet-serving") {
+    throw new KubetrustError(`change ${change.id} changed how the kubelet serves, which API servers may rely on`, {
+      fix: "on a control-plane node, run kubetrust kubelet-serving with enable or disable",
+    });
+  }
   return change;
 }
 

@@ -54,7 +54,7 @@ function piecesOf(material: Material, old: Material | undefined): Piece[] {
     const content = material.keys.map((key) => (key.type === "private" ? formatPrivateKey(key) : formatPublicKey(key)));
     return [{ path: group, group, content: content.join(""), mode: isPrivate ? PRIVATE : PUBLIC }];
   }
-  if (material.kind === "credential" && old?.kind === "credential" && old.location.path !== group) {
+  if (material.kind === "credential" && old?.kind === "credential" && isMovedOut(old, group)) {
     return pointTo(material, old);
   }
   const { location, keyLocation, key } = material;
@@ -69,6 +69,11 @@ function piecesOf(material: Material, old: Material | undefined): Piece[] {
     ...(isNewKey ? [piece(keyLocation, "client-key", formatPrivateKey(key), PRIVATE)] : []),
     piece(location, "client-certificate", certificates, PUBLIC),
   ];
+}
+
+/** Whether a credential that a kubeconfig embeds is to be kept in the file at `path` instead. */
+function isMovedOut({ location }: Credential, path: string): boolean {
+  return location.entry !== undefined && location.path !== path;
 }
 
 /** Makes a kubeconfig refer to a credential's files, instead of embedding the credential. */

@@ -1,8 +1,4 @@
-// Plans `repair kubelet`, which gives a kubelet a client certificate and a kubeconfig when it has none to renew.
-
-import { lstatSync, mkdirSync, symlinkSync } from "node:fs";
-import { basename, dirname, join } from "node:path";
-import { formatTime, YEAR } from "../../../core/base/duration.ts";
+import { YEAR } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { defectOf } from "../../../core/issuance/due.ts";
@@ -16,11 +12,11 @@ import { type Certificate, formatCertificates } from "../../../core/x509/certifi
 import { detailsOf } from "../../../core/x509/details.ts";
 import { leafIdentity } from "../../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey } from "../../../core/x509/key.ts";
-import { causeOf } from "../../../system/host/read-file.ts";
 import { ApiClient, ApiError, type Connection } from "../../../system/kube/client.ts";
 import { requestKubeletCertificate } from "../../../system/kube/kubelet-csr.ts";
 import { kubeletCredential, kubeletSubject, ownNodeName } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph, Subject } from "../../../system/layouts/layout.ts";
+import { linkCurrent } from "../../../system/node/kubelet-store.ts";
 import { signingDurationOf } from "../../../system/node/signing-duration.ts";
 
 export interface KubeletRepair {
@@ -100,7 +96,7 @@ export async function planKubelet(node: NodeGraph, request: KubeletRepair, now: 
     },
   };
   const writesStore = kubelet.rotatesClient && kept?.name !== node.roles.kubeletClient;
-  if (writesStore && !request.dryRun) linkCurrent(node, now);
+  if (writesStore && !request.dryRun) linkCurrent(node.files, node.kubelet.currentClient, now);
   const files = [...(writesStore ? [store] : []), ...(isWhole && usesStore ? [] : [kubeconfig])];
   const reason = kept
     ? "the kubelet had no usable kubeconfig"
@@ -176,21 +172,4 @@ async function newPair(
     })
     .finally(() => client.close());
   return { certificate, chain: chain.filter((each) => !each.isSelfSigned), key };
-}
-
-/**
- * The kubelet refuses to rotate a certificate whose path is not a symbolic link. Until its target is written, a new
- * link reads as a missing file, so it is safe to make outside the transaction.
- */
-function linkCurrent({ files, kubelet }: NodeGraph, now: Date): void {
-  const folder = dirname(kubelet.currentClient);
-  const link = join(files.hostPath(folder), basename(kubelet.currentClient));
-  const stamp = formatTime(now).slice(0, -1).replace(/[T:]/g, "-");
-  try {
-    if (lstatSync(link, { throwIfNoEntry: false })) return;
-    mkdirSync(files.hostPath(folder), { recursive: true });
-    symlinkSync(join(folder, `kubelet-client-${stamp}.pem`), link);
-  } catch (cause) {
-    throw new KubetrustError(`cannot make ${kubelet.currentClient}: ${causeOf(cause)}`, { cause });
-  }
 }

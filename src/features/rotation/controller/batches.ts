@@ -1,20 +1,18 @@
 // Advances a CARotation's workers from one batch to the next. It reads the inputs for the rules in plan/batches.ts.
+
+import { type BatchBlocker, batchSize, type ServiceEndpoints, STATUS_LAG } from "../../../core/base/batches.ts";
 import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
+import { podsOn, serviceEndpoints } from "../../../system/kube/workloads.ts";
 import type { CARotation } from "../cluster/resources.ts";
 import { offeredChanges } from "../cluster/sealing.ts";
-import { podsOn, serviceEndpoints } from "../cluster/workloads.ts";
 import {
   awaitPods,
   awaitRestarts,
   type Batch,
-  type BatchBlocker,
   type BatchContext,
   type BatchStep,
   batchCandidates,
-  batchSize,
   nextBatch,
-  type ServiceEndpoints,
-  STATUS_LAG,
   withUnreadyPods,
 } from "../plan/batches.ts";
 import { isAbortStage } from "../plan/gate.ts";

@@ -1,6 +1,15 @@
 // Workers rotate in batches. Each stage restarts their kubelets, and before Kubernetes 1.35 a restart makes the node's
 // pods that have a readiness probe not Ready until they are probed again.
-import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
+import {
+  type BatchBlocker,
+  chooseBatch,
+  disturbedPods,
+  MAX_BATCH_SIZE,
+  type PodReadiness,
+  type ServiceEndpoints,
+  STATUS_LAG,
+} from "../../../core/base/batches.ts";
+import { formatTime, MINUTE } from "../../../core/base/duration.ts";
 import type { Stage } from "./model.ts";
 
 /** The workers that may restart their kubelets. It stays in the status, empty, between two batches. */
@@ -35,57 +44,19 @@ export interface BatchContext {
   readonly now: Date;
 }
 
-/** A running pod. Its times are by its node's clock. */
-export interface PodReadiness {
-  /** NAMESPACE/NAME. */
-  readonly name: string;
-  readonly node: string;
-  readonly isReady: boolean;
-  readonly hasProbe: boolean;
-  readonly startTime: number;
-  /** When the pod's Ready condition last changed. */
-  readonly transitionTime: number;
-}
-
-export interface ServiceEndpoints {
-  /** NAMESPACE/NAME. */
-  readonly name: string;
-  /** The nodes that have an endpoint, ready or not. */
-  readonly nodes: ReadonlySet<string>;
-  readonly ready: ReadonlySet<string>;
-}
-
-/** What keeps a batch from ending, or the next from beginning. */
-export interface BatchBlocker {
-  readonly kind: "pod" | "service";
-  readonly name: string;
-  readonly node: string;
-}
-
 export interface BatchStep {
   readonly batch: Batch;
   readonly obstacles: readonly BatchBlocker[];
 }
 
-/** The limit is a tenth of the largest cluster that Kubernetes supports, because every agent receives the names. */
-const MAX_BATCH_SIZE = 500;
-/** Every agent receives these names too. For further pods, only the transition time shows whether they were Ready. */
+/** Every agent receives these names. For further pods, only the transition time shows whether they were Ready. */
 const MAX_UNREADY_PODS = 200;
 /** This is longer than a worker waits for its certificate, or for its kubelet, before it reports a problem. */
 const BATCH_TIMEOUT = 6 * MINUTE;
-/** How long a restarted kubelet may take to report that its pods are not Ready. */
-export const STATUS_LAG: number = 30 * SECOND;
 
 /** A time in the future is from a clock that was wrong, and must not make a wait endless. */
 const hasPassed = (duration: number, time: string | undefined, now: Date): boolean =>
   time !== undefined && Math.abs(now.getTime() - Date.parse(time)) >= duration;
-
-/** `maxUnavailable` is a number, or a percentage of `workers`, which is rounded down. */
-export function batchSize(workers: number, maxUnavailable: number | string = "10%"): number {
-  const [, percentage] = /^(\d+)%$/.exec(String(maxUnavailable)) ?? [];
-  const size = percentage === undefined ? Number(maxUnavailable) : (workers * Number(percentage)) / 100;
-  return Math.min(Math.floor(size) || 1, MAX_BATCH_SIZE);
-}
 
 /** Whether a worker may begin the stages up to `stage`. A rotation that kubetrust 0.1.0 began has no batches. */
 export function isInBatch(name: string, stage: Stage | undefined, batch: Batch | undefined): boolean {
@@ -123,12 +94,11 @@ export function withUnreadyPods(batch: Batch, pods: readonly PodReadiness[]): Ba
  */
 export function awaitPods(batch: Batch, pods: readonly PodReadiness[], { isAborted, now }: BatchContext): BatchStep {
   const hasTimedOut = isAborted && hasPassed(BATCH_TIMEOUT, batch.restartTime, now);
-  const start = Date.parse(batch.startTime ?? "");
-  const unready = new Set(batch.unreadyPods);
-  const earlier = hasTimedOut ? [] : pods.filter(({ name, startTime }) => startTime < start && !unready.has(name));
-  const becameUnready = earlier.filter(({ isReady, transitionTime }) => !isReady && transitionTime >= start);
-  const isSettled = hasPassed(STATUS_LAG, batch.restartTime, now);
-  const unconfirmed = isSettled ? [] : earlier.filter(({ isReady, hasProbe }) => isReady && hasProbe);
+  const { becameUnready, unconfirmed } = disturbedPods(hasTimedOut ? [] : pods, {
+    start: Date.parse(batch.startTime ?? ""),
+    unready: new Set(batch.unreadyPods),
+    isSettled: hasPassed(STATUS_LAG, batch.restartTime, now),
+  });
   const waiting = new Set([...becameUnready, ...unconfirmed].map(({ node }) => node));
   const nodes = batch.nodes.filter((name) => waiting.has(name));
   return {
@@ -154,28 +124,7 @@ export function nextBatch(
   services: readonly ServiceEndpoints[],
   { stage, due, isAborted, now }: BatchContext,
 ): BatchStep {
-  const servedBy = new Map<string, { readonly name: string; left: number }[]>();
-  for (const { name, nodes, ready } of services) {
-    const service = { name, left: ready.size };
-    for (const node of nodes.size > 1 ? ready : []) {
-      const own = servedBy.get(node) ?? [];
-      own.push(service);
-      servedBy.set(node, own);
-    }
-  }
-  const [nodes, obstacles]: [string[], BatchBlocker[]] = [[], []];
-  for (const candidates of batchCandidates(last, due)) {
-    for (const node of nodes.length > 0 ? [] : candidates) {
-      if (nodes.length === size) break;
-      const own = servedBy.get(node) ?? [];
-      const alone = own.find(({ left }) => left === 1);
-      if (alone) obstacles.push({ kind: "service", name: alone.name, node });
-      else {
-        nodes.push(node);
-        for (const service of own) service.left--;
-      }
-    }
-  }
+  const { nodes, obstacles } = chooseBatch(batchCandidates(last, due), size, services);
   const { passedOver } = last;
   const [blocked] = obstacles;
   const since = (last.stage === stage && last.startTime) || formatTime(now);

@@ -1,12 +1,14 @@
-// kubeadm regenerates each manifest from this ConfigMap at an upgrade or a join, and drops any flag that is not in it.
+// kubeadm regenerates each manifest and the kubelet's configuration from its ConfigMaps at an upgrade or a join, and
+// drops any setting that is not in them.
 
 import { InputError } from "../../../core/base/errors.ts";
 import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { editYaml } from "../../../core/base/yaml-edit.ts";
 import { type ApiClient, isConflict } from "../../kube/client.ts";
-import { CONFIG_MAPS, type ConfigMap, describeObject } from "../../kube/resources.ts";
+import { CONFIG_MAPS, type ConfigMap, describeObject, type ObjectRef } from "../../kube/resources.ts";
 import type { ConfigResult } from "../installer.ts";
 import type { Component } from "../static-pod.ts";
+import { withServerTlsBootstrap } from "./kubelet.ts";
 
 /** By flag name, without the dashes. Undefined or null removes the flag. */
 type ArgChanges = Readonly<Record<string, string | null | undefined>>;
@@ -37,23 +39,53 @@ export function setExtraArgs(
   return updateConfiguration(client, (text) => withExtraArgs(text, component, changes), options);
 }
 
-/** Applies `edit` to the cluster's ClusterConfiguration. It retries on a conflict, so no concurrent change is lost. */
-export async function updateConfiguration(
+/** Applies `edit` to the cluster's ClusterConfiguration. */
+export function updateConfiguration(
   client: ApiClient,
   edit: (text: string) => string,
-  { dryRun }: WriteOptions = {},
+  options: WriteOptions = {},
+): Promise<ConfigResult> {
+  return updateEntry(client, REF, "ClusterConfiguration", edit, options);
+}
+
+/** Turns `serverTLSBootstrap` on or off in the KubeletConfiguration that kubeadm gives to every node. */
+export async function setServerTlsBootstrap(
+  client: ApiClient,
+  isOn: boolean,
+  options: WriteOptions = {},
+): Promise<ConfigResult> {
+  const update = (name: string): Promise<ConfigResult> => {
+    const ref = { ...REF, name };
+    const edit = (text: string): string => withServerTlsBootstrap(text, describeObject(CONFIG_MAPS, ref), isOn);
+    return updateEntry(client, ref, "kubelet", edit, options);
+  };
+  const result = await update("kubelet-config");
+  if (result !== "absent") return result;
+  // Before 1.24, the name ends in the cluster's version.
+  const cluster = (await client.get<ConfigMap>(CONFIG_MAPS, REF))?.data?.ClusterConfiguration ?? "";
+  const version = /^kubernetesVersion: *["']?v?(\d+\.\d+)/m.exec(cluster)?.[1];
+  return version ? await update(`kubelet-config-${version}`) : "absent";
+}
+
+/** It retries on a conflict, so no concurrent change is lost. */
+async function updateEntry(
+  client: ApiClient,
+  ref: ObjectRef,
+  key: string,
+  edit: (text: string) => string,
+  { dryRun }: WriteOptions,
 ): Promise<ConfigResult> {
   for (let attempt = 1; ; attempt++) {
-    const stored = await client.get<ConfigMap>(CONFIG_MAPS, REF);
-    const before = stored?.data?.ClusterConfiguration;
+    const stored = await client.get<ConfigMap>(CONFIG_MAPS, ref);
+    const before = stored?.data?.[key];
     if (!stored || before === undefined) return "absent";
     const after = edit(before);
     if (after === before) return "unchanged";
     if (dryRun) return "changed";
     const { resourceVersion } = stored.metadata;
-    const patch = { metadata: { resourceVersion }, data: { ClusterConfiguration: after } };
+    const patch = { metadata: { resourceVersion }, data: { [key]: after } };
     try {
-      await client.mergePatch(CONFIG_MAPS, REF, patch);
+      await client.mergePatch(CONFIG_MAPS, ref, patch);
       return "changed";
     } catch (error) {
       if (!isConflict(error) || attempt === MAX_ATTEMPTS) throw error;

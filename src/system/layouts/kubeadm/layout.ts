@@ -11,6 +11,7 @@ import type { GraphReader } from "../reader.ts";
 import { COMPONENTS } from "../static-pod.ts";
 import { readCaFiles, readControlPlane, readSigningFlags } from "./control-plane.ts";
 import { readBootstrapClient, readControlPlaneClients, readKubelet } from "./kubeconfigs.ts";
+import { servingSwitch } from "./kubelet.ts";
 import type { AuthorityName } from "./names.ts";
 import { AUTHORITY_FILES, expectedAuthority, KUBECONFIGS, KUBERNETES_DIR, LEAVES, ROLES } from "./names.ts";
 import { Site } from "./site.ts";
@@ -39,6 +40,7 @@ export const kubeadm: Layout = {
   usualSubject,
   upgradeEvidence,
   requireUsableTokenKey: requireJoinableTokenKey,
+  servingSwitch,
   planInit: async (node, request) => (await import("./init.ts")).planInit(node, request),
   storedConfigName: "kubeadm-config",
   loadStoredConfig: async () => (await import("./stored-config.ts")).kubeadmConfig,

@@ -1,4 +1,4 @@
-// Implements `StoredConfig` for the kubeadm-config ConfigMap.
+// Implements `StoredConfig` for the ConfigMaps kubeadm-config and kubelet-config.
 
 import { shellQuote } from "../../../core/base/text.ts";
 import type { Notice, SanChange } from "../../../core/trust/plan.ts";
@@ -7,7 +7,7 @@ import { sameSan } from "../../../core/x509/names.ts";
 import type { StoredConfig } from "../installer.ts";
 import type { Machine } from "../machine.ts";
 import type { Component } from "../static-pod.ts";
-import { setExtraArgs, updateConfiguration } from "./config-map.ts";
+import { setExtraArgs, setServerTlsBootstrap, updateConfiguration } from "./config-map.ts";
 import { builtInSans } from "./profiles.ts";
 import { kubeadmAccepts, sansField, withSanChanges } from "./sans.ts";
 
@@ -15,7 +15,9 @@ export const kubeadmConfig: StoredConfig = {
   apply: (client, edit, dryRun) =>
     "flags" in edit
       ? setExtraArgs(client, edit.consumer as Component, edit.flags, { dryRun })
-      : updateConfiguration(client, (text) => withSanChanges(text, edit.sans), { dryRun }),
+      : "serverTlsBootstrap" in edit
+        ? setServerTlsBootstrap(client, edit.serverTlsBootstrap, { dryRun })
+        : updateConfiguration(client, (text) => withSanChanges(text, edit.sans), { dryRun }),
   holdsSans: (certificate) => sansField(certificate) !== undefined,
   sanLimits: unsupportedSanNotices,
   sansNotRecorded: notRecorded,

@@ -1,10 +1,11 @@
 // Reads what a kubelet's restart disturbs: its node's pods, and the Services that they are endpoints of. These are read
 // when a batch needs them, and are not watched, since a large cluster's would not fit in memory.
-import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
-import type { ApiClient } from "../../../system/kube/client.ts";
-import { keyOf } from "../../../system/kube/informer.ts";
-import { type ApiObject, ENDPOINT_SLICES, PODS } from "../../../system/kube/resources.ts";
-import type { PodReadiness, ServiceEndpoints } from "../plan/batches.ts";
+
+import type { PodReadiness, ServiceEndpoints } from "../../core/base/batches.ts";
+import { listAt, stringAt, valueAt } from "../../core/base/yaml.ts";
+import type { ApiClient } from "./client.ts";
+import { keyOf } from "./informer.ts";
+import { type ApiObject, ENDPOINT_SLICES, PODS } from "./resources.ts";
 
 /** How many nodes' pods are asked for at once. */
 const CONCURRENCY = 10;
