@@ -18,7 +18,7 @@ export interface SigningRequest {
   readonly extras: readonly string[];
 }
 
-const EXTENSION_REQUEST = "1.2.840.113549.1.9.14";
+export const EXTENSION_REQUEST = "1.2.840.113549.1.9.14";
 const RSA_PSS = "1.2.840.113549.1.1.10";
 
 /** The digest of each signature algorithm, and of each hash that RSA-PSS may name. Ed25519 has none. */
@@ -61,9 +61,15 @@ export function clientKeyFault(key: KeyObject): string | undefined {
   return isUsual ? undefined : "its RSA exponent is weak, or too large for Go";
 }
 
-/** Reads a request in PEM or DER. It throws unless the key is a good one, and has signed the request. */
-export function parseCsr(bytes: Buffer, source: string): SigningRequest {
-  const der = derOf(bytes, source);
+/** A request whose key is a good one, and has signed it. Its subject and attributes are not decoded yet. */
+export interface VerifiedCsr {
+  readonly publicKey: KeyObject;
+  readonly subject: Element;
+  readonly attributes: Element | undefined;
+}
+
+/** Verifies a request in DER, and passes it to `read`. An error of decoding there is reported as damage too. */
+export function readVerifiedCsr<T>(der: Buffer, source: string, read: (request: VerifiedCsr) => T): T {
   try {
     const [whole, trailing] = elementsOf(der);
     const [content, algorithm, signature] = within(whole);
@@ -74,13 +80,23 @@ export function parseCsr(bytes: Buffer, source: string): SigningRequest {
     if (fault)
       throw new InputError(`the key of ${source} is refused: ${fault}`, { fix: `ask for another: ${NEW_REQUEST}` });
     requireSignature(content.raw, algorithm, signature.content.subarray(1), key, source);
+    // This drops the encodings of an EC key that Go can't read: a compressed point, and a curve that is spelled out.
+    const publicKey = createPublicKey({ key: key.export({ format: "jwk" }), format: "jwk" });
+    return read({ publicKey, subject, attributes });
+  } catch (cause) {
+    if (cause instanceof InputError) throw cause;
+    throw new InputError(`${source} is not a certificate signing request, or is damaged`, { cause });
+  }
+}
 
+/** Reads a request in PEM or DER. It throws unless the key is a good one, and has signed the request. */
+export function parseCsr(bytes: Buffer, source: string): SigningRequest {
+  return readVerifiedCsr(derOf(bytes, source), source, ({ publicKey, subject, attributes }) => {
     const parts = [...AsnConvert.parse(subject.raw, asn.Name)].flatMap((set) => [...set]);
     const named = (oid: string): string[] => parts.filter(({ type }) => type === oid).map(({ value }) => String(value));
     const others = parts.filter(({ type }) => type !== NAME_OIDS.commonName && type !== NAME_OIDS.organization);
     return {
-      // This drops the encodings of an EC key that Go can't read: a compressed point, and a curve that is spelled out.
-      publicKey: createPublicKey({ key: key.export({ format: "jwk" }), format: "jwk" }),
+      publicKey,
       commonName: named(NAME_OIDS.commonName).at(-1) ?? "",
       organizations: named(NAME_OIDS.organization),
       extras: [
@@ -88,10 +104,7 @@ export function parseCsr(bytes: Buffer, source: string): SigningRequest {
         ...requestedExtensions(attributes).flatMap(describeExtension),
       ],
     };
-  } catch (cause) {
-    if (cause instanceof InputError) throw cause;
-    throw new InputError(`${source} is not a certificate signing request, or is damaged`, { cause });
-  }
+  });
 }
 
 const within = (parent: Element | undefined): Element[] => elementsOf(parent?.content);

@@ -3,7 +3,7 @@ import { formatDuration, SECOND } from "../../core/base/duration.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { labelled, type Part } from "../../core/trust/labels.ts";
 import { type ApiClient, isConflict } from "./client.ts";
-import { type ApiObject, describeObject, type Resource, resource } from "./resources.ts";
+import { type ApiObject, describeObject, type ObjectRef, type Resource, resource } from "./resources.ts";
 
 const LEASES: Resource = resource("coordination.k8s.io/v1", "Lease");
 
@@ -15,6 +15,17 @@ interface LeaseObject extends ApiObject {
     readonly renewTime?: string | undefined;
     readonly leaseTransitions?: number | undefined;
   };
+}
+
+/** Who holds a Lease, if it was renewed within its duration by the API server's clock. This is for reports alone. */
+export async function liveHolderOf(client: ApiClient, ref: ObjectRef): Promise<string | undefined> {
+  const {
+    holderIdentity,
+    renewTime = "",
+    leaseDurationSeconds = 0,
+  } = (await client.get<LeaseObject>(LEASES, ref))?.spec ?? {};
+  const age = (client.serverTime() ?? new Date()).getTime() - Date.parse(renewTime);
+  return age < leaseDurationSeconds * SECOND ? holderIdentity : undefined;
 }
 
 export interface LeaseOptions {

@@ -219,7 +219,7 @@ function unitFaults(node: NodeGraph, unit: EtcdUnit, files: StartupFiles): Fault
 }
 
 /** The controller-manager reads these only when it has become the leader, and only if its signing controller is on. */
-function signingFlagsOf(pod: StaticPod): string[] {
+export function signingFlagsOf(pod: StaticPod): string[] {
   const controllers = (pod.flags.get("controllers") ?? ["*"]).flatMap((list) => list.split(","));
   const signer = /^-?(csrsigning|certificatesigningrequest-signing-controller)$/;
   const choice = controllers.find((name) => signer.test(name));

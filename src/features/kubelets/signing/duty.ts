@@ -1,7 +1,9 @@
+import { announceAgent } from "../../../system/node/request-signing.ts";
 import type { Duty, DutyContext } from "../../../system/runtime/agent/duty.ts";
 
-export type RequestSigningSettings = object;
+export type RequestSigningSettings = { readonly once?: boolean | undefined };
 
-export function requestSigningDuties(_context: DutyContext<RequestSigningSettings>): Duty[] {
+export function requestSigningDuties({ node, settings }: DutyContext<RequestSigningSettings>): Duty[] {
+  if (!settings.once && node.graph.apiServer) announceAgent(node.graph);
   return [];
 }
