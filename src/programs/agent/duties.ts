@@ -1,6 +1,8 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
+import { leakedOn } from "../../features/bundles/users/issuer.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
-import { type WorkerRecoverySettings, workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
+import { workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
+import type { WorkerRecoverySettings } from "../../features/kubelets/recovery/settings.ts";
 import { type ServingSettings, servingDuties } from "../../features/kubelets/serving/duty.ts";
 import { type RequestSigningSettings, requestSigningDuties } from "../../features/kubelets/signing/duty.ts";
 import { renewalDuty } from "../../features/renewal/duty.ts";
@@ -27,13 +29,14 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
   if (custody?.isReadOnly) return [rotationDuty(context), loopbackDuty(context), ...watch, ...inventory];
   return [
     recoveryDuty(context),
+    // On a worker whose kubelet has expired, the duties after this one fail until it has succeeded.
+    ...workerRecoveryDuties(context, leakedOn),
     renewalDuty(context),
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
     ...requestSigningDuties(context),
     ...servingDuties(context),
-    ...workerRecoveryDuties(context),
     loopbackDuty(context),
     restartDuty(context),
     // This duty comes after the restarts, because it may wait for an API server that only they can bring back.

@@ -77,7 +77,11 @@ function controlPlanePart(context: Context, limit: number, leakedOn: LeakedKeys)
     }
     contextFor(node.graph, "");
     if (!listener) {
-      listener = await startListener(node, settings.recoveryListen ?? { host: undefined, port: RECOVERY_PORT }, service);
+      listener = await startListener(
+        node,
+        settings.recoveryListen ?? { host: undefined, port: RECOVERY_PORT },
+        service,
+      );
       log.info({ port: listener.port, limit: formatDuration(limit) }, "answering workers");
     }
     return await sweep();
@@ -94,7 +98,9 @@ function workerPart({ node, settings, log, metrics }: Context): Part {
     registers: [metrics.registry],
   });
   /** The certificate of the last try, whether that was recorded, and when to try again on the monotonic clock. */
-  let last: { readonly fingerprint: string | undefined; readonly succeeded: boolean; readonly until: number } | undefined;
+  let last:
+    | { readonly fingerprint: string | undefined; readonly succeeded: boolean; readonly until: number }
+    | undefined;
   let retry = FIRST_RETRY;
 
   /** Tries each service in turn. */

@@ -58,7 +58,11 @@ export const TOKEN_FIX = "on the worker, run: kubetrust renew kubelet --token TO
 /** The API servers stamp a heartbeat a moment after they have checked its certificate. */
 const HEARTBEAT_MARGIN = MINUTE;
 
-export const refusal = (reason: Refusal["reason"], message: string, fix?: string): Refusal => ({ reason, message, fix });
+export const refusal = (reason: Refusal["reason"], message: string, fix?: string): Refusal => ({
+  reason,
+  message,
+  fix,
+});
 
 /** The node whose kubelet the API server takes this certificate for, if any. */
 export function nodeOf(certificate: Certificate): string | undefined {
@@ -70,7 +74,9 @@ export function nodeOf(certificate: Certificate): string | undefined {
 /** Whether the API server would accept the certificate, but for its own dates. */
 export function standingOf(certificate: Certificate, trust: Trust): "accepted" | "leaked" | "unknown" {
   const { chain, faults } = verifyChain(certificate, { ...trust, usage: "client" });
-  const isSound = faults.every((each) => each.certificate === certificate && /^(expired|not-yet-valid)$/.test(each.code));
+  const isSound = faults.every(
+    (each) => each.certificate === certificate && /^(expired|not-yet-valid)$/.test(each.code),
+  );
   if (!isSound) return "unknown";
   return chain.some(({ keyId }) => trust.leaked.includes(keyId)) ? "leaked" : "accepted";
 }
@@ -134,7 +140,11 @@ export function recoveryRefusal(
     return refusal("superseded", message, TOKEN_FIX);
   }
   if (!isReady(node)) return undefined;
-  return refusal("ready", "the Node is Ready", "wait until the controller-manager has noticed that its kubelet is silent");
+  return refusal(
+    "ready",
+    "the Node is Ready",
+    "wait until the controller-manager has noticed that its kubelet is silent",
+  );
 }
 
 function isReady(node: ApiObject): boolean {

@@ -95,7 +95,9 @@ export class RecoveryService {
     try {
       const { graph } = this.#context.node;
       const trust = this.#trustOf(graph);
-      const sender = await authenticate(line, challenge, trust).catch((error) => refusal("malformed", messageOf(error)));
+      const sender = await authenticate(line, challenge, trust).catch((error) =>
+        refusal("malformed", messageOf(error)),
+      );
       if ("reason" in sender) return this.#refuseStranger(sender, address);
       const id = sender.request.certificate.keyId;
       if (this.#keysAtWork.has(id) || this.#keysAtWork.size >= MAX_AT_ONCE || !this.#perKey.take(id))
@@ -154,7 +156,8 @@ export class RecoveryService {
     // Only the node itself is told why. A failure's message is about this machine, and stays here.
     const isNode = hasRecordedKey || trust.now <= certificate.notAfter;
     if (!isNode) return { result: "refused" };
-    if (reason === "failed") return { result: "refused", message: "the control plane's agent failed; its log says why" };
+    if (reason === "failed")
+      return { result: "refused", message: "the control plane's agent failed; its log says why" };
     return { result: "refused", message, fix };
   }
 
@@ -179,7 +182,8 @@ export class RecoveryService {
     const key = requestedKey(csr, name, claim.certificate);
     if ("reason" in key) return key;
     const authority = find(graph, "authority", graph.roles.clientCa);
-    if (!authority) throw new KubetrustError("this node has no client CA that can be read", { fix: "kubetrust doctor" });
+    if (!authority)
+      throw new KubetrustError("this node has no client CA that can be read", { fix: "kubetrust doctor" });
     // An answer that was lost is given again. So a node reaches the signer once in a lifetime, however often it asks.
     if (record && trust.now < record.certificate.notAfter) return recovered(record.certificate, authority);
     if (this.#nodesBeingSigned.has(name)) return refusal("busy", "a certificate for this node is being signed");

@@ -102,7 +102,12 @@ function verified(worker: Worker, held: HeldKeys, pem: string): Credential & { r
   if (nodeOf(certificate) !== worker.name) throw new KubetrustError(`its certificate is for "${certificate.subject}"`);
   const { credential, server } = worker;
   const chain = issuersOf(certificate, credential.chain);
-  const [fault] = verifyChain(certificate, { roots: server.roots, intermediates, usage: "client", now: new Date() }).faults;
+  const [fault] = verifyChain(certificate, {
+    roots: server.roots,
+    intermediates,
+    usage: "client",
+    now: new Date(),
+  }).faults;
   if (!fault) return { ...credential, certificate, key, chain };
   const fix = /^(expired|not-yet-valid)$/.test(fault.code) ? CLOCK_FIX : "run kubetrust doctor on both machines";
   throw new KubetrustError(`its certificate is not valid here: ${fault.message}`, { fix });
