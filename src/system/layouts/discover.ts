@@ -1,6 +1,7 @@
 // Finds the layout of a machine, and reads the machine with it.
 
 import { InputError } from "../../core/base/errors.ts";
+import { suggestion } from "../../core/base/suggest.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { canonical } from "./canonical/layout.ts";
 import { etcd } from "./etcd/layout.ts";
@@ -37,13 +38,20 @@ export function readNode(
   layout: Layout = layoutOf(files, options),
 ): NodeGraph {
   const contents = new Map<string, Buffer | undefined>();
-  return {
-    ...layout.read(new GraphReader(files.recordingReads(contents), options.previews), options),
-    layout,
-    files,
-    contents,
+  const machine = layout.read(
+    new GraphReader(files.recordingReads(contents), options.previews, options.caKeys),
     options,
-  };
+  );
+  const names = layout.names.authorities;
+  const unknown = Object.keys(options.caKeys ?? {}).find(
+    (name) => !names.includes(name) && !machine.materials.has(name),
+  );
+  if (unknown !== undefined) {
+    throw new InputError(`a key is given for "${unknown}", and a ${layout.name} machine has no CA of that name`, {
+      fix: suggestion(unknown, names),
+    });
+  }
+  return { ...machine, layout, files, contents, options };
 }
 
 /** Like `readNode`, but it throws if it finds no node, since the most likely cause is a mistyped folder. */

@@ -11,6 +11,8 @@ import { type Component, type Flags, flagOf, type StaticPod } from "./static-pod
 
 export interface DiscoveryOptions {
   readonly certDir?: string | undefined;
+  /** For each CA whose key is in a signer, by its name: the URI of that key. */
+  readonly caKeys?: Readonly<Record<string, string>> | undefined;
   /** The certificate folder is about to be filled. */
   readonly mayBeEmpty?: boolean | undefined;
   /** The unsigned certificates in a preview's files. They are passed here because a file can't mark one as unsigned. */

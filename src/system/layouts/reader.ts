@@ -21,6 +21,8 @@ import { keyId, parsePrivateKey, parsePublicKeys } from "../../core/x509/key.ts"
 import { parsePem } from "../../core/x509/pem.ts";
 import type { Signer } from "../../core/x509/signer.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { chooseSigner } from "../signers/choice.ts";
+import { type KeyRecord, keyRecordPath, readKeyRecord } from "../signers/record.ts";
 
 /** The file beside a CA's `X.crt` that holds that CA cross-signed by earlier CAs, for the API server to send. */
 export function crossSignedPath(certificatePath: string): string {
@@ -71,8 +73,11 @@ export class GraphReader {
   readonly #paths = new Map<string, string>();
   readonly #parsed = new Map<string, Certificates>();
   readonly #previews: readonly Certificate[];
+  readonly #caKeys: ReadonlyMap<string, string>;
+  #record: KeyRecord | undefined;
 
-  constructor(files: NodeFiles, previews: readonly Certificate[] = []) {
+  constructor(files: NodeFiles, previews: readonly Certificate[] = [], caKeys: Readonly<Record<string, string>> = {}) {
+    this.#caKeys = new Map(Object.entries(caKeys));
     this.files = files;
     this.#previews = previews;
   }
@@ -180,31 +185,46 @@ export class GraphReader {
     });
   }
 
+  #keyRecord(): KeyRecord {
+    const path = keyRecordPath(this.files);
+    this.#record ??= this.attempt(path, { path }, () => readKeyRecord(this.files)) ?? new Map();
+    return this.#record;
+  }
+
   /**
-   * Reads a CA. Its certificate is the one in the file that matches the key. With a `signer`, the key file is not read.
-   * A CA with neither is external.
+   * Reads a CA. Its certificate is the one in the file that matches the key, or the first if there is no key or the
+   * node's record has a signer for that one. A signer signs in place of a key file, and a CA with neither is external.
+   * With a `given` signer, the key file is not read. No signer is contacted.
    */
-  authority(name: string, path: string, keyPath: string, signer?: Signer): void {
+  authority(name: string, path: string, keyPath: string, given?: Signer): void {
     const certificates = this.#certificates(name, { path });
     if (!certificates) return;
-    const hasKeyFile = !signer && this.files.exists(keyPath);
+    const hasKeyFile = !given && this.files.exists(keyPath);
     const key = hasKeyFile ? this.parse(name, { path: keyPath }, parsePrivateKey) : undefined;
-    const [matching] = certificates
-      .filter((each) => (signer ? each.keyId === keyId(signer.publicKey) : key && each.matchesKey(key)))
-      .sort((a, b) => b.notAfter.getTime() - a.notAfter.getTime());
-    if ((key ?? signer) && !matching) {
+    const latest = (accepts: (each: Certificate) => boolean): Certificate | undefined =>
+      certificates.filter(accepts).sort((a, b) => b.notAfter.getTime() - a.notAfter.getTime())[0];
+    const matching = latest((each) => (given ? each.keyId === keyId(given.publicKey) : !!key && each.matchesKey(key)));
+    const lowest =
+      certificates.find(
+        (each) => !certificates.some((other) => other.keyId !== each.keyId && other.isSignedBy(each)),
+      ) ?? certificates[0];
+    const record = this.#keyRecord();
+    const chosen = (given || !record.has(lowest.keyId) ? matching : undefined) ?? lowest;
+    const signer = given
+      ? matching && given
+      : chooseSigner(chosen, record, this.#caKeys.get(name), chosen === matching);
+    const certificate = (signer && latest((each) => each.keyId === chosen.keyId)) ?? chosen;
+    if ((key ?? given) && !matching) {
       this.report({
         name,
         location: { path: keyPath },
         code: "key-mismatch",
         message: `${keyPath} is not the key of any certificate in ${path}`,
-        fix: `restore the matching key, or remove ${keyPath} to treat this CA as external`,
+        fix: signer
+          ? `remove ${keyPath}, since this CA's key is at ${signer.uri}`
+          : `restore the matching key, or remove ${keyPath} to treat this CA as external`,
       });
     }
-    const lowest = certificates.find(
-      (each) => !certificates.some((other) => other.keyId !== each.keyId && other.isSignedBy(each)),
-    );
-    const certificate = matching ?? lowest ?? certificates[0];
     const crossPath = crossSignedPath(path);
     const crossSigned = this.files.exists(crossPath) ? this.#certificates(crossPath, { path: crossPath }) : undefined;
     this.materials.set(name, {
@@ -215,8 +235,8 @@ export class GraphReader {
       certificate,
       chain: certificates.length > 1 ? issuersOf(certificate, certificates) : [],
       crossSigned: crossSigned?.[0].keyId === certificate.keyId ? crossSigned : undefined,
-      key: matching && key,
-      signer: matching && signer,
+      key: matching?.keyId === certificate.keyId ? key : undefined,
+      signer,
     });
   }
 

@@ -17,6 +17,7 @@ import type { AgentOptions } from "../../agent/agent.ts";
 import { workerRecoveryOptions } from "../kubelets/recovery-options.ts";
 import { servingOptions } from "../kubelets/serving-options.ts";
 import { requestSigningOptions } from "../kubelets/signing-options.ts";
+import { caKeyOption } from "../options/ca-key.ts";
 import { addRestartOptions } from "../options/change.ts";
 import {
   addNodeOptions,
@@ -48,6 +49,12 @@ export const PATH_SETTINGS: readonly string[] = [
   "certDir",
   "managementKubeconfig",
 ];
+
+/** The settings that are maps in the config file, each with an example of an entry. */
+const MAP_SETTINGS: Readonly<Record<string, string>> = {
+  lifetimes: "admin.conf: 1h",
+  caKeys: "ca: vault://transit/kubernetes-ca",
+};
 
 /** `--lifetime` is repeated for each certificate. In the config file it is one map, `lifetimes`. */
 function lifetimeOption(): Option {
@@ -83,6 +90,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .addOption(durationOption("--every <duration>", "renew at this interval (default: at two thirds of the lifetime)"))
     .addOption(lifetimeOption())
     .addOption(kubeletValidityOption())
+    .addOption(caKeyOption())
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
@@ -107,7 +115,8 @@ export function agentFlagsOf<T extends AgentFlags>(command: Command, settings: r
   const stored = config === undefined ? {} : readConfig(config, settings);
   const typed = Object.entries(flags).filter(([name]) => command.getOptionValueSource(name) === "cli");
   const lifetimes = { ...stored.lifetimes, ...flags.lifetimes };
-  const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes };
+  const caKeys = { ...stored.caKeys, ...flags.caKeys };
+  const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes, caKeys };
   requireValidInterval(merged);
   requireManagementKubeconfig(merged);
   return merged;
@@ -145,8 +154,9 @@ function readSetting(option: Option, value: unknown): unknown {
     throw new InputError("it must be true or false");
   }
   let words: unknown[] = option.description.includes("(repeatable)") ? [value].flat() : [value];
-  if (name === "lifetimes") {
-    if (!isMapping(value)) throw new InputError('it must be a map, such as "admin.conf: 1h"');
+  const example = MAP_SETTINGS[name];
+  if (example) {
+    if (!isMapping(value)) throw new InputError(`it must be a map, such as "${example}"`);
     words = Object.entries(value).map((entry) => entry.join("="));
   }
   return words.reduce((previous: unknown, word) => {

@@ -63,8 +63,9 @@ export class WatchedNode {
 
   /** A user who deletes or replaces their kubeconfig must not stop the cluster's renewal. */
   #discover(): NodeGraph {
-    const { certDir, alsoUpdate = [] } = this.#discovery;
-    const read = (copies: readonly string[]): NodeGraph => discoverNode(this.files, { certDir, alsoUpdate: copies });
+    const { certDir, caKeys, alsoUpdate = [] } = this.#discovery;
+    const read = (copies: readonly string[]): NodeGraph =>
+      discoverNode(this.files, { certDir, caKeys, alsoUpdate: copies });
     const lost: InputError[] = [];
     this.lostCopies = lost;
     try {

@@ -1,0 +1,114 @@
+// Logs in to a token without ever repeating a wrong PIN, since a few wrong ones lock a token.
+//
+// A refusal is noted in the state folder, so that it also holds for a timer's next run and for an agent that was
+// restarted. The note has the inode and time of the PIN's file, and nothing of its content.
+import { hash } from "node:crypto";
+import { realpathSync, rmSync, statSync } from "node:fs";
+import { dirname } from "node:path";
+import { InputError } from "../../../core/base/errors.ts";
+import { shellQuote } from "../../../core/base/text.ts";
+import { SignerError } from "../../../core/x509/signer.ts";
+import { NodeFiles } from "../../host/files.ts";
+import { causeOf } from "../../host/read-file.ts";
+import { makePrivateFolder, readState, statePath, writeState } from "../../host/state-folder.ts";
+import { readSecretFile } from "../environment.ts";
+import type { Pkcs11Uri } from "../uri.ts";
+import type { Token } from "./listing.ts";
+import { runTool } from "./tool.ts";
+
+interface Refusal {
+  readonly version: 1;
+  readonly token: string;
+  readonly pinFile: string;
+  readonly stamp: string;
+}
+
+/** The stamps of refused files by the path of their note, in case the note can't be written. */
+const refused = new Map<string, string>();
+/** The latest login for each token. Logins take turns, so that each knows how the one before it ended. */
+const logins = new Map<string, Promise<unknown>>();
+
+/** Runs pkcs11-tool, logged in to `token`. */
+export function runLoggedIn(uri: Pkcs11Uri, token: Token, args: readonly string[], stdin?: Buffer): Promise<Buffer> {
+  const name = JSON.stringify([token.manufacturer, token.serial, token.token]);
+  const run = (): Promise<Buffer> => logIn(uri, token, name, args, stdin);
+  const result = (logins.get(name) ?? Promise.resolve()).then(run, run);
+  logins.set(name, result);
+  return result;
+}
+
+async function logIn(
+  uri: Pkcs11Uri,
+  token: Token,
+  name: string,
+  args: readonly string[],
+  stdin: Buffer | undefined,
+): Promise<Buffer> {
+  requireTriesLeft(uri, token);
+  const { pinFile, stamp } = identify(uri.pinFile);
+  const host = new NodeFiles("/");
+  const note = statePath(host, "refused-pins", `${hash("sha256", name + pinFile).slice(0, 16)}.json`);
+  const fix = `write the right PIN to ${uri.pinFile}; if it is right already, run: touch ${shellQuote(uri.pinFile)}`;
+  const earlier = refused.get(note) ?? readState<Refusal>(host, note, 1, "check the PIN, and remove that file")?.stamp;
+  const notAgain = "it is not tried again until that file changes";
+  if (earlier === stamp) {
+    const message = `the token has refused the PIN in ${uri.pinFile} before, and ${notAgain}`;
+    throw new SignerError(uri.text, "pin", message, { fix });
+  }
+  try {
+    const output = await runTool(uri, ["--slot", token["slot-id"], ...args], { pin: readPin(uri.pinFile), stdin });
+    refused.delete(note);
+    if (earlier !== undefined) succeeds(() => rmSync(host.hostPath(note), { force: true }));
+    return output;
+  } catch (error) {
+    if (!(error instanceof SignerError) || error.reason !== "pin") throw error;
+    const refusal: Refusal = { version: 1, token: token.token, pinFile, stamp };
+    const isNoted = succeeds(() => {
+      makePrivateFolder(host, statePath(host));
+      makePrivateFolder(host, dirname(note));
+      writeState(host, note, refusal);
+    });
+    if (isNoted) refused.delete(note);
+    else refused.set(note, stamp);
+    const code = /CKR_PIN_\w+/.exec(error.detail)?.[0] ?? "CKR_PIN_INCORRECT";
+    const next = isNoted ? notAgain : `${note} can't be written, so another run would try it again`;
+    throw new SignerError(uri.text, "pin", `the token refused the PIN in ${uri.pinFile} (${code}); ${next}`, { fix });
+  }
+}
+
+function succeeds(action: () => void): boolean {
+  try {
+    action();
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** Notes are for one machine, and a token may serve several. So its last try is left to a person. */
+function requireTriesLeft(uri: Pkcs11Uri, { flags }: Token): void {
+  if (/user PIN locked/i.test(flags))
+    throw new SignerError(uri.text, "pin", "the token's PIN is locked", { fix: "have its security officer unlock it" });
+  if (/final user PIN try/i.test(flags)) {
+    throw new SignerError(uri.text, "pin", "one more wrong PIN would lock the token, so none is tried", {
+      fix: `check ${uri.pinFile}, and reset the count with one good login: pkcs11-tool --module ${shellQuote(uri.modulePath)} --login --list-objects`,
+    });
+  }
+}
+
+function identify(path: string): Pick<Refusal, "pinFile" | "stamp"> {
+  try {
+    const stats = statSync(path, { bigint: true });
+    if (!stats.isFile()) throw new Error("it is not a regular file");
+    return { pinFile: realpathSync(path), stamp: `${stats.ino}/${stats.mtimeNs}` };
+  } catch (cause) {
+    throw new InputError(`cannot read the PIN in ${path}: ${causeOf(cause)}`, { fix: "check the URI's pin-source" });
+  }
+}
+
+/** Spaces may be part of a PIN, so only the line's end is removed. */
+function readPin(path: string): string {
+  const [pin, ...others] = readSecretFile(path).split(/\r\n?|\n/);
+  if (pin && pin.length <= 1024 && others.every((line) => line.trim() === "")) return pin;
+  throw new InputError(`${path} must hold the PIN on its first line, and nothing else`);
+}
