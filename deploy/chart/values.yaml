@@ -45,6 +45,17 @@ caRotation:
   # The CARotation resource, for nodes that run `kubetrust agent --ca-rotation`. Needs Kubernetes 1.30.
   enabled: false
 
+kubeletApprover:
+  # Approve kubelets' requests for serving certificates. Enable it in one release only. The machine that runs the
+  # controller can use its right to approve, so keep it on the control plane with controller.nodeSelector.
+  enabled: false
+  # The networks that hold the nodes' addresses, such as [10.0.0.0/24, "fd00:1::/64"]. At least one is required.
+  ranges: []
+  # Names, addresses and ranges that no node gets, such as a virtual address that kubeadm's ConfigMaps do not name.
+  reserved: []
+  # Services, as namespace/name, whose short names and external addresses may also be a node's.
+  sharedServices: []
+
 bootstrapMerge:
   # Merge the bootstrapConfig of each CK8sControlPlane that has the label kubetrust.dev/merge-bootstrap-config: "true".
   # The API server must be able to reach the controller's pods on port 9443.

@@ -62,6 +62,20 @@ spec:
             - --secret-targets
             {{- end }}
             {{- end }}
+            {{- if (.Values.kubeletApprover).enabled }}
+            - --approve-kubelets
+            {{- range .Values.kubeletApprover.ranges | default (list) }}
+            - {{ printf "--kubelet-range=%s" . | quote }}
+            {{- else }}
+            {{- fail "kubeletApprover.enabled needs kubeletApprover.ranges, the networks of your nodes, such as {10.0.0.0/24}: a Node can list any address as its own" }}
+            {{- end }}
+            {{- range .Values.kubeletApprover.reserved }}
+            - {{ printf "--kubelet-reserved=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.kubeletApprover.sharedServices }}
+            - {{ printf "--kubelet-shared-service=%s" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- range $values.extraArgs }}
             - {{ . | quote }}
             {{- end }}

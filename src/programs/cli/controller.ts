@@ -5,16 +5,20 @@ import { bootstrapMerge } from "../../features/bootstrap/controller/reconciler.t
 import { trustBundles } from "../../features/bundles/controller/reconciler.ts";
 import { sharedTrustBundles } from "../../features/bundles/controller/shared/reconciler.ts";
 import { inventoryMetrics } from "../../features/inventory/metrics.ts";
+import { APPROVER_ANNOTATION } from "../../features/kubelets/approval/presence.ts";
+import { kubeletApprover } from "../../features/kubelets/approval/reconciler.ts";
+import type { ApprovalPolicy } from "../../features/kubelets/plan/approval/decision.ts";
 import { caRotations } from "../../features/rotation/controller/reconciler.ts";
 import { webhookCertificates } from "../../features/webhook/controller/certificate.ts";
 import { serviceCa } from "../../features/webhook/controller/service-ca.ts";
 import { createLog, LOG_LEVELS, type LogLevel } from "../../system/runtime/log.ts";
 import { type ListenAddress, OUTAGE_LIMIT, parseListenAddress } from "../../system/runtime/server.ts";
 import { runController } from "../controller/run.ts";
+import { type ApproverOptions, addApproverOptions, approvalPolicyOf } from "./kubelets/approver-options.ts";
 import { addClusterOptions, type ClusterOptions, openCluster } from "./options/cluster.ts";
 import { addExamples, durationOption, parsedOption } from "./options/common.ts";
 
-interface Options extends ClusterOptions {
+interface Options extends ClusterOptions, ApproverOptions {
   readonly watchNamespace?: string;
   readonly serviceCa?: boolean;
   readonly caRotation?: boolean;
@@ -60,7 +64,8 @@ export function define(command: Command): void {
         (text, previous = []) => [...previous, parseNamespace(text)],
       ),
     )
-    .option("--secret-targets", "let a SharedTrustBundle write Secrets as well as ConfigMaps")
+    .option("--secret-targets", "let a SharedTrustBundle write Secrets as well as ConfigMaps");
+  addApproverOptions(command)
     .addOption(
       parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
         parseListenAddress(":8080"),
@@ -87,6 +92,7 @@ export function define(command: Command): void {
     "kubetrust controller -n kubetrust",
     "kubetrust controller -n kubetrust --service-ca",
     "kubetrust controller -n kubetrust --shared-bundles --source-namespace corporate-pki",
+    "kubetrust controller -n kubetrust --approve-kubelets --kubelet-range 10.0.0.0/24",
     "kubetrust controller -n team-a --watch-namespace team-a --listen 127.0.0.1:8080",
   );
 }
@@ -114,6 +120,7 @@ async function run(options: Options): Promise<void> {
   if (!options.sharedBundles && (sourceNamespaces.length > 0 || secretTargets)) {
     throw new InputError("--source-namespace and --secret-targets need --shared-bundles");
   }
+  const policy: ApprovalPolicy | undefined = approvalPolicyOf(options);
   const { connection, namespace } = await openCluster(options);
   const stop = new AbortController();
   // Only the first signal is handled, so a second one ends the process immediately.
@@ -127,12 +134,14 @@ async function run(options: Options): Promise<void> {
     ...(options.caRotation ? [caRotations] : []),
     ...(service === undefined ? [] : [bootstrapMerge]),
     ...(options.inventory ? [inventoryMetrics(connection)] : []),
+    ...(policy ? [kubeletApprover(policy, connection)] : []),
   ];
   const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
   const bootstrapWebhook = service === undefined ? undefined : { namespace, service, listen: options.webhookListen };
+  const announcements: string[] = policy ? [APPROVER_ANNOTATION] : [];
   const log = createLog(options.logLevel);
   await runController(
-    { connection, reconcilers, watchNamespace, listen, outageLimit, resync, workers, lease, bootstrapWebhook, log },
+    { connection, reconcilers, watchNamespace, listen, outageLimit, resync, workers, lease, announcements, bootstrapWebhook, log },
     stop.signal,
   );
 }

@@ -12,6 +12,8 @@ import { type BootstrapWebhookOptions, startBootstrapWebhook } from "./bootstrap
 
 export interface ControllerOptions extends LeaderSessionOptions {
   readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
+  /** Annotations that the leader sets to its identity on the Lease, to tell others what it does. */
+  readonly announcements?: readonly string[] | undefined;
   readonly listen: ListenAddress;
   /** How long the API server may be out of reach before /healthz fails. */
   readonly outageLimit: number;
@@ -58,6 +60,7 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
     ...options.lease,
     part: "controller",
     identity,
+    annotations: Object.fromEntries((options.announcements ?? []).map((key: string) => [key, identity])),
     onError: (error): void => {
       if (leaseFault !== messageOf(error)) log.warn({ error }, "cannot reach the Lease; trying again");
       leaseFault = messageOf(error);

@@ -15,6 +15,8 @@ interface WatchHandler<T> {
   /** Lists the current state, and returns the resourceVersion to watch from. */
   list(): Promise<string>;
   event(object: T, deleted: boolean): void;
+  /** Changes may be missed from now until the next list has ended. */
+  interrupted?(): void;
 }
 
 /** `namespace/name`, or `/name` for a cluster-scoped object. */
@@ -71,6 +73,7 @@ async function listAndWatch<T extends ApiObject>(
       pause = started + SECOND - performance.now();
     } catch (error) {
       if (signal.aborted) return;
+      handler.interrupted?.();
       if (performance.now() - started > 30 * SECOND) requestFailures = connectionFailures = 0;
       const status = error instanceof ApiError ? error.status : undefined;
       if (status !== 410) options.onError?.(error);
@@ -130,6 +133,7 @@ export class Informer<T extends ApiObject = ApiObject> {
   readonly #objects = new Map<string, T>();
   readonly #listeners: Listener<T>[] = [];
   #onSynced = (): void => undefined;
+  #isInterrupted: boolean = false;
 
   constructor(client: ApiClient, resource: Resource, options: InformerOptions<T> = {}) {
     this.#client = client;
@@ -140,11 +144,19 @@ export class Informer<T extends ApiObject = ApiObject> {
     });
   }
 
+  /** Whether the watch of `run` has failed, and the objects have not been listed since. */
+  get isInterrupted(): boolean {
+    return this.#isInterrupted;
+  }
+
   /** Keeps the cache current until `signal` aborts. It never rejects. */
   run(signal: AbortSignal): Promise<void> {
     const handler: WatchHandler<T> = {
       list: () => this.#list(signal),
       event: (object: T, deleted: boolean): void => this.#apply(object, deleted),
+      interrupted: (): void => {
+        this.#isInterrupted = true;
+      },
     };
     return listAndWatch(this.#client, this.resource, this.#options, handler, signal);
   }
@@ -228,6 +240,7 @@ export class Informer<T extends ApiObject = ApiObject> {
       }
     }
     for (const key of new Set([...this.#objects.keys(), ...listed.keys()])) this.#store(key, listed.get(key));
+    this.#isInterrupted = false;
     this.#onSynced();
     return version;
   }

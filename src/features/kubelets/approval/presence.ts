@@ -1,0 +1,23 @@
+// How other commands see that the controller approves kubelets' serving requests.
+
+import { MINUTE } from "../../../core/base/duration.ts";
+import { stringAt } from "../../../core/base/yaml.ts";
+import { PART } from "../../../core/trust/labels.ts";
+import type { ApiClient } from "../../../system/kube/client.ts";
+import { LEASES } from "../../../system/kube/lease.ts";
+import { type ApiObject, describeObject } from "../../../system/kube/resources.ts";
+
+/** On the controller's Lease. Its value is the holder's identity, so it lapses when a replica without the approver leads. */
+export const APPROVER_ANNOTATION: string = "kubetrust.dev/kubelet-approver";
+
+/** The Lease of a controller that leads and approves, as `Lease NAMESPACE/NAME`. Other approvers leave no such sign. */
+export async function runningApprover(client: ApiClient): Promise<string | undefined> {
+  const { items } = await client.list(LEASES, { labelSelector: `${PART}=controller` });
+  const now: number = (client.serverTime() ?? new Date()).getTime();
+  const lease: ApiObject | undefined = items.find((each: ApiObject): boolean => {
+    const holder: string | undefined = stringAt(each, "spec", "holderIdentity");
+    const age: number = now - Date.parse(stringAt(each, "spec", "renewTime") ?? "");
+    return holder !== undefined && holder === each.metadata.annotations?.[APPROVER_ANNOTATION] && age < MINUTE;
+  });
+  return lease && describeObject(LEASES, lease.metadata);
+}
