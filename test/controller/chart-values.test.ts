@@ -27,6 +27,7 @@ const allOn = (values) =>
   Object.fromEntries(
     Object.entries(values).flatMap(([key, value]) => {
       if (value === false) return [[key, true]];
+      if (key === "ranges") return [[key, ["10.0.0.0/24"]]];
       return value?.constructor === Object && Object.keys(value).length > 0 ? [[key, allOn(value)]] : [];
     }),
   );
@@ -177,6 +178,9 @@ test("values that can't work are refused by name", async () => {
     [{ commonLabels: { "app.kubernetes.io/name": "x" } }, /commonLabels can't set app.kubernetes.io\/name/],
     [{ commonLabels: { "rbac.authorization.k8s.io/aggregate-to-view": "true" } }, /commonLabels can't set rbac/],
     [{ commonLabels: { team: "a b" } }, /commonLabels.team/],
+    [{ kubeletApprover: { ranges: [] } }, /kubeletApprover.enabled needs kubeletApprover.ranges/],
+    [{ kubeletApprover: { ranges: ["10.0.0.0"] } }, /kubeletApprover.ranges/],
+    [{ kubeletApprover: { sharedServices: ["traefik"] } }, /kubeletApprover.sharedServices/],
     [{ fullnameOverride: "My_Trust" }, /fullnameOverride/],
     [{ controller: { env: { HTTPS_PROXY: "x" } } }, /controller.env/],
     [{ controller: { podDisruptionBudget: { minAvailable: 1, maxUnavailable: 1 } } }, /not both/],
@@ -190,7 +194,8 @@ test("values that can't work are refused by name", async () => {
 test("without today's defaults, as under --reuse-values, the chart renders the same", async () => {
   const chart = join(scratch(), "chart");
   cpSync(CHART, chart, { recursive: true });
-  const { nameOverride, fullnameOverride, commonLabels, serviceAccount, ...earlier } = structuredClone(DEFAULTS);
+  const { nameOverride, fullnameOverride, commonLabels, serviceAccount, kubeletApprover, ...earlier } =
+    structuredClone(DEFAULTS);
   for (const part of [earlier.controller, earlier.agent])
     for (const key of ["podSecurityContext", "securityContext", "env", "envFrom", "podDisruptionBudget"])
       delete part[key];

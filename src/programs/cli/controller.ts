@@ -141,7 +141,19 @@ async function run(options: Options): Promise<void> {
   const announcements: string[] = policy ? [APPROVER_ANNOTATION] : [];
   const log = createLog(options.logLevel);
   await runController(
-    { connection, reconcilers, watchNamespace, listen, outageLimit, resync, workers, lease, announcements, bootstrapWebhook, log },
+    {
+      connection,
+      reconcilers,
+      watchNamespace,
+      listen,
+      outageLimit,
+      resync,
+      workers,
+      lease,
+      announcements,
+      bootstrapWebhook,
+      log,
+    },
     stop.signal,
   );
 }

@@ -5,7 +5,7 @@ import { labelled, type Part } from "../../core/trust/labels.ts";
 import { type ApiClient, isConflict } from "./client.ts";
 import { type ApiObject, describeObject, type ObjectRef, type Resource, resource } from "./resources.ts";
 
-const LEASES: Resource = resource("coordination.k8s.io/v1", "Lease");
+export const LEASES: Resource = resource("coordination.k8s.io/v1", "Lease");
 
 interface LeaseObject extends ApiObject {
   readonly spec?: {
@@ -41,6 +41,8 @@ export interface LeaseOptions {
    * How long other candidates wait after the last renewal. The holder treats the lease as lost after two thirds of it.
    */
   readonly duration: number;
+  /** These are set on the Lease whenever this candidate takes or renews it. */
+  readonly annotations?: Readonly<Record<string, string>> | undefined;
   /** This is called for each failed request. The request is then retried. */
   readonly onError?: ((error: unknown) => void) | undefined;
   /** This is called each time that another candidate is found to hold the lease. */
@@ -111,8 +113,9 @@ export class Lease {
     if (spec.holderIdentity && !isHolder && isUnexpired) return false;
 
     const now = new Date().toISOString().replace("Z", "000Z");
+    const annotations = { ...stored?.metadata.annotations, ...this.#options.annotations };
     const wanted = {
-      metadata: labelled(stored?.metadata ?? { namespace, name }, this.#options.part),
+      metadata: labelled({ namespace, name, ...stored?.metadata, annotations }, this.#options.part),
       spec: {
         holderIdentity: identity,
         leaseDurationSeconds: Math.ceil(duration / SECOND),

@@ -2,7 +2,7 @@
 
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { type Informer, isOlder } from "../../../system/kube/informer.ts";
-import { type ApiObject, type Metadata, type Resource, resource, SERVICES } from "../../../system/kube/resources.ts";
+import { type ApiObject, type Metadata, NODES, SERVICES } from "../../../system/kube/resources.ts";
 import type { ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
 import type { ApiHosts } from "../plan/approval/api-hosts.ts";
 import {
@@ -16,8 +16,6 @@ import {
 import type { ClusterView } from "../plan/approval/decision.ts";
 import type { Grants } from "../plan/approval/grants.ts";
 import { API_SERVICE } from "./api-sources.ts";
-
-const NODES: Resource = resource("v1", "Node");
 
 interface Cached<Claims> extends ApiObject {
   readonly claims: Claims;

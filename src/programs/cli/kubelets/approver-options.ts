@@ -44,7 +44,11 @@ function parseService(text: string): string {
 
 /** Undefined if the approver is off. */
 export function approvalPolicyOf(options: ApproverOptions): ApprovalPolicy | undefined {
-  const { kubeletRange: ranges = [], kubeletReserved: reserved = [], kubeletSharedService: sharedServices = [] } = options;
+  const {
+    kubeletRange: ranges = [],
+    kubeletReserved: reserved = [],
+    kubeletSharedService: sharedServices = [],
+  } = options;
   if (!options.approveKubelets) {
     if (ranges.length + reserved.length + sharedServices.length === 0) return undefined;
     throw new InputError("--kubelet-range, --kubelet-reserved and --kubelet-shared-service need --approve-kubelets");

@@ -81,7 +81,8 @@ function nameFault(name: string, given: Case): Decision | undefined {
   const reserved: string | undefined = reservedNameFault(name);
   if (reserved) return pending("Reserved", `${name} ${reserved}; give the node another name`);
   if (name !== canonicalHost(node.metadata.name)) {
-    const fix: string = "a kubelet asks for each name in its Node's status.addresses, so those must all be the Node's name";
+    const fix: string =
+      "a kubelet asks for each name in its Node's status.addresses, so those must all be the Node's name";
     return pending("NotNodeName", `${name} is not the name of Node ${node.metadata.name}; ${fix}`);
   }
   const terms: string[] = termsCovering(name);
@@ -108,7 +109,10 @@ function addressFault(address: string, given: Case): Decision | undefined {
   const other: Claimant<NodeClaims> | undefined = claimants.find(({ metadata }) => metadata.name !== name);
   if (other) {
     const fix: string = "delete the Node that is gone or is wrong";
-    return pending("AddressClaimed", `Node ${name} asks for ${address}, which Node ${other.metadata.name} claims; ${fix}`);
+    return pending(
+      "AddressClaimed",
+      `Node ${name} asks for ${address}, which Node ${other.metadata.name} claims; ${fix}`,
+    );
   }
   if (node.claims.hosts.includes(address)) return undefined;
   return pending("AddressNotListed", `Node ${name} does not list ${address}`);

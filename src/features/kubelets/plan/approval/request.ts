@@ -52,7 +52,9 @@ export interface NodeRequest {
 }
 
 /** The requester's name as a node, if it is one. Kubernetes wants both the user's prefix and the group. */
-export function requestingNode({ spec: { username = "", groups = [] } }: CertificateSigningRequest): string | undefined {
+export function requestingNode({
+  spec: { username = "", groups = [] },
+}: CertificateSigningRequest): string | undefined {
   const isNode: boolean = username.startsWith(NODE_USER_PREFIX) && groups.includes(NODES_GROUP);
   return (isNode && username.slice(NODE_USER_PREFIX.length)) || undefined;
 }
