@@ -13,7 +13,7 @@ import { contextFor, type Listener, startListener } from "./listener.ts";
 import { deleteRecordsBefore } from "./record.ts";
 import { type LeakedKeys, RecoveryService } from "./service.ts";
 import { RECOVERY_PORT, type WorkerRecoverySettings } from "./settings.ts";
-import { contact, workerOf } from "./worker.ts";
+import { contact, restoration, workerOf } from "./worker.ts";
 
 type Context = DutyContext<WorkerRecoverySettings>;
 
@@ -157,6 +157,8 @@ function workerPart({ node, settings, log, metrics }: Context): Part {
   let end: Date | undefined;
 
   async function run(): Promise<DutyResult> {
+    const { steps } = await node.change(restoration);
+    if (steps.length > 0) log.warn("the kubelet's certificate file was empty, so the last known one is put back");
     const current = kubeletCredential(node.graph)?.certificate;
     const hasJustExpired = end !== undefined && end < new Date();
     if (!last || last.fingerprint !== current?.fingerprint || performance.now() >= last.until || hasJustExpired)

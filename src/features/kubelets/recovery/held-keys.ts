@@ -3,6 +3,7 @@
 
 import type { KeyObject } from "node:crypto";
 import { KubetrustError } from "../../../core/base/errors.ts";
+import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import type { WatchedNode } from "../../../system/runtime/agent/watched-node.ts";
@@ -15,6 +16,8 @@ const HEADER = "kubetrust recovery keys, version";
 const NEXT = "next:\n";
 
 export interface HeldKeys {
+  /** The kubelet's certificate and its chain at the last contact. Its key is one of `offered`. */
+  readonly certificates: readonly Certificate[];
   /** The key that was last confirmed as recorded, and then those that were offered since. */
   readonly offered: readonly KeyObject[];
   /** The new key of a recovery that has not ended. */
@@ -31,7 +34,8 @@ export function readHeldKeys(files: NodeFiles): HeldKeys {
     throw new KubetrustError(message, { fix: "use the kubetrust that wrote it, or a newer one" });
   }
   const [offered = "", next = ""] = text.split(NEXT);
-  return { offered: privateKeysIn(offered), next: privateKeysIn(next)[0] };
+  const certificates = offered.includes("BEGIN CERTIFICATE") ? parseCertificates(offered, pathOf(files)) : [];
+  return { certificates, offered: privateKeysIn(offered), next: privateKeysIn(next)[0] };
 }
 
 /** Adds `key` to the offered keys. If they become too many for one request, the confirmed one and the latest stay. */
@@ -40,9 +44,14 @@ export function withOffered(offered: readonly KeyObject[], ...keys: readonly Key
   return [...all.slice(0, 1), ...all.slice(1).slice(2 - MAX_SIGNATURES)];
 }
 
-export async function saveHeldKeys(node: WatchedNode, { offered, next }: HeldKeys): Promise<void> {
+export async function saveHeldKeys(node: WatchedNode, { certificates, offered, next }: HeldKeys): Promise<void> {
   const { files } = node;
-  const parts = [`${HEADER} ${VERSION}\n`, ...offered.map(formatPrivateKey), next ? NEXT + formatPrivateKey(next) : ""];
+  const parts = [
+    `${HEADER} ${VERSION}\n`,
+    formatCertificates(certificates),
+    ...offered.map(formatPrivateKey),
+    next ? NEXT + formatPrivateKey(next) : "",
+  ];
   const write = { path: pathOf(files), content: parts.join(""), mode: 0o600 };
   if (files.readText(write.path) === write.content) return;
   const info = { command: "agent", reason: "the keys for worker recovery", keep: false, restarts: [] };

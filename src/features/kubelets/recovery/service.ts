@@ -166,10 +166,12 @@ export class RecoveryService {
     const refused = recordingRefusal(claim, trust);
     if (refused) return refused;
     const isFirst = !record || predatesLeak(record, trust.leaked);
-    if (isFirst || !record.certificate.equals(certificate))
-      await writeRecord(client, node, { certificate, leaked: trust.leaked }, record);
-    if (isFirst)
-      await this.#event(client, node, "Normal", "RecoveryKeyRecorded", `recorded the kubelet's key, from ${address}`);
+    if (!isFirst && record.certificate.equals(certificate)) return { result: "recorded" };
+    await writeRecord(client, node, { certificate, leaked: trust.leaked }, record);
+    const text = `recorded the key of certificate ${certificate.serialNumber}, from ${address}`;
+    // With short lifetimes, an Event for each rotation would bury the Node's other Events.
+    if (isFirst) await this.#event(client, node, "Normal", "RecoveryKeyRecorded", text);
+    else this.#context.log.info({ node: node.metadata.name }, text);
     return { result: "recorded" };
   }
 
@@ -185,7 +187,11 @@ export class RecoveryService {
     if (!authority)
       throw new KubetrustError("this node has no client CA that can be read", { fix: "kubetrust doctor" });
     // An answer that was lost is given again. So a node reaches the signer once in a lifetime, however often it asks.
-    if (record && trust.now < record.certificate.notAfter) return recovered(record.certificate, authority);
+    if (record && trust.now < record.certificate.notAfter) {
+      const text = `gave ${address} the recorded certificate ${record.certificate.serialNumber}, which is still valid`;
+      await this.#event(client, node, "Normal", "Recovered", text);
+      return recovered(record.certificate, authority);
+    }
     if (this.#nodesBeingSigned.has(name)) return refusal("busy", "a certificate for this node is being signed");
 
     this.#nodesBeingSigned.add(name);

@@ -10,10 +10,10 @@ import { issuersOf } from "../../../core/trust/bundle.ts";
 import { type Credential, find, withMaterials } from "../../../core/trust/model.ts";
 import { type Plan, writeAndRestart } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
-import { parseCertificates } from "../../../core/x509/certificate.ts";
+import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { leafIdentity } from "../../../core/x509/identity.ts";
 import { createCsr } from "../../../core/x509/issue.ts";
-import { generateKey, keyId, successorType } from "../../../core/x509/key.ts";
+import { formatPrivateKey, generateKey, keyId, successorType } from "../../../core/x509/key.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import type { Client } from "../../../system/layouts/clients.ts";
 import { kubeletCredential, kubeletSubject, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
@@ -55,15 +55,36 @@ export function workerOf(graph: NodeGraph): Worker {
 }
 
 /**
+ * An older kubelet links to its new certificate before that is on the disk, so a power cut can leave an empty file.
+ * This plan puts back the certificate and key of the last contact.
+ */
+export function restoration({ files, kubelet }: NodeGraph): Plan {
+  const path = kubelet.currentClient;
+  if (files.readText(path)?.replaceAll("\0", "") !== "") return { steps: [] };
+  const { certificates, offered } = readHeldKeys(files);
+  const key = offered.find((each) => certificates[0]?.matchesKey(each));
+  if (!key) return { steps: [] };
+  const file = { path, content: formatCertificates(certificates) + formatPrivateKey(key), mode: 0o600 };
+  const reason = "the kubelet's certificate file is empty";
+  return {
+    steps: [
+      { action: "write", materials: [], files: [file], reason },
+      { action: "restart", consumer: "kubelet", reason },
+    ],
+  };
+}
+
+/**
  * Makes one request to one service. The control plane's clock says whether the certificate has expired, as it is the
  * one that the API server goes by. Returns the credential that is now recorded, which is installed if it is new.
  */
 export async function contact(node: WatchedNode, worker: Worker, endpoint: Endpoint): Promise<Credential> {
   const { name, credential, key } = worker;
   const { certificate } = credential;
+  const certificates = [certificate, ...credential.chain];
   let held = readHeldKeys(node.files);
   const answer = await exchange(endpoint, worker.server, async ({ challenge, time }) => {
-    held = await keysFor(held, key, time > certificate.notAfter);
+    held = await keysFor({ ...held, certificates }, key, time > certificate.notAfter);
     await saveHeldKeys(node, held);
     const { offered, next } = held;
     const csr = next && createCsr(leafIdentity({ ...kubeletSubject(name), usages: ["client"] }), next);
@@ -75,7 +96,7 @@ export async function contact(node: WatchedNode, worker: Worker, endpoint: Endpo
     throw new KubetrustError(`it refused: ${message}`, { fix: fix ?? "see the log of the agent there" });
   }
   if (answer.result === "recorded") {
-    await saveHeldKeys(node, { offered: [key] });
+    await saveHeldKeys(node, { certificates, offered: [key] });
     const ahead = Date.now() - certificate.notAfter.getTime();
     if (ahead <= 0) return credential;
     const message = `it takes the certificate for valid, which by this clock expired ${formatDuration(ahead)} ago`;
@@ -84,15 +105,23 @@ export async function contact(node: WatchedNode, worker: Worker, endpoint: Endpo
   const after = verified(worker, held, answer.certificates);
   const { steps } = await node.change((graph) => installation(graph, credential, after));
   if (steps.length === 0) throw new KubetrustError("the kubelet's certificate was replaced meanwhile");
-  await saveHeldKeys(node, { offered: [after.key] });
+  await saveHeldKeys(node, { certificates: [after.certificate, ...after.chain], offered: [after.key] });
   return after;
 }
 
 /** A recovery keeps its new key until it has ended, since an earlier try may have been answered without our knowing. */
-async function keysFor({ offered, next }: HeldKeys, key: KeyObject, hasExpired: boolean): Promise<HeldKeys> {
+async function keysFor(
+  { certificates, offered, next }: HeldKeys,
+  key: KeyObject,
+  hasExpired: boolean,
+): Promise<HeldKeys> {
   const isUnused = next !== undefined && keyId(next) !== keyId(key);
-  if (!hasExpired) return { offered: withOffered(offered, ...(isUnused ? [next] : []), key) };
-  return { offered: withOffered(offered, key), next: isUnused ? next : await generateKey(successorType(key)) };
+  if (!hasExpired) return { certificates, offered: withOffered(offered, ...(isUnused ? [next] : []), key) };
+  return {
+    certificates,
+    offered: withOffered(offered, key),
+    next: isUnused ? next : await generateKey(successorType(key)),
+  };
 }
 
 function verified(worker: Worker, held: HeldKeys, pem: string): Credential & { readonly key: KeyObject } {
