@@ -41,7 +41,7 @@ export const ca = {
 
 /** Starts an agent that answers on `port`, with its metrics a hundred ports above. */
 export async function serve(node: LabNode, port: number, args: string[] = [], env?: NodeJS.ProcessEnv) {
-  const listen = port === 9794 ? [] : [`--recovery-listen=:${port}`];
+  const listen = port === 9796 ? [] : [`--recovery-listen=:${port}`];
   const flags = ["--worker-recovery=500d", "--no-restart", `--listen=127.0.0.1:${port + 100}`, ...listen, ...args];
   const agent = startAgent(node, flags, env);
   await until(() => logged(agent, "answering workers").length > 0 || !agent.running, "the agent to listen");
@@ -50,7 +50,7 @@ export async function serve(node: LabNode, port: number, args: string[] = [], en
 }
 
 /** The agent's counts of requests, by their result. */
-export async function counts(port = 9794): Promise<Record<string, number>> {
+export async function counts(port = 9796): Promise<Record<string, number>> {
   const text = await (await fetch(`http://127.0.0.1:${port + 100}/metrics`)).text();
   const lines = text.matchAll(/^kubetrust_worker_recovery_requests_total\{result="(.+)"\} (\d+)$/gm);
   return Object.fromEntries([...lines].map(([, result, count]) => [result, Number(count)]));
@@ -88,7 +88,7 @@ export async function eventsOf(name: string): Promise<string[]> {
 }
 
 /** Sends one line, and returns the answer with the one result that the agent counted for it. */
-export async function send(respond, { port = 9794, roots = [ca.certificate] } = {}) {
+export async function send(respond, { port = 9796, roots = [ca.certificate] } = {}) {
   // This keeps the suite below the limit for one address.
   await sleep(50);
   const before = await counts(port);

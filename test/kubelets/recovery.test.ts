@@ -18,7 +18,7 @@ import { exchange } from "../../src/features/kubelets/recovery/connection.ts";
 import { encodeRequest, MAX_MESSAGE_BYTES } from "../../src/features/kubelets/recovery/messages.ts";
 import { CONFIG_MAPS, resource } from "../../src/system/kube/resources.ts";
 import { logged, restarted, startAgent } from "../agent/running.ts";
-import { createWorker, kubeletsView, ok, rotateKubelet, until } from "../harness/lab.ts";
+import { createWorker, kubeletsView, LabNode, ok, rotateKubelet, until } from "../harness/lab.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
 import { createToken } from "../harness/signers.ts";
 import {
@@ -51,7 +51,7 @@ const token = await createToken();
 const keyless = cp.clone();
 const uri = await token.importKey("ca", keyless.path(CA_KEY));
 rmSync(keyless.path(CA_KEY));
-let [agent, second] = await Promise.all([serve(cp, 9794), serve(keyless, 9795, [`--ca-key=ca=${uri}`], token.env)]);
+let [agent, second] = await Promise.all([serve(cp, 9796), serve(keyless, 9797, [`--ca-key=ca=${uri}`], token.env)]);
 after(async () => {
   admin.close();
   await Promise.all([agent.stop(), second.stop(), plane.stop()]);
@@ -157,7 +157,7 @@ describe("a worker's agent", () => {
     const running = start();
     try {
       await said(running, /cannot recover the kubelet's certificate.*ECONNREFUSED/);
-      agent = await serve(cp, 9794);
+      agent = await serve(cp, 9796);
       await said(running, /the Node is Ready/);
       await setReady(worker.name, "Unknown");
       await restarted(running, "kubelet");
@@ -179,7 +179,7 @@ describe("a worker's agent", () => {
     await expire(DAY);
     // The handshake's last flight is far shorter than a request, whose answer is then dropped.
     const lossy = createServer((client) => {
-      const server = connect(9794, cp.address).on("error", () => {});
+      const server = connect(9796, cp.address).on("error", () => {});
       let sent: number | undefined;
       client
         .on("error", () => {})
@@ -199,30 +199,36 @@ describe("a worker's agent", () => {
     const { certificate } = await recordOf(worker.name);
     assert.ok(certificate.notAfter > new Date() && current().notAfter < new Date());
 
-    const settings = `workerRecovery: 500d\nrecoveryServer: ["127.0.0.1:9700", "${cp.address}:9795"]\n`;
+    const held = worker.read(HELD);
+    const settings = `workerRecovery: 500d\nrecoveryServer: ["127.0.0.1:9700", "${cp.address}:9797"]\n`;
     worker.write("/etc/kubetrust/agent.yaml", settings);
     await ok(worker.kubetrust(["agent", "--once", "--config=/etc/kubetrust/agent.yaml"]));
     assert.ok(current().equals(certificate));
     await assertRecovered();
+
+    // A power cut just after the installation leaves the earlier keys held.
+    worker.write(HELD, held);
+    assert.match((await runOnce()).stderr, /the kubelet's key is recorded/);
+    assert.equal(worker.read(HELD).match(/BEGIN [A-Z ]*PRIVATE KEY/g).length, 1);
   });
 
   test("recovers from a CA key in a token, once the signer works", async () => {
     await expire(DAY);
     const before = await recordOf(worker.name);
     renameSync(token.pinFile, `${token.pinFile}.away`);
-    const failed = await runOnce(`--recovery-server=${cp.address}:9795`);
+    const failed = await runOnce(`--recovery-server=${cp.address}:9797`);
     renameSync(`${token.pinFile}.away`, token.pinFile);
     assert.match(failed.stderr, /the control plane's agent failed/);
     assert.ok(!failed.stderr.includes(token.pinFile));
-    assert.equal((await counts(9795)).failed, 1);
+    assert.equal((await counts(9797)).failed, 1);
     assert.deepEqual((await recordOf(worker.name)).object, before.object);
-    await ok(runOnce(`--recovery-server=${cp.address}:9795`));
+    await ok(runOnce(`--recovery-server=${cp.address}:9797`));
     await assertRecovered();
   });
 
   test("its unit carries the settings", async () => {
-    const units = await ok(worker.kubetrust(["schedule", "--worker-recovery=2y", "--recovery-server=cp1,cp2:9795"]));
-    assert.match(units, /^ExecStart=.* --worker-recovery[= ]2y --recovery-server[= ]"?cp1,cp2:9795/m);
+    const units = await ok(worker.kubetrust(["schedule", "--worker-recovery=2y", "--recovery-server=cp1,cp2:9797"]));
+    assert.match(units, /^ExecStart=.* --worker-recovery[= ]2y --recovery-server[= ]"?cp1,cp2:9797/m);
   });
 });
 
@@ -295,7 +301,7 @@ describe("the service", () => {
       line = await encodeRequest({ challenge, certificate, csr: csrFor(name) }, [key]);
       return "{}\n";
     });
-    for (const port of [9794, 9795]) assert.equal((await send(async () => line, { port })).counted, "wrong-challenge");
+    for (const port of [9796, 9797]) assert.equal((await send(async () => line, { port })).counted, "wrong-challenge");
   });
 
   test("refuses after the time limit", async () => {
@@ -323,14 +329,14 @@ describe("the service", () => {
 
   test("two control-plane nodes that are asked at once give out one certificate", async () => {
     const node = await expiredNode();
-    const answers = await Promise.all([9794, 9795].map((port) => recover(node, { port })));
+    const answers = await Promise.all([9796, 9797].map((port) => recover(node, { port })));
     const given = answers.filter(({ result }) => result === "recovered");
     assert.equal(given.length, 1);
     assert.ok((await recordOf(node.name)).certificate.equals(parseCertificates(given[0].certificates, "")[0]));
   });
 
   test("ends a connection that is too long or silent, and answers others meanwhile", async () => {
-    const silent = connect(9794, cp.address).resume();
+    const silent = connect(9796, cp.address).resume();
     const closed = once(silent, "close");
     const { dropped } = await counts();
     await assert.rejects(send(async () => "x".repeat(MAX_MESSAGE_BYTES + 1)));
@@ -343,8 +349,8 @@ describe("the service", () => {
   test("a worker sends nothing to a server of another CA or name, or to a kubelet", async () => {
     const respond = async () => assert.fail("it sent a request");
     const dial = (port, name, root) => exchange({ host: cp.address, port }, { name, roots: [root] }, respond);
-    await assert.rejects(dial(9794, cp.address, makeAuthority().certificate), /unable to/);
-    await assert.rejects(dial(9794, "elsewhere.example", ca.certificate), /altnames/);
+    await assert.rejects(dial(9796, cp.address, makeAuthority().certificate), /unable to/);
+    await assert.rejects(dial(9796, "elsewhere.example", ca.certificate), /altnames/);
     const subject = { commonName: "system:node:node1", organizations: ["system:nodes"] };
     const identity = leafIdentity({ ...subject, sans: [parseSan(cp.address)], usages: ["server"] });
     const { certificate, key } = pairFor("node1", DAY, { identity });
@@ -357,8 +363,10 @@ describe("the service", () => {
   /** Runs `use` beside the agent of a copy of the control-plane node, on which a rotation has ended. */
   async function afterRotation(args, use) {
     const node = cp.clone();
-    await ok(node.kubetrust(["rotate-ca", ...args, "--offline", "--yes"]));
-    const rotated = await serve(node, 9796);
+    // In a network of its own, the rotation does not take the running components for this copy's.
+    const apart = new LabNode({ root: node.root, ownNetwork: true });
+    await ok(apart.kubetrust(["rotate-ca", ...args, "--offline", "--yes"]));
+    const rotated = await serve(node, 9798);
     await use(node).finally(() => rotated.stop());
   }
 
@@ -366,19 +374,26 @@ describe("the service", () => {
     const node = await expiredNode();
     await afterRotation(["ca"], async (rotated) => {
       const roots = parseCertificates(rotated.read("/etc/kubernetes/pki/ca.crt"), "");
-      await assertRefused(node, "unknown-ca", { port: 9796, roots });
+      await assertRefused(node, "unknown-ca", { port: 9798, roots });
     });
   });
 
-  test("a rotation with --compromised ends every right, also at a node that has not heard of it", async () => {
+  test("a rotation with --compromised ends every right, also at a node that took no part in it", async () => {
     const node = await expiredNode();
     await afterRotation(["front-proxy-ca", "--compromised"], async () => {
-      await until(async () => !(await recordOf(node.name)), "the records to be deleted");
-      await assertRefused(node, "no-record");
-      // A restored backup of etcd brings the record back.
-      await backdateRecord(node.name, node.certificate);
-      await assertRefused(node, "compromised", { port: 9796 });
-      assert.equal((await ask(pairFor(node.name, DAY), { port: 9796 })).counted, "recorded");
+      const list = { namespace: "kube-system", name: "kubetrust-recovery-leaked-keys" };
+      await until(() => admin.get(CONFIG_MAPS, list), "the leak to be published");
+      await assertRefused(node, "compromised");
+      // A restored backup of etcd has the record and lacks the list.
+      await admin.delete(CONFIG_MAPS, list);
+      await assertRefused(node, "compromised", { port: 9798 });
+      await assertRefused(node, "compromised");
+
+      // What either node records from now on is honoured by both.
+      const fresh = { name: node.name, ...pairFor(node.name, 2500) };
+      assert.equal((await ask(fresh)).counted, "recorded");
+      await until(() => Date.now() > fresh.certificate.notAfter.getTime() + 1000, "the certificate to expire");
+      assert.equal((await recover(fresh, { port: 9798 })).counted, "recovered");
     });
   });
 });

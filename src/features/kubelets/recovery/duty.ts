@@ -10,7 +10,7 @@ import { nodeClient } from "../../../system/node/api-client.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { contextFor, type Listener, startListener } from "./listener.ts";
-import { deleteRecordsBefore } from "./record.ts";
+import { shareLeaks } from "./record.ts";
 import { type LeakedKeys, RecoveryService } from "./service.ts";
 import { RECOVERY_PORT, type WorkerRecoverySettings } from "./settings.ts";
 import { contact, restoration, workerOf } from "./worker.ts";
@@ -23,7 +23,11 @@ const FIRST_RETRY = 2 * SECOND;
 const LONGEST_RETRY = 30 * SECOND;
 
 export function workerRecoveryDuties(context: Context, leakedOn: LeakedKeys): Duty[] {
-  const { workerRecovery: limit, once, restart } = context.settings;
+  const { workerRecovery: limit, recoveryListen, recoveryServer, once, restart } = context.settings;
+  if (limit === undefined && (recoveryListen ?? recoveryServer)) {
+    const fix = "add --worker-recovery with a limit, such as 30d";
+    context.log.warn({ fix }, "--recovery-listen and --recovery-server do nothing without --worker-recovery");
+  }
   // The kubelet waits for the unit's first run, which therefore must not wait for the network.
   if (limit === undefined || (once && !restart)) return [];
   // A machine may become a control-plane node after its agent has started.
@@ -48,23 +52,19 @@ function controlPlanePart(context: Context, limit: number, leakedOn: LeakedKeys)
   const service = new RecoveryService(context, limit, leakedOn);
   const logNotices = createNoticeLogger(log);
   let listener: Listener | undefined;
-  /** The leaks whose earlier records have been deleted. */
-  let swept = "";
 
-  /** The service refuses those records anyway, so an API server that is down is only a warning. */
-  async function sweep(): Promise<DutyResult> {
-    const leaked = [...new Set(leakedOn(node.graph))].sort();
-    if (leaked.join() === swept) return {};
+  /** This node goes by its own knowledge meanwhile, so an API server that is down is only a warning. */
+  async function publishLeaks(): Promise<DutyResult> {
+    const leaked = leakedOn(node.graph);
+    if (leaked.length === 0) return {};
     try {
       const client = nodeClient(node.graph, "administrator");
-      const records = await deleteRecordsBefore(client, leaked).finally(() => client.close());
-      if (records > 0) log.info({ records }, "deleted the recovery records from before a key leaked");
-      swept = leaked.join();
+      await shareLeaks(client, leaked).finally(() => client.close());
       logNotices([]);
       return {};
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
-      logNotices([{ message: `the recovery records from before a key leaked are not deleted yet: ${error.message}` }]);
+      logNotices([{ message: `cannot tell the other control-plane nodes which keys have leaked: ${error.message}` }]);
       return { next: later(new Date(), LONGEST_RETRY) };
     }
   }
@@ -84,7 +84,7 @@ function controlPlanePart(context: Context, limit: number, leakedOn: LeakedKeys)
       );
       log.info({ port: listener.port, limit: formatDuration(limit) }, "answering workers");
     }
-    return await sweep();
+    return await publishLeaks();
   }
 
   return { run, close: async () => listener?.close() };

@@ -17,6 +17,7 @@ const VERSION = "1";
 const NAMESPACE = "kube-system";
 /** The label's value is the Node's UID. A node's name may be too long for a label. */
 const LABEL = "kubetrust.dev/recovery";
+const LEAKS: ObjectRef = { namespace: NAMESPACE, name: "kubetrust-recovery-leaked-keys" };
 
 export interface KeyRecord {
   readonly certificate: Certificate;
@@ -41,18 +42,26 @@ export function predatesLeak(record: Pick<KeyRecord, "leaked">, leaked: readonly
   return leaked.some((id) => !record.leaked.includes(id));
 }
 
+function requireVersion({ metadata, data }: ConfigMap): void {
+  const { version = VERSION } = data ?? {};
+  if (version === VERSION) return;
+  const source = describeObject(CONFIG_MAPS, metadata);
+  throw new KubetrustError(`${source} has format version ${version}, and this kubetrust reads version ${VERSION}`, {
+    fix: "use the kubetrust that wrote it, or a newer one",
+  });
+}
+
 export async function readRecord(client: ApiClient, node: ApiObject): Promise<KeyRecord | undefined> {
   const object = await client.get<ConfigMap>(CONFIG_MAPS, refOf(node));
   if (!object) return undefined;
   const source = describeObject(CONFIG_MAPS, object.metadata);
-  const { version, certificate = "" } = object.data ?? {};
-  if (version !== undefined && version !== VERSION) {
-    throw new KubetrustError(`${source} has format version ${version}, and this kubetrust reads version ${VERSION}`, {
-      fix: "use the kubetrust that wrote it, or a newer one",
-    });
-  }
+  requireVersion(object);
   try {
-    return { certificate: parseCertificates(certificate, source)[0], leaked: leakedIn(object), object };
+    return {
+      certificate: parseCertificates(object.data?.certificate ?? "", source)[0],
+      leaked: leakedIn(object),
+      object,
+    };
   } catch (cause) {
     throw new KubetrustError(`${source} is damaged`, { cause, fix: deleteCommand(node) });
   }
@@ -75,16 +84,17 @@ export async function writeRecord(
 }
 
 /**
- * Deletes the records from before a leak, and returns their number. A control-plane node that joins later does not
- * know of the leak, and would honour them.
+ * Adds the leaks that this node knows of to the cluster's list, and returns the whole list. A control-plane node that
+ * joins after a rotation learns of them only here. One that took part restores a list that was lost.
  */
-export async function deleteRecordsBefore(client: ApiClient, leaked: readonly string[]): Promise<number> {
-  let deleted = 0;
-  for await (const { items } of client.pages<ConfigMap>(CONFIG_MAPS, { namespace: NAMESPACE, labelSelector: LABEL })) {
-    for (const object of items) {
-      if (object.data?.version !== VERSION || !predatesLeak({ leaked: leakedIn(object) }, leaked)) continue;
-      if (await client.delete(CONFIG_MAPS, object.metadata)) deleted++;
-    }
-  }
-  return deleted;
+export async function shareLeaks(client: ApiClient, own: readonly string[]): Promise<string[]> {
+  const object = await client.get<ConfigMap>(CONFIG_MAPS, LEAKS);
+  if (object) requireVersion(object);
+  const listed = object ? leakedIn(object) : [];
+  const all = [...new Set([...listed, ...own])];
+  if (own.every((id) => listed.includes(id))) return all;
+  const metadata = labelled({ ...LEAKS, resourceVersion: object?.metadata.resourceVersion }, "agent");
+  const longer = { metadata, data: { version: VERSION, leaked: all.join("\n") } };
+  await (object ? client.replace(CONFIG_MAPS, longer) : client.create(CONFIG_MAPS, longer));
+  return all;
 }

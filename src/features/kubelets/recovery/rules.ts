@@ -35,7 +35,7 @@ export interface Refusal extends Notice {
   readonly reason: (typeof REASONS)[number];
 }
 
-/** What a control-plane node's own files say. */
+/** What a control-plane node knows of the cluster's keys. */
 export interface Trust {
   /** The CAs whose clients the API server accepts. */
   readonly roots: readonly Certificate[];
@@ -128,7 +128,7 @@ export function recoveryRefusal(
   if (now <= certificate.notAfter)
     return refusal("not-expired", `the certificate is valid until ${formatTime(certificate.notAfter)}`);
 
-  const end = certificate.notAfter > record.certificate.notAfter ? certificate.notAfter : record.certificate.notAfter;
+  const end = new Date(Math.max(certificate.notAfter.getTime(), record.certificate.notAfter.getTime()));
   if (now > later(end, limit)) {
     const ago = formatDuration(now.getTime() - end.getTime());
     const fix = `raise --worker-recovery on the control plane; or ${TOKEN_FIX}`;

@@ -21,7 +21,7 @@ import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { EventRecorder } from "../../../system/runtime/controller/events.ts";
 import { Allowance } from "./limits.ts";
 import { type Answer, decodeRequest, type SignedRequest } from "./messages.ts";
-import { predatesLeak, readRecord, writeRecord } from "./record.ts";
+import { predatesLeak, readRecord, shareLeaks, writeRecord } from "./record.ts";
 import {
   type Claim,
   nodeOf,
@@ -106,7 +106,8 @@ export class RecoveryService {
       const client = nodeClient(graph, "administrator");
       this.#keysAtWork.add(id);
       try {
-        const answer = await this.#inquire({ ...sender, address, graph, trust, client });
+        const leaked = await shareLeaks(client, trust.leaked);
+        const answer = await this.#inquire({ ...sender, address, graph, trust: { ...trust, leaked }, client });
         if (answer.result !== "refused") this.#requests.inc({ result: answer.result });
         return answer;
       } finally {

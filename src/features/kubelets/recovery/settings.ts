@@ -6,7 +6,7 @@ import { InputError } from "../../../core/base/errors.ts";
 import type { Endpoint } from "../../../core/kubeconfig/read.ts";
 import type { ListenAddress } from "../../../system/runtime/server.ts";
 
-export const RECOVERY_PORT = 9794;
+export const RECOVERY_PORT = 9796;
 
 export interface WorkerRecoverySettings {
   /** How long after its certificate's end a worker may recover. Without it, recovery is off. */
@@ -22,7 +22,7 @@ export function parseRecoveryLimit(text: string): number {
   throw new InputError("with a limit of 0, no worker could recover", { fix: "give one such as 30d, or leave it out" });
 }
 
-/** `cp1`, `cp1:9794`, `2001:db8::1` or `[2001:db8::1]:9794`. */
+/** `cp1`, `cp1:9796`, `2001:db8::1` or `[2001:db8::1]:9796`. */
 export function parseRecoveryServer(typed: string): Endpoint {
   const text = typed.trim();
   if (isIP(text)) return { host: text, port: RECOVERY_PORT };
