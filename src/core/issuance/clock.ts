@@ -1,9 +1,11 @@
 // Detects a clock that is behind, and warns about certificates that expire soon.
+
 import { DAY, formatDuration, formatTime, SECOND } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
 import { allOf, type Credential, type TrustGraph } from "../trust/model.ts";
 import type { Notice } from "../trust/plan.ts";
 import type { Certificate } from "../x509/certificate.ts";
+import { canSign } from "./issuing.ts";
 
 /** How a change alters the set of CAs that the clock is checked against. */
 export interface CaChanges {
@@ -52,11 +54,12 @@ export function requireCorrectClock(graph: TrustGraph, now: Date, changes?: CaCh
 function clockEvidenceIn(graph: TrustGraph): ClockEvidence[] {
   const authorities = allOf(graph, "authority");
   const isExternal = ({ certificate, renewer }: Credential): boolean =>
-    renewer === "external" && !authorities.some((each) => each.key && certificate.isSignedBy(each.certificate));
+    renewer === "external" && !authorities.some((each) => canSign(each) && certificate.isSignedBy(each.certificate));
   return [
-    ...authorities.flatMap(({ name, certificate, chain, key }): ClockEvidence[] => {
+    ...authorities.flatMap((authority): ClockEvidence[] => {
+      const { name, certificate, chain } = authority;
       const otherwise =
-        key && certificate.isSelfSigned
+        canSign(authority) && certificate.isSelfSigned
           ? `backdate the CA with: kubetrust repair ca-start ${name}`
           : `have the CA reissued with the same key, then run: kubetrust repair ca-start ${name} --new-cert FILE`;
       const above = chain.map((each) => ({ name: `"${each.subject}", above ${name},`, certificate: each, otherwise }));

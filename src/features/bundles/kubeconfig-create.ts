@@ -181,7 +181,7 @@ async function signClient(
         node?.damage.find(({ name }) => hasRole(node, name, "clientCa"))?.message ??
           "the key of the cluster's CA is not here",
         {
-          fix: "give the CA that signs clients with --signer and --signer-key",
+          fix: "give the CA that signs clients with --signer and --signer-key, or its key's URI with --ca-key",
         },
       );
     }

@@ -19,12 +19,19 @@ import { lackingNames, rightfulMember } from "./repair/certificate.ts";
 import { signingKeysOf } from "./repair/key.ts";
 import { knownServer } from "./repair/kubelet.ts";
 
+/** The commands of fixes that take `--ca-key`. */
+const SIGNING_COMMANDS = /^(renew|init|doctor|rotate-ca|repair(?! cluster-info))\b/;
+
 /** A kubetrust command for the node that is being examined. */
 export function command({ node }: Pick<Examination, "node">, ...words: readonly string[]): string {
   const { files, options, certDir } = node;
   const where = [
     ...(files.root === "/" ? [] : ["--root", files.root]),
     ...(options.certDir === undefined ? [] : ["--cert-dir", certDir]),
+    ...Object.entries(SIGNING_COMMANDS.test(words.join(" ")) ? (options.caKeys ?? {}) : {}).flatMap((entry) => [
+      "--ca-key",
+      entry.join("="),
+    ]),
   ];
   return ["kubetrust", ...words, ...where].map(shellQuote).join(" ");
 }

@@ -7,6 +7,7 @@ import { ownNodeName } from "../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { podOf, tokenSignerOf } from "../../system/layouts/machine.ts";
 import { flagOf, httpsUrls } from "../../system/layouts/static-pod.ts";
+import { remoteAuthorities } from "../../system/signers/probe.ts";
 import { STATE_DIR, statePath } from "../../system/transaction/state.ts";
 import { withoutManifest } from "./checks/processes.ts";
 import type { Examination } from "./examination.ts";
@@ -32,8 +33,13 @@ export function uncheckedOf(exam: Examination): Unchecked[] {
       reason: "its user has no client certificate here, so only its trust in the server was checked",
     }));
   if (exam.lone) return withoutCredential;
+  const signers = (exam.isLive ? [] : remoteAuthorities(node)).map(({ name, signer }) => ({
+    subject: `the key of ${name} at ${signer.uri}`,
+    reason: "the signer was not asked; add --live",
+  }));
   if (node.isDetached)
     return [
+      ...signers,
       { subject: "this node's kubeconfigs and processes", reason: "--cert-dir names a folder that they do not use" },
     ];
   const api = podOf(node, "kube-apiserver");
@@ -41,6 +47,7 @@ export function uncheckedOf(exam: Examination): Unchecked[] {
     condition ? [{ subject, reason }] : [];
   return [
     ...(exam.isLive ? [] : offline(node)),
+    ...signers,
     ...withoutCredential,
     ...LAYOUTS.filter((each) => each !== node.layout && each.keepsFolder && each.detect(node.files)).map(
       ({ name }) => ({

@@ -37,6 +37,13 @@ interface Stored extends CertificateFacts {
   readonly effectiveExpirationDate: string;
 }
 
+interface AuthorityStatus extends Stored {
+  /** The file that holds the CA's key, if there is one. */
+  readonly keyPath: string | null;
+  /** The URI of the CA's key in an HSM or Vault. The signer is not asked. */
+  readonly signer: string | null;
+}
+
 export interface CredentialStatus extends Stored {
   readonly caName: string;
   readonly renewalDue: string;
@@ -56,7 +63,7 @@ export interface CertificateReport {
   readonly kind: "CertificateExpirationInfo";
   readonly apiVersion: "output.kubeadm.k8s.io/v1alpha3";
   readonly certificates: readonly (CredentialStatus | Missing)[];
-  readonly certificateAuthorities: readonly (Stored | Missing)[];
+  readonly certificateAuthorities: readonly (AuthorityStatus | Missing)[];
   readonly kubeconfigs: readonly {
     readonly name: string;
     readonly path: string;
@@ -111,7 +118,11 @@ export function statusOfNode(node: NodeGraph, now: Date, loopback?: Certificate)
     apiVersion: "output.kubeadm.k8s.io/v1alpha3",
     certificates: withMissing(credentials, [...names.certificates, ...names.kubeconfigs]),
     certificateAuthorities: withMissing(
-      authorities.map((authority) => stored(node, authority, authorityExpiry(authority), now)),
+      authorities.map((authority) => ({
+        ...stored(node, authority, authorityExpiry(authority), now),
+        keyPath: authority.key ? authority.keyLocation.path : null,
+        signer: authority.signer?.uri ?? null,
+      })),
       names.authorities,
     ),
     kubeconfigs: node.clients.map(({ name, path, cluster, credential, bundle }) => ({

@@ -2,13 +2,14 @@ import { execFile } from "node:child_process";
 import { basename } from "node:path";
 import { promisify } from "node:util";
 import { codeOf, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { childEnvironment } from "../../system/host/child-environment.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import { withNode } from "../../system/node/apply.ts";
 import { commit } from "../../system/transaction/commit.ts";
 import { SERVICE, TIMER, type Unit } from "./units.ts";
 
 async function systemctl(...args: readonly string[]): Promise<void> {
-  await promisify(execFile)("systemctl", args).catch((cause: unknown) => {
+  await promisify(execFile)("systemctl", args, { env: childEnvironment() }).catch((cause: unknown) => {
     throw codeOf(cause) === "ENOENT"
       ? new KubetrustError("there is no systemctl here", { fix: "run kubetrust agent under this machine's own init" })
       : new KubetrustError(messageOf(cause).trim().replaceAll("\n", ": "), { cause });

@@ -1,7 +1,9 @@
 // The systemd units that run the agent. They use nothing newer than systemd 237, which Ubuntu 18.04 has.
+
 import { formatDuration, HOUR, MINUTE } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
 import { type Policy, shortestLifetime } from "../../core/issuance/policy.ts";
+import { ENVIRONMENT_FILE } from "../../system/signers/environment.ts";
 
 export const SERVICE = "/etc/systemd/system/kubetrust-agent.service";
 export const TIMER = "/etc/systemd/system/kubetrust-agent.timer";
@@ -17,11 +19,19 @@ export interface Schedule {
   readonly flags: readonly string[];
   /** Each entry has the form NAME=value. */
   readonly environment: readonly string[];
+  /** A CA's key is in a signer, which may be across the network. */
+  readonly usesSigner?: boolean | undefined;
   /** If this is set, the agent runs from a timer instead of as a long-running service. */
   readonly timer: Policy | undefined;
 }
 
 const HEADER = "# Written by kubetrust schedule, which replaces it when it runs again.";
+/** EnvironmentFile= would put the token into the process's environment, and a new one would need a restart. */
+const SIGNER_LINES = [
+  `# The agent reads the variables for its signers from ${ENVIRONMENT_FILE}, at each use.`,
+  "Wants=network-online.target",
+  "After=network-online.target",
+];
 const SHORTEST_FOR_TIMER = 10 * MINUTE;
 const CHECK_MINUTES = [30, 15, 10, 5, 2, 1];
 
@@ -46,7 +56,7 @@ function calendarFor(policy: Policy): string {
   return longest >= HOUR ? "hourly" : `*:0/${CHECK_MINUTES.find((minutes) => minutes * MINUTE <= longest) ?? 1}`;
 }
 
-export function unitsFor({ launcher, flags, environment, timer }: Schedule): Unit[] {
+export function unitsFor({ launcher, flags, environment, usesSigner, timer }: Schedule): Unit[] {
   if (/["'\\$\p{Cc}]/u.test(launcher[0])) {
     throw new InputError(`systemd cannot run ${launcher[0]}: its path holds a quote, a backslash or a dollar sign`, {
       fix: "install it under a plainer path, such as /usr/local/bin",
@@ -57,6 +67,7 @@ export function unitsFor({ launcher, flags, environment, timer }: Schedule): Uni
     HEADER,
     "[Unit]",
     "Description=Renew this node's Kubernetes certificates",
+    ...(usesSigner ? SIGNER_LINES : []),
     "Before=kubelet.service",
     "StartLimitIntervalSec=0",
     "",

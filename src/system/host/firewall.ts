@@ -1,10 +1,12 @@
 // Closes a TCP port to new connections with nftables. The rule expires by itself, so the port can't stay closed.
+
 import { execFile } from "node:child_process";
 import { isIPv4, isIPv6 } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 import { SECOND } from "../../core/base/duration.ts";
 import { codeOf, KubetrustError } from "../../core/base/errors.ts";
 import type { Endpoint } from "../../core/kubeconfig/read.ts";
+import { childEnvironment } from "./child-environment.ts";
 
 /**
  * The kernel reopens the port this long after the last renewal, so a killed or suspended process can't keep it closed.
@@ -49,7 +51,7 @@ function closingScript({ host, port }: Endpoint): string {
 
 function nft(script: string): Promise<void> {
   // cron's PATH lacks the folders that nft is in.
-  const env = { ...process.env, PATH: [process.env.PATH, "/usr/sbin", "/sbin"].filter(Boolean).join(":") };
+  const env = childEnvironment({ PATH: [process.env.PATH, "/usr/sbin", "/sbin"].filter(Boolean).join(":") });
   return new Promise((resolve, reject) => {
     execFile("nft", [script], { env, timeout: LEASE_SECONDS * SECOND }, (error, _, stderr) => {
       if (!error) return resolve();

@@ -40,6 +40,8 @@ export interface Origin {
   readonly renewedBy: string | undefined;
   /** The field or path of the first certificate's private key, if the holder has that key. */
   readonly keyField?: string | undefined;
+  /** The URI of that key, if a node signs with it in an HSM or Vault. */
+  readonly signer?: string | undefined;
 }
 
 /** A key that is stored without its certificate. An encrypted or damaged key has no id. */

@@ -90,7 +90,10 @@ export function dependentsOf(
       if (trusted.includes(ca.keyId) && !trusted.some((id) => next.has(id)))
         add("copy", next.size > 0 ? "it trusts this CA, and not the new one" : "it trusts this CA");
     } else if (first?.keyId === ca.keyId) {
-      add("copy", origin.keyField === undefined ? "it is a copy of this CA" : "it signs with this CA's key");
+      add(
+        "copy",
+        (origin.keyField ?? origin.signer) === undefined ? "it is a copy of this CA" : "it signs with this CA's key",
+      );
     } else if (first && first.notAfter > now && !next.has(first.keyId) && dependsOnCa(first)) {
       add("certificate", `"${first.subject}" is from this CA, and valid until ${formatTime(first.notAfter)}`);
     }

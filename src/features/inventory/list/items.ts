@@ -38,6 +38,8 @@ export interface Item {
   readonly keyType: string | null;
   /** The field or path of its private key, if the holder has that key. */
   readonly privateKey: string | null;
+  /** The URI of a CA's key, if the holder signs with it in an HSM or Vault. */
+  readonly signer: string | null;
   readonly renewedBy: string | null;
   readonly flags: readonly Flag[];
   readonly stale: boolean;
@@ -99,6 +101,7 @@ function itemOf(
     notAfter: facts.notAfter,
     keyType: facts.keyType,
     privateKey: privateKey ?? null,
+    signer: (type === "ca" && origin.signer) || null,
     renewedBy: origin.renewedBy ?? null,
     flags: risks.length > 0 ? risks.map(({ flag }) => flag) : NONE,
     stale: holder.isStale ?? false,
@@ -195,6 +198,10 @@ export function unlistedIn(graph: ClusterGraph): Unchecked[] {
   );
   return [
     ...graph.unchecked,
+    ...[...new Set([...holdingsOf(graph)].flatMap(({ origin }) => origin.signer ?? []))].map((subject) => ({
+      subject,
+      reason: "the signer was not asked for this key; on its node, run: kubetrust doctor --live",
+    })),
     ...empty.map(({ holder }) => ({ subject: holder.title, reason: "its tls.crt holds no certificate" })),
     ...graph.caBundles.flatMap(({ name, damage }) => (damage ? [{ subject: name, reason: damage }] : [])),
     ...graph.damage.map(({ name, message }) => ({ subject: nodeTitle(name), reason: message })),

@@ -27,11 +27,11 @@ export function addNode(graph: GraphDraft, content: ContentReader, node: Cluster
   if (damaged > 0) graph.skip(title, `${count(damaged, "certificate")} in its report can't be read`);
   graph.nodes.push(node);
 
-  for (const { kind, name, path, entry, certificates: indexes, keyPath, renewer } of report.materials) {
+  for (const { kind, name, path, entry, certificates: indexes, keyPath, signer, renewer } of report.materials) {
     const role = kind === "bundle" ? "cluster" : "user";
     const named = renewer === "distribution" ? undefined : renewer;
     const renewedBy = named ?? report.keeper ?? (kind === "authority" ? "rotate-ca" : "kubetrust");
-    const origin = { holder, field: path, entry: entry && `${role} ${entry}`, renewedBy, keyField: keyPath };
+    const origin = { holder, field: path, entry: entry && `${role} ${entry}`, renewedBy, keyField: keyPath, signer };
     graph.add(
       kind,
       indexes.flatMap((index) => certificates[index] ?? []),

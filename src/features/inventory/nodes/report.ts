@@ -71,6 +71,8 @@ export function reportOf(node: NodeGraph, maxIssued: number = Number.POSITIVE_IN
       entry: location.entry,
       certificates: certificatesOf(material).map(indexOf),
       keyPath: fits ? keyPath : undefined,
+      // The query says where the PIN is, which only this node needs to know.
+      signer: material.kind === "authority" ? material.signer?.uri?.split("?")[0]?.slice(0, 512) : undefined,
       renewer: material.kind !== "credential" ? undefined : isLeftBehind ? "nobody" : material.renewer,
     });
   }

@@ -15,6 +15,8 @@ export interface NodeReport {
     certificates: number[];
     /** Where the node has the private key of the first certificate. */
     keyPath?: string | undefined;
+    /** The URI of a CA's key in an HSM or Vault, without its query. */
+    signer?: string | undefined;
     renewer?: "kubetrust" | "kubelet" | "distribution" | "external" | "nobody" | undefined;
   }[];
   /** The public halves of the service-account keys. */
@@ -50,6 +52,7 @@ const REPORT: z.ZodMiniType<NodeReport> = z.object({
       entry: z.optional(text),
       certificates: list(index),
       keyPath: z.optional(text),
+      signer: z.optional(text),
       renewer: z.optional(z.enum(["kubetrust", "kubelet", "distribution", "external", "nobody"])),
     }),
   ),

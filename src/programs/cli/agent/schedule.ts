@@ -8,6 +8,8 @@ import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../
 import { type Schedule, unitsFor } from "../../../features/renewal/units.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
+import { readKeyRecord } from "../../../system/signers/record.ts";
+import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { addExamples, outputOption } from "../options/common.ts";
 import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
 import { type AgentFlags, addAgentOptions, agentFlagsOf, PATH_SETTINGS } from "./options.ts";
@@ -56,10 +58,14 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   for (const { message, fix } of ineffectiveSettings(options)) warn(message, fix);
   const launcher = launcherOf();
   const runtime = process.env.KUBETRUST_RUNTIME_DIR;
+  const keyUris = [...Object.values(options.caKeys ?? {}), ...readKeyRecord(files).values()];
+  // The variables are those of this machine, which under --root is not the node.
+  for (const { message, fix } of files.root === "/" ? unattendedNotices(keyUris) : []) warn(message, fix);
   const units = unitsFor({
     launcher,
     flags: typed.flatMap((each) => wordsOf(files, each)),
     environment: runtime ? [`KUBETRUST_RUNTIME_DIR=${resolve(runtime)}`] : [],
+    usesSigner: keyUris.length > 0,
     timer: options.timer ? options : undefined,
   });
   // The running agent tolerates a file that it cannot use, so such a file is refused now, at install time.

@@ -15,6 +15,7 @@ import { NodeFiles } from "../../../system/host/files.ts";
 import { MAX_BYTES, readBytes } from "../../../system/host/read-file.ts";
 import { readSource, readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
 import { readNode } from "../../../system/layouts/discover.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addClusterOptions, type ClusterOptions } from "../options/cluster.ts";
 import {
   addExamples,
@@ -28,7 +29,7 @@ import { addTrustOptions } from "../options/trust.ts";
 import { reportExpiries } from "../output/ends.ts";
 import { note, warn } from "../output/terminal.ts";
 
-interface Flags extends NodeOptions, TrustSources, ClusterOptions {
+interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterOptions {
   readonly server?: string;
   readonly tlsServerName?: string;
   readonly clusterName: string;
@@ -88,6 +89,7 @@ function addSigningOptions(command: Command, validity: string): Command {
   return command
     .addOption(validityOption("--validity <duration>", "the certificate's lifetime", validity))
     .addOption(keyTypeOption("that of the CA"))
+    .addOption(caKeyOption().conflicts(["signer", "signerKey"]))
     .option("--signer <source>", "the CA that signs clients (default: the node's cluster CA)")
     .option("--signer-key <source>", "its key (default: from the same source)");
 }
@@ -121,7 +123,7 @@ export async function readPair(source: string, keySource: string | undefined, ac
 
 async function print(flags: Flags, credential: CreateRequest["credential"]): Promise<void> {
   const given = await readTrustSources(flags, flags);
-  const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir });
+  const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir, caKeys: flags.caKeys });
   const now = new Date();
   const { text, installed, warnings, issued } = await createKubeconfig(node, { ...flags, given, credential, now });
   const how = `kubeconfig create ${"user" in credential && credential.user ? "user" : "admin"}`;

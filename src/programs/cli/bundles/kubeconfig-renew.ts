@@ -13,6 +13,7 @@ import { CSR_TIMEOUT } from "../../../system/kube/kubelet-csr.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
 import { readNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import type { ClusterOptions } from "../options/cluster.ts";
 import {
   addExamples,
@@ -30,7 +31,7 @@ import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { formatTable, note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
 import { readPair } from "./kubeconfig-create.ts";
 
-interface Flags extends NodeOptions, TrustSources, ClusterOptions {
+interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterOptions {
   readonly user?: string[];
   readonly validity?: number;
   readonly newKey?: boolean;
@@ -52,6 +53,7 @@ export function defineRenew(command: Command): void {
     .addOption(validityOption("--validity <duration>", "the certificate's lifetime (default: that of the old one)"))
     .option("--new-key", "also replace the private key")
     .addOption(keyTypeOption("keep the key"))
+    .addOption(caKeyOption().conflicts("signer"))
     .option("--signer <source>", "the CA that signs clients (default: the node's cluster CA)")
     .option("--signer-key <source>", "its key (default: from the same source)")
     .addOption(new Option("--csr-api", "use the CSR API, even where the CA's key is at hand").conflicts("signer"))
@@ -84,7 +86,7 @@ export function defineRenew(command: Command): void {
 async function run(paths: readonly string[], flags: Flags): Promise<void> {
   if (flags.signerKey && !flags.signer) throw new InputError("--signer-key needs --signer");
   const { applyRenew, planRenew } = await import("../../../features/bundles/users/renew.ts");
-  const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir });
+  const node = readNode(new NodeFiles(flags.root), { certDir: flags.certDir, caKeys: flags.caKeys });
   const plan = await planRenew(node, {
     ...flags,
     paths,

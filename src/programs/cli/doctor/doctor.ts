@@ -8,6 +8,7 @@ import { examine } from "../../../features/doctor/examine.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
 import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { CLUSTER_MODE_NAMESPACE, clusterModeOption } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions, distributionOption, trustFlagsOf } from "../options/trust.ts";
@@ -15,7 +16,7 @@ import { note } from "../output/terminal.ts";
 import type { ClusterFlags } from "./cluster.ts";
 import { failOnFindings, printVerdict } from "./output.ts";
 
-interface Flags extends NodeOptions, TrustSources, ClusterFlags {
+interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterFlags {
   readonly cluster?: boolean;
   readonly distribution?: Distribution;
 }
@@ -23,8 +24,9 @@ interface Flags extends NodeOptions, TrustSources, ClusterFlags {
 export function define(command: Command): void {
   addNodeOptions(command)
     .argument("[secrets...]", "secret:NS/NAME, in place of this node; one of Cluster API's brings its cluster's others")
-    .option("--live", "also dial each server, and compare what it presents with the files")
-    .addOption(clusterModeOption("distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
+    .option("--live", "also compare what each server presents with the files, and ask each signer for a signature")
+    .addOption(caKeyOption())
+    .addOption(clusterModeOption("caKeys", "distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
     .option("-n, --namespace <name>", CLUSTER_MODE_NAMESPACE)
     .option(
       "--kubeconfig <file>",
@@ -57,7 +59,14 @@ export function define(command: Command): void {
 
 async function run(secrets: readonly string[], flags: Flags): Promise<void> {
   if (secrets.length > 0) {
-    if (flags.cluster || flags.namespace || flags.certDir || flags.distribution || trustFlagsOf(flags).length > 0)
+    if (
+      flags.cluster ||
+      flags.namespace ||
+      flags.certDir ||
+      flags.caKeys ||
+      flags.distribution ||
+      trustFlagsOf(flags).length > 0
+    )
       throw new InputError("Secrets cannot be combined with --cluster, --namespace, or the flags that describe a node");
     return await (await import("./secrets.ts")).runOnSecrets(secrets, flags);
   }
@@ -66,7 +75,10 @@ async function run(secrets: readonly string[], flags: Flags): Promise<void> {
   if (flags.context !== undefined && flags.kubeconfig === undefined)
     throw new InputError("--context needs --kubeconfig");
   const files = new NodeFiles(flags.root);
-  const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, { certDir: flags.certDir });
+  const node = (flags.kubeconfig === undefined ? discoverNode : readNode)(files, {
+    certDir: flags.certDir,
+    caKeys: flags.caKeys,
+  });
   const given = await readTrustSources(flags);
   const now = new Date();
   const local = await examine(node, { ...flags, now, given, trustFlags: trustFlagsOf(flags) });

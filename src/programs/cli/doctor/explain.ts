@@ -6,11 +6,12 @@ import type { Distribution } from "../../../core/trust/distribution.ts";
 import { type Explanation, explain } from "../../../features/doctor/plan/explain/explanation.ts";
 import { type LogMatch, scanLog } from "../../../features/doctor/plan/explain/log-scan.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { distributionOption } from "../options/trust.ts";
 import { note, type OutputFormat, paint, printResult } from "../output/terminal.ts";
 
-interface Flags extends NodeOptions {
+interface Flags extends CaKeyFlags, NodeOptions {
   readonly file?: string;
   readonly distribution?: Distribution;
   readonly output: OutputFormat;
@@ -20,7 +21,11 @@ export function define(command: Command): void {
   command
     .argument("[text...]", "the error (default: standard input)")
     .option("-f, --file <file>", "read a log from this file");
-  addNodeOptions(command).addOption(distributionOption()).addOption(outputOption()).action(run);
+  addNodeOptions(command)
+    .addOption(caKeyOption())
+    .addOption(distributionOption())
+    .addOption(outputOption())
+    .action(run);
   addExamples(
     command,
     "kubetrust explain 'x509: certificate signed by unknown authority'",
@@ -73,7 +78,10 @@ async function explainAll(sightings: readonly LogMatch[], flags: Flags): Promise
       import("../../../features/doctor/examine.ts"),
       import("../../../features/doctor/evidence.ts"),
     ]);
-  const node = (flags.root === "/" ? readNode : discoverNode)(new NodeFiles(flags.root), { certDir: flags.certDir });
+  const node = (flags.root === "/" ? readNode : discoverNode)(new NodeFiles(flags.root), {
+    certDir: flags.certDir,
+    caKeys: flags.caKeys,
+  });
   const now = new Date();
   const report = await examine(node, { now, distribution: flags.distribution });
   return sightings.map((sighting) => {

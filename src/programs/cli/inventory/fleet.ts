@@ -1,4 +1,5 @@
 // Reads the clusters that `inventory` was asked for, and the node that it runs on.
+
 import { KubetrustError } from "../../../core/base/errors.ts";
 import type { Unchecked } from "../../../core/trust/findings.ts";
 import { parseCertificates } from "../../../core/x509/certificate.ts";
@@ -10,10 +11,11 @@ import { ApiClient } from "../../../system/kube/client.ts";
 import { connect, NoClusterError } from "../../../system/kube/connect.ts";
 import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
 import { nodeConnection } from "../../../system/node/api-client.ts";
+import type { CaKeyFlags } from "../options/ca-key.ts";
 import type { NodeOptions } from "../options/common.ts";
 import { note, printError } from "../output/terminal.ts";
 
-export interface FleetFlags extends NodeOptions {
+export interface FleetFlags extends CaKeyFlags, NodeOptions {
   readonly kubeconfig?: string;
   readonly context?: readonly string[];
   readonly namespace?: string;
@@ -37,11 +39,11 @@ export function inCluster({ cluster }: ClusterGraph, unchecked: readonly Uncheck
 
 /** A cluster that can't be read is an error, and sets the exit status. The others are still listed. */
 export async function readFleet(flags: FleetFlags): Promise<Member[]> {
-  const { kubeconfig, namespace, live, timeout, root, certDir } = flags;
+  const { kubeconfig, namespace, live, timeout, root, certDir, caKeys } = flags;
   const isNamed = root !== "/" || certDir !== undefined;
   const local =
     namespace === undefined
-      ? localNode((isNamed ? discoverNode : readNode)(new NodeFiles(root), { certDir }))
+      ? localNode((isNamed ? discoverNode : readNode)(new NodeFiles(root), { certDir, caKeys }))
       : undefined;
   let accesses: ClusterAccess[];
   try {

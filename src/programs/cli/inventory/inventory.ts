@@ -2,6 +2,7 @@ import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { count } from "../../../core/base/text.ts";
 import { itemsOf, unlistedIn } from "../../../features/inventory/list/items.ts";
+import { caKeyOption } from "../options/ca-key.ts";
 import { addExamples, addNodeOptions, durationOption, listOption, outputOption } from "../options/common.ts";
 import { runDependsOn } from "./depends-on.ts";
 import { type FleetFlags, inCluster, readFleet } from "./fleet.ts";
@@ -28,6 +29,7 @@ export function define(command: Command): void {
       "list what would stop working without this CA: ca, etcd-ca, front-proxy-ca, a key id, a file or secret:NS/NAME",
     );
   addNodeOptions(command)
+    .addOption(caKeyOption())
     .addOption(outputOption(["table", "json", "yaml", "csv", "html"]))
     .action(run);
   addExamples(

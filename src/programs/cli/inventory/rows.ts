@@ -34,7 +34,10 @@ export function itemColumns(now: Date): Column<Item>[] {
     },
     {
       ...plain("keyType", "Key"),
-      detail: ({ privateKey }): string => (privateKey === null ? "" : `private key in ${privateKey}`),
+      detail: ({ privateKey, signer }): string => {
+        const places = [signer, privateKey].filter(Boolean).join(" and ");
+        return places && `private key in ${places}`;
+      },
     },
     plain("privateKey"),
     plain("renewedBy", "Renewed by"),
@@ -45,7 +48,7 @@ export function itemColumns(now: Date): Column<Item>[] {
       state: (item): "warning" | undefined => (flagsOf(item) ? "warning" : undefined),
     },
     { ...plain("copies", "Copies"), detail: ({ otherCopies }): string => otherCopies.join(" | ") },
-    ...(["otherCopies", "serialNumber", "sans", "fingerprint", "keyId"] as const).map((name) => plain(name)),
+    ...(["otherCopies", "serialNumber", "sans", "fingerprint", "keyId", "signer"] as const).map((name) => plain(name)),
   ];
 }
 
@@ -82,7 +85,7 @@ export function itemTable(items: readonly Item[], isFleet: boolean, now: Date): 
       clipped(item.subject),
       clipped(item.issuer),
       ...(notBefore && notAfter ? life(notBefore, notAfter) : ["-", "-"]),
-      item.keyType ?? "(unreadable)",
+      `${item.keyType ?? "(unreadable)"}${item.signer ? ` at ${clipped(item.signer)}` : ""}`,
       item.renewedBy ?? "-",
       String(item.copies),
       flagsOf(item) ? { text: flagsOf(item), colour: "yellow" } : "-",

@@ -5,6 +5,7 @@ import { type CertificateFacts, type CertificateReport, statusOfNode } from "../
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { readLoopback } from "../../../system/node/loopback.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import {
   addClusterOptions,
   CLUSTER_MODE_NAMESPACE,
@@ -15,7 +16,7 @@ import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../
 import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult, warn } from "../output/terminal.ts";
 import { formatDate, residualCell, roughly } from "../output/times.ts";
 
-interface Options extends NodeOptions, ClusterOptions {
+interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
   readonly cluster?: boolean;
   readonly output: OutputFormat;
 }
@@ -25,7 +26,7 @@ export function define(command: Command): void {
     "[sources...]",
     "any files, folders or secret:NS/NAME with certificates and kubeconfigs, instead of this node's",
   );
-  addNodeOptions(command).addOption(clusterModeOption());
+  addNodeOptions(command).addOption(caKeyOption()).addOption(clusterModeOption("caKeys"));
   addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);
   addExamples(
     command,
@@ -40,6 +41,7 @@ export function define(command: Command): void {
 async function run(paths: readonly string[], options: Options): Promise<void> {
   if (paths.length > 0 && (options.cluster || options.certDir))
     throw new InputError("paths cannot be combined with --cluster or --cert-dir");
+  if (paths.length > 0 && options.caKeys) throw new InputError("--ca-key describes this node, so it takes no paths");
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.namespace ?? (paths.some(looksLikeReference) ? undefined : (options.kubeconfig ?? options.context))) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster", {
@@ -52,6 +54,11 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   const now = new Date();
   const status = statusOfNode(node, now, loopback);
   printResult(options.output, status, () => formatStatus(status, now));
+  for (const each of status.certificateAuthorities) {
+    if (each.missing || !each.signer) continue;
+    const copy = each.keyPath ? `, and also in ${each.keyPath}` : "";
+    note(`the key of ${each.name} is at ${each.signer}${copy}; to check that it signs, run: kubetrust doctor --live`);
+  }
   if (status.tokenSigner)
     note(`service-account tokens are signed at ${status.tokenSigner}, and not with a key on this node`);
   for (const { message, fix } of status.warnings) warn(message, fix);

@@ -22,6 +22,10 @@ export function parseCaKey(text: string, previous: Readonly<Record<string, strin
   return { ...previous, [name]: parseKeyUri(uri).text };
 }
 
+export interface CaKeyFlags {
+  readonly caKeys?: Readonly<Record<string, string>>;
+}
+
 /** `--ca-key`, whose value is `caKeys`, as in `DiscoveryOptions`. */
 export function caKeyOption(): Option {
   const help = "a CA whose key is in a signer, at a pkcs11: or vault:// URI (repeatable)";

@@ -15,6 +15,7 @@ import { type Version, versionOf } from "../../../system/layouts/static-pod.ts";
 import { applyPlan, withNode } from "../../../system/node/apply.ts";
 import { afterStep } from "../../../system/transaction/preview.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import {
   addExamples,
@@ -29,7 +30,7 @@ import {
 import { expiryFields, reportExpiries } from "../output/ends.ts";
 import { formatTable, type OutputFormat } from "../output/terminal.ts";
 
-interface Options extends NodeOptions, ChangeFlags {
+interface Options extends CaKeyFlags, NodeOptions, ChangeFlags {
   readonly nodeName?: string;
   readonly advertiseAddress: string;
   readonly bindPort: number;
@@ -64,7 +65,8 @@ export function define(command: Command): void {
     .option("--external-etcd", "write nothing for etcd")
     .addOption(keyTypeOption("that of the cluster CA, or RSA-2048"))
     .addOption(validityOption("--validity <duration>", "the lifetime of new certificates", "1y"))
-    .addOption(validityOption("--ca-validity <duration>", "the lifetime of new CAs", "10y"));
+    .addOption(validityOption("--ca-validity <duration>", "the lifetime of new CAs", "10y"))
+    .addOption(caKeyOption());
   addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
   addExamples(command, "kubetrust init --node-name cp1 --advertise-address 192.0.2.10 --san api.example.com");
 }
@@ -108,7 +110,7 @@ async function run(options: Options): Promise<void> {
   requireAllowed(files, options, "init");
   const changeOptions = changeOptionsOf("init", options);
   await withNode(files, changeOptions, async () => {
-    const node = readNode(files, { certDir: options.certDir, mayBeEmpty: true });
+    const node = readNode(files, { certDir: options.certDir, caKeys: options.caKeys, mayBeEmpty: true });
     const version = options.kubernetesVersion ?? node.pods.get("kube-apiserver")?.version;
     const identity = { nodeName, local: { host, port }, shared, sans: options.san ?? [], version };
     const now = new Date();

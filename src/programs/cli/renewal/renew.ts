@@ -13,6 +13,7 @@ import { changeNode } from "../../../system/node/apply.ts";
 import { type ManagementSettings, requireManagementKubeconfig } from "../../../system/node/cluster-api/management.ts";
 import { staleCopies } from "../../../system/node/user-copies.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import {
   addExamples,
@@ -32,7 +33,7 @@ import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
 import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
 
-interface Options extends NodeOptions, ChangeFlags, KubeletFlags, ManagementSettings {
+interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, KubeletFlags, ManagementSettings {
   readonly validity: number;
   readonly ifDue?: boolean;
   readonly keepKey?: boolean;
@@ -52,7 +53,8 @@ export function define(command: Command): void {
     .addOption(keyTypeOption("that of the old key"))
     .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
     .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .addOption(caKeyOption());
   addNodeOptions(addChangeOptions(addManagementOptions(addKubeletOptions(command))))
     .addOption(outputOption())
     .action(run);
@@ -62,6 +64,7 @@ export function define(command: Command): void {
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",
     "kubetrust renew --if-due --kubelet-validity 15m",
+    "kubetrust renew --ca-key ca=vault://transit/kubernetes-ca",
     "kubetrust renew kubelet --token abcdef.0123456789abcdef",
   );
 }

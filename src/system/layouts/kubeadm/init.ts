@@ -3,7 +3,7 @@
 import type { KeyObject } from "node:crypto";
 import { createPublicKey } from "node:crypto";
 import { join } from "node:path";
-import { KubetrustError } from "../../../core/base/errors.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { defectOf } from "../../../core/issuance/due.ts";
 import { canSign, issue, selfSign } from "../../../core/issuance/issuing.ts";
@@ -12,11 +12,14 @@ import { hasSan } from "../../../core/issuance/selection.ts";
 import { formatServer } from "../../../core/kubeconfig/read.ts";
 import { formatKubeconfig } from "../../../core/kubeconfig/write.ts";
 import { type Authority, allOf, type Credential, find, type Material } from "../../../core/trust/model.ts";
-import type { CertificateFile } from "../../../core/trust/plan.ts";
+import type { CertificateFile, FileWrite } from "../../../core/trust/plan.ts";
 import { restartsFor } from "../../../core/trust/plan.ts";
 import { type Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
 import { authorityIdentity, type LeafProfile, leafIdentity } from "../../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, type KeyType, parsePrivateKey, successorType } from "../../../core/x509/key.ts";
+import { SignerError } from "../../../core/x509/signer.ts";
+import { keyRecordWrite } from "../../signers/record.ts";
+import { openSigner, readPublicKey } from "../../signers/signer.ts";
 import type { InitItem, InitPlan, InitRequest } from "../installer.ts";
 import type { NodeGraph } from "../layout.ts";
 import { AUTHORITY_FILES, type AuthorityName, KUBERNETES_DIR, LEAVES, type LeafName } from "./names.ts";
@@ -45,7 +48,7 @@ export async function planInit(node: NodeGraph, request: InitRequest): Promise<I
     ...kubeconfigs.map(([name, profile]) => planner.kubeconfig(name, profile)),
   ]);
   const materials = parts.flatMap((part) => part.materials ?? []);
-  const files = parts.flatMap((part) => part.files ?? []);
+  const files = [...parts.flatMap((part) => part.files ?? []), ...signerRecord(node, materials)];
   if (materials.length + files.length > 0) requireCorrectClock(node, request.now);
   const replaced = parts.filter(({ action }) => action === "replaced").map(({ name }) => name);
   const write = { action: "write", materials, files, reason: "missing or not valid" } as const;
@@ -53,6 +56,19 @@ export async function planInit(node: NodeGraph, request: InitRequest): Promise<I
     steps: materials.length + files.length > 0 ? [write, ...restartsFor(node, replaced)] : [],
     items: parts.map(({ name, action, reason }) => ({ name, action, reason })),
   };
+}
+
+/** Records the signers of new CAs, so that later commands need no `--ca-key`. */
+function signerRecord({ files }: NodeGraph, materials: readonly Material[]): FileWrite[] {
+  const entries = materials.flatMap((each) =>
+    each.kind === "authority" && each.signer?.uri ? [[each.certificate.keyId, each.signer.uri] as const] : [],
+  );
+  if (new Map(entries).size < entries.length) {
+    throw new InputError("two CAs are given the same key, so each would vouch for the other's clients", {
+      fix: "give each CA a key of its own",
+    });
+  }
+  return entries.length > 0 ? [keyRecordWrite(files, entries)] : [];
 }
 
 class InitPlanner {
@@ -94,17 +110,26 @@ class InitPlanner {
         fix: damage?.fix ?? "restore the CA from another control-plane node or a backup",
       });
     }
-    const key = await generateKey(this.#keyType);
     const { caValidity: validity, now } = this.#request;
-    const certificate = selfSign({ identity: authorityIdentity(AUTHORITY_SUBJECTS[name]), key, validity, now });
-    return { kind: "authority", name, location, keyLocation, certificate, chain: [], key };
+    const order = { identity: authorityIdentity(AUTHORITY_SUBJECTS[name]), validity, now };
+    const authority = { kind: "authority", name, location, keyLocation, chain: [] } as const;
+    const uri = node.options.caKeys?.[name];
+    if (uri === undefined) {
+      const key = await generateKey(this.#keyType);
+      return { ...authority, certificate: selfSign({ ...order, key }), key };
+    }
+    const key = await readPublicKey(uri);
+    if (!key)
+      throw new SignerError(uri, "missing-key", "there is no such key", { fix: "create it in the signer first" });
+    const signer = openSigner(uri, key);
+    return { ...authority, certificate: selfSign({ ...order, key }, signer), key: undefined, signer };
   }
 
   async #signer(name: AuthorityName, leaf: string): Promise<Authority> {
     const authority = await this.authorities.get(name);
     if (authority && canSign(authority)) return authority;
     throw new KubetrustError(`cannot issue ${leaf}: the key of ${name} is not on this node`, {
-      fix: "put that certificate in place from the external CA, or run init where the key is",
+      fix: "put that certificate in place from the external CA, name its key with --ca-key, or run init where the key is",
     });
   }
 

@@ -1,7 +1,9 @@
 // Asks systemd for a unit's state. A closed port does not distinguish a stopped kubelet or etcd from a crashing one.
+
 import { execFile } from "node:child_process";
 import { promisify } from "node:util";
 import { SECOND } from "../../../core/base/duration.ts";
+import { childEnvironment } from "../../host/child-environment.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { processOf, type RestartOptions } from "./request.ts";
 
@@ -45,7 +47,7 @@ async function showUnit(node: NodeGraph, consumer: string): Promise<string> {
   const service = node.services.get(consumer);
   if (service?.kind !== "systemd" || node.files.root !== "/" || processOf(node, consumer)) return "";
   const args = ["show", service.unit, "--property=LoadState,ActiveState,InactiveExitTimestampMonotonic"];
-  return await promisify(execFile)("systemctl", args, { timeout: 5 * SECOND }).then(
+  return await promisify(execFile)("systemctl", args, { env: childEnvironment(), timeout: 5 * SECOND }).then(
     ({ stdout }) => stdout,
     () => "",
   );

@@ -4,6 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import type { FlagChanges } from "../../../core/trust/plan.ts";
+import { childEnvironment } from "../../host/child-environment.ts";
 import { listenerOn } from "../../host/listeners.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
@@ -87,7 +88,7 @@ async function run(
   timeout: number,
 ): Promise<void> {
   const [program, ...args] = argv;
-  const env = { ...process.env, KUBETRUST_COMPONENT: consumer };
+  const env = childEnvironment({ KUBETRUST_COMPONENT: consumer });
   // The command's output counts as progress, so it goes to standard error.
   const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
   const timer = setTimeout(() => child.kill("SIGKILL"), timeout);

@@ -11,6 +11,8 @@ export interface AgentSettings extends Policy, RestartOptions, ManagementSetting
   readonly kubeletValidity?: number | undefined;
   /** Files of further CAs that every kubeconfig should hold. */
   readonly ca?: readonly string[] | undefined;
+  /** The agent does what is due now, and ends. */
+  readonly once?: boolean | undefined;
   /** False leaves every restart pending. */
   readonly restart: boolean;
   /** False restarts without regard to other nodes. */

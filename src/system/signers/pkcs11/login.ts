@@ -1,14 +1,17 @@
 // Logs in to a token without ever repeating a wrong PIN, since a few wrong ones lock a token.
 //
 // A refusal is noted in the state folder, so that it also holds for a timer's next run and for an agent that was
-// restarted. The note has the inode and time of the PIN's file, and nothing of its content.
+// restarted. The note has the inode and time of the PIN's file, and nothing of its content. Processes take turns by a
+// lock on that file.
+
 import { hash } from "node:crypto";
-import { realpathSync, rmSync, statSync } from "node:fs";
+import { closeSync, openSync, realpathSync, rmSync, statSync } from "node:fs";
 import { dirname } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { SignerError } from "../../../core/x509/signer.ts";
 import { NodeFiles } from "../../host/files.ts";
+import { flock } from "../../host/flock.ts";
 import { causeOf } from "../../host/read-file.ts";
 import { makePrivateFolder, readState, statePath, writeState } from "../../host/state-folder.ts";
 import { readSecretFile } from "../environment.ts";
@@ -21,20 +24,36 @@ interface Refusal {
   readonly token: string;
   readonly pinFile: string;
   readonly stamp: string;
+  /** The login did not end, so it counts as refused only while the token says that a wrong PIN was tried. */
+  readonly isUnsure?: boolean | undefined;
 }
 
-/** The stamps of refused files by the path of their note, in case the note can't be written. */
-const refused = new Map<string, string>();
+const LOCK_SECONDS = 60;
+
+/** The notes that could not be written, by their paths. */
+const unwritten = new Map<string, Refusal>();
 /** The latest login for each token. Logins take turns, so that each knows how the one before it ended. */
 const logins = new Map<string, Promise<unknown>>();
 
 /** Runs pkcs11-tool, logged in to `token`. */
 export function runLoggedIn(uri: Pkcs11Uri, token: Token, args: readonly string[], stdin?: Buffer): Promise<Buffer> {
   const name = JSON.stringify([token.manufacturer, token.serial, token.token]);
-  const run = (): Promise<Buffer> => logIn(uri, token, name, args, stdin);
+  const run = (): Promise<Buffer> => inTurn(uri, () => logIn(uri, token, name, args, stdin));
   const result = (logins.get(name) ?? Promise.resolve()).then(run, run);
   logins.set(name, result);
   return result;
+}
+
+async function inTurn(uri: Pkcs11Uri, use: () => Promise<Buffer>): Promise<Buffer> {
+  const descriptor = onPinFile(uri.pinFile, () => openSync(identify(uri.pinFile).pinFile, "r"));
+  try {
+    if (await flock(descriptor, "-w", String(LOCK_SECONDS))) return await use();
+    throw new SignerError(uri.text, "timeout", `another process has held a lock on ${uri.pinFile} for a minute`, {
+      fix: "try again when it has ended",
+    });
+  } finally {
+    closeSync(descriptor);
+  }
 }
 
 async function logIn(
@@ -49,31 +68,42 @@ async function logIn(
   const host = new NodeFiles("/");
   const note = statePath(host, "refused-pins", `${hash("sha256", name + pinFile).slice(0, 16)}.json`);
   const fix = `write the right PIN to ${uri.pinFile}; if it is right already, run: touch ${shellQuote(uri.pinFile)}`;
-  const earlier = refused.get(note) ?? readState<Refusal>(host, note, 1, "check the PIN, and remove that file")?.stamp;
+  const earlier = unwritten.get(note) ?? readState<Refusal>(host, note, 1, "check the PIN, and remove that file");
   const notAgain = "it is not tried again until that file changes";
-  if (earlier === stamp) {
+  if (earlier?.stamp === stamp && (!earlier.isUnsure || /user PIN count low/i.test(token.flags))) {
     const message = `the token has refused the PIN in ${uri.pinFile} before, and ${notAgain}`;
     throw new SignerError(uri.text, "pin", message, { fix });
   }
+  const pin = readPin(uri.pinFile);
   try {
-    const output = await runTool(uri, ["--slot", token["slot-id"], ...args], { pin: readPin(uri.pinFile), stdin });
-    refused.delete(note);
-    if (earlier !== undefined) succeeds(() => rmSync(host.hostPath(note), { force: true }));
+    const output = await runTool(uri, ["--slot", token["slot-id"], ...args], { pin, stdin });
+    unwritten.delete(note);
+    if (earlier) succeeds(() => rmSync(host.hostPath(note), { force: true }));
     return output;
   } catch (error) {
-    if (!(error instanceof SignerError) || error.reason !== "pin") throw error;
-    const refusal: Refusal = { version: 1, token: token.token, pinFile, stamp };
-    const isNoted = succeeds(() => {
-      makePrivateFolder(host, statePath(host));
-      makePrivateFolder(host, dirname(note));
-      writeState(host, note, refusal);
-    });
-    if (isNoted) refused.delete(note);
-    else refused.set(note, stamp);
+    if (!(error instanceof SignerError) || !["pin", "timeout"].includes(error.reason)) throw error;
+    const isUnsure = error.reason === "timeout";
+    const isNoted = keep(host, note, { version: 1, token: token.token, pinFile, stamp, isUnsure });
+    if (isUnsure) throw error;
     const code = /CKR_PIN_\w+/.exec(error.detail)?.[0] ?? "CKR_PIN_INCORRECT";
     const next = isNoted ? notAgain : `${note} can't be written, so another run would try it again`;
-    throw new SignerError(uri.text, "pin", `the token refused the PIN in ${uri.pinFile} (${code}); ${next}`, { fix });
+    const spaces = /^\s|\s$/.test(pin) ? ", which begins or ends with a space" : "";
+    throw new SignerError(uri.text, "pin", `the token refused the PIN in ${uri.pinFile}${spaces} (${code}); ${next}`, {
+      fix,
+    });
   }
+}
+
+/** Returns whether the note is on the disk. Otherwise it holds only for this process. */
+function keep(host: NodeFiles, note: string, refusal: Refusal): boolean {
+  const isWritten = succeeds(() => {
+    makePrivateFolder(host, statePath(host));
+    makePrivateFolder(host, dirname(note));
+    writeState(host, note, refusal);
+  });
+  if (isWritten) unwritten.delete(note);
+  else unwritten.set(note, refusal);
+  return isWritten;
 }
 
 function succeeds(action: () => void): boolean {
@@ -97,11 +127,18 @@ function requireTriesLeft(uri: Pkcs11Uri, { flags }: Token): void {
 }
 
 function identify(path: string): Pick<Refusal, "pinFile" | "stamp"> {
-  try {
+  return onPinFile(path, () => {
     const stats = statSync(path, { bigint: true });
     if (!stats.isFile()) throw new Error("it is not a regular file");
     return { pinFile: realpathSync(path), stamp: `${stats.ino}/${stats.mtimeNs}` };
+  });
+}
+
+function onPinFile<T>(path: string, use: () => T): T {
+  try {
+    return use();
   } catch (cause) {
+    if (cause instanceof InputError) throw cause;
     throw new InputError(`cannot read the PIN in ${path}: ${causeOf(cause)}`, { fix: "check the URI's pin-source" });
   }
 }

@@ -1,4 +1,4 @@
-// One request to Vault or OpenBao. It goes straight to the server, and follows no redirect, so the token goes nowhere else.
+// One request to Vault or OpenBao. It goes straight to the server, through no proxy.
 import { type IncomingMessage, request as requestPlain } from "node:http";
 import { type RequestOptions, request as requestTls } from "node:https";
 import { isIP } from "node:net";
@@ -16,19 +16,33 @@ const MAX_ANSWER = 4 * 1024 * 1024;
 interface Answer {
   readonly status: number;
   readonly body: unknown;
+  readonly location: string | undefined;
 }
 
 /** Posts `body`, or gets if there is none. The result is undefined if there is nothing at that path. */
 export async function callVault(uri: string, settings: VaultSettings, path: string, body?: object): Promise<unknown> {
   const signal = AbortSignal.timeout(settings.timeout);
-  const answer = await exchange(settings, path, body, signal).catch((error: unknown) => {
-    throw connectionError(uri, settings, error, signal);
-  });
+  const ask = (server: VaultSettings): Promise<Answer> =>
+    exchange(server, path, body, signal).catch((error: unknown) => {
+      throw connectionError(uri, server, error, signal);
+    });
+  const first = await ask(settings);
+  const active = activeServer(settings, path, first);
+  const answer = active ? await ask(active) : first;
   if (answer.status >= 200 && answer.status < 300) return answer.body ?? {};
   // A missing key has an empty list of errors, and a missing mount has a message.
   const errors = listAt(answer.body, "errors");
   if (answer.status === 404 && answer.body !== undefined && errors.length === 0 && !body) return undefined;
-  throw refusal(uri, settings, answer.status, errors, `${body ? "update" : "read"} on ${path}`);
+  throw refusal(uri, active ?? settings, answer.status, errors, `${body ? "update" : "read"} on ${path}`);
+}
+
+/** A standby server may redirect to the active one. As in Vault's own client, that is followed once, and never out of TLS. */
+function activeServer(settings: VaultSettings, path: string, { status, location }: Answer): VaultSettings | undefined {
+  const address = [301, 302, 307].includes(status) && settings.followsRedirect ? URL.parse(location ?? "") : null;
+  const protocols = settings.address.protocol === "https:" ? ["https:"] : ["https:", "http:"];
+  const end = `/v1/${path}`;
+  if (!address || !protocols.includes(address.protocol) || !address.pathname.endsWith(end)) return undefined;
+  return { ...settings, address: new URL(address.origin + address.pathname.slice(0, -end.length)) };
 }
 
 async function exchange(
@@ -79,11 +93,11 @@ async function exchange(
     if (size > MAX_ANSWER) throw new Error("its answer is larger than the limit of 4 MiB");
     chunks.push(chunk);
   }
-  const status = response.statusCode ?? 0;
+  const [status, location] = [response.statusCode ?? 0, response.headers.location];
   try {
-    return { status, body: JSON.parse(Buffer.concat(chunks).toString()) };
+    return { status, location, body: JSON.parse(Buffer.concat(chunks).toString()) };
   } catch {
-    return { status, body: undefined };
+    return { status, location, body: undefined };
   }
 }
 
@@ -128,12 +142,12 @@ function refusal(uri: string, settings: VaultSettings, status: number, errors: u
   if (status === 401 || status === 403) {
     const fix = token
       ? `check that the token of ${token.source} is still valid, and that its policy allows ${right}`
-      : `no token was found: set VAULT_TOKEN or KUBETRUST_VAULT_TOKEN_FILE in ${ENVIRONMENT_FILE}, or run: vault login`;
+      : `no token was found: set VAULT_TOKEN or VAULT_TOKEN_PATH in ${ENVIRONMENT_FILE}, or run: vault login`;
     return new SignerError(uri, "forbidden", answered, { fix });
   }
   if (status >= 300 && status < 400) {
-    return new SignerError(uri, "settings", `${server} answered with a redirect, which kubetrust does not follow`, {
-      fix: "set VAULT_ADDR to the active server, or let the standby servers forward requests",
+    return new SignerError(uri, "settings", `${server} answered with a redirect that is not followed`, {
+      fix: "set VAULT_ADDR to the active server; only one redirect is followed, to the same path and never out of TLS",
     });
   }
   if (status === 404) {

@@ -16,6 +16,7 @@ export interface VaultSettings {
   readonly token: { readonly value: string; readonly source: string } | undefined;
   readonly namespace: string | undefined;
   readonly timeout: number;
+  readonly followsRedirect: boolean;
   readonly serverName: string | undefined;
   /** In PEM, as are the client's certificate and key. */
   readonly ca: string | undefined;
@@ -48,14 +49,16 @@ export function readVaultSettings(own: Variables = process.env): VaultSettings {
   const get = (name: string): Setting | undefined => first((each) => settingIn(each, name));
   const address = parseAddress(first(addressIn));
   const [cert, key, timeout, namespace] = ["CLIENT_CERT", "CLIENT_KEY", "CLIENT_TIMEOUT", "NAMESPACE"].map(get);
+  const [caFile, caFolder] = ["CACERT", "CAPATH"].map(get);
   if (Boolean(cert) !== Boolean(key)) throw new InputError("VAULT_CLIENT_CERT and VAULT_CLIENT_KEY must both be set");
   return {
     address,
     token: first(tokenIn) ?? tokenAt(join(homedir(), ".vault-token"), true),
     namespace: namespace && headerValue(namespace.value, namespace.variable),
     timeout: timeLimit(timeout?.variable ?? "", timeout?.value),
+    followsRedirect: !/^(1|t|true)$/i.test(get("DISABLE_REDIRECTS")?.value ?? ""),
     serverName: get("TLS_SERVER_NAME")?.value,
-    ca: address.protocol === "https:" ? trustedCas(get("CACERT"), get("CAPATH")) : undefined,
+    ca: address.protocol === "https:" || caFile || caFolder ? trustedCas(caFile, caFolder) : undefined,
     cert: cert && certificatesAt(cert.value),
     key: key && formatPrivateKey(parsePrivateKey(readBytes(key.value), key.value)),
   };
@@ -76,9 +79,9 @@ function headerValue(value: string, source: string): string {
 }
 
 function tokenIn(variables: Variables): VaultSettings["token"] {
-  const [token, file] = [settingIn(variables, "TOKEN"), variables.KUBETRUST_VAULT_TOKEN_FILE];
+  const [token, file] = [settingIn(variables, "TOKEN"), settingIn(variables, "TOKEN_PATH")];
   if (token) return { value: headerValue(token.value, token.variable), source: token.variable };
-  return file ? tokenAt(file, false) : undefined;
+  return file ? tokenAt(file.value, false) : undefined;
 }
 
 function tokenAt(path: string, isOptional: boolean): VaultSettings["token"] {
