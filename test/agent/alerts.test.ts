@@ -50,6 +50,9 @@ const CASES = [
   ["a timer that has stopped", [...certificate(365 * DAY, 0.9), lastSuccess(3 * HOUR)], ["AgentFailing"]],
   ["a restart that waits for its turn", [...certificate(6 * HOUR, 0.9), owedFor(4 * MINUTE)], []],
   ["a restart that is late at 15m", [...certificate(15 * MINUTE, 0.9), owedFor(4 * MINUTE)], ["RestartOwed"]],
+  ["a signer that signs", [steady("kubetrust_signer_up", 1, ',ca="ca"')], []],
+  ["a signer that failed just now", [{ ...steady("kubetrust_signer_up", 1, ',ca="ca"'), values: "1+0x9 0" }], []],
+  ["a sealed signer", [steady("kubetrust_signer_up", 0, ',ca="ca"')], ["SignerFailing"]],
   ["an agent that is gone", [{ ...lastSuccess(0), values: "0 60 stale" }], ["AgentGone"]],
 ];
 

@@ -51,6 +51,14 @@ groups:
         annotations:
           summary: "the agent on {{ $labels.instance }} is failing or has stopped; its log says why"
 
+      # The agent probes each signer, so this fires long before a renewal is due.
+      - alert: KubetrustSignerFailing
+        expr: kubetrust_signer_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "the signer of {{ $labels.ca }} can't sign for {{ $labels.instance }}; run kubetrust doctor --live"
+
       # A process that keeps its old certificate has a third of the lifetime left.
       - alert: KubetrustRestartOwed
         expr: >-

@@ -22,6 +22,7 @@ import { checkHorizon, checkOutlives, checkUserCopies } from "./checks/lifetimes
 import { checkCredentials, checkLinks } from "./checks/links.ts";
 import type { LiveResult } from "./checks/live.ts";
 import { checkRetiring, checkRotation } from "./checks/rotation.ts";
+import { checkKeysBesideSigners, checkSignerSecrets, probeSigners } from "./checks/signers.ts";
 import { askForRights, checkSubjects } from "./checks/subjects.ts";
 import {
   checkClientTrust,
@@ -60,7 +61,9 @@ const CHECKS: readonly Check[] = [
   checkDrift,
   checkKeyIdentifiers,
   checkCrossSigned,
+  checkKeysBesideSigners,
   checkModes,
+  checkSignerSecrets,
 ];
 
 export interface ExamineOptions {
@@ -106,7 +109,9 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
   const diagnoses = seeksCause ? withRemedies(exam, discovered, found, diagnoseCopy) : found;
   return {
     graph: exam.node,
-    diagnoses: merge(withOwnProcedures(exam, [...diagnoses, ...(live?.diagnoses ?? [])])),
+    diagnoses: merge(
+      withOwnProcedures(exam, [...diagnoses, ...(live?.diagnoses ?? []), ...(await probeSigners(offline))]),
+    ),
     unchecked: [...(live?.unchecked ?? []), ...uncheckedOf(exam)],
     notes: live?.notes ?? [],
   };

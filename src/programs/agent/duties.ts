@@ -15,6 +15,7 @@ import { clusterApiDuty } from "../../features/rotation/cluster-api/agent.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
+import { signerDuty } from "../../system/runtime/agent/signer-duty.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { fillReserve } from "../../system/transaction/reserve.ts";
 
@@ -42,6 +43,7 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
     // This duty comes after the restarts, because it may wait for an API server that only they can bring back.
     ...(custody ? watch : [crossSignedDuty(context), clusterApiDuty(context), expiryDuty(context)]),
     ...inventory,
+    signerDuty(context),
     reserveDuty(context),
   ];
 }

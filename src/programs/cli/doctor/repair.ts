@@ -14,6 +14,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, type Outcome } from "../../../system/node/apply.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { changeFiles } from "../bundles/change-files.ts";
+import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
@@ -23,14 +24,16 @@ import { addCsrOptions } from "../renewal/kubelet-options.ts";
 import type { CaStartFlags } from "./repair-ca-start.ts";
 import { defineClusterInfo } from "./repair-cluster-info.ts";
 
-interface Flags extends NodeOptions, ChangeFlags, TrustSources {
+interface Flags extends CaKeyFlags, NodeOptions, ChangeFlags, TrustSources {
   readonly output: OutputFormat;
 }
 
 export function define(command: Command): void {
   const add = (usage: string, description: string, example: string): Command =>
     addExamples(
-      addNodeOptions(addChangeOptions(command.command(usage).description(description))).addOption(outputOption()),
+      addNodeOptions(addChangeOptions(command.command(usage).description(description)))
+        .addOption(caKeyOption())
+        .addOption(outputOption()),
       `kubetrust repair ${example}`,
     );
   add(
