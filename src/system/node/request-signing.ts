@@ -12,6 +12,7 @@ import type { NodeGraph } from "../layouts/layout.ts";
 import type { SigningFlag } from "../layouts/machine.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
 import { nodeClient } from "./api-client.ts";
+import { processOf } from "./restart/request.ts";
 import { CONTROLLER_MANAGER } from "./signing-duration.ts";
 import { signingFlagsOf } from "./startup.ts";
 
@@ -49,7 +50,29 @@ export function unservedSigners(node: NodeGraph): SignerName[] {
 /** The signers whose requests this node's agent signs. */
 export function agentSigners(node: NodeGraph): SignerName[] {
   if (!node.apiServer || node.custody?.isReadOnly) return [];
-  return unservedSigners(node).filter((name) => authorityFor(node, name)?.signer !== undefined);
+  return unservedSigners(node).filter((name) => authorityFor(node, name)?.signer?.uri !== undefined);
+}
+
+/** The flags that the controller-manager needs while the agent signs in its place. Otherwise there are none. */
+export function movedKeyFlags(node: NodeGraph): FlagChanges {
+  const isMoved = agentSigners(node).some((name) => {
+    const authority = authorityFor(node, name);
+    return authority && !node.files.exists(authority.keyLocation.path);
+  });
+  return isMoved && node.pods.has(CONTROLLER_MANAGER) ? signersOffFlags(node) : {};
+}
+
+/** The restart for a controller-manager whose flags still name the file of a key that has moved to a signer. */
+export function mendingRestart(node: NodeGraph): Restart | undefined {
+  const pod = node.pods.get(CONTROLLER_MANAGER);
+  return pod && signingFlagsOf(pod).length > 0 ? signersRestart(node, movedKeyFlags(node)) : undefined;
+}
+
+/** A running controller-manager may hold the last copy of the key, so the signer must first show that it has that key. */
+export async function requireMovedKeyWorks(node: NodeGraph): Promise<void> {
+  if (processOf(node, CONTROLLER_MANAGER) === undefined) return;
+  for (const signer of new Set(agentSigners(node).map((name) => authorityFor(node, name)?.signer)))
+    await signer?.sign(Buffer.from("kubetrust checks that this key is the CA's"), "sha256");
 }
 
 /**
@@ -166,7 +189,7 @@ export async function findSigningAgent(node: NodeGraph): Promise<string | undefi
   }
 }
 
-function isAgentAnnounced(node: NodeGraph): boolean {
+export function isAgentAnnounced(node: NodeGraph): boolean {
   try {
     return readFileSync("/proc/net/unix", "latin1").includes(`@${agentSocket(node)}`);
   } catch {
