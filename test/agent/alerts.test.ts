@@ -25,6 +25,8 @@ function certificate(lifetime: number, left: number, renewer = "kubetrust") {
 }
 const lastSuccess = (ago) => steady("kubetrust_agent_last_success_timestamp_seconds", NOW - ago);
 const owedFor = (time) => steady("kubetrust_agent_restart_owed_since_timestamp_seconds", NOW - time, ',component="x"');
+const waitingFor = (time) =>
+  steady("kubetrust_agent_request_waiting_since_timestamp_seconds", NOW - time, ',signer="s"');
 
 const CASES = [
   ...[15 * MINUTE, 6 * HOUR, 365 * DAY].flatMap((lifetime) => [
@@ -50,6 +52,8 @@ const CASES = [
   ["a timer that has stopped", [...certificate(365 * DAY, 0.9), lastSuccess(3 * HOUR)], ["AgentFailing"]],
   ["a restart that waits for its turn", [...certificate(6 * HOUR, 0.9), owedFor(4 * MINUTE)], []],
   ["a restart that is late at 15m", [...certificate(15 * MINUTE, 0.9), owedFor(4 * MINUTE)], ["RestartOwed"]],
+  ["a request that waits for another agent to take over", [waitingFor(20)], []],
+  ["a request that nobody signs", [waitingFor(2 * MINUTE)], ["RequestsWaiting"]],
   ["an agent that is gone", [{ ...lastSuccess(0), values: "0 60 stale" }], ["AgentGone"]],
 ];
 

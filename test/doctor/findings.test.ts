@@ -484,6 +484,7 @@ test("docs/doctor.md lists the codes that are tested here, against a running nod
     "leaked-key",
     "newer-than-datastore",
     "cross-signed-missing",
+    "no-request-signer",
     "not-running",
     "shared-ca",
     "stale-cluster-info",

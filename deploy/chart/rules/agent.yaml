@@ -61,6 +61,13 @@ groups:
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} still runs on its old files"
 
+      # A kubelet asks when as little as a tenth of its lifetime is left, and a join gives up after five minutes.
+      - alert: KubetrustRequestsWaiting
+        expr: time() - kubetrust_agent_request_waiting_since_timestamp_seconds > 60
+        labels: { severity: critical }
+        annotations:
+          summary: "approved requests for {{ $labels.signer }} are not being signed; the agents' logs say why"
+
       - alert: KubetrustAgentGone
         expr: >-
           max by (job, instance) (last_over_time(kubetrust_agent_last_success_timestamp_seconds[1h]))

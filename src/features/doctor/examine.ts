@@ -21,6 +21,7 @@ import { checkKubelet } from "./checks/kubelet.ts";
 import { checkHorizon, checkOutlives, checkUserCopies } from "./checks/lifetimes.ts";
 import { checkCredentials, checkLinks } from "./checks/links.ts";
 import type { LiveResult } from "./checks/live.ts";
+import { examineRequestSigning } from "./checks/request-signing.ts";
 import { checkRetiring, checkRotation } from "./checks/rotation.ts";
 import { askForRights, checkSubjects } from "./checks/subjects.ts";
 import {
@@ -104,10 +105,11 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
     diagnose({ ...examinationOf(node, options), granted, hostStore });
   const seeksCause = isOurs(exam) && found.some(({ severity }) => severity === "error");
   const diagnoses = seeksCause ? withRemedies(exam, discovered, found, diagnoseCopy) : found;
+  const signing = await examineRequestSigning({ ...exam, node: offline.node }, timeout);
   return {
     graph: exam.node,
-    diagnoses: merge(withOwnProcedures(exam, [...diagnoses, ...(live?.diagnoses ?? [])])),
-    unchecked: [...(live?.unchecked ?? []), ...uncheckedOf(exam)],
+    diagnoses: merge(withOwnProcedures(exam, [...diagnoses, ...(live?.diagnoses ?? []), ...signing.diagnoses])),
+    unchecked: [...(live?.unchecked ?? []), ...signing.unchecked, ...uncheckedOf(exam)],
     notes: live?.notes ?? [],
   };
 }

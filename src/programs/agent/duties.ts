@@ -1,4 +1,5 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
+import { record } from "../../features/bundles/users/record.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
 import { type WorkerRecoverySettings, workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
 import { type ServingSettings, servingDuties } from "../../features/kubelets/serving/duty.ts";
@@ -10,6 +11,7 @@ import { watchDuty } from "../../features/renewal/watch-duty.ts";
 import { crossSignedDuty } from "../../features/rotation/agent/cross-signed.ts";
 import { rotationDuty } from "../../features/rotation/agent/duty.ts";
 import { clusterApiDuty } from "../../features/rotation/cluster-api/agent.ts";
+import { readRotation } from "../../features/rotation/node/state.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
@@ -31,7 +33,7 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
-    ...requestSigningDuties(context),
+    ...requestSigningDuties(context, { record, isRotating: () => readRotation(context.node.files) !== undefined }),
     ...servingDuties(context),
     ...workerRecoveryDuties(context),
     loopbackDuty(context),

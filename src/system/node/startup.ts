@@ -324,7 +324,9 @@ class StartupFiles {
   signer(source: PemSource, keySource: PemSource, external: string): Notice | undefined {
     if (!this.#node.files.exists(keySource.path)) {
       const message = `its signing key ${keySource.path} does not exist`;
-      return { message, fix: `put the key back; or, ${external}` };
+      const isInSigner = find(this.#node, "authority", this.#node.roles.clientCa)?.signer?.uri !== undefined;
+      const mend = "the CA's key is in a signer, so first run kubetrust repair signer, with any --ca-key given here";
+      return { message, fix: isInSigner ? mend : `put the key back; or, ${external}` };
     }
     const several = this.#read((reader) =>
       reader.parse("signer", source, (bytes) => {

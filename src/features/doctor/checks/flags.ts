@@ -8,6 +8,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { podOf } from "../../../system/layouts/machine.ts";
 import { GraphReader } from "../../../system/layouts/reader.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../../../system/layouts/static-pod.ts";
+import { mendingRestart } from "../../../system/node/request-signing.ts";
 import { startFaults } from "../../../system/node/startup.ts";
 import { afterStep } from "../../../system/transaction/preview.ts";
 import type { Diagnosis, Examination } from "../examination.ts";
@@ -62,12 +63,13 @@ export function checkStartup(exam: Examination, found: readonly Diagnosis[]): Di
       .filter(({ message }) => !found.some((each) => each.severity === "error" && each.message === message))
       .map(({ message, fix = "", paths }): Diagnosis => {
         const lost = paths.find((path) => !node.files.exists(path));
+        const hasMoved = node.signingFlags.some(({ keyPath }) => keyPath === lost) && mendingRestart(node);
         return {
           code: "cannot-start",
           severity: "error",
           subject: lost ?? podOf(node, consumer)?.path ?? paths[0] ?? consumer,
           message: `${consumer} would fail at its next start: ${message}`,
-          fix: (lost && keyFix(exam, lost)) ?? fix,
+          fix: lost && hasMoved ? command(exam, "repair", "signer") : ((lost && keyFix(exam, lost)) ?? fix),
         };
       }),
   );

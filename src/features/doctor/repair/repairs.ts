@@ -13,6 +13,7 @@ import { clientTrustOf, outsideAuthorities } from "../../../system/layouts/clien
 import { clusterTrust } from "../../../system/layouts/cluster-trust.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../../../system/layouts/static-pod.ts";
+import { mendingRestart, requireMovedKeyWorks } from "../../../system/node/request-signing.ts";
 
 const MANAGER = "kube-controller-manager";
 
@@ -50,8 +51,16 @@ function beside(pod: StaticPod, flag: string, name: string, content: string): { 
   return { value, file: { path, content, mode: 0o644 } };
 }
 
+/** Turns off the controller-manager's signers whose key has moved to an HSM or Vault, or else gives them one certificate. */
+export async function planSigner(node: NodeGraph): Promise<Plan> {
+  const restart = mendingRestart(node);
+  if (!restart) return planSigningFiles(node);
+  await requireMovedKeyWorks(node);
+  return { steps: [restart] };
+}
+
 /** Points each signing flag at a file that holds the signer alone, so that the CA's own file may be a bundle. */
-export function planSigner(node: NodeGraph): Plan {
+function planSigningFiles(node: NodeGraph): Plan {
   const pod = node.pods.get(MANAGER);
   if (!pod) throw new InputError(`this node has no manifest of ${MANAGER}`);
   const flags: Record<string, string> = {};

@@ -53,6 +53,17 @@ export function stateOf({ status }: CertificateSigningRequest): RequestState {
   return has("Approved") ? "approved" : "pending";
 }
 
+/** Whether the request is approved for one of these signers, and has no answer yet. */
+export function isWaiting(request: CertificateSigningRequest, signers: readonly SignerName[]): boolean {
+  return stateOf(request) === "approved" && signers.some((name) => name === request.spec.signerName);
+}
+
+/** When the request was approved, in milliseconds since the epoch. */
+export function approvedAt({ metadata, status }: CertificateSigningRequest): number {
+  const approval = status?.conditions?.find(({ type }) => type === "Approved");
+  return Date.parse(approval?.lastUpdateTime ?? metadata.creationTimestamp ?? "");
+}
+
 export type CheckedRequest =
   | { readonly content: RequestContent; readonly fault?: undefined }
   | { readonly content?: undefined; readonly fault: string };

@@ -8,12 +8,12 @@ import { nodeConnection } from "../../../system/node/api-client.ts";
 import { agentSigners, announceAgent, SIGNING_LEASE } from "../../../system/node/request-signing.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
-import type { CertificateSigningRequest } from "../plan/requests.ts";
+import { type CertificateSigningRequest, isWaiting } from "../plan/requests.ts";
 import { SigningAccount } from "./account.ts";
 import { signerFlagsDuty } from "./flags-duty.ts";
 import { SigningMetrics, type SigningStatus } from "./metrics.ts";
-import { Responder, SignerOutage } from "./responder.ts";
-import { isWaiting, SigningSession } from "./session.ts";
+import { type Recorder, Responder, SignerOutage } from "./responder.ts";
+import { SigningSession } from "./session.ts";
 
 export interface RequestSigningSettings {
   readonly once?: boolean | undefined;
@@ -21,17 +21,24 @@ export interface RequestSigningSettings {
   readonly signRequests?: boolean | undefined;
 }
 
+/** What these duties need of other features. */
+export interface SigningLinks {
+  readonly record: Recorder;
+  readonly isRotating: () => boolean;
+}
+
 const NAME = "requests";
 const IDLE: SigningStatus = { signers: [], waiting: [], isActive: false };
 /** A rotation may move the key in the middle of a long round, so the node is looked at between rounds too. */
 const LOOK_INTERVAL = 5 * SECOND;
 
-export function requestSigningDuties(context: DutyContext<RequestSigningSettings>): Duty[] {
+export function requestSigningDuties(context: DutyContext<RequestSigningSettings>, links: SigningLinks): Duty[] {
   const { once, signRequests = true } = context.settings;
-  return [signerFlagsDuty(context), ...(signRequests ? [(once ? singlePassDuty : watchingDuty)(context)] : [])];
+  const signing = signRequests ? [(once ? singlePassDuty : watchingDuty)(context, links.record)] : [];
+  return [signerFlagsDuty(context, links.isRotating), ...signing];
 }
 
-function watchingDuty(context: DutyContext): Duty {
+function watchingDuty(context: DutyContext, record: Recorder): Duty {
   const { node, log, metrics } = context;
   let current: { readonly session: SigningSession; readonly identity: string } | undefined;
   const signingMetrics = new SigningMetrics(metrics.registry, () => current?.session.status ?? IDLE);
@@ -55,7 +62,7 @@ function watchingDuty(context: DutyContext): Duty {
     const identity = [nodeConnection(graph, "administrator").server, ...signers].join();
     if (current?.identity === identity) return;
     endSession();
-    const responder = new Responder(context, signingMetrics);
+    const responder = new Responder(context, signingMetrics, record);
     current = { session: new SigningSession(context, responder, signers), identity };
   }
 
@@ -95,10 +102,10 @@ function watchingDuty(context: DutyContext): Duty {
 }
 
 /** Answers the requests that wait now, unless a running agent holds the Lease. */
-function singlePassDuty(context: DutyContext): Duty {
+function singlePassDuty(context: DutyContext, record: Recorder): Duty {
   const { node, log, metrics } = context;
   let status = IDLE;
-  const responder = new Responder(context, new SigningMetrics(metrics.registry, () => status));
+  const responder = new Responder(context, new SigningMetrics(metrics.registry, () => status), record);
   const logNotices = createNoticeLogger(log);
 
   async function run(): Promise<DutyResult> {

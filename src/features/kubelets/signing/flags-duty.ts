@@ -15,10 +15,9 @@ import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agen
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { RepairBudget } from "../../../system/runtime/agent/repairs.ts";
 import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
-import { readRotation } from "../../rotation/node/state.ts";
 
 /** Turns the controller-manager's signers off when their key has moved to a signer, and keeps that in kubeadm-config. */
-export function signerFlagsDuty({ node, log }: DutyContext): Duty {
+export function signerFlagsDuty({ node, log }: DutyContext, isRotating: () => boolean): Duty {
   const repairs = new RepairBudget();
   const logNotices = createNoticeLogger(log);
   /** When to update kubeadm-config next, on the monotonic clock. */
@@ -27,7 +26,7 @@ export function signerFlagsDuty({ node, log }: DutyContext): Duty {
   async function planner(graph: NodeGraph): Promise<Plan> {
     const restart = mendingRestart(graph);
     // A rotation sets these flags itself, and remembers them for an abort.
-    if (!restart || readRotation(graph.files)) return { steps: [] };
+    if (!restart || isRotating()) return { steps: [] };
     const pending = pendingRestarts(graph.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags;
     const isPending = Object.entries(restart.flags ?? {}).every(([name, value]) => pending?.[name] === value);
     if (isPending || graph.layout.upgradeEvidence?.(graph.files, new Date())) return { steps: [] };
@@ -39,7 +38,7 @@ export function signerFlagsDuty({ node, log }: DutyContext): Duty {
   /** The agent works without an API server, so an outage is only a warning. */
   async function record(graph: NodeGraph): Promise<DutyResult> {
     const edit = signersEdit(graph, movedKeyFlags(graph));
-    if (!edit || readRotation(graph.files)) return {};
+    if (!edit || isRotating()) return {};
     try {
       const client = nodeClient(graph, "administrator");
       const result = await applyConfigEdit(client, graph, edit).finally(() => client.close());

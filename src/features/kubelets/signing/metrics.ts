@@ -1,7 +1,7 @@
 import { Counter, Gauge, type Registry } from "prom-client";
 import { SECOND } from "../../../core/base/duration.ts";
 import type { SignerName } from "../../../core/trust/signer-names.ts";
-import type { CertificateSigningRequest } from "../plan/requests.ts";
+import { approvedAt, type CertificateSigningRequest } from "../plan/requests.ts";
 
 const RESULTS = ["issued", "failed", "error"] as const;
 
@@ -10,11 +10,6 @@ export interface SigningStatus {
   readonly signers: readonly SignerName[];
   readonly waiting: readonly CertificateSigningRequest[];
   readonly isActive: boolean;
-}
-
-function approvedAt({ metadata, status }: CertificateSigningRequest): number {
-  const approval = status?.conditions?.find(({ type }) => type === "Approved");
-  return Date.parse(approval?.lastUpdateTime ?? metadata.creationTimestamp ?? "");
 }
 
 export class SigningMetrics {

@@ -4,15 +4,16 @@ import { formatTime, MINUTE, SECOND, YEAR } from "../../../core/base/duration.ts
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { signerOf } from "../../../core/issuance/issuing.ts";
 import type { Authority } from "../../../core/trust/model.ts";
+import type { Notice } from "../../../core/trust/plan.ts";
 import { SIGNER_NAMES, type SignerName } from "../../../core/trust/signer-names.ts";
 import { type Certificate, type Certificates, formatCertificates } from "../../../core/x509/certificate.ts";
+import type { NodeFiles } from "../../../system/host/files.ts";
 import { type ApiClient, ApiError, isLostRace } from "../../../system/kube/client.ts";
 import { REQUESTS } from "../../../system/kube/kubelet-csr.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 import { agentSigners, authorityFor } from "../../../system/node/request-signing.ts";
 import { signingDurationOf } from "../../../system/node/signing-duration.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
-import { record } from "../../bundles/users/record.ts";
 import { draftAnswer } from "../plan/issuance.ts";
 import { type CertificateSigningRequest, checkRequest } from "../plan/requests.ts";
 import type { SigningMetrics } from "./metrics.ts";
@@ -22,6 +23,13 @@ const SPACING = SECOND / 20;
 const LONGEST_PAUSE = 30 * SECOND;
 /** A certificate whose write has failed is offered again for this long, so that a retry costs no signature. */
 const REUSE = MINUTE;
+
+/** Adds a certificate to the cluster's record of issued ones, or else to the node's. It returns any warnings. */
+export type Recorder = (
+  files: NodeFiles,
+  issued: { readonly certificate: Certificate; readonly issuedAt: Date; readonly how: string },
+  client?: ApiClient,
+) => Promise<Notice[]>;
 
 /** The CA could not sign, through no fault of the request. */
 export class SignerOutage extends KubetrustError {
@@ -41,12 +49,14 @@ export class Responder {
   failures = 0;
   readonly #context: DutyContext;
   readonly #metrics: SigningMetrics;
+  readonly #recorder: Recorder;
   readonly #unsent = new Map<string | undefined, { readonly certificates: Certificates; readonly until: number }>();
   /** When the signer may next be asked, on the monotonic clock. */
   #nextAt = 0;
   #outage: unknown;
 
-  constructor(context: DutyContext, metrics: SigningMetrics) {
+  constructor(context: DutyContext, metrics: SigningMetrics, recorder: Recorder) {
+    this.#recorder = recorder;
     this.#context = context;
     this.#metrics = metrics;
   }
@@ -147,8 +157,14 @@ export class Responder {
   async #record(certificate: Certificate, request: string): Promise<void> {
     const { log, node } = this.#context;
     const issued = { certificate, issuedAt: new Date(), how: `the request ${request}` };
-    const client = nodeClient(node.graph, "administrator");
-    for (const { message } of await record(node.files, issued, client).finally(() => client.close())) log.warn(message);
+    let client: ApiClient | undefined;
+    try {
+      client = nodeClient(node.graph, "administrator");
+    } catch (error) {
+      if (!(error instanceof KubetrustError)) throw error;
+    }
+    const notices = await this.#recorder(node.files, issued, client).finally(() => client?.close());
+    for (const { message } of notices) log.warn(message);
   }
 
   async #refuse(

@@ -14,7 +14,7 @@ import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { SIGNING_LEASE } from "../../../system/node/request-signing.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { WorkQueue } from "../../../system/runtime/queue.ts";
-import { type CertificateSigningRequest, stateOf } from "../plan/requests.ts";
+import { type CertificateSigningRequest, isWaiting } from "../plan/requests.ts";
 import { SigningAccount } from "./account.ts";
 import type { SigningStatus } from "./metrics.ts";
 import { type Responder, SignerOutage } from "./responder.ts";
@@ -33,10 +33,6 @@ interface Refusal {
   readonly error: unknown;
   readonly since: number;
   readonly at: number;
-}
-
-export function isWaiting(request: CertificateSigningRequest, signers: readonly SignerName[]): boolean {
-  return stateOf(request) === "approved" && signers.some((name) => name === request.spec.signerName);
 }
 
 export class SigningSession {

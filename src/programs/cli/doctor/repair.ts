@@ -76,7 +76,7 @@ export function define(command: Command): void {
   add("cross-signed", "Send the cross-signed CA, on a node that joined after a rotation", "cross-signed").action(
     async (flags: Flags) => repair(flags, (await import("../rotation/cross-signed.ts")).planCrossSigned),
   );
-  add("signer", "Give the controller-manager's signing flags a file with one certificate", "signer").action(
+  add("signer", "Give the controller-manager's signing flags one certificate, or turn them off", "signer").action(
     (flags: Flags) => repair(flags, planSigner),
   );
   addTrustOptions(
