@@ -38,7 +38,12 @@ export async function submit(node: LabNode, spec: object, { decision = "Approved
   const created = await api(node, "POST", PATH, { metadata: { generateName: "test-" }, spec });
   const { name } = created.metadata;
   const conditions = [{ type: decision, status: "True", lastUpdateTime: new Date(Date.now() - ago) }];
-  if (decision) await api(node, "PUT", `${PATH}/${name}/approval`, { ...created, status: { conditions } });
+  if (!decision) return name;
+  await api(node, "PUT", `${PATH}/${name}/approval`, { ...created, status: { conditions } }).catch((error) => {
+    // The controller-manager approves an administrator's request for a kubelet, and may be first.
+    assert.match(error.message, /the object has been modified/);
+    assert.equal(decision, "Approved");
+  });
   return name;
 }
 
@@ -61,7 +66,7 @@ export async function fieldsOf(certificate: X509Certificate) {
   const entries = extensions.map((each) => /^(?:X509v3 )?([^:]+):(.*)$/s.exec(each).slice(1));
   return {
     head,
-    lifetime: certificate.validToDate - certificate.validFromDate,
+    lifetime: Date.parse(certificate.validTo) - Date.parse(certificate.validFrom),
     ...Object.fromEntries(entries.map(([name, value]) => [name, value.trim().replace(/\s+/g, " ")])),
   };
 }

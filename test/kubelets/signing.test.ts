@@ -20,7 +20,18 @@ import {
   until,
 } from "../harness/lab.ts";
 import { createToken, startVault } from "../harness/signers.ts";
-import { answer, answerNow, api, CLIENT, fieldsOf, KUBELET, NODE, SERVING, specOf, submit } from "./signing-requests.ts";
+import {
+  answer,
+  answerNow,
+  api,
+  CLIENT,
+  fieldsOf,
+  KUBELET,
+  NODE,
+  SERVING,
+  specOf,
+  submit,
+} from "./signing-requests.ts";
 
 const MANAGER = "kube-controller-manager";
 const [MANIFEST, CA_KEY] = [`/etc/kubernetes/manifests/${MANAGER}.yaml`, "/etc/kubernetes/pki/ca.key"];
@@ -114,7 +125,10 @@ test("a running controller-manager keeps the key until the signer has shown that
   rmSync(node.path(CA_KEY));
   const wrong = ["--ca-key", `ca=${await vault.importKey("other", node.path("/etc/kubernetes/pki/etcd/ca.key"))}`];
   const before = node.read(MANIFEST);
-  for (const command of [["agent", "--once", "--no-sign-requests"], ["repair", "signer"]]) {
+  for (const command of [
+    ["agent", "--once", "--no-sign-requests"],
+    ["repair", "signer"],
+  ]) {
     const { status, stderr } = await kubetrust([...command, ...wrong]);
     assert.notEqual(status, 0);
     assert.match(stderr, /cannot use the key vault:\/\/transit\/other/);
@@ -136,7 +150,10 @@ test("the agent turns off the flags of a key that was removed, for an upgrade to
   await until(() => logged(agent, "recorded the signing flags in kubeadm-config").length, "kubeadm-config");
   const stored = await api(node, "GET", "/api/v1/namespaces/kube-system/configmaps/kubeadm-config");
   const copy = node.clone();
-  const init = node.read(node.kubeadmConfig).split(/^---\n/m).filter((each) => each.includes("InitConfiguration"));
+  const init = node
+    .read(node.kubeadmConfig)
+    .split(/^---\n/m)
+    .filter((each) => each.includes("InitConfiguration"));
   copy.write("/root/stored.yaml", [...init, stored.data.ClusterConfiguration].join("---\n"));
   rmSync(copy.path(MANIFEST));
   await ok(copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "/root/stored.yaml"]));
@@ -151,7 +168,7 @@ test("each answer is the controller-manager's, field by field", async () => {
     assert.equal(failed, undefined, name);
     const [ours, theirs] = await Promise.all([certificate, expected.get(name).certificate].map(fieldsOf));
     assert.ok(certificate.verify(currentCa().publicKey), name);
-    const issued = certificate.validFromDate.getTime() + 5 * MINUTE;
+    const issued = Date.parse(certificate.validFrom) + 5 * MINUTE;
     assert.ok(issued > began - 1000 && issued <= Date.now(), name);
     const own = {
       "Subject Key Identifier": ours["Subject Key Identifier"],
@@ -170,11 +187,11 @@ test("each answer is the controller-manager's, field by field", async () => {
 });
 
 test("what is not approved, or is for another signer, is left alone", async () => {
-  const legacy = { ...kubelet, signerName: "example.com/other" };
+  const foreign = { ...kubelet, signerName: "example.com/other" };
   const left = [
     await submit(node, await specOf(client("/CN=ann")), { decision: null }),
     await submit(node, await specOf(client("/CN=ann")), { decision: "Denied" }),
-    await submit(node, legacy),
+    await submit(node, foreign),
   ];
   await answer(node, await submit(node, kubelet));
   for (const name of left) assert.equal(await answerNow(node, name), undefined);
@@ -183,8 +200,11 @@ test("what is not approved, or is for another signer, is left alone", async () =
 test("its account may sign for three signers, and may not approve or read a Secret", async () => {
   const user = `system:serviceaccount:kube-system:${ACCOUNT}`;
   const may = async (resourceAttributes) =>
-    (await api(node, "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", { spec: { user, resourceAttributes } }))
-      .status.allowed;
+    (
+      await api(node, "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {
+        spec: { user, resourceAttributes },
+      })
+    ).status.allowed;
   const signers = { group: "certificates.k8s.io", resource: "signers" };
   assert.equal(await may({ ...signers, verb: "sign", name: SERVING }), true);
   assert.equal(await may({ ...signers, verb: "sign", name: "kubernetes.io/legacy-unknown" }), false);
@@ -216,7 +236,10 @@ test("while Vault is sealed, requests wait and that shows", async () => {
   const [before, began] = [await metric("requests_total", ',result="error"'), Date.now()];
   const waiting = [];
   for (let n = 0; n < 10; n++) waiting.push(await submit(node, kubelet, { ago: 2 * MINUTE }));
-  await until(() => logged(agent, "failed").some(({ error }) => /left waiting.*sealed/.test(error.message)), "the error");
+  await until(
+    () => logged(agent, "failed").some(({ error }) => /left waiting.*sealed/.test(error.message)),
+    "the error",
+  );
   await until(async () => (await metric("requests_waiting")) === 10, "the gauge");
   const since = await metric("request_waiting_since_timestamp_seconds");
   assert.ok(Math.abs(since * 1000 + 2 * MINUTE - began) < 10_000);
@@ -260,13 +283,15 @@ test("doctor reports that no agent signs, and a single run answers what waits", 
   assert.equal(await answerNow(node, name), undefined);
   await ok(kubetrust([...once, "--kubelet-validity", "2h"]));
   const { certificate } = await answerNow(node, name);
-  assert.equal(certificate.validToDate - certificate.validFromDate, 2 * HOUR + 5 * MINUTE);
+  assert.equal(Date.parse(certificate.validTo) - Date.parse(certificate.validFrom), 2 * HOUR + 5 * MINUTE);
 });
 
 test("it signs again after the administrators' certificates have expired", async () => {
   const name = await submit(node, kubelet);
   const earlier = { NODE_OPTIONS: `--require ${join(repository, "test/harness/faults.cjs")}`, LAB_CLOCK: "-120000" };
-  await ok(kubetrust(["renew", "admin.conf", "super-admin.conf", "--validity", "1m", "--no-restart", ...inVault], earlier));
+  await ok(
+    kubetrust(["renew", "admin.conf", "super-admin.conf", "--validity", "1m", "--no-restart", ...inVault], earlier),
+  );
   await assert.rejects(answerNow(node, name), /Unauthorized/);
   agent = start("--no-restart");
   assert.ok((await answer(node, name)).certificate);

@@ -60,7 +60,8 @@ async function askCluster({ node, now }: Examination, client: ApiClient): Promis
     diagnoses: [{ code: "no-request-signer", severity: "error", subject: SUBJECT, message, fix }],
     unchecked: [],
   });
-  const start = "run the agent on a control-plane node, with access to the CA's key: kubetrust schedule --ca-key ca=URI";
+  const start =
+    "run the agent on a control-plane node, with access to the CA's key: kubetrust schedule --ca-key ca=URI";
   const consequence = "so no node can join and no kubelet can renew its certificate";
   if (waits.length > 0) {
     const longest = formatDuration(waits.reduce((a, b) => Math.max(a, b)));
@@ -71,6 +72,9 @@ async function askCluster({ node, now }: Examination, client: ApiClient): Promis
   }
   if (hasAgent) return { diagnoses: [], unchecked: [] };
   return agentSigners(node).length > 0
-    ? finding(`the CA's key is in a signer, and no agent signs in place of ${CONTROLLER_MANAGER}, ${consequence}`, start)
+    ? finding(
+        `the CA's key is in a signer, and no agent signs in place of ${CONTROLLER_MANAGER}, ${consequence}`,
+        start,
+      )
     : unchecked(`neither this node's ${CONTROLLER_MANAGER} nor an agent does, and no request waits for another signer`);
 }
