@@ -11,6 +11,7 @@ import { liveHolderOf } from "../kube/lease.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import type { SigningFlag } from "../layouts/machine.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
+import { probeSigner } from "../signers/probe.ts";
 import { nodeClient } from "./api-client.ts";
 import { processOf } from "./restart/request.ts";
 import { CONTROLLER_MANAGER } from "./signing-duration.ts";
@@ -71,8 +72,10 @@ export function mendingRestart(node: NodeGraph): Restart | undefined {
 /** A running controller-manager may hold the last copy of the key, so the signer must first show that it has that key. */
 export async function requireMovedKeyWorks(node: NodeGraph): Promise<void> {
   if (processOf(node, CONTROLLER_MANAGER) === undefined) return;
-  for (const signer of new Set(agentSigners(node).map((name) => authorityFor(node, name)?.signer)))
-    await signer?.sign(Buffer.from("kubetrust checks that this key is the CA's"), "sha256");
+  for (const signer of new Set(agentSigners(node).map((name) => authorityFor(node, name)?.signer))) {
+    const error = signer && (await probeSigner(signer));
+    if (error) throw error;
+  }
 }
 
 /**

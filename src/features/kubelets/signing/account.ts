@@ -42,8 +42,8 @@ export class SigningAccount {
       ...nodeConnection(node.graph, "administrator"),
       certificate: undefined,
       key: undefined,
-      reloadCa: () => nodeConnection(node.graph, "administrator").ca ?? "",
-      refresh: async (refused) => {
+      reloadCa: (): string => nodeConnection(node.graph, "administrator").ca ?? "",
+      refresh: async (refused): Promise<{ token: string }> => {
         if (refused) this.reset();
         return { token: await this.token() };
       },
