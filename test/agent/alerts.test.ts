@@ -25,6 +25,8 @@ function certificate(lifetime: number, left: number, renewer = "kubetrust") {
 }
 const lastSuccess = (ago) => steady("kubetrust_agent_last_success_timestamp_seconds", NOW - ago);
 const owedFor = (time) => steady("kubetrust_agent_restart_owed_since_timestamp_seconds", NOW - time, ',component="x"');
+const waitingFor = (time) =>
+  steady("kubetrust_agent_request_waiting_since_timestamp_seconds", NOW - time, ',signer="s"');
 
 const CASES = [
   ...[15 * MINUTE, 6 * HOUR, 365 * DAY].flatMap((lifetime) => [
@@ -53,6 +55,8 @@ const CASES = [
   ["a signer that signs", [steady("kubetrust_signer_up", 1, ',ca="ca"')], []],
   ["a signer that failed just now", [{ ...steady("kubetrust_signer_up", 1, ',ca="ca"'), values: "1+0x9 0" }], []],
   ["a sealed signer", [steady("kubetrust_signer_up", 0, ',ca="ca"')], ["SignerFailing"]],
+  ["a request that waits for another agent to take over", [waitingFor(20)], []],
+  ["a request that nobody signs", [waitingFor(2 * MINUTE)], ["RequestsWaiting"]],
   ["an agent that is gone", [{ ...lastSuccess(0), values: "0 60 stale" }], ["AgentGone"]],
 ];
 

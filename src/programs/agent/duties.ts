@@ -1,5 +1,6 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
 import { leakedOn } from "../../features/bundles/users/issuer.ts";
+import { record } from "../../features/bundles/users/record.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
 import { workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
 import type { WorkerRecoverySettings } from "../../features/kubelets/recovery/settings.ts";
@@ -12,6 +13,7 @@ import { watchDuty } from "../../features/renewal/watch-duty.ts";
 import { crossSignedDuty } from "../../features/rotation/agent/cross-signed.ts";
 import { rotationDuty } from "../../features/rotation/agent/duty.ts";
 import { clusterApiDuty } from "../../features/rotation/cluster-api/agent.ts";
+import { readRotation } from "../../features/rotation/node/state.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
@@ -36,7 +38,7 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
-    ...requestSigningDuties(context),
+    ...requestSigningDuties(context, { record, isRotating: () => readRotation(context.node.files) !== undefined }),
     ...servingDuties(context),
     loopbackDuty(context),
     restartDuty(context),
