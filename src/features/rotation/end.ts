@@ -1,5 +1,10 @@
 // Ends a rotation on one node: it checks what is trusted now, and then cleans up.
 
+import { keyCopiesInCluster, keyCopiesOnNode, purgeReplacedKeys } from "./keys/purge.ts";
+import { forgetRequests } from "./keys/requests.ts";
+import { find } from "../../core/trust/model.ts";
+import { ofClusterCa } from "./plan/targets.ts";
+import { pathOnNode } from "../../system/layouts/static-pod.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
@@ -44,10 +49,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     const node = isOnline ? rotatingNode(files, state) : before;
     const { kept, unchecked } = await requireRetired(node, state, elsewhere);
     const unmanaged = await endInClusterApi(node, state, options);
-    const signers = [...new Set(node.signingFlags.map(({ path }) => path + SIGNER_SUFFIX))].map((path) => ({
-      path,
-      content: undefined,
-    }));
+    const signers = signingFilesOf(node, state).map((path) => ({ path, content: undefined }));
     commit(files, signers, { command: COMMAND, reason: "restore kubeadm's layout", keep: false, restarts: [] });
     if (rotation.compromised && stage === "retire") {
       recordLeak(files, rotation);
@@ -55,14 +57,29 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
       pruneBackups(files, 0);
       purgeSetAside(files, keyIdsOf(rotation, "old"));
     }
+    purgeReplacedKeys(node, rotation, stage);
+    if (stage === "retire") forgetRequests(files, keyIdsOf(rotation, "next"));
+    const uploaded = isOnline ? await withApi(node, (client) => keyCopiesInCluster(client, rotation, stage)) : [];
     await tidyEtcd(node, state);
     const borrowed = rotation.authorities.flatMap(({ isBorrowed, next }) => (isBorrowed ? next.certificate.keyId : []));
     saveMark(node, undefined);
     saveRotation(files, undefined, borrowed);
     const skipped =
       node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
-    return { kept, unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped] };
+    const keyCopies = [...keyCopiesOnNode(node, rotation, stage), ...uploaded];
+    return { kept, unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped], keyCopies };
   });
+}
+
+/** The files that held one CA for the controller-manager. No flag names them once its signers are off. */
+function signingFilesOf(node: NodeGraph, { rotation, managerFlags = {} }: RotationState): string[] {
+  const manager = node.pods.get("kube-controller-manager");
+  const own = find(node, "authority", ofClusterCa(rotation.authorities)?.name)?.location.path;
+  const inUse = node.signingFlags.map(({ path }) => path);
+  const earlier = Object.values(managerFlags)
+    .flatMap((value) => (manager && value.endsWith(SIGNER_SUFFIX) ? pathOnNode(manager, value) : []));
+  const paths = new Set([...[...inUse, ...(own ? [own] : [])].map((path) => path + SIGNER_SUFFIX), ...earlier]);
+  return [...paths].filter((path) => !inUse.includes(path));
 }
 
 /** Removes the retired CAs from the API's copies, and waits until they are gone. Returns what could not be checked. */

@@ -1,5 +1,6 @@
 // What must be true outside this node before it enters a stage.
 
+import { signingAgentHold } from "./keys/request-signing.ts";
 import { formatTime, HOUR, later, MINUTE } from "../../core/base/duration.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
@@ -218,6 +219,8 @@ async function switchHold(node: NodeAccess, state: RotationState, options: HoldO
     };
   }
   if (options.offline) return undefined;
+  const unsigned = await signingAgentHold(node.graph, rotation, options);
+  if (unsigned) return unsigned;
   const withPods = lacksCrossSigned && running.includes("kube-controller-manager");
   const lagging = await node.api((client) => laggingCopy(client, rotation, "trust", withPods));
   return lagging ? { brief: true, message: `${lagging} does not hold the new CA yet` } : undefined;

@@ -1,5 +1,8 @@
 // Brings this node to one stage of a rotation. The caller decides whether it may go there: see holds.ts.
 
+import { positionsOf } from "./plan/position.ts";
+import { requireSignersReached } from "./keys/reach.ts";
+import { managerFlagsToKeep } from "./keys/request-signing.ts";
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import { formatTime, MINUTE } from "../../core/base/duration.ts";
@@ -90,6 +93,8 @@ export function enterStage(
     await applyPlan(node, plan, { ...change, dryRun: true });
 
     await requireKubelet(node, options);
+    if (!isRepeat || !before.completedAt)
+      await requireSignersReached(rotation, stage, positionsOf(node, rotation).some(({ position }) => position === "switched"));
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isNodeRunning = before.running.some((name) => processOf(node, name));
@@ -115,6 +120,7 @@ export function enterStage(
       stage,
       switchedAt,
       earlier: stage === "switch" ? certificatesToKeep(node, before) : before.earlier,
+      managerFlags: managerFlagsToKeep(node, before),
       ignore: options.ignore,
       management: options.management ?? before.management,
       completedAt: isRepeat ? before.completedAt : undefined,
@@ -267,7 +273,7 @@ async function requestAll(
     const signer = signers.find(({ certificate }) => fresh.certificate.isSignedBy(certificate));
     if (!signer) {
       return {
-        message: `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
+        message: `cannot ${stage} yet: requests are still signed as "${fresh.certificate.issuer}"`,
         fix: `complete ${stage} on every control-plane node, then run: kubetrust rotate-ca --resume`,
       };
     }

@@ -1,6 +1,7 @@
 // How a node obtains the new CAs of a CARotation, and how a control-plane node passes them on.
 
-import { createPublicKey, type KeyObject } from "node:crypto";
+import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
+import type { KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
@@ -33,22 +34,22 @@ import { signSuccessors } from "../plan/succession.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
-export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
-  const key = oldClusterCa(node, rotation)?.key;
+export function clusterKey(node: NodeGraph, rotation?: Rotation): MessageKey {
+  const key = messageKeyOf(oldClusterCa(node, rotation));
   if (key) return key;
   throw new KubetrustError("the cluster CA's key is not on this node, so it can't authenticate to the other nodes", {
-    fix: "rotate by hand, with kubetrust rotate-ca",
+    fix: "if it is in a signer, give the agent --ca-key; or rotate by hand, with kubetrust rotate-ca",
   });
 }
 
 /** The offer's new key, if the node's own files hold it: after the end, or on a node that joined after switch. */
-export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObject | undefined {
+export function installedNewKey(node: NodeGraph, { status }: CARotation): MessageKey | undefined {
   const [first] = offeredChanges(status?.offer);
   const keys = [
-    ...allOf(node, "authority").map(({ key }) => key),
-    ...allOf(node, "token-keys").map(({ keys }) => keys[0]),
+    ...allOf(node, "authority").map(messageKeyOf),
+    ...allOf(node, "token-keys").map(({ keys: [key] }) => (key?.type === "private" ? key : undefined)),
   ];
-  return keys.find((key) => key?.type === "private" && keyId(key) === first?.next);
+  return keys.find((key) => key && keyId(publicKeyOf(key)) === first?.next);
 }
 
 /** The offer's old and new cluster CA, if the node trusts both. */
@@ -91,7 +92,7 @@ export class Handover {
   readonly id: string;
   /** The request's key is never stored, so the sealed keys in the API are useless once this process has dropped it. */
   #pendingRequest:
-    | { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject; readonly isLate: boolean }
+    | { readonly key: KeyObject; readonly request: string; readonly proof: MessageKey; readonly isLate: boolean }
     | undefined;
   #offer: string | undefined;
   #answer: Pick<Report, "sealed" | "sealedFor"> = {};
@@ -113,7 +114,7 @@ export class Handover {
     if (!request) return {};
     const sealedFor = digestOf(request);
     if (this.#answer.sealedFor !== sealedFor)
-      this.#answer = { sealed: await sealKeys(rotation, request, oldClusterCa(node, rotation)?.key), sealedFor };
+      this.#answer = { sealed: await sealKeys(rotation, request, messageKeyOf(oldClusterCa(node, rotation))), sealedFor };
     return this.#answer;
   }
 
@@ -188,6 +189,6 @@ export class Handover {
     const name = status?.request === request ? status.sealedBy : undefined;
     const answer = name ? await api((client) => client.get<CARotationReport>(ROTATION_REPORTS, { name })) : undefined;
     const sealed = answer?.report.sealedFor === digestOf(request) ? answer.report.sealed : undefined;
-    return sealed ? await openKeys(this.id, sealed, key, createPublicKey(proof)) : undefined;
+    return sealed ? await openKeys(this.id, sealed, key, publicKeyOf(proof)) : undefined;
   }
 }

@@ -1,5 +1,6 @@
 // Reports a node's progress in one CARotation. It states only what the node has done, and what its files show.
 
+import { messageKeyOf } from "../keys/jws.ts";
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { labelled } from "../../../core/trust/labels.ts";
@@ -15,7 +16,7 @@ import {
   isProgressVerified,
   type NodeProgress,
   oldClusterCa,
-  progressKey,
+  progressKeys,
 } from "../cluster/signed-progress.ts";
 import { authorityOf } from "../node/start.ts";
 import { hasReachedStage, hasRetired, isAbortStage } from "../plan/gate.ts";
@@ -152,8 +153,9 @@ export class ProgressReporter {
     // After a failed write, it is unknown what the API holds.
     const lastWritten = this.#lastWritten;
     this.#lastWritten = lastWritten && { ...lastWritten, content: "" };
-    const ownKey = state ? progressKey(graph, state.rotation) : installedNewKey(graph, resource);
-    const key = graph.apiServer && (ownKey ?? oldClusterCa(graph)?.key);
+    const ownKeys = state ? progressKeys(graph, state.rotation) : [installedNewKey(graph, resource) ?? []].flat();
+    const usable = ownKeys.length > 0 ? ownKeys : [messageKeyOf(oldClusterCa(graph)) ?? []].flat();
+    const keys = graph.apiServer ? usable : [];
     const { uid, token } = await node.api(async (client) => {
       const own = await ownNode(client, graph);
       const annotation = own && annotationOf(own);
@@ -161,8 +163,8 @@ export class ProgressReporter {
       // A worker needs an annotation only while it takes part. A worker that joined late has both CAs, and no stage.
       const hasPart = progress.stage ? !isAnnotated : progress.seen?.stores.some((ids) => ids.length > 1);
       const isWanted = graph.apiServer || hasPart;
-      const annotated = own && isWanted ? await annotate(client, own, id, progress, key) : undefined;
-      return { uid: own?.uid, token: annotated?.token ?? (await encodeProgress(id, own ?? { name }, progress, key)) };
+      const annotated = own && isWanted ? await annotate(client, own, id, progress, keys) : undefined;
+      return { uid: own?.uid, token: annotated?.token ?? (await encodeProgress(id, own ?? { name }, progress, keys)) };
     });
     this.#checkedAt = Date.now();
     if (!isDue && lastWritten && uid === lastWritten.uid) {

@@ -2,7 +2,8 @@
 //
 // The annotation has four fields, separated by spaces: the rotation's id, the last stage that the node has completed,
 // when that was, and the token of signed-progress.ts. kubetrust 0.1.0 writes and reads only the first three.
-import { createPublicKey, type KeyObject } from "node:crypto";
+import { type MessageKey, publicKeyOf } from "../keys/jws.ts";
+import type { KeyObject } from "node:crypto";
 import { hostname } from "node:os";
 import { isDeepStrictEqual } from "node:util";
 import { formatTime } from "../../../core/base/duration.ts";
@@ -25,7 +26,7 @@ import {
   isProgressVerified,
   type NodeProgress,
   newKeyIdOf,
-  progressKey,
+  progressKeys,
   stageNamed,
 } from "./signed-progress.ts";
 
@@ -164,18 +165,20 @@ export async function annotate(
   own: Metadata,
   id: string,
   progress: NodeProgress,
-  key: KeyObject | undefined,
+  keys: readonly MessageKey[],
 ): Promise<{ readonly progress: NodeProgress; readonly token: string }> {
   const [now, stored] = [new Date(), annotationOf(own)];
   const before = stored?.id === id ? stored : undefined;
-  const isVerified = key ? await isProgressVerified(id, own.name, before?.token ?? "", [createPublicKey(key)]) : true;
+  const isVerified = keys.length === 0 || (await isProgressVerified(id, own.name, before?.token ?? "", keys.map(publicKeyOf)));
   const earlier = isVerified ? decodeProgress(id, own, before?.token) : undefined;
   const times = [progress.completedAt, earlier?.stage === progress.stage ? earlier?.completedAt : undefined];
   const completedAt = progress.complete ? (times.find((at) => isPlausible(at, now)) ?? formatTime(now)) : undefined;
   const stated = { ...progress, completedAt };
-  const token = await encodeProgress(id, own, stated, key);
-  if (before?.token && isDeepStrictEqual(earlier, decodeProgress(id, own, token)))
+  // Progress that has not changed needs no signature, so a node can still report while its signer is away.
+  const unsigned = await encodeProgress(id, own, stated, undefined);
+  if (before?.token && isDeepStrictEqual(earlier, decodeProgress(id, own, unsigned)))
     return { progress: stated, token: before.token };
+  const token = await encodeProgress(id, own, stated, keys);
   // In the middle of a stage, the plain fields still name the last stage that was completed.
   const last = progress.stage && (earlier || !before?.token) ? before : undefined;
   const [stage = "none", at = formatTime(now)] = completedAt ? [stated.stage, completedAt] : [last?.stage, last?.at];
@@ -193,6 +196,6 @@ export async function reportStage(
   const { rotation } = state;
   const own = await ownNode(client, node);
   const progress = { ...progressOf(node, state), ...(next && { stage: next, complete: false }) };
-  const key = node.apiServer && progressKey(node, rotation);
-  return own && (await annotate(client, own, rotation.id, progress, key)).progress;
+  const keys = node.apiServer ? progressKeys(node, rotation) : [];
+  return own && (await annotate(client, own, rotation.id, progress, keys)).progress;
 }

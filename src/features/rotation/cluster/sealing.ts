@@ -3,11 +3,12 @@
 // Every message is signed with a key that only control-plane nodes hold: the cluster CA's own, or one of the new keys.
 // A certificate from that CA would prove nothing, since each kubelet has one and the CSR API issues more.
 
+import { type MessageKey, messageKeyOf, publicKeyOf, signJwt, verifiableAlgorithms } from "../keys/jws.ts";
 import { createHash, createPublicKey, type KeyObject } from "node:crypto";
-import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify, SignJWT } from "jose";
+import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify } from "jose";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
-import { describeKey, formatPublicKey, keyId } from "../../../core/x509/key.ts";
+import { formatPublicKey, keyId } from "../../../core/x509/key.ts";
 import { encodeRotation } from "../node/format.ts";
 import type { Rotation } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
@@ -15,25 +16,15 @@ import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA, TOKEN_KEY } from "../plan/targets.
 
 type Purpose = "offer" | "successor" | "request" | "keys" | "progress";
 
-const SIGNATURES: Readonly<Record<string, string>> = {
-  "ECDSA-P256": "ES256",
-  "ECDSA-P384": "ES384",
-  "ECDSA-P521": "ES512",
-  ed25519: "EdDSA",
-};
 const SEAL = { alg: "ECDH-ES+A256KW", enc: "A256GCM" } as const;
 
 /** In an offer's key ids, this entry is that of the cluster CA which signed the offer. */
 const OLD_CA = "old-ca";
 
 const typeOf = (purpose: Purpose): string => `kubetrust-${purpose}-v1`;
-const algorithmOf = (key: KeyObject): string => SIGNATURES[describeKey(key)] ?? "PS256";
 
-export function sign(purpose: Purpose, id: string, claims: Record<string, unknown>, caKey: KeyObject): Promise<string> {
-  return new SignJWT(claims)
-    .setProtectedHeader({ alg: algorithmOf(caKey), typ: typeOf(purpose) })
-    .setSubject(id)
-    .sign(caKey);
+export function sign(purpose: Purpose, id: string, claims: Record<string, unknown>, caKey: MessageKey): Promise<string> {
+  return signJwt(typeOf(purpose), { ...claims, sub: id }, caKey);
 }
 
 /** The claims of a message for this purpose and this rotation, if one of `keys` (public keys) has signed it. */
@@ -44,7 +35,7 @@ export async function verified(
   keys: readonly KeyObject[],
 ): Promise<Record<string, unknown> | undefined> {
   for (const key of keys) {
-    const expected = { algorithms: [algorithmOf(key)], typ: typeOf(purpose), subject: id };
+    const expected = { algorithms: verifiableAlgorithms(key), typ: typeOf(purpose), subject: id };
     const result = await jwtVerify(message, key, expected).catch(() => undefined);
     if (result) return result.payload;
   }
@@ -77,20 +68,22 @@ export function unverified(message: string | undefined): Record<string, unknown>
 }
 
 /** The new key that signs a rotation's messages, which is that of its first target. A worker does not have it. */
-export function newKeyOf({ authorities: [first], tokens }: Rotation): KeyObject | undefined {
-  return first ? first.next.key : tokens?.next;
+export function newKeyOf({ authorities: [first], tokens }: Rotation): MessageKey | undefined {
+  return first ? messageKeyOf(first.next) : tokens?.next;
 }
 
 /** Signs what every node may know: the ids of the old and new keys, and the cluster CA's certificates. */
-export async function signOffer(rotation: Rotation, caKey: KeyObject): Promise<string> {
+export async function signOffer(rotation: Rotation, caKey: MessageKey): Promise<string> {
   const authorities = rotation.authorities.filter(({ name }) => name === CLUSTER_CA);
   const changes = keyChangesOf(rotation);
-  const keys = { ...Object.fromEntries(changes.map(({ name, next }) => [name, next])), [OLD_CA]: keyId(caKey) };
-  const [next, newKey] = [authorities[0]?.next.key, newKeyOf(rotation)];
+  const keys = { ...Object.fromEntries(changes.map(({ name, next }) => [name, next])), [OLD_CA]: keyId(publicKeyOf(caKey)) };
+  const [next, newKey] = [messageKeyOf(authorities[0]?.next), newKeyOf(rotation)];
   const claims = {
     keys,
     oldKeys: Object.fromEntries(changes.map(({ name, old }) => [name, old])),
-    signers: newKey && [caKey, newKey].map(formatPublicKey),
+    signers: newKey && [caKey, newKey].map(publicKeyOf).map(formatPublicKey),
+    // An earlier agent ignores `spec.newCAs`, and its offer lacks this.
+    followsNewCas: true,
     successor: next && (await sign("successor", rotation.id, {}, next)),
     rotation: encodeRotation({ ...rotation, authorities }, "none"),
   };
@@ -143,7 +136,7 @@ export function offeredSigners(offer: string | undefined): { cluster: KeyObject;
  * Signs a request for the keys, sealed to `recipient`: an ECDH key that exists only in the requesting agent's memory. A
  * node that joined the cluster after switch has the new keys, and asks for the old ones too, so that it can abort.
  */
-export function signKeyRequest(id: string, recipient: KeyObject, key: KeyObject, withOld?: boolean): Promise<string> {
+export function signKeyRequest(id: string, recipient: KeyObject, key: MessageKey, withOld?: boolean): Promise<string> {
   return sign("request", id, { key: formatPublicKey(recipient), withOld }, key);
 }
 
@@ -155,9 +148,9 @@ export function digestOf(request: string): string {
  * The answer to a request from a holder of `caKey` or of the new key. It is signed with that same key, since anyone
  * can encrypt to a public key.
  */
-export async function sealKeys(rotation: Rotation, request: string, caKey: KeyObject | undefined): Promise<string> {
+export async function sealKeys(rotation: Rotation, request: string, caKey: MessageKey | undefined): Promise<string> {
   for (const key of [newKeyOf(rotation), rotation.compromised ? undefined : caKey]) {
-    const claims = key && (await verified("request", rotation.id, request, [createPublicKey(key)]));
+    const claims = key && (await verified("request", rotation.id, request, [publicKeyOf(key)]));
     if (!key || !claims) continue;
     const scope = valueAt(claims, "withOld") === true ? "all" : "new";
     const signed = await sign("keys", rotation.id, { rotation: encodeRotation(rotation, scope) }, key);

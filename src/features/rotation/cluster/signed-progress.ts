@@ -1,6 +1,8 @@
 // A node's statement of its progress is a JWT, the same in the node's report and in its Node's annotation. A
 // control-plane node signs it. A worker has no key that proves anything, so its statement counts only for itself.
 
+import { KubetrustError } from "../../../core/base/errors.ts";
+import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { UnsecuredJWT } from "jose";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -34,11 +36,12 @@ export function oldClusterCa(
 }
 
 /**
- * The key with which a control-plane node signs its progress. An old one may be too weak for a JWS, such as RSA-1024.
+ * The keys with which a control-plane node can sign its progress, the preferred one first. An old one may be too weak
+ * for a JWS, such as RSA-1024.
  */
-export function progressKey(graph: TrustGraph, rotation: Rotation): KeyObject | undefined {
-  const old = rotation.compromised ? undefined : oldClusterCa(graph, rotation)?.key;
-  return old && keyTypeOf(old) ? old : newKeyOf(rotation);
+export function progressKeys(graph: TrustGraph, rotation: Rotation): MessageKey[] {
+  const old = rotation.compromised ? undefined : messageKeyOf(oldClusterCa(graph, rotation));
+  return [old && keyTypeOf(publicKeyOf(old)) ? old : undefined, newKeyOf(rotation)].flatMap((key) => key ?? []);
 }
 
 /** The public keys whose signature proves a control-plane node of this rotation. A leaked key proves nothing. */
@@ -52,15 +55,20 @@ export function newKeyIdOf(rotation: Rotation): string | undefined {
   return keyChangesOf(rotation)[0]?.next;
 }
 
-/** Encodes the progress as a JWT, which is unsigned if there is no `key`. */
+/** Encodes the progress as a JWT, with the first of `keys` whose signer answers. Without keys, it is unsigned. */
 export async function encodeProgress(
   id: string,
   { name, uid }: NodeId,
   progress: NodeProgress,
-  key: KeyObject | undefined,
+  keys: MessageKey | readonly MessageKey[] | undefined,
 ): Promise<string> {
   const claims = { node: name, uid, progress };
-  return key ? await sign("progress", id, claims, key) : new UnsecuredJWT(claims).setSubject(id).encode();
+  const [key, ...others] = [keys ?? []].flat();
+  if (!key) return new UnsecuredJWT(claims).setSubject(id).encode();
+  return await sign("progress", id, claims, key).catch((error: unknown) => {
+    if (others.length === 0 || !(error instanceof KubetrustError)) throw error;
+    return encodeProgress(id, { name, ...(uid !== undefined && { uid }) }, progress, others);
+  });
 }
 
 /** Whether one of `keys` has signed the token, for this rotation and for a node of this name. */

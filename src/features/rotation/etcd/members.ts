@@ -1,8 +1,9 @@
 // Learns by handshakes which CAs each member of an external etcd accepts, and which has signed what it presents.
 
+import { signingError } from "../keys/reach.ts";
 import { MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
-import { issue } from "../../../core/issuance/issuing.ts";
+import { canSign, issue } from "../../../core/issuance/issuing.ts";
 import { type Credential, find, withMaterials } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { identityOf } from "../../../core/x509/identity.ts";
@@ -86,10 +87,12 @@ async function clientFrom(own: readonly Credential[], generation: Generation): P
   if (timeFault(generation.certificate, now)) return undefined;
   const isFrom = ({ certificate }: Credential): boolean =>
     certificate.isSignedBy(generation.certificate) && !timeFault(certificate, now);
-  if (!generation.key || !model) return own.find(isFrom);
+  if (!canSign(generation) || !model) return own.find(isFrom);
   const key = await generateKey("ECDSA-P256");
   const order = { identity: identityOf(model.certificate), key, validity: 10 * MINUTE, now };
-  return { certificate: await issue(order, { ...generation, name: "the CA" }).sign(), chain: [], key };
+  const draft = issue(order, { ...generation, name: "the CA" });
+  // A signer that is away must not prevent an abort, and the machine may have a certificate of that CA.
+  return (await signingError(() => draft.sign())) ? own.find(isFrom) : { certificate: draft, chain: [], key };
 }
 
 async function clientsLike(

@@ -1,10 +1,12 @@
 // The steps of a rotation that a control-plane node makes through the API.
+import { flagsWithoutKey } from "../keys/request-signing.ts";
+import { signersEdit } from "../../../system/node/request-signing.ts";
 import type { ClusterStep, ConfigEdit, Plan } from "../../../core/trust/plan.ts";
 import type { PublishedBundle } from "../../../core/trust/published.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import type { Rotation, Stage } from "../plan/model.ts";
-import { isFinalStage } from "../plan/model.ts";
+import { isFinalStage, isInSigner, STAGE_RULES } from "../plan/model.ts";
 import { planPublishedTrust } from "../plan/published.ts";
 import type { StageRequest } from "../plan/stage.ts";
 import { CLUSTER_CA, ofClusterCa } from "../plan/targets.ts";
@@ -31,7 +33,19 @@ export function planAfterStage(
   });
   const keepsFlags = ofClusterCa(rotation.authorities) !== undefined && !isFinalStage(stage);
   const edits = recordFlags(node, keepsFlags ? moved : [], "an upgrade must keep the separate signing file");
-  return clusterPlan([...planPublishedTrust(clusterInfo, rotation, stage, dropCas), ...edits], ignore);
+  const signers = recordSigners(node, rotation, stage);
+  return clusterPlan([...planPublishedTrust(clusterInfo, rotation, stage, dropCas), ...edits, ...signers], ignore);
+}
+
+/** Records that the controller-manager's signers are off, or that they have their key again. */
+function recordSigners(node: NodeGraph, { authorities }: Rotation, stage: Stage): ConfigEdit[] {
+  const [cluster, { signer, other }] = [ofClusterCa(authorities), STAGE_RULES[stage]];
+  if (!cluster || stage === "prepare" || stage === "trust") return [];
+  if (isInSigner(cluster[signer])) return [signersEdit(node, flagsWithoutKey(node, cluster)) ?? []].flat();
+  if (!isInSigner(cluster[other])) return [];
+  const keyFlags = node.signingFlags.map(({ flag }) => flag.replace("cert-file", "key-file"));
+  const values = keyFlags.map((flag) => [flag, flagOf(node.pods.get(MANAGER), flag) ?? null]);
+  return [signersEdit(node, Object.fromEntries(values)) ?? []].flat();
 }
 
 /** Plans the steps that are due once every control-plane node has completed the last stage. */

@@ -25,6 +25,8 @@ export interface RotationOutcome {
   readonly kept: readonly Anchor[];
   /** What could not be checked, and why. */
   readonly unchecked: readonly string[];
+  /** Where a key that a signer's has replaced may still be. */
+  readonly keyCopies?: readonly Notice[] | undefined;
 }
 
 /**

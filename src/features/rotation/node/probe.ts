@@ -1,10 +1,12 @@
 // Probes which CAs the running servers accept, with temporary client certificates that belong to no group.
 
+import type { Dial } from "../../../system/host/handshake.ts";
+import { signingError } from "../keys/reach.ts";
 import { MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { issue } from "../../../core/issuance/issuing.ts";
+import { canSign, issue } from "../../../core/issuance/issuing.ts";
 import { authorityExpiry, reloadDelay } from "../../../core/issuance/lifetime.ts";
-import { find, hasMaterial } from "../../../core/trust/model.ts";
+import { type Credential, find, hasMaterial } from "../../../core/trust/model.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { identityOf, leafIdentity } from "../../../core/x509/identity.ts";
 import { generateKey } from "../../../core/x509/key.ts";
@@ -33,24 +35,35 @@ function userHeader(node: NodeGraph): string | undefined {
   return flagOf(node.pods.get(API), "requestheader-username-headers")?.split(",")[0] || undefined;
 }
 
-async function accepts(node: NodeGraph, server: string, authority: string, generation: Generation): Promise<boolean> {
+type Client = NonNullable<Dial["credential"]>;
+
+function proxyOf(node: NodeGraph, authority: string): Credential | undefined {
+  return authority === FRONT_PROXY_CA ? find(node, "credential", node.roles.frontProxyClient) : undefined;
+}
+
+/** The certificate is a draft. One signature serves all the tries, which is kind to a signer. */
+async function draftClient(node: NodeGraph, server: string, authority: string, generation: Generation, patience: number): Promise<Client> {
   // The API server accepts a front proxy's headers only if its certificate has an allowed name.
-  const proxy = authority === FRONT_PROXY_CA ? find(node, "credential", node.roles.frontProxyClient) : undefined;
+  const proxy = proxyOf(node, authority);
   const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;
   const key = await generateKey("ECDSA-P256");
   // A member may accept only clients with certain names.
   const model = server === "etcd" && node.etcdUnit && etcdClient(node);
   const identity = model ? identityOf(model.certificate) : leafIdentity({ commonName, usages: ["client"] });
-  const certificate = await issue(
-    { identity, key, validity: MINUTE, now: new Date() },
+  const certificate = issue(
+    { identity, key, validity: patience + MINUTE, now: new Date() },
     { ...generation, name: "the CA" },
-  ).sign();
+  );
   // A client of an intermediate CA may send it, and is then accepted through any CA above it.
   const chain = generation.certificate.isSelfSigned ? [] : [generation.certificate, ...generation.chain];
-  const dial = { host: "", port: 0, ...endpointOf(node, server), credential: { certificate, chain, key } };
+  return { certificate, chain, key };
+}
+
+async function accepts(node: NodeGraph, server: string, authority: string, credential: Client): Promise<boolean> {
+  const dial = { host: "", port: 0, ...endpointOf(node, server), credential };
   // etcd refuses a client in the TLS handshake, and the API server in its HTTP response.
   if (server === "etcd") return memberAccepts(dial);
-  return (await statusOf(dial, "/api", proxy && { [userHeader(node) ?? ""]: PROBE_USER })) !== 401;
+  return (await statusOf(dial, "/api", proxyOf(node, authority) && { [userHeader(node) ?? ""]: PROBE_USER })) !== 401;
 }
 
 /**
@@ -74,15 +87,23 @@ export async function probeStage(
       // No server accepts a CA outside its validity period.
       if (authorityExpiry(generation) <= now || timeFault(generation.certificate, now)) continue;
       if (!running.includes(server)) unchecked.add(`${server} is not running here, so only its files were checked`);
-      else if (!generation.key)
+      else if (!canSign(generation))
         unchecked.add(`${server} was not tested with a client of ${which}, whose key is not on this node`);
       else {
+        const patience = reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND;
+        const client = await draftClient(node, server, succession.name, generation, patience);
+        // A key may have been disabled in its signer, and an abort must be possible while the new signer is away.
+        const unsigned = await signingError(() => client.certificate.sign());
+        if (unsigned) {
+          unchecked.add(`${server} was not tested with a client of ${which}: ${unsigned.message}`);
+          continue;
+        }
         const expected = side === signer || inactiveTrust === "add";
         const check = async (): Promise<string | undefined> =>
-          (await accepts(node, server, succession.name, generation)) === expected
+          (await accepts(node, server, succession.name, client)) === expected
             ? undefined
             : `${server} ${expected ? "refuses" : "still accepts"} clients of ${which}`;
-        const failure = await pollUntilHealthy(check, reloadDelay(node, node.apiServer?.clientCa) + 20 * SECOND);
+        const failure = await pollUntilHealthy(check, patience);
         if (!failure) continue;
         throw new KubetrustError(`after ${stage}, ${failure}`, {
           fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,

@@ -1,6 +1,7 @@
 // Recovers a node whose files are in the middle of a rotation that no state matches. The files show its progress. Only
 // the user can choose the direction, by naming the CA to retire.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { type Anchor, anchorsOf, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
@@ -51,6 +52,7 @@ function withKeys(node: NodeGraph, rotation: Rotation): Rotation {
   const keyed = (generation: Generation): Generation => ({
     ...generation,
     key: keys.get(generation.certificate.keyId),
+    signer: generation.signer ?? allOf(node, "authority").find(({ certificate }) => containsCa([certificate], generation))?.signer,
   });
   const found = (key: KeyObject): KeyObject => keys.get(keyId(key)) ?? key;
   const { authorities, tokens } = rotation;
@@ -60,7 +62,7 @@ function withKeys(node: NodeGraph, rotation: Rotation): Rotation {
       name,
       old: keyed(old),
       next: keyed(next),
-      ...(name === ETCD_CA && hasExternalEtcd(node) && !find(node, "authority", name)?.key && { isBorrowed: true }),
+      ...(name === ETCD_CA && hasExternalEtcd(node) && !canSign(find(node, "authority", name)) && { isBorrowed: true }),
     })),
     tokens: tokens && { old: found(tokens.old), next: found(tokens.next) },
   };
@@ -74,7 +76,7 @@ function obstacleTo(node: NodeGraph, rotation: Rotation, kept: Side): string | u
   const signsAlready = (name: string): boolean =>
     positions.some((each) => each.name === name && ["switched", "after"].includes(each.position) === (kept === "next"));
   const keyless = [
-    ...rotation.authorities.filter((each) => !each[kept].key).map(({ name }) => name),
+    ...rotation.authorities.filter((each) => !canSign(each[kept])).map(({ name }) => name),
     ...(rotation.tokens && rotation.tokens[kept].type !== "private" ? [TOKEN_KEY] : []),
   ].find((name) => !signsAlready(name));
   return keyless && `the key of the ${kept === "old" ? "old" : "new"} ${keyless} is not on this node`;

@@ -1,5 +1,8 @@
 // A stage's plan for a kubeadm node: the graph's plan, and the files and flags that the graph does not hold.
 
+import { flagsWithKey, withManagerFlags, withSignersOff, withSignersOn } from "../keys/request-signing.ts";
+import { changed, withFiles, withKeyFiles } from "../keys/files.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { allOf, type Credential, find } from "../../../core/trust/model.ts";
@@ -54,7 +57,7 @@ export async function planNodeStage(
   }
   const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
     const authority = find(node, "authority", name);
-    return signsFrom(node, name) && authority?.key && !wanted.key && !containsCa([authority.certificate], wanted);
+    return signsFrom(node, name) && authority && canSign(authority) && !canSign(wanted) && !containsCa([authority.certificate], wanted);
   });
   if (keyless) throw missingKeyError(keyless.name, rotation, stage);
   if (stage === "switch" && !request.ignore?.some((name) => hasRole(node, name, "kubeletKubeconfig")))
@@ -72,12 +75,31 @@ export async function planNodeStage(
   const plan = await planStage(node, rotation, stage, { keepKey, isLongLived: isExternalEtcds, ...request, issued });
   const cluster = ofClusterCa(rotation.authorities);
   const signer = cluster?.[STAGE_RULES[stage].signer];
-  if (!cluster || !signer?.key) return plan;
+  const steps = withKeyFiles(node, rotation, stage, plan.steps);
+  if (!cluster || !signer || !canSign(signer)) return { ...plan, steps };
+  if (!signer.key) {
+    const served = withFiles(steps, isFinalStage(stage) ? [] : changed(node, [crossSignedFile(node, signer)]));
+    return { ...plan, steps: withSignersOff(node, cluster, served) };
+  }
+  const signingFile = (find(node, "authority", CLUSTER_CA)?.location.path ?? "") + SIGNER_SUFFIX;
+  const flags = flagsWithKey(node, cluster, stage, signingFile);
+  const signing = withSigningFiles(withManagerFlags(node, flags), cluster, stage, steps, request);
+  return { ...plan, steps: withSignersOn(node, flags, signing) };
+}
 
+/** Adds the files and flags with which the controller-manager signs, in a stage whose cluster CA has a key file. */
+function withSigningFiles(
+  node: NodeGraph,
+  cluster: Succession,
+  stage: Stage,
+  steps: readonly Step[],
+  request: StageRequest,
+): Step[] {
+  const signer = cluster[STAGE_RULES[stage].signer];
   const flags = node.signingFlags.filter((flag) => signsWith(node, flag, cluster));
   const shared = flags.filter(({ path }) => isBundle(node, path));
   const separate = flags.filter((flag) => !shared.includes(flag));
-  if (isFinalStage(stage)) return { ...plan, steps: withFlagsRestored(node, plan.steps, separate) };
+  if (isFinalStage(stage)) return withFlagsRestored(node, steps, separate);
 
   const moved = node.pods.has(MANAGER) ? shared.map((flag) => ({ ...flag, path: flag.path + SIGNER_SUFFIX })) : [];
   if (moved.length < shared.length && processOf(node, MANAGER)) {
@@ -99,16 +121,12 @@ export async function planNodeStage(
   const files = changed(node, [...signerFiles(node, [...separate, ...moved], signer), crossSignedFile(node, signer)]);
   // The controller-manager's restart must come first, or it would start with its new flags while the API server is
   // down.
-  const restartsNext = plan.steps.find((step) => step.action === "restart")?.consumer === MANAGER;
+  const restartsNext = steps.find((step) => step.action === "restart")?.consumer === MANAGER;
   // Until trust, the CA's file holds one certificate, and the controller-manager can go on signing from it.
   const first = [...copySigner(node, moved), ...(request.next === "trust" ? [] : useSigner(node, moved, restartsNext))];
-  const write = plan.steps.findLast((step) => step.action === "write");
-  if (write)
-    return { ...plan, steps: [...first, ...plan.steps.map((step) => (step === write ? { ...write, files } : step))] };
-  const left = files.filter(({ path }) => !moved.some((flag) => flag.path === path));
-  const repair: Step[] =
-    left.length > 0 ? [{ action: "write", materials: [], files: left, reason: "they must match the signing CA" }] : [];
-  return { ...plan, steps: [...first, ...repair] };
+  const writes = steps.some(({ action }) => action === "write");
+  const left = writes ? files : files.filter(({ path }) => !moved.some((flag) => flag.path === path));
+  return [...first, ...withFiles(steps, left)];
 }
 
 /**
@@ -143,11 +161,6 @@ function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succes
 function isBundle(node: NodeGraph, path: string): boolean {
   const real = node.files.realPath(path);
   return allOf(node, "bundle").some(({ location }) => node.files.realPath(location.path) === real);
-}
-
-function changed({ files }: NodeGraph, writes: readonly FileWrite[]): FileWrite[] {
-  const unique = [...new Map(writes.map((write) => [write.path, write])).values()];
-  return unique.filter(({ path, content }) => files.readText(path) !== content);
 }
 
 function signerFiles(node: NodeGraph, flags: readonly SigningFlag[], { certificate, key }: Generation): FileWrite[] {

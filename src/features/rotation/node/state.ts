@@ -24,7 +24,7 @@ import {
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { usesEtcd } from "../etcd/part.ts";
 import type { AnchorChoices } from "../plan/anchors.ts";
-import { type Rotation, STAGE_RULES, type Stage, targetsOf } from "../plan/model.ts";
+import { type Rotation, STAGE_RULES, type Stage, targetsOf, usesSigner } from "../plan/model.ts";
 import { ETCD_CA } from "../plan/targets.ts";
 import { decodeRotation, encodeRotation } from "./format.ts";
 import { recordLeak } from "./leaked.ts";
@@ -57,6 +57,8 @@ export interface RotationState extends AnchorChoices {
   readonly management?: Management | undefined;
   /** By name, the certificates that switch has replaced, where the old CA's key is not here to issue them again. */
   readonly earlier?: Readonly<Record<string, string>> | undefined;
+  /** The controller-manager's signing flags, which an abort restores after `switch` has moved the key to a signer. */
+  readonly managerFlags?: Readonly<Record<string, string>> | undefined;
 }
 
 /** Describes a node's rotation state, for a message. */
@@ -65,13 +67,15 @@ export function describeState(state: RotationState | undefined): string {
   return `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage} of rotation ${state.rotation.id}`;
 }
 
-type Stored = Omit<RotationState, "rotation"> & { readonly version: 1 | 2; readonly rotation: unknown };
+type Stored = Omit<RotationState, "rotation"> & { readonly version: 1 | 2 | 3; readonly rotation: unknown };
 
 /**
  * A kubetrust that reads only version 1 knows of neither a management cluster nor an external etcd. It would leave the
- * Secrets behind, skip the members' gates, and install a borrowed key. Other rotations stay open to it.
+ * Secrets behind, skip the members' gates, and install a borrowed key. One that reads up to version 2
+ * would take a CA in a signer for one whose key is lost. Other rotations stay open to them.
  */
 function versionOf(files: NodeFiles, { rotation, management, certDir }: RotationState): Stored["version"] {
+  if (rotation.authorities.some(usesSigner)) return 3;
   if (management || rotation.authorities.some(({ isBorrowed }) => isBorrowed)) return 2;
   if (!targetsOf(rotation).includes(ETCD_CA)) return 1;
   const node = readNode(files, { certDir });
@@ -84,7 +88,7 @@ const asideFolder = (files: NodeFiles): string => statePath(files, "set-aside");
 export function readRotation(files: NodeFiles): RotationState | undefined {
   const path = pathOf(files);
   const fix = damageFix(files);
-  const stored = readState<Stored>(files, path, [1, 2], fix);
+  const stored = readState<Stored>(files, path, [1, 2, 3], fix);
   if (!stored) return undefined;
   try {
     if (!Object.hasOwn(STAGE_RULES, stored.stage) || ![stored.running, stored.alsoUpdate].every(Array.isArray))

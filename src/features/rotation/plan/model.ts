@@ -9,8 +9,18 @@ export type Phase = (typeof PHASES)[number];
 /** An abort mirrors the last two phases: it must `revert` to the old signer, and then `withdraw` the new CA. */
 export type Stage = Phase | "revert" | "withdraw";
 
-/** One CA, wherever it is stored. A worker has no key. */
-export type Generation = Pick<Authority, "certificate" | "chain" | "crossSigned" | "key">;
+/** One CA, wherever it is stored. A worker has neither its key nor its signer. */
+export type Generation = Pick<Authority, "certificate" | "chain" | "crossSigned" | "key" | "signer">;
+
+/** Whether the CA's key is in a signer, and in no file. */
+export function isInSigner({ key, signer }: Pick<Generation, "key" | "signer">): boolean {
+  return signer !== undefined && key === undefined;
+}
+
+/** Whether an old or a new key is in a signer. */
+export function usesSigner({ old, next }: Succession): boolean {
+  return (old.signer ?? next.signer) !== undefined;
+}
 
 export interface Succession {
   /** The authority's name in the graph. */

@@ -1,5 +1,6 @@
 // What a node's files show of a rotation: which keys its trust stores hold, and which signed its certificates.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { allOf, type TrustGraph } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { Rotation } from "./model.ts";
@@ -47,7 +48,7 @@ export function observe(graph: TrustGraph, changes: readonly KeyChange[], ignore
     ...allOf(graph, "credential")
       .filter(({ name, copyOf }) => !copyOf && !ignore.includes(name))
       .flatMap(({ certificate }) => known.find((issuer) => certificate.isSignedBy(issuer))?.keyId ?? []),
-    ...allOf(graph, "authority").flatMap(({ certificate, key }) => (key ? certificate.keyId : [])),
+    ...allOf(graph, "authority").flatMap((authority) => (canSign(authority) ? authority.certificate.keyId : [])),
     ...tokenKeys.flatMap(([key]) => (key?.type === "private" ? keyId(key) : [])),
   ]);
   const matters = (id: string): boolean =>

@@ -1,5 +1,6 @@
 // Infers a node's position in a rotation from its files, not its state. Files prove progress, but not direction.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { allOf, find, type TrustGraph } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { keyId } from "../../../core/x509/key.ts";
@@ -36,10 +37,10 @@ function authorityPosition(graph: TrustGraph, { name, old, next }: Succession): 
   const authority = find(graph, "authority", name);
   const trusted = trustedBy(graph, name);
   const [hasOld, hasNext] = [containsCa(trusted, old), containsCa(trusted, next)];
-  const isInferred = !authority?.key;
+  const isInferred = !canSign(authority);
   const presentsNext = (): boolean =>
     allOf(graph, "credential").some(({ certificate, copyOf }) => !copyOf && certificate.isSignedBy(next.certificate));
-  const signs = authority?.key ? [authority.certificate] : undefined;
+  const signs = authority && !isInferred ? [authority.certificate] : undefined;
   const isNext = signs ? containsCa(signs, next) : hasNext && (!hasOld || presentsNext());
   const isOld = signs ? containsCa(signs, old) : hasOld;
   return { name, isInferred, position: positionOf(isNext ? "next" : isOld ? "old" : undefined, hasOld && hasNext) };

@@ -1,6 +1,7 @@
 // The rotation planner. It plans the steps from whatever the graph holds to what a stage should hold, so the same call
 // starts a stage, resumes it after a crash, and repairs what kubeadm undid.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
 import type { KeyObject } from "node:crypto";
 import { MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -84,7 +85,7 @@ function planIncomingSignerTrust(graph: TrustGraph, rotation: Rotation, stage: S
   const { signer, other } = STAGE_RULES[stage];
   const changing = rotation.authorities.filter((succession) => {
     const authority = find(graph, "authority", succession.name);
-    return authority?.key && containsCa([authority.certificate], succession[other]);
+    return authority && canSign(authority) && containsCa([authority.certificate], succession[other]);
   });
   const materials = allOf(graph, "bundle").flatMap((bundle) => {
     const { certificates } = bundle;
@@ -141,7 +142,7 @@ async function planWrite(
   const originals = stale.filter(({ credential }) => !credential.copyOf);
   const reissued = await Promise.all(
     originals.flatMap(({ credential, from, to, name }) => {
-      const authority = to.key && find(trusting, "authority", name);
+      const authority = canSign(to) && find(trusting, "authority", name);
       return authority ? [reissueUnder(graph, credential, from, authority, request)] : [];
     }),
   );
@@ -161,7 +162,7 @@ async function planWrite(
   return {
     steps: materials.length > 0 ? [write, ...restarts, ...waitForReloads(graph, changedNames, restarts)] : [],
     intends: ({ credential }) => ignore.includes(credential),
-    pending: originals.filter(({ to }) => !to.key).map(({ credential }) => credential),
+    pending: originals.filter(({ to }) => !canSign(to)).map(({ credential }) => credential),
   };
 }
 
@@ -229,10 +230,12 @@ function isReordered(graph: TrustGraph, material: Material): boolean {
 }
 
 function signerFor(graph: TrustGraph, succession: Succession, stage: Stage): Authority[] {
-  const { certificate, chain, crossSigned, key } = succession[STAGE_RULES[stage].signer];
+  const wanted = succession[STAGE_RULES[stage].signer];
+  const { certificate, chain, crossSigned, key, signer } = wanted;
   const authority = find(graph, "authority", succession.name);
-  if (!authority || !key || (authority.key && authority.certificate.keyId === certificate.keyId)) return [];
-  return [{ ...authority, certificate, chain, crossSigned, key }];
+  if (!authority || !canSign(wanted)) return [];
+  if (canSign(authority) && authority.certificate.keyId === certificate.keyId) return [];
+  return [{ ...authority, certificate, chain, crossSigned, key, signer }];
 }
 
 /** A certificate keeps its lifetime, unless the expiry of its CA had shortened it. */

@@ -1,4 +1,5 @@
 // The new CA is generated here or supplied by the user. The old CA cross-signs it where that is possible.
+import type { Signer } from "../../../core/x509/signer.ts";
 import type { KeyObject } from "node:crypto";
 import { formatStamp, formatTime, MINUTE } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
@@ -9,7 +10,7 @@ import { type Authority, find, type TrustGraph } from "../../../core/trust/model
 import type { Certificate } from "../../../core/x509/certificate.ts";
 import { detailsOf, type Usage } from "../../../core/x509/details.ts";
 import { authorityIdentity, identityOf, leafIdentity } from "../../../core/x509/identity.ts";
-import { generateKey, type KeyType, successorType } from "../../../core/x509/key.ts";
+import { generateKey, type KeyType, keyId, successorType } from "../../../core/x509/key.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import {
   abortLeakWarning,
@@ -26,6 +27,8 @@ export interface SuccessionRequest {
   readonly validity: number;
   readonly keyType?: KeyType | undefined;
   readonly brought?: SuppliedAuthority | undefined;
+  /** The new key, if that is in a signer. */
+  readonly signer?: Signer | undefined;
   /** Whether the old CA should cross-sign the new one, for clients that kubetrust can't update. */
   readonly crossSign: boolean;
   readonly now: Date;
@@ -34,7 +37,8 @@ export interface SuccessionRequest {
 export interface SuppliedAuthority {
   readonly source: string;
   readonly certificates: readonly Certificate[];
-  readonly key: KeyObject;
+  /** This is absent if the key is in a signer. */
+  readonly key?: KeyObject | undefined;
 }
 
 /** `notCrossSigned` says why a wanted cross-signature could not be made. */
@@ -44,7 +48,7 @@ export async function createSuccessorCa(
 ): Promise<Succession & { notCrossSigned?: string }> {
   const { name } = old;
   const { brought, now } = request;
-  const next = brought ? adopt(old, brought, now) : await generate(old, request);
+  const next = brought ? adopt(old, brought, request.signer, now) : await generate(old, request);
   if (!request.crossSign) return { name, old, next };
   try {
     return { name, old, next: { ...next, crossSigned: crossSign(old, next, now) } };
@@ -83,9 +87,15 @@ export function baseName(certificate: Certificate): string {
 }
 
 /** The new CA's name differs from the old one's, since some clients pick an issuer by name alone. */
-async function generate(old: Authority, { keyType, validity, now }: SuccessionRequest): Promise<Generation> {
+export function successorName(old: Authority, now: Date): string {
+  return `${baseName(old.certificate) || old.name}-${formatStamp(now)}`;
+}
+
+async function generate(old: Authority, { keyType, signer, validity, now }: SuccessionRequest): Promise<Generation> {
+  const identity = authorityIdentity(successorName(old, now));
+  if (signer)
+    return { certificate: selfSign({ identity, key: signer.publicKey, validity, now }, signer), chain: [], signer };
   const key = await generateKey(keyType ?? successorType(old.certificate.publicKey));
-  const identity = authorityIdentity(`${baseName(old.certificate) || old.name}-${formatStamp(now)}`);
   return { certificate: selfSign({ identity, key, validity, now }), chain: [], key };
 }
 
@@ -93,13 +103,13 @@ async function generate(old: Authority, { keyType, validity, now }: SuccessionRe
  * The CA's root is left out. Go accepts an intermediate as a trust anchor, and trusting the root would let its other
  * CAs issue cluster identities.
  */
-function adopt(old: Authority, { source, certificates, key }: SuppliedAuthority, now: Date): Generation {
-  const certificate = certificates.find((each) => each.matchesKey(key));
+function adopt(old: Authority, { source, certificates, key }: SuppliedAuthority, signer: Signer | undefined, now: Date): Generation {
+  const certificate = certificates.find((each) => (signer ? each.keyId === keyId(signer.publicKey) : key && each.matchesKey(key)));
   if (!certificate) throw new InputError(`the new key is not the key of any certificate in ${source}`);
   if (certificate.keyId === old.certificate.keyId) {
     throw new InputError(`${source} has the key of the current ${old.name}`, { fix: "to install it, add --extend" });
   }
-  const next = { certificate, chain: [], key };
+  const next = { certificate, chain: [], key, signer };
   try {
     requireWorking(next, [certificate], now);
   } catch (cause) {
