@@ -34,6 +34,10 @@ spec:
                   message: targets, validity and compromised cannot change; abort this rotation and make another
                 - rule: has(self.keyType) == has(oldSelf.keyType) && (!has(self.keyType) || self.keyType == oldSelf.keyType)
                   message: keyType cannot change; abort this rotation and make another
+                - rule: has(self.newCAs) == has(oldSelf.newCAs) && (!has(self.newCAs) || self.newCAs == oldSelf.newCAs)
+                  message: newCAs cannot change; abort this rotation and make another
+                - rule: "!has(self.newCAs) || self.newCAs.all(each, each.name in self.targets)"
+                  message: each of newCAs must be among the targets
                 - rule: self.abort || !oldSelf.abort
                   message: an abort cannot be taken back; make another rotation
               properties:
@@ -54,6 +58,36 @@ spec:
                   type: string
                   maxLength: 16
                   enum: [RSA-2048, RSA-3072, RSA-4096, ECDSA-P256, ECDSA-P384]
+                newCAs:
+                  description: The new CAs whose keys are in a signer, or that another CA has signed.
+                  type: array
+                  maxItems: 3
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    x-kubernetes-validations:
+                      - rule: has(self.keyURI) || has(self.certificate)
+                        message: give keyURI, certificate or both
+                    properties:
+                      name: { type: string, maxLength: 16, enum: [ca, etcd-ca, front-proxy-ca] }
+                      keyURI:
+                        description: "The key's pkcs11: or vault:// URI, or file to leave a signer. Each control-plane agent must allow it with --allow-signer."
+                        type: string
+                        maxLength: 4096
+                        x-kubernetes-validations:
+                          - rule: self == 'file' || self.startsWith('pkcs11:') || self.startsWith('vault://')
+                            message: "keyURI must begin with pkcs11: or vault://, or be file"
+                          - rule: "!self.lowerAscii().contains('pin-value')"
+                            message: keyURI must not hold a PIN; use pin-source
+                      certificate:
+                        description: The CA's certificate, in PEM. Without keyURI, its key is the one that rotate-ca --request has left on the node.
+                        type: string
+                        maxLength: 16384
+                        x-kubernetes-validations:
+                          - rule: "!self.contains('PRIVATE KEY')"
+                            message: certificate must not hold a private key
                 compromised:
                   description: The old keys have leaked. Nothing is cross-signed, and the new CAs are carried to each node by hand.
                   type: boolean
@@ -73,7 +107,7 @@ spec:
                   description: Go past trust though the old CA can't cross-sign the new.
                   type: boolean
                 ignore:
-                  description: Nodes, credentials, token Secrets (NAMESPACE/NAME), pod/NAMESPACE/NAME and service/NAMESPACE/NAME to give up; also legacy-tokens, stale-tokens and etcd-quorum.
+                  description: Nodes, credentials, token Secrets (NAMESPACE/NAME), pod/NAMESPACE/NAME and service/NAMESPACE/NAME to give up; also legacy-tokens, stale-tokens, request-signing and etcd-quorum.
                   type: array
                   maxItems: 1000
                   items: { type: string, maxLength: 320 }

@@ -64,12 +64,31 @@ export function draftCertificate(
 
 /** A PKCS#10 request, in PEM, that asks for `identity`. */
 export function createCsr(identity: Identity, key: KeyObject): string {
+  const { content, digest, withSignature } = draftCsr(identity, key);
+  return withSignature(sign(digest, content, key));
+}
+
+/** The same request, for a key that may be in a signer. */
+export async function signCsr(identity: Identity, signer: Signer): Promise<string> {
+  const { content, digest, withSignature } = draftCsr(identity, signer.publicKey);
+  return withSignature(await signer.sign(content, digest));
+}
+
+interface CsrDraft {
+  readonly content: Buffer;
+  readonly digest: Digest;
+  withSignature(signature: Uint8Array): string;
+}
+
+function draftCsr(identity: Identity, key: KeyObject): CsrDraft {
   const extensions = sequence(...subjectExtensions(identity, key));
   const extensionRequest = sequence(objectId("1.2.840.113549.1.9.14"), element(TAGS.set, extensions));
   const version = element(TAGS.integer, Buffer.of(0));
   const content = sequence(version, identity.rawSubject, publicKeyInfo(key), tagged(0, extensionRequest));
   const { identifier, digest } = algorithmOf(key);
-  return formatPem("CERTIFICATE REQUEST", signedForm(content, identifier, sign(digest, content, key)));
+  const withSignature = (signature: Uint8Array): string =>
+    formatPem("CERTIFICATE REQUEST", signedForm(content, identifier, signature));
+  return { content, digest, withSignature };
 }
 
 function subjectExtensions(identity: Identity, key: KeyObject): Buffer[] {

@@ -1,7 +1,7 @@
 // Ends a rotation on one node: it checks what is trusted now, and then cleans up.
 
-import { keyCopiesInCluster, keyCopiesOnNode, purgeReplacedKeys } from "./keys/purge.ts";
-import { forgetRequests } from "./keys/requests.ts";
+import { purgeReplacedKeys } from "./keys/purge.ts";
+import { forgetWaitingKeys } from "./keys/requests.ts";
 import { find } from "../../core/trust/model.ts";
 import { ofClusterCa } from "./plan/targets.ts";
 import { pathOnNode } from "../../system/layouts/static-pod.ts";
@@ -57,17 +57,15 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
       pruneBackups(files, 0);
       purgeSetAside(files, keyIdsOf(rotation, "old"));
     }
-    purgeReplacedKeys(node, rotation, stage);
-    if (stage === "retire") forgetRequests(files, keyIdsOf(rotation, "next"));
-    const uploaded = isOnline ? await withApi(node, (client) => keyCopiesInCluster(client, rotation, stage)) : [];
+    const { purged, keyCopies, unchecked: unsearched } = await purgeReplacedKeys(node, state, isOnline);
+    if (stage === "retire") forgetWaitingKeys(files, keyIdsOf(rotation, "next"));
     await tidyEtcd(node, state);
     const borrowed = rotation.authorities.flatMap(({ isBorrowed, next }) => (isBorrowed ? next.certificate.keyId : []));
     saveMark(node, undefined);
     saveRotation(files, undefined, borrowed);
     const skipped =
       node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
-    const keyCopies = [...keyCopiesOnNode(node, rotation, stage), ...uploaded];
-    return { kept, unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped], keyCopies };
+    return { kept, purged, keyCopies, unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped, ...unsearched] };
   });
 }
 
@@ -77,7 +75,7 @@ function signingFilesOf(node: NodeGraph, { rotation, managerFlags = {} }: Rotati
   const own = find(node, "authority", ofClusterCa(rotation.authorities)?.name)?.location.path;
   const inUse = node.signingFlags.map(({ path }) => path);
   const earlier = Object.values(managerFlags)
-    .flatMap((value) => (manager && value.endsWith(SIGNER_SUFFIX) ? pathOnNode(manager, value) : []));
+    .flatMap((value) => (manager && value.endsWith(SIGNER_SUFFIX) ? (pathOnNode(manager, value) ?? []) : []));
   const paths = new Set([...[...inUse, ...(own ? [own] : [])].map((path) => path + SIGNER_SUFFIX), ...earlier]);
   return [...paths].filter((path) => !inUse.includes(path));
 }

@@ -1,6 +1,5 @@
 // Brings this node to one stage of a rotation. The caller decides whether it may go there: see holds.ts.
 
-import { positionsOf } from "./plan/position.ts";
 import { requireSignersReached } from "./keys/reach.ts";
 import { managerFlagsToKeep } from "./keys/request-signing.ts";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -93,8 +92,7 @@ export function enterStage(
     await applyPlan(node, plan, { ...change, dryRun: true });
 
     await requireKubelet(node, options);
-    if (!isRepeat || !before.completedAt)
-      await requireSignersReached(rotation, stage, positionsOf(node, rotation).some(({ position }) => position === "switched"));
+    if (!isRepeat || !before.completedAt) await requireSignersReached(node, rotation, stage);
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isNodeRunning = before.running.some((name) => processOf(node, name));

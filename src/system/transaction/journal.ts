@@ -18,6 +18,8 @@ export interface JournalFile {
   readonly after?: string | undefined;
   /** The name of the old content's copy, beside the journal. */
   readonly backup?: string | undefined;
+  /** That copy held a CA key, and was deleted when a key in a signer replaced it. */
+  readonly purged?: boolean | undefined;
   readonly mode: number;
   readonly owner?: readonly [number, number] | undefined;
   /** The user with whose rights the file is read and replaced. */

@@ -1,9 +1,10 @@
-// Removes old backups. A backup that holds the last copy of a key in use is kept, however old it is.
+// Removes old backups, and keys from backups. A backup that holds the last copy of a key in use is kept, however old it is.
+import { writeState } from "./state.ts";
 import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import { rmSync } from "node:fs";
 import { join } from "node:path";
 import type { NodeFiles } from "../host/files.ts";
-import { backupFolder, backupIds, type Journal, readJournal, removeChange } from "./journal.ts";
+import { backupFolder, backupIds, JOURNAL, type Journal, type JournalFile, readJournal, removeChange } from "./journal.ts";
 import { keysLostBy } from "./key-guard.ts";
 
 const KEPT_BACKUPS = 10;
@@ -21,25 +22,30 @@ export function pruneBackups(files: NodeFiles, kept: number = KEPT_BACKUPS): voi
 }
 
 /**
- * Removes each backup that holds one of these keys, or any earlier content of these key files. Of a backup that also
- * holds the last copy of a key in use, only those other keys are removed. Needs the lock.
+ * Deletes from the backups each copy of these keys, and each earlier content of these key files, unless it is the last
+ * copy of a key in use. The rest of a backup stays, and its journal says what is gone. Returns the deleted paths. Needs
+ * the lock.
  */
-export function purgeBackups(files: NodeFiles, keyIds: readonly string[], keyPaths: readonly string[]): void {
+export function purgeBackups(files: NodeFiles, keyIds: readonly string[], keyPaths: readonly string[]): string[] {
   const originals = keyPaths.map((path) => files.realPath(path));
-  for (const id of backupIds(files)) {
+  return backupIds(files).flatMap((id) => {
     const folder = backupFolder(files, id);
     const journal = journalOf(files, folder);
-    const ofKeyFiles = (journal?.files ?? []).filter(({ path }) => originals.includes(path)).map(({ backup }) => backup);
-    const copies = files.list(folder).map((name) => ({ name, path: files.realPath(join(folder, name)) }));
-    const unwanted = copies.filter(
-      ({ name, path }) =>
-        ofKeyFiles.includes(name) || privateKeysIn(files.read(path) ?? "").some((key) => keyIds.includes(keyId(key))),
-    );
-    if (unwanted.length === 0) continue;
-    const needed = keysLostBy(files, copies, journal?.certDir).map(({ path }) => path);
-    if (needed.length === 0) removeChange(files, folder);
-    else for (const { path } of unwanted) if (!needed.includes(path)) rmSync(files.hostPath(path));
-  }
+    const isUnwanted = (name: string, path: string): boolean =>
+      journal?.files.some((file) => file.backup === name && originals.includes(file.path)) ||
+      privateKeysIn(files.read(path) ?? "").some((key) => keyIds.includes(keyId(key)));
+    const copies = files
+      .list(folder)
+      .map((name) => ({ name, path: files.realPath(join(folder, name)) }))
+      .filter(({ name, path }) => isUnwanted(name, path) && keysLostBy(files, [{ path }], journal?.certDir).length === 0);
+    if (journal && copies.length > 0) {
+      const isPurged = ({ backup }: JournalFile): boolean => copies.some(({ name }) => name === backup);
+      const marked: Journal = { ...journal, files: journal.files.map((file) => (isPurged(file) ? { ...file, purged: true } : file)) };
+      writeState(files, join(folder, JOURNAL), marked);
+    }
+    for (const { path } of copies) rmSync(files.hostPath(path));
+    return copies.map(({ path }) => path);
+  });
 }
 
 function journalOf(files: NodeFiles, folder: string): Journal | undefined {

@@ -100,7 +100,8 @@ function restoreGroup(
 ): string | { files: FileWrite[]; materials: Material[] } {
   const { files } = node;
   const contents = new Map<string, Buffer>();
-  for (const { path, before, after, backup } of group) {
+  for (const { path, before, after, backup, purged } of group) {
+    if (purged) return `the backup of ${path} was purged when the CA's key moved to a signer`;
     if (dirname(path) === files.realPath(node.kubelet.manifestsDir))
       return "static-pod manifests are not restored from backups";
     if (hashOf(files.read(path)) !== after) return `${path} has changed since`;

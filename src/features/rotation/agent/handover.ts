@@ -1,5 +1,6 @@
 // How a node obtains the new CAs of a CARotation, and how a control-plane node passes them on.
 
+import { newCasOf, requireAllowedKeys } from "./new-cas.ts";
 import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import type { KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
@@ -94,11 +95,14 @@ export class Handover {
   #pendingRequest:
     | { readonly key: KeyObject; readonly request: string; readonly proof: MessageKey; readonly isLate: boolean }
     | undefined;
+  readonly #allowedSigners: readonly string[];
   #offer: string | undefined;
   #answer: Pick<Report, "sealed" | "sealedFor"> = {};
 
-  constructor(id: string) {
+  /** `allowedSigners` are the places where this node's settings allow the new keys to be. */
+  constructor(id: string, allowedSigners: readonly string[] = []) {
     this.id = id;
+    this.#allowedSigners = allowedSigners;
   }
 
   /** This node's part of the exchange, for its report. */
@@ -138,6 +142,7 @@ export class Handover {
     if (encoded === undefined) return undefined;
     const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
+    requireAllowedKeys(graph, state.rotation, this.#allowedSigners);
     if (graph.apiServer && this.#pendingRequest?.isLate) requireNothingNew(graph, state.rotation);
     return state;
   }
@@ -152,7 +157,8 @@ export class Handover {
       throw new UntrustedMessage(`${keyHolder.name} has this rotation's keys already, but their offer is missing`);
     const { keyType, compromised = false } = spec;
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
-    const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
+    const newCas = newCasOf(graph, spec, this.#allowedSigners);
+    const state = await newRotation(graph, { id, targets, newCas, validity, keyType, compromised, now: new Date() });
     requireNoOtherRotation(peers, state);
     await signSuccessors(state.rotation);
     return state;

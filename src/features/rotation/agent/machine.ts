@@ -1,5 +1,7 @@
 // The operations that a participant in a CARotation needs from the machine that it runs on.
 
+import { InputError } from "../../../core/base/errors.ts";
+import { newCasOf } from "./new-cas.ts";
 import { managementOf } from "../../../system/node/cluster-api/management.ts";
 import { etcdRestartBlocker } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
@@ -30,6 +32,8 @@ export interface StageEntry extends Pick<StageOptions, "admit"> {
 
 /** The agent implements this for the local machine, and the simulation of whole clusters implements it in memory. */
 export interface RotatingMachine {
+  /** The places where a CARotation may have its new keys, as in `--allow-signer`. */
+  readonly allowedSigners?: readonly string[] | undefined;
   read(): NodeReading;
   /** Why this rotation must not run here, or why the agent could not complete it with its current flags. */
   limitation(resource: CARotation): string | undefined | Promise<string | undefined>;
@@ -41,7 +45,7 @@ export interface RotatingMachine {
 }
 
 export function localMachine(context: DutyContext, stages: StageRunner): RotatingMachine {
-  const { node, settings } = context;
+  const { node, settings, log } = context;
   const clusterApiObstacle = clusterApiPreflight(context);
   const { files } = node;
   const optionsOf = (spec: RotationSpec): StageOptions => ({
@@ -61,7 +65,7 @@ export function localMachine(context: DutyContext, stages: StageRunner): Rotatin
     const reachesKubelet = files.root === "/" || settings.restartCommand !== undefined;
     if (involvesWorkers(resource) && !reachesKubelet && processOf(node.graph, "kubelet"))
       return "its agent can't restart the kubelet under --root; run it on the node itself, or give --restart-command";
-    return leakObstacle(resource.spec) ?? (await clusterApiObstacle(resource));
+    return leakObstacle(resource.spec) ?? keyObstacle(resource.spec) ?? (await clusterApiObstacle(resource));
   }
 
   /** An ordinary rotation would use the leaked key to cross-sign the new CA, and to authenticate it to other nodes. */
@@ -73,7 +77,20 @@ export function localMachine(context: DutyContext, stages: StageRunner): Rotatin
     return `${leakedKeyError(node.graph, leaked).message} (fix: ${fix})`;
   }
 
+  /** Every control-plane node checks this before the first one makes a key. */
+  function keyObstacle(spec: RotationSpec): string | undefined {
+    if (!node.graph.apiServer || readRotation(files)) return undefined;
+    try {
+      newCasOf(node.graph, spec, settings.allowSigner ?? []);
+      return undefined;
+    } catch (error) {
+      if (!(error instanceof InputError)) throw error;
+      return error.fix ? `${error.message} (fix: ${error.fix})` : error.message;
+    }
+  }
+
   return {
+    allowedSigners: settings.allowSigner,
     read,
     limitation,
     quorumObstacle: () => etcdRestartBlocker(node.graph),
@@ -81,6 +98,10 @@ export function localMachine(context: DutyContext, stages: StageRunner): Rotatin
       const management = await managementOf(node.graph, settings, readRotation(files)?.management);
       return await stages.enter(stage, { ...optionsOf(spec), admit, management }, first);
     },
-    end: (spec) => endRotation(files, optionsOf(spec)),
+    async end(spec): Promise<void> {
+      const { purged = [], keyCopies = [], unchecked = [] } = (await endRotation(files, optionsOf(spec))) ?? {};
+      if (purged.length > 0) log.info({ purged, unchecked }, "deleted the copies of the replaced keys");
+      for (const { message, fix } of keyCopies) log.warn({ fix }, message);
+    },
   };
 }

@@ -85,7 +85,7 @@ class Participant {
     this.id = id;
     this.#machine = machine;
     this.#log = log;
-    this.#handover = new Handover(id);
+    this.#handover = new Handover(id, machine.allowedSigners);
     this.#reporter = new ProgressReporter(id);
   }
 

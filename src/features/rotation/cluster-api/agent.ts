@@ -1,5 +1,6 @@
 // The agent's part: it checks the management cluster before a CARotation, and repairs it between stages.
 
+import { IN_FILE } from "../keys/new-keys.ts";
 import { MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
@@ -18,7 +19,7 @@ import { processOf } from "../../../system/node/restart/request.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { withApi } from "../cluster/api.ts";
-import type { CARotation } from "../cluster/resources.ts";
+import type { CARotation, RotationSpec } from "../cluster/resources.ts";
 import { situationOf } from "../node/current.ts";
 import { parseTargets } from "../node/start.ts";
 import { type RotationState, readRotation } from "../node/state.ts";
@@ -26,7 +27,7 @@ import { containsCa } from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
 import { followStage, foreignSecretError } from "./follow.ts";
 import { clusterToResume, resumeCluster } from "./pauses.ts";
-import { requirePausable, requireStackedEtcd, unmanagedRotationError } from "./preview.ts";
+import { requireKeysInFiles, requirePausable, requireStackedEtcd, unmanagedRotationError } from "./preview.ts";
 import { readSecrets, requireWritable } from "./secrets.ts";
 import { CLUSTER_API, followerOf } from "./stage.ts";
 
@@ -37,9 +38,12 @@ export function clusterApiPreflight({
 }: DutyContext): (resource: CARotation) => Promise<string | undefined> {
   let passed: string | undefined;
 
-  async function check(graph: NodeGraph, targets: readonly string[]): Promise<void> {
+  async function check(graph: NodeGraph, { targets: typed, newCAs = [] }: RotationSpec): Promise<void> {
     const management = await managementOf(graph, settings);
-    if (management) return await requireFit(graph, management, targets);
+    if (management) {
+      requireKeysInFiles(newCAs.filter(({ keyURI = IN_FILE }) => keyURI !== IN_FILE).map(({ name }) => name));
+      return await requireFit(graph, management, parseTargets(typed));
+    }
     const cluster = await withApi(graph, (client) => clusterOfNode(client, graph));
     const evidence = cluster
       ? `its Node belongs to the Cluster ${cluster.namespace}/${cluster.name}`
@@ -53,7 +57,7 @@ export function clusterApiPreflight({
     if (!graph.apiServer || passed === metadata.uid || spec.ignore?.includes(CLUSTER_API)) return undefined;
     if (readRotation(files)?.management) return undefined;
     try {
-      await check(graph, parseTargets(spec.targets));
+      await check(graph, spec);
       passed = metadata.uid;
       return undefined;
     } catch (error) {

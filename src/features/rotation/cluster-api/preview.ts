@@ -54,6 +54,14 @@ export function requireStackedEtcd(node: NodeGraph, { namespace, name }: Cluster
   );
 }
 
+/** Cluster API signs its own kubeconfig and equips new control-plane machines with the keys in its Secrets. */
+export function requireKeysInFiles(inSigners: readonly string[]): void {
+  if (inSigners.length === 0) return;
+  throw new KubetrustError(`Cluster API needs the key of ${inSigners.join(", ")} in a Secret, so it can't be in a signer`, {
+    fix: `keep the keys in files; or, to supply new machines with their certificates yourself, ignore ${CLUSTER_API}`,
+  });
+}
+
 /** Throws if a right is missing that a later stage needs. */
 export async function requirePausable(objects: ClusterObjects): Promise<void> {
   for (const target of [await objects.cluster(), await objects.controlPlane()])

@@ -9,10 +9,20 @@ import { CLUSTER_CA } from "../plan/targets.ts";
 export const CA_ROTATIONS: Resource = resource("kubetrust.dev/v1alpha1", "CARotation");
 export const ROTATION_REPORTS: Resource = resource("kubetrust.dev/v1alpha1", "CARotationReport");
 
+/** One new CA that is not simply generated with its key in a file. */
+export interface NewCaSpec {
+  readonly name: string;
+  /** A key in a signer, or `file`. Each control-plane node's own settings must allow it. */
+  readonly keyURI?: string;
+  /** The CA's certificate in PEM, if another CA has signed it. */
+  readonly certificate?: string;
+}
+
 export interface RotationSpec extends RotationGoal {
   readonly targets: readonly string[];
   readonly validity: string;
   readonly keyType?: KeyType;
+  readonly newCAs?: readonly NewCaSpec[];
   readonly compromised?: boolean;
   readonly clientsReady?: boolean;
   readonly settle?: string;

@@ -90,6 +90,11 @@ export async function signOffer(rotation: Rotation, caKey: MessageKey): Promise<
   return await sign("offer", rotation.id, claims, caKey);
 }
 
+/** Whether the agent that made an offer knows of `spec.newCAs`. */
+export function followsNewCas(offer: string): boolean {
+  return unverified(offer)?.followsNewCas === true;
+}
+
 /** The encoded rotation in an offer. */
 export async function verifyOffer(id: string, offer: string, cas: readonly KeyObject[]): Promise<unknown> {
   return (await verify("offer", id, offer, cas)).rotation;

@@ -6,7 +6,7 @@ import { keyId } from "../../../core/x509/key.ts";
 import type { ApiObject, Metadata } from "../../../system/kube/resources.ts";
 import { isControlPlane } from "../cluster/peers.ts";
 import { type CARotation, type CARotationReport, involvesWorkers, type Report } from "../cluster/resources.ts";
-import { offeredChanges, offeredSigners, unverified, verified } from "../cluster/sealing.ts";
+import { followsNewCas, offeredChanges, offeredSigners, unverified, verified } from "../cluster/sealing.ts";
 import { decodeProgress, isProgressVerified } from "../cluster/signed-progress.ts";
 import { hasReachedStage, type NodeStatus, type RotationMember } from "../plan/gate.ts";
 import type { KeyChange } from "../plan/observation.ts";
@@ -151,6 +151,7 @@ async function firstOffer(
     const offer = reportOf.get(name)?.offer;
     const [signers, changes] = [offeredSigners(offer), offeredChanges(offer)];
     if (!offer || !signers || !anchors.some((anchor) => keyId(anchor) === keyId(signers.cluster))) continue;
+    if (spec.newCAs?.length && !followsNewCas(offer)) continue;
     const coversTargets =
       changes
         .map((change) => change.name)

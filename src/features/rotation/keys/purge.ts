@@ -1,83 +1,147 @@
-// After a rotation, finds the copies of the CA keys that it has replaced. kubetrust deletes those that it made, and
-// only names the others.
-import { lstatSync } from "node:fs";
-import { dirname, join } from "node:path";
-import { InputError } from "../../../core/base/errors.ts";
+// At the end of a rotation, removes the copies of each CA key that a key in a signer has replaced. Until then, an abort
+// may need that key. Copies that kubetrust or kubeadm has made are deleted, and any others are only named.
+import { lstatSync, rmSync } from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { find } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
+import { causeOf } from "../../../system/host/read-file.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
-import { SECRETS } from "../../../system/kube/resources.ts";
+import { SECRETS, type Secret } from "../../../system/kube/resources.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { pathOnNode } from "../../../system/layouts/static-pod.ts";
+import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
+import { keysLostBy } from "../../../system/transaction/key-guard.ts";
 import { purgeBackups } from "../../../system/transaction/pruning.ts";
-import { statePath } from "../../../system/transaction/state.ts";
-import { purgeSetAside } from "../node/state.ts";
-import { isInSigner, type Rotation, STAGE_RULES, type Stage, type Succession } from "../plan/model.ts";
+import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
+import { withApi } from "../cluster/api.ts";
+import { type RotationState, setAsideStates } from "../node/state.ts";
+import { isInSigner, STAGE_RULES } from "../plan/model.ts";
+import { waitingKeysFolder } from "./requests.ts";
+
+export interface Purge {
+  /** The files and the Secret that held a replaced key, and are gone. */
+  readonly purged: readonly string[];
+  /** The files that still hold one. */
+  readonly keyCopies: readonly Notice[];
+  readonly unchecked: readonly string[];
+}
 
 /** A larger file, such as a backup of etcd's database, is not searched. */
 const MAX_BYTES = 1024 * 1024;
 const UPLOADED = { namespace: "kube-system", name: "kubeadm-certs" } as const;
+const UPLOADED_NAME = `the Secret ${UPLOADED.namespace}/${UPLOADED.name}`;
 
-/** The CAs that the last stage leaves in a signer. No key of theirs belongs on a disk. */
-function inSigners({ authorities }: Rotation, stage: Stage): Succession[] {
-  return authorities.filter((each) => isInSigner(each[STAGE_RULES[stage].signer]));
+/** The caller must hold the lock. It is safe to repeat. */
+export async function purgeReplacedKeys(node: NodeGraph, state: RotationState, isOnline: boolean): Promise<Purge> {
+  const [{ files }, { signer, other }] = [node, STAGE_RULES[state.stage]];
+  const moved = state.rotation.authorities.filter(
+    (each) => isInSigner(each[signer]) && !each.isBorrowed && !isInSigner(each[other]),
+  );
+  if (moved.length === 0) return { purged: [], keyCopies: [], unchecked: [] };
+  const ids = moved.map((each) => each[other].certificate.keyId);
+  const keyPaths = moved.flatMap(({ name }) => find(node, "authority", name)?.keyLocation.path ?? []);
+  const inBackups = purgeBackups(files, ids, keyPaths);
+
+  const own = disposablePlaces(node, state);
+  const folders = [node.layout.configDir, node.certDir, statePath(files), ...keyPaths.map(dirname)];
+  const search = new KeySearch(files, ids);
+  for (const path of [...folders, ...own]) search.visit(files.realPath(path));
+  const copies = search.found.filter((path) => path !== files.realPath(statePath(files, ROTATION_STATE)));
+  const deleted = copies.filter(
+    (path) => own.some((place) => `${path}/`.startsWith(`${files.realPath(place)}/`)) && removed(files, path),
+  );
+  const names = moved.map(({ name }) => name);
+  const uploaded = node.apiServer ? await purgeUploaded(node, names, isOnline) : {};
+  return {
+    purged: [...inBackups, ...deleted, ...(uploaded.purged ?? [])],
+    keyCopies: copies
+      .filter((path) => !deleted.includes(path))
+      .map((path) => ({
+        message: `${path} still holds a CA key that this rotation has replaced`,
+        fix: `unless you need it: rm ${shellQuote(files.hostPath(path))}`,
+      })),
+    unchecked: [
+      ...search.unchecked,
+      ...(uploaded.unchecked ?? []),
+      `the replaced keys of ${names.join(", ")} were not looked for in archives, in etcd's history and snapshots, in other folders and machines, or in the disk's free blocks`,
+    ],
+  };
 }
 
-function droppedIds(rotation: Rotation, stage: Stage): string[] {
-  return inSigners(rotation, stage).map((each) => each[STAGE_RULES[stage].other].certificate.keyId);
+/** kubeadm's backups and dry runs, kubetrust's own folders, and the key files of the controller-manager's signers. */
+function disposablePlaces(node: NodeGraph, { managerFlags = {} }: RotationState): string[] {
+  const { files, layout, pods } = node;
+  const manager = pods.get(CONTROLLER_MANAGER);
+  return [
+    join(layout.configDir, "tmp"),
+    waitingKeysFolder(files),
+    ...setAsideStates(files),
+    ...Object.entries(managerFlags).flatMap(([flag, value]) =>
+      manager && flag.endsWith("key-file") ? (pathOnNode(manager, value) ?? []) : [],
+    ),
+  ];
 }
 
-/** Deletes kubetrust's copies of the replaced keys, and of their predecessors. The caller must hold the lock. */
-export function purgeReplacedKeys(node: NodeGraph, rotation: Rotation, stage: Stage): void {
-  const paths = inSigners(rotation, stage).flatMap(({ name }) => find(node, "authority", name)?.keyLocation.path ?? []);
-  if (paths.length === 0) return;
-  purgeBackups(node.files, droppedIds(rotation, stage), paths);
-  purgeSetAside(node.files, droppedIds(rotation, stage));
-}
-
-function smallFilesUnder(files: NodeFiles, folder: string): string[] {
-  return files.list(folder).flatMap((name) => {
-    const stats = lstatSync(join(files.hostPath(folder), name), { throwIfNoEntry: false });
-    if (stats?.isDirectory()) return ifReadable(() => smallFilesUnder(files, join(folder, name)));
-    return stats?.isFile() && stats.size <= MAX_BYTES ? [join(folder, name)] : [];
-  });
-}
-
-function ifReadable<T>(read: () => T[]): T[] {
+/** A file stays if it also holds the last copy of a key in use, or if it can't be removed. */
+function removed(files: NodeFiles, path: string): boolean {
+  if (keysLostBy(files, [{ path }]).length > 0) return false;
   try {
-    return read();
-  } catch (error) {
-    if (error instanceof InputError) return [];
-    throw error;
+    rmSync(files.hostPath(path));
+    return true;
+  } catch {
+    return false;
   }
 }
 
-/** The files beside the node's own that still hold a replaced key, such as those that kubeadm leaves in its `tmp`. */
-export function keyCopiesOnNode(node: NodeGraph, rotation: Rotation, stage: Stage): Notice[] {
-  const [{ files }, ids] = [node, droppedIds(rotation, stage)];
-  if (ids.length === 0) return [];
-  const beside = rotation.authorities.flatMap(({ name }) => find(node, "authority", name)?.keyLocation.path ?? []);
-  const folders = [node.layout.configDir, node.certDir, statePath(files), ...beside.map(dirname)];
-  const paths = [...new Set(folders.map((each) => files.realPath(each)))]
-    .filter((folder) => folder !== "/")
-    .flatMap((folder) => ifReadable(() => smallFilesUnder(files, folder)));
-  return [...new Set(paths)]
-    .filter((path) => ifReadable(() => privateKeysIn(files.read(path) ?? "")).some((key) => ids.includes(keyId(key))))
-    .map((path) => ({
-      message: `${path} still holds a CA key that this rotation has replaced`,
-      fix: `unless you need it: rm ${shellQuote(files.hostPath(path))}`,
-    }));
+/** Walks through folders, and follows no symbolic link. */
+class KeySearch {
+  readonly found: string[] = [];
+  readonly unchecked: string[] = [];
+  readonly #files: NodeFiles;
+  readonly #ids: readonly string[];
+  readonly #seen = new Set(["/"]);
+
+  constructor(files: NodeFiles, ids: readonly string[]) {
+    this.#files = files;
+    this.#ids = ids;
+  }
+
+  visit(path: string): void {
+    if (this.#seen.has(path)) return;
+    this.#seen.add(path);
+    const files = this.#files;
+    try {
+      const stats = lstatSync(join(files.hostPath(dirname(path)), basename(path)), { throwIfNoEntry: false });
+      if (stats?.isDirectory()) for (const name of files.list(path)) this.visit(join(path, name));
+      if (!stats?.isFile() || stats.size > MAX_BYTES) return;
+      if (privateKeysIn(files.read(path) ?? "").some((key) => this.#ids.includes(keyId(key)))) this.found.push(path);
+    } catch (error) {
+      this.unchecked.push(`${path} was not searched for the replaced keys: ${causeOf(error)}`);
+    }
+  }
 }
 
-/** `kubeadm init --upload-certs` stores the CAs and their keys, encrypted, so whose they are can't be told. */
-export async function keyCopiesInCluster(client: ApiClient, rotation: Rotation, stage: Stage): Promise<Notice[]> {
-  if (droppedIds(rotation, stage).length === 0 || !(await client.get(SECRETS, UPLOADED))) return [];
-  return [
-    {
-      message: `the Secret ${UPLOADED.namespace}/${UPLOADED.name} may hold the replaced CA keys, encrypted, and a control-plane node that joins from it would get those CAs`,
-      fix: `kubectl -n ${UPLOADED.namespace} delete secret ${UPLOADED.name}`,
-    },
-  ];
+async function purgeUploaded(node: NodeGraph, names: readonly string[], isOnline: boolean): Promise<Partial<Purge>> {
+  const doubt = `${UPLOADED_NAME} may hold the replaced keys`;
+  if (!isOnline) return { unchecked: [doubt] };
+  try {
+    return { purged: (await withApi(node, (client) => deleteUploaded(client, names))) ? [UPLOADED_NAME] : [] };
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    return { unchecked: [`${doubt}: ${error.message}`] };
+  }
+}
+
+/**
+ * `kubeadm init --upload-certs` stores the CAs' keys, encrypted, and leaves the field of one without a file empty. So a
+ * value for a CA that is now in a signer is an earlier key.
+ */
+async function deleteUploaded(client: ApiClient, names: readonly string[]): Promise<boolean> {
+  const secret = await client.get<Secret>(SECRETS, UPLOADED);
+  if (!secret || !names.some((name) => secret.data?.[`${name}.key`])) return false;
+  return await client.delete(SECRETS, secret.metadata);
 }

@@ -95,7 +95,7 @@ function whyStale(node: NodeGraph, rotation: Rotation): string {
 /** The folder that a state names may have been removed along with its cluster. */
 function nodeOf(files: NodeFiles, state: RotationState | undefined, { certDir }: RotationLookup): NodeGraph {
   const isThere = state?.certDir !== undefined && files.list(state.certDir).length > 0;
-  return discoverNode(files, { certDir: isThere ? state.certDir : state ? undefined : certDir });
+  return discoverNode(files, { caKeys: state?.caKeys, certDir: isThere ? state.certDir : state ? undefined : certDir });
 }
 
 /** The state of the rotation that is under way, if any. Throws if the files are in one that no state describes. */

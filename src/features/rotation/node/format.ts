@@ -1,4 +1,5 @@
 // A rotation as JSON: in a node's state, and in the file that carries it to other nodes. docs/rotation.md describes it.
+import { openSigner } from "../../../system/signers/signer.ts";
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
@@ -8,16 +9,17 @@ import type { Generation, Rotation } from "../plan/model.ts";
 
 /**
  * Which private keys are encoded. The old ones are sent only to a control-plane node that joined after switch. `public`
- * encodes no private key, but unlike `none` it includes the public service-account keys.
+ * encodes no private key, but unlike `none` it includes the public service-account keys, and the URIs of keys in signers.
  */
 export type KeyScope = "all" | "new" | "none" | "public";
 
 export function encodeRotation(rotation: Rotation, keys: KeyScope): object {
   const { id, compromised, signedProgress, authorities, tokens } = rotation;
-  const generation = ({ certificate, chain, crossSigned, key }: Generation, withKey: boolean): object => ({
+  const generation = ({ certificate, chain, crossSigned, key, signer }: Generation, withKey: boolean): object => ({
     certificates: formatCertificates([certificate, ...chain]),
     crossSigned: crossSigned && formatCertificates(crossSigned),
     key: withKey && key ? formatPrivateKey(key) : undefined,
+    keyUri: withKey || keys === "public" ? signer?.uri : undefined,
   });
   const tokenKey = (field: string, key: KeyObject): object =>
     key.type === "private" && keys !== "public"
@@ -54,7 +56,9 @@ export function decodeRotation(data: unknown, source: string, oldTokenKey?: KeyO
     const crossSigned: readonly Certificate[] | undefined =
       crossed === undefined ? undefined : parseCertificates(crossed, source);
     if (key && !certificate.matchesKey(key)) throw new InputError(`${source} holds a key that does not match its CA`);
-    return { certificate, chain, crossSigned, key };
+    const uri = stringAt(value, "keyUri");
+    const signer = uri === undefined ? undefined : openSigner(uri, certificate.publicKey);
+    return { certificate, chain, crossSigned, key, signer };
   };
   const [old = oldTokenKey, next] = ["old", "next"].map((field) => {
     const publicKey = stringAt(data, "tokens", `${field}Public`);
@@ -78,7 +82,9 @@ const KIND = "KubetrustRotation";
 
 /** Formats the file that exports a rotation to other nodes. */
 export function formatHandover(rotation: Rotation, keys: "new" | "none"): string {
-  return `${JSON.stringify({ kind: KIND, version: 1, rotation: encodeRotation(rotation, keys) }, null, 2)}\n`;
+  // A kubetrust that reads only version 1 would not see the URIs.
+  const version = keys === "new" && rotation.authorities.some(({ next }) => next.signer) ? 2 : 1;
+  return `${JSON.stringify({ kind: KIND, version, rotation: encodeRotation(rotation, keys) }, null, 2)}\n`;
 }
 
 /** The encoded rotation in an exported file. */
@@ -88,6 +94,7 @@ export function handoverContent(data: unknown, source: string): unknown {
       fix: "make one on the first node: kubetrust rotate-ca --export FILE",
     });
   }
-  if (valueAt(data, "version") !== 1) throw new InputError(`${source} is from a newer kubetrust`);
+  const version = valueAt(data, "version");
+  if (version !== 1 && version !== 2) throw new InputError(`${source} is from a newer kubetrust`);
   return valueAt(data, "rotation");
 }

@@ -1,4 +1,5 @@
 // How a node enters a rotation that another node has begun.
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { formatTime } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
@@ -12,7 +13,7 @@ import { keyChangesOf, keyUse, observe } from "../plan/observation.ts";
 import { ETCD_CA } from "../plan/targets.ts";
 import { decodeRotation } from "./format.ts";
 import { readMark } from "./mark.ts";
-import { authorityOf, casInAuthorityFile, rotatableAuthority, stateOf, tokenKeyOf } from "./start.ts";
+import { authorityOf, casInAuthorityFile, requireRecognisable, rotatableAuthority, stateOf, tokenKeyOf } from "./start.ts";
 import type { RotationState } from "./state.ts";
 
 /**
@@ -49,15 +50,20 @@ export function joinRotation(node: NodeGraph, encoded: unknown, source: string):
 function ownPart(node: NodeGraph, { name, old, next }: Succession, source: string): Succession {
   const isExternalEtcds = name === ETCD_CA && hasExternalEtcd(node) && usesEtcd(node);
   // A worker that is a client of etcd can't get that certificate from the CSR API.
-  const signs = signsFrom(node, name) || (isExternalEtcds && next.key !== undefined);
+  const signs = signsFrom(node, name) || (isExternalEtcds && canSign(next));
   const own = signs ? rotatableAuthority(node, name, true) : authorityOf(node, name);
   // A node that joined the cluster after switch has both CAs, the new one first.
   const joinedAfterSwitch = containsCa([own.certificate], next) && containsCa(casInAuthorityFile(node, own), old);
   if (!joinedAfterSwitch && !containsCa([own.certificate], old))
     throw new InputError(`${source} replaces a different ${name} from the one in ${own.location.path}`);
   const present = joinedAfterSwitch ? old : own;
-  if (!signs) return { name, old: { ...present, key: undefined }, next: { ...next, key: undefined } };
-  if (next.key) return { name, old: present, next, ...(isExternalEtcds && !own.key && { isBorrowed: true }) };
+  const keyless = { key: undefined, signer: undefined };
+  if (!signs) return { name, old: { ...present, ...keyless }, next: { ...next, ...keyless } };
+  if (canSign(next)) {
+    const succession = { name, old: present, next, ...(isExternalEtcds && !canSign(own) && { isBorrowed: true }) };
+    requireRecognisable(node, succession);
+    return succession;
+  }
   throw new InputError(
     `${source} lacks the new keys, which ${node.apiServer ? "a control-plane node" : "a host of etcd"} needs`,
     {

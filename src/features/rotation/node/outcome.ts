@@ -25,7 +25,9 @@ export interface RotationOutcome {
   readonly kept: readonly Anchor[];
   /** What could not be checked, and why. */
   readonly unchecked: readonly string[];
-  /** Where a key that a signer's has replaced may still be. */
+  /** The copies that were deleted of each key that a key in a signer has replaced. */
+  readonly purged?: readonly string[] | undefined;
+  /** The files that still hold such a key. */
   readonly keyCopies?: readonly Notice[] | undefined;
 }
 

@@ -1,5 +1,8 @@
 // How the first node enters a rotation: it makes the new CAs.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
+import { IN_FILE, newSigner, placeKeyFix, unplacedKeyError } from "../keys/new-keys.ts";
+import { waitingKeyFor, waitingKeysFolder } from "../keys/requests.ts";
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
@@ -14,8 +17,8 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { tokenSignerOf } from "../../../system/layouts/machine.ts";
 import { requireRotatableMember } from "../etcd/part.ts";
 import type { Rotation } from "../plan/model.ts";
-import { containsCa, type Succession } from "../plan/model.ts";
-import { createSuccessorCa, type SuccessionRequest } from "../plan/succession.ts";
+import { containsCa, type Succession, usesSigner } from "../plan/model.ts";
+import { createSuccessorCa, type SuccessionRequest, type SuppliedAuthority } from "../plan/succession.ts";
 import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
 
@@ -35,7 +38,18 @@ export function authorityOf(node: NodeGraph, name: string): Authority {
   return authority;
 }
 
-export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
+/** What the user says about one new CA. By default, it is self-signed and its key is a new file. */
+export interface NewCa {
+  /** A key in a signer, or `file`. */
+  readonly keyUri?: string | undefined;
+  readonly brought?: SuppliedAuthority | undefined;
+}
+
+export interface RotationRequest extends Omit<SuccessionRequest, "crossSign" | "signer"> {
+  /** By the CA's name. `brought` is short for the entry of a rotation's only CA. */
+  readonly newCas?: Readonly<Record<string, NewCa>> | undefined;
+  /** No key is made in a signer. If one would have been, the result can only be shown. */
+  readonly isPreview?: boolean | undefined;
   readonly id: string;
   readonly targets: readonly string[];
   readonly compromised: boolean;
@@ -45,7 +59,7 @@ export interface RotationRequest extends Omit<SuccessionRequest, "crossSign"> {
 
 /** Makes the new keys, and drafts of the new CAs. `signSuccessors` completes those. */
 export async function newRotation(node: NodeGraph, request: RotationRequest): Promise<RotationState> {
-  const { id, targets, compromised, brought } = request;
+  const { id, targets, compromised, brought, newCas = {} } = request;
   if (!node.apiServer && hasEtcdMember(node) && targets.join() !== ETCD_CA) {
     throw new InputError(`this host runs etcd and no API server, so only a rotation of ${ETCD_CA} can start here`, {
       fix: `kubetrust rotate-ca ${ETCD_CA}`,
@@ -62,22 +76,92 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     });
   }
   requireCorrectClock(node, request.now);
-  const olds = targets
-    .filter((name) => name !== TOKEN_KEY)
-    .map((name) => rotatableAuthority(node, name, brought !== undefined));
-  if (brought && olds.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
+  const names = targets.filter((name) => name !== TOKEN_KEY);
+  requireTargeted(Object.keys(newCas), names);
+  const wanted = names.map((name) => {
+    const newCa = { brought, ...newCas[name] };
+    return { old: rotatableAuthority(node, name, newCa.brought !== undefined), newCa };
+  });
+  if (brought && names.length !== 1) throw new InputError("--new-cert replaces one CA at a time");
+  const unplaced = wanted.find(({ old, newCa }) => old.signer && !newCa.keyUri && !newCa.brought)?.old;
+  if (unplaced) throw unplacedKeyError(unplaced, placeKeyFix(unplaced.name));
+  requireDistinct(names, (name) => (newCas[name]?.keyUri === IN_FILE ? undefined : newCas[name]?.keyUri));
   const old = targets.includes(TOKEN_KEY) ? tokenKeyOf(node) : undefined;
+  // A token is asked for one thing at a time.
+  const successors: (SuccessionRequest & { readonly old: Authority })[] = [];
+  for (const { old, newCa } of wanted) {
+    const crossSign = old.name === CLUSTER_CA && !compromised;
+    successors.push({ ...request, ...(await keyOf(node, old, newCa, request)), old, crossSign });
+  }
   const [authorities, next] = await Promise.all([
-    Promise.all(
-      olds.map((each) => createSuccessorCa(each, { ...request, crossSign: each.name === CLUSTER_CA && !compromised })),
-    ),
+    Promise.all(successors.map((each) => createSuccessorCa(each.old, each))),
     old && generateKey(request.keyType ?? successorType(old)),
   ]);
-  for (const each of brought ? authorities : []) requireDedicatedCa(node, each, request.allowClientCa ?? false);
+  requireDistinct(names, (_, index) => authorities[index]?.next.certificate.keyId);
+  for (const [index, each] of authorities.entries()) {
+    if (successors[index]?.brought) requireDedicatedCa(node, each, request.allowClientCa ?? false);
+    requireRecognisable(node, each);
+  }
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
   if (next) node.layout.requireUsableTokenKey?.(next, node.pods.get("kube-apiserver")?.version);
   const tokens = old && next && { old, next };
   return { ...stateOf(node, { id, compromised, signedProgress: true, authorities, tokens }), notCrossSigned };
+}
+
+/** Throws if a new key or certificate is given for a CA that is not rotated. */
+export function requireTargeted(named: readonly string[], targets: readonly string[]): void {
+  const stray = named.find((name) => !targets.includes(name));
+  if (stray === undefined) return;
+  throw new InputError(`a new key is given for ${stray}, which is not among the CAs to rotate`, {
+    fix: `name each CA to rotate, as in: kubetrust rotate-ca ${CLUSTER_CA} ${ETCD_CA}`,
+  });
+}
+
+function requireDistinct(names: readonly string[], keyOf: (name: string, index: number) => string | undefined): void {
+  const keys = names.map(keyOf);
+  const second = keys.findIndex((key, index) => key !== undefined && keys.indexOf(key) < index);
+  if (second < 0) return;
+  throw new InputError(`the new ${names[keys.indexOf(keys[second])]} and ${names[second]} would have the same key`, {
+    fix: "give each CA a key of its own",
+  });
+}
+
+/** The key of a new CA, unless that is to be generated here. */
+async function keyOf(
+  node: NodeGraph,
+  old: Authority,
+  { keyUri, brought }: NewCa,
+  { keyType, isPreview }: RotationRequest,
+): Promise<Pick<SuccessionRequest, "brought" | "signer">> {
+  if (keyUri !== undefined && keyUri !== IN_FILE) {
+    if (brought?.key) throw new InputError("--new-key and --new-ca-key both give the new key");
+    const ifMissing = brought ? "refuse" : isPreview ? "preview" : "create";
+    return { brought, signer: await newSigner(node, old, keyUri, { keyType, ifMissing }) };
+  }
+  if (!brought || brought.key) return { brought };
+  const key = waitingKeyFor(node.files, brought.certificates);
+  if (key) return { brought: { ...brought, key } };
+  throw new InputError(`the key for ${brought.source} is not given, and is not in ${waitingKeysFolder(node.files)}`, {
+    fix: "put it there; or give its file with --new-key, or its URI with --new-ca-key (keyURI in a CARotation)",
+  });
+}
+
+/** Without a key file, only its place in the CA's file tells which CA signs: it is the first that has signed no other. */
+export function requireRecognisable(node: NodeGraph, succession: Succession): void {
+  const { name, old, next } = succession;
+  if (!usesSigner(succession) || succession.isBorrowed) return;
+  const authority = authorityOf(node, name);
+  const [first] = casInAuthorityFile(node, authority);
+  if (first && !containsCa([first], old) && !containsCa([first], next)) {
+    throw new InputError(`${name} is not the first certificate in ${authority.location.path}, as a CA in a signer must be`, {
+      fix: "move it to the top of that file",
+    });
+  }
+  if (old.signer && next.certificate.isSignedBy(old.certificate)) {
+    throw new InputError(`the current ${name} has signed the new one, and can't be told from its issuer without a key file`, {
+      fix: "have another CA sign the new one",
+    });
+  }
 }
 
 /** All the CAs in an authority's own file. */
@@ -86,9 +170,9 @@ export function casInAuthorityFile(node: NodeGraph, { location }: Authority): re
 }
 
 export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
-  const { certDir, alsoUpdate = [] } = node.options;
+  const { certDir, caKeys = {}, alsoUpdate = [] } = node.options;
   const paths = alsoUpdate.map((path) => node.files.nodePath(path));
-  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, alsoUpdate: paths, marked: true };
+  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, caKeys: Object.keys(caKeys).length > 0 ? caKeys : undefined, alsoUpdate: paths, marked: true };
 }
 
 export function rotatableAuthority(node: NodeGraph, name: string, isSupplied: boolean): Authority {
@@ -98,11 +182,11 @@ export function rotatableAuthority(node: NodeGraph, name: string, isSupplied: bo
   );
   if (duplicate)
     throw new KubetrustError(`${name} and ${duplicate.name} are the same CA, so neither can be rotated by itself`);
-  if (authority.key) requireOnePurpose(node, name, authority.key);
+  if (canSign(authority)) requireOnePurpose(node, name, authority.certificate.publicKey);
   if (name === ETCD_CA) requireRotatableMember(node);
-  if (!authority.key && !isSupplied) {
+  if (!canSign(authority) && !isSupplied) {
     throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
-      fix: `${name === ETCD_CA && hasExternalEtcd(node) ? "start on the host that has that key; or, " : ""}to put a CA with its key here, give it with --new-cert and --new-key`,
+      fix: `${name === ETCD_CA && hasExternalEtcd(node) ? "start on the host that has that key; or, " : ""}to put a CA with its key here, give it with --new-cert and --new-key; if its key is in a signer, add --ca-key ${name}=URI`,
     });
   }
   return authority;
@@ -154,7 +238,7 @@ function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void 
  * certificate and `allowClientCa` is not set.
  */
 function requireDedicatedCa(node: NodeGraph, { name, next }: Succession, allowClientCa: boolean): void {
-  if (next.key) requireOnePurpose(node, name, next.key);
+  requireOnePurpose(node, name, next.certificate.publicKey);
   const served = clusterTrust(node, { clusterCa: [], named: [] }).named.find(({ certificates: [leaf, ...sent] }) =>
     containsCa(issuersOf(leaf, [...sent, next.certificate]), next),
   );

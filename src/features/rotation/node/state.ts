@@ -47,6 +47,8 @@ export interface RotationState extends AnchorChoices {
   readonly ignore?: readonly string[] | undefined;
   readonly certDir?: string | undefined;
   readonly alsoUpdate: readonly string[];
+  /** The URIs that were given for the CAs that the node had when the rotation began. */
+  readonly caKeys?: Readonly<Record<string, string>> | undefined;
   /** A marker file lies beside the CAs for as long as they are in this rotation. kubetrust 0.1.0 wrote none. */
   readonly marked?: boolean | undefined;
   /** The state was rebuilt from the files and the user's input, so its new CA may be older than the rotation. */
@@ -74,8 +76,8 @@ type Stored = Omit<RotationState, "rotation"> & { readonly version: 1 | 2 | 3; r
  * Secrets behind, skip the members' gates, and install a borrowed key. One that reads up to version 2
  * would take a CA in a signer for one whose key is lost. Other rotations stay open to them.
  */
-function versionOf(files: NodeFiles, { rotation, management, certDir }: RotationState): Stored["version"] {
-  if (rotation.authorities.some(usesSigner)) return 3;
+function versionOf(files: NodeFiles, { rotation, management, certDir, caKeys }: RotationState): Stored["version"] {
+  if (caKeys || rotation.authorities.some(usesSigner)) return 3;
   if (management || rotation.authorities.some(({ isBorrowed }) => isBorrowed)) return 2;
   if (!targetsOf(rotation).includes(ETCD_CA)) return 1;
   const node = readNode(files, { certDir });
@@ -181,6 +183,6 @@ export function adminCopies(files: NodeFiles, certDir: string | undefined, paths
 }
 
 /** Discovers the node for a rotation. A user's kubeconfig that has since been removed is skipped. */
-export function rotatingNode(files: NodeFiles, { certDir, alsoUpdate }: RotationState): NodeGraph {
-  return discoverNode(files, { certDir, alsoUpdate: adminCopies(files, certDir, alsoUpdate) });
+export function rotatingNode(files: NodeFiles, { certDir, caKeys, alsoUpdate }: RotationState): NodeGraph {
+  return discoverNode(files, { certDir, caKeys, alsoUpdate: adminCopies(files, certDir, alsoUpdate) });
 }

@@ -1,5 +1,6 @@
 // The agent's settings, which `agent` and `schedule` both take as flags or from one file.
 
+import { parseAllowedSigner } from "../../../features/rotation/keys/allowed.ts";
 import { isAbsolute } from "node:path";
 import { type Command, Option } from "commander";
 import { parseValidity } from "../../../core/base/duration.ts";
@@ -76,6 +77,11 @@ function parseLifetime(text: string, previous: Record<string, number> = {}): Rec
   return { ...previous, [name]: parseValidity(duration) };
 }
 
+function allowSignerOption(): Option {
+  const help = "where a CARotation may have a new key: a URI whose key's name may end in *, or file (repeatable)";
+  return parsedOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [...previous, parseAllowedSigner(text)]);
+}
+
 function parseTextfile(path: string): string {
   if (path.endsWith(".prom")) return path;
   throw new InputError(`node-exporter reads only files whose names end in .prom, and not ${path}`);
@@ -95,6 +101,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
     .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
+    .addOption(allowSignerOption())
     .option("--publish-inventory", "publish this node's certificates, and no private key, as a NodeInventory")
     .option("--no-restart", "restart nothing, and leave the restarts pending")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");

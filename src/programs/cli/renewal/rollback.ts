@@ -10,7 +10,7 @@ import { statePath } from "../../../system/transaction/state.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
-import { formatTable, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { formatTable, note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
 import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 
 interface Options extends NodeOptions, ChangeFlags {
@@ -55,8 +55,11 @@ function list(files: NodeFiles, output: OutputFormat): void {
     time,
     command,
     files: files.map(({ path }) => path),
+    purged: files.filter(({ purged }) => purged).map(({ path }) => path),
     undoneBy: changes.find(({ undoes }) => undoes === id)?.id ?? null,
   }));
   const rows = backups.map(({ id, command, files, undoneBy }) => [id, command, String(files.length), undoneBy ?? ""]);
   printResult(output, { backups }, () => formatTable(["BACKUP", "COMMAND", "FILES", "UNDONE BY"], rows));
+  for (const { id, purged } of backups)
+    if (purged.length > 0) note(`backup ${id} no longer holds ${purged.join(", ")}: a key in a signer has replaced it`);
 }

@@ -6,6 +6,7 @@ import type { Notice } from "../../../core/trust/plan.ts";
 import { extendInSecrets } from "../../../features/rotation/cluster-api/extension.ts";
 import {
   previewManagement,
+  requireKeysInFiles,
   requireStackedEtcd,
   unmanagedRotationError,
 } from "../../../features/rotation/cluster-api/preview.ts";
@@ -50,6 +51,7 @@ export async function planWithManagement(
       if (evidence !== undefined) throw unmanagedRotationError(evidence, fix);
       return { plan, notices: [] };
     }
+    requireKeysInFiles(state.rotation.authorities.filter(({ next }) => next.signer).map(({ name }) => name));
     requireStackedEtcd(node, management, targetsOf(state.rotation));
     const { steps, notices } = await withManagement(node, management, (objects) =>
       previewManagement(objects, state, stages),

@@ -22,6 +22,11 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions, Mana
   readonly compromised?: boolean;
   readonly newCert?: string;
   readonly newKey?: string;
+  /** This and the next hold URIs by the CA's name. */
+  readonly caKeys?: Readonly<Record<string, string>>;
+  readonly newCaKey?: Readonly<Record<string, string>>;
+  readonly request?: string;
+  readonly commonName?: string;
   readonly allowClientCa?: boolean;
   /** This and the next two hold key ids. */
   readonly retire?: string[];
@@ -43,10 +48,10 @@ export interface RotateFlags extends NodeOptions, ChangeFlags, HoldOptions, Mana
  */
 export function discoveryOf(
   files: NodeFiles,
-  { certDir, alsoUpdate = [] }: Pick<RotateFlags, "certDir" | "alsoUpdate">,
+  { certDir, caKeys, alsoUpdate = [] }: Pick<RotateFlags, "certDir" | "caKeys" | "alsoUpdate">,
 ): DiscoveryOptions {
   // A file that the user names must be a copy.
   if (alsoUpdate.length > 0) discoverNode(files, { certDir, alsoUpdate });
   const own = adminCopies(files, certDir, [join(homedir(), ".kube/config")]);
-  return { certDir, alsoUpdate: [...new Set([...alsoUpdate, ...own].map((path) => files.nodePath(path)))] };
+  return { certDir, caKeys, alsoUpdate: [...new Set([...alsoUpdate, ...own].map((path) => files.nodePath(path)))] };
 }

@@ -1,5 +1,6 @@
 // Checks the values of `--keep-ca`, `--drop-ca` and `--ignore` before anything is written, so that a typo is refused.
 
+import { REQUEST_SIGNING } from "../../../features/rotation/keys/request-signing.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { type Anchor, anchorsOf, describeAnchor, mergeAnchors, shortId } from "../../../core/trust/anchors.ts";
@@ -82,6 +83,7 @@ export async function requireIgnorable(node: NodeGraph, state: RotationState, fl
     CLUSTER_API,
     "legacy-tokens",
     STALE_TOKENS,
+    REQUEST_SIGNING,
     ...here.map(({ name }) => name),
     ...(state.ignore ?? []),
   ];

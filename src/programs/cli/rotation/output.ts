@@ -1,5 +1,6 @@
 // The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { printable } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
@@ -145,6 +146,8 @@ export function describe({ rotation, stage }: RotationState): object {
       old: factsOf(old.certificate, now),
       new: factsOf(next.certificate, now),
       crossSigned: next.crossSigned !== undefined,
+      oldKeyUri: old.signer?.uri ?? null,
+      newKeyUri: next.signer?.uri ?? null,
     })),
   };
 }
@@ -182,15 +185,17 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const pin = joinPin(rotation, stage);
   const restarted = outcomes.flatMap((outcome) => outcome.restarted);
   const owed = outcomes.at(-1)?.owed ?? [];
-  const { kept = [], unchecked = [] } = ending ?? {};
+  const { kept = [], unchecked = [], purged = [], keyCopies = [] } = ending ?? {};
   const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
   printResult(
     flags.output,
-    { ...result, kept: kept.map(anchorFacts), unchecked, workersBehind },
+    { ...result, kept: kept.map(anchorFacts), unchecked, purged, keyCopies, workersBehind },
     () => `${summaryOf(run)}\n${pin ? `Join pin: --discovery-token-ca-cert-hash ${pin}\n` : ""}`,
   );
   process.stderr.write(formatEnds(rotation, stage));
   for (const anchor of kept) note(`still trusted, and not part of the rotation: ${describeAnchor(anchor)}`);
+  for (const place of purged) note(`purged: ${place}`);
+  for (const { message, fix } of keyCopies) warn(message, fix);
   for (const reason of unchecked) note(`not checked: ${reason}`);
   if (workersBehind.length > 0)
     warn(
@@ -203,7 +208,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
     printNotice(hold);
     process.exitCode = 1;
   } else if (!finished) note("continue with: kubetrust rotate-ca --resume");
-  const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && next.key);
+  const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && canSign(next));
   if (finished && stage === "retire" && isCrossSigned) {
     note(
       "clients that trust only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",

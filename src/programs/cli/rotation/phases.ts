@@ -1,10 +1,11 @@
 // Runs `rotate-ca` through its phases: it chooses where to start, shows the plan and asks for confirmation.
 
+import { asksForOtherKeys, keyNotices, newCasOf, requireAskedForFiles, withGivenKeys } from "./new-keys.ts";
+import { isPlannedKey } from "../../../features/rotation/keys/new-keys.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { parseYaml, stringAt } from "../../../core/base/yaml.ts";
 import { readCertificates } from "../../../core/x509/formats/input.ts";
-import { parsePrivateKey } from "../../../core/x509/key.ts";
 import { hasNeverRun } from "../../../features/rotation/cluster/api.ts";
 import { requireSameState, resolveSituation } from "../../../features/rotation/node/current.ts";
 import { handoverContent } from "../../../features/rotation/node/format.ts";
@@ -48,6 +49,8 @@ interface Start {
   readonly state: RotationState;
   readonly isNew: boolean;
   readonly abort: boolean;
+  /** Makes the keys in signers that `state` only stands in for, and returns the state that has them. */
+  readonly makeKeys?: (() => Promise<RotationState>) | undefined;
 }
 
 export async function rotate(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
@@ -77,7 +80,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
     published?.bundles,
   );
   const { management, plan, ...managed } = await planWithManagement(node, state, own, flags);
-  const notices = [...consequencesOf(node, state, stages, choices), ...managed.notices];
+  const notices = [...keyNotices(node, state.rotation, stages, start.isNew), ...consequencesOf(node, state, stages, choices), ...managed.notices];
   const dependents =
     stages.includes("revert") || stages.includes("withdraw") ? undefined : await surveyDependents(node, state, flags);
   if (flags.dryRun) {
@@ -92,8 +95,9 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const verb = stages.includes("withdraw") ? "Abort the rotation of" : "Rotate";
   if (!flags.yes) await confirm(`${verb} ${targetsOf(state.rotation).join(", ")}?`);
 
-  await signSuccessors(state.rotation);
-  await storeAlsoUpdate(files, start, state, flags);
+  const confirmed = (await start.makeKeys?.()) ?? state;
+  await signSuccessors(confirmed.rotation);
+  await storeSettings(files, start, confirmed, flags);
   const offline = flags.offline || (await hasNeverRun(node));
   const onStage = async (stage: Stage): Promise<void> => {
     const current = stage === "retire" ? readRotation(files) : undefined;
@@ -103,7 +107,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   };
   const progress = (message: string): void => note(`      ${message}`);
   const shown: ConfirmedStart = start;
-  const run = await runRotation(files, state, {
+  const run = await runRotation(files, confirmed, {
     ...flags,
     ...choices,
     management,
@@ -121,7 +125,7 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
 async function chooseStart(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<Start | undefined> {
   const { certDir, dryRun, retire, from, compromised = false } = flags;
   const situation = resolveSituation(files, { certDir, dryRun, warn });
-  if (situation.kind === "known" && situation.state) return resumed(files, situation.state, typed, flags);
+  if (situation.kind === "known" && situation.state) return await resumed(files, situation.state, typed, flags);
   const untracked = situation.kind === "untracked" ? situation : undefined;
   const node = discoverNode(files, discoveryOf(files, flags));
   if (retire) return { ...planRetirement(node, untracked?.rotation, retire, compromised), isNew: true };
@@ -140,26 +144,26 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
   if (flags.resume) return undefined;
   if (flags.abort) throw new KubetrustError("no rotation is under way on this node");
   if (from !== undefined) {
-    const state = joinRotation(node, readHandover(from), from);
+    const joined = joinRotation(node, readHandover(from), from);
+    if (asksForOtherKeys(joined.rotation, flags))
+      throw new InputError(`--new-ca-key does not fit the rotation in ${from}, which says whether each new key is a file`);
+    requireAskedForFiles(joined.rotation, flags);
+    const state = await withGivenKeys(joined, flags);
     return { state: untracked ? { ...state, recovered: true } : state, isNew: true, abort: false };
   }
 
-  const { newCert: source, newKey, validity, keyType, allowClientCa } = flags;
-  const brought =
-    source === undefined || newKey === undefined
-      ? undefined
-      : {
-          source,
-          certificates: readCertificates(readBytes(source), source),
-          key: parsePrivateKey(readBytes(newKey), newKey),
-        };
+  const { validity, keyType, allowClientCa } = flags;
   const now = new Date();
   const id = now
     .toISOString()
     .replace(/[-:.Z]/g, "")
     .replace("T", "-");
-  const request = { id, targets: parseTargets(typed), compromised, brought, allowClientCa, validity, keyType, now };
-  return { state: await newRotation(node, request), isNew: true, abort: false };
+  const request = { id, targets: parseTargets(typed), compromised, ...newCasOf(flags), allowClientCa, validity, keyType, now };
+  const state = await newRotation(node, { ...request, isPreview: true });
+  const lacksKeys = state.rotation.authorities.some(({ next }) => isPlannedKey(next.signer));
+  const makeKeys = (): Promise<RotationState> =>
+    withNode(files, changeOptionsOf("rotate-ca", flags), () => newRotation(node, request));
+  return { state, isNew: true, abort: false, makeKeys: lacksKeys ? makeKeys : undefined };
 }
 
 function readHandover(source: string): unknown {
@@ -167,13 +171,13 @@ function readHandover(source: string): unknown {
 }
 
 /** The command that started a rotation may be repeated to resume it. One that asks for another rotation is refused. */
-function resumed(files: NodeFiles, state: RotationState, typed: readonly string[], flags: RotateFlags): Start {
+async function resumed(files: NodeFiles, state: RotationState, typed: readonly string[], flags: RotateFlags): Promise<Start> {
   const { rotation, stage } = state;
   const names = targetsOf(rotation).join(", ");
   const abort = flags.retire ? namesNewCas(rotation, flags.retire) : flags.abort === true;
   const isAborting = !abort && (stage === "revert" || stage === "withdraw");
   // The bare command resumes whatever is under way. Any of these flags asks for new keys, which an abort does not make.
-  const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.compromised ?? flags.keyType;
+  const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.newCaKey ?? flags.compromised ?? flags.keyType;
   if (isAborting && (asksForNew || (typed.length > 0 && !flags.resume))) {
     throw new KubetrustError(`rotation ${rotation.id} of ${names} is being aborted, so nothing can be rotated yet`, {
       fix: "finish the abort with: kubetrust rotate-ca --resume; then run this again",
@@ -183,6 +187,7 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
   const brought = flags.newCert === undefined ? undefined : readCertificates(readBytes(flags.newCert), flags.newCert);
   const isOther =
     (typed.length > 0 && parseTargets(typed).join(", ") !== names) ||
+    asksForOtherKeys(rotation, flags) ||
     (flags.compromised && !rotation.compromised && !abort) ||
     (brought && !rotation.authorities.some(({ next }) => brought.some((each) => each.equals(next.certificate)))) ||
     (flags.from !== undefined && stringAt(readHandover(flags.from), "id") !== rotation.id);
@@ -192,20 +197,21 @@ function resumed(files: NodeFiles, state: RotationState, typed: readonly string[
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
-  return { state: { ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, isNew: false, abort };
+  return { state: await withGivenKeys({ ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, flags), isNew: false, abort };
 }
 
-/** Stores the kubeconfigs that a resumed rotation gains, once nothing has refused the run. */
-async function storeAlsoUpdate(
+/** Stores the kubeconfigs and URIs that a resumed rotation gains, once nothing has refused the run. */
+async function storeSettings(
   files: NodeFiles,
   shown: ConfirmedStart,
-  { alsoUpdate }: RotationState,
+  { alsoUpdate, rotation, caKeys }: RotationState,
   flags: RotateFlags,
 ): Promise<void> {
-  if (shown.isNew || alsoUpdate.length === shown.stored?.alsoUpdate.length) return;
+  const hasUris = (flags.caKeys ?? flags.newCaKey) !== undefined;
+  if (shown.isNew || (!hasUris && alsoUpdate.length === shown.stored?.alsoUpdate.length)) return;
   await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
     const stored = readRotation(files);
     requireSameState(shown.stored, stored);
-    if (stored) saveRotation(files, { ...stored, alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])] });
+    if (stored) saveRotation(files, { ...stored, ...(hasUris && { rotation, caKeys }), alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])] });
   });
 }

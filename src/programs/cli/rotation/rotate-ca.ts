@@ -1,3 +1,6 @@
+import { caKeyOption } from "../options/ca-key.ts";
+import { newCaKeyOption } from "./new-keys.ts";
+import { parseCommonName, writeRequest } from "./request.ts";
 import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { parseKeyId } from "../../../features/rotation/plan/anchors.ts";
@@ -41,7 +44,7 @@ export function define(command: Command): void {
       ...alsoConflicts,
     ]);
   };
-  const asksNothing = ["until", "newCert", "newKey"];
+  const asksNothing = ["until", "newCert", "newKey", "newCaKey"];
   command
     .argument("[targets...]", "ca, etcd-ca, front-proxy-ca, sa or all (default: ca, or the rotation that is under way)")
     .option("-y, --yes", "do not ask first")
@@ -50,10 +53,16 @@ export function define(command: Command): void {
     .addOption(mode("--resume", "continue the rotation that is under way, and never start one", "newCert", "newKey"))
     .addOption(mode("--status", "show where this node stands", ...asksNothing))
     .addOption(mode("--abort", "return to the old CA, from any point before retire", ...asksNothing))
-    .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey"))
+    .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey", "newCaKey"))
     .option("--compromised", "the old key has leaked: no cross-signing, and no backup keeps it")
     .option("--new-cert <file>", "bring the new CA, such as a corporate intermediate")
     .option("--new-key <file>", "the key of --new-cert")
+    .addOption(caKeyOption())
+    .addOption(newCaKeyOption())
+    .addOption(
+      new Option("--request <file>", "only write a request for the new CA, whose answer is given to --new-cert").conflicts([...MODES, "until", "newCert", "newKey", "compromised", "retire"]),
+    )
+    .addOption(parsedOption("--common-name <name>", "the name that --request asks for", parseCommonName))
     .option("--allow-client-ca", "let --new-cert be an issuer of a named serving certificate")
     .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
     .addOption(
@@ -65,7 +74,7 @@ export function define(command: Command): void {
     )
     .addOption(
       keyIdOption("--retire <key-id>", "the CA to retire where two are trusted, as after the state was lost").conflicts(
-        [...MODES, "newCert", "newKey", "keyType"],
+        [...MODES, "newCert", "newKey", "newCaKey", "keyType"],
       ),
     )
     .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
@@ -110,6 +119,7 @@ export function define(command: Command): void {
     "kubetrust rotate-ca --resume",
     "kubetrust rotate-ca all --extend",
     "kubetrust rotate-ca --new-cert corporate.crt --new-key corporate.key",
+    "kubetrust rotate-ca --new-ca-key ca=vault://transit/kubernetes-ca",
   );
 }
 
@@ -121,7 +131,9 @@ async function run(targets: readonly string[], flags: RotateFlags): Promise<void
   if (flags.extend) return extend(files, targets, flags);
   if (flags.dropCrossSigned) return dropChain(files, flags);
   if (flags.export !== undefined || flags.exportPublic !== undefined) return exportRotation(files, flags);
-  if ((flags.newCert === undefined) !== (flags.newKey === undefined))
+  if (flags.request !== undefined) return writeRequest(files, targets, flags.request, flags);
+  if (flags.commonName !== undefined) throw new InputError("--common-name goes with --request");
+  if (flags.newCert === undefined && flags.newKey !== undefined)
     throw new InputError("--new-cert and --new-key go together");
   if (flags.retire && targets.length > 0)
     throw new InputError("--retire takes no targets: the key id says which CA it is");

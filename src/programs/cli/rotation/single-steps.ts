@@ -186,8 +186,10 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
       `rotation ${state.rotation.id} is being aborted, so only a node that joined the cluster meanwhile needs this: there, run kubetrust rotate-ca --from FILE --until prepare, and then --abort`,
     );
   }
+  const { authorities, tokens } = state.rotation;
+  const hasKeys = keys === "new" && (tokens !== undefined || authorities.some(({ next }) => next.key));
   if (flags.dryRun) {
-    const what = `rotation ${state.rotation.id}, with${keys === "new" ? " its new private" : "out"} keys`;
+    const what = `rotation ${state.rotation.id}, with${hasKeys ? " its new private" : "out"} keys`;
     note(`Dry run: nothing was written. It would write ${what}, to ${path === "-" ? "standard output" : path}.`);
     return;
   }
@@ -198,7 +200,7 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
   } catch (cause) {
     throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
   }
-  if (keys === "new")
+  if (hasKeys)
     warn(
       "that file holds the new private keys",
       "carry it only to control-plane nodes and hosts of etcd, and then delete every copy",

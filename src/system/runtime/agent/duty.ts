@@ -17,6 +17,8 @@ export interface AgentSettings extends Policy, RestartOptions, ManagementSetting
   readonly lease: boolean;
   /** Whether the agent takes part in the cluster's CARotations. */
   readonly caRotation?: boolean | undefined;
+  /** The URIs at which a CARotation may have its new keys. A key's name may end in `*`, and `file` is the disk. */
+  readonly allowSigner?: readonly string[] | undefined;
   /** Whether the agent publishes the public parts of its node's files. */
   readonly publishInventory?: boolean | undefined;
 }

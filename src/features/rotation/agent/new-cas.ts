@@ -1,0 +1,49 @@
+// Reads a CARotation's `newCAs`, and holds them against this node's own settings.
+import { InputError } from "../../../core/base/errors.ts";
+import { find } from "../../../core/trust/model.ts";
+import { parseCertificates } from "../../../core/x509/certificate.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import type { RotationSpec } from "../cluster/resources.ts";
+import { UntrustedMessage } from "../cluster/sealing.ts";
+import { isAllowedKey } from "../keys/allowed.ts";
+import { IN_FILE, unplacedKeyError } from "../keys/new-keys.ts";
+import type { NewCa } from "../node/start.ts";
+import type { Rotation } from "../plan/model.ts";
+
+const allowFix = (what: string): string => `if that is meant, give its agent --allow-signer ${what}`;
+
+/** The new CAs that the spec describes, by name. Throws if this node does not allow them. No signer is contacted. */
+export function newCasOf(node: NodeGraph, spec: RotationSpec, allowed: readonly string[]): Record<string, NewCa> {
+  const newCas: Record<string, NewCa> = {};
+  for (const { name, keyURI, certificate } of spec.newCAs ?? []) {
+    const keyUri = keyURI?.trim();
+    const isInFileAlready = keyUri === IN_FILE && !find(node, "authority", name)?.signer;
+    if (keyUri !== undefined && !isInFileAlready && !isAllowedKey(keyUri, allowed)) {
+      throw new InputError(`its settings do not allow the keyURI of ${name} in spec.newCAs`, {
+        fix: allowFix(keyUri === IN_FILE ? IN_FILE : "with that URI"),
+      });
+    }
+    const source = `the certificate of ${name} in spec.newCAs`;
+    const brought = certificate === undefined ? undefined : { source, certificates: parseCertificates(certificate, source) };
+    newCas[name] = { keyUri, brought };
+  }
+  for (const name of spec.targets) {
+    const authority = find(node, "authority", name);
+    if (!authority?.signer || newCas[name]?.keyUri || newCas[name]?.brought) continue;
+    throw unplacedKeyError(authority, `set spec.abort, and make a CARotation whose newCAs has a keyURI for ${name}`);
+  }
+  return newCas;
+}
+
+/** Throws if the keys that another node has sent are in a place that this node does not allow. */
+export function requireAllowedKeys(node: NodeGraph, { authorities }: Rotation, allowed: readonly string[]): void {
+  for (const { name, old, next } of authorities) {
+    const own = find(node, "authority", name)?.signer;
+    const places = [old.signer?.uri, next.signer?.uri ?? (own && next.key && IN_FILE)];
+    const refused = places.find((place) => place && place !== own?.uri && !isAllowedKey(place, allowed));
+    if (!refused) continue;
+    throw new UntrustedMessage(`its settings do not allow the key of ${name} that it was sent, in ${refused}`, {
+      fix: allowFix("with that"),
+    });
+  }
+}
