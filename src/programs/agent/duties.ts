@@ -1,6 +1,9 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
+import { leakedOn } from "../../features/bundles/users/issuer.ts";
+import { record } from "../../features/bundles/users/record.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
-import { type WorkerRecoverySettings, workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
+import { workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
+import type { WorkerRecoverySettings } from "../../features/kubelets/recovery/settings.ts";
 import { type ServingSettings, servingDuties } from "../../features/kubelets/serving/duty.ts";
 import { type RequestSigningSettings, requestSigningDuties } from "../../features/kubelets/signing/duty.ts";
 import { renewalDuty } from "../../features/renewal/duty.ts";
@@ -10,6 +13,7 @@ import { watchDuty } from "../../features/renewal/watch-duty.ts";
 import { crossSignedDuty } from "../../features/rotation/agent/cross-signed.ts";
 import { rotationDuty } from "../../features/rotation/agent/duty.ts";
 import { clusterApiDuty } from "../../features/rotation/cluster-api/agent.ts";
+import { readRotation } from "../../features/rotation/node/state.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
@@ -27,13 +31,14 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
   if (custody?.isReadOnly) return [rotationDuty(context), loopbackDuty(context), ...watch, ...inventory];
   return [
     recoveryDuty(context),
+    // On a worker whose kubelet has expired, the duties after this one fail until it has succeeded.
+    ...workerRecoveryDuties(context, leakedOn),
     renewalDuty(context),
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
-    ...requestSigningDuties(context),
+    ...requestSigningDuties(context, { record, isRotating: () => readRotation(context.node.files) !== undefined }),
     ...servingDuties(context),
-    ...workerRecoveryDuties(context),
     loopbackDuty(context),
     restartDuty(context),
     // This duty comes after the restarts, because it may wait for an API server that only they can bring back.
