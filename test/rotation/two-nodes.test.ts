@@ -75,7 +75,7 @@ test("by hand, each node waits for the other, and an agent keeps the paused stag
   await carryPublicPart();
   assert.match(
     (await rotate(worker, "--from", "rotation.json")).stderr,
-    /cannot switch yet: the controller-manager still/,
+    /cannot switch yet: requests are still signed as/,
   );
 
   const atRest = node.snapshot();

@@ -1,13 +1,10 @@
 // Ends a rotation on one node: it checks what is trusted now, and then cleans up.
 
-import { purgeReplacedKeys } from "./keys/purge.ts";
-import { forgetWaitingKeys } from "./keys/requests.ts";
-import { find } from "../../core/trust/model.ts";
-import { ofClusterCa } from "./plan/targets.ts";
-import { pathOnNode } from "../../system/layouts/static-pod.ts";
 import { KubetrustError } from "../../core/base/errors.ts";
+import { find } from "../../core/trust/model.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
+import { pathOnNode } from "../../system/layouts/static-pod.ts";
 import { withNode } from "../../system/node/apply.ts";
 import { pollUntilHealthy, processOf, RESTART_TIMEOUT } from "../../system/node/restart/request.ts";
 import { commit } from "../../system/transaction/commit.ts";
@@ -17,6 +14,8 @@ import { laggingCopy, otherPublishedCas, publishFinalTrust } from "./cluster/cop
 import { publishCrossSigned } from "./cluster/cross-signed.ts";
 import { endInClusterApi } from "./cluster-api/stage.ts";
 import { tidyEtcd } from "./etcd/reports.ts";
+import { purgeReplacedKeys } from "./keys/purge.ts";
+import { forgetWaitingKeys } from "./keys/requests.ts";
 import { requireFilesMatchState } from "./node/current.ts";
 import { recordLeak } from "./node/leaked.ts";
 import { saveMark } from "./node/mark.ts";
@@ -25,6 +24,7 @@ import { SIGNER_SUFFIX } from "./node/stage-plan.ts";
 import { purgeSetAside, type RotationState, readRotation, rotatingNode, saveRotation } from "./node/state.ts";
 import { keyIdsOf, mergeChoices } from "./plan/anchors.ts";
 import { isFinalStage } from "./plan/model.ts";
+import { ofClusterCa } from "./plan/targets.ts";
 import { COMMAND, type StageOptions } from "./stage.ts";
 
 /**
@@ -65,7 +65,12 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     saveRotation(files, undefined, borrowed);
     const skipped =
       node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
-    return { kept, purged, keyCopies, unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped, ...unsearched] };
+    return {
+      kept,
+      purged,
+      keyCopies,
+      unchecked: [...unchecked, ...unpublished, ...unmanaged, ...skipped, ...unsearched],
+    };
   });
 }
 
@@ -74,8 +79,9 @@ function signingFilesOf(node: NodeGraph, { rotation, managerFlags = {} }: Rotati
   const manager = node.pods.get("kube-controller-manager");
   const own = find(node, "authority", ofClusterCa(rotation.authorities)?.name)?.location.path;
   const inUse = node.signingFlags.map(({ path }) => path);
-  const earlier = Object.values(managerFlags)
-    .flatMap((value) => (manager && value.endsWith(SIGNER_SUFFIX) ? (pathOnNode(manager, value) ?? []) : []));
+  const earlier = Object.values(managerFlags).flatMap((value) =>
+    manager && value.endsWith(SIGNER_SUFFIX) ? (pathOnNode(manager, value) ?? []) : [],
+  );
   const paths = new Set([...[...inUse, ...(own ? [own] : [])].map((path) => path + SIGNER_SUFFIX), ...earlier]);
   return [...paths].filter((path) => !inUse.includes(path));
 }

@@ -1,6 +1,5 @@
 // What must be true outside this node before it enters a stage.
 
-import { signingAgentHold } from "./keys/request-signing.ts";
 import { formatTime, HOUR, later, MINUTE } from "../../core/base/duration.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
@@ -16,6 +15,7 @@ import { progressVerifiers } from "./cluster/signed-progress.ts";
 import { STALE_TOKENS, staleTokenHold } from "./cluster/stale-tokens.ts";
 import { joiningHold, managementDelay } from "./cluster-api/holds.ts";
 import { etcdHold } from "./etcd/holds.ts";
+import { signingAgentHold } from "./keys/request-signing.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
 import { blockers, hasReachedStage, hasRetired, isAbortStage, unfinishedControlPlanes } from "./plan/gate.ts";
 import { containsCa, isFinalStage, type Rotation, STAGE_RULES, type Stage, targetsOf } from "./plan/model.ts";

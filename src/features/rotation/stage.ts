@@ -1,7 +1,5 @@
 // Brings this node to one stage of a rotation. The caller decides whether it may go there: see holds.ts.
 
-import { requireSignersReached } from "./keys/reach.ts";
-import { managerFlagsToKeep } from "./keys/request-signing.ts";
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import { formatTime, MINUTE } from "../../core/base/duration.ts";
@@ -29,6 +27,8 @@ import type { Hold, HoldOptions } from "./cluster/hold.ts";
 import { withClusterApi } from "./cluster-api/stage.ts";
 import { certificatesToKeep } from "./etcd/earlier.ts";
 import { tellEtcdHosts } from "./etcd/reports.ts";
+import { requireSignersReached } from "./keys/reach.ts";
+import { managerFlagsToKeep } from "./keys/request-signing.ts";
 import { entryState, nodeChangedError, requireFilesMatchState } from "./node/current.ts";
 import { saveMark } from "./node/mark.ts";
 import { othersAfterRetire, undecidedAnchors } from "./node/outcome.ts";

@@ -1,11 +1,20 @@
 // Removes old backups, and keys from backups. A backup that holds the last copy of a key in use is kept, however old it is.
-import { writeState } from "./state.ts";
-import { keyId, privateKeysIn } from "../../core/x509/key.ts";
+
 import { rmSync } from "node:fs";
 import { join } from "node:path";
+import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
-import { backupFolder, backupIds, JOURNAL, type Journal, type JournalFile, readJournal, removeChange } from "./journal.ts";
+import {
+  backupFolder,
+  backupIds,
+  JOURNAL,
+  type Journal,
+  type JournalFile,
+  readJournal,
+  removeChange,
+} from "./journal.ts";
 import { keysLostBy } from "./key-guard.ts";
+import { writeState } from "./state.ts";
 
 const KEPT_BACKUPS = 10;
 
@@ -37,10 +46,15 @@ export function purgeBackups(files: NodeFiles, keyIds: readonly string[], keyPat
     const copies = files
       .list(folder)
       .map((name) => ({ name, path: files.realPath(join(folder, name)) }))
-      .filter(({ name, path }) => isUnwanted(name, path) && keysLostBy(files, [{ path }], journal?.certDir).length === 0);
+      .filter(
+        ({ name, path }) => isUnwanted(name, path) && keysLostBy(files, [{ path }], journal?.certDir).length === 0,
+      );
     if (journal && copies.length > 0) {
       const isPurged = ({ backup }: JournalFile): boolean => copies.some(({ name }) => name === backup);
-      const marked: Journal = { ...journal, files: journal.files.map((file) => (isPurged(file) ? { ...file, purged: true } : file)) };
+      const marked: Journal = {
+        ...journal,
+        files: journal.files.map((file) => (isPurged(file) ? { ...file, purged: true } : file)),
+      };
       writeState(files, join(folder, JOURNAL), marked);
     }
     for (const { path } of copies) rmSync(files.hostPath(path));

@@ -1,7 +1,5 @@
 // How a node obtains the new CAs of a CARotation, and how a control-plane node passes them on.
 
-import { newCasOf, requireAllowedKeys } from "./new-cas.ts";
-import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import type { KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -24,6 +22,7 @@ import {
   verifySuccessor,
 } from "../cluster/sealing.ts";
 import { oldClusterCa } from "../cluster/signed-progress.ts";
+import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import { encodeRotation } from "../node/format.ts";
 import { joinRotation } from "../node/join.ts";
 import { authorityOf, casInAuthorityFile, newRotation, parseTargets } from "../node/start.ts";
@@ -33,6 +32,7 @@ import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
 import { positionsOf } from "../plan/position.ts";
 import { signSuccessors } from "../plan/succession.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
+import { newCasOf, requireAllowedKeys } from "./new-cas.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
 export function clusterKey(node: NodeGraph, rotation?: Rotation): MessageKey {
@@ -118,7 +118,10 @@ export class Handover {
     if (!request) return {};
     const sealedFor = digestOf(request);
     if (this.#answer.sealedFor !== sealedFor)
-      this.#answer = { sealed: await sealKeys(rotation, request, messageKeyOf(oldClusterCa(node, rotation))), sealedFor };
+      this.#answer = {
+        sealed: await sealKeys(rotation, request, messageKeyOf(oldClusterCa(node, rotation))),
+        sealedFor,
+      };
     return this.#answer;
   }
 

@@ -1,7 +1,6 @@
 // The operations that a participant in a CARotation needs from the machine that it runs on.
 
 import { InputError } from "../../../core/base/errors.ts";
-import { newCasOf } from "./new-cas.ts";
 import { managementOf } from "../../../system/node/cluster-api/management.ts";
 import { etcdRestartBlocker } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
@@ -16,6 +15,7 @@ import { parseTargets } from "../node/start.ts";
 import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
 import type { Stage } from "../plan/model.ts";
 import type { StageOptions } from "../stage.ts";
+import { newCasOf } from "./new-cas.ts";
 import type { StageRunner } from "./stages.ts";
 
 export interface NodeReading extends NodeAccess {

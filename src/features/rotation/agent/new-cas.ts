@@ -24,7 +24,8 @@ export function newCasOf(node: NodeGraph, spec: RotationSpec, allowed: readonly 
       });
     }
     const source = `the certificate of ${name} in spec.newCAs`;
-    const brought = certificate === undefined ? undefined : { source, certificates: parseCertificates(certificate, source) };
+    const brought =
+      certificate === undefined ? undefined : { source, certificates: parseCertificates(certificate, source) };
     newCas[name] = { keyUri, brought };
   }
   for (const name of spec.targets) {

@@ -1,6 +1,5 @@
 // Reports a node's progress in one CARotation. It states only what the node has done, and what its files show.
 
-import { messageKeyOf } from "../keys/jws.ts";
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { labelled } from "../../../core/trust/labels.ts";
@@ -18,6 +17,7 @@ import {
   oldClusterCa,
   progressKeys,
 } from "../cluster/signed-progress.ts";
+import { messageKeyOf } from "../keys/jws.ts";
 import { authorityOf } from "../node/start.ts";
 import { hasReachedStage, hasRetired, isAbortStage } from "../plan/gate.ts";
 import { observe } from "../plan/observation.ts";

@@ -1,6 +1,5 @@
 // The agent's part: it checks the management cluster before a CARotation, and repairs it between stages.
 
-import { IN_FILE } from "../keys/new-keys.ts";
 import { MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
@@ -20,6 +19,7 @@ import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agen
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { withApi } from "../cluster/api.ts";
 import type { CARotation, RotationSpec } from "../cluster/resources.ts";
+import { IN_FILE } from "../keys/new-keys.ts";
 import { situationOf } from "../node/current.ts";
 import { parseTargets } from "../node/start.ts";
 import { type RotationState, readRotation } from "../node/state.ts";

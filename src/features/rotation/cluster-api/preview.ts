@@ -57,9 +57,12 @@ export function requireStackedEtcd(node: NodeGraph, { namespace, name }: Cluster
 /** Cluster API signs its own kubeconfig and equips new control-plane machines with the keys in its Secrets. */
 export function requireKeysInFiles(inSigners: readonly string[]): void {
   if (inSigners.length === 0) return;
-  throw new KubetrustError(`Cluster API needs the key of ${inSigners.join(", ")} in a Secret, so it can't be in a signer`, {
-    fix: `keep the keys in files; or, to supply new machines with their certificates yourself, ignore ${CLUSTER_API}`,
-  });
+  throw new KubetrustError(
+    `Cluster API needs the key of ${inSigners.join(", ")} in a Secret, so it can't be in a signer`,
+    {
+      fix: `keep the keys in files; or, to supply new machines with their certificates yourself, ignore ${CLUSTER_API}`,
+    },
+  );
 }
 
 /** Throws if a right is missing that a later stage needs. */

@@ -2,7 +2,7 @@
 //
 // The annotation has four fields, separated by spaces: the rotation's id, the last stage that the node has completed,
 // when that was, and the token of signed-progress.ts. kubetrust 0.1.0 writes and reads only the first three.
-import { type MessageKey, publicKeyOf } from "../keys/jws.ts";
+
 import type { KeyObject } from "node:crypto";
 import { hostname } from "node:os";
 import { isDeepStrictEqual } from "node:util";
@@ -14,6 +14,7 @@ import { type Metadata, type Resource, resource } from "../../../system/kube/res
 import { kubeletCredential, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
+import { type MessageKey, publicKeyOf } from "../keys/jws.ts";
 import type { RotationState } from "../node/state.ts";
 import type { RotationMember } from "../plan/gate.ts";
 import { isFinalStage, type Rotation, type Stage } from "../plan/model.ts";
@@ -169,7 +170,8 @@ export async function annotate(
 ): Promise<{ readonly progress: NodeProgress; readonly token: string }> {
   const [now, stored] = [new Date(), annotationOf(own)];
   const before = stored?.id === id ? stored : undefined;
-  const isVerified = keys.length === 0 || (await isProgressVerified(id, own.name, before?.token ?? "", keys.map(publicKeyOf)));
+  const isVerified =
+    keys.length === 0 || (await isProgressVerified(id, own.name, before?.token ?? "", keys.map(publicKeyOf)));
   const earlier = isVerified ? decodeProgress(id, own, before?.token) : undefined;
   const times = [progress.completedAt, earlier?.stage === progress.stage ? earlier?.completedAt : undefined];
   const completedAt = progress.complete ? (times.find((at) => isPlausible(at, now)) ?? formatTime(now)) : undefined;

@@ -3,12 +3,12 @@
 // Every message is signed with a key that only control-plane nodes hold: the cluster CA's own, or one of the new keys.
 // A certificate from that CA would prove nothing, since each kubelet has one and the CSR API issues more.
 
-import { type MessageKey, messageKeyOf, publicKeyOf, signJwt, verifiableAlgorithms } from "../keys/jws.ts";
 import { createHash, createPublicKey, type KeyObject } from "node:crypto";
 import { CompactEncrypt, compactDecrypt, decodeJwt, jwtVerify } from "jose";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { formatPublicKey, keyId } from "../../../core/x509/key.ts";
+import { type MessageKey, messageKeyOf, publicKeyOf, signJwt, verifiableAlgorithms } from "../keys/jws.ts";
 import { encodeRotation } from "../node/format.ts";
 import type { Rotation } from "../plan/model.ts";
 import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
@@ -23,7 +23,12 @@ const OLD_CA = "old-ca";
 
 const typeOf = (purpose: Purpose): string => `kubetrust-${purpose}-v1`;
 
-export function sign(purpose: Purpose, id: string, claims: Record<string, unknown>, caKey: MessageKey): Promise<string> {
+export function sign(
+  purpose: Purpose,
+  id: string,
+  claims: Record<string, unknown>,
+  caKey: MessageKey,
+): Promise<string> {
   return signJwt(typeOf(purpose), { ...claims, sub: id }, caKey);
 }
 
@@ -76,7 +81,10 @@ export function newKeyOf({ authorities: [first], tokens }: Rotation): MessageKey
 export async function signOffer(rotation: Rotation, caKey: MessageKey): Promise<string> {
   const authorities = rotation.authorities.filter(({ name }) => name === CLUSTER_CA);
   const changes = keyChangesOf(rotation);
-  const keys = { ...Object.fromEntries(changes.map(({ name, next }) => [name, next])), [OLD_CA]: keyId(publicKeyOf(caKey)) };
+  const keys = {
+    ...Object.fromEntries(changes.map(({ name, next }) => [name, next])),
+    [OLD_CA]: keyId(publicKeyOf(caKey)),
+  };
   const [next, newKey] = [messageKeyOf(authorities[0]?.next), newKeyOf(rotation)];
   const claims = {
     keys,

@@ -1,14 +1,14 @@
 // A node's statement of its progress is a JWT, the same in the node's report and in its Node's annotation. A
 // control-plane node signs it. A worker has no key that proves anything, so its statement counts only for itself.
 
-import { KubetrustError } from "../../../core/base/errors.ts";
-import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { UnsecuredJWT } from "jose";
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { find, type TrustGraph } from "../../../core/trust/model.ts";
 import { keyTypeOf } from "../../../core/x509/key.ts";
 import type { Metadata } from "../../../system/kube/resources.ts";
+import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import type { NodeStatus } from "../plan/gate.ts";
 import { type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { keyChangesOf } from "../plan/observation.ts";

@@ -1,6 +1,5 @@
 // Learns by handshakes which CAs each member of an external etcd accepts, and which has signed what it presents.
 
-import { signingError } from "../keys/reach.ts";
 import { MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { canSign, issue } from "../../../core/issuance/issuing.ts";
@@ -17,6 +16,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commandLineOf } from "../../../system/layouts/machine.ts";
 import { etcdClient, etcdDial, etcdEndpointAt, etcdUrls } from "../../../system/layouts/servers.ts";
 import { flagOf, httpsUrls } from "../../../system/layouts/static-pod.ts";
+import { signingError } from "../keys/reach.ts";
 import type { Generation, Succession } from "../plan/model.ts";
 import { earlierCredentials } from "./earlier.ts";
 

@@ -1,7 +1,8 @@
 // The controller-manager signs requests only with a key in a file. So its signers are off in each stage whose cluster
 // CA is in a signer, and the agent signs in its place.
-import type { FlagChanges, Step } from "../../../core/trust/plan.ts";
+
 import { find } from "../../../core/trust/model.ts";
+import type { FlagChanges, Step } from "../../../core/trust/plan.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import {

@@ -4,7 +4,15 @@ import { join } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
 import type { Authority } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
-import { formatPrivateKey, generateKey, type KeyType, keyId, parsePrivateKey, privateKeysIn, successorType } from "../../../core/x509/key.ts";
+import {
+  formatPrivateKey,
+  generateKey,
+  type KeyType,
+  keyId,
+  parsePrivateKey,
+  privateKeysIn,
+  successorType,
+} from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commit } from "../../../system/transaction/commit.ts";

@@ -1,10 +1,11 @@
 // The steps of a rotation that a control-plane node makes through the API.
-import { flagsWithoutKey } from "../keys/request-signing.ts";
-import { signersEdit } from "../../../system/node/request-signing.ts";
+
 import type { ClusterStep, ConfigEdit, Plan } from "../../../core/trust/plan.ts";
 import type { PublishedBundle } from "../../../core/trust/published.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
+import { signersEdit } from "../../../system/node/request-signing.ts";
+import { flagsWithoutKey } from "../keys/request-signing.ts";
 import type { Rotation, Stage } from "../plan/model.ts";
 import { isFinalStage, isInSigner, STAGE_RULES } from "../plan/model.ts";
 import { planPublishedTrust } from "../plan/published.ts";

@@ -1,10 +1,11 @@
 // A rotation as JSON: in a node's state, and in the file that carries it to other nodes. docs/rotation.md describes it.
-import { openSigner } from "../../../system/signers/signer.ts";
+
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } from "../../../core/x509/key.ts";
+import { openSigner } from "../../../system/signers/signer.ts";
 import type { Generation, Rotation } from "../plan/model.ts";
 
 /**

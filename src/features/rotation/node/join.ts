@@ -1,8 +1,9 @@
 // How a node enters a rotation that another node has begun.
-import { canSign } from "../../../core/issuance/issuing.ts";
+
 import { formatTime } from "../../../core/base/duration.ts";
 import { InputError } from "../../../core/base/errors.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { hasExternalEtcd } from "../../../system/layouts/etcd-unit.ts";
@@ -13,7 +14,14 @@ import { keyChangesOf, keyUse, observe } from "../plan/observation.ts";
 import { ETCD_CA } from "../plan/targets.ts";
 import { decodeRotation } from "./format.ts";
 import { readMark } from "./mark.ts";
-import { authorityOf, casInAuthorityFile, requireRecognisable, rotatableAuthority, stateOf, tokenKeyOf } from "./start.ts";
+import {
+  authorityOf,
+  casInAuthorityFile,
+  requireRecognisable,
+  rotatableAuthority,
+  stateOf,
+  tokenKeyOf,
+} from "./start.ts";
 import type { RotationState } from "./state.ts";
 
 /**

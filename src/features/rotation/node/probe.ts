@@ -1,7 +1,5 @@
 // Probes which CAs the running servers accept, with temporary client certificates that belong to no group.
 
-import type { Dial } from "../../../system/host/handshake.ts";
-import { signingError } from "../keys/reach.ts";
 import { MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { canSign, issue } from "../../../core/issuance/issuing.ts";
@@ -12,11 +10,13 @@ import { identityOf, leafIdentity } from "../../../core/x509/identity.ts";
 import { generateKey } from "../../../core/x509/key.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import { memberAccepts } from "../../../system/host/etcd-client.ts";
+import type { Dial } from "../../../system/host/handshake.ts";
 import { statusOf } from "../../../system/host/handshake.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf, etcdClient } from "../../../system/layouts/servers.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { pollUntilHealthy } from "../../../system/node/restart/request.ts";
+import { signingError } from "../keys/reach.ts";
 import { type Generation, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA } from "../plan/targets.ts";
 
@@ -42,7 +42,13 @@ function proxyOf(node: NodeGraph, authority: string): Credential | undefined {
 }
 
 /** The certificate is a draft. One signature serves all the tries, which is kind to a signer. */
-async function draftClient(node: NodeGraph, server: string, authority: string, generation: Generation, patience: number): Promise<Client> {
+async function draftClient(
+  node: NodeGraph,
+  server: string,
+  authority: string,
+  generation: Generation,
+  patience: number,
+): Promise<Client> {
   // The API server accepts a front proxy's headers only if its certificate has an allowed name.
   const proxy = proxyOf(node, authority);
   const commonName = proxy ? detailsOf(proxy.certificate).commonName : PROBE_USER;

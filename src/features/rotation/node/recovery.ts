@@ -1,9 +1,9 @@
 // Recovers a node whose files are in the middle of a rotation that no state matches. The files show its progress. Only
 // the user can choose the direction, by naming the CA to retire.
 
-import { canSign } from "../../../core/issuance/issuing.ts";
 import { createHash, type KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { type Anchor, anchorsOf, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
@@ -52,7 +52,9 @@ function withKeys(node: NodeGraph, rotation: Rotation): Rotation {
   const keyed = (generation: Generation): Generation => ({
     ...generation,
     key: keys.get(generation.certificate.keyId),
-    signer: generation.signer ?? allOf(node, "authority").find(({ certificate }) => containsCa([certificate], generation))?.signer,
+    signer:
+      generation.signer ??
+      allOf(node, "authority").find(({ certificate }) => containsCa([certificate], generation))?.signer,
   });
   const found = (key: KeyObject): KeyObject => keys.get(keyId(key)) ?? key;
   const { authorities, tokens } = rotation;

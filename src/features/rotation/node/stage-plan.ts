@@ -1,10 +1,8 @@
 // A stage's plan for a kubeadm node: the graph's plan, and the files and flags that the graph does not hold.
 
-import { flagsWithKey, withManagerFlags, withSignersOff, withSignersOn } from "../keys/request-signing.ts";
-import { changed, withFiles, withKeyFiles } from "../keys/files.ts";
-import { canSign } from "../../../core/issuance/issuing.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { allOf, type Credential, find } from "../../../core/trust/model.ts";
 import {
   afterSteps,
@@ -24,6 +22,8 @@ import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts";
 import { earlierCredentials } from "../etcd/earlier.ts";
 import { externalEtcdCa, signsFrom } from "../etcd/part.ts";
+import { changed, withFiles, withKeyFiles } from "../keys/files.ts";
+import { flagsWithKey, withManagerFlags, withSignersOff, withSignersOn } from "../keys/request-signing.ts";
 import { isRotated } from "../plan/anchors.ts";
 import {
   containsCa,
@@ -57,7 +57,13 @@ export async function planNodeStage(
   }
   const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
     const authority = find(node, "authority", name);
-    return signsFrom(node, name) && authority && canSign(authority) && !canSign(wanted) && !containsCa([authority.certificate], wanted);
+    return (
+      signsFrom(node, name) &&
+      authority &&
+      canSign(authority) &&
+      !canSign(wanted) &&
+      !containsCa([authority.certificate], wanted)
+    );
   });
   if (keyless) throw missingKeyError(keyless.name, rotation, stage);
   if (stage === "switch" && !request.ignore?.some((name) => hasRole(node, name, "kubeletKubeconfig")))

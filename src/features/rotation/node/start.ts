@@ -1,12 +1,10 @@
 // How the first node enters a rotation: it makes the new CAs.
 
-import { canSign } from "../../../core/issuance/issuing.ts";
-import { IN_FILE, newSigner, placeKeyFix, unplacedKeyError } from "../keys/new-keys.ts";
-import { waitingKeyFor, waitingKeysFolder } from "../keys/requests.ts";
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { requireCorrectClock } from "../../../core/issuance/clock.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
 import { type Authority, allOf, find } from "../../../core/trust/model.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -16,6 +14,8 @@ import { hasEtcdMember, hasExternalEtcd } from "../../../system/layouts/etcd-uni
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { tokenSignerOf } from "../../../system/layouts/machine.ts";
 import { requireRotatableMember } from "../etcd/part.ts";
+import { IN_FILE, newSigner, placeKeyFix, unplacedKeyError } from "../keys/new-keys.ts";
+import { waitingKeyFor, waitingKeysFolder } from "../keys/requests.ts";
 import type { Rotation } from "../plan/model.ts";
 import { containsCa, type Succession, usesSigner } from "../plan/model.ts";
 import { createSuccessorCa, type SuccessionRequest, type SuppliedAuthority } from "../plan/succession.ts";
@@ -153,14 +153,20 @@ export function requireRecognisable(node: NodeGraph, succession: Succession): vo
   const authority = authorityOf(node, name);
   const [first] = casInAuthorityFile(node, authority);
   if (first && !containsCa([first], old) && !containsCa([first], next)) {
-    throw new InputError(`${name} is not the first certificate in ${authority.location.path}, as a CA in a signer must be`, {
-      fix: "move it to the top of that file",
-    });
+    throw new InputError(
+      `${name} is not the first certificate in ${authority.location.path}, as a CA in a signer must be`,
+      {
+        fix: "move it to the top of that file",
+      },
+    );
   }
   if (old.signer && next.certificate.isSignedBy(old.certificate)) {
-    throw new InputError(`the current ${name} has signed the new one, and can't be told from its issuer without a key file`, {
-      fix: "have another CA sign the new one",
-    });
+    throw new InputError(
+      `the current ${name} has signed the new one, and can't be told from its issuer without a key file`,
+      {
+        fix: "have another CA sign the new one",
+      },
+    );
   }
 }
 
@@ -172,7 +178,15 @@ export function casInAuthorityFile(node: NodeGraph, { location }: Authority): re
 export function stateOf(node: NodeGraph, rotation: Rotation): RotationState {
   const { certDir, caKeys = {}, alsoUpdate = [] } = node.options;
   const paths = alsoUpdate.map((path) => node.files.nodePath(path));
-  return { rotation, stage: "prepare", running: [], certDir: certDir && node.certDir, caKeys: Object.keys(caKeys).length > 0 ? caKeys : undefined, alsoUpdate: paths, marked: true };
+  return {
+    rotation,
+    stage: "prepare",
+    running: [],
+    certDir: certDir && node.certDir,
+    caKeys: Object.keys(caKeys).length > 0 ? caKeys : undefined,
+    alsoUpdate: paths,
+    marked: true,
+  };
 }
 
 export function rotatableAuthority(node: NodeGraph, name: string, isSupplied: boolean): Authority {

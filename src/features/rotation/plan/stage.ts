@@ -1,10 +1,10 @@
 // The rotation planner. It plans the steps from whatever the graph holds to what a stage should hold, so the same call
 // starts a stage, resumes it after a crash, and repairs what kubeadm undid.
 
-import { canSign } from "../../../core/issuance/issuing.ts";
 import type { KeyObject } from "node:crypto";
 import { MINUTE, YEAR } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { authorityExpiry, issuedAt } from "../../../core/issuance/lifetime.ts";
 import { nextKey, reissue } from "../../../core/issuance/reissue.ts";
 import { repairsFor } from "../../../core/issuance/repair.ts";

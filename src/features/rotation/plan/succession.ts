@@ -1,5 +1,5 @@
 // The new CA is generated here or supplied by the user. The old CA cross-signs it where that is possible.
-import type { Signer } from "../../../core/x509/signer.ts";
+
 import type { KeyObject } from "node:crypto";
 import { formatStamp, formatTime, MINUTE } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
@@ -11,6 +11,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { detailsOf, type Usage } from "../../../core/x509/details.ts";
 import { authorityIdentity, identityOf, leafIdentity } from "../../../core/x509/identity.ts";
 import { generateKey, type KeyType, keyId, successorType } from "../../../core/x509/key.ts";
+import type { Signer } from "../../../core/x509/signer.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import {
   abortLeakWarning,
@@ -103,8 +104,15 @@ async function generate(old: Authority, { keyType, signer, validity, now }: Succ
  * The CA's root is left out. Go accepts an intermediate as a trust anchor, and trusting the root would let its other
  * CAs issue cluster identities.
  */
-function adopt(old: Authority, { source, certificates, key }: SuppliedAuthority, signer: Signer | undefined, now: Date): Generation {
-  const certificate = certificates.find((each) => (signer ? each.keyId === keyId(signer.publicKey) : key && each.matchesKey(key)));
+function adopt(
+  old: Authority,
+  { source, certificates, key }: SuppliedAuthority,
+  signer: Signer | undefined,
+  now: Date,
+): Generation {
+  const certificate = certificates.find((each) =>
+    signer ? each.keyId === keyId(signer.publicKey) : key && each.matchesKey(key),
+  );
   if (!certificate) throw new InputError(`the new key is not the key of any certificate in ${source}`);
   if (certificate.keyId === old.certificate.keyId) {
     throw new InputError(`${source} has the key of the current ${old.name}`, { fix: "to install it, add --extend" });

@@ -1,6 +1,5 @@
 // The agent's settings, which `agent` and `schedule` both take as flags or from one file.
 
-import { parseAllowedSigner } from "../../../features/rotation/keys/allowed.ts";
 import { isAbsolute } from "node:path";
 import { type Command, Option } from "commander";
 import { parseValidity } from "../../../core/base/duration.ts";
@@ -9,6 +8,7 @@ import { suggestion } from "../../../core/base/suggest.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { isMapping, parseYaml } from "../../../core/base/yaml.ts";
 import { requireValidInterval } from "../../../core/issuance/policy.ts";
+import { parseAllowedSigner } from "../../../features/rotation/keys/allowed.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { LAYOUTS } from "../../../system/layouts/discover.ts";
 import { requireManagementKubeconfig } from "../../../system/node/cluster-api/management.ts";
@@ -79,7 +79,10 @@ function parseLifetime(text: string, previous: Record<string, number> = {}): Rec
 
 function allowSignerOption(): Option {
   const help = "where a CARotation may have a new key: a URI whose key's name may end in *, or file (repeatable)";
-  return parsedOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [...previous, parseAllowedSigner(text)]);
+  return parsedOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [
+    ...previous,
+    parseAllowedSigner(text),
+  ]);
 }
 
 function parseTextfile(path: string): string {

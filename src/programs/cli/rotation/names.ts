@@ -1,6 +1,5 @@
 // Checks the values of `--keep-ca`, `--drop-ca` and `--ignore` before anything is written, so that a typo is refused.
 
-import { REQUEST_SIGNING } from "../../../features/rotation/keys/request-signing.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { type Anchor, anchorsOf, describeAnchor, mergeAnchors, shortId } from "../../../core/trust/anchors.ts";
@@ -11,6 +10,7 @@ import { peersOf } from "../../../features/rotation/cluster/peers.ts";
 import { STALE_TOKENS } from "../../../features/rotation/cluster/stale-tokens.ts";
 import { CLUSTER_API } from "../../../features/rotation/cluster-api/stage.ts";
 import { ignorableInEtcd } from "../../../features/rotation/etcd/holds.ts";
+import { REQUEST_SIGNING } from "../../../features/rotation/keys/request-signing.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import { keyIdsOf, matchesKeyId, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
 import { QUORUM } from "../../../features/rotation/restarts.ts";

@@ -30,7 +30,11 @@ export function newCaKeyOption(): Option {
 }
 
 /** What the flags say about the new CAs. */
-export function newCasOf({ newCaKey = {}, newCert: source, newKey }: RotateFlags): Pick<RotationRequest, "newCas" | "brought"> {
+export function newCasOf({
+  newCaKey = {},
+  newCert: source,
+  newKey,
+}: RotateFlags): Pick<RotationRequest, "newCas" | "brought"> {
   const newCas = Object.fromEntries(Object.entries(newCaKey).map(([name, keyUri]) => [name, { keyUri }]));
   if (source === undefined) return { newCas };
   const certificates = readCertificates(readBytes(source), source);
@@ -47,9 +51,15 @@ export function asksForOtherKeys({ authorities }: Rotation, { newCaKey = {} }: R
 }
 
 /** The state of a rotation that this run continues or joins, with the URIs that the flags give to its keys. */
-export async function withGivenKeys(state: RotationState, { caKeys, newCaKey = {} }: RotateFlags): Promise<RotationState> {
+export async function withGivenKeys(
+  state: RotationState,
+  { caKeys, newCaKey = {} }: RotateFlags,
+): Promise<RotationState> {
   const inSigners = Object.fromEntries(Object.entries(newCaKey).filter(([, uri]) => uri !== IN_FILE));
-  const rotation = await withKeysAt(await withKeysAt(state.rotation, inSigners, ["next"]), caKeys ?? {}, ["old", "next"]);
+  const rotation = await withKeysAt(await withKeysAt(state.rotation, inSigners, ["next"]), caKeys ?? {}, [
+    "old",
+    "next",
+  ]);
   return { ...state, rotation, caKeys: caKeys ? { ...state.caKeys, ...caKeys } : state.caKeys };
 }
 
@@ -57,12 +67,20 @@ export async function withGivenKeys(state: RotationState, { caKeys, newCaKey = {
 export function requireAskedForFiles({ authorities }: Rotation, { newCaKey = {} }: RotateFlags): void {
   for (const { name, old, next } of authorities) {
     if (!old.signer || !next.key || newCaKey[name] === IN_FILE) continue;
-    throw unplacedKeyError({ name, signer: old.signer }, `that rotation has the new key in a file; to accept it, add --new-ca-key ${name}=${IN_FILE}`);
+    throw unplacedKeyError(
+      { name, signer: old.signer },
+      `that rotation has the new key in a file; to accept it, add --new-ca-key ${name}=${IN_FILE}`,
+    );
   }
 }
 
 /** What changes about where keys are, and about who signs requests. `isNew` means that this run begins the rotation. */
-export function keyNotices(node: NodeGraph, { authorities }: Rotation, stages: readonly Stage[], isNew: boolean): Notice[] {
+export function keyNotices(
+  node: NodeGraph,
+  { authorities }: Rotation,
+  stages: readonly Stage[],
+  isNew: boolean,
+): Notice[] {
   const isAbort = stages.includes("revert") || stages.includes("withdraw");
   const messages = authorities.flatMap(({ name, old, next, isBorrowed }) => {
     const authority = find(node, "authority", name);
@@ -77,7 +95,11 @@ export function keyNotices(node: NodeGraph, { authorities }: Rotation, stages: r
       leavesFile &&
         name === CLUSTER_CA &&
         `from ${stage} on the controller-manager signs no requests: nodes join, and kubelets renew their certificates, only while kubetrust agent runs on a control-plane node`,
-      !isAbort && to.key && authority?.signer && !authority.key && `the key of the new ${name} is written to ${path} at switch`,
+      !isAbort &&
+        to.key &&
+        authority?.signer &&
+        !authority.key &&
+        `the key of the new ${name} is written to ${path} at switch`,
     ];
   });
   return messages.flatMap((message) => (message ? [{ message }] : []));

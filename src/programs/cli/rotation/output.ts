@@ -1,8 +1,8 @@
 // The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
-import { canSign } from "../../../core/issuance/issuing.ts";
 import { printable } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
+import { canSign } from "../../../core/issuance/issuing.ts";
 import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
 import { type Anchor, anchorsOf, describeAnchor, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";

@@ -1,12 +1,11 @@
 // Runs `rotate-ca` through its phases: it chooses where to start, shows the plan and asks for confirmation.
 
-import { asksForOtherKeys, keyNotices, newCasOf, requireAskedForFiles, withGivenKeys } from "./new-keys.ts";
-import { isPlannedKey } from "../../../features/rotation/keys/new-keys.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { parseYaml, stringAt } from "../../../core/base/yaml.ts";
 import { readCertificates } from "../../../core/x509/formats/input.ts";
 import { hasNeverRun } from "../../../features/rotation/cluster/api.ts";
+import { isPlannedKey } from "../../../features/rotation/keys/new-keys.ts";
 import { requireSameState, resolveSituation } from "../../../features/rotation/node/current.ts";
 import { handoverContent } from "../../../features/rotation/node/format.ts";
 import { joinRotation } from "../../../features/rotation/node/join.ts";
@@ -34,6 +33,7 @@ import { readForPlan } from "./cluster-info.ts";
 import { formatSurvey, surveyDependents } from "./dependents.ts";
 import { discoveryOf, type RotateFlags } from "./flags.ts";
 import { requireIgnorable, requireValidAnchorChoices } from "./names.ts";
+import { asksForOtherKeys, keyNotices, newCasOf, requireAskedForFiles, withGivenKeys } from "./new-keys.ts";
 import {
   consequencesOf,
   describe,
@@ -80,7 +80,11 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
     published?.bundles,
   );
   const { management, plan, ...managed } = await planWithManagement(node, state, own, flags);
-  const notices = [...keyNotices(node, state.rotation, stages, start.isNew), ...consequencesOf(node, state, stages, choices), ...managed.notices];
+  const notices = [
+    ...keyNotices(node, state.rotation, stages, start.isNew),
+    ...consequencesOf(node, state, stages, choices),
+    ...managed.notices,
+  ];
   const dependents =
     stages.includes("revert") || stages.includes("withdraw") ? undefined : await surveyDependents(node, state, flags);
   if (flags.dryRun) {
@@ -146,7 +150,9 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
   if (from !== undefined) {
     const joined = joinRotation(node, readHandover(from), from);
     if (asksForOtherKeys(joined.rotation, flags))
-      throw new InputError(`--new-ca-key does not fit the rotation in ${from}, which says whether each new key is a file`);
+      throw new InputError(
+        `--new-ca-key does not fit the rotation in ${from}, which says whether each new key is a file`,
+      );
     requireAskedForFiles(joined.rotation, flags);
     const state = await withGivenKeys(joined, flags);
     return { state: untracked ? { ...state, recovered: true } : state, isNew: true, abort: false };
@@ -158,7 +164,16 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
     .toISOString()
     .replace(/[-:.Z]/g, "")
     .replace("T", "-");
-  const request = { id, targets: parseTargets(typed), compromised, ...newCasOf(flags), allowClientCa, validity, keyType, now };
+  const request = {
+    id,
+    targets: parseTargets(typed),
+    compromised,
+    ...newCasOf(flags),
+    allowClientCa,
+    validity,
+    keyType,
+    now,
+  };
   const state = await newRotation(node, { ...request, isPreview: true });
   const lacksKeys = state.rotation.authorities.some(({ next }) => isPlannedKey(next.signer));
   const makeKeys = (): Promise<RotationState> =>
@@ -171,13 +186,19 @@ function readHandover(source: string): unknown {
 }
 
 /** The command that started a rotation may be repeated to resume it. One that asks for another rotation is refused. */
-async function resumed(files: NodeFiles, state: RotationState, typed: readonly string[], flags: RotateFlags): Promise<Start> {
+async function resumed(
+  files: NodeFiles,
+  state: RotationState,
+  typed: readonly string[],
+  flags: RotateFlags,
+): Promise<Start> {
   const { rotation, stage } = state;
   const names = targetsOf(rotation).join(", ");
   const abort = flags.retire ? namesNewCas(rotation, flags.retire) : flags.abort === true;
   const isAborting = !abort && (stage === "revert" || stage === "withdraw");
   // The bare command resumes whatever is under way. Any of these flags asks for new keys, which an abort does not make.
-  const asksForNew = flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.newCaKey ?? flags.compromised ?? flags.keyType;
+  const asksForNew =
+    flags.until ?? flags.retire ?? flags.from ?? flags.newCert ?? flags.newCaKey ?? flags.compromised ?? flags.keyType;
   if (isAborting && (asksForNew || (typed.length > 0 && !flags.resume))) {
     throw new KubetrustError(`rotation ${rotation.id} of ${names} is being aborted, so nothing can be rotated yet`, {
       fix: "finish the abort with: kubetrust rotate-ca --resume; then run this again",
@@ -197,7 +218,11 @@ async function resumed(files: NodeFiles, state: RotationState, typed: readonly s
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));
-  return { state: await withGivenKeys({ ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, flags), isNew: false, abort };
+  return {
+    state: await withGivenKeys({ ...state, alsoUpdate: [...state.alsoUpdate, ...added] }, flags),
+    isNew: false,
+    abort,
+  };
 }
 
 /** Stores the kubeconfigs and URIs that a resumed rotation gains, once nothing has refused the run. */
@@ -212,6 +237,11 @@ async function storeSettings(
   await withNode(files, changeOptionsOf("rotate-ca", flags), async () => {
     const stored = readRotation(files);
     requireSameState(shown.stored, stored);
-    if (stored) saveRotation(files, { ...stored, ...(hasUris && { rotation, caKeys }), alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])] });
+    if (stored)
+      saveRotation(files, {
+        ...stored,
+        ...(hasUris && { rotation, caKeys }),
+        alsoUpdate: [...new Set([...stored.alsoUpdate, ...alsoUpdate])],
+      });
   });
 }

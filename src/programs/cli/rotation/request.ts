@@ -28,7 +28,12 @@ export function parseCommonName(written: string): string {
   throw new InputError(`a common name has 1 to ${MAX_COMMON_NAME} characters, on one line`);
 }
 
-export async function writeRequest(files: NodeFiles, typed: readonly string[], path: string, flags: RotateFlags): Promise<void> {
+export async function writeRequest(
+  files: NodeFiles,
+  typed: readonly string[],
+  path: string,
+  flags: RotateFlags,
+): Promise<void> {
   const { certDir, caKeys, newCaKey = {}, keyType } = flags;
   const [name = "", another] = parseTargets(typed);
   if (another || name === TOKEN_KEY) throw new InputError("--request is for one CA at a time");
@@ -48,13 +53,18 @@ export async function writeRequest(files: NodeFiles, typed: readonly string[], p
   }
 
   const signer = await withNode(files, changeOptionsOf("rotate-ca", flags), async () =>
-    uri ? await newSigner(node, old, uri, { keyType, ifMissing: "create" }) : keySigner(await keyForRequest(node, old, keyType)),
+    uri
+      ? await newSigner(node, old, uri, { keyType, ifMissing: "create" })
+      : keySigner(await keyForRequest(node, old, keyType)),
   );
   const request = await signCsr(authorityIdentity(commonName), signer);
   try {
     if (path !== "-") writeFileSync(path, request, { mode: 0o644, flag: "wx" });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause, fix: "run this again; it uses the same key" });
+    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
+      cause,
+      fix: "run this again; it uses the same key",
+    });
   }
   printResult(flags.output, { ...result, keyId: keyId(signer.publicKey), request }, () =>
     path === "-" ? request : `${printable(`Wrote the request for "${commonName}" to ${path}.`)}\n`,

@@ -1,6 +1,3 @@
-import { caKeyOption } from "../options/ca-key.ts";
-import { newCaKeyOption } from "./new-keys.ts";
-import { parseCommonName, writeRequest } from "./request.ts";
 import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { parseKeyId } from "../../../features/rotation/plan/anchors.ts";
@@ -8,6 +5,7 @@ import { PHASES } from "../../../features/rotation/plan/model.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { requireManagementKubeconfig } from "../../../system/node/cluster-api/management.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
+import { caKeyOption } from "../options/ca-key.ts";
 import { addRestartOptions } from "../options/change.ts";
 import {
   addExamples,
@@ -21,8 +19,10 @@ import {
 } from "../options/common.ts";
 import { addManagementOptions } from "../options/management.ts";
 import type { RotateFlags } from "./flags.ts";
+import { newCaKeyOption } from "./new-keys.ts";
 import { showRotation } from "./output.ts";
 import { rotate } from "./phases.ts";
+import { parseCommonName, writeRequest } from "./request.ts";
 import { dropChain, exportRotation, extend } from "./single-steps.ts";
 
 const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
@@ -60,7 +60,10 @@ export function define(command: Command): void {
     .addOption(caKeyOption())
     .addOption(newCaKeyOption())
     .addOption(
-      new Option("--request <file>", "only write a request for the new CA, whose answer is given to --new-cert").conflicts([...MODES, "until", "newCert", "newKey", "compromised", "retire"]),
+      new Option(
+        "--request <file>",
+        "only write a request for the new CA, whose answer is given to --new-cert",
+      ).conflicts([...MODES, "until", "newCert", "newKey", "compromised", "retire"]),
     )
     .addOption(parsedOption("--common-name <name>", "the name that --request asks for", parseCommonName))
     .option("--allow-client-ca", "let --new-cert be an issuer of a named serving certificate")
