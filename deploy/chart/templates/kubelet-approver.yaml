@@ -1,4 +1,7 @@
-{{- if and .Values.controller.enabled (.Values.kubeletApprover).enabled }}
+{{- if (.Values.kubeletApprover).enabled }}
+{{- if not .Values.controller.enabled }}
+{{- fail "kubeletApprover.enabled needs controller.enabled" }}
+{{- end }}
 {{- $name := printf "%s-kubelet-approver" (include "kubetrust.clusterName" .) }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -4,7 +4,7 @@ import { listAt, parseYaml, stringAt } from "../../../../core/base/yaml.ts";
 import { parseKubeconfig, parseServer } from "../../../../core/kubeconfig/read.ts";
 import type { San } from "../../../../core/x509/names.ts";
 import { hostsAmong } from "./claims.ts";
-import { type AddressRange, parseRanges } from "./hosts.ts";
+import { type AddressRange, canonicalHost, parseRanges } from "./hosts.ts";
 
 /** Each object is undefined if the cluster has none. */
 export interface ApiSources {
@@ -20,6 +20,8 @@ export interface ApiSources {
 export interface ApiHosts {
   /** The hosts that may stand for every API server, each with the setting that says so. */
   readonly shared: ReadonlyMap<string, string>;
+  /** The host of kubeadm's `controlPlaneEndpoint`, which is among the shared ones. */
+  readonly endpoint: string | undefined;
   /** The addresses that the API servers advertise as their own. */
   readonly advertised: ReadonlySet<string>;
   readonly served: ReadonlySet<string>;
@@ -30,7 +32,8 @@ export interface ApiHosts {
 export function apiHostsOf({ kubeadmConfig, clusterInfo, endpoints, serviceCidrs, served }: ApiSources): ApiHosts {
   const configText: string | undefined = stringAt(kubeadmConfig, "data", "ClusterConfiguration");
   const config: unknown = configText && parseYaml(configText, "ConfigMap kube-system/kubeadm-config").value;
-  const endpoint: string | undefined = stringAt(config, "controlPlaneEndpoint");
+  const declared: string | undefined = stringAt(config, "controlPlaneEndpoint");
+  const endpoint: string | undefined = declared ? canonicalHost(hostOf(declared)) : undefined;
   const kubeconfig: string | undefined = stringAt(clusterInfo, "data", "kubeconfig");
   const servers: string[] = kubeconfig
     ? parseKubeconfig(kubeconfig, "ConfigMap kube-public/cluster-info").clusters.map(({ server }) => server)
@@ -45,8 +48,9 @@ export function apiHostsOf({ kubeadmConfig, clusterInfo, endpoints, serviceCidrs
     shared: new Map([
       ...from("certSANs in kubeadm-config", listAt(config, "apiServer", "certSANs")),
       ...from("the server in cluster-info", servers.filter(Boolean).map(hostOf)),
-      ...from("controlPlaneEndpoint in kubeadm-config", endpoint ? [hostOf(endpoint)] : []),
+      ...from("controlPlaneEndpoint in kubeadm-config", [endpoint]),
     ]),
+    endpoint,
     advertised: new Set(hostsAmong(listAt(endpoints, "endpoints").flatMap((each) => listAt(each, "addresses")))),
     served: new Set(hostsAmong(served.map(({ value }) => value))),
     serviceRanges: ranges.flatMap((each: unknown) => (typeof each === "string" ? parseRanges(each) : [])),

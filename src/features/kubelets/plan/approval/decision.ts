@@ -78,18 +78,18 @@ function approval({ nodeName, names, addresses }: NodeRequest, { grants }: Clust
 
 function nameFault(name: string, given: Case): Decision | undefined {
   const { node, policy } = given;
-  const reserved: string | undefined = reservedNameFault(name);
-  if (reserved) return pending("Reserved", `${name} ${reserved}; give the node another name`);
   if (name !== canonicalHost(node.metadata.name)) {
     const fix: string =
       "a kubelet asks for each name in its Node's status.addresses, so those must all be the Node's name";
     return pending("NotNodeName", `${name} is not the name of Node ${node.metadata.name}; ${fix}`);
   }
+  const reserved: string | undefined = reservedNameFault(name);
+  if (reserved) return pending("Reserved", `${name} ${reserved}; give the node another name`);
   const terms: string[] = termsCovering(name);
   if (terms.some((term: string) => policy.reserved.includes(term))) {
     return pending("Reserved", `${name} is reserved by --kubelet-reserved`);
   }
-  // The name of a machine that runs an API server is its own, also where clients use it as the endpoint.
+  // The name of a machine that runs an API server is its own, also where certSANs lists it.
   const isOwn: boolean = node.claims.hosts.some((host: string) => isOwnApiAddress(host, given));
   return apiFault(name, terms, isOwn, given) ?? serviceFault(name, terms, given);
 }
@@ -129,9 +129,11 @@ function isOwnApiAddress(address: string, { node, api, controlPlaneCount }: Case
 }
 
 function apiFault(host: string, terms: readonly string[], isOwn: boolean, given: Case): Decision | undefined {
-  const { node, api } = given;
+  const { node, api, controlPlaneCount } = given;
   const setting: string | undefined = terms.map((term: string) => api.shared.get(term)).find(Boolean);
-  if (setting && !isOwn) return pending("ApiEndpoint", `${host} is an endpoint of the API, by ${setting}`);
+  // An endpoint that is one API server's own address becomes a shared one when a second control-plane node joins.
+  const isShared: boolean = !isOwn || (host === api.endpoint && controlPlaneCount > 1);
+  if (setting && isShared) return pending("ApiEndpoint", `${host} is an endpoint of the API, by ${setting}`);
   if (node.claims.isControlPlane) return undefined;
   const isServers: boolean =
     api.advertised.has(host) ||

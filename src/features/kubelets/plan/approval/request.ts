@@ -2,7 +2,7 @@
 
 import { SIGNER_NAMES } from "../../../../core/trust/signer-names.ts";
 import { type CertificateSigningRequest, checkRequest, NODE_USER_PREFIX, NODES_GROUP } from "../requests.ts";
-import { addressOf, canonicalHost, reservedNameFault } from "./hosts.ts";
+import { addressOf, canonicalHost } from "./hosts.ts";
 
 /** The reasons of each verdict. They are those of the Events and the metrics too. */
 export const REASONS = {
@@ -24,6 +24,9 @@ export const REASONS = {
     "Unchecked",
   ],
 } as const;
+
+/** This is narrower than `reservedNameFault`: a machine may well be called localhost, or be in a domain with `svc` in it. */
+const NEVER_A_MACHINE: RegExp = /\*|^kubernetes\.default($|\.svc($|\.))|\.svc(\.cluster\.local)?$/;
 
 type Verdict = keyof typeof REASONS;
 type Reason<Of extends Verdict> = (typeof REASONS)[Of][number];
@@ -72,16 +75,11 @@ export function readNodeRequest(request: CertificateSigningRequest): NodeRequest
     return denied("WrongSubject", `${username} asks for a certificate as ${content.commonName}`);
   }
   const names: string[] = [...new Set(content.dnsNames.map(canonicalHost))];
-  for (const name of names) {
-    // A kubelet that was given such a name asks in good faith.
-    const why: string | undefined = name === nodeName || !isNeverListed(name) ? undefined : reservedNameFault(name);
-    if (why) return denied("ForbiddenName", `Node ${nodeName} asks for ${name}, which ${why}`);
+  // A kubelet that was given such a name asks in good faith, so that request is only left pending.
+  const forbidden: string | undefined = names.find((name: string) => name !== nodeName && NEVER_A_MACHINE.test(name));
+  if (forbidden !== undefined) {
+    return denied("ForbiddenName", `Node ${nodeName} asks for ${forbidden}, which is a wildcard or a Service's name`);
   }
   const addresses: string[] = [...new Set(content.ipAddresses.map((each: string) => addressOf(each) ?? each))];
   return { nodeName, names, addresses, createdAt: Date.parse(request.metadata.creationTimestamp ?? "") };
-}
-
-/** A machine may well be called localhost, or have a name in a domain with `svc` in it. */
-function isNeverListed(name: string): boolean {
-  return /\*|^kubernetes\.default($|\.svc($|\.))|\.svc(\.cluster\.local)?$/.test(name);
 }
