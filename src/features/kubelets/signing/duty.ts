@@ -33,8 +33,10 @@ const IDLE: SigningStatus = { signers: [], waiting: [], isActive: false };
 const LOOK_INTERVAL = 5 * SECOND;
 
 export function requestSigningDuties(context: DutyContext<RequestSigningSettings>, links: SigningLinks): Duty[] {
-  const { once, signRequests = true } = context.settings;
-  const signing = signRequests ? [(once ? singlePassDuty : watchingDuty)(context, links.record)] : [];
+  const { once, restart, signRequests = true } = context.settings;
+  // The kubelet waits for this run at boot.
+  const isPreStart = once && !restart;
+  const signing = signRequests && !isPreStart ? [(once ? singlePassDuty : watchingDuty)(context, links.record)] : [];
   return [signerFlagsDuty(context, links.isRotating), ...signing];
 }
 
@@ -125,7 +127,7 @@ function singlePassDuty(context: DutyContext, record: Recorder): Duty {
         for await (const { items } of client.pages<CertificateSigningRequest>(REQUESTS))
           waiting.push(...items.filter((request) => isWaiting(request, signers)));
       } catch (error) {
-        // This also runs at boot, before the kubelet has started the API server.
+        // The agent works without an API server, so an outage is only a warning.
         if (!(error instanceof ApiError) || error.status === 403) throw error;
         logNotices([{ message: `no request was signed: ${error.message}` }]);
         return {};

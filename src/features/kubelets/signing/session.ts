@@ -59,8 +59,8 @@ export class SigningSession {
     this.#account = new SigningAccount(context.node);
     this.#client = this.#account.client;
     this.#informer = new Informer<CertificateSigningRequest>(this.#client, REQUESTS, {
-      keep: (request) => (isWaiting(request, signers) ? request : undefined),
-      onError: (error) => this.#onApiError(error),
+      keep: (request): CertificateSigningRequest | undefined => (isWaiting(request, signers) ? request : undefined),
+      onError: (error): void => this.#onApiError(error),
     });
     this.#informer.subscribe((current, previous) => {
       if (current) this.#queue?.add(current.metadata.name);
@@ -99,7 +99,7 @@ export class SigningSession {
       part: "agent",
       identity: [hostname(), address].filter(Boolean).join("_"),
       duration: LEASE_DURATION,
-      onError: (error) => this.#onApiError(error),
+      onError: (error): void => this.#onApiError(error),
     });
     for (let held = await lease.acquire(signal); held; held = await lease.acquire(signal)) {
       await this.#serve(held);
@@ -117,13 +117,13 @@ export class SigningSession {
     if (lost.aborted || this.#stop.signal.aborted) return end();
     const earlierFailures = this.#responder.failures;
     const queue = new WorkQueue({
-      work: async (name) => {
+      work: async (name): Promise<number | undefined> => {
         const retryIn = await this.#answer(name);
         const { failures } = this.#responder;
         if (failures >= FAILURES_PER_TURN && failures > earlierFailures) end();
         return retryIn;
       },
-      onError: (_, error) => this.#warn(error, "cannot answer a request; trying again"),
+      onError: (_, error): void => this.#warn(error, "cannot answer a request; trying again"),
     });
     this.#queue = queue;
     if (earlierFailures === 0) this.#context.log.info({ signers: this.#signers }, "signing approved requests");
