@@ -40,6 +40,8 @@ export interface KubeletCsrOptions {
   /** How long to wait for approval and signing. */
   readonly timeout?: number | undefined;
   readonly progress?: ((message: string) => void) | undefined;
+  /** Ends the wait. The request stays in the cluster. */
+  readonly signal?: AbortSignal | undefined;
 }
 
 /** Requests a new client or serving credential. `client` authenticates as the kubelet, or with a bootstrap token. */
@@ -95,10 +97,10 @@ export async function waitForCertificate(
   client: ApiClient,
   kind: Resource,
   name: string,
-  order: Pick<KubeletCsrOptions, "timeout" | "progress">,
+  order: Pick<KubeletCsrOptions, "timeout" | "progress" | "signal">,
   retry = "run this again, and approve the new request while it waits",
 ): Promise<Certificates> {
-  const { timeout = CSR_TIMEOUT, progress } = order;
+  const { timeout = CSR_TIMEOUT, progress, signal } = order;
   const approve = `kubectl certificate approve ${name}`;
   const start = performance.now();
   let hasPrompted = false;
@@ -135,6 +137,6 @@ export async function waitForCertificate(
       hasPrompted = true;
       progress?.(`waiting up to ${formatDuration(timeout)} for an administrator to run: ${approve}`);
     }
-    await sleep(Math.min(100 + elapsed / 4, 2 * SECOND));
+    await sleep(Math.min(100 + elapsed / 4, 2 * SECOND), undefined, { signal });
   }
 }

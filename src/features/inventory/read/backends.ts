@@ -1,10 +1,12 @@
 // Finds what is behind each Service that a caBundle points at: its address, and the Secrets that its pods mount.
+
 import { isIP } from "node:net";
+import { forEachLimited } from "../../../core/base/concurrency.ts";
 import { isMapping, listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { type ApiObject, describeObject, PODS, SECRETS, SERVICES } from "../../../system/kube/resources.ts";
 import type { Backend, GraphDraft, SecretMount } from "../graph/model.ts";
-import { forEachLimited, isForbidden, type Lister } from "./lists.ts";
+import { isForbidden, type Lister } from "./lists.ts";
 
 /** The Secrets of a pod's volumes, each with whether the pod needs it to start. */
 function secretsOf(pod: ApiObject): [name: string, isRequired: boolean][] {

@@ -1,5 +1,7 @@
 // Lists as much of a kind as the caller may see, and records the rest as unchecked.
+
 import { setImmediate as nextTurn } from "node:timers/promises";
+import { forEachLimited } from "../../../core/base/concurrency.ts";
 import { count } from "../../../core/base/text.ts";
 import { type ApiClient, ApiError, type ListOptions } from "../../../system/kube/client.ts";
 import { type ApiObject, NAMESPACES, type Resource } from "../../../system/kube/resources.ts";
@@ -20,19 +22,6 @@ function refusal({ message }: ApiError): string {
 export function someOf(names: readonly string[], shown = 5): string {
   const rest = names.length - shown;
   return `${names.slice(0, shown).join(", ")}${rest > 0 ? ` and ${rest} more` : ""}`;
-}
-
-/** Runs `work` on each value, with at most `limit` at once. */
-export async function forEachLimited<T>(
-  values: Iterable<T>,
-  limit: number,
-  work: (value: T) => Promise<void>,
-): Promise<void> {
-  const pending = [...values].values();
-  const worker = async (): Promise<void> => {
-    for (const value of pending) await work(value);
-  };
-  await Promise.all(Array.from({ length: limit }, worker));
 }
 
 type Visit = (object: ApiObject) => void;

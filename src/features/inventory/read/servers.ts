@@ -1,5 +1,6 @@
 // Adds what servers present to the graph. Each is sent a TLS handshake without a credential, and nothing more.
 
+import { forEachLimited } from "../../../core/base/concurrency.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { groupBy } from "../../../core/base/group.ts";
 import { count } from "../../../core/base/text.ts";
@@ -11,7 +12,7 @@ import type { Connection } from "../../../system/kube/client.ts";
 import { API_SERVER, CLUSTER_INFO_TITLE, clusterCas, clusterInfoOf, endpointAt, isIssuedBy } from "../graph/anchors.ts";
 import type { GraphDraft, Holder } from "../graph/model.ts";
 import { servedName } from "../graph/serving.ts";
-import { forEachLimited, someOf } from "./lists.ts";
+import { someOf } from "./lists.ts";
 import type { NodeFacts } from "./nodes.ts";
 
 const CONCURRENCY = 32;
