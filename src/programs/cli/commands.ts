@@ -83,6 +83,12 @@ export const COMMANDS: readonly CommandEntry[] = [
     summary: "replace CAs and the service-account key while the cluster serves",
     load: () => import("./rotation/rotate-ca.ts"),
   },
+  // Kubelets
+  {
+    name: "kubelet-serving",
+    summary: "move a cluster to kubelets that its API servers verify, or back",
+    load: () => import("./kubelets/serving.ts"),
+  },
   // The shell
   { name: "completion", summary: "print a shell's completion script", load: () => import("./completion.ts") },
 ];

@@ -1,5 +1,5 @@
-import type { Option } from "commander";
+import { Option } from "commander";
 
 export function servingOptions(): Option[] {
-  return [];
+  return [new Option("--kubelet-serving", "carry out this node's part of kubetrust kubelet-serving")];
 }
