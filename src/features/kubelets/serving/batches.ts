@@ -39,7 +39,11 @@ async function remaining(timeout: number, check: () => Promise<Map<string, strin
 }
 
 /** Up to `size` workers, or else one control-plane node. Each Service keeps a ready endpoint elsewhere. */
-export async function nextBatch(context: BatchContext, nodes: readonly ServingNode[], size: number): Promise<ServingNode[]> {
+export async function nextBatch(
+  context: BatchContext,
+  nodes: readonly ServingNode[],
+  size: number,
+): Promise<ServingNode[]> {
   const workers: ServingNode[] = nodes.filter(({ isControlPlane }) => !isControlPlane);
   const names: string[] = (workers.length > 0 ? workers : nodes).map(({ name }) => name);
   let chosen: ReadonlySet<string> = new Set();

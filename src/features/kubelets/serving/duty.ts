@@ -2,7 +2,7 @@
 
 import { later, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
-import { type ApiClient } from "../../../system/kube/client.ts";
+import type { ApiClient } from "../../../system/kube/client.ts";
 import { CSR_TIMEOUT } from "../../../system/kube/kubelet-csr.ts";
 import { type ApiObject, CONFIG_MAPS, type ConfigMap, NODES } from "../../../system/kube/resources.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";

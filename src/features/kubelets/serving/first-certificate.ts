@@ -66,6 +66,7 @@ export class FirstCertificate {
     const certificates = await requestKubeletCertificate(client, request).finally(() => client.close());
     const fault: string | undefined = certificateFault(certificates, kubeletRoots(node), hosts);
     if (fault) throw new KubetrustError(`no API server would accept the certificate that the cluster issued: ${fault}`);
-    if (!signal.aborted) this.#held = { certificates, key, halfway: (Date.now() + certificates[0].notAfter.getTime()) / 2 };
+    if (!signal.aborted)
+      this.#held = { certificates, key, halfway: (Date.now() + certificates[0].notAfter.getTime()) / 2 };
   }
 }

@@ -50,7 +50,10 @@ export async function dialledFault(
 ): Promise<KubeletFault | undefined> {
   const [host, { port }] = [dialledAddress(node, addressTypes), node];
   if (host && port > 0 && port < 65_536) return await servingFault({ host, port }, roots, [host]);
-  return { message: `its Node has no usable port and address of type ${addressTypes.join(", ")}`, hasCertificate: false };
+  return {
+    message: `its Node has no usable port and address of type ${addressTypes.join(", ")}`,
+    hasCertificate: false,
+  };
 }
 
 /** The path at which an API server asks a kubelet for its health, over the connection that `kubectl logs` uses. */

@@ -77,7 +77,8 @@ class Move {
     this.#survey = await surveyCluster(client);
     const known: string[] = namesOf(this.#survey.nodes);
     const unknown: string | undefined = ignored.find((name: string) => !known.includes(name));
-    if (unknown !== undefined) throw new InputError(`there is no Node "${unknown}"`, { fix: suggestion(unknown, known) });
+    if (unknown !== undefined)
+      throw new InputError(`there is no Node "${unknown}"`, { fix: suggestion(unknown, known) });
     // A setting in the ConfigMaps that is in the way must show before anything has changed.
     for (const edit of [this.#kubeletEdit(), this.#serverEdit()]) await this.#store(edit, true);
     let failure: Notice | undefined;
@@ -92,7 +93,16 @@ class Move {
     }
     const { obstacles, held, warnings } = this.#plan;
     const complete: boolean = !failure && obstacles.length + held.length === 0;
-    return { goal, dryRun, complete, steps: this.#steps, obstacles, held, warnings: [...warnings, ...this.#warnings], failure };
+    return {
+      goal,
+      dryRun,
+      complete,
+      steps: this.#steps,
+      obstacles,
+      held,
+      warnings: [...warnings, ...this.#warnings],
+      failure,
+    };
   }
 
   async #refresh(): Promise<void> {
@@ -104,7 +114,9 @@ class Move {
   async #callRoll(): Promise<void> {
     const { orders, timeout, progress } = this.#context;
     const { ignored } = this.#options;
-    const asked = this.#survey.nodes.filter(({ name, isReady, report }) => isReady && report && !ignored.includes(name));
+    const asked = this.#survey.nodes.filter(
+      ({ name, isReady, report }) => isReady && report && !ignored.includes(name),
+    );
     if (asked.length === 0) return;
     await orders.open();
     progress(`asking the agents of ${count(asked.length, "node")}`);
@@ -147,9 +159,12 @@ class Move {
       const failures: Map<string, string> = await this.#context.orders.give("request", namesOf(nodes));
       if (failures.size === 0) return;
       const reasons: string[] = await approversReasons(this.#context.client, [...failures.values()].join());
-      throw new KubetrustError(`no kubelet was changed, since not all got a certificate: ${describeFailures(failures)}`, {
-        fix: reasons.length > 0 ? `the approver says: ${listed(reasons, "; ")}` : "see: kubectl get csr",
-      });
+      throw new KubetrustError(
+        `no kubelet was changed, since not all got a certificate: ${describeFailures(failures)}`,
+        {
+          fix: reasons.length > 0 ? `the approver says: ${listed(reasons, "; ")}` : "see: kubectl get csr",
+        },
+      );
     });
   }
 
@@ -194,7 +209,9 @@ class Move {
   }
 
   #serverEdit(): ConfigEdit {
-    const [caFile] = this.#survey.nodes.flatMap((each) => (each.isControlPlane && each.report?.apiServer?.caFile) || []);
+    const [caFile] = this.#survey.nodes.flatMap(
+      (each) => (each.isControlPlane && each.report?.apiServer?.caFile) || [],
+    );
     const flags = this.#context.isOn ? (caFile ? { [VERIFY_FLAG]: caFile } : {}) : { [VERIFY_FLAG]: null };
     const reason: string = "an upgrade or a join must keep it";
     return { action: "record", config: "kubeadm-config", consumer: "kube-apiserver", flags, reason };
@@ -210,7 +227,8 @@ class Move {
     if (this.#recorded.has(edit.config)) return;
     this.#recorded.add(edit.config);
     const result: string = await throughOutage(timeout, () => this.#store(edit, true));
-    if (result === "absent") warn(`the cluster has no ${edit.config}, so keep this setting wherever its nodes get theirs`);
+    if (result === "absent")
+      warn(`the cluster has no ${edit.config}, so keep this setting wherever its nodes get theirs`);
     if (result !== "changed") return;
     await this.#step(describeStep(edit), [], () =>
       throughOutage(timeout, () => orders.requireOwn().then(() => this.#store(edit, false))),

@@ -89,7 +89,17 @@ function storedPair(node: NodeGraph, { certificates: [certificate, ...rest], key
   linkCurrent(node.files, location.path, new Date());
   const chain = rest.filter(({ isSelfSigned }) => !isSelfSigned);
   const { kubeletServing: name = "kubelet-serving", serverCa: authority } = node.roles;
-  return { kind: "credential", name, location, keyLocation: location, certificate, chain, key, authority, renewer: "kubelet" };
+  return {
+    kind: "credential",
+    name,
+    location,
+    keyLocation: location,
+    certificate,
+    chain,
+    key,
+    authority,
+    renewer: "kubelet",
+  };
 }
 
 /** The certificate and the setting are written in one transaction. */

@@ -110,7 +110,12 @@ export class Orders {
     this.#hasOrdered = true;
   }
 
-  async #awaitAnswers(id: string, nodes: readonly string[], timeout: number, failures: Map<string, string>): Promise<void> {
+  async #awaitAnswers(
+    id: string,
+    nodes: readonly string[],
+    timeout: number,
+    failures: Map<string, string>,
+  ): Promise<void> {
     const start: number = performance.now();
     const waiting: Map<string, string> = new Map(nodes.map((name: string) => [name, "its agent has not answered"]));
     const told: Set<string> = new Set();

@@ -24,7 +24,9 @@ export function apiServerOf(node: NodeGraph): ApiServerReport | undefined {
   const pod: StaticPod | undefined = node.pods.get("kube-apiserver");
   if (!pod) return undefined;
   const flag: string | undefined = flagOf(pod, VERIFY_FLAG);
-  const types: string[] | undefined = pod.flags.get("kubelet-preferred-address-types")?.flatMap((each) => each.split(","));
+  const types: string[] | undefined = pod.flags
+    .get("kubelet-preferred-address-types")
+    ?.flatMap((each) => each.split(","));
   const signer = SIGNER_NAMES.kubeletServing;
   return {
     verifies: Boolean(flag),

@@ -14,7 +14,8 @@ import { CONCURRENCY, dialledFault, proxyPath } from "./handshakes.ts";
 export async function surveyCluster(client: ApiClient, silent: ReadonlySet<string> = new Set()): Promise<Survey> {
   const nodes: ServingNode[] = [];
   for await (const { items } of client.pages(NODES)) {
-    for (const node of items.map(servingNodeOf)) nodes.push(silent.has(node.name) ? { ...node, report: undefined } : node);
+    for (const node of items.map(servingNodeOf))
+      nodes.push(silent.has(node.name) ? { ...node, report: undefined } : node);
   }
   const types = nodes.find(({ isControlPlane, report }) => isControlPlane && report?.apiServer)?.report?.apiServer
     ?.addressTypes;

@@ -22,7 +22,11 @@ interface MoveFlags extends StatusFlags {
 }
 
 export function define(command: Command): void {
-  const enable: Command = addMove(command, "enable", "get kubelets signed certificates, then have API servers verify them");
+  const enable: Command = addMove(
+    command,
+    "enable",
+    "get kubelets signed certificates, then have API servers verify them",
+  );
   enable.option("--other-approver", "another program, or a person, approves the kubelets' requests");
   addMove(command, "disable", "stop verifying kubelets, then let them sign their own certificates again");
   const status: Command = command.command("status").description("show how each kubelet serves, and who verifies it");
@@ -69,7 +73,9 @@ function describeMove({ goal, dryRun, complete, steps }: MoveResult): string {
   if (steps.length === 0) return complete ? `nothing to do: ${reached}\n` : "";
   if (!dryRun) return complete ? `done: ${reached}\n` : "";
   return steps
-    .map(({ description, nodes }, index) => `${index + 1}. ${description}${nodes.length > 0 ? `: ${listed(nodes)}` : ""}`)
+    .map(
+      ({ description, nodes }, index) => `${index + 1}. ${description}${nodes.length > 0 ? `: ${listed(nodes)}` : ""}`,
+    )
     .map((line: string) => `${paint(undefined, line)}\n`)
     .join("");
 }
@@ -80,7 +86,9 @@ async function showStatus(flags: StatusFlags): Promise<void> {
   const word = (value: boolean | undefined): string => (value === undefined ? "-" : value ? "yes" : "no");
   const row = (each: NodeStatus): string[] => [
     each.name,
-    ...[each.ready, each.agent, each.serverTLSBootstrap, each.verifiable, each.verifiesKubelets, each.reachable].map(word),
+    ...[each.ready, each.agent, each.serverTLSBootstrap, each.verifiable, each.verifiesKubelets, each.reachable].map(
+      word,
+    ),
   ];
   const header: string[] = ["NODE", "READY", "AGENT", "TLS-BOOTSTRAP", "VERIFIABLE", "VERIFIES", "REACHABLE"];
   printResult(flags.output, status, () => `${formatTable(header, status.nodes.map(row))}\nstate: ${status.state}\n`);

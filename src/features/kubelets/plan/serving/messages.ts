@@ -78,7 +78,15 @@ export function parseOrder(text: string | undefined): Order | undefined {
     });
   }
   const [run = "", id = "", expires = ""] = ["run", "id", "expires"].map((field: string) => stringAt(order, field));
-  return { version: 1, run, id, action, expires, nodes: stringsAt(order, "nodes"), ignored: stringsAt(order, "ignored") };
+  return {
+    version: 1,
+    run,
+    id,
+    action,
+    expires,
+    nodes: stringsAt(order, "nodes"),
+    ignored: stringsAt(order, "ignored"),
+  };
 }
 
 /** A node writes its own report, so one that is damaged or has another version counts as none. */

@@ -107,6 +107,15 @@ function issuingObstacles(survey: Survey, kubelets: readonly ServingNode[], requ
       "install the chart with kubeletApprover.enabled and kubeletApprover.ranges; if something else approves, give --other-approver";
     return [...found, { message: "kubetrust's approver of kubelets' serving requests does not run", fix }];
   }
+  const misnamed: string[] = kubelets.flatMap(({ name, hosts }) =>
+    hosts.filter((host) => !addressOf(host) && host !== name).map((host) => `${host} of ${name}`),
+  );
+  if (misnamed.length > 0) {
+    found.push({
+      message: `the approver allows no DNS name but the Node's own, and kubelets will ask for ${listed(misnamed)}`,
+      fix: "use an approver that knows these names, and give --other-approver",
+    });
+  }
   const outside: string[] = kubelets.flatMap(({ name, hosts }) =>
     hosts.filter((host) => addressOf(host) && !ranges.some((range) => range.has(host))).map((ip) => `${ip} of ${name}`),
   );

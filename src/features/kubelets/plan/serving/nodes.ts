@@ -26,7 +26,9 @@ export interface ServingNode {
 }
 
 export function servingNodeOf(node: unknown): ServingNode {
-  const ready: unknown = listAt(node, "status", "conditions").find((each: unknown) => valueAt(each, "type") === "Ready");
+  const ready: unknown = listAt(node, "status", "conditions").find(
+    (each: unknown) => valueAt(each, "type") === "Ready",
+  );
   return {
     name: stringAt(node, "metadata", "name") ?? "",
     isReady: valueAt(ready, "status") === "True",
