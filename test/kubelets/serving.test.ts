@@ -1,10 +1,11 @@
-// needs: control-plane
+// needs: control-plane, helm
 // takes: 150s
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { lstatSync, readFileSync, rmSync } from "node:fs";
 import { after, test } from "node:test";
 import { logged, startAgent } from "../agent/running.ts";
+import { installChart } from "../harness/chart.ts";
 import { createNode, createWorker, ok, registerNode, startControlPlane, until } from "../harness/lab.ts";
 
 const CONFIG = "/var/lib/kubelet/config.yaml";
@@ -14,7 +15,7 @@ const FLAG = "--kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt";
 const [OLD, NEW] = ["kubelet.crt", "kubelet-server-current.pem"];
 
 // Without the controller of nodes' lifecycle, a Node is as Ready as a test says.
-const controllers = "csrsigning,csrapproving,serviceaccount,bootstrapsigner";
+const controllers = "clusterrole-aggregation,csrsigning,csrapproving,serviceaccount,bootstrapsigner";
 const cp = await createNode({
   kubelet: true,
   ownNetwork: true,
@@ -71,15 +72,16 @@ async function runAgent(node) {
   await until(async () => (await kubectl("get", "node", node.name, "-o", "json")).includes("serving-report"), "a report");
 }
 
+const chart = await installChart(cp, ["kubeletApprover.enabled=true", "kubeletApprover.ranges={198.51.100.10/32,198.51.100.21/32}"]);
 let approver;
 async function runApprover(...flags) {
   await approver?.stop();
-  const args = ["--kubeconfig", cp.adminKubeconfig, "-n", "kube-system", "--approve-kubelets", ...flags];
-  approver = cp.spawn(["kubetrust", "controller", ...args], { log: "controller" });
+  approver = await chart.start(...flags);
   running.push(approver);
   await until(async () => (await serving("status")).approver, "the approver");
 }
 
+await ok(cp.kubeadm(["init", "phase", "upload-config", "kubelet", "--config", cp.kubeadmConfig]));
 const [w1, w2] = [await join("w1", "198.51.100.21"), await join("w2", "198.51.100.22"), await boot(cp)];
 const original = { configMaps: await configMaps(), kubelet: w1.read(CONFIG) };
 const nodesOf = ({ steps }) => steps.map(({ description, nodes }) => nodes.join() || / in (\S+):/.exec(description)[1]);
@@ -92,7 +94,7 @@ test("nothing changes while a node has no agent, nobody approves, or an address 
     first.obstacles.map(({ message }) => message),
     ["no agent answers on w2", "kubetrust's approver of kubelets' serving requests does not run"],
   );
-  await Promise.all([runAgent(w2), runApprover("--kubelet-range=198.51.100.10/32,198.51.100.21/32")]);
+  await Promise.all([runAgent(w2), runApprover()]);
   const second = await serving("enable", "--dry-run");
   assert.match(second.stderr, /outside the approver's ranges .*: 198.51.100.22 of w2/);
   assert.deepEqual([second.status, second.steps, (await serving("status")).state], [1, [], "disabled"]);

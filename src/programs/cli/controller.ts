@@ -5,7 +5,7 @@ import { bootstrapMerge } from "../../features/bootstrap/controller/reconciler.t
 import { trustBundles } from "../../features/bundles/controller/reconciler.ts";
 import { sharedTrustBundles } from "../../features/bundles/controller/shared/reconciler.ts";
 import { inventoryMetrics } from "../../features/inventory/metrics.ts";
-import { APPROVER_ANNOTATION } from "../../features/kubelets/approval/presence.ts";
+import { APPROVER_ANNOTATION, RANGES_ANNOTATION } from "../../features/kubelets/approval/presence.ts";
 import { kubeletApprover } from "../../features/kubelets/approval/reconciler.ts";
 import type { ApprovalPolicy } from "../../features/kubelets/plan/approval/decision.ts";
 import { caRotations } from "../../features/rotation/controller/reconciler.ts";
@@ -151,6 +151,7 @@ async function run(options: Options): Promise<void> {
       workers,
       lease,
       announcements,
+      annotations: policy && { [RANGES_ANNOTATION]: policy.ranges.map(({ text }) => text).join() },
       bootstrapWebhook,
       log,
     },
