@@ -1,5 +1,6 @@
 import { trustDuty } from "../../features/bundles/duty.ts";
 import { leakedOn } from "../../features/bundles/users/issuer.ts";
+import { record } from "../../features/bundles/users/record.ts";
 import { inventoryDuty } from "../../features/inventory/nodes/duty.ts";
 import { workerRecoveryDuties } from "../../features/kubelets/recovery/duty.ts";
 import type { WorkerRecoverySettings } from "../../features/kubelets/recovery/settings.ts";
@@ -12,9 +13,11 @@ import { watchDuty } from "../../features/renewal/watch-duty.ts";
 import { crossSignedDuty } from "../../features/rotation/agent/cross-signed.ts";
 import { rotationDuty } from "../../features/rotation/agent/duty.ts";
 import { clusterApiDuty } from "../../features/rotation/cluster-api/agent.ts";
+import { readRotation } from "../../features/rotation/node/state.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
 import { loopbackDuty } from "../../system/runtime/agent/loopback-duty.ts";
 import { restartDuty } from "../../system/runtime/agent/restart-duty.ts";
+import { signerDuty } from "../../system/runtime/agent/signer-duty.ts";
 import { isInterrupted } from "../../system/transaction/commit.ts";
 import { fillReserve } from "../../system/transaction/reserve.ts";
 
@@ -35,13 +38,14 @@ export function dutiesOf(context: DutyContext<KubeletSettings>): Duty[] {
     rotationDuty(context),
     trustDuty(context),
     signingDuty(context),
-    ...requestSigningDuties(context),
+    ...requestSigningDuties(context, { record, isRotating: () => readRotation(context.node.files) !== undefined }),
     ...servingDuties(context),
     loopbackDuty(context),
     restartDuty(context),
     // This duty comes after the restarts, because it may wait for an API server that only they can bring back.
     ...(custody ? watch : [crossSignedDuty(context), clusterApiDuty(context), expiryDuty(context)]),
     ...inventory,
+    signerDuty(context),
     reserveDuty(context),
   ];
 }
