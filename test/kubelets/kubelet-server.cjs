@@ -9,8 +9,12 @@ function start() {
   const config = fs.readFileSync("/var/lib/kubelet/config.yaml", "utf8");
   // With /run/stubborn, it behaves like a kubelet whose unit file overrides its configuration.
   const bootstraps = /^serverTLSBootstrap: true$/m.test(config) && !fs.existsSync("/run/stubborn");
-  const names = bootstraps ? ["kubelet-server-current.pem", "kubelet-server-current.pem"] : ["kubelet.crt", "kubelet.key"];
-  const [cert, key] = names.map((name) => (fs.existsSync(`${PKI}/${name}`) ? fs.readFileSync(`${PKI}/${name}`) : undefined));
+  const names = bootstraps
+    ? ["kubelet-server-current.pem", "kubelet-server-current.pem"]
+    : ["kubelet.crt", "kubelet.key"];
+  const [cert, key] = names.map((name) =>
+    fs.existsSync(`${PKI}/${name}`) ? fs.readFileSync(`${PKI}/${name}`) : undefined,
+  );
   const server = createServer({ cert, key }, (request, response) =>
     response.end(request.url.startsWith("/containerLogs/") ? "a line of the log\n" : "ok"),
   );

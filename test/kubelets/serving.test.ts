@@ -31,7 +31,8 @@ after(() => Promise.all([...running.map((each) => each.stop(0)), plane.stop()]))
 const kubectl = (...args) => ok(cp.kubectl(args));
 const served = (node) => node.read("/run/served").trim().split("\n");
 const logs = (node) => cp.kubectl(["logs", node.name]);
-const configMaps = () => kubectl("get", "-n", "kube-system", "cm", "kubeadm-config", "kubelet-config", "-o", "jsonpath={..data}");
+const configMaps = () =>
+  kubectl("get", "-n", "kube-system", "cm", "kubeadm-config", "kubelet-config", "-o", "jsonpath={..data}");
 
 function setReady(node, status) {
   const patch = JSON.stringify({ status: { conditions: [{ type: "Ready", status }] } });
@@ -69,10 +70,16 @@ async function runAgent(node) {
   const agent = startAgent(node, ["--kubelet-serving", "--no-drain"]);
   agents.set(node, agent);
   running.push(agent);
-  await until(async () => (await kubectl("get", "node", node.name, "-o", "json")).includes("serving-report"), "a report");
+  await until(
+    async () => (await kubectl("get", "node", node.name, "-o", "json")).includes("serving-report"),
+    "a report",
+  );
 }
 
-const chart = await installChart(cp, ["kubeletApprover.enabled=true", "kubeletApprover.ranges={198.51.100.10/32,198.51.100.21/32}"]);
+const chart = await installChart(cp, [
+  "kubeletApprover.enabled=true",
+  "kubeletApprover.ranges={198.51.100.10/32,198.51.100.21/32}",
+]);
 let approver;
 async function runApprover(...flags) {
   await approver?.stop();
@@ -155,7 +162,15 @@ test("a second run goes on, and the API server then verifies kubelets", async ()
 test("kubeadm writes both settings again from the ConfigMaps", async () => {
   const copy = cp.clone();
   copy.write(CONFIG, original.kubelet);
-  const stored = await kubectl("get", "-n", "kube-system", "cm", "kubeadm-config", "-o", "jsonpath={.data.ClusterConfiguration}");
+  const stored = await kubectl(
+    "get",
+    "-n",
+    "kube-system",
+    "cm",
+    "kubeadm-config",
+    "-o",
+    "jsonpath={.data.ClusterConfiguration}",
+  );
   copy.write("/run/cluster.yaml", stored);
   rmSync(copy.path(MANIFEST));
   await ok(copy.kubeadm(["init", "phase", "control-plane", "apiserver", "--config=/run/cluster.yaml"]));

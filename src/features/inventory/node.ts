@@ -157,7 +157,7 @@ const INTERRUPTED: Notice = {
 
 const SELF_SIGNED: Notice = {
   message: "kubelet-serving is self-signed, so no client can verify this kubelet, and nothing renews it",
-  fix: "get one from the cluster CA with: kubetrust renew kubelet-serving",
+  fix: "get one from the cluster CA with: kubetrust renew kubelet-serving; for the whole cluster: kubetrust kubelet-serving enable",
 };
 
 function missing(name: string): Missing {

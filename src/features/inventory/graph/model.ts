@@ -124,6 +124,8 @@ export interface ClusterGraph extends TrustGraph {
   /** The name of the WebhookCertificate for each Service that has one. */
   readonly declared: ReadonlyMap<string, string>;
   readonly nodes: readonly ClusterNode[];
+  /** The API server's words for each node with whose kubelet its TLS handshake failed. */
+  readonly refusedKubelets: ReadonlyMap<string, string>;
   /** The CAs that no longer sign, and that `retire` will drop. */
   readonly retiring: readonly Certificate[];
   readonly unchecked: readonly Unchecked[];
@@ -152,6 +154,7 @@ export class GraphDraft implements ClusterGraph {
   readonly backends: Map<string, Backend> = new Map();
   readonly declared: Map<string, string> = new Map();
   readonly nodes: ClusterNode[] = [];
+  readonly refusedKubelets: Map<string, string> = new Map();
   readonly retiring: Certificate[] = [];
   readonly unchecked: Unchecked[] = [];
   readonly refused: { resource: Resource; error: ApiError }[] = [];

@@ -9,6 +9,7 @@ import { nodeTitle } from "../nodes/add.ts";
 import { judgeClusterApi } from "./cluster-api.ts";
 import { Fixes, onNode } from "./fixes.ts";
 import { judgeHoldings } from "./holdings.ts";
+import { judgeKubelets } from "./kubelets.ts";
 import { findingsOf, guarded, type Judging, type Problem } from "./problems.ts";
 import { judgeWebhooks } from "./webhooks.ts";
 
@@ -28,6 +29,7 @@ export function judgeCluster(graph: ClusterGraph, judging: Judging): ClusterVerd
     ...judgeHoldings(graph, fixes, webhooks.served, judging),
     ...graph.links.flatMap((link) => judgeLink(graph, link, fixes, judging)),
     ...judgeClusterApi(graph, fixes, judging),
+    ...judgeKubelets(graph),
     ...unusableClusterInfo(graph),
     ...graph.damage.flatMap(({ name, code, message }) =>
       findingsOf(nodeTitle(name), [{ code, message }], () => onNode(name, "kubetrust doctor")),

@@ -1,4 +1,5 @@
 // Reads a whole cluster into one graph. `inventory`, `status --cluster`, `doctor --cluster` and the metrics all use it.
+
 import { SECOND } from "../../../core/base/duration.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
 import type { ApiClient, Connection } from "../../../system/kube/client.ts";
@@ -23,6 +24,7 @@ import { ObjectReader } from "../graph/objects.ts";
 import { addLocalNode, belongsTo, type LocalNode } from "../nodes/local.ts";
 import { NODE_INVENTORIES } from "../nodes/report.ts";
 import { readBackends } from "./backends.ts";
+import { readRefusedKubelets } from "./kubelets.ts";
 import { isForbidden, Lister } from "./lists.ts";
 import { listNodes, readReports } from "./nodes.ts";
 import { readApiServer, readServers } from "./servers.ts";
@@ -75,6 +77,7 @@ export async function readCluster(access: ClusterAccess, options: ReadOptions = 
       isWhole && readApiServer(graph, connection, live, timeout),
     ]);
     await readServers(graph, nodes, { live, timeout });
+    if (live && checksPairs && nodes) await readRefusedKubelets(graph, client, [...nodes.keys()], timeout);
   }
   if (isWhole) {
     if (local && belongsTo(local, [...clusterCas(graph), ...content.read(connection.ca ?? "").certificates]))

@@ -30,11 +30,15 @@ export async function surveyCluster(client: ApiClient, silent: ReadonlySet<strin
 }
 
 /** Asks each kubelet for its health through the API server. Returns the API server's words for each that fails. */
-export async function unreachedKubelets(client: ApiClient, names: readonly string[]): Promise<Map<string, string>> {
+export async function unreachedKubelets(
+  client: ApiClient,
+  names: readonly string[],
+  timeout: number = 10 * SECOND,
+): Promise<Map<string, string>> {
   const failures: Map<string, string> = new Map();
   await forEachLimited(names, CONCURRENCY, async (name: string) => {
     try {
-      await client.text({ method: "GET", path: proxyPath(name), action: "reach its kubelet", timeout: 10 * SECOND });
+      await client.text({ method: "GET", path: proxyPath(name), action: "reach its kubelet", timeout });
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
       failures.set(name, error.message);
