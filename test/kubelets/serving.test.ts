@@ -1,16 +1,22 @@
 // needs: control-plane, helm
-// takes: 150s
+// takes: 200s
 import assert from "node:assert/strict";
-import { X509Certificate } from "node:crypto";
+import { createPrivateKey } from "node:crypto";
 import { lstatSync, readFileSync, rmSync } from "node:fs";
 import { after, test } from "node:test";
+import { DAY } from "../../src/core/base/duration.ts";
+import { parseCertificates } from "../../src/core/x509/certificate.ts";
+import { identityOf } from "../../src/core/x509/identity.ts";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { logged, startAgent } from "../agent/running.ts";
 import { installChart } from "../harness/chart.ts";
 import { createNode, createWorker, ok, registerNode, startControlPlane, until } from "../harness/lab.ts";
+import { signCertificate } from "../harness/pki.ts";
 
 const CONFIG = "/var/lib/kubelet/config.yaml";
 const STORE = "/var/lib/kubelet/pki/kubelet-server-current.pem";
 const MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+const CA = "/etc/kubernetes/pki/ca.crt";
 const FLAG = "--kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt";
 const [OLD, NEW] = ["kubelet.crt", "kubelet-server-current.pem"];
 
@@ -63,6 +69,23 @@ async function serving(...args) {
   );
   assert.ok(stdout, stderr);
   return { status, stderr, ...JSON.parse(stdout) };
+}
+
+const certificateAt = (node, path) => parseCertificates(node.read(path), path)[0];
+
+async function kubeletFindings() {
+  const { stdout } = await cp.kubetrust([
+    "doctor",
+    "--cluster",
+    "--live",
+    "--kubeconfig",
+    cp.adminKubeconfig,
+    "-o",
+    "json",
+  ]);
+  const found = JSON.parse(stdout).findings.filter(({ message }) => message.startsWith("kubectl logs"));
+  assert.ok(found.length > 0, stdout);
+  return found.map(({ subject, code }) => [subject, code]);
 }
 
 const agents = new Map();
@@ -130,7 +153,7 @@ test("a batch that fails is put back, and stops the move", async () => {
   const { status, failure } = await serving("enable");
   rmSync(w1.path("/run/stubborn"));
   assert.equal(status, 1);
-  assert.match(failure.message, /a batch failed and was put back: w1: after the restart of kubelet/);
+  assert.match(failure.message, /a batch failed and was put back: w1: kubelet does not serve its new certificate/);
   assert.deepEqual([w1.read(CONFIG), served(w2), await configMaps()], [original.kubelet, [OLD], original.configMaps]);
   await ok(logs(w1));
 });
@@ -145,10 +168,22 @@ test("a node that is down is named, and holds back the API server", async () => 
   assert.equal((await serving("status")).state, "partial");
 });
 
-test("a second run goes on, and the API server then verifies kubelets", async () => {
+test("an API server is left alone while it could not verify a kubelet where it dials", async () => {
+  const setPort = (Port) => {
+    const patch = JSON.stringify({ status: { daemonEndpoints: { kubeletEndpoint: { Port } } } });
+    return kubectl("patch", "node", "w2", "--subresource=status", "-p", patch);
+  };
+  await setPort(10251);
+  const result = await serving("enable");
+  await setPort(10250);
+  assert.deepEqual([result.status, nodesOf(result), plane.restarts], [1, ["w2", "w2"], []]);
+  assert.match(result.failure.message, /cp1: its API server could not verify w2: no TLS connection to \S+:10251/);
+});
+
+test("a further run goes on, and the API server then verifies kubelets", async () => {
   const result = await serving("enable");
   assert.equal(result.status, 0, result.stderr);
-  assert.deepEqual(nodesOf(result), ["w2", "w2", "cp1", "kubeadm-config"]);
+  assert.deepEqual(nodesOf(result), ["cp1", "kubeadm-config"]);
   assert.deepEqual([served(w2), plane.restarts, plane.crashes], [[OLD, NEW], ["kube-apiserver"], []]);
   assert.ok(cp.read(MANIFEST).includes(FLAG) && lstatSync(w2.path(STORE)).isSymbolicLink());
   for (const node of [cp, w1, w2]) assert.equal(await ok(logs(node)), "a line of the log\n");
@@ -171,7 +206,8 @@ test("kubeadm writes both settings again from the ConfigMaps", async () => {
     "-o",
     "jsonpath={.data.ClusterConfiguration}",
   );
-  copy.write("/run/cluster.yaml", stored);
+  const init = `apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nlocalAPIEndpoint: { advertiseAddress: ${cp.address} }`;
+  copy.write("/run/cluster.yaml", `${init}\n---\n${stored}`);
   rmSync(copy.path(MANIFEST));
   await ok(copy.kubeadm(["init", "phase", "control-plane", "apiserver", "--config=/run/cluster.yaml"]));
   assert.ok(copy.read(MANIFEST).includes(FLAG));
@@ -186,7 +222,59 @@ test("status names a kubelet that the API server can't verify", async () => {
   const { status, state, stderr } = await serving("status");
   assert.deepEqual([status, state], [1, "partial"]);
   assert.match(stderr, /w3: .*x509/);
+  assert.deepEqual(await kubeletFindings(), [["Kubelet w3", "name-mismatch"]]);
   await kubectl("delete", "node", "w3");
+});
+
+test("a serving certificate that expired long ago stops no agent, and enable replaces it", async () => {
+  const signer = { certificate: certificateAt(cp, CA), key: createPrivateKey(cp.read("/etc/kubernetes/pki/ca.key")) };
+  const key = createPrivateKey(w1.read(STORE));
+  const [notBefore, notAfter] = [400, 35].map((days) => new Date(Date.now() - days * DAY));
+  const expired = signCertificate({ identity: identityOf(certificateAt(w1, STORE)), key, notBefore, notAfter }, signer);
+  w1.write(STORE, expired.pem + formatPrivateKey(key));
+  await ok(w1.run(["systemctl", "restart", "kubelet"]));
+  await until(async () => /x509/.test((await logs(w1)).stderr), "the expired certificate to be served");
+  assert.ok((await kubeletFindings()).every(([subject, code]) => subject === "Kubelet w1" && code === "expired"));
+  assert.match((await w1.kubetrust(["doctor"])).stdout, /error expired \S+kubelet-server-current\.pem/);
+  const result = await serving("enable");
+  assert.deepEqual([result.status, nodesOf(result)], [0, ["w1", "w1"]], result.stderr);
+  await ok(logs(w1));
+  assert.deepEqual(logged(agents.get(w1), "failed"), []);
+});
+
+test("a CA rotation moves the serving certificates before it retires the old CA", async () => {
+  // This approver's kubeconfig holds a copy of the old CA, so the test approves in its place.
+  await approver.stop();
+  const workers = [w1, w2];
+  const rotate = (node, ...args) =>
+    ok(node.kubetrust(["rotate-ca", ...args, "--yes", "--no-drain"], { timeout: 240_000 }));
+  const old = certificateAt(cp, CA);
+  await rotate(cp, "ca", "--until=trust");
+  await ok(cp.kubetrust(["rotate-ca", "--export-public=/run/public.json"]));
+  for (const node of workers) node.write("/run/public.json", cp.read("/run/public.json"));
+  await Promise.all(workers.map((node) => rotate(node, "--from=/run/public.json", "--until=trust")));
+  await rotate(cp, "--resume", "--until=switch");
+  for (const node of [cp, w1]) await ok(logs(node));
+  let isSwitching = true;
+  const switched = Promise.all(workers.map((node) => rotate(node, "--resume", "--until=switch"))).finally(() => {
+    isSwitching = false;
+  });
+  const approveAll = async () => {
+    const names = await kubectl(
+      "get",
+      "csr",
+      "-o=name",
+      "--field-selector=spec.signerName=kubernetes.io/kubelet-serving",
+    );
+    await kubectl("certificate", "approve", ...names.trim().split("\n"));
+    return !isSwitching;
+  };
+  await Promise.all([switched, until(approveAll, "the workers to switch", 120_000)]);
+  for (const node of [cp, ...workers]) assert.ok(!certificateAt(node, STORE).isSignedBy(old), node.name);
+  await rotate(cp, "--resume");
+  await Promise.all(workers.map((node) => rotate(node, "--resume")));
+  assert.ok(!cp.read(CA).includes(old.pem));
+  for (const node of [cp, ...workers]) await ok(logs(node));
 });
 
 test("a node may read the orders, and may not write one", async () => {

@@ -1,5 +1,6 @@
 // Judges kubelets by what they present, as an API server would.
 
+import { formatTime } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import type { Endpoint } from "../../../core/kubeconfig/read.ts";
 import type { Certificate } from "../../../core/x509/certificate.ts";
@@ -24,8 +25,13 @@ export function certificateFault(
 ): string | undefined {
   const now: Date = new Date();
   const names: readonly (string | undefined)[] = hosts.length > 0 ? hosts : [undefined];
-  return names.flatMap((name) => verifyChain(leaf, { intermediates, roots, usage: "server", name, now }).faults)[0]
-    ?.message;
+  const [fault] = names.flatMap(
+    (name) => verifyChain(leaf, { intermediates, roots, usage: "server", name, now }).faults,
+  );
+  if (fault?.code !== "expired" && fault?.code !== "not-yet-valid") return fault?.message;
+  // A report is written whenever its words change, so they must not say how long ago something was.
+  const { subject, notBefore, notAfter } = fault.certificate;
+  return `"${subject}" is valid only from ${formatTime(notBefore)} to ${formatTime(notAfter)}`;
 }
 
 export async function servingFault(

@@ -134,13 +134,25 @@ class Move {
     if (this.#plan.held.length > 0) return;
     await this.#changeApiServers();
     await this.#record(this.#serverEdit());
+    await this.#requireNoneLeft(({ kubelets, apiServers }) => [...kubelets, ...apiServers]);
   }
 
   async #disable(): Promise<void> {
     await this.#record(this.#serverEdit());
     await this.#changeApiServers();
+    await this.#requireNoneLeft(({ apiServers }) => apiServers);
+    if (this.#plan.obstacles.length > 0) return;
     await this.#record(this.#kubeletEdit());
     await this.#changeKubelets();
+  }
+
+  /** A node may have joined, with the old settings, while the API servers restarted. */
+  async #requireNoneLeft(select: (plan: MovePlan) => readonly ServingNode[]): Promise<void> {
+    if (this.#options.dryRun) return;
+    await this.#refresh();
+    const left: string[] = [...new Set(namesOf(select(this.#plan)))];
+    if (left.length > 0)
+      throw new KubetrustError(`joined or changed meanwhile: ${listed(left)}`, { fix: "run this again" });
   }
 
   async #step(description: string, nodes: readonly ServingNode[], work: () => Promise<unknown>): Promise<void> {

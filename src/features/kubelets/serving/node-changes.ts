@@ -147,7 +147,7 @@ async function requireVerifiable(node: NodeGraph, nodes: readonly ServingNode[])
   const faults: string[] = [];
   await forEachLimited(nodes, CONCURRENCY, async (each: ServingNode) => {
     // A node that is down is known only by its last report.
-    if (!each.isReady && each.report?.serverTlsBootstrap) return;
+    if (!each.isReady && each.report?.serverTlsBootstrap && !each.report.fault) return;
     const fault = await dialledFault(each, types, roots);
     if (fault && (fault.hasCertificate || !hasTunnel)) faults.push(`${each.name}: ${fault.message}`);
   });
