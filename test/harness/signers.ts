@@ -30,6 +30,7 @@ export async function startVault({ address = "127.0.0.1", port = 8200, listener 
     address: `${address}:${port}`,
     tls_cert_file: file("tls.crt", serving.certificate.pem),
     tls_key_file: file("tls.key", formatPrivateKey(serving.key)),
+    tls_client_ca_file: caFile,
     ...listener,
   };
   const storage = { file: { path: join(folder, "data") } };

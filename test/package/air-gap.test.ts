@@ -1,5 +1,6 @@
-// needs: kubernetes, packed, glibc-2.17, node-24
+// needs: kubernetes, packed, glibc-2.17, node-24, vault, softhsm
 // takes: 25s
+
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import * as fs from "node:fs";
@@ -7,6 +8,8 @@ import { dirname, join } from "node:path";
 import { test } from "node:test";
 import { freshClone } from "../harness/clone.ts";
 import { createNode, type LabNode, ok, program, repository, run, runGuide, scratch } from "../harness/lab.ts";
+import { createToken, startVault } from "../harness/signers.ts";
+import { caKeyFlags, importKeys, writeVariables } from "../signers/world.ts";
 
 const GUIDE = "docs/air-gap.md";
 const clone = await freshClone();
@@ -56,6 +59,16 @@ test("the guide's file renews a node", async () => {
   assert.match(block!.stdout, /^kubetrust: OK$/m);
   assert.ok(minutesLeft(node, "apiserver") <= 15);
   assert.equal(fs.statSync(node.path("/var/lib/kubetrust-runtime")).mode & 0o777, 0o700);
+});
+
+test("the file signs through Vault and a token", async () => {
+  const [node, vault, token] = [sample.clone(), await startVault(), await createToken()];
+  const uris = await importKeys(node, { ca: vault, "etcd-ca": token });
+  for (const name of ["ca", "etcd/ca"]) fs.rmSync(node.path(`/etc/kubernetes/pki/${name}.key`));
+  writeVariables(node, { ...vault.env, ...token.env });
+  await ok(node.run([file, "renew", "apiserver", "etcd-peer", "--validity", "15m", ...caKeyFlags(uris)]));
+  assert.ok(minutesLeft(node, "apiserver") <= 15 && minutesLeft(node, "etcd/peer") <= 15);
+  await vault.stop();
 });
 
 const onX64 = { skip: process.arch !== "x64" };

@@ -1,4 +1,4 @@
-// needs: vault softhsm
+// needs: vault, softhsm
 // takes: 15s
 import assert from "node:assert/strict";
 import { verify } from "node:crypto";

@@ -1,5 +1,6 @@
 // Makes sure that nothing removes the last copy of a CA or service-account key that is in use. The guard reads the node
 // itself, so it works even if a plan or a state file is wrong.
+
 import type { KeyObject } from "node:crypto";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { allOf } from "../../core/trust/model.ts";
@@ -7,6 +8,7 @@ import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
+import { keyRecordPath, readKeyRecord } from "../signers/record.ts";
 import { ROTATION_STATE, statePath } from "./state.ts";
 
 /** A file that is about to be replaced, or to be removed if it has no `content`. */
@@ -62,6 +64,17 @@ function keysInUse(node: NodeGraph): Map<string, string> {
   ]);
 }
 
+/** The record counts only while these replacements leave it alone, and a damaged one shows nothing. */
+function keysInSigners(files: NodeFiles, replacements: readonly Replacement[]): string[] {
+  if (replacements.some(({ path }) => path === files.realPath(keyRecordPath(files)))) return [];
+  try {
+    return [...readKeyRecord(files).keys()];
+  } catch (error) {
+    if (error instanceof KubetrustError) return [];
+    throw error;
+  }
+}
+
 export interface LostKey {
   readonly id: string;
   /** The file that holds its last copy. */
@@ -71,7 +84,7 @@ export interface LostKey {
 
 /**
  * The keys in use of which these replacements would remove the last copy.
- * Only the node's signing files and a rotation's state count as copies, since backups are pruned.
+ * Only the node's signing files, a rotation's state and the recorded signers count as copies, since backups are pruned.
  */
 export function keysLostBy(files: NodeFiles, replacements: readonly Replacement[], certDir?: string): LostKey[] {
   const written = new Set(replacements.flatMap(({ content = "" }) => privateKeysIn(content).map(keyId)));
@@ -86,7 +99,8 @@ export function keysLostBy(files: NodeFiles, replacements: readonly Replacement[
   const remaining = [...nodes.flatMap(signingKeyPaths), files.realPath(statePath(files, ROTATION_STATE))].filter(
     (path) => !replacements.some((each) => each.path === path),
   );
-  const copies = new Set(remaining.flatMap((path) => keysAt(files, path).map(keyId)));
+  const inFiles = remaining.flatMap((path) => keysAt(files, path).map(keyId));
+  const copies = new Set([...inFiles, ...keysInSigners(files, replacements)]);
   return removed.flatMap(({ id, path }) => {
     const use = copies.has(id) ? undefined : uses.get(id);
     return use ? [{ id, path, use }] : [];

@@ -5,13 +5,14 @@ import { planAuthority } from "../../../features/doctor/repair/authority.ts";
 import { type CertificateRepair, planCertificate } from "../../../features/doctor/repair/certificate.ts";
 import { flagRestart } from "../../../features/doctor/repair/flag.ts";
 import { planKey } from "../../../features/doctor/repair/key.ts";
+import { type KeyFileRepair, planKeyFile, removeKeyFile } from "../../../features/doctor/repair/key-file.ts";
 import { type KubeletRepair, planKubelet } from "../../../features/doctor/repair/kubelet.ts";
 import { planCleanPem, planClientTrust, planSigner } from "../../../features/doctor/repair/repairs.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { changeNode, type Outcome } from "../../../system/node/apply.ts";
+import { changeNode, type Outcome, withNode } from "../../../system/node/apply.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { changeFiles } from "../bundles/change-files.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
@@ -55,6 +56,14 @@ export function define(command: Command): void {
       const key = parsePrivateKey(readBytes(flags.from), flags.from);
       return repair(flags, (node) => planKey(node, name, key, flags.from));
     });
+  add(
+    "key-file",
+    "Remove a CA's key from this node, once a signer has shown that it holds it",
+    "key-file ca --ca-key ca=vault://transit/kubernetes-ca",
+  )
+    .argument("<name>", "ca, etcd-ca or front-proxy-ca")
+    .option("--without-agent", "go on though no agent would sign requests in the controller-manager's place")
+    .action(repairKeyFile);
   add("flag", "Point a static pod's trust flags back at kubeadm's files", "flag kube-apiserver etcd-cafile")
     .argument("<component>", "etcd, kube-apiserver or kube-controller-manager")
     .argument("<flags...>", "the flags' names, without dashes before them or values")
@@ -102,6 +111,18 @@ async function repair(flags: Flags, planner: (node: NodeGraph) => Plan | Promise
   const files = new NodeFiles(flags.root);
   requireAllowed(files, flags, "repair");
   report(flags, await changeNode(files, flags, planner, changeOptionsOf("repair", flags)));
+}
+
+async function repairKeyFile(name: string, flags: Flags & KeyFileRepair): Promise<void> {
+  const [files, options] = [new NodeFiles(flags.root), changeOptionsOf("repair", flags)];
+  requireAllowed(files, flags, "repair");
+  const { node, plan, outcome } = await changeNode(files, flags, (each) => planKeyFile(each, name, flags), options);
+  if (!flags.dryRun) await withNode(files, options, async () => removeKeyFile(node, plan));
+  const removed = plan.hasFile ? [plan.keyPath] : [];
+  printChange(flags, plan, outcome, { signer: plan.uri, removed });
+  const copies = [...removed, "any copy in kubetrust's backups"].join(" and ");
+  note(flags.dryRun ? `would ask ${plan.uri} for a signature, and then remove ${copies}` : `removed ${copies}`);
+  if (!flags.dryRun) note(`${name} now signs at ${plan.uri}; other nodes and your own backups may still hold its key`);
 }
 
 function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: Plan; outcome: Outcome }): void {

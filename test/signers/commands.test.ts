@@ -1,0 +1,247 @@
+// needs: kubernetes, openssl, vault, softhsm
+// takes: 25s
+
+import assert from "node:assert/strict";
+import { X509Certificate } from "node:crypto";
+import { chmodSync, rmSync } from "node:fs";
+import { test } from "node:test";
+import { formatPrivateKey, generateKey } from "../../src/core/x509/key.ts";
+import { commandOf, logged, renewed, startAgent } from "../agent/running.ts";
+import { createNode, LabNode, ok, until } from "../harness/lab.ts";
+import { createToken, startVault } from "../harness/signers.ts";
+import {
+  assertRefused,
+  CA_FILES,
+  caKeyFlags,
+  ENVIRONMENT_FILE,
+  importKeys,
+  PKI,
+  verifyWithOpenssl,
+  withoutKeys,
+  writeVariables,
+} from "./world.ts";
+
+const [vault, token, sample] = await Promise.all([startVault(), createToken(), createNode({ kubelet: true })]);
+const uris = await importKeys(sample, { ca: vault, "etcd-ca": token, "front-proxy-ca": token });
+const flags = caKeyFlags(uris);
+// The policy of docs/signers.md.
+const VAULT_TOKEN = await vault.tokenFor(`
+  path "transit/keys/ca" { capabilities = ["read"] }
+  path "transit/sign/ca" { capabilities = ["update"] }`);
+const variables = { ...vault.env, ...token.env, VAULT_TOKEN };
+writeVariables(sample, variables);
+
+const json = async (node, args) => JSON.parse((await node.kubetrust([...args, "-o", "json"])).stdout);
+const assertNoSecret = (text) => assert.ok(!text.includes(VAULT_TOKEN) && !text.includes(token.pin));
+const filesWith = (node, text) =>
+  Object.entries(node.snapshot()).flatMap(([path, content]) => (content.includes(text) ? path : []));
+
+async function assertSound(node, seconds) {
+  const { certificates } = JSON.parse(
+    await ok(node.kubeadm(["certs", "check-expiration", "-o", "json", "--config", node.kubeadmConfig])),
+  );
+  assert.equal(certificates.length, 11);
+  for (const { name, residualTime } of certificates)
+    assert.ok(residualTime > seconds - 300 && residualTime <= seconds, name);
+  await verifyWithOpenssl(node, "apiserver", "ca");
+  await verifyWithOpenssl(node, "etcd/peer", "etcd/ca");
+  await verifyWithOpenssl(node, "front-proxy-client", "front-proxy-ca");
+}
+
+test("renew signs through Vault and a token, and kubeadm accepts the result", async () => {
+  const node = withoutKeys(sample);
+  const result = await node.kubetrust([
+    "renew",
+    "--validity",
+    "1h",
+    "--add-san",
+    "api.example.com",
+    ...flags,
+    "-o",
+    "json",
+  ]);
+  await ok(result);
+  await assertSound(node, 3600);
+  assert.ok(new X509Certificate(node.read(`${PKI}/apiserver.crt`)).checkHost("api.example.com"));
+  // With external CAs, this phase verifies every certificate.
+  await ok(node.kubeadm(["init", "phase", "certs", "all", "--config", node.kubeadmConfig]));
+  assertNoSecret(result.stdout + result.stderr);
+  assert.deepEqual(filesWith(node, VAULT_TOKEN), [ENVIRONMENT_FILE]);
+  assert.deepEqual(filesWith(node, token.pin), []);
+});
+
+test("kubeconfig create, kubeconfig renew and doctor's printed fix sign through the signer", async () => {
+  const node = withoutKeys(sample);
+  const ca = new X509Certificate(node.read(`${PKI}/ca.crt`));
+  const clientOf = (text) => new X509Certificate(Buffer.from(/client-certificate-data: (\S+)/.exec(text)[1], "base64"));
+  const created = await ok(node.kubetrust(["kubeconfig", "create", "user", "--name", "ci", ...flags]));
+  assert.ok(clientOf(created).verify(ca.publicKey));
+  node.write("/etc/kubetrust/ci.conf", created);
+  await ok(node.kubetrust(["kubeconfig", "renew", "/etc/kubetrust/ci.conf", "--yes", ...flags]));
+  const next = clientOf(node.read("/etc/kubetrust/ci.conf"));
+  assert.ok(next.verify(ca.publicKey) && next.serialNumber !== clientOf(created).serialNumber);
+
+  rmSync(node.path(`${PKI}/etcd/peer.key`));
+  const { findings } = await json(node, ["doctor", ...flags]);
+  await ok(node.run(["sh", "-c", findings.find(({ severity }) => severity === "error").fix]));
+  await ok(node.kubetrust(["doctor", ...flags]));
+  await verifyWithOpenssl(node, "etcd/peer", "etcd/ca");
+});
+
+test("init makes the CAs' certificates from keys in signers, and later commands need no flag", async () => {
+  const node = new LabNode();
+  writeVariables(node, variables);
+  const init = (more) =>
+    node.kubetrust(["init", "--advertise-address", node.address, "--key-type", "ECDSA-P256", ...more]);
+  await assertRefused(node, () => init(caKeyFlags({ ca: token.uri("absent") })), /there is no such key/);
+  assert.match((await init(caKeyFlags({ ca: uris.ca, "etcd-ca": uris.ca }))).stderr, /two CAs are given the same key/);
+  node.write("/root/rsa.key", formatPrivateKey(await generateKey("RSA-2048")));
+  const rsa = await token.importKey("rsa", node.path("/root/rsa.key"));
+  await ok(init(caKeyFlags({ ...uris, "etcd-ca": rsa })));
+  for (const file of Object.values(CA_FILES)) assert.ok(!node.exists(`${PKI}/${file}.key`));
+  const before = node.read(`${PKI}/etcd/peer.crt`);
+  await ok(node.kubetrust(["renew", "etcd-peer", "apiserver"]));
+  assert.notEqual(node.read(`${PKI}/etcd/peer.crt`), before);
+  await verifyWithOpenssl(node, "apiserver", "ca");
+  await verifyWithOpenssl(node, "etcd/peer", "etcd/ca");
+});
+
+test("a Vault that is sealed, slow, down or denies, and a wrong key, change nothing", async () => {
+  const node = withoutKeys(sample);
+  const renew =
+    (env = {}, keys = {}) =>
+    () =>
+      node.kubetrust(["renew", ...caKeyFlags({ ...uris, ...keys })], { env });
+  await vault.seal();
+  await assertRefused(node, renew(), /is sealed\n.*vault operator unseal/).finally(vault.unseal);
+  vault.signal("SIGSTOP");
+  await assertRefused(node, renew({ VAULT_CLIENT_TIMEOUT: "1s" }), /did not answer within 1s/).finally(() =>
+    vault.signal("SIGCONT"),
+  );
+  await vault.stop();
+  await assertRefused(node, renew(), /cannot reach https:.*ECONNREFUSED/).finally(vault.start);
+  const reader = await vault.tokenFor('path "transit/keys/ca" { capabilities = ["read"] }');
+  const denied = await assertRefused(
+    node,
+    renew({ VAULT_TOKEN: reader }),
+    /403.*\n.*allows update on transit\/sign\/ca/,
+  );
+  assert.ok(!denied.stderr.includes(reader));
+  await assertRefused(node, renew({}, { "etcd-ca": uris["front-proxy-ca"] }), /holds another key than the CA's/);
+  await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /holds another key than the CA's/);
+});
+
+test("status, inventory and doctor say where each key is, and only doctor --live asks", async () => {
+  const node = withoutKeys(sample);
+  await vault.seal();
+  try {
+    const { certificateAuthorities } = await json(node, ["status", ...flags]);
+    assert.deepEqual(
+      certificateAuthorities.map(({ name, signer, keyPath }) => [name, signer, keyPath]),
+      Object.entries(uris).map((entry) => [...entry, null]),
+    );
+    assert.match(
+      (await node.kubetrust(["status", ...flags])).stderr,
+      /the key of ca is at vault:\/\/transit\/ca; to check/,
+    );
+    const { items, unchecked } = await json(node, ["inventory", ...flags]);
+    assert.deepEqual(
+      items.flatMap(({ signer }) => signer ?? []).sort(),
+      Object.values(uris)
+        .map((uri) => uri.split("?")[0])
+        .sort(),
+    );
+    assert.ok(unchecked.some(({ subject }) => subject === uris.ca));
+    await ok(node.kubetrust(["renew", "--dry-run", ...flags]));
+
+    const offline = await json(node, ["doctor", ...flags]);
+    assert.equal(offline.unchecked.filter(({ reason }) => reason.includes("signer was not asked")).length, 3);
+    assert.deepEqual(offline.findings, []);
+    const failing = (await json(node, ["doctor", "--live", ...flags])).findings.filter(
+      ({ code }) => code === "signer-failing",
+    );
+    assert.deepEqual(
+      failing.map(({ subject }) => subject),
+      [uris.ca],
+    );
+    assert.match(failing[0].message, /is sealed/);
+  } finally {
+    await vault.unseal();
+  }
+  chmodSync(node.path(ENVIRONMENT_FILE), 0o644);
+  assert.deepEqual(
+    (await json(node, ["doctor", ...flags])).findings.map(({ fix }) => fix),
+    [`chmod o-rwx ${ENVIRONMENT_FILE}`],
+  );
+});
+
+test("doctor finds a key beside its signer, and the fix removes it only once the signer has shown that it has it", async () => {
+  const node = sample.clone();
+  const keys = Object.values(CA_FILES).map((file) => node.read(`${PKI}/${file}.key`));
+  // This puts a copy of the key into a backup.
+  node.write(`${PKI}/etcd/peer.key`, keys[1]);
+  await ok(node.kubetrust(["renew", "etcd-peer", "--key-type", "ECDSA-P256"]));
+  assert.equal(filesWith(node, keys[1].split("\n")[1]).length, 2);
+  const findings = (await json(node, ["doctor", ...flags])).findings.filter(({ code }) => code === "key-beside-signer");
+  assert.deepEqual(
+    findings.map(({ subject }) => subject),
+    Object.values(CA_FILES).map((file) => `${PKI}/${file}.key`),
+  );
+
+  const wrong = ["repair", "key-file", "etcd-ca", ...caKeyFlags({ "etcd-ca": uris.ca })];
+  await assertRefused(node, () => node.kubetrust(wrong), /holds another key/);
+  assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
+  assert.ok(node.exists(`${PKI}/ca.key`));
+  for (const { fix } of findings) await ok(node.run(["sh", "-c", `${fix} --without-agent`]));
+  for (const key of keys) assert.deepEqual(filesWith(node, key.split("\n")[1]), []);
+  assert.match(node.read("/etc/kubernetes/manifests/kube-controller-manager.yaml"), /--cluster-signing-key-file=$/m);
+  await ok(node.kubetrust(["renew", "--validity", "2h"]));
+  await assertSound(node, 7200);
+});
+
+test("the units carry the URIs and no secret, and schedule names the variables that they would lack", async () => {
+  const node = withoutKeys(sample);
+  rmSync(node.path(ENVIRONMENT_FILE));
+  node.install("systemctl", "env >>/run/inherited");
+  const args = ["schedule", "--timer", "--validity", "3h", "--install", ...flags];
+  const { stderr } = await node.kubetrust(args, { env: variables });
+  assert.match(stderr, /will not have SOFTHSM2_CONF, VAULT_ADDR, VAULT_CACERT, VAULT_TOKEN/);
+  assert.match(node.read("/run/inherited"), /VAULT_ADDR/);
+  assertNoSecret(stderr + JSON.stringify(node.snapshot()));
+  writeVariables(node, variables);
+  assert.doesNotMatch((await node.kubetrust(args, { env: variables })).stderr, /will not have/);
+  const unit = node.read("/etc/systemd/system/kubetrust-agent.service");
+  assert.match(unit, /^After=network-online.target$/m);
+  await ok(node.run(commandOf(unit, "ExecStartPre").map((word) => word.replace(/^"|"$/g, ""))));
+  await assertSound(node, 3 * 3600);
+});
+
+test("the agent reports a sealed signer, retries with back-off, and renews once it is unsealed", async () => {
+  const node = withoutKeys(sample);
+  const config = { validity: "1h", caKeys: uris, textfile: "/run/agent.prom", restart: false };
+  node.write("/etc/kubetrust/agent.yaml", JSON.stringify(config));
+  const metrics = () => (node.exists("/run/agent.prom") ? node.read("/run/agent.prom") : "");
+  const before = node.snapshot("/etc/kubernetes");
+  await vault.seal();
+  const agent = startAgent(node, ["--config", "/etc/kubetrust/agent.yaml"]);
+  const failures = () => logged(agent, "failed").filter(({ duty }) => duty === "renewal");
+  await until(
+    () => failures().length >= 2 && metrics().includes('kubetrust_signer_up{ca="etcd-ca"} 1'),
+    "two failures",
+  );
+  assert.deepEqual(
+    failures()
+      .slice(0, 2)
+      .map(({ retryIn }) => retryIn),
+    ["1s", "2s"],
+  );
+  assert.match(metrics(), /^kubetrust_signer_up\{ca="ca"\} 0$/m);
+  assert.match(metrics(), /^kubetrust_signer_failures_total\{ca="ca",reason="sealed"\} [1-9]/m);
+  assert.deepEqual(node.snapshot("/etc/kubernetes"), before);
+  await vault.unseal();
+  await renewed(agent, "apiserver");
+  await until(() => metrics().includes('kubetrust_signer_up{ca="ca"} 1'), "the metric to recover");
+  await agent.stop();
+  await assertSound(node, 3600);
+  assertNoSecret(agent.stderr + metrics());
+});
