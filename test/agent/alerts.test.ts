@@ -27,6 +27,10 @@ const lastSuccess = (ago) => steady("kubetrust_agent_last_success_timestamp_seco
 const owedFor = (time) => steady("kubetrust_agent_restart_owed_since_timestamp_seconds", NOW - time, ',component="x"');
 const waitingFor = (time) =>
   steady("kubetrust_agent_request_waiting_since_timestamp_seconds", NOW - time, ',signer="s"');
+const failedRecoveries = (values) => ({
+  ...steady("kubetrust_worker_recovery_requests_total", 0, ',result="failed"'),
+  values,
+});
 
 const CASES = [
   ...[15 * MINUTE, 6 * HOUR, 365 * DAY].flatMap((lifetime) => [
@@ -57,6 +61,10 @@ const CASES = [
   ["a sealed signer", [steady("kubetrust_signer_up", 0, ',ca="ca"')], ["SignerFailing"]],
   ["a request that waits for another agent to take over", [waitingFor(20)], []],
   ["a request that nobody signs", [waitingFor(2 * MINUTE)], ["RequestsWaiting"]],
+  ["a worker whose key is recorded", [steady("kubetrust_worker_recovery_recorded", 1)], []],
+  ["a worker whose key is not recorded", [steady("kubetrust_worker_recovery_recorded", 0)], ["WorkerNotRecorded"]],
+  ["a recovery that failed once", [failedRecoveries("0+0x7 1+0x12")], []],
+  ["recoveries that keep failing", [failedRecoveries("0+2x20")], ["WorkerRecoveryFailing"]],
   ["an agent that is gone", [{ ...lastSuccess(0), values: "0 60 stale" }], ["AgentGone"]],
 ];
 

@@ -153,6 +153,7 @@ describe("a worker's agent", () => {
     await setReady(worker.name, "True");
     await agent.stop();
     assert.notEqual((await kubectl(["auth", "whoami"])).status, 0);
+    assert.match((await worker.kubetrust(["doctor"])).stdout, /--worker-recovery/);
     const calls = worker.systemctlCalls.length;
     const running = start();
     try {

@@ -76,6 +76,21 @@ groups:
         annotations:
           summary: "approved requests for {{ $labels.signer }} are not being signed; the agents' logs say why"
 
+      - alert: KubetrustWorkerNotRecorded
+        expr: kubetrust_worker_recovery_recorded == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} may not recover after a shutdown; its agent's log says why"
+
+      # A worker that waits asks at least every 30 seconds.
+      - alert: KubetrustWorkerRecoveryFailing
+        expr: increase(kubetrust_worker_recovery_requests_total{result="failed"}[3m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "the agent on {{ $labels.instance }} can't answer workers; its log says why"
+
       - alert: KubetrustAgentGone
         expr: >-
           max by (job, instance) (last_over_time(kubetrust_agent_last_success_timestamp_seconds[1h]))

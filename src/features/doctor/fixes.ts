@@ -95,7 +95,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
     return "approve the kubelet's request: kubectl get csr";
   if (renewer === "kubelet") {
     if (defectOf(credential, undefined, exam.now))
-      return `${command(exam, "renew", "kubelet", "--token", "TOKEN")} ${TOKEN_HINT}`;
+      return `${command(exam, "renew", "kubelet", "--token", "TOKEN")} ${TOKEN_HINT}${credential.certificate.notAfter < exam.now ? RECOVERY_HINT : ""}`;
     return command(exam, "renew", "kubelet");
   }
   if (hasRole(exam.node, name, "kubeletServing") && !exam.node.apiServer) return command(exam, "renew", name);
@@ -103,6 +103,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
 }
 
 const TOKEN_HINT = "# get one on a control-plane node: kubeadm token create --ttl 10m";
+const RECOVERY_HINT = "; agents that had --worker-recovery before the expiry need none";
 
 /** How the kubelet gets a client certificate for this node's own name, and a kubeconfig, when a renewal can't help. */
 export function kubeletFix(exam: Examination): string {

@@ -16,7 +16,8 @@ import type { Renewal, RenewalRequest } from "./model.ts";
 /** The fix for a worker whose kubelet the API server no longer accepts. */
 export const REJOIN_FIX =
   "get a new token on a control-plane node with: kubeadm token create --ttl 10m; " +
-  "then run here: kubetrust renew kubelet --token TOKEN";
+  "then run here: kubetrust renew kubelet --token TOKEN " +
+  "# agents that had --worker-recovery before the expiry need no token";
 
 export function renewalWarnings(
   graph: TrustGraph,

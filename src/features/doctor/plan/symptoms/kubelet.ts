@@ -13,7 +13,7 @@ export const KUBELET: readonly Symptom[] = [
     ),
     about: "client",
     cause: "The kubelet's client certificate expired before the kubelet could rotate it.",
-    fix: NEW_CERTIFICATE,
+    fix: `${NEW_CERTIFICATE}; agents that had --worker-recovery before the expiry need none`,
   },
   {
     code: "bootstrap-needed",
