@@ -12,8 +12,8 @@ import { type BootstrapWebhookOptions, startBootstrapWebhook } from "./bootstrap
 
 export interface ControllerOptions extends LeaderSessionOptions {
   readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
-  /** The annotations that the leader puts on the Lease, to tell others what it does. */
-  readonly leaseAnnotations?: ((identity: string) => Record<string, string>) | undefined;
+  /** Annotations that the leader sets to its identity on the Lease, to tell others what it does. */
+  readonly announcements?: readonly string[] | undefined;
   /** Further annotations of the Lease, with their values. */
   readonly annotations?: Readonly<Record<string, string>> | undefined;
   readonly listen: ListenAddress;
@@ -64,7 +64,7 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
     identity,
     annotations: {
       ...options.annotations,
-      ...options.leaseAnnotations?.(identity),
+      ...Object.fromEntries((options.announcements ?? []).map((key: string) => [key, identity])),
     },
     onError: (error): void => {
       if (leaseFault !== messageOf(error)) log.warn({ error }, "cannot reach the Lease; trying again");

@@ -6,35 +6,31 @@ import { PART } from "../../../core/trust/labels.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { LEASES } from "../../../system/kube/lease.ts";
 import { type ApiObject, describeObject } from "../../../system/kube/resources.ts";
-import { type AddressRange, type AddressRange, parseRanges, parseRanges } from "../plan/approval/hosts.ts";
+import { type AddressRange, parseRanges } from "../plan/approval/hosts.ts";
 
-/** Its value is the holder's identity, so it lapses when a replica without the approver leads. */
-const APPROVER: string = "kubetrust.dev/kubelet-approver";
-const RANGES: string = "kubetrust.dev/kubelet-ranges";
+/** On the controller's Lease. Its value is the holder's identity, so it lapses when a replica without the approver leads. */
+export const APPROVER_ANNOTATION: string = "kubetrust.dev/kubelet-approver";
+/** Beside it: the approver's ranges, with commas between them. */
+export const RANGES_ANNOTATION: string = "kubetrust.dev/kubelet-ranges";
 
-/** What a leader that approves puts on its Lease. */
-export function approverAnnotations(identity: string, ranges: readonly AddressRange[]): Record<string, string> {
-  return { [APPROVER]: identity, [RANGES]: ranges.map(({ text }) => text).join(",") };
-}
-
-async function approverLease(client: ApiClient): Promise<ApiObject | undefined> {
+async function approversLease(client: ApiClient): Promise<ApiObject | undefined> {
   const { items } = await client.list(LEASES, { labelSelector: `${PART}=controller` });
   const now: number = (client.serverTime() ?? new Date()).getTime();
   return items.find((each: ApiObject): boolean => {
     const holder: string | undefined = stringAt(each, "spec", "holderIdentity");
     const age: number = now - Date.parse(stringAt(each, "spec", "renewTime") ?? "");
-    return holder !== undefined && holder === each.metadata.annotations?.[APPROVER] && age < MINUTE;
+    return holder !== undefined && holder === each.metadata.annotations?.[APPROVER_ANNOTATION] && age < MINUTE;
   });
 }
 
 /** The Lease of a controller that leads and approves, as `Lease NAMESPACE/NAME`. Other approvers leave no such sign. */
 export async function runningApprover(client: ApiClient): Promise<string | undefined> {
-  const lease: ApiObject | undefined = await approverLease(client);
+  const lease: ApiObject | undefined = await approversLease(client);
   return lease && describeObject(LEASES, lease.metadata);
 }
 
-/** The ranges within which that controller approves addresses, or undefined if none leads. */
+/** The ranges of that controller, or undefined if there is none. */
 export async function approverRanges(client: ApiClient): Promise<AddressRange[] | undefined> {
-  const ranges: string | undefined = (await approverLease(client))?.metadata.annotations?.[RANGES];
-  return ranges ? parseRanges(ranges) : undefined;
+  const text: string | undefined = (await approversLease(client))?.metadata.annotations?.[RANGES_ANNOTATION];
+  return text ? parseRanges(text) : undefined;
 }
