@@ -84,7 +84,6 @@ async function kubeletFindings() {
     "json",
   ]);
   const found = JSON.parse(stdout).findings.filter(({ message }) => message.startsWith("kubectl logs"));
-  assert.ok(found.length > 0, stdout);
   return found.map(({ subject, code }) => [subject, code]);
 }
 
@@ -212,6 +211,8 @@ test("kubeadm writes both settings again from the ConfigMaps", async () => {
   await ok(copy.kubeadm(["init", "phase", "control-plane", "apiserver", "--config=/run/cluster.yaml"]));
   assert.ok(copy.read(MANIFEST).includes(FLAG));
   w1.write(CONFIG, original.kubelet);
+  const instance = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\ncontainerRuntimeEndpoint: unix:///run/none.sock\n";
+  w1.write("/var/lib/kubelet/instance-config.yaml", instance);
   await ok(w1.kubeadm(["upgrade", "node", "phase", "kubelet-config"]));
   assert.match(w1.read(CONFIG), /^serverTLSBootstrap: true$/m);
 });
@@ -234,7 +235,7 @@ test("a serving certificate that expired long ago stops no agent, and enable rep
   w1.write(STORE, expired.pem + formatPrivateKey(key));
   await ok(w1.run(["systemctl", "restart", "kubelet"]));
   await until(async () => /x509/.test((await logs(w1)).stderr), "the expired certificate to be served");
-  assert.ok((await kubeletFindings()).every(([subject, code]) => subject === "Kubelet w1" && code === "expired"));
+  assert.deepEqual(await kubeletFindings(), [["Kubelet w1", "expired"]]);
   assert.match((await w1.kubetrust(["doctor"])).stdout, /error expired \S+kubelet-server-current\.pem/);
   const result = await serving("enable");
   assert.deepEqual([result.status, nodesOf(result)], [0, ["w1", "w1"]], result.stderr);
