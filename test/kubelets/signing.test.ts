@@ -2,8 +2,8 @@
 // takes: 120s
 // One cluster, whose CA key moves to Vault by hand. The real controller-manager first answers the same requests.
 import assert from "node:assert/strict";
-import { X509Certificate } from "node:crypto";
-import { rmSync } from "node:fs";
+import { createPublicKey, X509Certificate } from "node:crypto";
+import { readFileSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { parse, stringify } from "yaml";
@@ -150,8 +150,7 @@ test("the agent turns off the flags of a key that was removed, for an upgrade to
   await until(() => logged(agent, "recorded the signing flags in kubeadm-config").length, "kubeadm-config");
   const stored = await api(node, "GET", "/api/v1/namespaces/kube-system/configmaps/kubeadm-config");
   const copy = node.clone();
-  const init = node
-    .read(node.kubeadmConfig)
+  const init = readFileSync(node.kubeadmConfig, "utf8")
     .split(/^---\n/m)
     .filter((each) => each.includes("InitConfiguration"));
   copy.write("/root/stored.yaml", [...init, stored.data.ClusterConfiguration].join("---\n"));
@@ -278,7 +277,7 @@ test("of two agents one signs, and hands over when its signer fails", async () =
 test("doctor reports that no agent signs, and a single run answers what waits", async () => {
   assert.match((await noSigner(...inVault)).message, /no agent signs/);
   const name = await submit(node, kubelet);
-  const once = ["agent", "--once", "--no-restart", ...inVault];
+  const once = ["agent", "--once", ...inVault];
   await ok(kubetrust([...once, "--no-sign-requests"]));
   assert.equal(await answerNow(node, name), undefined);
   await ok(kubetrust([...once, "--kubelet-validity", "2h"]));
@@ -295,5 +294,17 @@ test("it signs again after the administrators' certificates have expired", async
   await assert.rejects(answerNow(node, name), /Unauthorized/);
   agent = start("--no-restart");
   assert.ok((await answer(node, name)).certificate);
+  assertNoErrors(agent);
+});
+
+test("through a rotation, the running agent signs with the CA of the phase", async () => {
+  const old = currentCa();
+  const issued = async () => (await answer(node, await submit(node, kubelet))).certificate;
+  const rotate = (...args) => ok(kubetrust(["rotate-ca", "--yes", ...inVault, ...args]));
+  await rotate("ca", "--new-ca-key", "ca=vault://transit/next", "--until", "trust");
+  assert.ok((await issued()).verify(old.publicKey));
+  await rotate("--resume", "--until", "switch");
+  const { keys } = (await vault.api("GET", "transit/keys/next")).data;
+  assert.ok((await issued()).verify(createPublicKey(keys[1].public_key)));
   assertNoErrors(agent);
 });
