@@ -1,6 +1,6 @@
 // How a node obtains the new CAs of a CARotation, and how a control-plane node passes them on.
 
-import { createPublicKey, type KeyObject } from "node:crypto";
+import type { KeyObject } from "node:crypto";
 import { parseValidity } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { issuersOf } from "../../../core/trust/bundle.ts";
@@ -22,6 +22,7 @@ import {
   verifySuccessor,
 } from "../cluster/sealing.ts";
 import { oldClusterCa } from "../cluster/signed-progress.ts";
+import { type MessageKey, messageKeyOf, publicKeyOf } from "../keys/jws.ts";
 import { encodeRotation } from "../node/format.ts";
 import { joinRotation } from "../node/join.ts";
 import { authorityOf, casInAuthorityFile, newRotation, parseTargets } from "../node/start.ts";
@@ -31,24 +32,25 @@ import { type KeyChange, keyChangesOf } from "../plan/observation.ts";
 import { positionsOf } from "../plan/position.ts";
 import { signSuccessors } from "../plan/succession.ts";
 import { CLUSTER_CA } from "../plan/targets.ts";
+import { newCasOf, requireAllowedKeys } from "./new-cas.ts";
 
 /** The key that every control-plane node had when the rotation began, and no other machine. */
-export function clusterKey(node: NodeGraph, rotation?: Rotation): KeyObject {
-  const key = oldClusterCa(node, rotation)?.key;
+export function clusterKey(node: NodeGraph, rotation?: Rotation): MessageKey {
+  const key = messageKeyOf(oldClusterCa(node, rotation));
   if (key) return key;
   throw new KubetrustError("the cluster CA's key is not on this node, so it can't authenticate to the other nodes", {
-    fix: "rotate by hand, with kubetrust rotate-ca",
+    fix: "if it is in a signer, give the agent --ca-key; or rotate by hand, with kubetrust rotate-ca",
   });
 }
 
 /** The offer's new key, if the node's own files hold it: after the end, or on a node that joined after switch. */
-export function installedNewKey(node: NodeGraph, { status }: CARotation): KeyObject | undefined {
+export function installedNewKey(node: NodeGraph, { status }: CARotation): MessageKey | undefined {
   const [first] = offeredChanges(status?.offer);
   const keys = [
-    ...allOf(node, "authority").map(({ key }) => key),
-    ...allOf(node, "token-keys").map(({ keys }) => keys[0]),
+    ...allOf(node, "authority").map(messageKeyOf),
+    ...allOf(node, "token-keys").map(({ keys: [key] }) => (key?.type === "private" ? key : undefined)),
   ];
-  return keys.find((key) => key?.type === "private" && keyId(key) === first?.next);
+  return keys.find((key) => key && keyId(publicKeyOf(key)) === first?.next);
 }
 
 /** The offer's old and new cluster CA, if the node trusts both. */
@@ -91,13 +93,16 @@ export class Handover {
   readonly id: string;
   /** The request's key is never stored, so the sealed keys in the API are useless once this process has dropped it. */
   #pendingRequest:
-    | { readonly key: KeyObject; readonly request: string; readonly proof: KeyObject; readonly isLate: boolean }
+    | { readonly key: KeyObject; readonly request: string; readonly proof: MessageKey; readonly isLate: boolean }
     | undefined;
+  readonly #allowedSigners: readonly string[];
   #offer: string | undefined;
   #answer: Pick<Report, "sealed" | "sealedFor"> = {};
 
-  constructor(id: string) {
+  /** `allowedSigners` are the places where this node's settings allow the new keys to be. */
+  constructor(id: string, allowedSigners: readonly string[] = []) {
     this.id = id;
+    this.#allowedSigners = allowedSigners;
   }
 
   /** This node's part of the exchange, for its report. */
@@ -113,7 +118,10 @@ export class Handover {
     if (!request) return {};
     const sealedFor = digestOf(request);
     if (this.#answer.sealedFor !== sealedFor)
-      this.#answer = { sealed: await sealKeys(rotation, request, oldClusterCa(node, rotation)?.key), sealedFor };
+      this.#answer = {
+        sealed: await sealKeys(rotation, request, messageKeyOf(oldClusterCa(node, rotation))),
+        sealedFor,
+      };
     return this.#answer;
   }
 
@@ -137,6 +145,7 @@ export class Handover {
     if (encoded === undefined) return undefined;
     const state = joinRotation(graph, encoded, `CARotation ${resource.metadata.name}`);
     requireOffered(state.rotation, resource);
+    requireAllowedKeys(graph, state.rotation, this.#allowedSigners);
     if (graph.apiServer && this.#pendingRequest?.isLate) requireNothingNew(graph, state.rotation);
     return state;
   }
@@ -151,7 +160,8 @@ export class Handover {
       throw new UntrustedMessage(`${keyHolder.name} has this rotation's keys already, but their offer is missing`);
     const { keyType, compromised = false } = spec;
     const [targets, validity] = [parseTargets(spec.targets), parseValidity(spec.validity)];
-    const state = await newRotation(graph, { id, targets, validity, keyType, compromised, now: new Date() });
+    const newCas = newCasOf(graph, spec, this.#allowedSigners);
+    const state = await newRotation(graph, { id, targets, newCas, validity, keyType, compromised, now: new Date() });
     requireNoOtherRotation(peers, state);
     await signSuccessors(state.rotation);
     return state;
@@ -188,6 +198,6 @@ export class Handover {
     const name = status?.request === request ? status.sealedBy : undefined;
     const answer = name ? await api((client) => client.get<CARotationReport>(ROTATION_REPORTS, { name })) : undefined;
     const sealed = answer?.report.sealedFor === digestOf(request) ? answer.report.sealed : undefined;
-    return sealed ? await openKeys(this.id, sealed, key, createPublicKey(proof)) : undefined;
+    return sealed ? await openKeys(this.id, sealed, key, publicKeyOf(proof)) : undefined;
   }
 }

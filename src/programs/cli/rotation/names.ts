@@ -10,6 +10,7 @@ import { peersOf } from "../../../features/rotation/cluster/peers.ts";
 import { STALE_TOKENS } from "../../../features/rotation/cluster/stale-tokens.ts";
 import { CLUSTER_API } from "../../../features/rotation/cluster-api/stage.ts";
 import { ignorableInEtcd } from "../../../features/rotation/etcd/holds.ts";
+import { REQUEST_SIGNING } from "../../../features/rotation/keys/request-signing.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import { keyIdsOf, matchesKeyId, otherAnchors } from "../../../features/rotation/plan/anchors.ts";
 import { QUORUM } from "../../../features/rotation/restarts.ts";
@@ -82,6 +83,7 @@ export async function requireIgnorable(node: NodeGraph, state: RotationState, fl
     CLUSTER_API,
     "legacy-tokens",
     STALE_TOKENS,
+    REQUEST_SIGNING,
     ...here.map(({ name }) => name),
     ...(state.ignore ?? []),
   ];
