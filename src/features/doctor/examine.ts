@@ -23,6 +23,7 @@ import { checkCredentials, checkLinks } from "./checks/links.ts";
 import type { LiveResult } from "./checks/live.ts";
 import { examineRequestSigning } from "./checks/request-signing.ts";
 import { checkRetiring, checkRotation } from "./checks/rotation.ts";
+import { checkKeysBesideSigners, checkSignerSecrets, probeSigners } from "./checks/signers.ts";
 import { askForRights, checkSubjects } from "./checks/subjects.ts";
 import {
   checkClientTrust,
@@ -61,7 +62,9 @@ const CHECKS: readonly Check[] = [
   checkDrift,
   checkKeyIdentifiers,
   checkCrossSigned,
+  checkKeysBesideSigners,
   checkModes,
+  checkSignerSecrets,
 ];
 
 export interface ExamineOptions {
@@ -108,7 +111,14 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
   const signing = await examineRequestSigning({ ...exam, node: offline.node }, timeout);
   return {
     graph: exam.node,
-    diagnoses: merge(withOwnProcedures(exam, [...diagnoses, ...(live?.diagnoses ?? []), ...signing.diagnoses])),
+    diagnoses: merge(
+      withOwnProcedures(exam, [
+        ...diagnoses,
+        ...(live?.diagnoses ?? []),
+        ...signing.diagnoses,
+        ...(await probeSigners(offline)),
+      ]),
+    ),
     unchecked: [...(live?.unchecked ?? []), ...signing.unchecked, ...uncheckedOf(exam)],
     notes: live?.notes ?? [],
   };
