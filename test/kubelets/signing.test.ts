@@ -1,5 +1,5 @@
 // needs: control-plane vault softhsm openssl
-// takes: 120s
+// takes: 150s
 // One cluster, whose CA key moves to Vault by hand. The real controller-manager first answers the same requests.
 import assert from "node:assert/strict";
 import { createPublicKey, X509Certificate } from "node:crypto";
@@ -7,7 +7,7 @@ import { readFileSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { parse, stringify } from "yaml";
-import { assertNoErrors, logged, restarted, startAgent } from "../agent/running.ts";
+import { assertNoErrors, logged, startAgent } from "../agent/running.ts";
 import {
   API_ONLY,
   bootstrapKubelet,
@@ -119,12 +119,12 @@ async function metric(name, labels = "") {
 }
 
 const expected = await answerAll();
+const manifestWithKey = node.read(MANIFEST);
 let agent;
 
 test("a running controller-manager keeps the key until the signer has shown that it has it", async () => {
   rmSync(node.path(CA_KEY));
   const wrong = ["--ca-key", `ca=${await vault.importKey("other", node.path("/etc/kubernetes/pki/etcd/ca.key"))}`];
-  const before = node.read(MANIFEST);
   for (const command of [
     ["agent", "--once", "--no-sign-requests"],
     ["repair", "signer"],
@@ -133,19 +133,21 @@ test("a running controller-manager keeps the key until the signer has shown that
     assert.notEqual(status, 0);
     assert.match(stderr, /cannot use the key vault:\/\/transit\/other/);
   }
-  assert.equal(node.read(MANIFEST), before);
+  assert.equal(node.read(MANIFEST), manifestWithKey);
   const [finding, ...others] = (await findings(...inVault)).filter(({ severity }) => severity === "error");
   assert.deepEqual([finding.code, others], ["cannot-start", []]);
   assert.equal(finding.fix, `kubetrust repair signer ${inVault.join(" ")}`);
-  const copy = node.clone();
-  await ok(kubetrust(["repair", "signer", ...inVault, "--root", copy.root]));
-  assert.match(copy.read(MANIFEST), /--cluster-signing-key-file=$/m);
+  await ok(kubetrust(finding.fix.split(" ").slice(1)));
+  assert.match(node.read(MANIFEST), /--cluster-signing-key-file=$/m);
 });
 
-test("the agent turns off the flags of a key that was removed, for an upgrade too", async () => {
+test("the agent mends a controller-manager that crashes on a removed key, for an upgrade too", async () => {
+  node.write(MANIFEST, manifestWithKey);
+  await until(() => plane.crashes.includes(MANAGER), "the crash", 2 * MINUTE);
   agent = start();
-  await restarted(agent, MANAGER);
+  await until(() => /--cluster-signing-key-file=$/m.test(node.read(MANIFEST)), "the new flags");
   await plane.ready();
+  plane.clearEvents();
   assert.match(node.read(MANIFEST), /--cluster-signing-cert-file=\n(.*\n)*.*--cluster-signing-key-file=\n/);
   await until(() => logged(agent, "recorded the signing flags in kubeadm-config").length, "kubeadm-config");
   const stored = await api(node, "GET", "/api/v1/namespaces/kube-system/configmaps/kubeadm-config");
@@ -153,9 +155,11 @@ test("the agent turns off the flags of a key that was removed, for an upgrade to
   const init = readFileSync(node.kubeadmConfig, "utf8")
     .split(/^---\n/m)
     .filter((each) => each.includes("InitConfiguration"));
-  copy.write("/root/stored.yaml", [...init, stored.data.ClusterConfiguration].join("---\n"));
+  copy.write("/etc/kubernetes/stored.yaml", [...init, stored.data.ClusterConfiguration].join("---\n"));
   rmSync(copy.path(MANIFEST));
-  await ok(copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "/root/stored.yaml"]));
+  await ok(
+    copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "/etc/kubernetes/stored.yaml"]),
+  );
   assert.match(copy.read(MANIFEST), /--cluster-signing-key-file=$/m);
 });
 

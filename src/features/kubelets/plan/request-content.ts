@@ -8,7 +8,7 @@ import { type Element, element, elementsOf, objectId, sequence, TAGS } from "../
 import { canonicalIp } from "../../../core/x509/names.ts";
 
 /** A kubelet's request takes under 2 KiB. */
-export const MAX_REQUEST_BYTES: number = 64 * 1024;
+const MAX_REQUEST_BYTES: number = 64 * 1024;
 
 export interface RequestContent {
   readonly publicKey: KeyObject;
