@@ -56,7 +56,7 @@ export async function counts(port = 9796): Promise<Record<string, number>> {
   return Object.fromEntries([...lines].map(([, result, count]) => [result, Number(count)]));
 }
 
-export const kubeletIdentity = (name: string) =>
+const kubeletIdentity = (name: string) =>
   leafIdentity({ commonName: `system:node:${name}`, organizations: ["system:nodes"], usages: ["client"] });
 
 /** A kubelet's certificate that ends `end` milliseconds from now, with its key. */
