@@ -481,6 +481,8 @@ test("docs/doctor.md lists the codes that are tested here, against a running nod
     "unreachable",
     "unauthorized",
     "rotation-state",
+    "key-beside-signer",
+    "signer-failing",
     "leaked-key",
     "newer-than-datastore",
     "cross-signed-missing",
