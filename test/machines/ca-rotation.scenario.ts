@@ -4,41 +4,19 @@ import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
 import { assertNoErrors } from "../agent/running.ts";
 import { deployChart } from "../harness/machines/chart.ts";
-import type { MachineCluster } from "../harness/machines/cluster.ts";
 import type { Machine } from "../harness/machines/machine.ts";
 import { installKubetrust } from "../harness/machines/product.ts";
+import { rotate } from "../harness/machines/rotation.ts";
 import { agentLog, assertHealthy, scenario } from "../harness/machines/scenario.ts";
 import { assertLogsWork, assertNewServiceWorks, startWitnesses } from "../harness/machines/witnesses.ts";
 import { ok } from "../harness/process.ts";
-import { progress } from "../harness/progress.ts";
 
-const ROTATION = "/apis/kubetrust.dev/v1alpha1/carotations/everything";
+const SPEC = { targets: ["ca", "etcd-ca", "front-proxy-ca", "sa"], settle: "1m" };
 const KEYS = ["ca", "etcd/ca", "front-proxy-ca", "sa"].map((name) => `/etc/kubernetes/pki/${name}.key`);
 
 async function startAgent(machine: Machine): Promise<void> {
   await installKubetrust(machine);
   await ok(machine.kubetrust(["schedule", "--ca-rotation", "--install"]));
-}
-
-/** Sets the spec, and gives the status once the rotation is in `state`. */
-async function rotate(cluster: MachineCluster, spec: object, state: string, stage: string) {
-  await cluster.apply({
-    apiVersion: "kubetrust.dev/v1alpha1",
-    kind: "CARotation",
-    metadata: { name: "everything" },
-    spec: { targets: ["ca", "etcd-ca", "front-proxy-ca", "sa"], settle: "1m", ...spec },
-  });
-  return cluster.until(
-    async () => {
-      const { status } = await cluster.get(ROTATION);
-      const summary = `${status.state} ${status.stage} ${status.completed}: ${status.conditions[0].message}`;
-      progress(summary.replace(/\d{2}:\d{2}\S*/g, ""));
-      if (status.state !== state || status.stage !== stage) throw new Error(summary);
-      return status;
-    },
-    `the rotation to be ${state} at ${stage}`,
-    1_200_000,
-  );
 }
 
 scenario("a CARotation of all four targets, while workers join", { worker: true }, async (cluster, step) => {
@@ -53,7 +31,7 @@ scenario("a CARotation of all four targets, while workers join", { worker: true 
   });
   const witnesses = await step("the pods start", () => startWitnesses(cluster));
 
-  await step("prepare and trust", () => rotate(cluster, { until: "trust" }, "Paused", "trust"));
+  await step("prepare and trust", () => rotate(cluster, { ...SPEC, until: "trust" }, "Paused", "trust"));
   const latecomer = await step("a worker joins in the middle", async () => {
     const machine = await cluster.bootBlank("w2");
     await cluster.join(machine);
@@ -61,11 +39,11 @@ scenario("a CARotation of all four targets, while workers join", { worker: true 
     await cluster.ready();
     return machine;
   });
-  await step("switch", () => rotate(cluster, { until: "switch" }, "Paused", "switch"));
+  await step("switch", () => rotate(cluster, { ...SPEC, until: "switch" }, "Paused", "switch"));
 
   // Every kubelet has restarted, and so has replaced its pods' tokens. client-go rereads its token once a minute.
   await sleep(70_000);
-  const { joinPin, completed } = await step("retire", () => rotate(cluster, {}, "Rotated", "retire"));
+  const { joinPin, completed } = await step("retire", () => rotate(cluster, SPEC, "Rotated", "retire"));
   assert.equal(completed, "3/3");
   assert.deepEqual(
     (await digests()).filter((each) => before.includes(each)),
