@@ -25,6 +25,12 @@ function certificate(lifetime: number, left: number, renewer = "kubetrust") {
 }
 const lastSuccess = (ago) => steady("kubetrust_agent_last_success_timestamp_seconds", NOW - ago);
 const owedFor = (time) => steady("kubetrust_agent_restart_owed_since_timestamp_seconds", NOW - time, ',component="x"');
+const waitingFor = (time) =>
+  steady("kubetrust_agent_request_waiting_since_timestamp_seconds", NOW - time, ',signer="s"');
+const failedRecoveries = (values) => ({
+  ...steady("kubetrust_worker_recovery_requests_total", 0, ',result="failed"'),
+  values,
+});
 
 const CASES = [
   ...[15 * MINUTE, 6 * HOUR, 365 * DAY].flatMap((lifetime) => [
@@ -50,6 +56,15 @@ const CASES = [
   ["a timer that has stopped", [...certificate(365 * DAY, 0.9), lastSuccess(3 * HOUR)], ["AgentFailing"]],
   ["a restart that waits for its turn", [...certificate(6 * HOUR, 0.9), owedFor(4 * MINUTE)], []],
   ["a restart that is late at 15m", [...certificate(15 * MINUTE, 0.9), owedFor(4 * MINUTE)], ["RestartOwed"]],
+  ["a signer that signs", [steady("kubetrust_signer_up", 1, ',ca="ca"')], []],
+  ["a signer that failed just now", [{ ...steady("kubetrust_signer_up", 1, ',ca="ca"'), values: "1+0x9 0" }], []],
+  ["a sealed signer", [steady("kubetrust_signer_up", 0, ',ca="ca"')], ["SignerFailing"]],
+  ["a request that waits for another agent to take over", [waitingFor(20)], []],
+  ["a request that nobody signs", [waitingFor(2 * MINUTE)], ["RequestsWaiting"]],
+  ["a worker whose key is recorded", [steady("kubetrust_worker_recovery_recorded", 1)], []],
+  ["a worker whose key is not recorded", [steady("kubetrust_worker_recovery_recorded", 0)], ["WorkerNotRecorded"]],
+  ["a recovery that failed once", [failedRecoveries("0+0x7 1+0x12")], []],
+  ["recoveries that keep failing", [failedRecoveries("0+2x20")], ["WorkerRecoveryFailing"]],
   ["an agent that is gone", [{ ...lastSuccess(0), values: "0 60 stale" }], ["AgentGone"]],
 ];
 

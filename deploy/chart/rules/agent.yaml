@@ -51,6 +51,14 @@ groups:
         annotations:
           summary: "the agent on {{ $labels.instance }} is failing or has stopped; its log says why"
 
+      # The agent probes each signer, so this fires long before a renewal is due.
+      - alert: KubetrustSignerFailing
+        expr: kubetrust_signer_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "the signer of {{ $labels.ca }} can't sign for {{ $labels.instance }}; run kubetrust doctor --live"
+
       # A process that keeps its old certificate has a third of the lifetime left.
       - alert: KubetrustRestartOwed
         expr: >-
@@ -60,6 +68,28 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} still runs on its old files"
+
+      # A kubelet asks when as little as a tenth of its lifetime is left, and a join gives up after five minutes.
+      - alert: KubetrustRequestsWaiting
+        expr: time() - kubetrust_agent_request_waiting_since_timestamp_seconds > 60
+        labels: { severity: critical }
+        annotations:
+          summary: "approved requests for {{ $labels.signer }} are not being signed; the agents' logs say why"
+
+      - alert: KubetrustWorkerNotRecorded
+        expr: kubetrust_worker_recovery_recorded == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} may not recover after a shutdown; its agent's log says why"
+
+      # A worker that waits asks at least every 30 seconds.
+      - alert: KubetrustWorkerRecoveryFailing
+        expr: increase(kubetrust_worker_recovery_requests_total{result="failed"}[3m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "the agent on {{ $labels.instance }} can't answer workers; its log says why"
 
       - alert: KubetrustAgentGone
         expr: >-

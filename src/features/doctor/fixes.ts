@@ -19,12 +19,19 @@ import { lackingNames, rightfulMember } from "./repair/certificate.ts";
 import { signingKeysOf } from "./repair/key.ts";
 import { knownServer } from "./repair/kubelet.ts";
 
+/** The commands of fixes that take `--ca-key`. */
+const SIGNING_COMMANDS = /^(renew|init|doctor|rotate-ca|repair(?! cluster-info))\b/;
+
 /** A kubetrust command for the node that is being examined. */
 export function command({ node }: Pick<Examination, "node">, ...words: readonly string[]): string {
   const { files, options, certDir } = node;
   const where = [
     ...(files.root === "/" ? [] : ["--root", files.root]),
     ...(options.certDir === undefined ? [] : ["--cert-dir", certDir]),
+    ...Object.entries(SIGNING_COMMANDS.test(words.join(" ")) ? (options.caKeys ?? {}) : {}).flatMap((entry) => [
+      "--ca-key",
+      entry.join("="),
+    ]),
   ];
   return ["kubetrust", ...words, ...where].map(shellQuote).join(" ");
 }
@@ -88,7 +95,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
     return "approve the kubelet's request: kubectl get csr";
   if (renewer === "kubelet") {
     if (defectOf(credential, undefined, exam.now))
-      return `${command(exam, "renew", "kubelet", "--token", "TOKEN")} ${TOKEN_HINT}`;
+      return `${command(exam, "renew", "kubelet", "--token", "TOKEN")} ${TOKEN_HINT}${credential.certificate.notAfter < exam.now ? RECOVERY_HINT : ""}`;
     return command(exam, "renew", "kubelet");
   }
   if (hasRole(exam.node, name, "kubeletServing") && !exam.node.apiServer) return command(exam, "renew", name);
@@ -96,6 +103,7 @@ export function renewFix(exam: Examination, credential: Credential): string {
 }
 
 const TOKEN_HINT = "# get one on a control-plane node: kubeadm token create --ttl 10m";
+const RECOVERY_HINT = "; agents that had --worker-recovery before the expiry need none";
 
 /** How the kubelet gets a client certificate for this node's own name, and a kubeconfig, when a renewal can't help. */
 export function kubeletFix(exam: Examination): string {

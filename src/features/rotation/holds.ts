@@ -15,6 +15,7 @@ import { progressVerifiers } from "./cluster/signed-progress.ts";
 import { STALE_TOKENS, staleTokenHold } from "./cluster/stale-tokens.ts";
 import { joiningHold, managementDelay } from "./cluster-api/holds.ts";
 import { etcdHold } from "./etcd/holds.ts";
+import { signingAgentHold } from "./keys/request-signing.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
 import { blockers, hasReachedStage, hasRetired, isAbortStage, unfinishedControlPlanes } from "./plan/gate.ts";
 import { containsCa, isFinalStage, type Rotation, STAGE_RULES, type Stage, targetsOf } from "./plan/model.ts";
@@ -218,6 +219,8 @@ async function switchHold(node: NodeAccess, state: RotationState, options: HoldO
     };
   }
   if (options.offline) return undefined;
+  const unsigned = await signingAgentHold(node.graph, rotation, options);
+  if (unsigned) return unsigned;
   const withPods = lacksCrossSigned && running.includes("kube-controller-manager");
   const lagging = await node.api((client) => laggingCopy(client, rotation, "trust", withPods));
   return lagging ? { brief: true, message: `${lagging} does not hold the new CA yet` } : undefined;

@@ -27,6 +27,8 @@ import type { Hold, HoldOptions } from "./cluster/hold.ts";
 import { withClusterApi } from "./cluster-api/stage.ts";
 import { certificatesToKeep } from "./etcd/earlier.ts";
 import { tellEtcdHosts } from "./etcd/reports.ts";
+import { requireSignersReached } from "./keys/reach.ts";
+import { managerFlagsToKeep } from "./keys/request-signing.ts";
 import { entryState, nodeChangedError, requireFilesMatchState } from "./node/current.ts";
 import { saveMark } from "./node/mark.ts";
 import { othersAfterRetire, undecidedAnchors } from "./node/outcome.ts";
@@ -90,6 +92,7 @@ export function enterStage(
     await applyPlan(node, plan, { ...change, dryRun: true });
 
     await requireKubelet(node, options);
+    if (!isRepeat || !before.completedAt) await requireSignersReached(node, rotation, stage);
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isNodeRunning = before.running.some((name) => processOf(node, name));
@@ -115,6 +118,7 @@ export function enterStage(
       stage,
       switchedAt,
       earlier: stage === "switch" ? certificatesToKeep(node, before) : before.earlier,
+      managerFlags: managerFlagsToKeep(node, before),
       ignore: options.ignore,
       management: options.management ?? before.management,
       completedAt: isRepeat ? before.completedAt : undefined,
@@ -267,7 +271,7 @@ async function requestAll(
     const signer = signers.find(({ certificate }) => fresh.certificate.isSignedBy(certificate));
     if (!signer) {
       return {
-        message: `cannot ${stage} yet: the controller-manager still signs as "${fresh.certificate.issuer}"`,
+        message: `cannot ${stage} yet: requests are still signed as "${fresh.certificate.issuer}"`,
         fix: `complete ${stage} on every control-plane node, then run: kubetrust rotate-ca --resume`,
       };
     }

@@ -8,6 +8,7 @@ import { suggestion } from "../../../core/base/suggest.ts";
 import { decodeText } from "../../../core/base/text.ts";
 import { isMapping, parseYaml } from "../../../core/base/yaml.ts";
 import { requireValidInterval } from "../../../core/issuance/policy.ts";
+import { parseAllowedSigner } from "../../../features/rotation/keys/allowed.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { LAYOUTS } from "../../../system/layouts/discover.ts";
 import { requireManagementKubeconfig } from "../../../system/node/cluster-api/management.ts";
@@ -17,6 +18,7 @@ import type { AgentOptions } from "../../agent/agent.ts";
 import { workerRecoveryOptions } from "../kubelets/recovery-options.ts";
 import { servingOptions } from "../kubelets/serving-options.ts";
 import { requestSigningOptions } from "../kubelets/signing-options.ts";
+import { caKeyOption } from "../options/ca-key.ts";
 import { addRestartOptions } from "../options/change.ts";
 import {
   addNodeOptions,
@@ -49,6 +51,12 @@ export const PATH_SETTINGS: readonly string[] = [
   "managementKubeconfig",
 ];
 
+/** The settings that are maps in the config file, each with an example of an entry. */
+const MAP_SETTINGS: Readonly<Record<string, string>> = {
+  lifetimes: "admin.conf: 1h",
+  caKeys: "ca: vault://transit/kubernetes-ca",
+};
+
 /** `--lifetime` is repeated for each certificate. In the config file it is one map, `lifetimes`. */
 function lifetimeOption(): Option {
   const help = "another lifetime for one certificate (repeatable)";
@@ -69,6 +77,14 @@ function parseLifetime(text: string, previous: Record<string, number> = {}): Rec
   return { ...previous, [name]: parseValidity(duration) };
 }
 
+function allowSignerOption(): Option {
+  const help = "where a CARotation may have a new key: a URI whose key's name may end in *, or file (repeatable)";
+  return parsedOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [
+    ...previous,
+    parseAllowedSigner(text),
+  ]);
+}
+
 function parseTextfile(path: string): string {
   if (path.endsWith(".prom")) return path;
   throw new InputError(`node-exporter reads only files whose names end in .prom, and not ${path}`);
@@ -83,10 +99,12 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .addOption(durationOption("--every <duration>", "renew at this interval (default: at two thirds of the lifetime)"))
     .addOption(lifetimeOption())
     .addOption(kubeletValidityOption())
+    .addOption(caKeyOption())
     .option("--keep-key", "keep every private key, and not only etcd's")
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
     .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
+    .addOption(allowSignerOption())
     .option("--publish-inventory", "publish this node's certificates, and no private key, as a NodeInventory")
     .option("--no-restart", "restart nothing, and leave the restarts pending")
     .option("--no-lease", "restart without taking turns with the other control-plane nodes");
@@ -107,7 +125,8 @@ export function agentFlagsOf<T extends AgentFlags>(command: Command, settings: r
   const stored = config === undefined ? {} : readConfig(config, settings);
   const typed = Object.entries(flags).filter(([name]) => command.getOptionValueSource(name) === "cli");
   const lifetimes = { ...stored.lifetimes, ...flags.lifetimes };
-  const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes };
+  const caKeys = { ...stored.caKeys, ...flags.caKeys };
+  const merged = { ...flags, ...stored, ...Object.fromEntries(typed), lifetimes, caKeys };
   requireValidInterval(merged);
   requireManagementKubeconfig(merged);
   return merged;
@@ -145,8 +164,9 @@ function readSetting(option: Option, value: unknown): unknown {
     throw new InputError("it must be true or false");
   }
   let words: unknown[] = option.description.includes("(repeatable)") ? [value].flat() : [value];
-  if (name === "lifetimes") {
-    if (!isMapping(value)) throw new InputError('it must be a map, such as "admin.conf: 1h"');
+  const example = MAP_SETTINGS[name];
+  if (example) {
+    if (!isMapping(value)) throw new InputError(`it must be a map, such as "${example}"`);
     words = Object.entries(value).map((entry) => entry.join("="));
   }
   return words.reduce((previous: unknown, word) => {

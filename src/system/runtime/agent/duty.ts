@@ -11,12 +11,16 @@ export interface AgentSettings extends Policy, RestartOptions, ManagementSetting
   readonly kubeletValidity?: number | undefined;
   /** Files of further CAs that every kubeconfig should hold. */
   readonly ca?: readonly string[] | undefined;
+  /** The agent does what is due now, and ends. */
+  readonly once?: boolean | undefined;
   /** False leaves every restart pending. */
   readonly restart: boolean;
   /** False restarts without regard to other nodes. */
   readonly lease: boolean;
   /** Whether the agent takes part in the cluster's CARotations. */
   readonly caRotation?: boolean | undefined;
+  /** The URIs at which a CARotation may have its new keys. A key's name may end in `*`, and `file` is the disk. */
+  readonly allowSigner?: readonly string[] | undefined;
   /** Whether the agent publishes the public parts of its node's files. */
   readonly publishInventory?: boolean | undefined;
 }
