@@ -20,7 +20,6 @@ import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts"
 import { withApi } from "../cluster/api.ts";
 import { type RotationState, setAsideStates } from "../node/state.ts";
 import { isInSigner, STAGE_RULES } from "../plan/model.ts";
-import { waitingKeysFolder } from "./requests.ts";
 
 export interface Purge {
   /** The files and the Secret that held a replaced key, and are gone. */
@@ -72,13 +71,12 @@ export async function purgeReplacedKeys(node: NodeGraph, state: RotationState, i
   };
 }
 
-/** kubeadm's backups and dry runs, kubetrust's own folders, and the key files of the controller-manager's signers. */
+/** kubeadm's backups and dry runs, rotations that were set aside, and the key files of the controller-manager's signers. */
 function disposablePlaces(node: NodeGraph, { managerFlags = {} }: RotationState): string[] {
   const { files, layout, pods } = node;
   const manager = pods.get(CONTROLLER_MANAGER);
   return [
     join(layout.configDir, "tmp"),
-    waitingKeysFolder(files),
     ...setAsideStates(files),
     ...Object.entries(managerFlags).flatMap(([flag, value]) =>
       manager && flag.endsWith("key-file") ? (pathOnNode(manager, value) ?? []) : [],
