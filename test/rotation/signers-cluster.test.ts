@@ -1,6 +1,7 @@
 // needs: control-plane, haproxy, helm, vault, openssl
 // takes: 150s
 // A running cluster moves its CA into Vault with a CARotation, and then to a brought CA there.
+import { readFileSync } from "node:fs";
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { parse } from "yaml";
@@ -11,7 +12,7 @@ import { BRIDGE_ADDRESS } from "../harness/network.ts";
 import { startVault } from "../harness/signers.ts";
 import { CURRENT, certificateOf, PKI } from "../node/tree.ts";
 import { casIn, configMap } from "./checks.ts";
-import { declareRotation, startLeanCluster } from "./driven.ts";
+import { declareRotation, filesOf, startLeanCluster } from "./driven.ts";
 import { assertInSigner, copiesOf, SIGNERS_OFF, signingFlags } from "./signer-keys.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { makeAuthority } from "../harness/pki.ts";
@@ -77,8 +78,9 @@ test("kubeadm keeps the signers off from its stored configuration, and uploads n
     parse(ClusterConfiguration).controllerManager.extraArgs.map(({ name, value }) => `--${name}=${value}`),
     SIGNERS_OFF,
   );
-  const copy = first.clone();
-  copy.write("/root/stored.yaml", ClusterConfiguration);
+  const copy = filesOf(first);
+  const [init] = readFileSync(first.kubeadmConfig, "utf8").split("---\n");
+  copy.write("/root/stored.yaml", `${init}---\n${ClusterConfiguration}`);
   copy.write(`${PKI}/ca.key`, "A file that keeps kubeadm from turning the signers off by itself.");
   await ok(copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "stored.yaml"]));
   assert.deepEqual(signingFlags(copy), SIGNERS_OFF);
