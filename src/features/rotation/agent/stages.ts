@@ -72,7 +72,11 @@ export class StageRunner {
     }
     if (!this.#repairs.allowed) throw this.#repairs.conflict(`the files of the rotation's ${stage} stage`);
     const offline = graph.apiServer !== undefined && processOf(graph, "kube-apiserver") === undefined;
-    const wait = await this.enter(stage, { ...this.options(ignore), offline });
+    const wait = await this.enter(stage, { ...this.options(ignore), offline }).catch((error: unknown) => {
+      // A run by hand leaves some steps to its next stage, and may have gone on while this waited for the lock.
+      if (readRotation(node.files)?.stage === stage) throw error;
+      return "another run has moved the rotation on";
+    });
     if (wait) return wait;
     this.#repairs.record();
     log.info({ rotation: rotation.id, stage }, "repaired a paused rotation");

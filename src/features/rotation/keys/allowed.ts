@@ -39,6 +39,11 @@ export function parseAllowedSigner(written: string): string {
   return text;
 }
 
+/** One URI for each signer that these patterns allow. */
+export function sampleUris(allowed: readonly string[]): string[] {
+  return allowed.filter((each) => each !== IN_FILE).map((each) => each.replace("*", WILDCARD));
+}
+
 /** `uri` may also be `file`. */
 export function isAllowedKey(uri: string, allowed: readonly string[]): boolean {
   if (uri === IN_FILE) return allowed.includes(IN_FILE);

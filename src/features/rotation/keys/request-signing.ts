@@ -2,7 +2,7 @@
 // CA is in a signer, and the agent signs in its place.
 
 import { find } from "../../../core/trust/model.ts";
-import type { FlagChanges, Step } from "../../../core/trust/plan.ts";
+import type { FlagChanges, Restart, Step } from "../../../core/trust/plan.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import {
@@ -13,6 +13,7 @@ import {
   withSignerFlags,
 } from "../../../system/node/request-signing.ts";
 import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
+import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { afterStep } from "../../../system/transaction/preview.ts";
 import type { Hold, HoldOptions } from "../cluster/hold.ts";
 import { type RotationState, readRotation } from "../node/state.ts";
@@ -65,6 +66,22 @@ export function withManagerFlags(node: NodeGraph, flags: FlagChanges): NodeGraph
 export function withSignersOn(node: NodeGraph, flags: FlagChanges, steps: readonly Step[]): Step[] {
   const written = steps.findLastIndex(({ action }) => action === "write") + 1;
   return [...steps.slice(0, written), ...withSignerFlags(node, steps.slice(written), flags)];
+}
+
+/** A run that was killed may have left signing flags pending for the other direction. The steps then overrule those. */
+export function withoutPendingFlags(node: NodeGraph, steps: readonly Step[]): Step[] {
+  const pod = node.pods.get(CONTROLLER_MANAGER);
+  const pending = pendingRestarts(node.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags ?? {};
+  const stale = Object.entries(pending).filter(
+    ([flag, value]) => /^cluster-signing-.*file$/.test(flag) && (flagOf(pod, flag) ?? "") !== (value ?? ""),
+  );
+  if (!pod || stale.length === 0) return [...steps];
+  const flags = Object.fromEntries(stale.map(([flag]) => [flag, flagOf(pod, flag) ?? ""]));
+  const first = steps.find(
+    (step): step is Restart => step.action === "restart" && step.consumer === CONTROLLER_MANAGER,
+  );
+  if (first) return steps.map((step) => (step === first ? { ...first, flags: { ...flags, ...first.flags } } : step));
+  return [...steps, { action: "restart", consumer: CONTROLLER_MANAGER, flags, reason: "it keeps its signing flags" }];
 }
 
 /** Whether `switch` ends the controller-manager's signing. */

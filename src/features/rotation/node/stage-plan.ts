@@ -23,7 +23,13 @@ import { mayBeRunning, processOf } from "../../../system/node/restart/request.ts
 import { earlierCredentials } from "../etcd/earlier.ts";
 import { externalEtcdCa, signsFrom } from "../etcd/part.ts";
 import { changed, withFiles, withKeyFiles } from "../keys/files.ts";
-import { flagsWithKey, withManagerFlags, withSignersOff, withSignersOn } from "../keys/request-signing.ts";
+import {
+  flagsWithKey,
+  withManagerFlags,
+  withoutPendingFlags,
+  withSignersOff,
+  withSignersOn,
+} from "../keys/request-signing.ts";
 import { isRotated } from "../plan/anchors.ts";
 import {
   containsCa,
@@ -33,6 +39,7 @@ import {
   STAGE_RULES,
   type Stage,
   type Succession,
+  usesSigner,
 } from "../plan/model.ts";
 import { trustedBy } from "../plan/position.ts";
 import { missingKeyError, planStage, type StagePlan, type StageRequest } from "../plan/stage.ts";
@@ -85,12 +92,13 @@ export async function planNodeStage(
   if (!cluster || !signer || !canSign(signer)) return { ...plan, steps };
   if (!signer.key) {
     const served = withFiles(steps, isFinalStage(stage) ? [] : changed(node, [crossSignedFile(node, signer)]));
-    return { ...plan, steps: withSignersOff(node, cluster, served) };
+    return { ...plan, steps: withoutPendingFlags(node, withSignersOff(node, cluster, served)) };
   }
   const signingFile = (find(node, "authority", CLUSTER_CA)?.location.path ?? "") + SIGNER_SUFFIX;
   const flags = flagsWithKey(node, cluster, stage, signingFile);
   const signing = withSigningFiles(withManagerFlags(node, flags), cluster, stage, steps, request);
-  return { ...plan, steps: withSignersOn(node, flags, signing) };
+  const all = withSignersOn(node, flags, signing);
+  return { ...plan, steps: usesSigner(cluster) ? withoutPendingFlags(node, all) : all };
 }
 
 /** Adds the files and flags with which the controller-manager signs, in a stage whose cluster CA has a key file. */

@@ -6,6 +6,7 @@ import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
 import { installUnits } from "../../../features/renewal/install-units.ts";
 import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../../features/renewal/settings.ts";
 import { type Schedule, unitsFor } from "../../../features/renewal/units.ts";
+import { sampleUris } from "../../../features/rotation/keys/allowed.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { readKeyRecord } from "../../../system/signers/record.ts";
@@ -58,7 +59,11 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   for (const { message, fix } of ineffectiveSettings(options)) warn(message, fix);
   const launcher = launcherOf();
   const runtime = process.env.KUBETRUST_RUNTIME_DIR;
-  const keyUris = [...Object.values(options.caKeys ?? {}), ...readKeyRecord(files).values()];
+  const keyUris = [
+    ...Object.values(options.caKeys ?? {}),
+    ...sampleUris(options.allowSigner ?? []),
+    ...readKeyRecord(files).values(),
+  ];
   // The variables are those of this machine, which under --root is not the node.
   for (const { message, fix } of files.root === "/" ? unattendedNotices(keyUris) : []) warn(message, fix);
   const units = unitsFor({

@@ -1,4 +1,5 @@
 // The flags of `rotate-ca` that say where keys are, and what the user is told about them.
+
 import type { Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { find } from "../../../core/trust/model.ts";
@@ -13,6 +14,7 @@ import { isInSigner, type Rotation, type Stage } from "../../../features/rotatio
 import { CLUSTER_CA } from "../../../features/rotation/plan/targets.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { parseCaKey } from "../options/ca-key.ts";
 import { parsedOption } from "../options/common.ts";
 import type { RotateFlags } from "./flags.ts";
@@ -102,5 +104,8 @@ export function keyNotices(
         `the key of the new ${name} is written to ${path} at switch`,
     ];
   });
-  return messages.flatMap((message) => (message ? [{ message }] : []));
+  const uris = isAbort ? [] : authorities.flatMap(({ next }) => next.signer?.uri ?? []);
+  // The variables are those of this machine, which under --root is not the node.
+  const unreached = node.files.root === "/" ? unattendedNotices(uris) : [];
+  return [...messages.flatMap((message) => (message ? [{ message }] : [])), ...unreached];
 }
