@@ -272,8 +272,8 @@ test("a CA rotation moves the serving certificates before it retires the old CA"
   };
   await Promise.all([switched, until(approveAll, "the workers to switch", 120_000)]);
   for (const node of [cp, ...workers]) assert.ok(!certificateAt(node, STORE).isSignedBy(old), node.name);
-  await rotate(cp, "--resume");
-  await Promise.all(workers.map((node) => rotate(node, "--resume")));
+  await rotate(cp, "--resume", "--settle=1s");
+  await Promise.all(workers.map((node) => rotate(node, "--resume", "--settle=1s")));
   assert.ok(!cp.read(CA).includes(old.pem));
   for (const node of [cp, ...workers]) await ok(logs(node));
 });
