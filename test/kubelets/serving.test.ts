@@ -10,7 +10,7 @@ import { identityOf } from "../../src/core/x509/identity.ts";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { logged, startAgent } from "../agent/running.ts";
 import { installChart } from "../harness/chart.ts";
-import { createNode, createWorker, ok, registerNode, startControlPlane, until } from "../harness/lab.ts";
+import { createNode, createWorker, LabNode, ok, registerNode, startControlPlane, until } from "../harness/lab.ts";
 import { signCertificate } from "../harness/pki.ts";
 
 const CONFIG = "/var/lib/kubelet/config.yaml";
@@ -194,8 +194,7 @@ test("a further run goes on, and the API server then verifies kubelets", async (
 });
 
 test("kubeadm writes both settings again from the ConfigMaps", async () => {
-  const copy = cp.clone();
-  copy.write(CONFIG, original.kubelet);
+  const fresh = new LabNode({ name: "cp2" });
   const stored = await kubectl(
     "get",
     "-n",
@@ -205,13 +204,13 @@ test("kubeadm writes both settings again from the ConfigMaps", async () => {
     "-o",
     "jsonpath={.data.ClusterConfiguration}",
   );
-  const init = `apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nlocalAPIEndpoint: { advertiseAddress: ${cp.address} }`;
-  copy.write("/run/cluster.yaml", `${init}\n---\n${stored}`);
-  rmSync(copy.path(MANIFEST));
-  await ok(copy.kubeadm(["init", "phase", "control-plane", "apiserver", "--config=/run/cluster.yaml"]));
-  assert.ok(copy.read(MANIFEST).includes(FLAG));
+  const init = `apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nlocalAPIEndpoint: { advertiseAddress: ${fresh.address} }`;
+  fresh.write("/run/cluster.yaml", `${init}\n---\n${stored}`);
+  await ok(fresh.kubeadm(["init", "phase", "control-plane", "apiserver", "--config=/run/cluster.yaml"]));
+  assert.ok(fresh.read(MANIFEST).includes(FLAG));
   w1.write(CONFIG, original.kubelet);
-  const instance = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\ncontainerRuntimeEndpoint: unix:///run/none.sock\n";
+  const instance =
+    "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\ncontainerRuntimeEndpoint: unix:///run/none.sock\n";
   w1.write("/var/lib/kubelet/instance-config.yaml", instance);
   await ok(w1.kubeadm(["upgrade", "node", "phase", "kubelet-config"]));
   assert.match(w1.read(CONFIG), /^serverTLSBootstrap: true$/m);
