@@ -15,7 +15,10 @@ import { assertInSigner, keyFlags, SIGNERS_OFF, signingFlags } from "./signer-ke
 // Without leader election, a restarted controller-manager works at once and not 15 s later.
 const config = { controllerManager: { extraArgs: { "leader-elect": "false" } } };
 const components = [...API_ONLY, "kube-controller-manager"];
-const [cluster, token] = await Promise.all([startCluster({ controlPlanes: 1, workers: 0, components, config }), createToken()]);
+const [cluster, token] = await Promise.all([
+  startCluster({ controlPlanes: 1, workers: 0, components, config }),
+  createToken(),
+]);
 after(() => cluster.stop());
 const [node] = cluster.nodes;
 const [stock, uri, { env }] = [filesOf(node), token.uri("ca"), token];
@@ -61,18 +64,53 @@ test("with an agent the same key is taken again, and a kubelet joins with no CA 
 });
 
 test("kubeadm prepares another control-plane node once kubetrust init has written its certificates", async () => {
+  await ok(node.kubeadm(["init", "phase", "upload-config", "kubelet", "--config", node.kubeadmConfig]));
   const joiner = new LabNode({ name: "cp2", address: "198.51.100.12", ownNetwork: true });
-  const shared = ["ca.crt", "sa.key", "sa.pub", "front-proxy-ca.crt", "front-proxy-ca.key", "etcd/ca.crt", "etcd/ca.key"];
+  const shared = [
+    "ca.crt",
+    "sa.key",
+    "sa.pub",
+    "front-proxy-ca.crt",
+    "front-proxy-ca.key",
+    "etcd/ca.crt",
+    "etcd/ca.key",
+  ];
   for (const name of shared) joiner.write(`${PKI}/${name}`, node.read(`${PKI}/${name}`));
   const endpoint = new URL(cluster.url).host;
-  const discovery = [endpoint, "--token", bootstrapToken, "--discovery-token-ca-cert-hash", pinOf(certificateOf(node, "ca"))];
+  const discovery = [
+    endpoint,
+    "--token",
+    bootstrapToken,
+    "--discovery-token-ca-cert-hash",
+    pinOf(certificateOf(node, "ca")),
+  ];
   const prepare = () =>
-    joiner.kubeadm(["join", "phase", "control-plane-prepare", "all", ...discovery, "--control-plane", "--apiserver-advertise-address", joiner.address]);
+    joiner.kubeadm([
+      "join",
+      "phase",
+      "control-plane-prepare",
+      "all",
+      ...discovery,
+      "--control-plane",
+      "--apiserver-advertise-address",
+      joiner.address,
+    ]);
   assert.match((await prepare()).stderr, /ca\.key|apiserver/);
   const place = ["--advertise-address", joiner.address, "--control-plane-endpoint", endpoint];
   await ok(joiner.kubetrust(["init", ...place, "--ca-key", `ca=${uri}`], { env }));
   await ok(prepare());
   assert.deepEqual([signingFlags(joiner), joiner.exists(`${PKI}/ca.key`)], [SIGNERS_OFF, false]);
-  console.log(Object.keys(joiner.snapshot()));
-  console.log(await node.kubeadm(["upgrade", "node", "phase", "control-plane", "--dry-run"]).then(r => r.status + r.stdout.split("\n").filter(l => /cluster-signing|xternal|enew/.test(l)).join("\n") + r.stderr.slice(-1500)));
+});
+
+test("kubeadm's upgrade accepts the node in a dry run, and keeps the signers off", async () => {
+  await ok(
+    node.kubectl(["annotate", "node", node.name, "kubeadm.alpha.kubernetes.io/cri-socket=unix:///run/none.sock"]),
+  );
+  // kubeadm finds the node's address in the API server's mirror pod, which a kubelet would make.
+  const { metadata } = parse(node.read("/etc/kubernetes/manifests/kube-apiserver.yaml"));
+  const spec = { nodeName: node.name, containers: [{ name: "main", image: "none" }] };
+  const stdin = JSON.stringify({ apiVersion: "v1", kind: "Pod", metadata, spec });
+  await ok(node.kubectl(["create", "-f", "-"], { stdin }));
+  const upgrade = ["upgrade", "node", "phase", "control-plane", "--dry-run", "--etcd-upgrade=false"];
+  assert.deepEqual((await ok(node.kubeadm(upgrade))).match(/--cluster-signing-\S+/g), SIGNERS_OFF);
 });

@@ -1,25 +1,29 @@
 // needs: control-plane, haproxy, helm, vault, openssl
 // takes: 150s
 // A running cluster moves its CA into Vault with a CARotation, and then to a brought CA there.
-import { readFileSync } from "node:fs";
+
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 import { after, test } from "node:test";
 import { parse } from "yaml";
+import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { assertNoErrors, logged, startAgent } from "../agent/running.ts";
 import { installChart } from "../harness/chart.ts";
 import { ok, until } from "../harness/lab.ts";
 import { BRIDGE_ADDRESS } from "../harness/network.ts";
+import { makeAuthority } from "../harness/pki.ts";
 import { startVault } from "../harness/signers.ts";
 import { CURRENT, certificateOf, PKI } from "../node/tree.ts";
 import { casIn, configMap } from "./checks.ts";
 import { declareRotation, filesOf, startLeanCluster } from "./driven.ts";
 import { assertInSigner, copiesOf, SIGNERS_OFF, signingFlags } from "./signer-keys.ts";
-import { formatPrivateKey } from "../../src/core/x509/key.ts";
-import { makeAuthority } from "../harness/pki.ts";
 
 const cluster = await startLeanCluster(2, 1);
 after(() => cluster.stop());
-const { nodes, workers: [worker] } = cluster;
+const {
+  nodes,
+  workers: [worker],
+} = cluster;
 const [first, second] = nodes;
 const vault = await startVault({ address: BRIDGE_ADDRESS });
 const settings = Object.entries(vault.env).map((entry) => `${entry.join("=")}\n`);
@@ -27,7 +31,8 @@ for (const node of nodes) node.write("/etc/kubetrust/signers.env", settings.join
 const URI = "vault://transit/cluster-2";
 const agent = (node, ...args) => startAgent(node, ["--ca-rotation", ...args]);
 const allowing = ["--allow-signer", "vault://transit/cluster-*"];
-const uploadCerts = () => ok(first.kubeadm(["init", "phase", "upload-certs", "--upload-certs", "--config", first.kubeadmConfig]));
+const uploadCerts = () =>
+  ok(first.kubeadm(["init", "phase", "upload-certs", "--upload-certs", "--config", first.kubeadmConfig]));
 
 test("a CARotation takes a brought CA whose key is in Vault, once every control-plane node allows it", async () => {
   const old = certificateOf(first, "ca");
@@ -51,7 +56,12 @@ test("a CARotation takes a brought CA whose key is in Vault, once every control-
     [{ name: "etcd-ca", keyURI: URI }, /among the targets/],
     [{ name: "ca", keyURI: "pkcs11:object=ca?pin-value=1" }, /must not hold a PIN/],
   ]) {
-    const stdin = JSON.stringify({ apiVersion: "kubetrust.dev/v1alpha1", kind: "CARotation", metadata: { name: "bad" }, spec: { newCAs: [entry] } });
+    const stdin = JSON.stringify({
+      apiVersion: "kubetrust.dev/v1alpha1",
+      kind: "CARotation",
+      metadata: { name: "bad" },
+      spec: { newCAs: [entry] },
+    });
     assert.match((await first.kubectl(["create", "-f", "-"], { stdin })).stderr, message);
   }
 
@@ -85,6 +95,8 @@ test("kubeadm keeps the signers off from its stored configuration, and uploads n
   await ok(copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "stored.yaml"]));
   assert.deepEqual(signingFlags(copy), SIGNERS_OFF);
   await uploadCerts();
-  const { data } = JSON.parse(await ok(first.kubectl(["get", "secret", "-n", "kube-system", "kubeadm-certs", "-o", "json"])));
+  const { data } = JSON.parse(
+    await ok(first.kubectl(["get", "secret", "-n", "kube-system", "kubeadm-certs", "-o", "json"])),
+  );
   assert.deepEqual([Boolean(data["ca.key"]), Boolean(data["etcd-ca.key"])], [false, true]);
 });

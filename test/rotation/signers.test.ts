@@ -1,14 +1,19 @@
 // needs: kubernetes, vault, openssl, softhsm
-// takes: 60s
+// takes: 110s
 // Rotations into, between and out of real signers, on trees that kubeadm wrote and that do not run.
+
 import assert from "node:assert/strict";
-import { rmSync } from "node:fs";
+import { existsSync, rmSync } from "node:fs";
 import { test } from "node:test";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
-import { createNode, createWorker, ok } from "../harness/lab.ts";
+import { readRotation } from "../../src/features/rotation/node/state.ts";
+import { runRotation } from "../../src/features/rotation/run.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { pendingRestarts } from "../../src/system/transaction/pending-restarts.ts";
+import { createNode, createWorker, LabNode, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
 import { createToken, startVault } from "../harness/signers.ts";
-import { certificateOf, certificatesIn, PKI } from "../node/tree.ts";
+import { certificateOf, certificatesIn, PKI, withFault } from "../node/tree.ts";
 import { assertStock, casIn } from "./checks.ts";
 import { assertInSigner, copiesOf, keyFlags, SIGNERS_OFF, signingFlags } from "./signer-keys.ts";
 
@@ -42,7 +47,10 @@ test("all CAs move off their files, every copy is purged or named, and kubeadm t
   const before = node.snapshot();
   const shown = await rotate(node, "all", "--dry-run", ...keyFlags(uris));
   assert.match(shown.stdout, /switch:.*kube-controller-manager with --cluster-signing-cert-file=, with/s);
-  assert.match(shown.stderr, /will be made at vault:\/\/transit\/etcd.*only while kubetrust agent runs|only while kubetrust agent runs.*will be made at vault/s);
+  assert.match(
+    shown.stderr,
+    /will be made at vault:\/\/transit\/etcd.*only while kubetrust agent runs|only while kubetrust agent runs.*will be made at vault/s,
+  );
   assert.deepEqual([node.snapshot(), await vaultHas("etcd")], [before, false]);
 
   const result = JSON.parse(await ok(rotate(node, "all", ...keyFlags(uris), "-o", "json")));
@@ -65,7 +73,10 @@ test("all CAs move off their files, every copy is purged or named, and kubeadm t
 
   const kubeadm = (...args) => ok(node.kubeadm([...args, "--config", node.kubeadmConfig]));
   const { certificateAuthorities } = JSON.parse(await kubeadm("certs", "check-expiration", "-o", "json"));
-  assert.deepEqual(certificateAuthorities.map(({ externallyManaged }) => externallyManaged), [true, true, true]);
+  assert.deepEqual(
+    certificateAuthorities.map(({ externallyManaged }) => externallyManaged),
+    [true, true, true],
+  );
   const pki = node.snapshot(PKI);
   await kubeadm("init", "phase", "certs", "all");
   await kubeadm("init", "phase", "kubeconfig", "all");
@@ -181,5 +192,39 @@ for (const [where, args] of [
     const ca = certificateOf(node, "ca");
     assert.deepEqual([ca.subject, ca.issuer, signsLeaves(node)], ["CN=Cluster 7", "CN=corporate-root", true]);
     assert.deepEqual(copiesOf(node, ca), args.length > 0 ? [] : [`${PKI}/ca.key`]);
+  });
+}
+
+for (const [from, origin, key] of [
+  ["a file to a signer", stock, inVault("killed")],
+  ["a signer to a file", moved, "file"],
+]) {
+  test(`after a kill at any rename of the switch from ${from}, an abort restores the node`, async () => {
+    Object.assign(process.env, vault.env);
+    const [node, copies] = [origin.clone(), scratch()];
+    await ok(rotate(node, "--until", "trust", ...keyFlags({ ca: key })));
+    const fault = withFault({ ...env, LAB_COPIES: `${node.root}:${copies}` });
+    await ok(node.kubetrust(["rotate-ca", "--yes", "--resume", "--until", "switch"], fault));
+    const seen = new Set();
+    for (let step = 0; existsSync(`${copies}/${step}`); step++) {
+      const copy = new LabNode({ root: `${copies}/${step}` });
+      const [files, hasKey] = [new NodeFiles(copy.root), copy.exists(`${PKI}/ca.key`)];
+      const namesKey = signingFlags(copy).some((flag) => flag.endsWith("ca.key"));
+      assert.ok(hasKey || !namesKey, `step ${step}: the controller-manager could not start`);
+      // Most renames replace one more leaf, which the rotations of key files cover.
+      const situation = JSON.stringify([
+        hasKey,
+        namesKey,
+        casIn(copy),
+        pendingRestarts(files).map(({ flags }) => flags),
+      ]);
+      if (seen.has(situation)) continue;
+      seen.add(situation);
+      assert.ok((await runRotation(files, readRotation(files), { abort: true, offline: true })).finished);
+      assert.deepEqual([casIn(copy), signingFlags(copy)], [casIn(origin), signingFlags(origin)], `step ${step}`);
+      assert.equal(copy.exists(`${PKI}/ca.key`), origin.exists(`${PKI}/ca.key`), `step ${step}`);
+      assert.deepEqual(copiesOf(copy, certificateOf(node, "ca")), [], `step ${step}`);
+    }
+    assert.ok(seen.size >= 4);
   });
 }
