@@ -7,13 +7,22 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { createServer, connect as dial } from "node:net";
 import { join } from "node:path";
 import { after, test } from "node:test";
-import { runningApprover } from "../../src/features/kubelets/approval/presence.ts";
+import { approverRanges, runningApprover } from "../../src/features/kubelets/approval/presence.ts";
 import { stateOf } from "../../src/features/kubelets/plan/requests.ts";
 import { connect } from "../../src/system/kube/connect.ts";
 import { REQUESTS } from "../../src/system/kube/kubelet-csr.ts";
 import { CONFIG_MAPS, NODES, resource, SERVICES } from "../../src/system/kube/resources.ts";
 import { installChart } from "../harness/chart.ts";
-import { API_ONLY, createNode, kubetrust, ok, scratch, startControlPlane, until } from "../harness/lab.ts";
+import {
+  API_ONLY,
+  createNode,
+  kubetrust,
+  ok,
+  scratch,
+  spawnKubetrust,
+  startControlPlane,
+  until,
+} from "../harness/lab.ts";
 import { asKubelet, listing, servingRequest } from "./serving-requests.ts";
 
 const cp1 = await createNode({ config: { apiServer: { certSANs: ["api.example.com", "192.0.2.100"] } } });
@@ -191,8 +200,15 @@ test("the account can approve nothing else, and can't sign or change a Node", as
 test("the Lease tells whether the leader approves", async () => {
   assert.equal(beforeStart, undefined);
   assert.equal(await runningApprover(client), "Lease kubetrust/kubetrust-controller");
+  const ranges = (await approverRanges(client)).map(({ text }) => text);
+  assert.deepEqual(ranges, ["192.0.2.0/24", "10.0.0.0/8", "2001:db8::/64"]);
   await controller.stop();
   assert.equal(await runningApprover(client), undefined);
+  const args = ["controller", "-n", "kubetrust", "--watch-namespace=kubetrust", "--listen=127.0.0.1:0"];
+  const plain = spawnKubetrust(args, { env: { KUBECONFIG: chart.kubeconfig } });
+  await plain.printed(/"leading"/);
+  assert.deepEqual([await runningApprover(client), await approverRanges(client)], [undefined, undefined]);
+  await plain.stop();
 });
 
 test("a deleted Node gets nothing from a controller whose watch lags", async (t) => {

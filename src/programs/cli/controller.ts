@@ -5,7 +5,7 @@ import { bootstrapMerge } from "../../features/bootstrap/controller/reconciler.t
 import { trustBundles } from "../../features/bundles/controller/reconciler.ts";
 import { sharedTrustBundles } from "../../features/bundles/controller/shared/reconciler.ts";
 import { inventoryMetrics } from "../../features/inventory/metrics.ts";
-import { APPROVER_ANNOTATION, RANGES_ANNOTATION } from "../../features/kubelets/approval/presence.ts";
+import { approverAnnotations } from "../../features/kubelets/approval/presence.ts";
 import { kubeletApprover } from "../../features/kubelets/approval/reconciler.ts";
 import type { ApprovalPolicy } from "../../features/kubelets/plan/approval/decision.ts";
 import { caRotations } from "../../features/rotation/controller/reconciler.ts";
@@ -138,7 +138,6 @@ async function run(options: Options): Promise<void> {
   ];
   const lease = { namespace, name: options.leaseName, duration: options.leaseDuration };
   const bootstrapWebhook = service === undefined ? undefined : { namespace, service, listen: options.webhookListen };
-  const announcements: string[] = policy ? [APPROVER_ANNOTATION] : [];
   const log = createLog(options.logLevel);
   await runController(
     {
@@ -150,8 +149,7 @@ async function run(options: Options): Promise<void> {
       resync,
       workers,
       lease,
-      announcements,
-      annotations: policy && { [RANGES_ANNOTATION]: policy.ranges.map(({ text }) => text).join() },
+      leaseAnnotations: policy && ((identity: string) => approverAnnotations(identity, policy.ranges)),
       bootstrapWebhook,
       log,
     },

@@ -12,10 +12,8 @@ import { type BootstrapWebhookOptions, startBootstrapWebhook } from "./bootstrap
 
 export interface ControllerOptions extends LeaderSessionOptions {
   readonly lease: { readonly namespace: string; readonly name: string; readonly duration: number };
-  /** Annotations that the leader sets to its identity on the Lease, to tell others what it does. */
-  readonly announcements?: readonly string[] | undefined;
-  /** Further annotations of the Lease, with their values. */
-  readonly annotations?: Readonly<Record<string, string>> | undefined;
+  /** The annotations that the leader puts on the Lease, to tell others what it does. */
+  readonly leaseAnnotations?: ((identity: string) => Record<string, string>) | undefined;
   readonly listen: ListenAddress;
   /** How long the API server may be out of reach before /healthz fails. */
   readonly outageLimit: number;
@@ -62,10 +60,7 @@ export async function runController(options: ControllerOptions, stop: AbortSigna
     ...options.lease,
     part: "controller",
     identity,
-    annotations: {
-      ...options.annotations,
-      ...Object.fromEntries((options.announcements ?? []).map((key: string) => [key, identity])),
-    },
+    annotations: options.leaseAnnotations?.(identity),
     onError: (error): void => {
       if (leaseFault !== messageOf(error)) log.warn({ error }, "cannot reach the Lease; trying again");
       leaseFault = messageOf(error);

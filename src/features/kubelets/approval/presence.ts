@@ -9,9 +9,14 @@ import { type ApiObject, describeObject } from "../../../system/kube/resources.t
 import { type AddressRange, parseRanges } from "../plan/approval/hosts.ts";
 
 /** On the controller's Lease. Its value is the holder's identity, so it lapses when a replica without the approver leads. */
-export const APPROVER_ANNOTATION: string = "kubetrust.dev/kubelet-approver";
+const APPROVER_ANNOTATION: string = "kubetrust.dev/kubelet-approver";
 /** Beside it: the approver's ranges, with commas between them. */
-export const RANGES_ANNOTATION: string = "kubetrust.dev/kubelet-ranges";
+const RANGES_ANNOTATION: string = "kubetrust.dev/kubelet-ranges";
+
+/** What a leader that approves puts on its Lease. */
+export function approverAnnotations(identity: string, ranges: readonly AddressRange[]): Record<string, string> {
+  return { [APPROVER_ANNOTATION]: identity, [RANGES_ANNOTATION]: ranges.map(({ text }) => text).join(",") };
+}
 
 async function approversLease(client: ApiClient): Promise<ApiObject | undefined> {
   const { items } = await client.list(LEASES, { labelSelector: `${PART}=controller` });
