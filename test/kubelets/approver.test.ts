@@ -7,9 +7,11 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { createServer, connect as dial } from "node:net";
 import { join } from "node:path";
 import { after, test } from "node:test";
+import { WatchedCluster } from "../../src/features/kubelets/approval/cluster.ts";
 import { approverRanges, runningApprover } from "../../src/features/kubelets/approval/presence.ts";
 import { stateOf } from "../../src/features/kubelets/plan/requests.ts";
 import { connect } from "../../src/system/kube/connect.ts";
+import { Informer } from "../../src/system/kube/informer.ts";
 import { REQUESTS } from "../../src/system/kube/kubelet-csr.ts";
 import { CONFIG_MAPS, NODES, resource, SERVICES } from "../../src/system/kube/resources.ts";
 import { installChart } from "../harness/chart.ts";
@@ -245,6 +247,28 @@ test("a deleted Node gets nothing from a controller whose watch lags", async (t)
   await told(name, "Unchecked", "pending", /list of nodes is out of date/);
   watch.far.pipe(watch.near);
   await told(name, "NodeNotFound");
+});
+
+test("a burst shares one list of the Nodes, which shows a lagging watch too", async (t) => {
+  const account = connect(chart).client;
+  const watching = new AbortController();
+  const informers = [];
+  const inform = (kind, options) => informers[informers.push(new Informer(client, kind, options)) - 1];
+  const cluster = new WatchedCluster({ client: account, inform }, () => {});
+  const running = informers.map((each) => each.run(watching.signal));
+  await Promise.all(informers.map(({ synced }) => synced));
+  watching.abort();
+  await Promise.all(running);
+  const [gets, lists] = [t.mock.method(account, "get"), t.mock.method(account, "pages")];
+  const caughtUp = (...names) => {
+    const arrival = { seenAt: performance.now(), backlog: 100 };
+    return Promise.all(names.map((name) => cluster.hasCaughtUpWith(name, arrival)));
+  };
+  assert.deepEqual(await caughtUp("w1", "late", "owner"), [true, true, true]);
+  assert.deepEqual([gets.mock.callCount(), lists.mock.callCount()], [0, 1]);
+  await list("late", "192.0.2.25");
+  await client.delete(NODES, { name: "owner" });
+  assert.deepEqual(await caughtUp("w1", "late", "owner"), [true, false, false]);
 });
 
 test("flags that can't work are refused", async () => {

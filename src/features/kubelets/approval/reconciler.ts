@@ -24,7 +24,7 @@ import {
 } from "../plan/approval/request.ts";
 import { type CertificateSigningRequest, type RequestCondition, stateOf } from "../plan/requests.ts";
 import { ApiHostsReader } from "./api-sources.ts";
-import { WatchedCluster } from "./cluster.ts";
+import { type Arrival, WatchedCluster } from "./cluster.ts";
 
 /** A kubelet may ask a moment before its Node or its addresses are stored, which is worth no warning. */
 const REGISTRATION_GRACE: number = 2 * SECOND;
@@ -58,6 +58,8 @@ class Approver implements ReconcileHandler {
   readonly #grants: Grants = new Grants();
   /** By the request's UID. */
   readonly #progress: Map<string, Progress> = new Map();
+  /** The UIDs of the pending requests that have never been judged. */
+  readonly #backlog: Set<string> = new Set();
   readonly #decisions: Counter<"decision" | "reason">;
 
   constructor(context: ReconcilerContext, policy: ApprovalPolicy, connection: Connection) {
@@ -83,9 +85,12 @@ class Approver implements ReconcileHandler {
     const request: CertificateSigningRequest | undefined = this.#requests.get({ name });
     if (!request || !isPending(request)) return undefined;
     const progress: Progress = this.#progressOf(request);
+    const backlog: number = this.#backlog.size;
+    const isFirst: boolean = this.#backlog.delete(uidOf(request));
+    const arrival: Arrival | undefined = isFirst ? { seenAt: progress.seenAt, backlog } : undefined;
     const reading: NodeRequest | Decision = this.#read(request);
     const decision: Decision | undefined =
-      "verdict" in reading ? reading : await this.#decide(request, reading, progress);
+      "verdict" in reading ? reading : await this.#decide(request, reading, progress, arrival);
     if (decision && decision.verdict !== "pending") {
       if (await this.#write(request, decision)) await this.#report(request, decision, progress);
       return undefined;
@@ -101,6 +106,7 @@ class Approver implements ReconcileHandler {
     request: CertificateSigningRequest,
     reading: NodeRequest,
     { seenAt }: Progress,
+    arrival: Arrival | undefined,
   ): Promise<Decision | undefined> {
     const { nodeName } = reading;
     const isNew: boolean = performance.now() - seenAt < REGISTRATION_GRACE;
@@ -109,7 +115,8 @@ class Approver implements ReconcileHandler {
       const judge = (): Decision => decide(reading, this.#cluster.view(nodeName, api, this.#grants), this.#policy);
       const first: Decision = judge();
       if (isNew && (first.reason === "NodeNotFound" || first.reason === "AddressNotListed")) return undefined;
-      const isBehind: boolean = first.verdict === "approved" && !(await this.#cluster.hasCaughtUpWith(nodeName));
+      const isBehind: boolean =
+        first.verdict === "approved" && !(await this.#cluster.hasCaughtUpWith(nodeName, arrival));
       const stale: string | undefined = this.#cluster.interrupted ?? (isBehind ? "nodes" : undefined);
       if (stale) return isNew ? undefined : pending("Unchecked", `the controller's list of ${stale} is out of date`);
       if (first.verdict !== "approved") return first;
@@ -157,8 +164,12 @@ class Approver implements ReconcileHandler {
       this.#progress.delete(uidOf(previous));
       this.#grants.set(uidOf(previous), undefined);
     }
+    if (previous && !(current && isPending(current) && uidOf(current) === uidOf(previous))) {
+      this.#backlog.delete(uidOf(previous));
+    }
     if (!current) return;
     if (isPending(current)) {
+      if (!this.#progress.has(uidOf(current))) this.#backlog.add(uidOf(current));
       this.#progressOf(current);
       this.#context.enqueue(current.metadata.name);
     } else if (["approved", "issued"].includes(stateOf(current))) this.#grant(current, this.#read(current));
