@@ -9,36 +9,46 @@ import { CLUSTER_INFO } from "../../../system/node/cluster-steps.ts";
 import { type ApiHosts, apiHostsOf } from "../plan/approval/api-hosts.ts";
 
 export const API_SERVICE = { namespace: "default", name: "kubernetes" } as const;
-const MAX_AGE: number = 2 * SECOND;
+/** A failure is shared for this long, so that many requests do not each repeat it. */
+const RETRY_PAUSE: number = 2 * SECOND;
+
+interface Reading {
+  readonly startedAt: number;
+  readonly hosts: Promise<ApiHosts>;
+  readonly isRunning: boolean;
+  readonly usableUntil: number;
+}
 
 /** Lets the requests that wait at one time share a reading. */
 export class ApiHostsReader {
   readonly #client: ApiClient;
   readonly #connection: Connection;
-  #latest: { readonly startedAt: number; readonly hosts: Promise<ApiHosts>; endedAt?: number } | undefined;
+  #latest: Reading | undefined;
 
   constructor(client: ApiClient, connection: Connection) {
     this.#client = client;
     this.#connection = connection;
   }
 
-  /** A recent reading that began after `time`, on the clock of `performance.now`. It rejects if any part failed. */
+  /** A reading that began after `time`, on the clock of `performance.now`. It rejects if any part failed. */
   async after(time: number): Promise<ApiHosts> {
     for (;;) {
-      const latest = this.#latest;
-      const isRecent: boolean = latest !== undefined && performance.now() - (latest.endedAt ?? Infinity) < MAX_AGE;
-      if (latest && isRecent && latest.startedAt >= time) return await latest.hosts;
-      if (latest && latest.endedAt === undefined) await latest.hosts.catch(() => undefined);
+      const latest: Reading | undefined = this.#latest;
+      if (latest && latest.startedAt >= time && performance.now() < latest.usableUntil) return await latest.hosts;
+      if (latest?.isRunning) await latest.hosts.catch(() => undefined);
       else this.#start();
     }
   }
 
   #start(): void {
     const startedAt: number = performance.now();
-    const hosts: Promise<ApiHosts> = this.#read().finally((): void => {
-      this.#latest = { startedAt, hosts, endedAt: performance.now() };
-    });
-    this.#latest = { startedAt, hosts };
+    const reading: Reading = { startedAt, hosts: this.#read(), isRunning: true, usableUntil: Infinity };
+    const end = (usableUntil: number): void => void Object.assign(reading, { isRunning: false, usableUntil });
+    reading.hosts.then(
+      () => end(Infinity),
+      () => end(performance.now() + RETRY_PAUSE),
+    );
+    this.#latest = reading;
   }
 
   async #read(): Promise<ApiHosts> {

@@ -28,6 +28,8 @@ import { type Arrival, WatchedCluster } from "./cluster.ts";
 
 /** A kubelet may ask a moment before its Node or its addresses are stored, which is worth no warning. */
 const REGISTRATION_GRACE: number = 2 * SECOND;
+/** Requests that are judged again share a reading of the API's hosts that is at most this old. */
+const MAX_READING_AGE: number = 2 * SECOND;
 const SHORTEST_PAUSE: number = SECOND / 10;
 const LONGEST_PAUSE: number = 30 * SECOND;
 const LONGEST_MESSAGE: number = 1000;
@@ -111,7 +113,8 @@ class Approver implements ReconcileHandler {
     const { nodeName } = reading;
     const isNew: boolean = performance.now() - seenAt < REGISTRATION_GRACE;
     try {
-      const api: ApiHosts = await this.#api.after(seenAt);
+      const since: number = arrival ? seenAt : Math.max(seenAt, performance.now() - MAX_READING_AGE);
+      const api: ApiHosts = await this.#api.after(since);
       const judge = (): Decision => decide(reading, this.#cluster.view(nodeName, api, this.#grants), this.#policy);
       const first: Decision = judge();
       if (isNew && (first.reason === "NodeNotFound" || first.reason === "AddressNotListed")) return undefined;
