@@ -41,7 +41,7 @@ export interface Element {
   readonly content: Buffer;
 }
 
-/** The consecutive elements in `bytes`. Like Go, it throws on input that is not DER. */
+/** The consecutive elements in `bytes`. It throws if one is cut short or has no definite length. */
 export function elementsOf(bytes: Buffer | undefined): Element[] {
   const elements: Element[] = [];
   for (let start = 0; bytes && start < bytes.length; ) {

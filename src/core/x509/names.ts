@@ -15,7 +15,9 @@ export function canonicalIp(text: string): string | undefined {
   if (!address.includes(":")) return undefined;
   // This avoids `isIPv6`, which takes milliseconds to compile its pattern.
   try {
-    return new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
+    const short = new SocketAddress({ address, family: "ipv6" }).address.replace(/^::ffff:(?=.*\.)/, "");
+    // The ASN.1 library misreads the form ::192.0.2.1, so that is written in hexadecimal, as Go writes it.
+    return /^::.*\./.test(short) ? new URL(`http://[${short}]`).hostname.slice(1, -1) : short;
   } catch {
     return undefined;
   }

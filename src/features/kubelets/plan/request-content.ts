@@ -36,7 +36,6 @@ const encodedId = (oid: string): Buffer => Buffer.from(objectId(oid));
 const ATTRIBUTE_IDS = new Map<number, Buffer>(ATTRIBUTES.map((number) => [number, encodedId(`2.5.4.${number}`)]));
 const [EXTENSIONS_ID, SANS_ID] = [encodedId(EXTENSION_REQUEST), encodedId(id_ce_subjectAltName)];
 
-const within = (parent: Element | undefined): Element[] => elementsOf(parent?.content);
 const isAscii = (bytes: Buffer): boolean => bytes.every((byte) => byte < 0x80);
 
 /** Reads `spec.request`. It throws an `InputError` unless the key is a good one, and has signed the request. */
@@ -61,6 +60,15 @@ export function readRequestContent(base64: string): RequestContent {
       uris: ofKind(NAME_TAGS.uri).map(asciiName),
     };
   });
+}
+
+/** Go silently skips an attribute that has a padded length or a bad tag of several bytes, so neither is accepted. */
+function within(parent: Element | undefined): Element[] {
+  const elements = elementsOf(parent?.content);
+  const isStrict = ({ tag, raw, content }: Element): boolean =>
+    (tag & 0x1f) !== 0x1f && element(tag, content).length === raw.length;
+  if (elements.every(isStrict)) return elements;
+  throw new InputError(`${SOURCE} is not strict DER`);
 }
 
 /** The values of each attribute that Go keeps. Of several common names or serial numbers, it keeps the last. */
