@@ -1,11 +1,12 @@
 // needs: control-plane vault softhsm openssl
-// takes: 150s
+// takes: 170s
 // One cluster, whose CA key moves to Vault by hand. The real controller-manager first answers the same requests.
 import assert from "node:assert/strict";
 import { createPublicKey, X509Certificate } from "node:crypto";
-import { readFileSync, rmSync } from "node:fs";
+import { readFileSync, renameSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { parse, stringify } from "yaml";
 import { assertNoErrors, logged, startAgent } from "../agent/running.ts";
 import {
@@ -258,7 +259,7 @@ test("while Vault is sealed, requests wait and that shows", async () => {
   await until(() => logged(agent, "recovered").length, "the duty to recover");
 });
 
-test("of two agents one signs, and hands over when its signer fails", async () => {
+test("of two agents one signs, and the other takes over when its signer fails or it is killed", async () => {
   rmSync(second.path(CA_KEY));
   second.setFlags(MANAGER, { "cluster-signing-cert-file": "", "cluster-signing-key-file": "" });
   second.write(second.adminKubeconfig, node.read(node.adminKubeconfig));
@@ -273,9 +274,20 @@ test("of two agents one signs, and hands over when its signer fails", async () =
   assert.deepEqual(signed(other), [next]);
   assert.ok(signed(agent).includes(first));
   await vault.unseal();
+  other.kill();
+  await other.wait();
+  assert.ok((await answer(node, await submit(node, kubelet))).certificate);
+});
+
+test("a request that comes while the CA can't be read is answered afterwards", async () => {
+  const path = node.path("/etc/kubernetes/pki/ca.crt");
+  renameSync(path, `${path}.aside`);
+  const name = await submit(node, kubelet);
+  await sleep(300);
+  renameSync(`${path}.aside`, path);
+  assert.ok((await answer(node, name)).certificate);
   await agent.stop();
-  await other.stop();
-  assert.deepEqual([agent.status, other.status], [0, 0]);
+  assert.equal(agent.status, 0);
 });
 
 test("doctor reports that no agent signs, and a single run answers what waits", async () => {
@@ -289,7 +301,20 @@ test("doctor reports that no agent signs, and a single run answers what waits", 
   assert.equal(Date.parse(certificate.validTo) - Date.parse(certificate.validFrom), 2 * HOUR + 5 * MINUTE);
 });
 
-test("it signs again after the administrators' certificates have expired", async () => {
+test("it signs again after the administrators' certificates have expired, though a webhook is down", async () => {
+  const hooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+  const rbac = "rbac.authorization.k8s.io";
+  const webhook = {
+    name: "policy.example.com",
+    clientConfig: { service: { namespace: "default", name: "absent" } },
+    rules: [{ apiGroups: [rbac], apiVersions: ["v1"], operations: ["*"], resources: ["clusterroles"] }],
+    sideEffects: "None",
+    admissionReviewVersions: ["v1"],
+  };
+  await api(node, "POST", hooks, { metadata: { name: "policy" }, webhooks: [webhook] });
+  const write = () => api(node, "POST", `/apis/${rbac}/v1/clusterroles?dryRun=All`, { metadata: { name: "probe" } });
+  const isBlocked = (error) => /failed calling webhook/.test(error.message);
+  await until(() => write().then(() => false, isBlocked), "the webhook to block writes");
   const name = await submit(node, kubelet);
   const earlier = { NODE_OPTIONS: `--require ${join(repository, "test/harness/faults.cjs")}`, LAB_CLOCK: "-120000" };
   await ok(
@@ -299,6 +324,7 @@ test("it signs again after the administrators' certificates have expired", async
   agent = start("--no-restart");
   assert.ok((await answer(node, name)).certificate);
   assertNoErrors(agent);
+  await api(node, "DELETE", `${hooks}/policy`);
 });
 
 test("through a rotation, the running agent signs with the CA of the phase", async () => {

@@ -1,24 +1,17 @@
 // Who signs a cluster's CertificateSigningRequests: the controller-manager while the CA's key is a file, and otherwise
 // an agent. The controller-manager exits if its flags name a key that is gone, so they change with the key.
-import { readFileSync, statSync } from "node:fs";
-import { createServer } from "node:net";
-import { InputError, KubetrustError } from "../../core/base/errors.ts";
+import { InputError } from "../../core/base/errors.ts";
 import { type Authority, find } from "../../core/trust/model.ts";
 import type { ConfigEdit, FlagChanges, Restart, Step } from "../../core/trust/plan.ts";
 import { SIGNER_NAMES, type SignerName } from "../../core/trust/signer-names.ts";
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
-import { liveHolderOf } from "../kube/lease.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import type { SigningFlag } from "../layouts/machine.ts";
 import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
 import { probeSigner } from "../signers/probe.ts";
-import { nodeClient } from "./api-client.ts";
 import { processOf } from "./restart/request.ts";
 import { CONTROLLER_MANAGER } from "./signing-duration.ts";
 import { signingFlagsOf } from "./startup.ts";
-
-/** The agent that holds this Lease signs. */
-export const SIGNING_LEASE = { namespace: "kube-system", name: "kubetrust-request-signer" } as const;
 
 const DEFAULT_FLAG = "cluster-signing-cert-file";
 
@@ -48,10 +41,16 @@ export function unservedSigners(node: NodeGraph): SignerName[] {
   );
 }
 
-/** The signers whose requests this node's agent signs. */
+/** The signers whose requests this node's agent signs. It never answers for one whose flags name another CA. */
 export function agentSigners(node: NodeGraph): SignerName[] {
   if (!node.apiServer || node.custody?.isReadOnly) return [];
-  return unservedSigners(node).filter((name) => authorityFor(node, name)?.signer?.uri !== undefined);
+  const hasAnotherCa = (name: SignerName): boolean =>
+    node.signingFlags.some(
+      (each) => [DEFAULT_FLAG, OWN_FLAGS[name]].includes(each.flag) && signsWithAnother(node, each, ownCas(node)),
+    );
+  return unservedSigners(node).filter(
+    (name) => authorityFor(node, name)?.signer?.uri !== undefined && !hasAnotherCa(name),
+  );
 }
 
 /** The flags that the controller-manager needs while the agent signs in its place. Otherwise there are none. */
@@ -137,21 +136,29 @@ export function signersEdit(node: NodeGraph, flags: FlagChanges): ConfigEdit | u
   return { action: "record", config, consumer: CONTROLLER_MANAGER, flags: Object.fromEntries(recorded), reason };
 }
 
+function ownAuthorities(node: NodeGraph): Authority[] {
+  return Object.values(SIGNER_NAMES).flatMap((name) => authorityFor(node, name) ?? []);
+}
+
 function ownCas(node: NodeGraph): Certificate[] {
-  return Object.values(SIGNER_NAMES).flatMap((name) => authorityFor(node, name)?.certificate ?? []);
+  return ownAuthorities(node).map(({ certificate }) => certificate);
 }
 
 function ownFlagsOf(pod: StaticPod | undefined): string[] {
   return [...(pod?.flags.keys() ?? [])].filter((flag) => /^cluster-signing-.+-cert-file$/.test(flag));
 }
 
-function signsWithAnother({ files }: NodeGraph, { path, keyPath }: SigningFlag, cas: readonly Certificate[]): boolean {
-  const bytes = files.read(path);
-  if (!bytes || keyPath === undefined || !files.exists(keyPath)) return false;
+/** Another CA's files may be missing for a moment, or not mounted here. That does not make its signer one of `cas`. */
+function signsWithAnother(node: NodeGraph, { path, keyPath }: SigningFlag, cas: readonly Certificate[]): boolean {
+  if (keyPath === undefined) return false;
+  const isOneOf = ({ keyId }: Certificate): boolean => cas.some((ca) => ca.keyId === keyId);
+  const namesOwnKey = ownAuthorities(node).some((ca) => isOneOf(ca.certificate) && ca.keyLocation.path === keyPath);
+  if (namesOwnKey && !node.files.exists(keyPath)) return false;
   try {
-    return !parseCertificates(bytes, path).some(({ keyId }) => cas.some((ca) => ca.keyId === keyId));
+    const bytes = node.files.read(path);
+    return bytes ? !parseCertificates(bytes, path).some(isOneOf) : !namesOwnKey;
   } catch (error) {
-    if (error instanceof InputError) return false;
+    if (error instanceof InputError) return !namesOwnKey;
     throw error;
   }
 }
@@ -159,43 +166,4 @@ function signsWithAnother({ files }: NodeGraph, { path, keyPath }: SigningFlag, 
 function pathInPod(pod: StaticPod | undefined, path: string): string {
   const candidates = (pod?.mounts ?? []).map(([inside, outside]) => inside + path.slice(outside.length));
   return candidates.find((each) => pod && pathOnNode(pod, each) === path) ?? path;
-}
-
-/** An abstract socket, which vanishes with its process. A folder's inode is the same in a pod that mounts it. */
-function agentSocket({ files, certDir }: NodeGraph): string {
-  const { dev, ino } = statSync(files.hostPath(certDir), { throwIfNoEntry: false }) ?? {};
-  return `kubetrust-agent-${dev}-${ino}.`;
-}
-
-/** Lets `findSigningAgent` see that an agent runs on this node, until the returned function is called. */
-export function announceAgent(node: NodeGraph): () => void {
-  const server = createServer((socket) => socket.destroy());
-  // The name is taken if a second agent runs here, and that one's announcement serves.
-  server.on("error", () => undefined);
-  server.listen(`\0${agentSocket(node)}`).unref();
-  return (): void => void server.close();
-}
-
-/**
- * The agent that signs requests, or that will once the controller-manager does not: this node's, if it runs
- * continuously, or else the holder of the Lease. It is undefined if there is none, or if the API server can't say.
- */
-export async function findSigningAgent(node: NodeGraph): Promise<string | undefined> {
-  if (isAgentAnnounced(node)) return "the agent of this node";
-  try {
-    const client = nodeClient(node, "administrator");
-    const holder = await liveHolderOf(client, SIGNING_LEASE).finally(() => client.close());
-    return holder && `the agent of ${holder}`;
-  } catch (error) {
-    if (error instanceof KubetrustError) return undefined;
-    throw error;
-  }
-}
-
-export function isAgentAnnounced(node: NodeGraph): boolean {
-  try {
-    return readFileSync("/proc/net/unix", "latin1").includes(`@${agentSocket(node)}`);
-  } catch {
-    return false;
-  }
 }

@@ -8,12 +8,8 @@ import type { ApiClient } from "../../../system/kube/client.ts";
 import { REQUESTS } from "../../../system/kube/kubelet-csr.ts";
 import { liveHolderOf } from "../../../system/kube/lease.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
-import {
-  agentSigners,
-  isAgentAnnounced,
-  SIGNING_LEASE,
-  unservedSigners,
-} from "../../../system/node/request-signing.ts";
+import { agentSigners, unservedSigners } from "../../../system/node/request-signing.ts";
+import { isAgentAnnounced, SIGNING_LEASE } from "../../../system/node/signing-agent.ts";
 import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
 import { approvedAt, type CertificateSigningRequest, isWaiting } from "../../kubelets/plan/requests.ts";
 import type { Diagnosis, Examination } from "../examination.ts";

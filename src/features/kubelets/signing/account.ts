@@ -10,7 +10,7 @@ import { SIGNER_NAMES } from "../../../core/trust/signer-names.ts";
 import { ApiClient } from "../../../system/kube/client.ts";
 import { type ApiObject, resource } from "../../../system/kube/resources.ts";
 import { nodeClient, nodeConnection } from "../../../system/node/api-client.ts";
-import { SIGNING_LEASE } from "../../../system/node/request-signing.ts";
+import { SIGNING_LEASE } from "../../../system/node/signing-agent.ts";
 import type { WatchedNode } from "../../../system/runtime/agent/watched-node.ts";
 
 const { namespace, name } = SIGNING_LEASE;
@@ -66,8 +66,14 @@ export class SigningAccount {
   async #setUp(): Promise<string> {
     const administrator = nodeClient(this.#node.graph, "administrator");
     try {
-      await grantRights(administrator);
-      await waitForRights(administrator);
+      try {
+        await grantRights(administrator);
+        await waitForRights(administrator);
+      } catch (error) {
+        // An admission webhook that is down blocks even a write that changes nothing, and its pod may be on a node that
+        // waits for a certificate. So the rights that were granted earlier must be enough.
+        if (!(await waitForRights(administrator))) throw error;
+      }
       return await requestToken(administrator);
     } finally {
       administrator.close();
@@ -90,8 +96,8 @@ async function grantRights(client: ApiClient): Promise<void> {
   await client.apply(resource(`${COORDINATION}/v1`, "Lease"), { metadata: local });
 }
 
-/** The authorizer learns of new bindings through a cache. If they never count, the first request reports that. */
-async function waitForRights(client: ApiClient): Promise<void> {
+/** Whether the account has its rights, after a short wait: the authorizer learns of new bindings through a cache. */
+async function waitForRights(client: ApiClient): Promise<boolean> {
   const user = `system:serviceaccount:${namespace}:${name}`;
   const deadline = performance.now() + 2 * SECOND;
   for (const resourceAttributes of [
@@ -101,8 +107,12 @@ async function waitForRights(client: ApiClient): Promise<void> {
     const review = { metadata: { name: "" }, spec: { user, resourceAttributes } };
     const ask = (): Promise<ApiObject> =>
       client.create(resource("authorization.k8s.io/v1", "SubjectAccessReview"), review);
-    while (valueAt(await ask(), "status", "allowed") !== true && performance.now() < deadline) await sleep(100);
+    while (valueAt(await ask(), "status", "allowed") !== true) {
+      if (performance.now() > deadline) return false;
+      await sleep(100);
+    }
   }
+  return true;
 }
 
 async function requestToken(client: ApiClient): Promise<string> {

@@ -5,7 +5,8 @@ import { ApiError } from "../../../system/kube/client.ts";
 import { REQUESTS } from "../../../system/kube/kubelet-csr.ts";
 import { liveHolderOf } from "../../../system/kube/lease.ts";
 import { nodeConnection } from "../../../system/node/api-client.ts";
-import { agentSigners, announceAgent, SIGNING_LEASE } from "../../../system/node/request-signing.ts";
+import { agentSigners } from "../../../system/node/request-signing.ts";
+import { announceAgent, SIGNING_LEASE } from "../../../system/node/signing-agent.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { type CertificateSigningRequest, isWaiting } from "../plan/requests.ts";
@@ -46,6 +47,7 @@ function watchingDuty(context: DutyContext, record: Recorder): Duty {
   const signingMetrics = new SigningMetrics(metrics.registry, () => current?.session.status ?? IDLE);
   const logNotices = createNoticeLogger(log);
   let closing: Promise<unknown> = Promise.resolve();
+  let isSigner = false;
   let stopStandingBy: (() => void) | undefined;
 
   function endSession(): void {
@@ -57,7 +59,8 @@ function watchingDuty(context: DutyContext, record: Recorder): Duty {
   function follow(): void {
     const { graph } = node;
     const signers = agentSigners(graph);
-    if (signers.length === 0) {
+    isSigner = signers.length > 0;
+    if (!isSigner) {
       if (current) endSession();
       return;
     }
@@ -76,7 +79,8 @@ function watchingDuty(context: DutyContext, record: Recorder): Duty {
         follow();
         logNotices([]);
       } catch (error) {
-        logNotices([{ message: `cannot sign requests yet: ${messageOf(error)}` }]);
+        // A node that can't be read is reported by the rounds, and may have nothing to sign.
+        if (isSigner) logNotices([{ message: `cannot sign requests yet: ${messageOf(error)}` }]);
       }
     }, LOOK_INTERVAL).unref();
     stopStandingBy = (): void => {

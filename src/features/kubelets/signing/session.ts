@@ -11,7 +11,7 @@ import { Informer } from "../../../system/kube/informer.ts";
 import { REQUESTS } from "../../../system/kube/kubelet-csr.ts";
 import { type HeldLease, Lease } from "../../../system/kube/lease.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
-import { SIGNING_LEASE } from "../../../system/node/request-signing.ts";
+import { SIGNING_LEASE } from "../../../system/node/signing-agent.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { WorkQueue } from "../../../system/runtime/queue.ts";
 import { type CertificateSigningRequest, isWaiting } from "../plan/requests.ts";
@@ -19,12 +19,14 @@ import { SigningAccount } from "./account.ts";
 import type { SigningStatus } from "./metrics.ts";
 import { type Responder, SignerOutage } from "./responder.ts";
 
-/** This is the controller-manager's own. */
+/** The controller-manager's own Lease lasts as long. */
 const LEASE_DURATION = 15 * SECOND;
 /** After this many failures of its signer, an agent lets another try. */
 const FAILURES_PER_TURN = 3;
 /** Another candidate asks for the Lease at least twice in this time. */
 const HANDOVER = 5 * SECOND;
+/** A request that got no answer is looked at again after this time, since the node's files may have been mid-change. */
+const SECOND_LOOK = SECOND;
 /** An API server that is starting refuses for a moment, and a deleted role is put back at once. */
 const REFUSAL_PATIENCE = 20 * SECOND;
 
@@ -133,13 +135,14 @@ export class SigningSession {
     await queue.stop();
   }
 
-  /** Returns when to try again, if the signer is out. */
+  /** Returns when to try again, if the request may still be waiting. */
   async #answer(name: string): Promise<number | undefined> {
     const request = this.#informer.get({ name });
     if (!request) return undefined;
     try {
       const written = await this.#responder.answer(this.#client, request);
-      if (written) this.#informer.remember(written);
+      if (!written) return SECOND_LOOK;
+      this.#informer.remember(written);
       return undefined;
     } catch (error) {
       // The queue tries again after an outage or a refusal, which are about the API server and not about this request.

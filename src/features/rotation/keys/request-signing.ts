@@ -6,12 +6,12 @@ import type { FlagChanges, Restart, Step } from "../../../core/trust/plan.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import {
-  findSigningAgent,
   signersOffFlags,
   signersOnFlags,
   signersRestart,
   withSignerFlags,
 } from "../../../system/node/request-signing.ts";
+import { findSigningAgent } from "../../../system/node/signing-agent.ts";
 import { CONTROLLER_MANAGER } from "../../../system/node/signing-duration.ts";
 import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts";
 import { afterStep } from "../../../system/transaction/preview.ts";
