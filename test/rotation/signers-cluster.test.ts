@@ -82,7 +82,7 @@ test("a CARotation takes a brought CA whose key is in Vault, once every control-
   assert.match((await first.kubectl(["get", "secret", "-n", "kube-system", "kubeadm-certs"])).stderr, /NotFound/);
 });
 
-test("kubeadm keeps the signers off from its stored configuration, and uploads no key of that CA", async () => {
+test("kubeadm keeps the signers off from its stored configuration, and refuses to upload the CAs", async () => {
   const { ClusterConfiguration } = await configMap(first, "kube-system", "kubeadm-config");
   assert.deepEqual(
     parse(ClusterConfiguration).controllerManager.extraArgs.map(({ name, value }) => `--${name}=${value}`),
@@ -94,9 +94,5 @@ test("kubeadm keeps the signers off from its stored configuration, and uploads n
   copy.write(`${PKI}/ca.key`, "A file that keeps kubeadm from turning the signers off by itself.");
   await ok(copy.kubeadm(["init", "phase", "control-plane", "controller-manager", "--config", "stored.yaml"]));
   assert.deepEqual(signingFlags(copy), SIGNERS_OFF);
-  await uploadCerts();
-  const { data } = JSON.parse(
-    await ok(first.kubectl(["get", "secret", "-n", "kube-system", "kubeadm-certs", "-o", "json"])),
-  );
-  assert.deepEqual([Boolean(data["ca.key"]), Boolean(data["etcd-ca.key"])], [false, true]);
+  await assert.rejects(uploadCerts(), /can't use upload-certs with an external CA/);
 });

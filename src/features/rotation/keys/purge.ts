@@ -135,7 +135,7 @@ async function purgeUploaded(node: NodeGraph, names: readonly string[], isOnline
 }
 
 /**
- * `kubeadm init --upload-certs` stores the CAs' keys, encrypted, and leaves the field of one without a file empty. So a
+ * `kubeadm init --upload-certs` stores the CAs' keys, encrypted, and can store none that has no file. So a
  * value for a CA that is now in a signer is an earlier key.
  */
 async function deleteUploaded(client: ApiClient, names: readonly string[]): Promise<boolean> {

@@ -85,7 +85,7 @@ export function withoutPendingFlags(node: NodeGraph, steps: readonly Step[]): St
 }
 
 /** Whether `switch` ends the controller-manager's signing. */
-export function endsManagerSigning({ authorities }: Rotation): boolean {
+function endsManagerSigning({ authorities }: Rotation): boolean {
   const cluster = ofClusterCa(authorities);
   return cluster !== undefined && isInSigner(cluster.next) && cluster.old.key !== undefined;
 }
