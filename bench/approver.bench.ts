@@ -1,5 +1,5 @@
 // needs: control-plane, helm
-// takes: 240s
+// takes: 270s
 // APPROVER_REQUESTS sets another number of requests than 1,000.
 import assert from "node:assert/strict";
 import { stateOf } from "../src/features/kubelets/plan/requests.ts";
@@ -93,7 +93,9 @@ async function writesAlone({ event, status }) {
   const started = Date.now();
   await inParallel(0, COUNT, async (index) => {
     const { name, uid } = requests[index].metadata;
-    await writer.replace(REQUESTS, { ...requests[index], status }, { subresource: "approval" });
+    // The controller sends no managedFields, and they would make these writes slower than its own.
+    const request = { ...requests[index], metadata: { ...requests[index].metadata, managedFields: undefined } };
+    await writer.replace(REQUESTS, { ...request, status }, { subresource: "approval" });
     const metadata = { namespace: "default", name, labels: event.metadata.labels };
     await writer.create(EVENTS, { ...event, metadata, involvedObject: { ...event.involvedObject, name, uid } });
   });
@@ -104,6 +106,8 @@ async function writesAlone({ event, status }) {
 const median = (samples: number[]) => percentile(samples, 0.5);
 const [small, large, floors] = [[], [], []];
 await grow(0, FEW);
+// A cold API server would slow the first rounds, which are a baseline.
+await approver(FEW);
 for (let round = 0; round < ROUNDS; round++) small.push(await approver(FEW));
 await grow(FEW, COUNT);
 for (let round = 0; round < ROUNDS; round++) {

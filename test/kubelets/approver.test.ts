@@ -8,7 +8,7 @@ import { createServer, connect as dial } from "node:net";
 import { join } from "node:path";
 import { after, test } from "node:test";
 import { WatchedCluster } from "../../src/features/kubelets/approval/cluster.ts";
-import { approverRanges, runningApprover } from "../../src/features/kubelets/approval/presence.ts";
+import { approverRanges } from "../../src/features/kubelets/approval/presence.ts";
 import { stateOf } from "../../src/features/kubelets/plan/requests.ts";
 import { connect } from "../../src/system/kube/connect.ts";
 import { Informer } from "../../src/system/kube/informer.ts";
@@ -39,7 +39,7 @@ const chart = await installChart(cp1, [
   "kubeletApprover.reserved={192.0.2.200}",
   "kubeletApprover.sharedServices={default/ingress}",
 ]);
-const beforeStart = await runningApprover(client);
+const beforeStart = await approverRanges(client);
 let controller = await chart.start();
 after(() => controller.stop());
 
@@ -201,15 +201,14 @@ test("the account can approve nothing else, and can't sign or change a Node", as
 
 test("the Lease tells whether the leader approves", async () => {
   assert.equal(beforeStart, undefined);
-  assert.equal(await runningApprover(client), "Lease kubetrust/kubetrust-controller");
   const ranges = (await approverRanges(client)).map(({ text }) => text);
   assert.deepEqual(ranges, ["192.0.2.0/24", "10.0.0.0/8", "2001:db8::/64"]);
   await controller.stop();
-  assert.equal(await runningApprover(client), undefined);
+  assert.equal(await approverRanges(client), undefined);
   const args = ["controller", "-n", "kubetrust", "--watch-namespace=kubetrust", "--listen=127.0.0.1:0"];
   const plain = spawnKubetrust(args, { env: { KUBECONFIG: chart.kubeconfig } });
   await plain.printed(/"leading"/);
-  assert.deepEqual([await runningApprover(client), await approverRanges(client)], [undefined, undefined]);
+  assert.equal(await approverRanges(client), undefined);
   await plain.stop();
 });
 

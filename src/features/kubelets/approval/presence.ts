@@ -5,7 +5,7 @@ import { stringAt } from "../../../core/base/yaml.ts";
 import { PART } from "../../../core/trust/labels.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { LEASES } from "../../../system/kube/lease.ts";
-import { type ApiObject, describeObject } from "../../../system/kube/resources.ts";
+import type { ApiObject } from "../../../system/kube/resources.ts";
 import { type AddressRange, parseRanges } from "../plan/approval/hosts.ts";
 
 /** On the controller's Lease. Its value is the holder's identity, so it lapses when a replica without the approver leads. */
@@ -28,13 +28,7 @@ async function approversLease(client: ApiClient): Promise<ApiObject | undefined>
   });
 }
 
-/** The Lease of a controller that leads and approves, as `Lease NAMESPACE/NAME`. Other approvers leave no such sign. */
-export async function runningApprover(client: ApiClient): Promise<string | undefined> {
-  const lease: ApiObject | undefined = await approversLease(client);
-  return lease && describeObject(LEASES, lease.metadata);
-}
-
-/** The ranges of that controller, or undefined if there is none. */
+/** The ranges of a controller that leads and approves, or undefined. Other approvers leave no such sign. */
 export async function approverRanges(client: ApiClient): Promise<AddressRange[] | undefined> {
   const text: string | undefined = (await approversLease(client))?.metadata.annotations?.[RANGES_ANNOTATION];
   return text ? parseRanges(text) : undefined;

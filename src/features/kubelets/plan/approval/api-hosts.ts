@@ -4,7 +4,7 @@ import { listAt, parseYaml, stringAt } from "../../../../core/base/yaml.ts";
 import { parseKubeconfig, parseServer } from "../../../../core/kubeconfig/read.ts";
 import type { San } from "../../../../core/x509/names.ts";
 import { hostsAmong } from "./claims.ts";
-import { type AddressRange, canonicalHost, parseRanges } from "./hosts.ts";
+import { type AddressRange, parseRanges } from "./hosts.ts";
 
 /** Each object is undefined if the cluster has none. */
 export interface ApiSources {
@@ -20,8 +20,8 @@ export interface ApiSources {
 export interface ApiHosts {
   /** The hosts that may stand for every API server, each with the setting that says so. */
   readonly shared: ReadonlyMap<string, string>;
-  /** The host of kubeadm's `controlPlaneEndpoint`, which is among the shared ones. */
-  readonly endpoint: string | undefined;
+  /** Those of them that nodes are told to dial: `controlPlaneEndpoint`, and the server in cluster-info. */
+  readonly dialled: readonly string[];
   /** The addresses that the API servers advertise as their own. */
   readonly advertised: ReadonlySet<string>;
   readonly served: ReadonlySet<string>;
@@ -33,10 +33,12 @@ export function apiHostsOf({ kubeadmConfig, clusterInfo, endpoints, serviceCidrs
   const configText: string | undefined = stringAt(kubeadmConfig, "data", "ClusterConfiguration");
   const config: unknown = configText && parseYaml(configText, "ConfigMap kube-system/kubeadm-config").value;
   const declared: string | undefined = stringAt(config, "controlPlaneEndpoint");
-  const endpoint: string | undefined = declared ? canonicalHost(hostOf(declared)) : undefined;
+  const endpoint: string | undefined = declared && hostOf(declared);
   const kubeconfig: string | undefined = stringAt(clusterInfo, "data", "kubeconfig");
   const servers: string[] = kubeconfig
-    ? parseKubeconfig(kubeconfig, "ConfigMap kube-public/cluster-info").clusters.map(({ server }) => server)
+    ? parseKubeconfig(kubeconfig, "ConfigMap kube-public/cluster-info").clusters.flatMap(({ server }) =>
+        server ? hostOf(server) : [],
+      )
     : [];
   const from = (setting: string, hosts: readonly unknown[]): [string, string][] =>
     hostsAmong(hosts).map((host: string) => [host, setting]);
@@ -47,10 +49,10 @@ export function apiHostsOf({ kubeadmConfig, clusterInfo, endpoints, serviceCidrs
   return {
     shared: new Map([
       ...from("certSANs in kubeadm-config", listAt(config, "apiServer", "certSANs")),
-      ...from("the server in cluster-info", servers.filter(Boolean).map(hostOf)),
+      ...from("the server in cluster-info", servers),
       ...from("controlPlaneEndpoint in kubeadm-config", [endpoint]),
     ]),
-    endpoint,
+    dialled: hostsAmong([endpoint, ...servers]),
     advertised: new Set(hostsAmong(listAt(endpoints, "endpoints").flatMap((each) => listAt(each, "addresses")))),
     served: new Set(hostsAmong(served.map(({ value }) => value))),
     serviceRanges: ranges.flatMap((each: unknown) => (typeof each === "string" ? parseRanges(each) : [])),

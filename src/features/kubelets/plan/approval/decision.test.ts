@@ -59,6 +59,16 @@ const alone = { others: [] };
 const withCp2 = { others: [CP2], advertised: ["10.0.0.1", "10.0.0.2"] };
 const external = { services: [service("ingress", { externalIPs: ["10.0.0.11"] })] };
 const balanced = (ingress) => ({ services: [service("web", {}, { loadBalancer: { ingress: [ingress] } })] });
+const DUAL_STACK = node("cp1", ["10.0.0.1", "fd00::1"], CONTROL_PLANE);
+/** Kubespray lists every control-plane node in certSANs, and without a load balancer makes the first the endpoint. */
+const kubespray = (host) => ({
+  ...withCp2,
+  server: `https://${host}:6443`,
+  config: {
+    controlPlaneEndpoint: `${host}:6443`,
+    apiServer: { certSANs: ["localhost", "127.0.0.1", "cp1", "cp2", "10.0.0.1", "10.0.0.2", "fd00::1", "10.0.0.100"] },
+  },
+});
 const unpublished = { config: { networking: {} } };
 const many = Array.from({ length: MAX_ADDRESSES + 1 }, (_, index) => `10.0.1.${index}`);
 
@@ -70,6 +80,16 @@ const CASES = {
     ["a name that another worker lists", W1, { others: [node("w2", ["w1"])] }],
     ["the only control-plane node, which is the endpoint", CP1, { ...alone, ...endpoint("10.0.0.1:6443") }],
     ["a control-plane node that certSANs lists", CP1, { ...withCp2, ...certSANs("cp1", "10.0.0.1"), served: ["cp1"] }],
+    ["the first of two control-plane nodes, whose address is the endpoint", CP1, kubespray("10.0.0.1")],
+    ["the same, with its name as the endpoint", CP1, kubespray("cp1")],
+    ["the second of them", CP2, { ...kubespray("10.0.0.1"), others: [CP1] }],
+    ["a control-plane node behind a load balancer's name", CP1, kubespray("lb.corp")],
+    ["its second address in certSANs, where the endpoint is an address", DUAL_STACK, kubespray("10.0.0.100")],
+    [
+      "its name in certSANs, where its API server is on another network",
+      node("cp1", ["10.0.5.1"], CONTROL_PLANE),
+      { ...alone, ...certSANs("cp1") },
+    ],
     ["a shared Service's external address", W1, { ...external, policy: { sharedServices: ["shop/ingress"] } }],
     ["a narrow range, with no Service range", W1, { ...unpublished, policy: { ranges: parseRanges("10.0.0.0/24") } }],
     ["a reserved Service range", W1, { ...unpublished, policy: { reserved: parseRanges("10.96.0.0/12") } }],
@@ -104,7 +124,18 @@ const CASES = {
       { ...alone, ...endpoint("10.0.0.100") },
     ],
     ["one advertised address for two control-plane nodes", CP1, { others: [CP2] }],
-    ["a control-plane node that is the endpoint of two", CP1, { ...withCp2, ...endpoint("10.0.0.1:6443") }],
+    ["a second address in certSANs, which the endpoint's name may stand for", DUAL_STACK, kubespray("lb.corp")],
+    [
+      "a virtual address in certSANs, listed in place of its own",
+      node("cp1", ["10.0.0.100"], CONTROL_PLANE),
+      kubespray("10.0.0.1"),
+    ],
+    ...[["10.0.0.100"], ["10.0.0.2", "10.0.0.100"]].map((addresses) => [
+      `an endpoint that another API server advertises, for a control-plane node that lists ${addresses}`,
+      node("cp2", addresses, CONTROL_PLANE),
+      { ...kubespray("10.0.0.100"), others: [CP1], advertised: ["10.0.0.100", "10.0.0.2"] },
+    ]),
+    ["a worker that lists the first control-plane node's address", at("10.0.0.1"), kubespray("10.0.0.1")],
   ],
   NotControlPlane: [
     ["an API server's address, with no Node", at("10.0.0.2"), { advertised: ["10.0.0.1", "10.0.0.2"] }],

@@ -6,6 +6,7 @@ import type { ApiHosts } from "./api-hosts.ts";
 import { type Claimant, type NodeClaims, type ServiceClaims, termsCovering } from "./claims.ts";
 import type { Grants } from "./grants.ts";
 import { type AddressRange, canonicalHost, reservedNameFault, specialKindOf } from "./hosts.ts";
+import { isOwnApiHost } from "./own-hosts.ts";
 import { type Decision, type NodeRequest, pending } from "./request.ts";
 
 /** The most addresses that one node gets, over all of its requests that the cluster still has. */
@@ -89,9 +90,7 @@ function nameFault(name: string, given: Case): Decision | undefined {
   if (terms.some((term: string) => policy.reserved.includes(term))) {
     return pending("Reserved", `${name} is reserved by --kubelet-reserved`);
   }
-  // The name of a machine that runs an API server is its own, also where certSANs lists it.
-  const isOwn: boolean = node.claims.hosts.some((host: string) => isOwnApiAddress(host, given));
-  return apiFault(name, terms, isOwn, given) ?? serviceFault(name, terms, given);
+  return apiFault(name, terms, given) ?? serviceFault(name, terms, given);
 }
 
 function addressFault(address: string, given: Case): Decision | undefined {
@@ -101,9 +100,7 @@ function addressFault(address: string, given: Case): Decision | undefined {
   if (special) return pending("Reserved", `${address} is ${special} address`);
   if (isReserved(address, policy)) return pending("Reserved", `${address} is reserved by --kubelet-reserved`);
   const fault: Decision | undefined =
-    apiFault(address, [address], isOwnApiAddress(address, given), given) ??
-    serviceFault(address, [address], given) ??
-    rangeFault(address, given);
+    apiFault(address, [address], given) ?? serviceFault(address, [address], given) ?? rangeFault(address, given);
   if (fault) return fault;
   const claimants: readonly Claimant<NodeClaims>[] = given.nodesWith(address);
   const other: Claimant<NodeClaims> | undefined = claimants.find(({ metadata }) => metadata.name !== name);
@@ -122,18 +119,12 @@ function isReserved(address: string, { reserved }: ApprovalPolicy): boolean {
   return reserved.some((each: string | AddressRange) => typeof each !== "string" && each.has(address));
 }
 
-/** One address that is advertised for several control-plane nodes is a virtual one, whichever of them has it now. */
-function isOwnApiAddress(address: string, { node, api, controlPlaneCount }: Case): boolean {
-  const isVirtual: boolean = api.advertised.size === 1 && controlPlaneCount > 1;
-  return node.claims.isControlPlane && api.advertised.has(address) && !isVirtual;
-}
-
-function apiFault(host: string, terms: readonly string[], isOwn: boolean, given: Case): Decision | undefined {
-  const { node, api, controlPlaneCount } = given;
+function apiFault(host: string, terms: readonly string[], given: Case): Decision | undefined {
+  const { node, api } = given;
   const setting: string | undefined = terms.map((term: string) => api.shared.get(term)).find(Boolean);
-  // An endpoint that is one API server's own address becomes a shared one when a second control-plane node joins.
-  const isShared: boolean = !isOwn || (host === api.endpoint && controlPlaneCount > 1);
-  if (setting && isShared) return pending("ApiEndpoint", `${host} is an endpoint of the API, by ${setting}`);
+  if (setting && !isOwnApiHost(host, given)) {
+    return pending("ApiEndpoint", `${host} is an endpoint of the API, by ${setting}`);
+  }
   if (node.claims.isControlPlane) return undefined;
   const isServers: boolean =
     api.advertised.has(host) ||
