@@ -32,6 +32,11 @@ const failedRecoveries = (values) => ({
   values,
 });
 
+const vaultToken = (left) => [
+  steady("kubetrust_signer_token_expiry_timestamp_seconds", NOW + left, ',ca="ca"'),
+  steady("kubetrust_signer_token_lifetime_seconds", 32 * DAY, ',ca="ca"'),
+];
+
 const CASES = [
   ...[15 * MINUTE, 6 * HOUR, 365 * DAY].flatMap((lifetime) => [
     [`${lifetime}s, just due`, certificate(lifetime, 0.3), []],
@@ -58,6 +63,8 @@ const CASES = [
   ["a restart that is late at 15m", [...certificate(15 * MINUTE, 0.9), owedFor(4 * MINUTE)], ["RestartOwed"]],
   ["a signer that signs", [steady("kubetrust_signer_up", 1, ',ca="ca"')], []],
   ["a signer that failed just now", [{ ...steady("kubetrust_signer_up", 1, ',ca="ca"'), values: "1+0x9 0" }], []],
+  ["a token with weeks left", vaultToken(20 * DAY), []],
+  ["a token with days left", vaultToken(3 * DAY), ["SignerTokenExpiring"]],
   ["a sealed signer", [steady("kubetrust_signer_up", 0, ',ca="ca"')], ["SignerFailing"]],
   ["a request that waits for another agent to take over", [waitingFor(20)], []],
   ["a request that nobody signs", [waitingFor(2 * MINUTE)], ["RequestsWaiting"]],

@@ -193,10 +193,49 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
   assert.ok(node.exists(`${PKI}/ca.key`));
   for (const { fix } of findings) await ok(node.run(["sh", "-c", `${fix} --without-agent`]));
+  // The record as it was before the last repair lacks a key whose file is gone.
+  assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json stays as it is/);
   for (const key of keys) assert.deepEqual(filesWith(node, key.split("\n")[1]), []);
   assert.match(node.read("/etc/kubernetes/manifests/kube-controller-manager.yaml"), /--cluster-signing-key-file=$/m);
   await ok(node.kubetrust(["renew", "--validity", "2h"]));
   await assertSound(node, 7200);
+});
+
+test("a key's file is kept if it also signs tokens, or if only this shell reaches the signer", async () => {
+  const node = sample.clone();
+  const repair = (name, ...more) => node.kubetrust(["repair", "key-file", name, ...flags, ...more], { env: variables });
+  rmSync(node.path(ENVIRONMENT_FILE));
+  node.setFlags("kube-apiserver", { "service-account-signing-key-file": `${PKI}/ca.key` });
+  node.setFlags("kube-controller-manager", { "service-account-private-key-file": `${PKI}/ca.key` });
+  const before = node.snapshot("/etc/kubernetes");
+  assert.match((await repair("ca", "--without-agent")).stderr, /ca.key can't be removed: besides the key of ca/);
+  assert.match((await repair("etcd-ca")).stderr, /^error: the agent's units will not have SOFTHSM2_CONF/m);
+  assert.deepEqual(node.snapshot("/etc/kubernetes"), before);
+});
+
+test("the agent renews Vault's token, and reports when it ends", async () => {
+  const node = withoutKeys(sample);
+  const { policies } = (await vault.api("POST", "auth/token/lookup", { token: VAULT_TOKEN })).data;
+  const policy = policies.find((name) => name !== "default");
+  const probe = async (VAULT_TOKEN) => {
+    const args = ["agent", "--once", "--textfile", "/run/agent.prom", ...caKeyFlags({ ca: uris.ca })];
+    const { stderr } = await node.kubetrust(args, { env: { VAULT_TOKEN } });
+    const end = /^kubetrust_signer_token_expiry_timestamp_seconds\{ca="ca"\} (\d+)/m.exec(node.read("/run/agent.prom"));
+    return { stderr, left: Number(end?.[1]) - Date.now() / 1000 };
+  };
+  const shortened = async (options) => {
+    const { client_token: token } = (await vault.api("POST", "auth/token/create", { policies: [policy], ...options }))
+      .auth;
+    await vault.api("POST", "auth/token/renew", { token, increment: "5m" });
+    return token;
+  };
+  const token = await shortened({ ttl: "1h" });
+  const { left, stderr } = await probe(token);
+  assert.ok(left > 3300 && left <= 3601, `${left} ${stderr}`);
+  assert.ok((await vault.api("POST", "auth/token/lookup", { token })).data.ttl > 3300);
+  assert.doesNotMatch(stderr, /signer's token/);
+  const withoutRight = await probe(await shortened({ ttl: "1h", no_default_policy: true }));
+  assert.match(withoutRight.stderr, /the signer's token may expire.*403/);
 });
 
 test("the units carry the URIs and no secret, and schedule names the variables that they would lack", async () => {

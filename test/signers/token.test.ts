@@ -93,6 +93,28 @@ test("a slow token is tried again, unless it has counted that login as a wrong o
   assert.equal(logins(), before);
 });
 
+test("a wrong PIN that gets an unclear answer is tried once, also by CAs that sign together", async () => {
+  // The token counts the login, and the tool's answer is a general error.
+  const { node, logins } = watchedNode(
+    `case "$*" in *--login*) ${TOOL} "$@" >/dev/null 2>&1; echo 'error: CKR_GENERAL_ERROR' >&2; exit 1;; esac`,
+  );
+  await ok(node.run([TOOL, "--module", SOFTHSM_MODULE, "--login", "--pin", token.pin, "-O"], { env: token.env }));
+  writeFileSync(token.pinFile, "not the pin");
+  assert.match((await node.kubetrust(["doctor", "--live", ...flags])).stdout, /has refused the PIN/);
+  assert.equal(logins(), 1);
+});
+
+test("a wrong PIN is not repeated by the next run where no note can be written", async () => {
+  const { node, logins, renew } = watchedNode();
+  await ok(renew());
+  node.write("/var/lib/kubetrust/refused-pins", "a file is in the folder's way");
+  writeFileSync(token.pinFile, "not the pin");
+  await assertRefused(node, renew, /CKR_PIN_INCORRECT.*can't be written/);
+  const before = logins();
+  await assertRefused(node, renew, /another is not risked/);
+  assert.equal(logins(), before);
+});
+
 test("a token's last try is left to a person", async () => {
   // SoftHSM never locks, so its listing is edited.
   const { node, logins, renew } = watchedNode(

@@ -67,6 +67,10 @@ test("the token comes from a variable, a named file or the file of vault login",
   await sign({ VAULT_TOKEN: "outdated", BAO_TOKEN: VAULT_TOKEN });
   await sign({ VAULT_TOKEN: "", VAULT_TOKEN_PATH: file("sink", `\uFEFF${VAULT_TOKEN}\r\n`) });
   await assert.rejects(sign({ VAULT_TOKEN: "", VAULT_TOKEN_PATH: file("sink", "\n") }), /is empty/);
+  await assert.rejects(
+    sign({ VAULT_TOKEN: "", VAULT_TOKEN_PATH: VAULT_TOKEN }),
+    /: VAULT_TOKEN_PATH is not an absolute/,
+  );
   file(".vault-token", `${VAULT_TOKEN}\n`);
   await sign({ VAULT_TOKEN: "" });
 });

@@ -59,6 +59,14 @@ groups:
         annotations:
           summary: "the signer of {{ $labels.ca }} can't sign for {{ $labels.instance }}; run kubetrust doctor --live"
 
+      # A token that can be renewed never gets this near its end.
+      - alert: KubetrustSignerTokenExpiring
+        expr: kubetrust_signer_token_expiry_timestamp_seconds - time() < kubetrust_signer_token_lifetime_seconds / 10
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "the Vault token for {{ $labels.ca }} on {{ $labels.instance }} is near its end; give it a new one"
+
       # A process that keeps its old certificate has a third of the lifetime left.
       - alert: KubetrustRestartOwed
         expr: >-

@@ -10,6 +10,12 @@ export const SIGNER_TIMEOUT: number = 20 * SECOND;
 /** Signs a hash, and gives the signature in X.509's format. */
 export type SignHash = (hash: Buffer, digest: Digest) => Promise<Buffer>;
 
+/** In milliseconds: the time that a signer's access token has left, and the time that it was issued for. */
+export interface TokenLife {
+  readonly left: number;
+  readonly lifetime: number;
+}
+
 /** One key in a signer. Every failure is a `SignerError`. */
 export interface Backend {
   /** Finds the private half of `publicKey`. The result is for one run of signatures, and is not kept for later. */
@@ -18,6 +24,8 @@ export interface Backend {
   readPublicKey(): Promise<KeyObject | undefined>;
   /** Call it only for a key that does not exist. */
   create(type: KeyType): Promise<void>;
+  /** Extends the access token's life where that is allowed. The result is undefined for one that does not expire. */
+  renewToken?(): Promise<TokenLife | undefined>;
 }
 
 export function wrongKey(uri: string, wanted: KeyObject): SignerError {

@@ -18,16 +18,19 @@ export function readSecretFile(path: string): string {
   return text;
 }
 
-/** The variables of the file, whose lines are as in systemd's EnvironmentFile, each with an optional `export`. */
 export function storedVariables(): Variables {
-  if (!existsSync(ENVIRONMENT_FILE)) return {};
-  const lines = readSecretFile(ENVIRONMENT_FILE).split("\n");
-  const entries = lines.flatMap((written, index): [string, string][] => {
+  return existsSync(ENVIRONMENT_FILE) ? parseVariables(readSecretFile(ENVIRONMENT_FILE)) : {};
+}
+
+/** Lines of NAME=VALUE, as systemd or a shell has them. Node's `parseEnv` would pass over a mistyped line in silence. */
+export function parseVariables(text: string): Variables {
+  const entries = text.split(/\r\n?|\n/).flatMap((written, index): [string, string][] => {
     const line = written.trim();
     if (line === "" || /^[#;]/.test(line)) return [];
-    const [, name, value = ""] = /^(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(.*)$/.exec(line) ?? [];
+    const [, name, value = ""] = /^(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)$/.exec(line) ?? [];
     if (!name) throw new InputError(`${ENVIRONMENT_FILE}:${index + 1} is not NAME=VALUE`);
-    return [[name, /^(["'])(.*)\1$/.exec(value)?.[2] ?? value]];
+    const quoted = /^\s*(["'])(.*?)\1(?:\s+#.*)?$/.exec(value)?.[2];
+    return [[name, quoted ?? value.replace(/\s#.*/, "").trim()]];
   });
   return Object.fromEntries(entries);
 }

@@ -3,7 +3,7 @@ import { hash, type KeyObject, verify } from "node:crypto";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { type KeyType, publicHalf } from "../../core/x509/key.ts";
 import { type Digest, type Signer, SignerError } from "../../core/x509/signer.ts";
-import { type Backend, type SignHash, wrongKey } from "./backend.ts";
+import { type Backend, type SignHash, type TokenLife, wrongKey } from "./backend.ts";
 import { type KeyUri, parseKeyUri } from "./uri.ts";
 
 function parsed(uri: KeyUri | string): KeyUri {
@@ -64,6 +64,11 @@ export function openSigner(uri: KeyUri | string, publicKey: KeyObject): Signer {
 /** The public key at a URI, or undefined if the signer says that it has none. For Vault, it is the latest version. */
 export function readPublicKey(uri: KeyUri | string): Promise<KeyObject | undefined> {
   return withBackend(parsed(uri), (backend) => backend.readPublicKey());
+}
+
+/** Renews the access token of the signer at a URI. The result is undefined if nothing there expires. */
+export function renewSignerToken(uri: string): Promise<TokenLife | undefined> {
+  return withBackend(parsed(uri), async (backend) => backend.renewToken?.());
 }
 
 /** Makes a key that can't be exported, and returns its public half. It throws if the URI names a key already. */

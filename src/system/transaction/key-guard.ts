@@ -100,7 +100,10 @@ export function keysLostBy(files: NodeFiles, replacements: readonly Replacement[
     (path) => !replacements.some((each) => each.path === path),
   );
   const inFiles = remaining.flatMap((path) => keysAt(files, path).map(keyId));
-  const copies = new Set([...inFiles, ...keysInSigners(files, replacements)]);
+  // A CA's key may also sign service-account tokens, which a signer can't do for the API server.
+  const forTokens = nodes.flatMap((node) => allOf(node, "token-keys").flatMap(({ keys }) => keys.map(keyId)));
+  const inSigners = keysInSigners(files, replacements).filter((id) => !forTokens.includes(id));
+  const copies = new Set([...inFiles, ...inSigners]);
   return removed.flatMap(({ id, path }) => {
     const use = copies.has(id) ? undefined : uses.get(id);
     return use ? [{ id, path, use }] : [];

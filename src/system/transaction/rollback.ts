@@ -10,6 +10,7 @@ import { timeFault } from "../../core/x509/verify.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
+import { keyRecordPath } from "../signers/record.ts";
 import { backupFolder, hashOf, type Journal, type JournalFile, listChanges } from "./journal.ts";
 import { pendingRestarts } from "./pending-restarts.ts";
 
@@ -102,6 +103,8 @@ function restoreGroup(
   const contents = new Map<string, Buffer>();
   for (const { path, before, after, backup, purged } of group) {
     if (purged) return `the backup of ${path} was purged when the CA's key moved to a signer`;
+    if (path === files.realPath(keyRecordPath(files)))
+      return "it says where CA keys are, whose files may be gone; kubetrust repair key-file changes a URI";
     if (dirname(path) === files.realPath(node.kubelet.manifestsDir))
       return "static-pod manifests are not restored from backups";
     if (hashOf(files.read(path)) !== after) return `${path} has changed since`;

@@ -2,7 +2,7 @@
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
-import { find } from "../../../core/trust/model.ts";
+import { type Authority, find, locationsOf } from "../../../core/trust/model.ts";
 import type { Plan, Restart, Step } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import { rediscover } from "../../../system/layouts/discover.ts";
@@ -11,13 +11,14 @@ import { findSigningAgent, signersOffFlags, signersRestart } from "../../../syst
 import { probeSigner } from "../../../system/signers/probe.ts";
 import { keyRecordWrite, readKeyRecord } from "../../../system/signers/record.ts";
 import { openSigner } from "../../../system/signers/signer.ts";
+import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { commit } from "../../../system/transaction/commit.ts";
 import { purgeBackups } from "../../../system/transaction/pruning.ts";
 import { readRotation } from "../../rotation/node/state.ts";
 
 export interface KeyFileRepair {
   readonly dryRun?: boolean | undefined;
-  /** Go on though nothing would sign requests. */
+  /** Go on though no agent could use the signer. */
   readonly withoutAgent?: boolean | undefined;
 }
 
@@ -46,6 +47,12 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
     throw new InputError(`no signer is known for ${name}`, {
       fix: `add --ca-key ${name}=URI, with the URI of its key`,
     });
+  if (authority.key) requireNoOtherUse(node, authority);
+  // The probe has this shell's variables. They are those of this machine, which under --root is not the node.
+  const [lacking] = authority.key && !options.withoutAgent && node.files.root === "/" ? unattendedNotices([uri]) : [];
+  if (lacking) {
+    throw new KubetrustError(lacking.message, { fix: [lacking.fix ?? [], "add --without-agent"].flat().join("; or ") });
+  }
   const restart = hasRole(node, name, "clientCa", "serverCa") ? signingRestart(node, keyId) : undefined;
   if (restart && !options.withoutAgent && !(await findSigningAgent(node))) {
     throw new KubetrustError(
@@ -59,6 +66,21 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
   const record: Step = { action: "write", materials: [], files: [keyRecordWrite(node.files, [[keyId, uri]])], reason };
   const steps = [...(recorded === uri ? [] : [record]), ...(restart ? [restart] : [])];
   return { steps, uri, keyId, keyPath: authority.keyLocation.path, hasFile: authority.key !== undefined };
+}
+
+/** A key's file may also hold the CA's certificate, or be the service-account key. No signer replaces it there. */
+function requireNoOtherUse({ files, materials }: NodeGraph, { name, keyLocation }: Authority): void {
+  const keyPath = files.realPath(keyLocation.path);
+  const other = [...materials.values()].find((each) =>
+    (each.kind === "authority" ? [each.location] : locationsOf(each)).some(
+      ({ path }) => files.realPath(path) === keyPath,
+    ),
+  );
+  if (!other) return;
+  const use = other.name === name ? "its certificate" : other.name;
+  throw new KubetrustError(`${keyLocation.path} can't be removed: besides the key of ${name}, it holds ${use}`, {
+    fix: `nothing was changed; give ${use} a file of its own first`,
+  });
 }
 
 /** The restart that a controller-manager needs if it signs with this key. */

@@ -62,7 +62,7 @@ export function define(command: Command): void {
     "key-file ca --ca-key ca=vault://transit/kubernetes-ca",
   )
     .argument("<name>", "ca, etcd-ca or front-proxy-ca")
-    .option("--without-agent", "go on though no agent would sign requests in the controller-manager's place")
+    .option("--without-agent", "go on though no agent is ready to renew and sign requests through the signer")
     .action(repairKeyFile);
   add("flag", "Point a static pod's trust flags back at kubeadm's files", "flag kube-apiserver etcd-cafile")
     .argument("<component>", "etcd, kube-apiserver or kube-controller-manager")

@@ -7,9 +7,9 @@ import type { KeyType } from "../../../core/x509/key.ts";
 import { type Digest, SignerError } from "../../../core/x509/signer.ts";
 import { type Backend, type SignHash, wrongKey } from "../backend.ts";
 import type { Pkcs11Uri } from "../uri.ts";
-import { type KeyEntry, parseKeys, parseTokens, type Token } from "./listing.ts";
+import { type KeyEntry, parseKeys, type Token } from "./listing.ts";
 import { runLoggedIn } from "./login.ts";
-import { MODULE_FIX, runTool } from "./tool.ts";
+import { findToken, listed } from "./token.ts";
 
 const DIGESTS: Readonly<Record<Digest, string>> = {
   sha256: "2.16.840.1.101.3.4.2.1",
@@ -66,11 +66,6 @@ export function tokenKey(uri: Pkcs11Uri): Backend {
   };
 }
 
-function listed(labels: readonly string[]): string {
-  const shown = labels.slice(0, 10).map((label) => `"${printable(label)}"`);
-  return [...shown, ...(labels.length > 10 ? ["and more"] : [])].join(", ");
-}
-
 function idOf({ id }: KeyEntry): string[] {
   return id === "" ? [] : ["--id", id];
 }
@@ -78,19 +73,6 @@ function idOf({ id }: KeyEntry): string[] {
 /** What PKCS#1 v1.5 signs. */
 function digestInfo(hash: Buffer, digest: Digest): Buffer {
   return sequence(sequence(objectId(DIGESTS[digest]), element(TAGS.null)), element(TAGS.octets, hash));
-}
-
-async function findToken(uri: Pkcs11Uri): Promise<Token> {
-  const tokens = parseTokens((await runTool(uri, ["--list-slots"])).toString());
-  const [token, ...others] = tokens.filter((each) => [...uri.token].every(([name, value]) => each[name] === value));
-  if (!token) {
-    const present = tokens.length > 0 ? `; it has ${listed(tokens.map((each) => each.token))}` : "";
-    throw new SignerError(uri.text, "unreachable", `the module has no such token${present}`, { fix: MODULE_FIX });
-  }
-  if (others.length === 0) return token;
-  throw new SignerError(uri.text, "settings", `${count(others.length + 1, "token")} match it`, {
-    fix: `add serial= to the URI, with one of ${listed([token, ...others].map(({ serial }) => serial))}`,
-  });
 }
 
 async function search(uri: Pkcs11Uri): Promise<Search> {

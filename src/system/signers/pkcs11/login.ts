@@ -17,6 +17,7 @@ import { makePrivateFolder, readState, statePath, writeState } from "../../host/
 import { readSecretFile } from "../environment.ts";
 import type { Pkcs11Uri } from "../uri.ts";
 import type { Token } from "./listing.ts";
+import { findToken } from "./token.ts";
 import { runTool } from "./tool.ts";
 
 interface Refusal {
@@ -24,7 +25,7 @@ interface Refusal {
   readonly token: string;
   readonly pinFile: string;
   readonly stamp: string;
-  /** The login did not end, so it counts as refused only while the token says that a wrong PIN was tried. */
+  /** The login had no clear end, so it counts as refused only while the token says that a wrong PIN was tried. */
   readonly isUnsure?: boolean | undefined;
 }
 
@@ -63,30 +64,40 @@ async function logIn(
   args: readonly string[],
   stdin: Buffer | undefined,
 ): Promise<Buffer> {
-  requireTriesLeft(uri, token);
   const { pinFile, stamp } = identify(uri.pinFile);
   const host = new NodeFiles("/");
   const note = statePath(host, "refused-pins", `${hash("sha256", name + pinFile).slice(0, 16)}.json`);
   const fix = `write the right PIN to ${uri.pinFile}; if it is right already, run: touch ${shellQuote(uri.pinFile)}`;
   const earlier = unwritten.get(note) ?? readState<Refusal>(host, note, 1, "check the PIN, and remove that file");
+  // The token was listed before this login's turn came, and may have counted a wrong PIN since.
+  const { flags } = earlier?.isUnsure ? await findToken(uri) : token;
+  requireTriesLeft(uri, flags);
+  const hasCountedOne = /user PIN count low/i.test(flags);
   const notAgain = "it is not tried again until that file changes";
-  if (earlier?.stamp === stamp && (!earlier.isUnsure || /user PIN count low/i.test(token.flags))) {
+  if (earlier?.stamp === stamp && (!earlier.isUnsure || hasCountedOne)) {
     const message = `the token has refused the PIN in ${uri.pinFile} before, and ${notAgain}`;
     throw new SignerError(uri.text, "pin", message, { fix });
   }
   const pin = readPin(uri.pinFile);
+  const refusal: Refusal = { version: 1, token: token.token, pinFile, stamp };
+  // That wrong PIN may have been this one, in a run that was killed or could not note it. So this try is noted first.
+  if (hasCountedOne && !isWritten(host, note, { ...refusal, isUnsure: true })) {
+    const message = `the token has counted a wrong PIN, and another is not risked while ${note} can't be written`;
+    throw new SignerError(uri.text, "pin", message, { fix: `make that folder writable; or ${resetFix(uri)}` });
+  }
   try {
     const output = await runTool(uri, ["--slot", token["slot-id"], ...args], { pin, stdin });
     unwritten.delete(note);
-    if (earlier) succeeds(() => rmSync(host.hostPath(note), { force: true }));
+    if (earlier || hasCountedOne) succeeds(() => rmSync(host.hostPath(note), { force: true }));
     return output;
   } catch (error) {
-    if (!(error instanceof SignerError) || !["pin", "timeout"].includes(error.reason)) throw error;
-    const isUnsure = error.reason === "timeout";
-    const isNoted = keep(host, note, { version: 1, token: token.token, pinFile, stamp, isUnsure });
+    if (!(error instanceof SignerError)) throw error;
+    // Some modules answer a wrong PIN with a general error, or crash.
+    const isUnsure = error.reason !== "pin";
+    const isNoted = keep(host, note, { ...refusal, isUnsure });
     if (isUnsure) throw error;
     const code = /CKR_PIN_\w+/.exec(error.detail)?.[0] ?? "CKR_PIN_INCORRECT";
-    const next = isNoted ? notAgain : `${note} can't be written, so another run would try it again`;
+    const next = isNoted ? notAgain : `${note} can't be written, so another run may try it again`;
     const spaces = /^\s|\s$/.test(pin) ? ", which begins or ends with a space" : "";
     throw new SignerError(uri.text, "pin", `the token refused the PIN in ${uri.pinFile}${spaces} (${code}); ${next}`, {
       fix,
@@ -96,14 +107,18 @@ async function logIn(
 
 /** Returns whether the note is on the disk. Otherwise it holds only for this process. */
 function keep(host: NodeFiles, note: string, refusal: Refusal): boolean {
-  const isWritten = succeeds(() => {
+  const isKept = isWritten(host, note, refusal);
+  if (isKept) unwritten.delete(note);
+  else unwritten.set(note, refusal);
+  return isKept;
+}
+
+function isWritten(host: NodeFiles, note: string, refusal: Refusal): boolean {
+  return succeeds(() => {
     makePrivateFolder(host, statePath(host));
     makePrivateFolder(host, dirname(note));
     writeState(host, note, refusal);
   });
-  if (isWritten) unwritten.delete(note);
-  else unwritten.set(note, refusal);
-  return isWritten;
 }
 
 function succeeds(action: () => void): boolean {
@@ -116,14 +131,18 @@ function succeeds(action: () => void): boolean {
 }
 
 /** Notes are for one machine, and a token may serve several. So its last try is left to a person. */
-function requireTriesLeft(uri: Pkcs11Uri, { flags }: Token): void {
+function requireTriesLeft(uri: Pkcs11Uri, flags: string): void {
   if (/user PIN locked/i.test(flags))
     throw new SignerError(uri.text, "pin", "the token's PIN is locked", { fix: "have its security officer unlock it" });
   if (/final user PIN try/i.test(flags)) {
     throw new SignerError(uri.text, "pin", "one more wrong PIN would lock the token, so none is tried", {
-      fix: `check ${uri.pinFile}, and reset the count with one good login: pkcs11-tool --module ${shellQuote(uri.modulePath)} --login --list-objects`,
+      fix: resetFix(uri),
     });
   }
+}
+
+function resetFix({ pinFile, modulePath }: Pkcs11Uri): string {
+  return `check ${pinFile}, and reset the count with one good login: pkcs11-tool --module ${shellQuote(modulePath)} --login --list-objects`;
 }
 
 function identify(path: string): Pick<Refusal, "pinFile" | "stamp"> {

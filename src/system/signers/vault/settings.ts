@@ -1,7 +1,7 @@
 // How to reach Vault or OpenBao, from the variables that their own commands read.
 import { existsSync, readdirSync, statSync } from "node:fs";
 import { homedir } from "node:os";
-import { join } from "node:path";
+import { isAbsolute, join } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
 import { formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, parsePrivateKey } from "../../../core/x509/key.ts";
@@ -81,6 +81,10 @@ function headerValue(value: string, source: string): string {
 function tokenIn(variables: Variables): VaultSettings["token"] {
   const [token, file] = [settingIn(variables, "TOKEN"), settingIn(variables, "TOKEN_PATH")];
   if (token) return { value: headerValue(token.value, token.variable), source: token.variable };
+  // The token itself may have been put there, and an error about a missing file would quote it.
+  if (file && !isAbsolute(file.value)) {
+    throw new InputError(`${file.variable} is not an absolute path`, { fix: "the token itself goes in VAULT_TOKEN" });
+  }
   return file ? tokenAt(file.value, false) : undefined;
 }
 

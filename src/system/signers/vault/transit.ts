@@ -8,6 +8,7 @@ import { type Backend, type SignHash, wrongKey } from "../backend.ts";
 import type { VaultUri } from "../uri.ts";
 import { callVault } from "./client.ts";
 import { readVaultSettings } from "./settings.ts";
+import { renewToken } from "./token.ts";
 
 interface KeyVersion {
   readonly version: number;
@@ -51,6 +52,7 @@ export function transitKey({ text: uri, mount, key }: VaultUri): Backend {
     async create(type: KeyType): Promise<void> {
       await call("keys", { type: type.toLowerCase(), exportable: false });
     },
+    renewToken: () => renewToken(uri, settings),
   };
 }
 
