@@ -5,7 +5,10 @@ import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { chmodSync, rmSync } from "node:fs";
 import { test } from "node:test";
-import { formatPrivateKey, generateKey } from "../../src/core/x509/key.ts";
+import { formatPrivateKey, generateKey, keyId } from "../../src/core/x509/key.ts";
+import { NodeFiles } from "../../src/system/host/files.ts";
+import { keyRecordWrite } from "../../src/system/signers/record.ts";
+import { keysLostBy } from "../../src/system/transaction/key-guard.ts";
 import { commandOf, logged, renewed, startAgent } from "../agent/running.ts";
 import { createNode, LabNode, ok, until } from "../harness/lab.ts";
 import { createToken, startVault } from "../harness/signers.ts";
@@ -211,6 +214,20 @@ test("a key's file is kept if it also signs tokens, or if only this shell reache
   assert.match((await repair("ca", "--without-agent")).stderr, /ca.key can't be removed: besides the key of ca/);
   assert.match((await repair("etcd-ca")).stderr, /^error: the agent's units will not have SOFTHSM2_CONF/m);
   assert.deepEqual(node.snapshot("/etc/kubernetes"), before);
+
+  // The key guard counts a recorded signer as a copy only for signing certificates.
+  const files = new NodeFiles(node.path("/"));
+  const ids = ["ca", "etcd/ca"].map((file) => keyId(new X509Certificate(node.read(`${PKI}/${file}.crt`)).publicKey));
+  const record = keyRecordWrite(files, [
+    [ids[0], uris.ca],
+    [ids[1], uris["etcd-ca"]],
+  ]);
+  node.write(record.path, record.content);
+  const lost = keysLostBy(files, [{ path: `${PKI}/ca.key` }, { path: `${PKI}/etcd/ca.key` }]);
+  assert.deepEqual(
+    lost.map(({ id }) => id),
+    [ids[0]],
+  );
 });
 
 test("the agent renews Vault's token, and reports when it ends", async () => {
@@ -236,6 +253,13 @@ test("the agent renews Vault's token, and reports when it ends", async () => {
   assert.doesNotMatch(stderr, /signer's token/);
   const withoutRight = await probe(await shortened({ ttl: "1h", no_default_policy: true }));
   assert.match(withoutRight.stderr, /the signer's token may expire.*403/);
+
+  const capped = await shortened({ ttl: "1h" });
+  const limit = (max_lease_ttl) => vault.api("POST", "sys/auth/token/tune", { max_lease_ttl });
+  await limit("5m");
+  const ending = await probe(capped).finally(() => limit("768h"));
+  assert.ok(ending.left <= 301);
+  assert.match(ending.stderr, /the signer's token expires soon/);
 });
 
 test("the units carry the URIs and no secret, and schedule names the variables that they would lack", async () => {

@@ -2,7 +2,7 @@
 // takes: 12s
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { readFileSync, utimesSync, writeFileSync } from "node:fs";
+import { readFileSync, rmSync, utimesSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { createNode, ok } from "../harness/lab.ts";
 import { createToken, SOFTHSM_MODULE } from "../harness/signers.ts";
@@ -107,6 +107,7 @@ test("a wrong PIN that gets an unclear answer is tried once, also by CAs that si
 test("a wrong PIN is not repeated by the next run where no note can be written", async () => {
   const { node, logins, renew } = watchedNode();
   await ok(renew());
+  rmSync(node.path("/var/lib/kubetrust/refused-pins"), { recursive: true, force: true });
   node.write("/var/lib/kubetrust/refused-pins", "a file is in the folder's way");
   writeFileSync(token.pinFile, "not the pin");
   await assertRefused(node, renew, /CKR_PIN_INCORRECT.*can't be written/);

@@ -18,6 +18,7 @@ export async function renewToken(uri: string, settings: VaultSettings): Promise<
   if (!valueAt(token, "data", "expire_time")) return undefined;
   const [left, lifetime] = [durationAt(token, "data", "ttl"), durationAt(token, "data", "creation_ttl")];
   if (valueAt(token, "data", "renewable") !== true || left > 0.9 * lifetime) return { left, lifetime };
-  const renewed = await callVault(uri, settings, "auth/token/renew-self", {});
+  // Without an increment, Vault grants only as much as at the last renewal.
+  const renewed = await callVault(uri, settings, "auth/token/renew-self", { increment: lifetime / SECOND });
   return { left: durationAt(renewed, "auth", "lease_duration"), lifetime };
 }
