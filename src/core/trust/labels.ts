@@ -12,3 +12,9 @@ export function labelled<T extends object>(
 ): T & { readonly labels: Readonly<Record<string, string>> } {
   return { ...metadata, labels: { ...metadata.labels, [PART]: part } };
 }
+
+/** The NodeRestriction admission plugin keeps a kubelet from setting these, unlike those under node.kubernetes.io. */
+export const CONTROL_PLANE_LABELS: readonly string[] = [
+  "node-role.kubernetes.io/control-plane",
+  "node-role.kubernetes.io/master",
+];

@@ -9,6 +9,7 @@ import { isDeepStrictEqual } from "node:util";
 import { formatTime } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
+import { CONTROL_PLANE_LABELS } from "../../../core/trust/labels.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { type Metadata, type Resource, resource } from "../../../system/kube/resources.ts";
 import { kubeletCredential, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
@@ -33,7 +34,6 @@ import {
 
 export const NODES: Resource = resource("v1", "Node");
 const ANNOTATION = "kubetrust.dev/rotation";
-const ROLES = ["control-plane", "master"].map((role) => `node-role.kubernetes.io/${role}`);
 
 /** A Node's annotation. Anyone who may patch the Node may have written it. */
 export interface Annotation {
@@ -61,7 +61,7 @@ export interface CheckedPeer extends RotationMember {
 
 /** A kubelet may not set these labels on its own Node. */
 export function isControlPlane({ labels = {} }: Metadata): boolean {
-  return ROLES.some((role) => role in labels);
+  return CONTROL_PLANE_LABELS.some((label) => label in labels);
 }
 
 export function ownName(node: NodeGraph): string {

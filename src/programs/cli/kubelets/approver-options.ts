@@ -1,11 +1,11 @@
 // The controller's flags for approving kubelets' serving requests.
 
-import type { Command, Option } from "commander";
+import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { parseSan, type San } from "../../../core/x509/names.ts";
 import type { ApprovalPolicy } from "../../../features/kubelets/plan/approval/decision.ts";
 import { AddressRange } from "../../../features/kubelets/plan/approval/hosts.ts";
-import { parsedOption } from "../options/common.ts";
+import { commaListOption } from "../options/common.ts";
 
 export interface ApproverOptions {
   readonly approveKubelets?: boolean;
@@ -14,21 +14,16 @@ export interface ApproverOptions {
   readonly kubeletSharedService?: readonly string[];
 }
 
-function repeatable<T>(flags: string, description: string, parse: (text: string) => T): Option {
-  return parsedOption<T[]>(flags, `${description} (repeatable)`, (text: string, previous: T[] = []) => [
-    ...previous,
-    ...text.split(",").map((each: string) => parse(each.trim())),
-  ]);
-}
-
 export function addApproverOptions(command: Command): Command {
   const parseRange = (text: string): AddressRange => new AddressRange(text);
   const shared: string = "a Service whose short name and external addresses may also be a node's";
   return command
     .option("--approve-kubelets", "also approve kubelets' requests for serving certificates; needs --kubelet-range")
-    .addOption(repeatable("--kubelet-range <cidr>", "a range that holds nodes' addresses", parseRange))
-    .addOption(repeatable("--kubelet-reserved <host>", "a name, address or range that no node gets", parseReserved))
-    .addOption(repeatable("--kubelet-shared-service <namespace/name>", shared, parseService));
+    .addOption(commaListOption("--kubelet-range <cidr>", "a range that holds nodes' addresses", parseRange))
+    .addOption(
+      commaListOption("--kubelet-reserved <host>", "a name, address or range that no node gets", parseReserved),
+    )
+    .addOption(commaListOption("--kubelet-shared-service <namespace/name>", shared, parseService));
 }
 
 function parseReserved(text: string): string | AddressRange {

@@ -42,12 +42,17 @@ export function validityOption(flags: string, description: string, fallback?: st
   return fallback === undefined ? option : option.default(parseValidity(fallback), fallback);
 }
 
-/** An option for names, which may be repeated or hold a comma-separated list. */
-export function sanOption(flags: string, description: string): Option {
-  return parsedOption<San[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
+/** An option that may be repeated or hold a comma-separated list. */
+export function commaListOption<T>(flags: string, description: string, parse: (text: string) => T): Option {
+  return parsedOption<T[]>(flags, `${description} (repeatable)`, (text: string, previous: T[] = []) => [
     ...previous,
-    ...text.split(",").map(parseSan),
+    ...text.split(",").map((each: string) => parse(each.trim())),
   ]);
+}
+
+/** An option for a list of names. */
+export function sanOption(flags: string, description: string): Option {
+  return commaListOption<San>(flags, description, parseSan);
 }
 
 export function keyTypeOption(description: string): Option {

@@ -1,6 +1,7 @@
 // The names and addresses that Nodes and Services have. Each is cut down to those, and found by them through an index.
 
 import { listAt, stringAt, valueAt } from "../../../../core/base/yaml.ts";
+import { CONTROL_PLANE_LABELS } from "../../../../core/trust/labels.ts";
 import { canonicalHost } from "./hosts.ts";
 
 export interface NodeClaims {
@@ -24,12 +25,6 @@ export interface Claimant<Claims> {
   };
   readonly claims: Claims;
 }
-
-/** The NodeRestriction admission plugin keeps a kubelet from setting these, unlike those under node.kubernetes.io. */
-const CONTROL_PLANE_LABELS: readonly string[] = [
-  "node-role.kubernetes.io/control-plane",
-  "node-role.kubernetes.io/master",
-];
 
 export function hostsAmong(values: readonly unknown[]): string[] {
   return [...new Set(values.flatMap((each: unknown) => (typeof each === "string" && each ? canonicalHost(each) : [])))];
