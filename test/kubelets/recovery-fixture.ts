@@ -10,7 +10,7 @@ import { exchange } from "../../src/features/kubelets/recovery/connection.ts";
 import { encodeRequest } from "../../src/features/kubelets/recovery/messages.ts";
 import { readRecord, writeRecord } from "../../src/features/kubelets/recovery/record.ts";
 import { NodeFiles } from "../../src/system/host/files.ts";
-import { resource } from "../../src/system/kube/resources.ts";
+import { NODES } from "../../src/system/kube/resources.ts";
 import { discoverNode } from "../../src/system/layouts/discover.ts";
 import { nodeClient } from "../../src/system/node/api-client.ts";
 import { logged, startAgent } from "../agent/running.ts";
@@ -19,7 +19,6 @@ import { newKey, signCertificate } from "../harness/pki.ts";
 
 export const CURRENT = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 export const CA_KEY = "/etc/kubernetes/pki/ca.key";
-export const NODES = resource("v1", "Node");
 export const DAY = 86_400_000;
 
 // The tests say when a Node is Ready, so the controller that would is off.

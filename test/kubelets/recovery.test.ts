@@ -4,7 +4,7 @@
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { once } from "node:events";
-import { renameSync, rmSync } from "node:fs";
+import { closeSync, openSync, renameSync, rmSync } from "node:fs";
 import { connect, createServer } from "node:net";
 import { after, describe, test } from "node:test";
 import { createServer as createTlsServer } from "node:tls";
@@ -16,7 +16,9 @@ import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { parseSan } from "../../src/core/x509/names.ts";
 import { exchange } from "../../src/features/kubelets/recovery/connection.ts";
 import { encodeRequest, MAX_MESSAGE_BYTES } from "../../src/features/kubelets/recovery/messages.ts";
-import { CONFIG_MAPS, resource } from "../../src/system/kube/resources.ts";
+import { flock } from "../../src/system/host/flock.ts";
+import { LEASES } from "../../src/system/kube/lease.ts";
+import { CONFIG_MAPS, NODES } from "../../src/system/kube/resources.ts";
 import { logged, restarted, startAgent } from "../agent/running.ts";
 import { createWorker, kubeletsView, LabNode, ok, rotateKubelet, until } from "../harness/lab.ts";
 import { makeAuthority, newKey } from "../harness/pki.ts";
@@ -34,7 +36,6 @@ import {
   csrFor,
   DAY,
   eventsOf,
-  NODES,
   pairFor,
   plane,
   recordOf,
@@ -137,14 +138,9 @@ describe("a worker's agent", () => {
   });
 
   test("recovers after a rotation that the record missed", async () => {
-    const recorded = pairFor(worker.name, 6000);
-    worker.write(CURRENT, recorded.pem);
+    await expire(DAY);
+    worker.write(CURRENT, pairFor(worker.name, -DAY + 12 * MINUTE).pem);
     await ok(runOnce());
-    assert.ok(await isRecorded());
-    worker.write(CURRENT, pairFor(worker.name, 0).pem);
-    await until(() => Date.now() > recorded.certificate.notAfter.getTime() + 1000, "the certificates to expire");
-    await ok(runOnce());
-    assert.ok(!current().matchesKey(recorded.key));
     await assertRecovered();
   });
 
@@ -271,6 +267,9 @@ describe("the service", () => {
     const earlier = { name, ...pairFor(name, -2 * DAY) };
     assert.equal((await assertRefused(earlier, "wrong-key", { keys: [earlier.key, other.key] })).message, undefined);
     assert.match((await eventsOf(name)).join(), /RecoveryRefused: .*\(wrong-key\)/);
+    // A worker that was restored from an old image and then given a token needs this Event's command.
+    await ask(pairFor(name, DAY));
+    assert.match((await eventsOf(name)).join(), /RecoveryKeyRefused: .*delete configmap/);
   });
 
   test("lets only the recorded key name its successor, and records nothing that has expired", async () => {
@@ -314,7 +313,7 @@ describe("the service", () => {
     const node = await expiredNode();
     const spec = { renewTime: new Date(Date.now() - 2 * DAY).toISOString().replace("Z", "000Z") };
     const metadata = { name: node.name, namespace: "kube-node-lease" };
-    await admin.create(resource("coordination.k8s.io/v1", "Lease"), { metadata, spec });
+    await admin.create(LEASES, { metadata, spec });
     await assertRefused(node, "superseded");
   });
 
@@ -326,6 +325,35 @@ describe("the service", () => {
     await createNodeObject(node.name);
     await assertRefused(node, "no-record");
     await until(async () => !(await admin.get(CONFIG_MAPS, object.metadata)), "the record to be collected");
+  });
+
+  test("a finalizer, which a kubelet can put on its Node, does not keep the right after the deletion", async () => {
+    const node = await expiredNode();
+    await ok(cp.kubectl(["patch", "node", node.name, "-p", '{"metadata":{"finalizers":["example.com/stay"]}}']));
+    await admin.delete(NODES, { name: node.name });
+    assert.ok(await recordOf(node.name));
+    await assertRefused(node, "no-node");
+  });
+
+  test("gives nothing to a Node that was deleted or became Ready while the signer worked", async () => {
+    for (const [change, expected] of [
+      [(name) => admin.delete(NODES, { name }), /the Node was deleted/],
+      [(name) => setReady(name, "True"), /the Node is Ready/],
+    ]) {
+      const node = await expiredNode();
+      const earlier = { name: node.name, ...pairFor(node.name, -2 * DAY) };
+      // The signer waits for this lock. Of two requests, one is told that the other has reached the signer.
+      const lock = openSync(token.pinFile, "r");
+      assert.ok(await flock(lock, "-w", "30"));
+      const answers = [node, earlier].map((each) => recover(each, { port: 9797, keys: [node.key, earlier.key] }));
+      try {
+        assert.match((await Promise.race(answers)).message, /is being signed/);
+        await change(node.name);
+      } finally {
+        closeSync(lock);
+      }
+      assert.match((await Promise.all(answers)).map(({ message }) => message).join(), expected);
+    }
   });
 
   test("two control-plane nodes that are asked at once give out one certificate", async () => {
@@ -391,9 +419,10 @@ describe("the service", () => {
       await assertRefused(node, "compromised");
 
       // What either node records from now on is honoured by both.
-      const fresh = { name: node.name, ...pairFor(node.name, 2500) };
-      assert.equal((await ask(fresh)).counted, "recorded");
-      await until(() => Date.now() > fresh.certificate.notAfter.getTime() + 1000, "the certificate to expire");
+      assert.equal((await ask(pairFor(node.name, DAY))).counted, "recorded");
+      // This keeps the list of leaks that the agent wrote into the record.
+      const fresh = { name: node.name, ...pairFor(node.name, -MINUTE) };
+      await backdateRecord(node.name, fresh.certificate);
       assert.equal((await recover(fresh, { port: 9798 })).counted, "recovered");
     });
   });

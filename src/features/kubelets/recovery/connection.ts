@@ -8,12 +8,15 @@ import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts"
 import type { Endpoint } from "../../../core/kubeconfig/read.ts";
 import { Certificate, formatCertificates } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
+import { NODE_USER_PREFIX, NODES_GROUP } from "../plan/requests.ts";
 import { type Answer, type Challenge, decodeAnswer, decodeChallenge, MAX_MESSAGE_BYTES } from "./messages.ts";
 
 /** The time for the handshake and the first message, in each direction. */
 export const OPENING_TIME: number = 5 * SECOND;
 /** The time for an answer, which may need the API server and a signer. */
 export const ANSWER_TIME: number = 45 * SECOND;
+
+export const CLOCK_FIX = "compare this machine's clock with the control plane's";
 
 /** Reads one message. A side sends nothing more until it has had a reply, so whatever follows the line is dropped. */
 export function readLine(socket: TLSSocket): Promise<string> {
@@ -46,7 +49,7 @@ export interface ServerIdentity {
 /** A kubelet chooses the names in its serving certificate, but the signer always puts it in the group of nodes. */
 function identityFault(name: string, peer: PeerCertificate): Error | undefined {
   const { commonName, organizations } = detailsOf(new Certificate(peer.raw));
-  const isKubelet = organizations.includes("system:nodes") || commonName.startsWith("system:node:");
+  const isKubelet = organizations.includes(NODES_GROUP) || commonName.startsWith(NODE_USER_PREFIX);
   return isKubelet ? new KubetrustError("it presents a kubelet's certificate") : checkServerIdentity(name, peer);
 }
 
@@ -87,7 +90,7 @@ export async function exchange(
 
 function fixFor(error: unknown): string | undefined {
   const code = codeOf(error) ?? "";
-  if (/^CERT_(HAS_EXPIRED|NOT_YET_VALID)$/.test(code)) return "compare this machine's clock with the control plane's";
+  if (/^CERT_(HAS_EXPIRED|NOT_YET_VALID)$/.test(code)) return CLOCK_FIX;
   if (/UNABLE_TO_|SELF_SIGNED|CERT_SIGNATURE/.test(code))
     return "if the cluster's CA was replaced while this worker was off, join it again";
   return undefined;

@@ -19,6 +19,7 @@ type Context = DutyContext<WorkerRecoverySettings>;
 
 /** A record may be deleted, and a Node may register again, without any change on the worker. */
 const RECORD_AGAIN = 10 * MINUTE;
+const RECORDED_METRIC = "kubetrust_worker_recovery_recorded";
 const FIRST_RETRY = 2 * SECOND;
 const LONGEST_RETRY = 30 * SECOND;
 
@@ -30,14 +31,17 @@ export function workerRecoveryDuties(context: Context, leakedOn: LeakedKeys): Du
   }
   // The kubelet waits for the unit's first run, which therefore must not wait for the network.
   if (limit === undefined || (once && !restart)) return [];
-  // A machine may become a control-plane node after its agent has started.
+  // An agent may start before its machine has joined, or outlive a reset, so the machine's role can change.
   let serving: Part | undefined;
   let asking: Part | undefined;
   const run = async (): Promise<DutyResult> => {
     if (!context.node.graph.apiServer) {
+      await serving?.close?.();
       asking ??= workerPart(context);
       return await asking.run();
     }
+    await asking?.close?.();
+    asking = undefined;
     serving ??= controlPlanePart(context, limit, leakedOn);
     return await serving.run();
   };
@@ -87,13 +91,18 @@ function controlPlanePart(context: Context, limit: number, leakedOn: LeakedKeys)
     return await publishLeaks();
   }
 
-  return { run, close: async () => listener?.close() };
+  async function close(): Promise<void> {
+    listener?.close();
+    listener = undefined;
+  }
+
+  return { run, close };
 }
 
 function workerPart({ node, settings, log, metrics }: Context): Part {
   const logNotices = createNoticeLogger(log);
   const isRecorded = new Gauge({
-    name: "kubetrust_worker_recovery_recorded",
+    name: RECORDED_METRIC,
     help: "1 if the control plane confirmed at the last contact that it has recorded the kubelet's current key.",
     registers: [metrics.registry],
   });
@@ -174,5 +183,6 @@ function workerPart({ node, settings, log, metrics }: Context): Part {
     retry = FIRST_RETRY;
   }
 
-  return { run, onClockJump };
+  // A gauge that stayed at 0 would keep its alert firing.
+  return { run, onClockJump, close: async () => metrics.registry.removeSingleMetric(RECORDED_METRIC) };
 }

@@ -7,6 +7,7 @@ import type { Certificate } from "../../../core/x509/certificate.ts";
 import { detailsOf } from "../../../core/x509/details.ts";
 import { verifyChain } from "../../../core/x509/verify.ts";
 import type { ApiObject } from "../../../system/kube/resources.ts";
+import { NODE_USER_PREFIX, NODES_GROUP } from "../plan/requests.ts";
 import { deleteCommand, type KeyRecord, predatesLeak } from "./record.ts";
 
 /** The values of the metric's `result` label for a request that is refused. */
@@ -67,12 +68,14 @@ export const refusal = (reason: Refusal["reason"], message: string, fix?: string
 /** The node whose kubelet the API server takes this certificate for, if any. */
 export function nodeOf(certificate: Certificate): string | undefined {
   const { commonName, organizations } = detailsOf(certificate);
-  const name = /^system:node:([a-z0-9][a-z0-9.-]{0,252})$/.exec(commonName)?.[1];
-  return organizations.includes("system:nodes") ? name : undefined;
+  if (!commonName.startsWith(NODE_USER_PREFIX) || !organizations.includes(NODES_GROUP)) return undefined;
+  return /^[a-z0-9][a-z0-9.-]{0,252}$/.exec(commonName.slice(NODE_USER_PREFIX.length))?.[0];
 }
 
 /** Whether the API server would accept the certificate, but for its own dates. */
 export function standingOf(certificate: Certificate, trust: Trust): "accepted" | "leaked" | "unknown" {
+  // Anyone can send a certificate, and decoding a large one takes long enough to hold up the agent's renewals.
+  if (![...trust.roots, ...trust.intermediates].some((ca) => certificate.isSignedBy(ca))) return "unknown";
   const { chain, faults } = verifyChain(certificate, { ...trust, usage: "client" });
   const isSound = faults.every(
     (each) => each.certificate === certificate && /^(expired|not-yet-valid)$/.test(each.code),
@@ -83,7 +86,11 @@ export function standingOf(certificate: Certificate, trust: Trust): "accepted" |
 
 function leakRefusal(certificate: Certificate, trust: Trust): Refusal | undefined {
   if (standingOf(certificate, trust) !== "leaked") return undefined;
-  return refusal("compromised", `the key of "${certificate.issuer}" has leaked, so its certificates prove nothing`);
+  return refusal(
+    "compromised",
+    `the key of "${certificate.issuer}" has leaked, so its certificates prove nothing`,
+    "finish the rotation; if it was aborted, run it again with --compromised",
+  );
 }
 
 function clockRefusal(certificate: Certificate, { now }: Trust): Refusal | undefined {

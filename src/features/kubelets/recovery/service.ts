@@ -12,7 +12,8 @@ import { parseCsr } from "../../../core/x509/csr.ts";
 import { leafIdentity } from "../../../core/x509/identity.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { type ApiClient, isLostRace } from "../../../system/kube/client.ts";
-import { type ApiObject, resource } from "../../../system/kube/resources.ts";
+import { LEASES } from "../../../system/kube/lease.ts";
+import { type ApiObject, NODES } from "../../../system/kube/resources.ts";
 import { kubeletSubject } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
@@ -35,8 +36,6 @@ import {
   type Trust,
 } from "./rules.ts";
 
-const NODES = resource("v1", "Node");
-const LEASES = resource("coordination.k8s.io/v1", "Lease");
 const MAX_AT_ONCE = 32;
 
 /** The ids of the keys that this machine knows to have leaked. A rotation keeps them. */
@@ -149,8 +148,8 @@ export class RecoveryService {
 
     const { reason, message, fix } = outcome;
     this.#requests.inc({ result: reason });
-    if (this.#reports.take(`${node.metadata.uid} ${reason}`)) {
-      const [event, what] = csr === undefined ? ["RecoveryKeyRefused", "record a key"] : ["RecoveryRefused", "recover"];
+    const [event, what] = csr === undefined ? ["RecoveryKeyRefused", "record a key"] : ["RecoveryRefused", "recover"];
+    if (this.#reports.take(`${node.metadata.uid} ${event} ${reason}`)) {
       const text = `refused to ${what} for ${address} (${reason}): ${message}${fix ? `; fix: ${fix}` : ""}`;
       await this.#event(client, node, "Warning", event, text);
     }

@@ -19,12 +19,10 @@ import type { Client } from "../../../system/layouts/clients.ts";
 import { kubeletCredential, kubeletSubject, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import type { WatchedNode } from "../../../system/runtime/agent/watched-node.ts";
-import { exchange, type ServerIdentity } from "./connection.ts";
+import { CLOCK_FIX, exchange, type ServerIdentity } from "./connection.ts";
 import { type HeldKeys, readHeldKeys, saveHeldKeys, withOffered } from "./held-keys.ts";
 import { encodeRequest } from "./messages.ts";
 import { nodeOf } from "./rules.ts";
-
-const CLOCK_FIX = "compare this machine's clock with the control plane's";
 
 /** A worker's kubelet, as far as recovery needs it. */
 export interface Worker {
