@@ -2,7 +2,7 @@
 // takes: 12s
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { readFileSync, utimesSync, writeFileSync } from "node:fs";
+import { readFileSync, rmSync, utimesSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { createNode, ok } from "../harness/lab.ts";
 import { createToken, SOFTHSM_MODULE } from "../harness/signers.ts";
@@ -90,6 +90,29 @@ test("a slow token is tried again, unless it has counted that login as a wrong o
   await assertRefused(node, slow, /did not answer within 2s/);
   const before = logins();
   await assertRefused(node, renew, /has refused the PIN/);
+  assert.equal(logins(), before);
+});
+
+test("a wrong PIN that gets an unclear answer is tried once, also by CAs that sign together", async () => {
+  // The token counts the login, and the tool's answer is a general error.
+  const { node, logins } = watchedNode(
+    `case "$*" in *--login*) ${TOOL} "$@" >/dev/null 2>&1; echo 'error: CKR_GENERAL_ERROR' >&2; exit 1;; esac`,
+  );
+  await ok(node.run([TOOL, "--module", SOFTHSM_MODULE, "--login", "--pin", token.pin, "-O"], { env: token.env }));
+  writeFileSync(token.pinFile, "not the pin");
+  assert.match((await node.kubetrust(["doctor", "--live", ...flags])).stdout, /has refused the PIN/);
+  assert.equal(logins(), 1);
+});
+
+test("a wrong PIN is not repeated by the next run where no note can be written", async () => {
+  const { node, logins, renew } = watchedNode();
+  await ok(renew());
+  rmSync(node.path("/var/lib/kubetrust/refused-pins"), { recursive: true, force: true });
+  node.write("/var/lib/kubetrust/refused-pins", "a file is in the folder's way");
+  writeFileSync(token.pinFile, "not the pin");
+  await assertRefused(node, renew, /CKR_PIN_INCORRECT.*can't be written/);
+  const before = logins();
+  await assertRefused(node, renew, /another is not risked/);
   assert.equal(logins(), before);
 });
 
