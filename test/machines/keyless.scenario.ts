@@ -60,8 +60,17 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
 
   await step("the chart and the agents are installed", async () => {
     await connectSigners(controlPlane, vault);
-    const signers = ["--allow-signer", "vault://transit", "--allow-signer", `pkcs11:token=pki?${TOKEN_ACCESS}`];
-    const values = ["caRotation.enabled=true", "kubeletApprover.enabled=true", "kubeletApprover.ranges={198.51.100.0/24}"];
+    const signers = [
+      "--allow-signer",
+      "vault://transit/*",
+      "--allow-signer",
+      `pkcs11:token=pki;object=*?${TOKEN_ACCESS}`,
+    ];
+    const values = [
+      "caRotation.enabled=true",
+      "kubeletApprover.enabled=true",
+      "kubeletApprover.ranges={198.51.100.0/24}",
+    ];
     await Promise.all([
       deployChart(cluster, "install", values),
       ...cluster.machines.map(async (machine) => {
@@ -69,7 +78,10 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
         await ok(machine.kubetrust(["schedule", ...AGENT, ...(machine === controlPlane ? signers : []), "--install"]));
       }),
     ]);
-    assert.deepEqual(await filesWithKeyOf(controlPlane, oldKeys), AUTHORITIES.map((name) => `${name}.key`));
+    assert.deepEqual(
+      await filesWithKeyOf(controlPlane, oldKeys),
+      AUTHORITIES.map((name) => `${name}.key`),
+    );
   });
   const witnesses = await step("the pods start", () => startWitnesses(cluster));
 
@@ -102,7 +114,10 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
     const before = await serials();
     await ok(controlPlane.kubetrust(["renew"]));
     await ok(worker.kubetrust(["renew", "kubelet"]));
-    assert.deepEqual((await serials()).filter((each) => before.includes(each)), []);
+    assert.deepEqual(
+      (await serials()).filter((each) => before.includes(each)),
+      [],
+    );
   });
 
   await step("a new worker joins, and is verified", async () => {
@@ -137,7 +152,10 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
     const logs = 'for pod in $(kubectl get pods -l app=caller -o name); do kubectl logs "$pod"; done; echo done';
     await cluster.until(() => controlPlane.sh(`export KUBECONFIG=${ADMIN_CONF}; ${logs}`), "a log from every kubelet");
     assert.equal(logged(await agentLog(worker), "got a certificate by recovery").length, 1);
-    assert.deepEqual((await eventsOf(cluster, "Recovered")).map(({ involvedObject }) => involvedObject.name), ["w1"]);
+    assert.deepEqual(
+      (await eventsOf(cluster, "Recovered")).map(({ involvedObject }) => involvedObject.name),
+      ["w1"],
+    );
     const keys = [...oldKeys, ...(await authorityKeys(controlPlane))];
     assert.deepEqual(await filesWithKeyOf(controlPlane, keys), []);
     await assertHealthy(controlPlane, "cross-signed-chain");
