@@ -1,5 +1,5 @@
 // needs: control-plane, helm
-// takes: 200s
+// takes: 300s
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
 import { lstatSync, readFileSync, rmSync } from "node:fs";
