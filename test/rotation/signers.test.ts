@@ -3,12 +3,14 @@
 // Rotations into, between and out of real signers, on trees that kubeadm wrote and that do not run.
 
 import assert from "node:assert/strict";
-import { existsSync, rmSync } from "node:fs";
+import { existsSync, rmSync, symlinkSync } from "node:fs";
 import { test } from "node:test";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
+import { newCasOf } from "../../src/features/rotation/agent/new-cas.ts";
 import { readRotation } from "../../src/features/rotation/node/state.ts";
 import { runRotation } from "../../src/features/rotation/run.ts";
 import { NodeFiles } from "../../src/system/host/files.ts";
+import { discoverNode } from "../../src/system/layouts/discover.ts";
 import { pendingRestarts } from "../../src/system/transaction/pending-restarts.ts";
 import { createNode, createWorker, LabNode, ok, scratch } from "../harness/lab.ts";
 import { makeAuthority } from "../harness/pki.ts";
@@ -42,7 +44,12 @@ test("all CAs move off their files, every copy is purged or named, and kubeadm t
   const uris = { ca: token.uri("ca"), "etcd-ca": inVault("etcd"), "front-proxy-ca": token.uri("proxy") };
   const files = { ca: "ca", "etcd-ca": "etcd/ca", "front-proxy-ca": "front-proxy-ca" };
   const dryRunCopy = "/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key";
-  for (const path of [dryRunCopy, `${PKI}/ca.key.bak`]) node.write(path, node.read(`${PKI}/ca.key`));
+  const ownCopies = [`${PKI}/ca.key.bak`, "/etc/kubernetes/tmp/escrow/ca.key"];
+  for (const path of [dryRunCopy, ...ownCopies]) node.write(path, node.read(`${PKI}/ca.key`));
+  // A Secret with the CA's key is in plain text in etcd's database.
+  const database = "/etc/kubernetes/tmp/kubeadm-backup-etcd-1/etcd/member/snap/db";
+  node.write(database, `/registry/secrets/issuer\0${node.read(`${PKI}/ca.key`)}\0/registry/pods`);
+  const kept = [...ownCopies, database];
 
   const before = node.snapshot();
   const shown = await rotate(node, "all", "--dry-run", ...keyFlags(uris));
@@ -56,13 +63,13 @@ test("all CAs move off their files, every copy is purged or named, and kubeadm t
   const result = JSON.parse(await ok(rotate(node, "all", ...keyFlags(uris), "-o", "json")));
   for (const [name, file] of Object.entries(files)) {
     assertInSigner(node, file, uris[name]);
-    assert.deepEqual(copiesOf(node, certificateOf(stock, file)), name === "ca" ? [`${PKI}/ca.key.bak`] : []);
+    assert.deepEqual(copiesOf(node, certificateOf(stock, file)).sort(), name === "ca" ? kept : []);
   }
   assert.deepEqual(signingFlags(node), SIGNERS_OFF);
   assert.ok(!node.exists(`${PKI}/ca.crt.signer`));
   assert.equal(result.purged.length, 4);
   assert.ok(result.purged.includes(dryRunCopy));
-  assert.match(result.keyCopies[0].message, /ca\.key\.bak still holds/);
+  assert.deepEqual(result.keyCopies.map(({ message }) => message.split(" still holds")[0]).sort(), kept);
   assert.match(result.unchecked.join(), /kubeadm-certs may hold.*etcd's history/);
   assert.ok(!JSON.stringify(node.snapshot()).includes(token.pin));
   const { backups } = JSON.parse(await ok(node.kubetrust(["rollback", "--list", "-o", "json"])));
@@ -86,7 +93,7 @@ test("all CAs move off their files, every copy is purged or named, and kubeadm t
   assert.notEqual(node.read(`${PKI}/apiserver.crt`), pki[`${PKI}/apiserver.crt`].slice(7));
 });
 
-test("an abort brings back the key file and the flags, also while the new signer is sealed", async (t) => {
+test("a sealed signer stops switch and retire, and an abort then brings back the key file and the flags", async (t) => {
   const node = stock.clone();
   await ok(rotate(node, "--until", "trust", ...keyFlags({ ca: inVault("aborted") })));
   await vault.seal();
@@ -97,6 +104,7 @@ test("an abort brings back the key file and the flags, also while the new signer
   await ok(rotate(node, "--until", "switch", ...keyFlags({ ca: inVault("aborted") })));
   assert.deepEqual([node.exists(`${PKI}/ca.key`), signingFlags(node)], [false, SIGNERS_OFF]);
   await vault.seal();
+  await refused(node, ["--resume"], /cannot retire: this node can't sign with the new ca: .*sealed/);
   await ok(rotate(node, "--abort"));
   assertStock(node, stock);
   assert.deepEqual([casIn(node), node.read(`${PKI}/ca.key`)], [casIn(stock), stock.read(`${PKI}/ca.key`)]);
@@ -119,14 +127,24 @@ test("a key that is there is adopted only if it is new and fits, and none reache
   await refused(node, keyFlags({ ca: inVault("first") }), /it is the key of a CA that was retired/);
 });
 
-test("the way back to files gives kubeadm's layout again, and its abort leaves no key behind", async () => {
+test("a key's file that also holds the CA's certificate is not given up for a signer", async () => {
+  const node = stock.clone();
+  node.write(`${PKI}/ca.crt`, node.read(`${PKI}/ca.crt`) + node.read(`${PKI}/ca.key`));
+  rmSync(node.path(`${PKI}/ca.key`));
+  symlinkSync("ca.crt", node.path(`${PKI}/ca.key`));
+  await refused(node, keyFlags({ ca: inVault("combined") }), /ca\.key can't be removed: besides the key of ca/);
+  assert.equal(await vaultHas("combined"), false);
+});
+
+test("a CARotation's brought CA takes a key out of its signer only where files are allowed", () => {
+  const spec = { targets: ["ca"], newCAs: [{ name: "ca", certificate: makeAuthority("brought").certificate.pem }] };
+  const read = (node, allowed) => newCasOf(discoverNode(new NodeFiles(node.root), {}), spec, allowed);
+  assert.throws(() => read(moved, [inVault("*")]), /do not allow a key file for ca/);
+  assert.ok(read(moved, ["file"]).ca.brought && read(stock, []).ca.brought);
+});
+
+test("the way back to files gives kubeadm's layout again", async () => {
   const node = moved.clone();
-  await ok(rotate(node, "--new-ca-key", "ca=file", "--until", "switch"));
-  const dropped = certificateOf(node, "ca");
-  assert.match(signingFlags(node).join(), /ca\.crt\.signer,.*ca\.key$/);
-  await ok(rotate(node, "--abort"));
-  assertInSigner(node, "ca", inVault("first"));
-  assert.deepEqual([copiesOf(node, dropped), signingFlags(node)], [[], SIGNERS_OFF]);
   await ok(rotate(node, "--new-ca-key", "ca=file"));
   assertStock(node, stock);
   await ok(node.kubeadm(["certs", "renew", "apiserver", "--config", node.kubeadmConfig]));
@@ -171,27 +189,29 @@ test("an export gives a control-plane node the URI and a worker nothing of it, a
   assert.deepEqual(casIn(node), casIn(other));
 });
 
+// signers-cluster.test.ts takes a brought CA in Vault through all phases.
 for (const [where, args] of [
   ["a file", []],
   ["Vault", keyFlags({ ca: inVault("corporate") })],
 ]) {
   test(`OpenSSL signs the request for a key in ${where}, and its answer becomes the CA`, async () => {
-    const node = stock.clone();
-    const root = makeAuthority("corporate-root");
+    const [node, root, isInFile] = [stock.clone(), makeAuthority("corporate-root"), args.length === 0];
     node.write("/root/root.crt", root.certificate.pem);
     node.write("/root/root.key", formatPrivateKey(root.key));
     const request = (...more) => rotate(node, ...args, "-o", "json", "--request", ...more);
     const { keyId } = JSON.parse(await ok(request("ca.csr", "--common-name", "Cluster 7")));
-    assert.equal(JSON.parse(await ok(request("-"))).keyId, keyId);
-    assert.match((await request("ca.csr")).stderr, /ca\.csr exists already/);
+    if (isInFile) {
+      assert.equal(JSON.parse(await ok(request("-"))).keyId, keyId);
+      assert.match((await request("ca.csr")).stderr, /ca\.csr exists already/);
+    }
     const signing = "x509 -req -in ca.csr -CA root.crt -CAkey root.key -copy_extensions copy -days 300 -out ca.crt";
     await ok(node.run(["openssl", ...signing.split(" ")]));
-    await refused(node, ["--new-cert", "root.crt", ...args], /is not given|is not the key of any certificate/);
+    await refused(node, ["--new-cert", "root.crt", ...args], isInFile ? /is not given/ : /is not the key of any/);
 
-    await ok(rotate(node, "--new-cert", "ca.crt", ...args));
+    await ok(rotate(node, "--new-cert", "ca.crt", ...args, ...(isInFile ? [] : ["--until", "switch"])));
     const ca = certificateOf(node, "ca");
     assert.deepEqual([ca.subject, ca.issuer, signsLeaves(node)], ["CN=Cluster 7", "CN=corporate-root", true]);
-    assert.deepEqual(copiesOf(node, ca), args.length > 0 ? [] : [`${PKI}/ca.key`]);
+    assert.deepEqual(copiesOf(node, ca), isInFile ? [`${PKI}/ca.key`] : []);
   });
 }
 
@@ -205,6 +225,7 @@ for (const [from, origin, key] of [
     await ok(rotate(node, "--until", "trust", ...keyFlags({ ca: key })));
     const fault = withFault({ ...env, LAB_COPIES: `${node.root}:${copies}` });
     await ok(node.kubetrust(["rotate-ca", "--yes", "--resume", "--until", "switch"], fault));
+    if (key === "file") assert.match(signingFlags(node).join(), /ca\.crt\.signer,.*ca\.key$/);
     const seen = new Set();
     for (let step = 0; existsSync(`${copies}/${step}`); step++) {
       const copy = new LabNode({ root: `${copies}/${step}` });

@@ -195,7 +195,9 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   await assertRefused(node, () => node.kubetrust(wrong), /holds another key/);
   assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
   assert.ok(node.exists(`${PKI}/ca.key`));
+  node.write("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key", node.read(`${PKI}/ca.key`));
   for (const { fix } of findings) await ok(node.run(["sh", "-c", `${fix} --without-agent`]));
+  assert.ok(!node.exists("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key"));
   // The record as it was before the last repair lacks a key whose file is gone.
   assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json stays as it is/);
   for (const key of keys) assert.deepEqual(filesWith(node, key.split("\n")[1]), []);

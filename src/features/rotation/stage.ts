@@ -92,7 +92,8 @@ export function enterStage(
     await applyPlan(node, plan, { ...change, dryRun: true });
 
     await requireKubelet(node, options);
-    if (!isRepeat || !before.completedAt) await requireSignersReached(node, rotation, stage);
+    // A retire that has begun can only go on.
+    if (!isRepeat || (!before.completedAt && stage !== "retire")) await requireSignersReached(node, rotation, stage);
 
     // On a machine that is switched off there is nothing to wait for, whatever ran before.
     const isNodeRunning = before.running.some((name) => processOf(node, name));

@@ -2,7 +2,7 @@
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
-import { type Authority, find, locationsOf } from "../../../core/trust/model.ts";
+import { find } from "../../../core/trust/model.ts";
 import type { Plan, Restart, Step } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import { rediscover } from "../../../system/layouts/discover.ts";
@@ -14,7 +14,9 @@ import { keyRecordWrite, readKeyRecord } from "../../../system/signers/record.ts
 import { openSigner } from "../../../system/signers/signer.ts";
 import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { commit } from "../../../system/transaction/commit.ts";
-import { purgeBackups } from "../../../system/transaction/pruning.ts";
+import { hasNeverRun } from "../../rotation/cluster/api.ts";
+import { requireNoOtherUse } from "../../rotation/keys/files.ts";
+import { type Purge, purgeKeys } from "../../rotation/keys/purge.ts";
 import { readRotation } from "../../rotation/node/state.ts";
 
 export interface KeyFileRepair {
@@ -25,6 +27,7 @@ export interface KeyFileRepair {
 
 /** The steps come before `removeKeyFile`, so the controller-manager can start after a crash at any point. */
 export interface KeyFilePlan extends Plan {
+  readonly name: string;
   readonly uri: string;
   readonly keyId: string;
   readonly keyPath: string;
@@ -66,22 +69,7 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
   const reason = `the key of ${name} is at ${uri}`;
   const record: Step = { action: "write", materials: [], files: [keyRecordWrite(node.files, [[keyId, uri]])], reason };
   const steps = [...(recorded === uri ? [] : [record]), ...(restart ? [restart] : [])];
-  return { steps, uri, keyId, keyPath: authority.keyLocation.path, hasFile: authority.key !== undefined };
-}
-
-/** A key's file may also hold the CA's certificate, or be the service-account key. No signer replaces it there. */
-function requireNoOtherUse({ files, materials }: NodeGraph, { name, keyLocation }: Authority): void {
-  const keyPath = files.realPath(keyLocation.path);
-  const other = [...materials.values()].find((each) =>
-    (each.kind === "authority" ? [each.location] : locationsOf(each)).some(
-      ({ path }) => files.realPath(path) === keyPath,
-    ),
-  );
-  if (!other) return;
-  const use = other.name === name ? "its certificate" : other.name;
-  throw new KubetrustError(`${keyLocation.path} can't be removed: besides the key of ${name}, it holds ${use}`, {
-    fix: `nothing was changed; give ${use} a file of its own first`,
-  });
+  return { steps, name, uri, keyId, keyPath: authority.keyLocation.path, hasFile: authority.key !== undefined };
 }
 
 /** The restart that a controller-manager needs if it signs with this key. */
@@ -93,8 +81,8 @@ function signingRestart(node: NodeGraph, keyId: string): Restart | undefined {
   return moved.length > 0 ? signersRestart(node, signersOffFlags(node, moved)) : undefined;
 }
 
-/** Removes the key's file and its copies in backups, once the plan has been applied. The caller must hold the lock. */
-export function removeKeyFile(before: NodeGraph, { keyId, keyPath, hasFile }: KeyFilePlan): void {
+/** Removes the key's file and purges its copies, once the plan has been applied. The caller must hold the lock. */
+export async function removeKeyFile(before: NodeGraph, { name, keyId, keyPath, hasFile }: KeyFilePlan): Promise<Purge> {
   const node = rediscover(before);
   const { files } = node;
   const reader = node.signingFlags.find(
@@ -108,5 +96,6 @@ export function removeKeyFile(before: NodeGraph, { keyId, keyPath, hasFile }: Ke
   const certDir = node.options.certDir && node.certDir;
   const info = { command: "repair", reason: "the key is in a signer", keep: false, restarts: [], certDir };
   if (hasFile) commit(files, [{ path: keyPath, content: undefined }], info);
-  purgeBackups(files, [keyId], []);
+  const managerKeys = before.signingFlags.flatMap((each) => each.keyPath ?? []);
+  return await purgeKeys(node, [{ name, keyId }], managerKeys, !(await hasNeverRun(node)));
 }

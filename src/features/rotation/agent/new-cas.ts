@@ -16,10 +16,12 @@ const allowFix = (what: string): string => `if that is meant, give its agent --a
 export function newCasOf(node: NodeGraph, spec: RotationSpec, allowed: readonly string[]): Record<string, NewCa> {
   const newCas: Record<string, NewCa> = {};
   for (const { name, keyURI, certificate } of spec.newCAs ?? []) {
-    const keyUri = keyURI?.trim();
+    // A certificate without a URI has its key in a file, which the node must allow like any other place.
+    const keyUri = keyURI?.trim() ?? IN_FILE;
     const isInFileAlready = keyUri === IN_FILE && !find(node, "authority", name)?.signer;
-    if (keyUri !== undefined && !isInFileAlready && !isAllowedKey(keyUri, allowed)) {
-      throw new InputError(`its settings do not allow the keyURI of ${name} in spec.newCAs`, {
+    if (!isInFileAlready && !isAllowedKey(keyUri, allowed)) {
+      const place = keyUri === IN_FILE ? "a key file for" : "the keyURI of";
+      throw new InputError(`its settings do not allow ${place} ${name} in spec.newCAs`, {
         fix: allowFix(keyUri === IN_FILE ? IN_FILE : "with that URI"),
       });
     }
@@ -30,7 +32,7 @@ export function newCasOf(node: NodeGraph, spec: RotationSpec, allowed: readonly 
   }
   for (const name of spec.targets) {
     const authority = find(node, "authority", name);
-    if (!authority?.signer || newCas[name]?.keyUri || newCas[name]?.brought) continue;
+    if (!authority?.signer || newCas[name]) continue;
     throw unplacedKeyError(authority, `set spec.abort, and make a CARotation whose newCAs has a keyURI for ${name}`);
   }
   return newCas;

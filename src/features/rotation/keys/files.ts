@@ -1,6 +1,7 @@
 // The files that say where a CA's key is: the key's own file, and the node's record of the keys in signers.
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { canSign } from "../../../core/issuance/issuing.ts";
-import { find } from "../../../core/trust/model.ts";
+import { type Authority, find, locationsOf } from "../../../core/trust/model.ts";
 import type { FileWrite, Step } from "../../../core/trust/plan.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
@@ -61,4 +62,19 @@ function keyRemoval(node: NodeGraph, succession: Succession, stage: Stage): File
     (key) => keyId(key) === succession[other].certificate.keyId,
   );
   return isReplaced ? [{ path, content: undefined, group: files.realPath(authority.location.path) }] : [];
+}
+
+/** A key's file may also hold the CA's certificate, or be the service-account key. No signer replaces it there. */
+export function requireNoOtherUse({ files, materials }: NodeGraph, { name, keyLocation }: Authority): void {
+  const keyPath = files.realPath(keyLocation.path);
+  const other = [...materials.values()].find((each) =>
+    (each.kind === "authority" ? [each.location] : locationsOf(each)).some(
+      ({ path }) => files.realPath(path) === keyPath,
+    ),
+  );
+  if (!other) return;
+  const use = other.name === name ? "its certificate" : other.name;
+  throw new KubetrustError(`${keyLocation.path} can't be removed: besides the key of ${name}, it holds ${use}`, {
+    fix: `nothing was changed; give ${use} a file of its own first`,
+  });
 }

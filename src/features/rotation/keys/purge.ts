@@ -1,5 +1,5 @@
-// At the end of a rotation, removes the copies of each CA key that a key in a signer has replaced. Until then, an abort
-// may need that key. Copies that kubetrust or kubeadm has made are deleted, and any others are only named.
+// Removes the copies of CA keys that are no longer kept in files: at the end of a rotation, when no abort can need them,
+// and after `repair key-file`. Copies that kubetrust or kubeadm has made are deleted, and any others are only named.
 import { lstatSync, rmSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { KubetrustError } from "../../../core/base/errors.ts";
@@ -22,71 +22,93 @@ import { type RotationState, setAsideStates } from "../node/state.ts";
 import { isInSigner, STAGE_RULES } from "../plan/model.ts";
 
 export interface Purge {
-  /** The files and the Secret that held a replaced key, and are gone. */
+  /** The files and the Secret that held a removed key, and are gone. */
   readonly purged: readonly string[];
   /** The files that still hold one. */
   readonly keyCopies: readonly Notice[];
   readonly unchecked: readonly string[];
 }
 
-/** A larger file, such as a backup of etcd's database, is not searched. */
+/** A larger file is not searched. */
 const MAX_BYTES = 1024 * 1024;
 const UPLOADED = { namespace: "kube-system", name: "kubeadm-certs" } as const;
 const UPLOADED_NAME = `the Secret ${UPLOADED.namespace}/${UPLOADED.name}`;
+const KEY_BLOCK = /-----BEGIN ((?:RSA |EC )?PRIVATE KEY)-----[^-]*-----END \1-----/g;
 
-/** The caller must hold the lock. It is safe to repeat. */
-export async function purgeReplacedKeys(node: NodeGraph, state: RotationState, isOnline: boolean): Promise<Purge> {
-  const [{ files }, { signer, other }] = [node, STAGE_RULES[state.stage]];
-  const moved = state.rotation.authorities.filter(
-    (each) => isInSigner(each[signer]) && !each.isBorrowed && !isInSigner(each[other]),
+/** A key whose file is gone, and the name of the CA that had it. */
+interface FormerKey {
+  readonly name: string;
+  readonly keyId: string;
+}
+
+/** Purges the keys that keys in signers have replaced in this rotation. The caller must hold the lock. */
+export function purgeReplacedKeys(node: NodeGraph, state: RotationState, isOnline: boolean): Promise<Purge> {
+  const { signer, other } = STAGE_RULES[state.stage];
+  const replaced = state.rotation.authorities
+    .filter((each) => isInSigner(each[signer]) && !each.isBorrowed && !isInSigner(each[other]))
+    .map((each) => ({ name: each.name, keyId: each[other].certificate.keyId }));
+  const manager = node.pods.get(CONTROLLER_MANAGER);
+  const managerKeys = Object.entries(state.managerFlags ?? {}).flatMap(([flag, value]) =>
+    manager && flag.endsWith("key-file") ? (pathOnNode(manager, value) ?? []) : [],
   );
-  if (moved.length === 0) return { purged: [], keyCopies: [], unchecked: [] };
-  const ids = moved.map((each) => each[other].certificate.keyId);
-  const keyPaths = moved.flatMap(({ name }) => find(node, "authority", name)?.keyLocation.path ?? []);
+  return purgeKeys(node, replaced, managerKeys, isOnline);
+}
+
+/**
+ * `managerKeys` are the files that the controller-manager's signers used before they were turned off. The caller must
+ * hold the lock. It is safe to repeat.
+ */
+export async function purgeKeys(
+  node: NodeGraph,
+  keys: readonly FormerKey[],
+  managerKeys: readonly string[],
+  isOnline: boolean,
+): Promise<Purge> {
+  if (keys.length === 0) return { purged: [], keyCopies: [], unchecked: [] };
+  const { files } = node;
+  const [ids, names] = [keys.map((key) => key.keyId), keys.map((key) => key.name)];
+  const keyPaths = names.flatMap((name) => find(node, "authority", name)?.keyLocation.path ?? []);
   const inBackups = purgeBackups(files, ids, keyPaths);
 
-  const own = disposablePlaces(node, state);
-  const folders = [node.layout.configDir, node.certDir, statePath(files), ...keyPaths.map(dirname)];
+  const temporary = files.realPath(join(node.layout.configDir, "tmp"));
+  const folders = [node.layout.configDir, temporary, node.certDir, statePath(files), ...keyPaths.map(dirname)];
   const search = new KeySearch(files, ids);
-  for (const path of [...folders, ...own]) search.visit(files.realPath(path));
+  const realPaths = (paths: readonly string[]): string[] => paths.map((path) => files.realPath(path));
+  for (const path of realPaths([...folders, ...managerKeys])) search.visit(path);
   const copies = search.found.filter((path) => path !== files.realPath(statePath(files, ROTATION_STATE)));
-  const deleted = copies.filter(
-    (path) => own.some((place) => `${path}/`.startsWith(`${files.realPath(place)}/`)) && removed(files, path),
-  );
-  const names = moved.map(({ name }) => name);
+
+  const [setAside, former] = [realPaths(setAsideStates(files)), realPaths(managerKeys)];
+  const inUse = realPaths(node.signingFlags.flatMap(({ keyPath }) => keyPath ?? []));
+  const isDisposable = (path: string): boolean =>
+    setAside.includes(path) ||
+    ((path.startsWith(join(temporary, "kubeadm-")) || former.includes(path)) && holdsOnly(files, path, ids));
+  const deleted = copies.filter((path) => isDisposable(path) && !inUse.includes(path) && removed(node, path));
   const uploaded = node.apiServer ? await purgeUploaded(node, names, isOnline) : {};
   return {
     purged: [...inBackups, ...deleted, ...(uploaded.purged ?? [])],
     keyCopies: copies
       .filter((path) => !deleted.includes(path))
       .map((path) => ({
-        message: `${path} still holds a CA key that this rotation has replaced`,
+        message: `${path} still holds a CA key whose own file has been removed`,
         fix: `unless you need it: rm ${shellQuote(files.hostPath(path))}`,
       })),
     unchecked: [
       ...search.unchecked,
       ...(uploaded.unchecked ?? []),
-      `the replaced keys of ${names.join(", ")} were not looked for in archives, in etcd's history and snapshots, in other folders and machines, or in the disk's free blocks`,
+      `the removed keys of ${names.join(", ")} were not looked for in archives, in etcd's history and snapshots, in other folders and machines, or in the disk's free blocks`,
     ],
   };
 }
 
-/** kubeadm's backups and dry runs, rotations that were set aside, and the key files of the controller-manager's signers. */
-function disposablePlaces(node: NodeGraph, { managerFlags = {} }: RotationState): string[] {
-  const { files, layout, pods } = node;
-  const manager = pods.get(CONTROLLER_MANAGER);
-  return [
-    join(layout.configDir, "tmp"),
-    ...setAsideStates(files),
-    ...Object.entries(managerFlags).flatMap(([flag, value]) =>
-      manager && flag.endsWith("key-file") ? (pathOnNode(manager, value) ?? []) : [],
-    ),
-  ];
+/** An archive, or kubeadm's backup of etcd's database, may hold a key among much else that is still needed. */
+function holdsOnly(files: NodeFiles, path: string, ids: readonly string[]): boolean {
+  const text = files.read(path)?.toString() ?? "";
+  return text.replace(KEY_BLOCK, "").trim() === "" && privateKeysIn(text).every((key) => ids.includes(keyId(key)));
 }
 
 /** A file stays if it also holds the last copy of a key in use, or if it can't be removed. */
-function removed(files: NodeFiles, path: string): boolean {
-  if (keysLostBy(files, [{ path }]).length > 0) return false;
+function removed({ files, options, certDir }: NodeGraph, path: string): boolean {
+  if (keysLostBy(files, [{ path }], options.certDir && certDir).length > 0) return false;
   try {
     rmSync(files.hostPath(path));
     return true;
@@ -118,13 +140,13 @@ class KeySearch {
       if (!stats?.isFile() || stats.size > MAX_BYTES) return;
       if (privateKeysIn(files.read(path) ?? "").some((key) => this.#ids.includes(keyId(key)))) this.found.push(path);
     } catch (error) {
-      this.unchecked.push(`${path} was not searched for the replaced keys: ${causeOf(error)}`);
+      this.unchecked.push(`${path} was not searched for the removed keys: ${causeOf(error)}`);
     }
   }
 }
 
 async function purgeUploaded(node: NodeGraph, names: readonly string[], isOnline: boolean): Promise<Partial<Purge>> {
-  const doubt = `${UPLOADED_NAME} may hold the replaced keys`;
+  const doubt = `${UPLOADED_NAME} may hold the removed keys`;
   if (!isOnline) return { unchecked: [doubt] };
   try {
     return { purged: (await withApi(node, (client) => deleteUploaded(client, names))) ? [UPLOADED_NAME] : [] };
@@ -136,7 +158,7 @@ async function purgeUploaded(node: NodeGraph, names: readonly string[], isOnline
 
 /**
  * `kubeadm init --upload-certs` stores the CAs' keys, encrypted, and can store none that has no file. So a
- * value for a CA that is now in a signer is an earlier key.
+ * value for a CA that is now in a signer is from the time of its key file.
  */
 async function deleteUploaded(client: ApiClient, names: readonly string[]): Promise<boolean> {
   const secret = await client.get<Secret>(SECRETS, UPLOADED);

@@ -4,7 +4,7 @@ import { KubetrustError } from "../../../core/base/errors.ts";
 import { type Signer, SignerError } from "../../../core/x509/signer.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { openSigner } from "../../../system/signers/signer.ts";
-import { isFinalStage, type Rotation, type Stage, type Succession } from "../plan/model.ts";
+import type { Rotation, Stage, Succession } from "../plan/model.ts";
 import { positionsOf } from "../plan/position.ts";
 import { signJwt } from "./jws.ts";
 
@@ -26,11 +26,11 @@ function trialError(signer: Signer): Promise<KubetrustError | undefined> {
 
 /**
  * Throws unless this node can sign with each key that the stage leads to. A node that can't does not complete `trust`,
- * and so no node enters `switch`.
+ * and so no node enters `switch`. It is asked again before `retire`, after which there is no way back to the old key.
  */
 export async function requireSignersReached(node: NodeGraph, rotation: Rotation, stage: Stage): Promise<void> {
   const hasSwitched = (): boolean => positionsOf(node, rotation).some(({ position }) => position === "switched");
-  if (isFinalStage(stage) || (stage === "revert" && !hasSwitched())) return;
+  if (stage === "withdraw" || (stage === "revert" && !hasSwitched())) return;
   const [side, which] = stage === "revert" ? (["old", "old"] as const) : (["next", "new"] as const);
   for (const { name, [side]: generation } of rotation.authorities) {
     const cause = generation.signer && (await trialError(generation.signer));

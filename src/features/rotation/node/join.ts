@@ -17,7 +17,7 @@ import { readMark } from "./mark.ts";
 import {
   authorityOf,
   casInAuthorityFile,
-  requireRecognisable,
+  requireFitForSigner,
   rotatableAuthority,
   stateOf,
   tokenKeyOf,
@@ -69,7 +69,7 @@ function ownPart(node: NodeGraph, { name, old, next }: Succession, source: strin
   if (!signs) return { name, old: { ...present, ...keyless }, next: { ...next, ...keyless } };
   if (canSign(next)) {
     const succession = { name, old: present, next, ...(isExternalEtcds && !canSign(own) && { isBorrowed: true }) };
-    requireRecognisable(node, succession);
+    requireFitForSigner(node, succession);
     return succession;
   }
   throw new InputError(

@@ -14,10 +14,10 @@ import { hasEtcdMember, hasExternalEtcd } from "../../../system/layouts/etcd-uni
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { tokenSignerOf } from "../../../system/layouts/machine.ts";
 import { requireRotatableMember } from "../etcd/part.ts";
+import { requireNoOtherUse } from "../keys/files.ts";
 import { IN_FILE, newSigner, placeKeyFix, unplacedKeyError } from "../keys/new-keys.ts";
 import { waitingKeyFor, waitingKeysFolder } from "../keys/requests.ts";
-import type { Rotation } from "../plan/model.ts";
-import { containsCa, type Succession, usesSigner } from "../plan/model.ts";
+import { containsCa, isInSigner, type Rotation, type Succession, usesSigner } from "../plan/model.ts";
 import { createSuccessorCa, type SuccessionRequest, type SuppliedAuthority } from "../plan/succession.ts";
 import { CLUSTER_CA, ETCD_CA, TARGETS, TOKEN_KEY } from "../plan/targets.ts";
 import type { RotationState } from "./state.ts";
@@ -100,7 +100,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
   requireDistinct(names, (_, index) => authorities[index]?.next.certificate.keyId);
   for (const [index, each] of authorities.entries()) {
     if (successors[index]?.brought) requireDedicatedCa(node, each, request.allowClientCa ?? false);
-    requireRecognisable(node, each);
+    requireFitForSigner(node, each);
   }
   const notCrossSigned = authorities.find((each) => each.notCrossSigned)?.notCrossSigned;
   if (next) node.layout.requireUsableTokenKey?.(next, node.pods.get("kube-apiserver")?.version);
@@ -146,11 +146,15 @@ async function keyOf(
   });
 }
 
-/** Without a key file, only its place in the CA's file tells which CA signs: it is the first that has signed no other. */
-export function requireRecognisable(node: NodeGraph, succession: Succession): void {
+/**
+ * Throws if this node can't do without the CA's key file. That file must hold nothing else in use. And without it, only
+ * its place in the CA's file tells which CA signs: it is the first that has signed no other.
+ */
+export function requireFitForSigner(node: NodeGraph, succession: Succession): void {
   const { name, old, next } = succession;
   if (!usesSigner(succession) || succession.isBorrowed) return;
   const authority = authorityOf(node, name);
+  if (authority.key && isInSigner(next)) requireNoOtherUse(node, authority);
   const [first] = casInAuthorityFile(node, authority);
   if (first && !containsCa([first], old) && !containsCa([first], next)) {
     throw new InputError(

@@ -22,6 +22,7 @@ import { addTrustOptions } from "../options/trust.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { addCsrOptions } from "../renewal/kubelet-options.ts";
+import { printPurge } from "../rotation/purge.ts";
 import type { CaStartFlags } from "./repair-ca-start.ts";
 import { defineClusterInfo } from "./repair-cluster-info.ts";
 
@@ -117,12 +118,14 @@ async function repairKeyFile(name: string, flags: Flags & KeyFileRepair): Promis
   const [files, options] = [new NodeFiles(flags.root), changeOptionsOf("repair", flags)];
   requireAllowed(files, flags, "repair");
   const { node, plan, outcome } = await changeNode(files, flags, (each) => planKeyFile(each, name, flags), options);
-  if (!flags.dryRun) await withNode(files, options, async () => removeKeyFile(node, plan));
+  const purge = flags.dryRun ? undefined : await withNode(files, options, () => removeKeyFile(node, plan));
   const removed = plan.hasFile ? [plan.keyPath] : [];
-  printChange(flags, plan, outcome, { signer: plan.uri, removed });
-  const copies = [...removed, "any copy in kubetrust's backups"].join(" and ");
-  note(flags.dryRun ? `would ask ${plan.uri} for a signature, and then remove ${copies}` : `removed ${copies}`);
-  if (!flags.dryRun) note(`${name} now signs at ${plan.uri}; other nodes and your own backups may still hold its key`);
+  printChange(flags, plan, outcome, { signer: plan.uri, removed, ...purge });
+  const copies = [...removed, "the copies that kubetrust and kubeadm have made"].join(" and ");
+  if (!purge) return note(`would ask ${plan.uri} for a signature, and then remove ${copies}`);
+  for (const path of removed) note(`removed ${path}`);
+  printPurge(purge);
+  note(`${name} now signs at ${plan.uri}`);
 }
 
 function report(flags: Flags, { node, plan, outcome }: { node: NodeGraph; plan: Plan; outcome: Outcome }): void {

@@ -40,6 +40,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
 import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
+import { printPurge } from "./purge.ts";
 
 export const PURPOSES: Readonly<Record<Stage, string>> = {
   prepare: "create the new CA; the old CA still signs",
@@ -194,9 +195,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
   );
   process.stderr.write(formatEnds(rotation, stage));
   for (const anchor of kept) note(`still trusted, and not part of the rotation: ${describeAnchor(anchor)}`);
-  for (const place of purged) note(`purged: ${place}`);
-  for (const { message, fix } of keyCopies) warn(message, fix);
-  for (const reason of unchecked) note(`not checked: ${reason}`);
+  printPurge({ purged, keyCopies, unchecked });
   if (workersBehind.length > 0)
     warn(
       `the kubelets of ${listed(workersBehind)} may still accept the old CA`,
