@@ -15,9 +15,10 @@ function start() {
   const [cert, key] = names.map((name) =>
     fs.existsSync(`${PKI}/${name}`) ? fs.readFileSync(`${PKI}/${name}`) : undefined,
   );
-  const server = createServer({ cert, key }, (request, response) =>
-    response.end(request.url.startsWith("/containerLogs/") ? "a line of the log\n" : "ok"),
-  );
+  const server = createServer({ cert, key }, (request, response) => {
+    response.statusCode = fs.existsSync("/run/failing") ? 500 : 200;
+    response.end(request.url.startsWith("/containerLogs/") ? "a line of the log\n" : "ok");
+  });
   server.listen(10250, () => fs.appendFileSync("/run/served", `${cert ? names[0] : "nothing"}\n`));
   process.once("SIGHUP", () => {
     server.close(start);

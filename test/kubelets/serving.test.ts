@@ -18,6 +18,7 @@ const STORE = "/var/lib/kubelet/pki/kubelet-server-current.pem";
 const MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 const CA = "/etc/kubernetes/pki/ca.crt";
 const FLAG = "--kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt";
+const LONG_AGO = { notBefore: new Date(Date.now() - 400 * DAY), notAfter: new Date(Date.now() - 35 * DAY) };
 const [OLD, NEW] = ["kubelet.crt", "kubelet-server-current.pem"];
 
 // Without the controller of nodes' lifecycle, a Node is as Ready as a test says.
@@ -47,7 +48,8 @@ function setReady(node, status) {
 
 async function boot(node) {
   node.write("/run/kubelet.cjs", readFileSync(new URL("kubelet-server.cjs", import.meta.url)));
-  node.install("systemctl", '[ "$1" != restart ] || kill -HUP "$(cat /run/kubelet.pid)"');
+  const hold = "while [ -e /run/hold ]; do : >/run/held; sleep 0.2; done";
+  node.install("systemctl", `[ "$1" = restart ] || exit 0; ${hold}; kill -HUP "$(cat /run/kubelet.pid)"`);
   running.push(node.spawn([process.execPath, "/run/kubelet.cjs"]));
   await until(() => node.exists("/run/served"), "the kubelet's server");
   await setReady(node, "True");
@@ -112,7 +114,11 @@ async function runApprover(...flags) {
 
 await ok(cp.kubeadm(["init", "phase", "upload-config", "kubelet", "--config", cp.kubeadmConfig]));
 const [w1, w2] = [await join("w1", "198.51.100.21"), await join("w2", "198.51.100.22"), await boot(cp)];
-const original = { configMaps: await configMaps(), kubelet: w1.read(CONFIG) };
+const original = {
+  configMaps: await configMaps(),
+  cluster: await kubectl("get", "-n", "kube-system", "cm", "kubeadm-config", "-o", "jsonpath={.data}"),
+  kubelet: w1.read(CONFIG),
+};
 const nodesOf = ({ steps }) => steps.map(({ description, nodes }) => nodes.join() || / in (\S+):/.exec(description)[1]);
 
 test("nothing changes while a node has no agent, nobody approves, or an address is outside the ranges", async () => {
@@ -129,8 +135,11 @@ test("nothing changes while a node has no agent, nobody approves, or an address 
   assert.deepEqual([second.status, second.steps, (await serving("status")).state], [1, [], "disabled"]);
 });
 
-test("a request that stays pending stops the move before any restart, with the approver's reason", async () => {
+test("a newer run takes over, and a pending request stops it before any restart, with the approver's reason", async () => {
+  const older = serving("enable", "--other-approver");
+  await until(async () => /system:node:w2/.test(await kubectl("get", "csr")), "the request of w2");
   const { status, failure } = await serving("enable", "--other-approver", "--timeout=16s");
+  assert.match((await older).failure.message, /another run .* has taken over/);
   assert.equal(status, 1);
   assert.match(failure.message, /no kubelet was changed.*w2: request \S+ was not approved/);
   assert.match(failure.fix, /198.51.100.22 is in none of the ranges/);
@@ -167,26 +176,49 @@ test("a node that is down is named, and holds back the API server", async () => 
   assert.equal((await serving("status")).state, "partial");
 });
 
+let late;
+test("a node that joins during a run with the old settings holds back the API server", async () => {
+  w2.write("/run/hold", "");
+  const run = serving("enable");
+  await until(() => w2.exists("/run/held"), "the restart of w2's kubelet");
+  late = await join("w3", "198.51.100.23");
+  rmSync(w2.path("/run/hold"));
+  const result = await run;
+  assert.deepEqual([result.status, nodesOf(result), plane.restarts], [1, ["w2", "w2"], []], result.stderr);
+  assert.equal(result.obstacles[0].message, "no agent answers on w3");
+  await ok(logs(late));
+});
+
 test("an API server is left alone while it could not verify a kubelet where it dials", async () => {
   const setPort = (Port) => {
     const patch = JSON.stringify({ status: { daemonEndpoints: { kubeletEndpoint: { Port } } } });
     return kubectl("patch", "node", "w2", "--subresource=status", "-p", patch);
   };
   await setPort(10251);
-  const result = await serving("enable");
+  const result = await serving("enable", "--ignore=w3");
   await setPort(10250);
-  assert.deepEqual([result.status, nodesOf(result), plane.restarts], [1, ["w2", "w2"], []]);
+  assert.deepEqual([result.status, result.steps, plane.restarts], [1, [], []]);
   assert.match(result.failure.message, /cp1: its API server could not verify w2: no TLS connection to \S+:10251/);
 });
 
+test("an agent takes the flag away again if its API server then loses a kubelet", async () => {
+  const run = serving("enable", "--ignore=w3");
+  await until(() => cp.read(MANIFEST).includes(FLAG), "the flag");
+  w2.write("/run/failing", "");
+  const { failure } = await run;
+  rmSync(w2.path("/run/failing"));
+  assert.match(failure.message, /cp1: .* no longer reaches the kubelet of w2; it was put back/);
+  assert.ok(!cp.read(MANIFEST).includes(FLAG) && !(await configMaps()).includes("kubelet-certificate-authority"));
+  await ok(logs(late));
+});
+
 test("a further run goes on, and the API server then verifies kubelets", async () => {
-  const result = await serving("enable");
+  const result = await serving("enable", "--ignore=w3");
   assert.equal(result.status, 0, result.stderr);
   assert.deepEqual(nodesOf(result), ["cp1", "kubeadm-config"]);
-  assert.deepEqual([served(w2), plane.restarts, plane.crashes], [[OLD, NEW], ["kube-apiserver"], []]);
+  assert.deepEqual([served(w2), plane.restarts.length, plane.crashes], [[OLD, NEW], 3, []]);
   assert.ok(cp.read(MANIFEST).includes(FLAG) && lstatSync(w2.path(STORE)).isSymbolicLink());
   for (const node of [cp, w1, w2]) assert.equal(await ok(logs(node)), "a line of the log\n");
-  assert.deepEqual([(await serving("status")).state, (await serving("enable")).steps], ["enabled", []]);
   for (const node of [cp, w2]) {
     assert.match(await ok(node.kubetrust(["status", "-o", "json"])), /kubelet-server-current\.pem/);
     assert.deepEqual(logged(agents.get(node), "failed"), []);
@@ -217,7 +249,6 @@ test("kubeadm writes both settings again from the ConfigMaps", async () => {
 });
 
 test("status names a kubelet that the API server can't verify", async () => {
-  const late = await join("w3", "198.51.100.23");
   assert.match((await logs(late)).stderr, /x509/);
   const { status, state, stderr } = await serving("status");
   assert.deepEqual([status, state], [1, "partial"]);
@@ -226,11 +257,20 @@ test("status names a kubelet that the API server can't verify", async () => {
   await kubectl("delete", "node", "w3");
 });
 
+test("a move that was killed before its last step is partial, and enable finishes it", async () => {
+  await kubectl("patch", "-n", "kube-system", "cm", "kubeadm-config", "-p", `{"data":${original.cluster}}`);
+  const { state, differingConfigs } = await serving("status");
+  assert.deepEqual([state, differingConfigs], ["partial", ["kubeadm-config"]]);
+  assert.deepEqual(
+    [nodesOf(await serving("enable")), (await serving("status")).state],
+    [["kubeadm-config"], "enabled"],
+  );
+});
+
 test("a serving certificate that expired long ago stops no agent, and enable replaces it", async () => {
   const signer = { certificate: certificateAt(cp, CA), key: createPrivateKey(cp.read("/etc/kubernetes/pki/ca.key")) };
   const key = createPrivateKey(w1.read(STORE));
-  const [notBefore, notAfter] = [400, 35].map((days) => new Date(Date.now() - days * DAY));
-  const expired = signCertificate({ identity: identityOf(certificateAt(w1, STORE)), key, notBefore, notAfter }, signer);
+  const expired = signCertificate({ identity: identityOf(certificateAt(w1, STORE)), key, ...LONG_AGO }, signer);
   w1.write(STORE, expired.pem + formatPrivateKey(key));
   await ok(w1.run(["systemctl", "restart", "kubelet"]));
   await until(async () => /x509/.test((await logs(w1)).stderr), "the expired certificate to be served");
@@ -283,7 +323,9 @@ test("a node may read the orders, and may not write one", async () => {
   assert.deepEqual([await may("get"), await may("create"), await may("patch")], [true, false, false]);
 });
 
-test("disable goes in the reverse order, and restores the ConfigMaps", async () => {
+test("disable goes in the reverse order and restores the ConfigMaps, also once kubelet.crt has expired", async () => {
+  const [path, key] = [`/var/lib/kubelet/pki/${OLD}`, createPrivateKey(w1.read("/var/lib/kubelet/pki/kubelet.key"))];
+  w1.write(path, signCertificate({ identity: identityOf(certificateAt(w1, path)), key, ...LONG_AGO }, { key }).pem);
   const result = await serving("disable", "--max-unavailable=100%");
   assert.equal(result.status, 0, result.stderr);
   assert.deepEqual(nodesOf(result), ["kubeadm-config", "cp1", "kubelet-config", "w1", "w2", "cp1"]);
@@ -294,4 +336,14 @@ test("disable goes in the reverse order, and restores the ConfigMaps", async () 
     assert.ok(!served(node).includes("nothing"), "no kubelet ever started without a certificate");
     await ok(logs(node));
   }
+});
+
+test("a path in a report never goes into kubeadm-config", async () => {
+  await agents.get(cp).stop();
+  const apiServer = { verifies: true, caFile: "/etc/ssl/certs/ca-certificates.crt", signs: true };
+  const report = `kubetrust.dev/kubelet-serving-report=${JSON.stringify({ version: 1, apiServer })}`;
+  await kubectl("annotate", "--overwrite", "node", "cp1", report);
+  const plan = await serving("enable", "--other-approver", "--dry-run");
+  assert.deepEqual([plan.status, nodesOf(plan).includes("kubeadm-config")], [0, false], plan.stderr);
+  assert.match(plan.stderr, /kubeadm-config is left as it is.*ca-certificates\.crt on cp1/);
 });

@@ -56,6 +56,8 @@ export interface ServingSwitch {
 export interface StoredConfig {
   /** With `dryRun`, it only finds out whether the edit would change anything. */
   apply(client: ApiClient, edit: ConfigEdit, dryRun: boolean): Promise<ConfigResult>;
+  /** The file against which a regenerated API server verifies kubelets, or else the cluster CA's file. */
+  kubeletCaFile(client: ApiClient): Promise<string | undefined>;
   /** Whether the configuration has a list of extra SANs for this certificate. */
   holdsSans(certificate: string): boolean;
   /** Warns of the part of a change that no configuration can express. */

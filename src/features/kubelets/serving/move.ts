@@ -10,12 +10,13 @@ import { stringAt } from "../../../core/base/yaml.ts";
 import { type ConfigEdit, describeStep, type Notice } from "../../../core/trust/plan.ts";
 import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import { resource } from "../../../system/kube/resources.ts";
-import { LAYOUTS } from "../../../system/layouts/discover.ts";
+import type { ConfigResult } from "../../../system/layouts/installer.ts";
 import { VERIFY_FLAG } from "../plan/serving/messages.ts";
 import { type Goal, type MovePlan, type MoveRequest, planMove, type Survey } from "../plan/serving/move.ts";
 import { listed, type ServingNode } from "../plan/serving/nodes.ts";
 import { type BatchContext, changeBatch, describeFailures, nextBatch } from "./batches.ts";
 import { Orders, throughOutage } from "./orders.ts";
+import { apiServerEdit, caFileConflict, kubeletEdit, store } from "./stored-settings.ts";
 import { surveyCluster } from "./survey.ts";
 
 /** An idle agent answers within seconds. One that is restarting something answers afterwards. */
@@ -80,7 +81,7 @@ class Move {
     if (unknown !== undefined)
       throw new InputError(`there is no Node "${unknown}"`, { fix: suggestion(unknown, known) });
     // A setting in the ConfigMaps that is in the way must show before anything has changed.
-    for (const edit of [this.#kubeletEdit(), this.#serverEdit()]) await this.#store(edit, true);
+    for (const edit of [kubeletEdit(isOn), await apiServerEdit(client, isOn)]) await store(client, edit, true);
     let failure: Notice | undefined;
     try {
       if (!dryRun) await this.#callRoll();
@@ -130,19 +131,19 @@ class Move {
     await this.#requestCertificates(this.#plan.kubelets);
     await this.#changeKubelets();
     if (this.#plan.obstacles.length > 0) return;
-    await this.#record(this.#kubeletEdit());
+    await this.#record(kubeletEdit(this.#context.isOn));
     if (this.#plan.held.length > 0) return;
     await this.#changeApiServers();
-    await this.#record(this.#serverEdit());
+    await this.#recordFlag();
     await this.#requireNoneLeft(({ kubelets, apiServers }) => [...kubelets, ...apiServers]);
   }
 
   async #disable(): Promise<void> {
-    await this.#record(this.#serverEdit());
+    await this.#recordFlag();
     await this.#changeApiServers();
     await this.#requireNoneLeft(({ apiServers }) => apiServers);
     if (this.#plan.obstacles.length > 0) return;
-    await this.#record(this.#kubeletEdit());
+    await this.#record(kubeletEdit(this.#context.isOn));
     await this.#changeKubelets();
   }
 
@@ -194,7 +195,7 @@ class Move {
       const description: string = `restart the kubelet ${isOn ? "with" : "without"} serverTLSBootstrap`;
       await this.#step(description, batch, () => changeBatch(this.#context, batch));
       for (const { name } of batch) this.#changed.add(name);
-      await this.#record(this.#kubeletEdit());
+      await this.#record(kubeletEdit(this.#context.isOn));
       queue = left(queue);
       if (queue.length > 0 || dryRun) continue;
       await this.#refresh();
@@ -215,35 +216,24 @@ class Move {
     }
   }
 
-  #kubeletEdit(): ConfigEdit {
-    const reason: string = "an upgrade or a join must keep it";
-    return { action: "record", config: "kubelet-config", serverTlsBootstrap: this.#context.isOn, reason };
-  }
-
-  #serverEdit(): ConfigEdit {
-    const [caFile] = this.#survey.nodes.flatMap(
-      (each) => (each.isControlPlane && each.report?.apiServer?.caFile) || [],
-    );
-    const flags = this.#context.isOn ? (caFile ? { [VERIFY_FLAG]: caFile } : {}) : { [VERIFY_FLAG]: null };
-    const reason: string = "an upgrade or a join must keep it";
-    return { action: "record", config: "kubeadm-config", consumer: "kube-apiserver", flags, reason };
-  }
-
-  async #store(edit: ConfigEdit, dryRun: boolean): Promise<string> {
-    const config = await LAYOUTS.find((layout) => layout.servingSwitch)?.loadStoredConfig?.();
-    return (await config?.apply(this.#context.client, edit, dryRun)) ?? "absent";
+  async #recordFlag(): Promise<void> {
+    const { client, isOn, timeout } = this.#context;
+    const edit: ConfigEdit = await throughOutage(timeout, () => apiServerEdit(client, isOn));
+    const conflict: Notice | undefined = caFileConflict(edit, this.#survey.nodes);
+    if (conflict) this.#warnings.push(conflict);
+    else await this.#record(edit);
   }
 
   async #record(edit: ConfigEdit): Promise<void> {
-    const { orders, timeout, warn } = this.#context;
+    const { client, orders, timeout, warn } = this.#context;
     if (this.#recorded.has(edit.config)) return;
     this.#recorded.add(edit.config);
-    const result: string = await throughOutage(timeout, () => this.#store(edit, true));
+    const result: ConfigResult = await throughOutage(timeout, () => store(client, edit, true));
     if (result === "absent")
       warn(`the cluster has no ${edit.config}, so keep this setting wherever its nodes get theirs`);
     if (result !== "changed") return;
     await this.#step(describeStep(edit), [], () =>
-      throughOutage(timeout, () => orders.requireOwn().then(() => this.#store(edit, false))),
+      throughOutage(timeout, () => orders.requireOwn().then(() => store(client, edit, false))),
     );
   }
 }

@@ -14,17 +14,21 @@ import { servingNodeOf } from "../plan/serving/nodes.ts";
 import { CONCURRENCY } from "./handshakes.ts";
 
 const RBAC = "rbac.authorization.k8s.io";
+/** An API server that has just started refuses requests until it has read the roles. A longer refusal is meant. */
+const STARTING: number = 20 * SECOND;
 
 /** Repeats `attempt` while the API server is away, as it is during its own restart. */
 export async function throughOutage<T>(timeout: number, attempt: () => Promise<T>): Promise<T> {
   const end: number = performance.now() + timeout;
+  let refusedSince: number | undefined;
   for (;;) {
     try {
       return await attempt();
     } catch (error) {
-      // An API server that has just started refuses requests until it has read the roles.
       const status: number | undefined = error instanceof ApiError ? (error.status ?? 500) : undefined;
-      const isPassing: boolean = status !== undefined && (status >= 500 || status === 429 || status === 403);
+      refusedSince = status === 403 ? (refusedSince ?? performance.now()) : undefined;
+      const isStarting: boolean = refusedSince !== undefined && performance.now() - refusedSince < STARTING;
+      const isPassing: boolean = isStarting || (status !== undefined && (status >= 500 || status === 429));
       if (!(isPassing || isLostRace(error)) || performance.now() >= end) throw error;
       await sleep(SECOND);
     }
@@ -117,14 +121,15 @@ export class Orders {
     failures: Map<string, string>,
   ): Promise<void> {
     const start: number = performance.now();
-    const waiting: Map<string, string> = new Map(nodes.map((name: string) => [name, "its agent has not answered"]));
+    // An agent says nothing during a restart, so silence is a failure only once the time is up.
+    const waiting: Map<string, string | undefined> = new Map(nodes.map((name: string) => [name, undefined]));
     const told: Set<string> = new Set();
     const poll = async (name: string): Promise<void> => {
       const object = await this.#client.get(NODES, { name });
       const answer = servingNodeOf(object).report?.answer;
       if (object && answer?.order !== id) return;
       if (answer?.state === "failed") failures.set(name, answer.message ?? "its agent gave no reason");
-      if (answer?.state === "working") waiting.set(name, answer.message ?? "its agent is still working");
+      if (answer?.state === "working") waiting.set(name, answer.message);
       else waiting.delete(name);
     };
     for (let elapsed = 0; waiting.size > 0 && elapsed < timeout; elapsed = performance.now() - start) {
@@ -134,11 +139,12 @@ export class Orders {
         await forEachLimited(waiting.keys(), CONCURRENCY, poll);
       });
       for (const [name, message] of elapsed > 5 * SECOND ? waiting : []) {
-        const line: string = `${name}: ${message}`;
+        const line: string = message ? `${name}: ${message}` : `waiting for ${name}`;
         if (!told.has(line)) this.#options.progress(line);
         told.add(line);
       }
     }
-    for (const [name, message] of waiting) failures.set(name, `${message} after ${formatDuration(timeout)}`);
+    for (const [name, message] of waiting)
+      failures.set(name, `${message ?? "its agent has not answered"} after ${formatDuration(timeout)}`);
   }
 }

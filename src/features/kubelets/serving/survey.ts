@@ -9,6 +9,7 @@ import { approverRanges } from "../approval/presence.ts";
 import type { Survey } from "../plan/serving/move.ts";
 import { type ServingNode, servingNodeOf } from "../plan/serving/nodes.ts";
 import { CONCURRENCY, dialledFault, proxyPath } from "./handshakes.ts";
+import { differingConfigs } from "./stored-settings.ts";
 
 /** The reports of the `silent` nodes are left out, since their agents no longer run. */
 export async function surveyCluster(client: ApiClient, silent: ReadonlySet<string> = new Set()): Promise<Survey> {
@@ -66,6 +67,8 @@ export interface ServingStatus {
   readonly state: "enabled" | "disabled" | "partial" | "unknown";
   /** Whether kubetrust's approver runs. */
   readonly approver: boolean;
+  /** The ConfigMaps that disagree with nodes that are all alike, so that an upgrade or a join would change a node. */
+  readonly differingConfigs: readonly string[];
   readonly nodes: readonly NodeStatus[];
 }
 
@@ -87,7 +90,16 @@ export async function servingStatus(client: ApiClient): Promise<ServingStatus> {
     each.serverTLSBootstrap ?? each.verifiable,
     ...(each.verifiesKubelets === undefined ? [] : [each.verifiesKubelets]),
   ]);
-  const isKnown: boolean = survey.nodes.every(({ isControlPlane, report }) => !isControlPlane || report);
-  const state = switches.every(Boolean) ? "enabled" : switches.some(Boolean) ? "partial" : "disabled";
-  return { state: isKnown && nodes.length > 0 ? state : "unknown", approver: survey.ranges !== undefined, nodes };
+  const isKnown: boolean =
+    nodes.length > 0 && survey.nodes.every(({ isControlPlane, report }) => !isControlPlane || report?.apiServer);
+  const isOn: boolean = switches.every(Boolean);
+  const isMixed: boolean = !isOn && switches.some(Boolean);
+  const differing: string[] = isKnown && !isMixed ? await differingConfigs(client, isOn) : [];
+  const state = isMixed || differing.length > 0 ? "partial" : isOn ? "enabled" : "disabled";
+  return {
+    state: isKnown ? state : "unknown",
+    differingConfigs: differing,
+    approver: survey.ranges !== undefined,
+    nodes,
+  };
 }

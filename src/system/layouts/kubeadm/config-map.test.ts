@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { parse } from "yaml";
-import { withExtraArgs } from "./config-map.ts";
+import { kubeletCaFileIn, withExtraArgs } from "./config-map.ts";
 
 const config = (version: string, body: string) =>
   `apiVersion: kubeadm.k8s.io/${version}\n${body}kind: ClusterConfiguration # ours\nscheduler: {}\n`;
@@ -47,4 +47,14 @@ test("an external etcd gains no local section", () => {
 test("extraArgs of another shape are refused by name", () => {
   const before = config("v1beta4", "controllerManager:\n  extraArgs: --v=2\n");
   assert.throws(() => edit(before, { a: "1" }), /controllerManager.extraArgs is neither a map nor a list/);
+});
+
+test("kubelets are verified with the file that the configuration names, or else with its own CA", () => {
+  const files = [
+    config("v1beta4", ""),
+    config("v1beta4", "certificatesDir: /pki/\n"),
+    config("v1beta3", "apiServer: { extraArgs: { kubelet-certificate-authority: /map.crt } }\n"),
+    config("v1beta4", "apiServer: { extraArgs: [{ name: kubelet-certificate-authority, value: /list.crt }] }\n"),
+  ].map(kubeletCaFileIn);
+  assert.deepEqual(files, ["/etc/kubernetes/pki/ca.crt", "/pki/ca.crt", "/map.crt", "/list.crt"]);
 });

@@ -1,14 +1,16 @@
 // kubeadm regenerates each manifest and the kubelet's configuration from its ConfigMaps at an upgrade or a join, and
 // drops any setting that is not in them.
 
+import { join } from "node:path";
 import { InputError } from "../../../core/base/errors.ts";
-import { isMapping, type Mapping, stringAt, valueAt } from "../../../core/base/yaml.ts";
+import { isMapping, type Mapping, parseYamlDocuments, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { editYaml } from "../../../core/base/yaml-edit.ts";
 import { type ApiClient, isConflict } from "../../kube/client.ts";
 import { CONFIG_MAPS, type ConfigMap, describeObject, type ObjectRef } from "../../kube/resources.ts";
 import type { ConfigResult } from "../installer.ts";
 import type { Component } from "../static-pod.ts";
 import { withServerTlsBootstrap } from "./kubelet.ts";
+import { KUBERNETES_DIR } from "./names.ts";
 
 /** By flag name, without the dashes. Undefined or null removes the flag. */
 type ArgChanges = Readonly<Record<string, string | null | undefined>>;
@@ -65,6 +67,22 @@ export async function setServerTlsBootstrap(
   const cluster = (await client.get<ConfigMap>(CONFIG_MAPS, REF))?.data?.ClusterConfiguration ?? "";
   const version = /^kubernetesVersion: *["']?v?(\d+\.\d+)/m.exec(cluster)?.[1];
   return version ? await update(`kubelet-config-${version}`) : "absent";
+}
+
+/** The ClusterConfiguration's `--kubelet-certificate-authority`, or else the CA in its `certificatesDir`. */
+export async function kubeletCaFile(client: ApiClient): Promise<string | undefined> {
+  const text = (await client.get<ConfigMap>(CONFIG_MAPS, REF))?.data?.ClusterConfiguration;
+  return text === undefined ? undefined : kubeletCaFileIn(text);
+}
+
+export function kubeletCaFileIn(text: string): string {
+  const flag = "kubelet-certificate-authority";
+  const documents = parseYamlDocuments(text, SOURCE).map(({ value }) => value);
+  const config = documents.find((each) => valueAt(each, "kind") === "ClusterConfiguration");
+  const args = valueAt(config, "apiServer", "extraArgs");
+  const last = Array.isArray(args) ? args.findLast((arg) => valueAt(arg, "name") === flag) : undefined;
+  const folder = stringAt(config, "certificatesDir") ?? join(KUBERNETES_DIR, "pki");
+  return stringAt(last, "value") ?? stringAt(args, flag) ?? join(folder, "ca.crt");
 }
 
 /** It retries on a conflict, so no concurrent change is lost. */

@@ -7,7 +7,7 @@ import { sameSan } from "../../../core/x509/names.ts";
 import type { StoredConfig } from "../installer.ts";
 import type { Machine } from "../machine.ts";
 import type { Component } from "../static-pod.ts";
-import { setExtraArgs, setServerTlsBootstrap, updateConfiguration } from "./config-map.ts";
+import { kubeletCaFile, setExtraArgs, setServerTlsBootstrap, updateConfiguration } from "./config-map.ts";
 import { builtInSans } from "./profiles.ts";
 import { kubeadmAccepts, sansField, withSanChanges } from "./sans.ts";
 
@@ -18,6 +18,7 @@ export const kubeadmConfig: StoredConfig = {
       : "serverTlsBootstrap" in edit
         ? setServerTlsBootstrap(client, edit.serverTlsBootstrap, { dryRun })
         : updateConfiguration(client, (text) => withSanChanges(text, edit.sans), { dryRun }),
+  kubeletCaFile,
   holdsSans: (certificate) => sansField(certificate) !== undefined,
   sanLimits: unsupportedSanNotices,
   sansNotRecorded: notRecorded,

@@ -32,6 +32,7 @@ for (const [situation, goal, nodes, obstacle] of [
   ["a worker reports an API server", "enable", [node("cp", server(false)), node("w", server(false))], /on w, without/],
   ["an agent can't make the change", "enable", [node("cp", { ...server(false), cannotEnable: "no" })], /^cp: no$/],
   ["no Node is of the control plane", "enable", [node("w", {})], /no Node has the label/],
+  ["an API server's manifest can't be read", "disable", [node("cp", {}), node("w", ON)], /no manifest .* on cp/],
   ["a verifying API server is down", "disable", [node("cp", server(true), { ready: "Unknown" })], /may still verify/],
   ["an API server has no agent", "disable", [node("cp"), node("w", ON)], /no agent answers on cp/],
 ]) {
@@ -41,6 +42,14 @@ for (const [situation, goal, nodes, obstacle] of [
     assert.match(obstacles[0], obstacle);
   });
 }
+
+test("without an approver, enable changes nothing even if no kubelet can change now", () => {
+  for (const cp of [node("cp", { ...ON, ...server(false) }), node("cp", server(false), { ready: "False" })]) {
+    const survey = { nodes: [cp], verifiable: new Set(), ranges: undefined };
+    const { obstacles } = planMove(survey, { goal: "enable", ignored: [] });
+    assert.match(obstacles.map(({ message }) => message).join(), /approver .* does not run/);
+  }
+});
 
 test("a worker that joined with a good certificate needs no agent, and disable names it", () => {
   const nodes = [node("cp", { ...ON, ...server(false) }), node("w")];

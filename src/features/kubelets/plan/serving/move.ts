@@ -70,6 +70,12 @@ export function planMove(survey: Survey, request: MoveRequest): MovePlan {
       (names) => `an API server is reported on ${names}, without the label node-role.kubernetes.io/control-plane`,
       "add the label, or give --ignore NODE",
     ),
+    // Its process may still run, and verify kubelets.
+    ...about(
+      nodes.filter(({ isControlPlane, report }) => isControlPlane && report && !report.apiServer),
+      (names) => `the agent finds no manifest of an API server on ${names}`,
+      "run kubetrust doctor there, or give --ignore NODE",
+    ),
     ...about(blocking, (names) => `the API server may still verify kubelets on ${names}, which is not Ready`, downFix),
     ...(survey.nodes.some(({ isControlPlane }) => isControlPlane)
       ? []
@@ -78,7 +84,7 @@ export function planMove(survey: Survey, request: MoveRequest): MovePlan {
       const why: string | undefined = isOn ? report?.cannotEnable : report?.cannotDisable;
       return why ? [{ message: `${name}: ${why}` }] : [];
     }),
-    ...(isOn && kubelets.length > 0 ? issuingObstacles(survey, kubelets, request) : []),
+    ...(isOn && changing.length > 0 ? issuingObstacles(survey, kubelets, request) : []),
   ];
   const consequence: string = isOn ? "no API server is changed yet" : "their kubelets keep serverTLSBootstrap";
   return {
@@ -90,7 +96,7 @@ export function planMove(survey: Survey, request: MoveRequest): MovePlan {
   };
 }
 
-/** What would keep a kubelet from getting its certificate. */
+/** What would keep a kubelet from getting its certificate, now or when it joins or renews. */
 function issuingObstacles(survey: Survey, kubelets: readonly ServingNode[], request: MoveRequest): Notice[] {
   const { nodes, ranges } = survey;
   const found: Notice[] = [];
