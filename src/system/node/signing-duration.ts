@@ -3,7 +3,7 @@ import { HOUR, later, MINUTE, parseDuration, SECOND } from "../../core/base/dura
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { BACKDATING } from "../../core/issuance/lifetime.ts";
 import { find } from "../../core/trust/model.ts";
-import type { FlagChanges, Step } from "../../core/trust/plan.ts";
+import type { FlagChanges, Restart } from "../../core/trust/plan.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { isAtLeast } from "../layouts/reload.ts";
 import { flagOf, type StaticPod } from "../layouts/static-pod.ts";
@@ -79,7 +79,7 @@ export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
 }
 
 /** The restart that gives the controller-manager these flags, or undefined if it has them. */
-export function signingRestart(node: NodeGraph, flags: FlagChanges): Extract<Step, { action: "restart" }> | undefined {
+export function signingRestart(node: NodeGraph, flags: FlagChanges): Restart | undefined {
   const pod = node.pods.get(CONTROLLER_MANAGER);
   const pending = pendingRestarts(node.files).find(({ consumer }) => consumer === CONTROLLER_MANAGER)?.flags ?? {};
   const entries = Object.entries(flags);

@@ -7,7 +7,7 @@ import { liveHolderOf } from "../../../system/kube/lease.ts";
 import { nodeConnection } from "../../../system/node/api-client.ts";
 import { agentSigners } from "../../../system/node/request-signing.ts";
 import { announceAgent, SIGNING_LEASE } from "../../../system/node/signing-agent.ts";
-import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
+import { type Duty, type DutyContext, type DutyResult, isPreStart } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { type CertificateSigningRequest, isWaiting } from "../plan/requests.ts";
 import { SigningAccount } from "./account.ts";
@@ -34,10 +34,9 @@ const IDLE: SigningStatus = { signers: [], waiting: [], isActive: false };
 const LOOK_INTERVAL = 5 * SECOND;
 
 export function requestSigningDuties(context: DutyContext<RequestSigningSettings>, links: SigningLinks): Duty[] {
-  const { once, restart, signRequests = true } = context.settings;
-  // The kubelet waits for this run at boot.
-  const isPreStart = once && !restart;
-  const signing = signRequests && !isPreStart ? [(once ? singlePassDuty : watchingDuty)(context, links.record)] : [];
+  const { once, signRequests = true } = context.settings;
+  const signs = signRequests && !isPreStart(context.settings);
+  const signing = signs ? [(once ? singlePassDuty : watchingDuty)(context, links.record)] : [];
   return [signerFlagsDuty(context, links.isRotating), ...signing];
 }
 

@@ -7,6 +7,7 @@ import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../
 import { NodeFiles } from "../../../system/host/files.ts";
 import { dueNotices } from "../../../system/layouts/custody.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
+import { isPreStart } from "../../../system/runtime/agent/duty.ts";
 import { createLog } from "../../../system/runtime/log.ts";
 import { runAgent } from "../../agent/agent.ts";
 import { formatPlan } from "../options/change.ts";
@@ -47,8 +48,7 @@ async function run(options: Options): Promise<void> {
   const log = createLog(options.logLevel);
   // The service runs `--once --no-restart` with all its settings before it starts, so that run gets no warnings. Other
   // runs only warn about unused settings, because an installed timer must keep renewing.
-  const isPreStart = options.once && !options.restart;
-  const unused = isPreStart
+  const unused = isPreStart(options)
     ? []
     : [...(options.once ? serviceOnlySettings(options) : []), ...ineffectiveSettings(options)];
   for (const { message, fix } of unused) log.warn({ fix }, message);

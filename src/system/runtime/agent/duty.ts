@@ -25,6 +25,11 @@ export interface AgentSettings extends Policy, RestartOptions, ManagementSetting
   readonly publishInventory?: boolean | undefined;
 }
 
+/** Whether this is the run that the service makes before it starts. The kubelet waits for that run at boot. */
+export function isPreStart({ once, restart }: Pick<AgentSettings, "once" | "restart">): boolean {
+  return Boolean(once) && !restart;
+}
+
 /** `Own` is the settings that only one feature reads. */
 export interface DutyContext<Own = unknown> {
   readonly node: WatchedNode;

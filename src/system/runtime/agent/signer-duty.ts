@@ -5,7 +5,7 @@ import { shortestLifetime } from "../../../core/issuance/policy.ts";
 import { SignerError } from "../../../core/x509/signer.ts";
 import { probeSigner, type RemoteAuthority, remoteAuthorities } from "../../signers/probe.ts";
 import { renewSignerToken } from "../../signers/signer.ts";
-import type { Duty, DutyContext, DutyResult } from "./duty.ts";
+import { type Duty, type DutyContext, type DutyResult, isPreStart } from "./duty.ts";
 
 /** What is known of one CA's signer. */
 interface Watch {
@@ -25,8 +25,6 @@ interface Watch {
  */
 export function signerDuty({ node, settings, log, metrics }: DutyContext): Duty {
   const interval = Math.max(5 * SECOND, Math.min(shortestLifetime(settings) / 30, 5 * MINUTE));
-  // The kubelet waits for this run at boot.
-  const isPreStart = settings.once && !settings.restart;
   const watches = new Map<string, Watch>();
   const registers = [metrics.registry];
   const up = new Gauge({
@@ -115,7 +113,7 @@ export function signerDuty({ node, settings, log, metrics }: DutyContext): Duty 
 
   async function run(): Promise<DutyResult> {
     hasNews = false;
-    const authorities = isPreStart ? [] : remoteAuthorities(node.graph);
+    const authorities = isPreStart(settings) ? [] : remoteAuthorities(node.graph);
     for (const [ca, { uri }] of watches) {
       if (authorities.some(({ name, signer }) => name === ca && signer.uri === uri)) continue;
       watches.delete(ca);
