@@ -134,6 +134,20 @@ test("a Vault that is sealed, slow, down or denies, and a wrong key, change noth
   await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /holds another key than the CA's/);
 });
 
+test("a key that the record has for another CA is a wrong key, and the file does not sign in its place", async () => {
+  for (const [recorded, mistaken, leaf] of [
+    ["ca", "etcd-ca", "etcd-peer"],
+    ["etcd-ca", "ca", "apiserver"],
+  ]) {
+    const node = sample.clone();
+    await ok(
+      node.kubetrust(["repair", "key-file", recorded, "--without-agent", "--ca-key", `${recorded}=${uris[recorded]}`]),
+    );
+    const renew = () => node.kubetrust(["renew", leaf, "--ca-key", `${mistaken}=${uris[recorded]}`]);
+    await assertRefused(node, renew, /holds another key than the CA's/);
+  }
+});
+
 test("status, inventory and doctor say where each key is, and only doctor --live asks", async () => {
   const node = withoutKeys(sample);
   await vault.seal();

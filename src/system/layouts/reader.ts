@@ -23,6 +23,7 @@ import type { Signer } from "../../core/x509/signer.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { chooseSigner } from "../signers/choice.ts";
 import { type KeyRecord, keyRecordPath, readKeyRecord } from "../signers/record.ts";
+import { openSigner } from "../signers/signer.ts";
 
 /** The file beside a CA's `X.crt` that holds that CA cross-signed by earlier CAs, for the API server to send. */
 export function crossSignedPath(certificatePath: string): string {
@@ -238,6 +239,24 @@ export class GraphReader {
       key: matching?.keyId === certificate.keyId ? key : undefined,
       signer,
     });
+    this.#applyMisplacedKeys();
+  }
+
+  /**
+   * A setting that names the key of another CA of this node is a mistake, and not one from before a rotation. It is
+   * applied, so that it fails as a wrong key, and the key's file does not sign in its place.
+   */
+  #applyMisplacedKeys(): void {
+    const authorities = [...this.materials.values()].filter((each) => each.kind === "authority");
+    for (const authority of authorities) {
+      const setting = this.#caKeys.get(authority.name);
+      if (setting === undefined || authority.signer || !authorities.some(({ signer }) => signer?.uri === setting))
+        continue;
+      this.materials.set(authority.name, {
+        ...authority,
+        signer: openSigner(setting, authority.certificate.publicKey),
+      });
+    }
   }
 
   /** `expected` is the authority that signs such a credential in the machine's layout. */
