@@ -127,6 +127,10 @@ test("a key that is there is adopted only if it is new and fits, and none reache
   await refused(node, keyFlags({ ca: inVault("first") }), /it is the key of a CA that was retired/);
 });
 
+test("a new key for a CA that is not named gets a command that names it", async () => {
+  await refused(stock.clone(), keyFlags({ "front-proxy-ca": inVault("stray") }), /rotate-ca front-proxy-ca\n/);
+});
+
 test("a key's file that also holds the CA's certificate is not given up for a signer", async () => {
   const node = stock.clone();
   node.write(`${PKI}/ca.crt`, node.read(`${PKI}/ca.crt`) + node.read(`${PKI}/ca.key`));
@@ -205,6 +209,8 @@ for (const [where, args] of [
       assert.match((await request("ca.csr")).stderr, /ca\.csr exists already/);
     }
     const signing = "x509 -req -in ca.csr -CA root.crt -CAkey root.key -copy_extensions copy -days 300 -out ca.crt";
+    await ok(node.run(["openssl", ...signing.replace(" -copy_extensions copy", "").split(" ")]));
+    await refused(node, ["--new-cert", "ca.crt", ...args], /is not a CA\n.*-copy_extensions copy/);
     await ok(node.run(["openssl", ...signing.split(" ")]));
     await refused(node, ["--new-cert", "root.crt", ...args], isInFile ? /is not given/ : /is not the key of any/);
 

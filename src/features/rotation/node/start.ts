@@ -113,7 +113,7 @@ export function requireTargeted(named: readonly string[], targets: readonly stri
   const stray = named.find((name) => !targets.includes(name));
   if (stray === undefined) return;
   throw new InputError(`a new key is given for ${stray}, which is not among the CAs to rotate`, {
-    fix: `name each CA to rotate, as in: kubetrust rotate-ca ${CLUSTER_CA} ${ETCD_CA}`,
+    fix: `name each CA to rotate, as in: kubetrust rotate-ca ${named.join(" ")}`,
   });
 }
 

@@ -117,6 +117,12 @@ function adopt(
   if (certificate.keyId === old.certificate.keyId) {
     throw new InputError(`${source} has the key of the current ${old.name}`, { fix: "to install it, add --extend" });
   }
+  // The trial below would pass a version 1 certificate, which Go takes as a root, though not once it is cross-signed.
+  if (!detailsOf(certificate).basicConstraints?.cA) {
+    throw new InputError(`${source} can't serve as ${old.name}: "${certificate.subject}" is not a CA`, {
+      fix: "have it signed with the basic constraint CA:TRUE; for a file from --request, openssl x509 needs -copy_extensions copy",
+    });
+  }
   const next = { certificate, chain: [], key, signer };
   try {
     requireWorking(next, [certificate], now);
