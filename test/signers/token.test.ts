@@ -129,7 +129,7 @@ test("a URI must name exactly one token and one key, and a module that loads", a
   const { node, renew } = watchedNode();
   const uri = uris["etcd-ca"];
   const refused = (other, message) => assertRefused(node, () => renew(other), message);
-  await refused(uri.replace("token=pki", "token=pk"), /no such token; it has "pki"/);
+  await refused(uri.replace("token=pki", "token=pk"), /no such token; it has "pki"\n.*check the URI's token;/);
   await refused(token.uri("etcd"), /no such key\n.*"etcd-ca"/);
   await refused(uri.replace(SOFTHSM_MODULE, "/usr/lib/absent.so"), /cannot read \/usr\/lib\/absent.so/);
   await refused(uri.replace(SOFTHSM_MODULE, token.pinFile), /Failed to load pkcs11 module/);

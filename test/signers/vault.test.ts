@@ -91,6 +91,12 @@ test("the server is verified, and is shown the client's certificate", async () =
 
 test("a wrong mount, a key that can't sign and a bad setting are each named", async () => {
   await assert.rejects(sign({}, key, "vault://absent/ca"), { reason: "missing-key", fix: /check the mount/ });
+  const apiPath = { fix: /^leave "keys" out of the URI, as in vault:\/\/transit\/ca;/ };
+  for (const VAULT_TOKEN of [
+    vault.env.VAULT_TOKEN,
+    await vault.tokenFor('path "transit/keys/ca" { capabilities = ["read"] }'),
+  ])
+    await assert.rejects(sign({ VAULT_TOKEN }, key, "vault://transit/keys/ca"), apiPath);
   await vault.api("POST", "transit/keys/aes", {});
   await assert.rejects(sign({}, key, "vault://transit/aes"), /has the type aes256-gcm96/);
   await assert.rejects(sign({ VAULT_ADDR: "" }), /neither VAULT_ADDR nor BAO_ADDR is set/);

@@ -73,7 +73,8 @@ function parsePkcs11(text: string): Pkcs11Uri {
   const query = attributesOf(queryText.split("&"), QUERY_ATTRIBUTES, "after");
   const [label, id, type] = [path.get("object")?.toString(), path.get("id")?.toString("hex"), path.get("type")];
   if (!label && !id) throw new InputError("the URI names no key: it has neither object nor id", { fix: QUOTE_IT });
-  if (type && type.toString() !== "private") throw new InputError("the URI's type must be private, or be left out");
+  if (type && type.toString() !== "private")
+    throw new InputError("the URI's type must be private, or be left out", { fix: "write type=private in its place" });
   const modulePath = query.get("module-path")?.toString();
   if (!modulePath || !isAbsolute(modulePath))
     throw new InputError("the URI needs a module-path, which is the absolute path of a library", { fix: QUOTE_IT });

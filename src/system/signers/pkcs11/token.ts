@@ -16,7 +16,8 @@ export async function findToken(uri: Pkcs11Uri): Promise<Token> {
   const [token, ...others] = tokens.filter((each) => [...uri.token].every(([name, value]) => each[name] === value));
   if (!token) {
     const present = tokens.length > 0 ? `; it has ${listed(tokens.map((each) => each.token))}` : "";
-    throw new SignerError(uri.text, "unreachable", `the module has no such token${present}`, { fix: MODULE_FIX });
+    const fix = present ? `check the URI's ${[...uri.token.keys()].join(", ")}; or ${MODULE_FIX}` : MODULE_FIX;
+    throw new SignerError(uri.text, "unreachable", `the module has no such token${present}`, { fix });
   }
   if (others.length === 0) return token;
   throw new SignerError(uri.text, "settings", `${count(others.length + 1, "token")} match it`, {

@@ -19,8 +19,17 @@ export function transitKey({ text: uri, mount, key }: VaultUri): Backend {
   const settings = readVaultSettings();
   const call = (action: string, body?: object): Promise<unknown> =>
     callVault(uri, settings, [...mount, action, key].join("/"), body);
+  // Vault's own commands name a key MOUNT/keys/KEY. A mount may end in "keys" too, so that is said only after a refusal.
+  const explainApiPath = (error: unknown): never => {
+    const isRefusal = error instanceof SignerError && ["forbidden", "missing-key"].includes(error.reason);
+    if (!isRefusal || mount.length < 2 || mount.at(-1) !== "keys") throw error;
+    const meant = `vault://${[...mount.slice(0, -1), key].join("/")}`;
+    throw new SignerError(uri, error.reason, error.detail, {
+      fix: `leave "keys" out of the URI, as in ${meant}; or ${error.fix}`,
+    });
+  };
   const readVersions = async (): Promise<KeyVersion[] | undefined> => {
-    const answer = await call("keys");
+    const answer = await call("keys").catch(explainApiPath);
     return answer === undefined ? undefined : versionsOf(uri, answer);
   };
   return {
