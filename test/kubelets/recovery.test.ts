@@ -427,3 +427,17 @@ describe("the service", () => {
     });
   });
 });
+
+// This comes last, since it leaves the API server stopped.
+test("while the API server is down, a worker's agent says so, and that recovery needs no token", async () => {
+  await plane.stop("kube-apiserver");
+  worker.write(CURRENT, pairFor(worker.name, -DAY).pem);
+  const { stderr } = await worker.kubetrust(["agent", "--once", "--worker-recovery=500d"]);
+  assert.match(stderr, /agent can't use its API server.*wait if the control plane is starting/s);
+  assert.match(stderr, /wait for worker recovery.*--token TOKEN/);
+  const without = await worker.kubetrust(["agent", "--once"]);
+  assert.match(without.stderr, /--token TOKEN/);
+  assert.doesNotMatch(without.stderr, /wait for worker recovery/);
+  const stranger = await recover({ name: worker.name, ...pairFor(worker.name, -DAY, { issuer: makeAuthority() }) });
+  assert.deepEqual([stranger.message, stranger.counted], [undefined, "unknown-ca"]);
+});

@@ -3,6 +3,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import { managedCredentials, renewalTime } from "../../core/issuance/policy.ts";
 import { allOf } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
+import { kubeletCredential } from "../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { staleCopies } from "../../system/node/user-copies.ts";
 import type { Duty, DutyContext, DutyResult } from "../../system/runtime/agent/duty.ts";
@@ -11,13 +12,19 @@ import { RepairBudget } from "../../system/runtime/agent/repairs.ts";
 import { planWithKubelet } from "./kubelet.ts";
 import type { RenewalPlan } from "./plan/renewal.ts";
 import { OVERLONG, requestFor } from "./plan/request.ts";
+import { RECOVERY_FIX, REJOIN_FIX } from "./plan/warnings.ts";
 import { settingNotices } from "./settings.ts";
 
 /** At boot the kubelet waits for this, and systemd gives it 90 seconds. */
 const CSR_WAIT = 30 * SECOND;
 
+interface RenewalSettings {
+  /** If this is set, another duty replaces a worker's expired kubelet certificate. */
+  readonly workerRecovery?: number | undefined;
+}
+
 /** Renews what is due, broken, or longer-lived than the settings allow. */
-export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty {
+export function renewalDuty({ node, settings, log, metrics }: DutyContext<RenewalSettings>): Duty {
   let repairs = new RepairBudget();
   /**
    * When to send the next CSR, on the monotonic clock. A cluster that ignores the requested lifetime is not asked again
@@ -51,6 +58,12 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
     return planWithKubelet(graph, requestFor(graph, settings, now, shorten), { kubeletValidity, csrTimeout: CSR_WAIT });
   }
 
+  function fixFor({ fix }: Notice, graph: NodeGraph, now: Date): string | undefined {
+    if (fix !== REJOIN_FIX || settings.workerRecovery === undefined) return fix;
+    const end = kubeletCredential(graph)?.certificate.notAfter;
+    return end && end < now ? RECOVERY_FIX : fix;
+  }
+
   async function run(): Promise<DutyResult> {
     const plan = await node.change(planner);
     for (const { after, reason } of plan.renewed) {
@@ -66,7 +79,10 @@ export function renewalDuty({ node, settings, log, metrics }: DutyContext): Duty
     const warnings = plan.warnings.filter(({ fix }) => !fix?.includes("kubetrust schedule"));
     logNotices([...settingNotices(graph, settings), ...warnings, ...copyNotices(graph, now)]);
     const [error, ...others] = [...plan.errors, ...node.lostCopies];
-    if (error) throw new KubetrustError([error, ...others].map(({ message }) => message).join("; "), error);
+    if (error) {
+      const message = [error, ...others].map((each) => each.message).join("; ");
+      throw new KubetrustError(message, { fix: fixFor(error, graph, now) });
+    }
     const left = overlong(graph, now);
     if (left.length > 0 && !repairs.allowed) throw repairs.conflict(left.join(", "));
 

@@ -71,6 +71,8 @@ export const API_SERVICES: Resource = resource("apiregistration.k8s.io/v1", "API
 
 /** Such as `Secret kube-system/name`. */
 export function describeObject({ kind }: Pick<Resource, "kind">, { name, namespace }: ObjectRef): string {
+  // A review has no name, and neither has an object whose name the API server is to generate.
+  if (!name) return namespace ? `${kind} in ${namespace}` : kind;
   return `${kind} ${namespace ? `${namespace}/` : ""}${name}`;
 }
 

@@ -14,6 +14,7 @@ import { keyId } from "../../../core/x509/key.ts";
 import { type ApiClient, isLostRace } from "../../../system/kube/client.ts";
 import { LEASES } from "../../../system/kube/lease.ts";
 import { type ApiObject, NODES } from "../../../system/kube/resources.ts";
+import { ApiError } from "../../../system/kube/transport.ts";
 import { kubeletSubject } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
@@ -37,6 +38,12 @@ import {
 } from "./rules.ts";
 
 const MAX_AT_ONCE = 32;
+
+const NO_API: Answer = {
+  result: "refused",
+  message: "the control plane's agent can't use its API server",
+  fix: "wait if the control plane is starting; otherwise see the log of the agent there",
+};
 
 /** The ids of the keys that this machine knows to have leaked. A rotation keeps them. */
 export type LeakedKeys = (node: NodeGraph) => readonly string[];
@@ -109,6 +116,11 @@ export class RecoveryService {
         const answer = await this.#inquire({ ...sender, address, graph, trust: { ...trust, leaked }, client });
         if (answer.result !== "refused") this.#requests.inc({ result: answer.result });
         return answer;
+      } catch (error) {
+        if (!(error instanceof ApiError) || isLostRace(error)) throw error;
+        // The sender has a kubelet's key, and this answer says nothing about its Node or its record.
+        this.#refuseStranger(failure(error), address);
+        return NO_API;
       } finally {
         this.#keysAtWork.delete(id);
         client.close();

@@ -7,7 +7,9 @@ import type { ConfigResult, StoredConfig } from "../../../system/layouts/install
 import { VERIFY_FLAG } from "../plan/serving/messages.ts";
 import { listed, type ServingNode } from "../plan/serving/nodes.ts";
 
-const REASON: string = "an upgrade or a join must keep it";
+function reasonFor(isOn: boolean): string {
+  return `an upgrade or a join must ${isOn ? "keep it" : "not bring it back"}`;
+}
 
 async function storedConfig(): Promise<StoredConfig | undefined> {
   return await LAYOUTS.find((layout) => layout.servingSwitch)?.loadStoredConfig?.();
@@ -18,14 +20,14 @@ export async function store(client: ApiClient, edit: ConfigEdit, dryRun: boolean
 }
 
 export function kubeletEdit(isOn: boolean): ConfigEdit {
-  return { action: "record", config: "kubelet-config", serverTlsBootstrap: isOn, reason: REASON };
+  return { action: "record", config: "kubelet-config", serverTlsBootstrap: isOn, reason: reasonFor(isOn) };
 }
 
 /** The flag's value comes from kubeadm-config itself. A report is an annotation, which others than its agent can write. */
 export async function apiServerEdit(client: ApiClient, isOn: boolean): Promise<ConfigEdit> {
   const caFile: string | undefined = isOn ? await (await storedConfig())?.kubeletCaFile(client) : undefined;
   const flags = { [VERIFY_FLAG]: caFile ?? null };
-  return { action: "record", config: "kubeadm-config", consumer: "kube-apiserver", flags, reason: REASON };
+  return { action: "record", config: "kubeadm-config", consumer: "kube-apiserver", flags, reason: reasonFor(isOn) };
 }
 
 /** Why an edit must not be stored: after an upgrade, these nodes' API servers would verify kubelets against other CAs. */

@@ -13,11 +13,18 @@ import { coversHost } from "../../../core/x509/names.ts";
 import { timeFault } from "../../../core/x509/verify.ts";
 import type { Renewal, RenewalRequest } from "./model.ts";
 
-/** The fix for a worker whose kubelet the API server no longer accepts. */
-export const REJOIN_FIX =
+const TOKEN_STEPS =
   "get a new token on a control-plane node with: kubeadm token create --ttl 10m; " +
-  "then run here: kubetrust renew kubelet --token TOKEN " +
-  "# agents that had --worker-recovery before the expiry need no token";
+  "then run here: kubetrust renew kubelet --token TOKEN";
+
+/** The fix for a worker whose kubelet the API server no longer accepts. */
+export const REJOIN_FIX = `${TOKEN_STEPS} # agents that had --worker-recovery before the expiry need no token`;
+
+/** Takes the place of `REJOIN_FIX` in an agent that asks for the certificate by itself. */
+export const RECOVERY_FIX = `wait for worker recovery, which logs what holds it up; if it is refused for good, ${TOKEN_STEPS}`;
+
+const SERVING_REQUEST_FIX =
+  "the kubelet asks for a new one once its client certificate works; if that request stays pending, approve it: kubectl get csr";
 
 export function renewalWarnings(
   graph: TrustGraph,
@@ -42,9 +49,12 @@ export function renewalWarnings(
 }
 
 function unrenewedNotice(graph: TrustGraph, credential: Credential, now: Date): Notice {
-  const { name, certificate } = credential;
+  const { name, certificate, renewer, procedure } = credential;
   const fix = unrenewedFix(graph, credential);
-  if (certificate.notAfter < now) return { message: `${name} has expired, and was not renewed`, fix };
+  if (certificate.notAfter < now) {
+    const kubeletAsks = renewer === "kubelet" && !procedure && hasRole(graph, name, "kubeletServing");
+    return { message: `${name} has expired, and was not renewed`, fix: kubeletAsks ? SERVING_REQUEST_FIX : fix };
+  }
   return {
     message: `${name} is not valid until ${formatTime(certificate.notBefore)}, and was not renewed`,
     fix: ifClockIsRight(fix),
