@@ -16,12 +16,14 @@ import { assertLogsWork, nextCalls, startWitnesses } from "../harness/machines/w
 import { BRIDGE_ADDRESS } from "../harness/network.ts";
 import { ok } from "../harness/process.ts";
 import { SOFTHSM_MODULE, startVault } from "../harness/signers.ts";
+import { until } from "../harness/until.ts";
 
 const DAY = 86_400_000;
 const AUTHORITIES = ["ca", "etcd/ca", "front-proxy-ca"].map((name) => `/etc/kubernetes/pki/${name}`);
 const KUBELET_CLIENT = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const KUBELET_SERVING = "/var/lib/kubelet/pki/kubelet-server-current.pem";
 const TOKEN_ACCESS = `module-path=${SOFTHSM_MODULE}&pin-source=file:/etc/kubetrust/pin`;
+const VERIFYING_API_SERVER = "pgrep -f '^kube-apiserver .*--kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt'";
 const AGENT = ["--ca-rotation", "--kubelet-serving", "--worker-recovery", "2y"];
 
 const certificateAt = async (machine: Machine, path: string) =>
@@ -43,10 +45,29 @@ async function connectSigners(machine: Machine, vault): Promise<void> {
     softhsm2-util --init-token --free --label pki --pin "$(cat /etc/kubetrust/pin)" --so-pin officer-pin`);
 }
 
+/** Moves the cluster, and gives the state that `status` then reports. */
+async function kubeletServing(machine: Machine, move: "enable" | "disable"): Promise<string> {
+  const command = (...args: string[]) =>
+    ok(machine.kubetrust(["kubelet-serving", ...args, "--kubeconfig", ADMIN_CONF], { timeout: 1_200_000 }));
+  await command(move);
+  // After `disable`, an agent may restart its kubelet once more, to replace an expired kubelet.crt.
+  return JSON.parse(await until(() => command("status", "-o", "json"), "every kubelet to be reachable", 120_000)).state;
+}
+
 /** Fails unless the API server is told to verify kubelets, and reaches each of them. */
 async function assertKubeletsVerified(cluster: MachineCluster): Promise<void> {
-  await cluster.first.sh("pgrep -f '^kube-apiserver .*--kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt'");
+  await cluster.first.sh(VERIFYING_API_SERVER);
   await assertLogsWork(cluster);
+}
+
+/** Waits for a log from each kubelet, by the control-plane node's own clock. */
+async function logsFromInside(cluster: MachineCluster): Promise<void> {
+  const script = `
+    export KUBECONFIG=${ADMIN_CONF}
+    pods=$(kubectl get pods -l app=caller -o name)
+    for pod in $pods; do kubectl logs "$pod" >/dev/null; echo "$pod"; done`;
+  const count = async () => (await cluster.first.sh(script)).match(/^pod\//gm)?.length;
+  await cluster.until(async () => (await count()) === cluster.machines.length, "a log from every kubelet");
 }
 
 async function eventsOf(cluster: MachineCluster, reason: string) {
@@ -86,7 +107,7 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
   const witnesses = await step("the pods start", () => startWitnesses(cluster));
 
   await step("kubelet-serving enable", async () => {
-    await ok(controlPlane.kubetrust(["kubelet-serving", "enable", "--kubeconfig", ADMIN_CONF], { timeout: 1_200_000 }));
+    assert.equal(await kubeletServing(controlPlane, "enable"), "enabled");
     await assertKubeletsVerified(cluster);
   });
 
@@ -149,8 +170,8 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
   });
 
   await step("the kubelets are verified again", async () => {
-    const logs = 'for pod in $(kubectl get pods -l app=caller -o name); do kubectl logs "$pod"; done; echo done';
-    await cluster.until(() => controlPlane.sh(`export KUBECONFIG=${ADMIN_CONF}; ${logs}`), "a log from every kubelet");
+    await cluster.first.sh(VERIFYING_API_SERVER);
+    await logsFromInside(cluster);
     assert.equal(logged(await agentLog(worker), "got a certificate by recovery").length, 1);
     assert.deepEqual(
       (await eventsOf(cluster, "Recovered")).map(({ involvedObject }) => involvedObject.name),
@@ -160,5 +181,10 @@ scenario("a cluster with no CA key on any disk looks after itself", { worker: tr
     assert.deepEqual(await filesWithKeyOf(controlPlane, keys), []);
     await assertHealthy(controlPlane, "cross-signed-chain");
     await assertHealthy(worker);
+  });
+
+  await step("kubelet-serving disable", async () => {
+    assert.equal(await kubeletServing(controlPlane, "disable"), "disabled");
+    await logsFromInside(cluster);
   });
 });
