@@ -141,7 +141,15 @@ test("a key that the record has for another CA is a wrong key, and the file does
   ]) {
     const node = sample.clone();
     await ok(
-      node.kubetrust(["repair", "key-file", recorded, "--without-agent", "--ca-key", `${recorded}=${uris[recorded]}`]),
+      node.kubetrust([
+        "repair",
+        "key-file",
+        recorded,
+        "--yes",
+        "--without-agent",
+        "--ca-key",
+        `${recorded}=${uris[recorded]}`,
+      ]),
     );
     const renew = () => node.kubetrust(["renew", leaf, "--ca-key", `${mistaken}=${uris[recorded]}`]);
     await assertRefused(node, renew, /holds another key than the CA's/);
@@ -205,12 +213,16 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
     Object.values(CA_FILES).map((file) => `${PKI}/${file}.key`),
   );
 
-  const wrong = ["repair", "key-file", "etcd-ca", ...caKeyFlags({ "etcd-ca": uris.ca })];
+  const wrong = ["repair", "key-file", "etcd-ca", "--yes", ...caKeyFlags({ "etcd-ca": uris.ca })];
   await assertRefused(node, () => node.kubetrust(wrong), /holds another key/);
   assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
   assert.ok(node.exists(`${PKI}/ca.key`));
   node.write("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key", node.read(`${PKI}/ca.key`));
-  for (const { fix } of findings) await ok(node.run(["sh", "-c", `${fix} --without-agent`]));
+  const answer = (fix, stdin) => node.run(["sh", "-c", `${fix} --without-agent`], { stdin });
+  const before = node.snapshot("/etc/kubernetes");
+  assert.match((await answer(findings[0].fix, "n\n")).stderr, /^Delete this node's copies.*not confirmed/ms);
+  assert.deepEqual(node.snapshot("/etc/kubernetes"), before);
+  for (const { fix } of findings) await ok(answer(fix, "y\n"));
   assert.ok(!node.exists("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key"));
   // The record as it was before the last repair lacks a key whose file is gone.
   assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json stays as it is/);

@@ -15,7 +15,9 @@ test("a running cluster still answers requests after its CA's key has moved to a
   const agent = startAgent(node, []);
   await until(() => logged(agent, "started").length > 0, "the agent to start");
 
-  const { restarted } = JSON.parse(await ok(node.kubetrust(["repair", "key-file", "ca", ...flags, "-o", "json"])));
+  const { restarted } = JSON.parse(
+    await ok(node.kubetrust(["repair", "key-file", "ca", "--yes", ...flags, "-o", "json"])),
+  );
   assert.deepEqual(restarted, [{ component: "kube-controller-manager", confirmed: true }]);
   assert.ok(!node.exists(`${PKI}/ca.key`));
 

@@ -48,6 +48,11 @@ export function flagOf(process: { readonly flags: Flags } | undefined, name: str
   return process?.flags.get(name)?.at(-1) || undefined;
 }
 
+/** The flag that names the key of a certificate's flag, such as `cluster-signing-key-file`. */
+export function keyFlagOf(certificateFlag: string): string {
+  return certificateFlag.replace("cert-file", "key-file");
+}
+
 /** The node path of a path in the pod's container. */
 export function pathOnNode(pod: StaticPod, containerPath: string): string {
   const path = resolve("/", containerPath);

@@ -7,7 +7,7 @@ import { SIGNER_NAMES, type SignerName } from "../../core/trust/signer-names.ts"
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import type { SigningFlag } from "../layouts/machine.ts";
-import { flagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
+import { flagOf, keyFlagOf, pathOnNode, type StaticPod } from "../layouts/static-pod.ts";
 import { probeSigner } from "../signers/probe.ts";
 import { processOf } from "./restart/request.ts";
 import { CONTROLLER_MANAGER } from "./signing-duration.ts";
@@ -21,8 +21,6 @@ const OWN_FLAGS: Readonly<Record<SignerName, string>> = {
   [SIGNER_NAMES.kubeletServing]: "cluster-signing-kubelet-serving-cert-file",
   [SIGNER_NAMES.client]: "cluster-signing-kube-apiserver-client-cert-file",
 };
-
-const keyFlagOf = (flag: string): string => flag.replace("cert-file", "key-file");
 
 /** The CA from which this signer's certificates must come. */
 export function authorityFor(node: NodeGraph, signer: SignerName): Authority | undefined {

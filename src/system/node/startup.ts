@@ -13,7 +13,14 @@ import { isStandalone } from "../layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { manifestOf, podOf } from "../layouts/machine.ts";
 import { GraphReader, type PemSource, sourceOf } from "../layouts/reader.ts";
-import { type Component, flagOf, pathOnNode, type StaticPod, withRestartAnnotation } from "../layouts/static-pod.ts";
+import {
+  type Component,
+  flagOf,
+  keyFlagOf,
+  pathOnNode,
+  type StaticPod,
+  withRestartAnnotation,
+} from "../layouts/static-pod.ts";
 import { pendingRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
 import { statePath } from "../transaction/state.ts";
@@ -180,7 +187,7 @@ function podFaults(node: NodeGraph, pod: StaticPod, files: StartupFiles): Faults
     ...each(others, files.anything),
     signerConflict(pod),
     ...signingFlagsOf(pod).map((flag) => {
-      const keyFlag = flag.replace("cert-file", "key-file");
+      const keyFlag = keyFlagOf(flag);
       const external = `for an external CA, remove --${flag} and --${keyFlag} from ${pod.path}`;
       return checkFlag(flag, [flagOf(pod, flag), flagOf(pod, keyFlag)], (...pair) => files.signer(...pair, external));
     }),

@@ -3,7 +3,7 @@
 import type { ClusterStep, ConfigEdit, Plan } from "../../../core/trust/plan.ts";
 import type { PublishedBundle } from "../../../core/trust/published.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { flagOf } from "../../../system/layouts/static-pod.ts";
+import { flagOf, keyFlagOf } from "../../../system/layouts/static-pod.ts";
 import { signersEdit } from "../../../system/node/request-signing.ts";
 import { flagsWithoutKey } from "../keys/request-signing.ts";
 import type { Rotation, Stage } from "../plan/model.ts";
@@ -44,7 +44,7 @@ function recordSigners(node: NodeGraph, { authorities }: Rotation, stage: Stage)
   if (!cluster || stage === "prepare" || stage === "trust") return [];
   if (isInSigner(cluster[signer])) return [signersEdit(node, flagsWithoutKey(node, cluster)) ?? []].flat();
   if (!isInSigner(cluster[other])) return [];
-  const keyFlags = node.signingFlags.map(({ flag }) => flag.replace("cert-file", "key-file"));
+  const keyFlags = node.signingFlags.map(({ flag }) => keyFlagOf(flag));
   const values = keyFlags.map((flag) => [flag, flagOf(node.pods.get(MANAGER), flag) ?? null]);
   return [signersEdit(node, Object.fromEntries(values)) ?? []].flat();
 }

@@ -1,4 +1,5 @@
 import type { Command } from "commander";
+import { printable } from "../../../core/base/text.ts";
 import { describeStep, type Plan, type Restart } from "../../../core/trust/plan.ts";
 import { parsePrivateKey } from "../../../core/x509/key.ts";
 import { planAuthority } from "../../../features/doctor/repair/authority.ts";
@@ -11,6 +12,7 @@ import { planCleanPem, planClientTrust, planSigner } from "../../../features/doc
 import { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { readTrustSources, type TrustSources } from "../../../system/kube/sources.ts";
+import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, type Outcome, withNode } from "../../../system/node/apply.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
@@ -19,6 +21,7 @@ import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
+import { confirm } from "../output/confirm.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { addCsrOptions } from "../renewal/kubelet-options.ts";
@@ -64,6 +67,7 @@ export function define(command: Command): void {
   )
     .argument("<name>", "ca, etcd-ca or front-proxy-ca")
     .option("--without-agent", "go on though no agent is ready to renew and sign requests through the signer")
+    .option("-y, --yes", "do not ask first")
     .action(repairKeyFile);
   add("flag", "Point a static pod's trust flags back at kubeadm's files", "flag kube-apiserver etcd-cafile")
     .argument("<component>", "etcd, kube-apiserver or kube-controller-manager")
@@ -114,9 +118,14 @@ async function repair(flags: Flags, planner: (node: NodeGraph) => Plan | Promise
   report(flags, await changeNode(files, flags, planner, changeOptionsOf("repair", flags)));
 }
 
-async function repairKeyFile(name: string, flags: Flags & KeyFileRepair): Promise<void> {
+async function repairKeyFile(name: string, flags: Flags & KeyFileRepair & { readonly yes?: boolean }): Promise<void> {
   const [files, options] = [new NodeFiles(flags.root), changeOptionsOf("repair", flags)];
   requireAllowed(files, flags, "repair");
+  if (!flags.dryRun && !flags.yes) {
+    // The question comes after the refusals, and before the lock is taken.
+    const { uri } = await planKeyFile(discoverNode(files, flags), name, { ...flags, dryRun: true });
+    await confirm(printable(`Delete this node's copies of the key of ${name}, and sign at ${uri} from now on?`));
+  }
   const { node, plan, outcome } = await changeNode(files, flags, (each) => planKeyFile(each, name, flags), options);
   const purge = flags.dryRun ? undefined : await withNode(files, options, () => removeKeyFile(node, plan));
   const removed = plan.hasFile ? [plan.keyPath] : [];

@@ -3,7 +3,7 @@
 import { firstAddress } from "../../../core/x509/names.ts";
 import type { ApiServer, NamedCredential } from "../api-server.ts";
 import type { SigningFlag } from "../machine.ts";
-import { type Component, httpsUrls } from "../static-pod.ts";
+import { type Component, httpsUrls, keyFlagOf } from "../static-pod.ts";
 import type { Site } from "./site.ts";
 
 const API = "kube-apiserver";
@@ -84,6 +84,6 @@ export function readSigningFlags(site: Site): SigningFlag[] {
     .filter((flag) => /^cluster-signing-(.+-)?cert-file$/.test(flag))
     .flatMap((flag) => {
       const path = site.flag(MANAGER, flag);
-      return path ? [{ flag, path, keyPath: site.flag(MANAGER, flag.replace("cert-file", "key-file")) }] : [];
+      return path ? [{ flag, path, keyPath: site.flag(MANAGER, keyFlagOf(flag)) }] : [];
     });
 }

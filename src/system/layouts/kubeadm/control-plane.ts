@@ -5,7 +5,7 @@ import type { ApiServer, NamedCredential } from "../api-server.ts";
 import type { SigningFlag } from "../machine.ts";
 import { keyBeside } from "../reader.ts";
 import type { FileUse } from "../reload.ts";
-import { type Component, flagOf, httpsUrls } from "../static-pod.ts";
+import { type Component, flagOf, httpsUrls, keyFlagOf } from "../static-pod.ts";
 import { AUTHORITY_FILES, type AuthorityName, LEAVES, type LeafLayout, type LeafName } from "./names.ts";
 import type { Site } from "./site.ts";
 
@@ -195,7 +195,7 @@ export function readSigningFlags(site: Site): SigningFlag[] {
   return flags
     .filter((flag) => /^cluster-signing-(.+-)?cert-file$/.test(flag))
     .flatMap((flag) => {
-      const keyPath = site.fileOf(manager, flag.replace("cert-file", "key-file"), "ca.key");
+      const keyPath = site.fileOf(manager, keyFlagOf(flag), "ca.key");
       // kubeadm leaves these flags empty when the CA is external.
       const path = site.fileOf(manager, flag, keyPath && "ca.crt");
       return path ? [{ flag, path, keyPath }] : [];
