@@ -3,7 +3,7 @@
 // One cluster, whose CA key moves to Vault by hand. The real controller-manager first answers the same requests.
 import assert from "node:assert/strict";
 import { createPublicKey, X509Certificate } from "node:crypto";
-import { readFileSync, renameSync, rmSync } from "node:fs";
+import { readFileSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -280,11 +280,13 @@ test("of two agents one signs, and the other takes over when its signer fails or
 });
 
 test("a request that comes while the CA can't be read is answered afterwards", async () => {
-  const path = node.path("/etc/kubernetes/pki/ca.crt");
-  renameSync(path, `${path}.aside`);
+  const path = "/etc/kubernetes/pki/ca.crt";
+  const pem = node.read(path);
+  // The file stays, since an API server that finds it gone stops watching it for a minute, which the rotation would meet.
+  node.write(path, "");
   const name = await submit(node, kubelet);
   await sleep(300);
-  renameSync(`${path}.aside`, path);
+  node.write(path, pem, 0o644);
   assert.ok((await answer(node, name)).certificate);
   await agent.stop();
   assert.equal(agent.status, 0);
