@@ -37,6 +37,8 @@ for (const [version, expected] of [
 
 test("on 1.15, where nothing reloads, every consumer restarts and the API server serves its new certificate", async () => {
   const node = await createNode({ version: "1.15.4" });
+  // On a busy machine these would lose their leases while the API server is away, and restart by themselves.
+  for (const name of ["kube-controller-manager", "kube-scheduler"]) node.setFlags(name, { "leader-elect": "false" });
   const plane = await startControlPlane(node);
   const { restarted } = await json(node, "renew", "--validity", "15m", "--keep-key");
   assert.deepEqual(plane.restarts.slice(-3), ["kube-apiserver", "kube-controller-manager", "kube-scheduler"]);
