@@ -12,9 +12,9 @@ import { labelled } from "../../core/trust/labels.ts";
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
 import { causeOf } from "../../system/host/read-file.ts";
+import { createDurably, makePrivateFolder, readState, statePath, syncFolder } from "../../system/host/state-folder.ts";
 import { type ApiClient, isConflict } from "../../system/kube/client.ts";
 import { type ApiObject, CONFIG_MAPS, describeObject, type ObjectRef } from "../../system/kube/resources.ts";
-import { createDurably, makePrivateFolder, readState, statePath, syncFolder } from "../../system/transaction/state.ts";
 
 export interface Issued {
   readonly certificate: Certificate;

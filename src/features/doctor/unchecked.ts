@@ -2,13 +2,13 @@
 
 import { count } from "../../core/base/text.ts";
 import type { Unchecked } from "../../core/trust/findings.ts";
+import { STATE_DIR, statePath } from "../../system/host/state-folder.ts";
 import { LAYOUTS } from "../../system/layouts/discover.ts";
 import { ownNodeName } from "../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { podOf, tokenSignerOf } from "../../system/layouts/machine.ts";
 import { flagOf, httpsUrls } from "../../system/layouts/static-pod.ts";
 import { remoteAuthorities } from "../../system/signers/probe.ts";
-import { STATE_DIR, statePath } from "../../system/transaction/state.ts";
 import { withoutManifest } from "./checks/processes.ts";
 import type { Examination } from "./examination.ts";
 

@@ -7,9 +7,9 @@ import { allOf, type Credential } from "../../core/trust/model.ts";
 import { identityOf, withSans } from "../../core/x509/identity.ts";
 import { createCsr } from "../../core/x509/issue.ts";
 import { describeKey, formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
+import { statePath } from "../../system/host/state-folder.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { commit } from "../../system/transaction/commit.ts";
-import { statePath } from "../../system/transaction/state.ts";
 
 const INFO = { reason: "keys of certificate requests", keep: false, restarts: [] } as const;
 

@@ -1,5 +1,5 @@
 // Reads and sets the controller-manager's flag for the lifetime of kubelet certificates.
-import { HOUR, later, MINUTE, parseDuration, SECOND } from "../../core/base/duration.ts";
+import { HOUR, later, MINUTE, parseDuration, SECOND, YEAR } from "../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { BACKDATING } from "../../core/issuance/lifetime.ts";
 import { find } from "../../core/trust/model.ts";
@@ -45,6 +45,11 @@ function durationIn(pod: StaticPod | undefined, flag: string): number | undefine
 /** The signing duration in this node's controller-manager manifest, if it sets one. */
 export function signingDurationOf({ pods }: NodeGraph): number | undefined {
   return durationIn(pods.get(CONTROLLER_MANAGER), FLAG) ?? durationIn(pods.get(CONTROLLER_MANAGER), OLD_FLAG);
+}
+
+/** The lifetime that an agent gives in the controller-manager's place: its own setting, or else the cluster's. */
+export function signingLifetime(node: NodeGraph, kubeletValidity: number | undefined): number {
+  return kubeletValidity ?? signingDurationOf(node) ?? YEAR;
 }
 
 /** Whether the certificate that this node's kubelet rotates lasts longer than one of `validity` would. */

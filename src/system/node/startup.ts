@@ -7,6 +7,7 @@ import { parseKubeconfig, selectContext } from "../../core/kubeconfig/read.ts";
 import { allOf, find } from "../../core/trust/model.ts";
 import type { FlagChanges, Notice, Plan, Restart, Step } from "../../core/trust/plan.ts";
 import { parsePem } from "../../core/x509/pem.ts";
+import { statePath } from "../host/state-folder.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { EtcdUnit } from "../layouts/etcd-unit.ts";
 import { isStandalone } from "../layouts/kubelet-identity.ts";
@@ -23,7 +24,6 @@ import {
 } from "../layouts/static-pod.ts";
 import { pendingRestarts } from "../transaction/pending-restarts.ts";
 import { afterStep } from "../transaction/preview.ts";
-import { statePath } from "../transaction/state.ts";
 import { processOf } from "./restart/request.ts";
 import { accessFaults, settingFaults } from "./unit-startup.ts";
 

@@ -15,9 +15,14 @@ export function remoteAuthorities(graph: TrustGraph): RemoteAuthority[] {
  * Why the signer can't sign now, or undefined if it can. Only a signature shows that, so it signs a line of text, which
  * can't be read as a certificate or a token.
  */
-export async function probeSigner(signer: Signer): Promise<KubetrustError | undefined> {
+export function probeSigner(signer: Signer): Promise<KubetrustError | undefined> {
+  return signingError(() => signer.sign(Buffer.from(`kubetrust checks this signer: ${randomUUID()}`), "sha256"));
+}
+
+/** Why `sign` failed, if it did. */
+export async function signingError(sign: () => Promise<unknown>): Promise<KubetrustError | undefined> {
   try {
-    await signer.sign(Buffer.from(`kubetrust checks this signer: ${randomUUID()}`), "sha256");
+    await sign();
     return undefined;
   } catch (error) {
     if (error instanceof KubetrustError) return error;

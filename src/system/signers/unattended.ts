@@ -1,6 +1,7 @@
 // A unit has none of the variables of the shell that installed it, so a signer that works there may fail under systemd.
 import { InputError } from "../../core/base/errors.ts";
 import type { Notice } from "../../core/trust/plan.ts";
+import type { NodeFiles } from "../host/files.ts";
 import { ENVIRONMENT_FILE, storedVariables } from "./environment.ts";
 import { parseKeyUri } from "./uri.ts";
 
@@ -9,7 +10,9 @@ const VAULT_VARIABLES =
 const MODULE_VARIABLES = /^SOFTHSM2_CONF$|PKCS11/;
 
 /** Says what the agent's units would lack for these keys. It names variables, and never their values. */
-export function unattendedNotices(uris: readonly string[]): Notice[] {
+export function unattendedNotices(files: NodeFiles, uris: readonly string[]): Notice[] {
+  // The variables are those of this machine, which under --root is not the node.
+  if (files.root !== "/") return [];
   const kinds = new Set(uris.map((uri) => parseKeyUri(uri).kind));
   if (kinds.size === 0) return [];
   let stored: string[];

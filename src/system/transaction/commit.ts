@@ -8,6 +8,7 @@ import type { FileWrite } from "../../core/trust/plan.ts";
 import { asUser, withOwnRights } from "../host/account.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { causeOf } from "../host/read-file.ts";
+import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "../host/state-folder.ts";
 import type { ExpectedContents } from "./assumptions.ts";
 import {
   backupFolder,
@@ -23,7 +24,6 @@ import {
 import { requireKeysKept } from "./key-guard.ts";
 import { recordPendingRestarts } from "./pending-restarts.ts";
 import { pruneBackups } from "./pruning.ts";
-import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "./state.ts";
 import { requireWritable } from "./write-guard.ts";
 
 const pendingFolder = (files: NodeFiles): string => statePath(files, "pending");

@@ -4,8 +4,8 @@ import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { formatStamp } from "../../core/base/duration.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { readState, statePath } from "../host/state-folder.ts";
 import type { PendingRestart } from "./pending-restarts.ts";
-import { readState, statePath } from "./state.ts";
 
 export const JOURNAL = "journal.json";
 

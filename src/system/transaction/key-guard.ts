@@ -6,10 +6,10 @@ import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { allOf } from "../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { ROTATION_STATE, statePath } from "../host/state-folder.ts";
 import { readNode } from "../layouts/discover.ts";
 import type { NodeGraph } from "../layouts/layout.ts";
 import { keyRecordPath, readKeyRecord } from "../signers/record.ts";
-import { ROTATION_STATE, statePath } from "./state.ts";
 
 /** A file that is about to be replaced, or to be removed if it has no `content`. */
 export interface Replacement {

@@ -3,7 +3,7 @@ import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { flock } from "../host/flock.ts";
 import { causeOf } from "../host/read-file.ts";
-import { makePrivateFolder, statePath } from "./state.ts";
+import { makePrivateFolder, statePath } from "../host/state-folder.ts";
 
 const WAIT_SECONDS = 30;
 

@@ -4,8 +4,8 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { NodeFiles } from "../host/files.ts";
+import { makePrivateFolder, statePath, writeState } from "../host/state-folder.ts";
 import { awaitedRestarts, pendingRestarts, recordPendingRestarts } from "./pending-restarts.ts";
-import { makePrivateFolder, statePath, writeState } from "./state.ts";
 
 test("the flags that several changes owe one component add up, and the later value wins", () => {
   const files = new NodeFiles(mkdtempSync(join(tmpdir(), "owed-")));

@@ -6,7 +6,7 @@ import type { FlagChanges } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { isOfThisBoot, listenerOn } from "../host/listeners.ts";
 import { causeOf } from "../host/read-file.ts";
-import { readState, statePath, writeState } from "./state.ts";
+import { readState, statePath, writeState } from "../host/state-folder.ts";
 
 export interface PendingRestart {
   readonly consumer: string;

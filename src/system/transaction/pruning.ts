@@ -4,6 +4,7 @@ import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { writeState } from "../host/state-folder.ts";
 import {
   backupFolder,
   backupIds,
@@ -14,7 +15,6 @@ import {
   removeChange,
 } from "./journal.ts";
 import { keysLostBy } from "./key-guard.ts";
-import { writeState } from "./state.ts";
 
 const KEPT_BACKUPS = 10;
 

@@ -4,8 +4,8 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { NodeFiles } from "../host/files.ts";
+import { makePrivateFolder, statePath } from "../host/state-folder.ts";
 import { fillReserve } from "./reserve.ts";
-import { makePrivateFolder, statePath } from "./state.ts";
 
 test("a link in the reserve's place leads no write out of the root", (t) => {
   const folder = fs.mkdtempSync(join(tmpdir(), "reserve-"));

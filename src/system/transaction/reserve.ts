@@ -5,9 +5,9 @@ import { appendFileSync, lstatSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { makePrivateFolder, statePath } from "../host/state-folder.ts";
 import { layoutOf } from "../layouts/discover.ts";
 import { pruneBackups } from "./pruning.ts";
-import { makePrivateFolder, statePath } from "./state.ts";
 
 /** This is enough for several renewals. */
 const SIZE = 1024 * 1024;

@@ -1,8 +1,8 @@
 // Checks a CA rotation's state against the node's files, to see whether the rotation can continue.
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { find } from "../../../core/trust/model.ts";
+import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/host/state-folder.ts";
 import { adminCopies } from "../../../system/node/user-copies.ts";
-import { ROTATION_STATE, STATE_DIR, statePath } from "../../../system/transaction/state.ts";
 import { situationOf } from "../../rotation/node/current.ts";
 import { leakedKeyError, leakedSigners } from "../../rotation/node/leaked.ts";
 import { untrackedRotationError } from "../../rotation/node/recovery.ts";

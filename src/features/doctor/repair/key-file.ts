@@ -52,8 +52,8 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
       fix: `add --ca-key ${name}=URI, with the URI of its key`,
     });
   if (authority.key) requireNoOtherUse(node, authority);
-  // The probe has this shell's variables. They are those of this machine, which under --root is not the node.
-  const [lacking] = authority.key && !options.withoutAgent && node.files.root === "/" ? unattendedNotices([uri]) : [];
+  // The probe has this shell's variables, which the agent may lack.
+  const [lacking] = authority.key && !options.withoutAgent ? unattendedNotices(node.files, [uri]) : [];
   if (lacking) {
     throw new KubetrustError(lacking.message, { fix: [lacking.fix ?? [], "add --without-agent"].flat().join("; or ") });
   }

@@ -7,7 +7,7 @@ import { type Endpoint, formatServer, parseServer } from "../../../core/kubeconf
 import type { Credential } from "../../../core/trust/model.ts";
 import { kubeletCredential } from "../../../system/layouts/kubelet-identity.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
-import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
+import { type Duty, type DutyContext, type DutyResult, isPreStart } from "../../../system/runtime/agent/duty.ts";
 import { createNoticeLogger } from "../../../system/runtime/agent/notices.ts";
 import { contextFor, type Listener, startListener } from "./listener.ts";
 import { shareLeaks } from "./record.ts";
@@ -24,13 +24,13 @@ const FIRST_RETRY = 2 * SECOND;
 const LONGEST_RETRY = 30 * SECOND;
 
 export function workerRecoveryDuties(context: Context, leakedOn: LeakedKeys): Duty[] {
-  const { workerRecovery: limit, recoveryListen, recoveryServer, once, restart } = context.settings;
+  const { workerRecovery: limit, recoveryListen, recoveryServer } = context.settings;
   if (limit === undefined && (recoveryListen ?? recoveryServer)) {
     const fix = "add --worker-recovery with a limit, such as 30d";
     context.log.warn({ fix }, "--recovery-listen and --recovery-server do nothing without --worker-recovery");
   }
   // The kubelet waits for the unit's first run, which therefore must not wait for the network.
-  if (limit === undefined || (once && !restart)) return [];
+  if (limit === undefined || isPreStart(context.settings)) return [];
   // An agent may start before its machine has joined, or outlive a reset, so the machine's role can change.
   let serving: Part | undefined;
   let asking: Part | undefined;

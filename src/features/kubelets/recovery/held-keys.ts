@@ -6,9 +6,9 @@ import { KubetrustError } from "../../../core/base/errors.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
+import { statePath } from "../../../system/host/state-folder.ts";
 import type { WatchedNode } from "../../../system/runtime/agent/watched-node.ts";
 import { commit } from "../../../system/transaction/commit.ts";
-import { statePath } from "../../../system/transaction/state.ts";
 import { MAX_SIGNATURES } from "./messages.ts";
 
 const VERSION = "1";

@@ -2,7 +2,7 @@
 
 import type { KeyObject } from "node:crypto";
 import { Counter } from "prom-client";
-import { formatTime, MINUTE, YEAR } from "../../../core/base/duration.ts";
+import { formatTime, MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { requireCorrectClock } from "../../../core/issuance/clock.ts";
 import { issue } from "../../../core/issuance/issuing.ts";
@@ -18,7 +18,7 @@ import { ApiError } from "../../../system/kube/transport.ts";
 import { kubeletSubject } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
-import { signingDurationOf } from "../../../system/node/signing-duration.ts";
+import { signingLifetime } from "../../../system/node/signing-duration.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { EventRecorder } from "../../../system/runtime/controller/events.ts";
 import { Allowance } from "./limits.ts";
@@ -233,7 +233,7 @@ export class RecoveryService {
   #draft({ name, graph, trust: { now } }: Inquiry, key: KeyObject, authority: Authority): Certificate {
     requireCorrectClock(graph, now);
     const identity = leafIdentity({ ...kubeletSubject(name), usages: ["client"] });
-    const validity = this.#context.settings.kubeletValidity ?? signingDurationOf(graph) ?? YEAR;
+    const validity = signingLifetime(graph, this.#context.settings.kubeletValidity);
     return issue({ identity, key, validity, now }, authority);
   }
 

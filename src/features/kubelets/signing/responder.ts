@@ -1,6 +1,6 @@
 // Answers one approved request, with a certificate or with the reason why it gets none.
 import { setTimeout as sleep } from "node:timers/promises";
-import { formatTime, MINUTE, SECOND, YEAR } from "../../../core/base/duration.ts";
+import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { signerOf } from "../../../core/issuance/issuing.ts";
 import type { Authority } from "../../../core/trust/model.ts";
@@ -12,7 +12,7 @@ import { type ApiClient, ApiError, isLostRace } from "../../../system/kube/clien
 import { REQUESTS } from "../../../system/kube/kubelet-csr.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 import { agentSigners, authorityFor } from "../../../system/node/request-signing.ts";
-import { signingDurationOf } from "../../../system/node/signing-duration.ts";
+import { signingLifetime } from "../../../system/node/signing-duration.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { draftAnswer } from "../plan/issuance.ts";
 import { type CertificateSigningRequest, checkRequest } from "../plan/requests.ts";
@@ -67,7 +67,7 @@ export class Responder {
     const signer = agentSigners(graph).find((name) => name === request.spec.signerName);
     const authority = signer && authorityFor(graph, signer);
     if (!signer || !authority) return undefined;
-    const longest = this.#context.settings.kubeletValidity ?? signingDurationOf(graph) ?? YEAR;
+    const longest = signingLifetime(graph, this.#context.settings.kubeletValidity);
     try {
       const answer = await this.#certificatesFor(request, signer, authority, longest);
       return await (typeof answer === "string"

@@ -16,7 +16,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commandLineOf } from "../../../system/layouts/machine.ts";
 import { etcdClient, etcdDial, etcdEndpointAt, etcdUrls } from "../../../system/layouts/servers.ts";
 import { flagOf, httpsUrls } from "../../../system/layouts/static-pod.ts";
-import { signingError } from "../keys/reach.ts";
+import { signingError } from "../../../system/signers/probe.ts";
 import type { Generation, Succession } from "../plan/model.ts";
 import { earlierCredentials } from "./earlier.ts";
 

@@ -3,21 +3,11 @@ import { randomUUID } from "node:crypto";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { type Signer, SignerError } from "../../../core/x509/signer.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import { signingError } from "../../../system/signers/probe.ts";
 import { openSigner } from "../../../system/signers/signer.ts";
 import type { Rotation, Stage, Succession } from "../plan/model.ts";
 import { positionsOf } from "../plan/position.ts";
 import { signJwt } from "./jws.ts";
-
-/** Why `sign` failed, if it did. */
-export async function signingError(sign: () => Promise<unknown>): Promise<KubetrustError | undefined> {
-  try {
-    await sign();
-    return undefined;
-  } catch (error) {
-    if (error instanceof KubetrustError) return error;
-    throw error;
-  }
-}
 
 /** Only a signature shows that this node may use the key. What is signed has no other use. */
 function trialError(signer: Signer): Promise<KubetrustError | undefined> {

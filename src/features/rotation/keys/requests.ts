@@ -14,9 +14,9 @@ import {
   successorType,
 } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
+import { makePrivateFolder, statePath } from "../../../system/host/state-folder.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commit } from "../../../system/transaction/commit.ts";
-import { makePrivateFolder, statePath } from "../../../system/transaction/state.ts";
 import { reuseFault, typeFault } from "./new-keys.ts";
 
 const CHANGE = { command: "rotate-ca", keep: false, restarts: [] } as const;

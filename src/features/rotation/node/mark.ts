@@ -1,9 +1,9 @@
 // A marker file beside the CAs says which rotation they are in. It holds no private key, and no progress. The state
 // folder may be lost, restored or left by an earlier cluster, but the marker stays with the CA files.
 import { join } from "node:path";
+import { readState } from "../../../system/host/state-folder.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { commit } from "../../../system/transaction/commit.ts";
-import { readState } from "../../../system/transaction/state.ts";
 import type { Rotation } from "../plan/model.ts";
 import { decodeRotation, encodeRotation } from "./format.ts";
 

@@ -16,7 +16,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { endpointOf, etcdClient } from "../../../system/layouts/servers.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
 import { pollUntilHealthy } from "../../../system/node/restart/request.ts";
-import { signingError } from "../keys/reach.ts";
+import { signingError } from "../../../system/signers/probe.ts";
 import { type Generation, type Rotation, STAGE_RULES, type Stage } from "../plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA } from "../plan/targets.ts";
 

@@ -7,11 +7,11 @@ import { canSign } from "../../../core/issuance/issuing.ts";
 import { type Anchor, anchorsOf, nameAnchor, shortId } from "../../../core/trust/anchors.ts";
 import { allOf, find } from "../../../core/trust/model.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
+import { ROTATION_STATE, statePath } from "../../../system/host/state-folder.ts";
 import { clientTrustOf } from "../../../system/layouts/client-trust.ts";
 import { hasExternalEtcd } from "../../../system/layouts/etcd-unit.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { backupFolder, backupIds } from "../../../system/transaction/journal.ts";
-import { ROTATION_STATE, statePath } from "../../../system/transaction/state.ts";
 import { signsFrom } from "../etcd/part.ts";
 import { keyIdsOf, matchesKeyId } from "../plan/anchors.ts";
 import {

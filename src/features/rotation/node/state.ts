@@ -7,12 +7,6 @@ import { shellQuote } from "../../../core/base/text.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
-import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
-import { hasExternalEtcd } from "../../../system/layouts/etcd-unit.ts";
-import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import type { Management } from "../../../system/node/cluster-api/management.ts";
-import { hashOf } from "../../../system/transaction/journal.ts";
-import { keysLostBy, requireKeysKept } from "../../../system/transaction/key-guard.ts";
 import {
   makePrivateFolder,
   ROTATION_STATE,
@@ -20,7 +14,13 @@ import {
   statePath,
   syncFolder,
   writeState,
-} from "../../../system/transaction/state.ts";
+} from "../../../system/host/state-folder.ts";
+import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
+import { hasExternalEtcd } from "../../../system/layouts/etcd-unit.ts";
+import type { NodeGraph } from "../../../system/layouts/layout.ts";
+import type { Management } from "../../../system/node/cluster-api/management.ts";
+import { hashOf } from "../../../system/transaction/journal.ts";
+import { keysLostBy, requireKeysKept } from "../../../system/transaction/key-guard.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { usesEtcd } from "../etcd/part.ts";
 import type { AnchorChoices } from "../plan/anchors.ts";

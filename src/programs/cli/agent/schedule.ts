@@ -64,8 +64,7 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     ...sampleUris(options.allowSigner ?? []),
     ...readKeyRecord(files).values(),
   ];
-  // The variables are those of this machine, which under --root is not the node.
-  for (const { message, fix } of files.root === "/" ? unattendedNotices(keyUris) : []) warn(message, fix);
+  for (const { message, fix } of unattendedNotices(files, keyUris)) warn(message, fix);
   const units = unitsFor({
     launcher,
     flags: typed.flatMap((each) => wordsOf(files, each)),

@@ -1,9 +1,9 @@
 import type { Plan } from "../../../core/trust/plan.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
+import { statePath } from "../../../system/host/state-folder.ts";
 import { readNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { applyPlan, type Outcome, withNode } from "../../../system/node/apply.ts";
-import { statePath } from "../../../system/transaction/state.ts";
 import { type ChangeFlags, changeOptionsOf } from "../options/change.ts";
 import type { NodeOptions } from "../options/common.ts";
 

@@ -105,7 +105,6 @@ export function keyNotices(
     ];
   });
   const uris = isAbort ? [] : authorities.flatMap(({ next }) => next.signer?.uri ?? []);
-  // The variables are those of this machine, which under --root is not the node.
-  const unreached = node.files.root === "/" ? unattendedNotices(uris) : [];
+  const unreached = unattendedNotices(node.files, uris);
   return [...messages.flatMap((message) => (message ? [{ message }] : [])), ...unreached];
 }

@@ -4,12 +4,12 @@ import { InputError } from "../../../core/base/errors.ts";
 import { locationsOf } from "../../../core/trust/model.ts";
 import type { Plan } from "../../../core/trust/plan.ts";
 import type { NodeFiles } from "../../host/files.ts";
+import { statePath } from "../../host/state-folder.ts";
 import { discoverNode } from "../../layouts/discover.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import type { DiscoveryOptions } from "../../layouts/machine.ts";
 import { applyPlan, type ChangeOptions, withNode } from "../../node/apply.ts";
 import { freeReserve, isDiskFull } from "../../transaction/reserve.ts";
-import { statePath } from "../../transaction/state.ts";
 import type { Log } from "../log.ts";
 
 /** A node's graph, which is read again only when one of its files has changed. */

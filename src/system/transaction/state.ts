@@ -1,2 +1,0 @@
-// The state folder, as transactions use it.
-export * from "../host/state-folder.ts";
