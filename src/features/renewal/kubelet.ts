@@ -16,7 +16,7 @@ import { parseSan, type San } from "../../core/x509/names.ts";
 import { timeFault } from "../../core/x509/verify.ts";
 import { ApiClient, ApiError } from "../../system/kube/client.ts";
 import { requestKubeletCredential } from "../../system/kube/kubelet-csr.ts";
-import { resource } from "../../system/kube/resources.ts";
+import { NODES } from "../../system/kube/resources.ts";
 import {
   addressesOf,
   kubeletCredential,
@@ -43,8 +43,6 @@ export interface KubeletOptions {
   readonly dryRun?: boolean | undefined;
   readonly progress?: ((message: string) => void) | undefined;
 }
-
-const NODES = resource("v1", "Node");
 
 /** `planRenewal`, with the kubelet's certificates. Unlike that, it may send requests to the API and wait for them. */
 export async function planWithKubelet(

@@ -4,11 +4,11 @@ import { formatTime, later, MINUTE, SECOND } from "../../../core/base/duration.t
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { labelled } from "../../../core/trust/labels.ts";
 import { ApiError } from "../../../system/kube/client.ts";
+import { NODES } from "../../../system/kube/resources.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { nodeClient } from "../../../system/node/api-client.ts";
 import type { Duty, DutyContext, DutyResult } from "../../../system/runtime/agent/duty.ts";
-import { NODES } from "../../rotation/cluster/peers.ts";
 import { MAX_PUBLISHED_RECORDS, NODE_INVENTORIES, REPORT_VERSION, reportOf } from "./report.ts";
 
 /** An unchanged report is sent again this often, to show that it is still true. */

@@ -1,11 +1,13 @@
 // Reads the cluster's Nodes, and the reports that their agents have published.
+
 import { formatDuration, HOUR } from "../../../core/base/duration.ts";
 import { count } from "../../../core/base/text.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import type { Endpoint } from "../../../core/kubeconfig/read.ts";
 import type { ApiObject } from "../../../system/kube/resources.ts";
-import { annotationOf, isControlPlane, NODES } from "../../rotation/cluster/peers.ts";
+import { NODES } from "../../../system/kube/resources.ts";
+import { annotationOf, isControlPlane } from "../../rotation/cluster/peers.ts";
 import type { ContentReader } from "../graph/content.ts";
 import type { GraphDraft } from "../graph/model.ts";
 import { addNode, nodeTitle } from "../nodes/add.ts";

@@ -11,7 +11,7 @@ import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { BACKDATING } from "../../../core/issuance/lifetime.ts";
 import { CONTROL_PLANE_LABELS } from "../../../core/trust/labels.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
-import { type Metadata, type Resource, resource } from "../../../system/kube/resources.ts";
+import { type Metadata, NODES } from "../../../system/kube/resources.ts";
 import { kubeletCredential, nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { flagOf } from "../../../system/layouts/static-pod.ts";
@@ -32,7 +32,6 @@ import {
   stageNamed,
 } from "./signed-progress.ts";
 
-export const NODES: Resource = resource("v1", "Node");
 const ANNOTATION = "kubetrust.dev/rotation";
 
 /** A Node's annotation. Anyone who may patch the Node may have written it. */

@@ -5,11 +5,11 @@ import { InputError } from "../../../core/base/errors.ts";
 import { parseCertificates } from "../../../core/x509/certificate.ts";
 import { ApiError, isConflict } from "../../../system/kube/client.ts";
 import { keyOf } from "../../../system/kube/informer.ts";
-import { type ApiObject, CONFIG_MAPS, type ConfigMap } from "../../../system/kube/resources.ts";
+import { type ApiObject, CONFIG_MAPS, type ConfigMap, NODES } from "../../../system/kube/resources.ts";
 import { AUTHENTICATION } from "../../../system/node/cluster-steps.ts";
 import { type CustomResourceObject, CustomResourceStore } from "../../../system/runtime/controller/declared.ts";
 import type { ReconcileHandler, Reconciler, ReconcilerContext } from "../../../system/runtime/controller/reconciler.ts";
-import { isControlPlane, NODES } from "../cluster/peers.ts";
+import { isControlPlane } from "../cluster/peers.ts";
 import {
   activeRotation,
   CA_ROTATIONS,

@@ -6,7 +6,7 @@ import { ApiClient, ApiError, isConflict } from "../../kube/client.ts";
 import { ClusterObjects } from "../../kube/cluster-api/objects.ts";
 import type { ClusterRef } from "../../kube/cluster-api/secrets.ts";
 import { connect } from "../../kube/connect.ts";
-import { resource } from "../../kube/resources.ts";
+import { NODES } from "../../kube/resources.ts";
 import { nodeNameOf } from "../../layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { nodeClient } from "../api-client.ts";
@@ -34,7 +34,7 @@ const BOOTSTRAP_FOLDER = "/run/cluster-api";
 
 /** The Cluster that the Machine controller has named in the annotations of this node's Node. */
 export async function clusterOfNode(client: ApiClient, node: NodeGraph): Promise<ClusterRef | undefined> {
-  const own = await client.get(resource("v1", "Node"), { name: nodeNameOf(node) });
+  const own = await client.get(NODES, { name: nodeNameOf(node) });
   const [namespace, name] = ["namespace", "name"].map(
     (field) => own?.metadata.annotations?.[`cluster.x-k8s.io/cluster-${field}`],
   );
