@@ -1,4 +1,4 @@
-// docs/architecture.md explains these rules. A folder imports only from the folders listed before it.
+// docs/design/architecture.md explains these rules. A folder imports only from the folders listed before it.
 const order = [
   ...["base", "x509", "kubeconfig", "trust", "issuance"].map((name) => `core/${name}`),
   ...["host", "kube", "signers", "layouts", "transaction", "node", "runtime"].map((name) => `system/${name}`),

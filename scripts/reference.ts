@@ -1,11 +1,11 @@
-// Writes docs/commands.md from the commands' own definitions: node --import tsx scripts/reference.ts
+// Writes docs/reference/commands.md from the commands' own definitions: node --import tsx scripts/reference.ts
 import { writeFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import type { Command } from "commander";
 import { examplesOf } from "../src/programs/cli/options/common.ts";
 import { buildProgram } from "../src/programs/cli/program.ts";
 
-export const REFERENCE: string = fileURLToPath(new URL("../docs/commands.md", import.meta.url));
+export const REFERENCE: string = fileURLToPath(new URL("../docs/reference/commands.md", import.meta.url));
 
 /** The commands that do something, as opposed to those that only group others. */
 export async function leafCommands(): Promise<Command[]> {

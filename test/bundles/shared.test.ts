@@ -540,7 +540,7 @@ describe("with all rights", () => {
   test("the manual's example works word for word", async () => {
     writeFileSync(join(folder, "corporate-ca.crt"), pem(a));
     const only = ({ heading }) => heading === "An example";
-    const blocks = await runGuide("docs/shared-bundles.md", { cwd: folder, env: { KUBECONFIG }, only });
+    const blocks = await runGuide("docs/guides/shared-bundles.md", { cwd: folder, env: { KUBECONFIG }, only });
     assert.match(blocks.at(-1).stdout, /corporate +True +Current +\d+ +\d+ +0 /);
     const { data, binaryData } = await (await inNamespace(client, "default")).configMap("trusted-cas");
     assert.ok(data["ca.crt"].startsWith(pem(a)) && binaryData["truststore.p12"]);

@@ -34,7 +34,7 @@ const GROUPS = {
 
 /** The Role and the control plane's signing file, as the manual gives them. */
 const [ROLE, signingFile] = [
-  ...readFileSync(join(lab.repository, "docs/cluster-api.md"), "utf8").matchAll(/```yaml\n(.*?)```/gs),
+  ...readFileSync(join(lab.repository, "docs/reference/cluster-api.md"), "utf8").matchAll(/```yaml\n(.*?)```/gs),
 ].map(([, text]) => parse(text));
 export const SIGNING_FILE = signingFile;
 

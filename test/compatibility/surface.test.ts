@@ -55,7 +55,7 @@ const BREAKS = [
 
 test("each check notices a break in a copy of today's build", async () => {
   const broken = new Build("broken", scratch());
-  for (const path of ["dist", "deploy", "schemas", "docs/doctor.md", "package.json"])
+  for (const path of ["dist", "deploy", "schemas", "docs", "package.json"])
     fs.cpSync(today.path(path), broken.path(path), { recursive: true });
   for (const [path, from, to] of BREAKS) {
     const text = fs.readFileSync(broken.path(path), "utf8");

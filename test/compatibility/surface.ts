@@ -39,8 +39,10 @@ export async function commandFacts(build: Build, only: RegExp, words: string[] =
 /** The codes that the manual lists and that the built command holds. */
 export function findingFacts(build: Build): string[] {
   const command = read(build, "dist/kubetrust.cjs");
-  // The first release has the codes of `explain` in doctor.md.
-  const pages = ["docs/doctor.md", "docs/explain.md"].filter((page) => existsSync(build.path(page)));
+  // The first release has all of its codes in docs/doctor.md.
+  const pages = ["docs/doctor.md", "docs/reference/doctor.md", "docs/reference/explain.md"].filter((page) =>
+    existsSync(build.path(page)),
+  );
   const manual = pages.map((page) => read(build, page)).join("\n");
   const listed = [...manual.matchAll(/^\| `([a-z-]+)` /gm)].map(([, code]) => code!);
   // The first release holds its code in JSON strings, where each quote has a backslash.

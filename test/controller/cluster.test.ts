@@ -212,7 +212,7 @@ describe("the API client", { concurrency: 3 }, () => {
   });
 });
 
-test("docs/controller.md works as it is written", async () => {
+test("docs/reference/controller.md works as it is written", async () => {
   const lab = await inNamespace(client, "clusters-demo");
   await inNamespace(client, "my-operator");
   const named = makeCredential("api", ca, { sans: ["api.example.com"] });
@@ -226,7 +226,7 @@ test("docs/controller.md works as it is written", async () => {
     if (heading !== "Install") controller ??= await (await installedController(node)).start();
   };
   const env = { KUBECONFIG, IMAGE: "registry.example.com/kubetrust" };
-  const blocks = await runGuide("docs/controller.md", { cwd: repository, env, before });
+  const blocks = await runGuide("docs/reference/controller.md", { cwd: repository, env, before });
   assert.match(blocks.at(-1).stdout, /my-operator\/manager-serving-cert .* kubetrust\n[\s\S]*no findings/);
   assert.match((await lab.configMap("demo-trust")).data.config, /99-worker-kubetrust/);
   await controller.stop();

@@ -1,6 +1,6 @@
 // needs: control-plane, helm, packed
 // takes: 50s
-// The chart with a platform's values, all that kubetrust then makes, and the uninstall of docs/chart.md, word for word.
+// The chart with a platform's values, all that kubetrust then makes, and the uninstall of docs/reference/chart.md, word for word.
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
@@ -35,7 +35,7 @@ const { client } = connect({ kubeconfig: env.KUBECONFIG });
 const kubectl = (...args) => ok(node.kubectl(args));
 const guide = async (...headings) => {
   const PATH = `${dirname(program("helm"))}:${process.env.PATH}`;
-  const blocks = await runGuide("docs/chart.md", {
+  const blocks = await runGuide("docs/reference/chart.md", {
     env: { ...env, PATH },
     only: ({ heading }) => headings.includes(heading),
   });
@@ -127,7 +127,10 @@ test("the Lease tells whether a controller runs", async () => {
 
 test("the manual's values can be set on a running release", async () => {
   const values = join(scratch(), "values.yaml");
-  writeFileSync(values, /```yaml\n(.*?)```/s.exec(readFileSync(join(repository, "docs/chart.md"), "utf8"))[1]);
+  writeFileSync(
+    values,
+    /```yaml\n(.*?)```/s.exec(readFileSync(join(repository, "docs/reference/chart.md"), "utf8"))[1],
+  );
   const upgrade = (...args) =>
     ok(helm(node, ["upgrade", "kubetrust", CHART, "-n", "kubetrust", "--reuse-values", ...args]));
   await upgrade("--set", "nameOverride=trust,commonLabels.tier=one");

@@ -472,9 +472,11 @@ describe("a printed fix ends its finding", { concurrency: 2 }, () => {
   }
 });
 
-test("docs/doctor.md lists the codes that are tested here, against a running node or with a rotation, and no other", () => {
+test("docs/reference/doctor.md lists the codes that are tested here, against a running node or with a rotation, and no other", () => {
   const listed = [
-    ...readFileSync(join(repository, "docs/doctor.md"), "utf8").matchAll(/^\| `([a-z-]+)` +\| (error|warning)/gm),
+    ...readFileSync(join(repository, "docs/reference/doctor.md"), "utf8").matchAll(
+      /^\| `([a-z-]+)` +\| (error|warning)/gm,
+    ),
   ];
   const elsewhere = [
     "stale-in-memory",

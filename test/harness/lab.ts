@@ -1,4 +1,4 @@
-// All that a suite imports from the harness. docs/testing.md describes it.
+// All that a suite imports from the harness. docs/design/testing.md describes it.
 export { type Cluster, startCluster } from "./cluster.ts";
 export { cli, program, repository, scratch } from "./context.ts";
 export { API_ONLY, type ControlPlane, startControlPlane } from "./control-plane.ts";

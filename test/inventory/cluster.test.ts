@@ -60,7 +60,7 @@ test("a stock cluster has no finding, and each report says what it did not see",
     await ok(command("doctor", "--cluster")),
     /no findings\.\n\nNot checked:\n.*nothing is published by cp1/,
   );
-  const blocks = await runGuide("docs/inventory.md", {
+  const blocks = await runGuide("docs/reference/inventory.md", {
     env: { KUBECONFIG },
     cwd: scratch(),
     only: ({ script }) => !/helm|--context|agent/.test(script),

@@ -11,7 +11,7 @@ import { createNode, type LabNode, ok, program, repository, run, runGuide, scrat
 import { createToken, startVault } from "../harness/signers.ts";
 import { caKeyFlags, importKeys, writeVariables } from "../signers/world.ts";
 
-const GUIDE = "docs/air-gap.md";
+const GUIDE = "docs/guides/air-gap.md";
 const clone = await freshClone();
 fs.symlinkSync(join(repository, "node_modules"), join(clone, "node_modules"));
 await runGuide(GUIDE, { cwd: clone, only: ({ heading }) => heading === "Build the file" });

@@ -29,7 +29,7 @@ import {
 } from "../harness/lab.ts";
 import { signCertificate } from "../harness/pki.ts";
 
-const GUIDE = "docs/kubelets.md";
+const GUIDE = "docs/reference/kubelets.md";
 const CURRENT = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const SERVING = "/var/lib/kubelet/pki/kubelet.crt";
 const MANIFEST = "/etc/kubernetes/manifests/kube-controller-manager.yaml";

@@ -41,7 +41,7 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   t.after(() => watching.abort());
 
   const example = parse(
-    /```yaml\n(.*?)```/s.exec(readFileSync(join(repository, "docs/cluster-rotation.md"), "utf8"))[1],
+    /```yaml\n(.*?)```/s.exec(readFileSync(join(repository, "docs/guides/cluster-rotation.md"), "utf8"))[1],
   );
   const rotation = await declareRotation(first, example.metadata.name, { ...example.spec, until: "prepare" });
   await rotation.reaches("Held", /^no agent has reported from worker2 /);

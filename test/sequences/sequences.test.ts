@@ -1,6 +1,6 @@
 // needs: kubernetes
 // takes: 60s
-// Random sequences of commands and accidents on a real kubeadm tree. docs/testing.md says how to run more of them.
+// Random sequences of commands and accidents on a real kubeadm tree. docs/design/testing.md says how to run more of them.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";

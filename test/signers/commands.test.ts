@@ -27,7 +27,7 @@ import {
 const [vault, token, sample] = await Promise.all([startVault(), createToken(), createNode({ kubelet: true })]);
 const uris = await importKeys(sample, { ca: vault, "etcd-ca": token, "front-proxy-ca": token });
 const flags = caKeyFlags(uris);
-// The policy of docs/signers.md.
+// The policy of docs/reference/signers.md.
 const VAULT_TOKEN = await vault.tokenFor(`
   path "transit/keys/ca" { capabilities = ["read"] }
   path "transit/sign/ca" { capabilities = ["update"] }`);

@@ -122,7 +122,7 @@ function helmWithChart(objects, namespace) {
   };
   write("chart/Chart.yaml", "apiVersion: v2\nname: ingress\nversion: 1.0.0\n");
   write("chart/templates/all.yaml", stream(objects));
-  const manual = readFileSync(join(repository, "docs/converting.md"), "utf8");
+  const manual = readFileSync(join(repository, "docs/guides/converting.md"), "utf8");
   write("plugins/kubetrust/plugin.yaml", /```yaml\n(apiVersion: v1\ntype: postrenderer[^`]*)```/.exec(manual)[1]);
   write("bin/kubetrust", `#!/bin/sh\nexec "${process.execPath}" "${cli}" "$@"\n`, 0o755);
   const env = {

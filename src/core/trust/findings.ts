@@ -1,6 +1,6 @@
 /** One thing that is wrong, or soon will be. This is what `doctor -o json` prints. */
 export interface Finding {
-  /** Listed in docs/doctor.md. */
+  /** Listed in docs/reference/doctor.md. */
   readonly code: string;
   /** An error is broken now or will break at a restart. A warning is about something that still works. */
   readonly severity: "error" | "warning";

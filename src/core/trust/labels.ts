@@ -1,4 +1,4 @@
-/** Every object that kubetrust makes has this label, so that one selector finds them all. docs/chart.md lists its values. */
+/** Every object that kubetrust makes has this label, so that one selector finds them all. docs/reference/chart.md lists its values. */
 export const PART: string = "kubetrust.dev/part";
 
 /** The chart's own objects have `chart`. */

@@ -1,4 +1,4 @@
-// A journal records one change, and is kept with that change's backup. docs/node.md describes the format.
+// A journal records one change, and is kept with that change's backup. docs/reference/node.md describes the format.
 import { createHash } from "node:crypto";
 import { rmSync } from "node:fs";
 import { join } from "node:path";

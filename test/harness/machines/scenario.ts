@@ -1,4 +1,4 @@
-// A test on machines. docs/real-nodes.md describes how to write one.
+// A test on machines. docs/design/real-nodes.md describes how to write one.
 import assert from "node:assert/strict";
 import { type TestContext, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";

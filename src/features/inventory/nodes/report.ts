@@ -1,4 +1,4 @@
-// What a node publishes of itself: its trust graph without any private key. docs/inventory.md describes the format.
+// What a node publishes of itself: its trust graph without any private key. docs/reference/inventory.md describes the format.
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { hasRole } from "../../../core/trust/roles.ts";

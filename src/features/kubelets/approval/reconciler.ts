@@ -1,4 +1,4 @@
-// The controller's approver of kubelets' serving requests. docs/kubelet-approver.md has its rules.
+// The controller's approver of kubelets' serving requests. docs/reference/kubelet-approver.md has its rules.
 
 import { Counter } from "prom-client";
 import { formatTime, SECOND } from "../../../core/base/duration.ts";

@@ -1,5 +1,5 @@
 // The three messages of one connection: the service's challenge, the worker's signed request, and the answer.
-// Each is one line of JSON. docs/worker-recovery.md describes the format.
+// Each is one line of JSON. docs/reference/worker-recovery.md describes the format.
 
 import type { KeyObject } from "node:crypto";
 import { type FlattenedJWSInput, flattenedVerify, GeneralSign } from "jose";

@@ -1,4 +1,4 @@
-// A rotation as JSON: in a node's state, and in the file that carries it to other nodes. docs/rotation.md describes it.
+// A rotation as JSON: in a node's state, and in the file that carries it to other nodes. docs/guides/rotation.md describes it.
 
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../../core/base/errors.ts";

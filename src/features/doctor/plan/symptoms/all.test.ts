@@ -30,7 +30,7 @@ test("a symptom without a fix of its own is about a certificate, so that its con
 });
 
 test("the manual lists every code", () => {
-  const manual = ["doctor", "explain"].map((page) => readFileSync(`docs/${page}.md`, "utf8")).join();
+  const manual = ["doctor", "explain"].map((page) => readFileSync(`docs/reference/${page}.md`, "utf8")).join();
   const codes = new Set(SYMPTOMS.map(({ code }) => code));
   assert.deepEqual(
     [...codes].filter((code) => !manual.includes(`| \`${code}\` `)),
