@@ -1,4 +1,4 @@
-// The test runner: npm test [-- [--test-name-pattern P] [--jobs N] [--patience SECONDS] [--verbose] [--node-24] FILE…]
+// The test runner: npm test [-- [--test-name-pattern P] [--jobs N] [--patience SECONDS] [--verbose] [--long] [--node-24] FILE…]
 import { statSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { relative, resolve } from "node:path";
@@ -21,12 +21,14 @@ const { values: flags, positionals } = parseArgs({
     jobs: { type: "string", default: String(Math.min(8, availableParallelism() + 2)) },
     patience: { type: "string" },
     verbose: { type: "boolean" },
+    long: { type: "boolean", default: false },
     "node-24": { type: "boolean" },
   },
 });
 const total = { passed: 0, failed: 0 };
 const failedFiles: string[] = [];
 const skipped: string[] = [];
+const leftForLongRun: string[] = [];
 
 function chooseSuites(): Suite[] {
   const named = positionals.map((path) => relative(repository, resolve(path)));
@@ -34,8 +36,12 @@ function chooseSuites(): Suite[] {
     statSync(resolve(repository, path), { throwIfNoEntry: false })?.isFile() ? path : testsUnder(path),
   );
   const suites = files.map(readSuite).sort((a, b) => b.seconds - a.seconds);
-  if (!flags["node-24"] || named.length > 0) return suites;
-  return suites.filter((suite) => !suite.isolated || ON_NODE_24.includes(suite.file));
+  if (flags["node-24"] && named.length === 0) {
+    return suites.filter((suite) => !suite.isolated || ON_NODE_24.includes(suite.file));
+  }
+  const chosen = suites.filter((suite) => suite.long === flags.long || named.includes(suite.file));
+  leftForLongRun.push(...suites.filter((suite) => suite.long && !chosen.includes(suite)).map(({ file }) => file));
+  return chosen;
 }
 
 function testsUnder(folder: string): string[] {
@@ -113,6 +119,8 @@ if (skipped.length > 0) {
   console.log(`\n${rule}\n${skipped.length} SKIPPED${strict ? ", which is a failure when CI=true" : ""}:`);
   console.log(`${skipped.map((line) => `  ${line}\n`).join("")}${rule}`);
 }
+if (leftForLongRun.length > 0)
+  console.log(`\nlong suites that are left to npm run test:long: ${leftForLongRun.length}`);
 if (failedFiles.length > 0) console.log(`\nto run the failed files again: npm test -- ${failedFiles.join(" ")}`);
 console.log(`\n${total.passed} passed, ${total.failed} failed`);
 process.exitCode = total.failed > 0 || total.passed === 0 ? 1 : 0;

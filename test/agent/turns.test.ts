@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, nft
 // takes: 160s
+// run by: test:long
 // Three control-plane nodes, each with an etcd member, behind HAProxy.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";

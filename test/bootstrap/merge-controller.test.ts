@@ -1,5 +1,6 @@
 // needs: control-plane, helm, packed
 // takes: 60s
+// run by: test:long
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { request } from "node:https";

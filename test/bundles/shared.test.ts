@@ -1,5 +1,6 @@
 // needs: control-plane, helm, java, packed
 // takes: 80s
+// run by: test:long
 // One cluster goes through three installations: without SharedTrustBundle, with the narrowest rights, and with all.
 import assert from "node:assert/strict";
 import { readFileSync, realpathSync, writeFileSync } from "node:fs";

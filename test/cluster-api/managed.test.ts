@@ -1,5 +1,6 @@
 // needs: control-plane, helm
 // takes: 260s
+// run by: test:long
 // One workload cluster under an imitation of Cluster API. Each test leaves it in step for the next.
 
 import assert from "node:assert/strict";

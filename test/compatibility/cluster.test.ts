@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, helm, releases
 // takes: 100s
+// run by: test:long
 // A release begins its work in a cluster of two nodes, and today's build takes over.
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";

@@ -1,5 +1,6 @@
 // needs: control-plane, helm
 // takes: 40s
+// run by: test:long
 // The controller and the renewer with a pod's ServiceAccount folder, whose files change under them.
 import assert from "node:assert/strict";
 import { mkdirSync, renameSync, writeFileSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: control-plane, helm, packed
 // takes: 50s
+// run by: test:long
 // The chart with a platform's values, all that kubetrust then makes, and the uninstall of docs/reference/chart.md, word for word.
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";

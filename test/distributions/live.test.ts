@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 60s
+// run by: test:long
 // A real etcd and API server run on each distribution's tree, with its flags. They and kubectl judge what kubetrust says.
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";

@@ -1,5 +1,6 @@
 // needs: control-plane, packed
 // takes: 60s
+// run by: test:long
 // The webhook's share of the damage matrix. In each cell the real API server, by calling a webhook that serves from the
 // Secret, says whether it is broken. `doctor --cluster` must agree and name the object, its printed fix must mend it,
 // and `explain` must know the API server's error.

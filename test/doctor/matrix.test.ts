@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 110s
+// run by: test:long
 // The damage matrix: real programs say what is broken, and doctor, its fixes and explain must agree with them.
 import assert from "node:assert/strict";
 import { createHash } from "node:crypto";

@@ -1,5 +1,6 @@
 // needs: control-plane, etcd-3.5
 // takes: 90s
+// run by: test:long
 // A kubespray cluster with each kind of machine: cp1 runs a member and an API server, cp2 only an API server, and e2
 // and e3 only a member. cp1 alone has the key of etcd's CA.
 import assert from "node:assert/strict";

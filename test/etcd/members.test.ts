@@ -1,5 +1,6 @@
 // needs: etcd-3.5, openssl
 // takes: 90s
+// run by: test:long
 // Three hosts of etcd alone, of which only the first has the CA's key. The tests share them, in order.
 import assert from "node:assert/strict";
 import { appendFileSync, chownSync, writeFileSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: control-plane, etcd-3.5
 // takes: 40s
+// run by: test:long
 // kubeadm's own external etcd: hosts with a kubelet and etcd's manifest, and the CA's key on the first alone.
 import assert from "node:assert/strict";
 import { readdirSync, rmSync } from "node:fs";

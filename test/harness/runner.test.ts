@@ -42,6 +42,13 @@ test("a skipped test or file is announced, and is a failure in CI", async () => 
   assert.deepEqual([ci.status, ci.total], [1, "1 passed, 2 failed"]);
 });
 
+test("each suite belongs to either the usual run or the long one, and the usual run says what it left", async () => {
+  const files = { usual: PASS, slow: `// run by: test:long\n${PASS} ${PASS}` };
+  const [usual, long] = await Promise.all([runFiles(files), runFiles(files, {}, ["--long"])]);
+  assert.deepEqual([usual.total, long.total], ["1 passed, 0 failed", "2 passed, 0 failed"]);
+  assert.match(usual.stdout, /left to npm run test:long: 1$/m);
+});
+
 const HARNESS = `
   import { setTimeout as sleep } from "node:timers/promises";
   import { progress } from "${repository}test/harness/progress.ts";`;

@@ -14,15 +14,18 @@ export interface Suite {
   /** The declared duration, for the order of starting and for how long it may go without progress. */
   seconds: number;
   isolated: boolean;
+  /** Whether the suite belongs to `npm run test:long`, and not to `npm test`. */
+  long: boolean;
 }
 
-/** Reads a file's `// needs: a, b` and `// takes: 90s` lines. */
+/** Reads a file's `// needs: a, b`, `// takes: 90s` and `// run by: test:long` lines. */
 export function readSuite(file: string): Suite {
   const source = fs.readFileSync(resolve(repository, file), "utf8");
   const needs: string[] = /^\/\/ needs:(.*)$/m.exec(source)?.[1]?.match(/[^\s,]+/g) ?? [];
   const takes = /^\/\/ takes: *(\d+) ?s/m.exec(source)?.[1];
   const guess = needs.includes("control-plane") ? 60 : needs.length;
-  return { file, needs, seconds: Number(takes ?? guess), isolated: /^(test|bench)\//.test(file) };
+  const long = /^\/\/ run by: test:long$/m.test(source);
+  return { file, needs, seconds: Number(takes ?? guess), isolated: /^(test|bench)\//.test(file), long };
 }
 
 /** The files under `folder` whose names end in `ending`, relative to the checkout. */

@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 70s
+// run by: test:long
 // What depends on a CA, before and during a real rotation.
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: control-plane, softhsm
 // takes: 70s
+// run by: test:long
 // Worker recovery with real agents, judged by a real API server with the Node authorizer and NodeRestriction.
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";

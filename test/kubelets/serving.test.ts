@@ -1,5 +1,6 @@
 // needs: control-plane, helm
 // takes: 300s
+// run by: test:long
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
 import { lstatSync, readFileSync, rmSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: control-plane vault softhsm openssl
 // takes: 170s
+// run by: test:long
 // One cluster, whose CA key moves to Vault by hand. The real controller-manager first answers the same requests.
 import assert from "node:assert/strict";
 import { createPublicKey, X509Certificate } from "node:crypto";

@@ -1,5 +1,6 @@
 // needs: control-plane, etcd-3.5
 // takes: 40s
+// run by: test:long
 // Three etcd members whose client ports serve only gRPC. The tests share them, in order.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";

@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 55s
+// run by: test:long
 // The static pods of other programs that mount a node's certificates.
 import assert from "node:assert/strict";
 import { rmSync, symlinkSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: control-plane, kubernetes-1.29, kubernetes-1.25, kubernetes-1.15
 // takes: 45s
+// run by: test:long
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { createNode, ok, servedCertificate, startControlPlane } from "../harness/lab.ts";

@@ -1,4 +1,4 @@
-// needs: kubernetes, packed, actionlint
+// needs: kubernetes, packed
 // takes: 15s
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
@@ -53,6 +53,15 @@ test("every link in the manual leads somewhere", () => {
   }
 });
 
+test("the manual's index lists every page", () => {
+  const index = fs.readFileSync(`${repository}/docs/README.md`, "utf8");
+  const pages = fs.readdirSync(`${repository}/docs`, { recursive: true }).filter((name) => name.endsWith(".md"));
+  assert.deepEqual(
+    pages.filter((page) => !index.includes(`](${page})`)),
+    ["README.md"],
+  );
+});
+
 test("it is a kubectl plugin, and kubectl and bash complete it", async () => {
   assert.match(await ok(run(["kubectl", "trust", "renew", "--help"])), /^Usage: kubectl trust renew.*Examples:/s);
   assert.match(await ok(run(["kubectl", "__complete", "trust", "rotate-ca", "--until", "s"])), /^switch\n:4\n/);
@@ -75,10 +84,6 @@ test("a mistyped command or flag gets a suggestion and status 2", async () => {
     const { status, stderr } = await kubetrust(args);
     assert.deepEqual([status, stderr.includes(`Did you mean ${wanted}?`)], [2, true]);
   }
-});
-
-test("actionlint accepts the workflow", async () => {
-  assert.equal(await ok(run(["actionlint", `${repository}/.github/workflows/ci.yml`])), "");
 });
 
 test("status lists any folder by what ends first, names the damaged, and keeps a hostile subject text", async () => {

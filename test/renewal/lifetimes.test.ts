@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 295s
+// run by: test:long
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";

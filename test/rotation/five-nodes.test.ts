@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, helm, nft
 // takes: 520s
+// run by: test:long
 // One CARotation of everything, on three control-plane nodes and two workers, under reads and writes.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";

@@ -1,5 +1,6 @@
 // needs: kubernetes
 // takes: 120s
+// run by: test:long
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { before, test } from "node:test";

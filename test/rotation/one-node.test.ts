@@ -1,5 +1,6 @@
 // needs: control-plane
 // takes: 180s
+// run by: test:long
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";
 import { once } from "node:events";

@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, softhsm
 // takes: 120s
+// run by: test:long
 // One running control-plane node moves its CA to a token by hand, and someone signs requests at each point.
 import assert from "node:assert/strict";
 import { after, test } from "node:test";

@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, helm, vault, openssl
 // takes: 150s
+// run by: test:long
 // A running cluster moves its CA into Vault with a CARotation, and then to a brought CA there.
 
 import assert from "node:assert/strict";

@@ -1,5 +1,6 @@
 // needs: kubernetes, vault, openssl, softhsm
 // takes: 110s
+// run by: test:long
 // Rotations into, between and out of real signers, on trees that kubeadm wrote and that do not run.
 
 import assert from "node:assert/strict";

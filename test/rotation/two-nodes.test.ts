@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, helm
 // takes: 280s
+// run by: test:long
 // One control-plane node and a worker: a rotation by hand, and the guards and side ways of a CARotation.
 import assert from "node:assert/strict";
 import { createPrivateKey } from "node:crypto";

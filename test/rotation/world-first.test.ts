@@ -1,5 +1,6 @@
 // needs: kubernetes
 // takes: 60s
+// run by: test:long
 // A rotation believes the node's files before its own records, and before what it read earlier.
 import assert from "node:assert/strict";
 import * as fs from "node:fs";

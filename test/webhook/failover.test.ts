@@ -1,5 +1,6 @@
 // needs: control-plane, helm
 // takes: 45s
+// run by: test:long
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { parseCertificates } from "../../src/core/x509/certificate.ts";

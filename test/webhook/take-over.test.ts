@@ -1,5 +1,6 @@
 // needs: control-plane, helm
 // takes: 60s
+// run by: test:long
 import assert from "node:assert/strict";
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
