@@ -11,4 +11,5 @@ export { LabNode } from "./node.ts";
 export { kubetrust, ok, type Process, type Result, run, spawn, spawnKubetrust } from "./process.ts";
 export { readClient, request, servedCertificate } from "./request.ts";
 export { startRequestLoop } from "./request-loop.ts";
+export { openRunbook } from "./runbook.ts";
 export { until } from "./until.ts";
