@@ -6,6 +6,7 @@ import type { NodeFiles } from "../../system/host/files.ts";
 import { rediscover } from "../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import type { Outcome } from "../../system/node/apply.ts";
+import { healthError } from "../../system/node/health.ts";
 import { withApi } from "./cluster/api.ts";
 import { type Hold, type HoldOptions, listed } from "./cluster/hold.ts";
 import { peersOf, reportStage, requireNoOtherRotation } from "./cluster/peers.ts";
@@ -14,6 +15,7 @@ import { holdAt, holdAtEnd, workersBehind } from "./holds.ts";
 import { requireSameState, requireSameTrust } from "./node/current.ts";
 import type { RotationOutcome } from "./node/outcome.ts";
 import { type RotationState, rotatingNode } from "./node/state.ts";
+import type { AnchorChoices } from "./plan/anchors.ts";
 import { isFinalStage, PHASES, type Phase, type Stage, stageAfter, targetsOf } from "./plan/model.ts";
 import { ETCD_CA } from "./plan/targets.ts";
 import { anchorHold, enterStage, type StageOptions } from "./stage.ts";
@@ -106,13 +108,41 @@ export async function runRotation(files: NodeFiles, start: RotationState, option
   if (!isFinalStage(state.stage)) return { state, finished: false, outcomes };
   let behind: string[] = [];
   const hold = await waitOutHold(options, async () => {
-    const unfinished = await holdAtEnd(files, state, options);
-    behind = unfinished ? [] : await workersBehind(files, state, options);
-    return unfinished ?? (state.rotation.compromised && behind.length > 0 ? leakedCaHold(behind) : undefined);
+    const end = await checkEnd(files, state, options);
+    behind = end.behind;
+    return end.hold;
   });
   if (hold) return { state, finished: false, hold, outcomes };
   const ending = await endRotation(files, { ...options, requireAsPlanned });
   return { state, finished: true, outcomes, ending, workersBehind: behind };
+}
+
+/** Why the node can't clean up after its last stage yet, and the workers that have yet to retire the old CA. */
+async function checkEnd(
+  files: NodeFiles,
+  state: RotationState,
+  options: HoldOptions,
+): Promise<{ readonly hold: Hold | undefined; readonly behind: string[] }> {
+  const unfinished = await holdAtEnd(files, state, options);
+  if (unfinished) return { hold: unfinished, behind: [] };
+  const behind = await workersBehind(files, state, options);
+  return { hold: state.rotation.compromised && behind.length > 0 ? leakedCaHold(behind) : undefined, behind };
+}
+
+/** What a resumed run would wait for after the stage that the node has completed. It enters no stage. */
+export async function holdAhead(
+  files: NodeFiles,
+  state: RotationState,
+  options: HoldOptions & AnchorChoices,
+): Promise<Hold | undefined> {
+  const node = rotatingNode(files, state);
+  // Requests to an API server that is down are retried for a long time.
+  const failure = node.apiServer && !options.offline ? await healthError(node, "kube-apiserver") : undefined;
+  if (failure) throw new KubetrustError(`kube-apiserver is not healthy: ${failure}`);
+  const next = stageAfter(state.stage);
+  if (!next) return (await checkEnd(files, state, options)).hold;
+  const undecided = next === "retire" ? await anchorHold(node, state, options) : undefined;
+  return undecided ?? (await holdAt(files, state, next, options));
 }
 
 function leakedCaHold(nodes: readonly string[]): Hold {

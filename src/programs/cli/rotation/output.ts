@@ -1,5 +1,6 @@
 // The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { printable } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { canSign } from "../../../core/issuance/issuing.ts";
@@ -9,7 +10,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { listed } from "../../../features/rotation/cluster/hold.ts";
+import { type Hold, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
 import { resolveSituation } from "../../../features/rotation/node/current.ts";
 import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
@@ -33,7 +34,7 @@ import {
 } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { StagePreview } from "../../../features/rotation/preview.ts";
-import type { RunResult } from "../../../features/rotation/run.ts";
+import { holdAhead, type RunResult } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
@@ -251,7 +252,23 @@ export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | un
   }
 }
 
-export function showRotation(files: NodeFiles, flags: RotateFlags): void {
+/** What a paused node waits for, or why that could not be told. */
+async function waitOf(
+  files: NodeFiles,
+  state: RotationState | undefined,
+  flags: RotateFlags,
+): Promise<{ readonly held: Hold | null; readonly unchecked: readonly string[] }> {
+  if (!state?.completedAt) return { held: null, unchecked: [] };
+  try {
+    const hold = await holdAhead(files, state, { ...flags, keepCas: flags.keepCa, dropCas: flags.dropCa });
+    return { held: hold ?? null, unchecked: [] };
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    return { held: null, unchecked: [`what the rotation waits for: ${error.message}`] };
+  }
+}
+
+export async function showRotation(files: NodeFiles, flags: RotateFlags): Promise<void> {
   const node = discoverNode(files, { certDir: flags.certDir });
   const situation = resolveSituation(files, { certDir: flags.certDir, dryRun: true, warn });
   const state = situation.kind === "known" ? situation.state : undefined;
@@ -259,11 +276,14 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
     situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
   const leaked = situation.kind === "known" ? situation.leaked : [];
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
+  const { held, unchecked } = await waitOf(files, state, flags);
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
     leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
+    held,
+    unchecked,
   };
   const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
     shortId(id),
@@ -284,4 +304,6 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   );
   const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);
+  if (held) warn(`the rotation is waiting: ${held.message}`, held.fix);
+  for (const reason of unchecked) note(`not checked: ${reason}`);
 }
