@@ -38,7 +38,8 @@ function archive(folder, node, libraries) {
   for (const path of [bin, lib]) fs.mkdirSync(path);
   for (const [name, path] of libraries) fs.copyFileSync(path, join(lib, name));
   fs.copyFileSync(node, join(bin, "node"));
-  for (const name of ["bin.cjs", "kubetrust.cjs"]) fs.copyFileSync(inCheckout(`dist/${name}`), join(bin, name));
+  const programs = fs.readdirSync(inCheckout("dist")).filter((name) => name.endsWith(".cjs"));
+  for (const name of programs) fs.copyFileSync(inCheckout(`dist/${name}`), join(bin, name));
   fs.symlinkSync("bin.cjs", join(bin, "kubectl-trust"));
   fs.writeFileSync(join(bin, "LICENSES.txt"), licences([["node", node], ...libraries]));
   const fixed = ["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner", "--mode=755"];

@@ -5,4 +5,10 @@
 const umask = process.umask(0o077);
 require("node:module").enableCompileCache?.(`${__dirname}/compile-cache`);
 process.umask(umask);
-require("./kubetrust.cjs");
+
+// A few short commands have a smaller file, which is the same program without the other commands.
+// The argument is only compared with the folder's names, so it can't name a file anywhere else.
+const smaller = require("node:fs")
+  .readdirSync(__dirname)
+  .find((name) => name === `kubetrust-${process.argv[2]}.cjs`);
+require(`./${smaller ?? "kubetrust.cjs"}`);

@@ -1,10 +1,11 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
-import { chmodSync, copyFileSync, rmSync, writeFileSync } from "node:fs";
+import { chmodSync, copyFileSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 import { bundleNotices } from "./notices.mjs";
 
 process.chdir(new URL("..", import.meta.url).pathname);
 rmSync("dist", { recursive: true, force: true });
+mkdirSync("dist");
 
 // Of node-forge, only PKCS#12's key derivation is used. Its module also loads these, which would slow every start.
 const withoutForgeCiphers = {
@@ -24,15 +25,51 @@ const shared = {
   logLevel: "warning",
   mainFields: ["module", "main"],
 };
+
+/** Much of these commands' time is start-up, so each also gets a file without the others. The paths are in commands.ts. */
+const SHORT_COMMANDS = {
+  status: "./inventory/status.ts",
+  renew: "./renewal/renew.ts",
+  doctor: "./doctor/doctor.ts",
+  bootstrap: "./bootstrap/bootstrap.ts",
+};
+
+function withoutOtherCommands(kept) {
+  return {
+    name: "without-other-commands",
+    setup(bundler) {
+      let isFound = false;
+      bundler.onResolve({ filter: /^\.\/.*\.ts$/ }, ({ path, importer, kind }) => {
+        if (kind !== "dynamic-import" || !importer.endsWith("src/programs/cli/commands.ts")) return undefined;
+        isFound ||= path === kept;
+        return path === kept ? undefined : { external: true };
+      });
+      bundler.onEnd(() => (isFound ? undefined : { errors: [{ text: `commands.ts does not import ${kept}` }] }));
+    },
+  };
+}
+
+/**
+ * esbuild escapes strings, but not regular expressions, tagged templates or comments. One such character would make
+ * Node decode the whole file into two bytes a character, at every start.
+ */
+function asAscii(code) {
+  return code.replace(/[\u0080-\uffff]/g, (each) => `\\u${each.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+/** A process reads all of its code from one file, so an upgrade can't take a part away from it while it runs. */
+async function buildCommand(outfile, options) {
+  const entryPoints = ["src/programs/cli/main.ts"];
+  const result = await build({ ...shared, entryPoints, outfile, format: "cjs", write: false, ...options });
+  writeFileSync(outfile, asAscii(result.outputFiles[0].text));
+  return result;
+}
+
 const results = await Promise.all([
-  // One file, so that an upgrade can't take a part away from a running agent. A command's modules run on first use.
-  build({
-    ...shared,
-    entryPoints: ["src/programs/cli/main.ts"],
-    outfile: "dist/kubetrust.cjs",
-    format: "cjs",
-    banner: { js: "#!/usr/bin/env node" },
-  }),
+  buildCommand("dist/kubetrust.cjs", { banner: { js: "#!/usr/bin/env node" } }),
+  ...Object.entries(SHORT_COMMANDS).map(([name, path]) =>
+    buildCommand(`dist/kubetrust-${name}.cjs`, { plugins: [...shared.plugins, withoutOtherCommands(path)] }),
+  ),
   build({
     ...shared,
     entryPoints: ["src/index.ts"],
