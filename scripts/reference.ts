@@ -18,14 +18,39 @@ export function fullName(command: Command): string {
   return command.parent ? `${fullName(command.parent)} ${command.name()}` : command.name();
 }
 
-function section(command: Command): string {
+/** An option that at least this many commands describe in the same words is listed once, at the top. */
+const SHARED_BY = 5;
+
+function row(term: string, text: string): string {
+  return `| \`${term.replaceAll("|", "\\|")}\` | ${text.replace(/[|<*]/g, "\\$&")} |`;
+}
+
+function table(heading: string, rows: readonly string[]): string {
+  return rows.length > 0 ? [`| ${heading} | meaning |`, "| --- | --- |", ...rows].join("\n") : "";
+}
+
+/** A command's options in the order of its help, each as its name and its row of a table. */
+function optionRows(command: Command): [name: string, text: string][] {
   const help = command.createHelp();
-  const row = (term: string, text: string): string =>
-    `| \`${term.replaceAll("|", "\\|")}\` | ${text.replace(/[|<*]/g, "\\$&")} |`;
+  const options = command.options.filter(({ hidden }) => !hidden);
+  const groups = help.groupItems(options, options, (each) => each.helpGroupHeading ?? "Options:");
+  return [...groups.values()].flat().map((each) => [`--${each.name()}`, row(each.flags, help.optionDescription(each))]);
+}
+
+/** The rows that many commands share, by the option's name. */
+function sharedRows(commands: readonly Command[]): Map<string, string> {
+  const all = commands.flatMap(optionRows);
+  return new Map(all.filter(([, text]) => all.filter(([, other]) => other === text).length >= SHARED_BY));
+}
+
+function section(command: Command, shared: ReadonlyMap<string, string>): string {
+  const help = command.createHelp();
+  const options = optionRows(command);
   const rows = [
     ...help.visibleArguments(command).map((each) => row(each.name(), help.argumentDescription(each))),
-    ...command.options.filter(({ hidden }) => !hidden).map((each) => row(each.flags, help.optionDescription(each))),
+    ...options.filter(([name, text]) => shared.get(name) !== text).map(([, text]) => text),
   ];
+  const names = options.filter(([name, text]) => shared.get(name) === text).map(([name]) => `\`${name}\``);
   const description = command
     .description()
     .replace(/^./, (first) => first.toUpperCase())
@@ -34,9 +59,12 @@ function section(command: Command): string {
     `## ${fullName(command)}`,
     description,
     `\`\`\`text\n${help.commandUsage(command)}\n\`\`\``,
-    ["| argument or option | meaning |", "| --- | --- |", ...rows].join("\n"),
+    table("argument or option", rows),
+    names.length > 0 ? `[Shared options](#shared-options): ${names.join(", ")}.` : "",
     `\`\`\`sh\n${examplesOf(command).join("\n")}\n\`\`\``,
-  ].join("\n\n");
+  ]
+    .filter(Boolean)
+    .join("\n\n");
 }
 
 export async function reference(): Promise<string> {
@@ -49,7 +77,15 @@ Generated from the code by \`npm run reference\`. \`kubectl trust\` is the same 
 - Durations are Go's (\`15m\`, \`1h30m\`), and also \`d\` (24 hours) and \`y\` (365 days).
 - \`KUBECONFIG\`, \`--kubeconfig\`, \`--context\` and \`-n\` work as in kubectl.
 - Colour is used on a terminal only, and never with \`NO_COLOR\` set.`;
-  return `${[head, ...(await leafCommands()).map(section)].join("\n\n")}\n`;
+  const commands = await leafCommands();
+  const shared = sharedRows(commands);
+  const top = [
+    head,
+    "## Shared options",
+    "Each command lists which of these it takes.",
+    table("option", [...shared.values()]),
+  ];
+  return `${[...top, ...commands.map((each) => section(each, shared))].join("\n\n")}\n`;
 }
 
 if (process.argv[1] === fileURLToPath(import.meta.url)) writeFileSync(REFERENCE, await reference());

@@ -20,10 +20,20 @@ async function factsOf(build, only = /./) {
   return [...findingFacts(build), ...(await Promise.all(readers)).flat()];
 }
 
+/** Every release has these. Without them, a help that could not be read would leave nothing to compare. */
+const LANDMARKS = [
+  "kubetrust renew --validity VALUE",
+  "kubetrust renew --add-san may be repeated",
+  "kubetrust rotate-ca --until may be trust",
+  "kubetrust kubeconfig create admin --server VALUE",
+  "kubetrust completion argument may be bash",
+];
+
 for (const release of releases) {
   test(`all that ${release.name} offered is still there`, async (t) => {
     const facts = await factsOf(release);
     t.diagnostic(`${new Set(facts).size} facts`);
+    assert.deepEqual(lost(LANDMARKS, facts), [], "the release's help was not read in full");
     assert.deepEqual(lost(facts, await factsOf(today)), []);
     assert.deepEqual(await typeErrors(release, today), []);
   });

@@ -10,11 +10,12 @@ import { jsonFacts, metricFacts, type Schema, schemaFacts } from "./facts.ts";
 
 const read = (build: Build, path: string): string => readFileSync(build.path(path), "utf8");
 
-/** The entries under a heading of `--help`, each as its term and its description. */
-function entries(help: string, heading: string): [term: string, text: string][] {
-  const section = help.split(`\n${heading}:\n`)[1]?.split("\n\n")[0] ?? "";
-  const lines = section.replace(/\n {3,}/g, "  ").match(/\S.*/g) ?? [];
-  return lines.map((line) => [line.split("  ")[0]!, line.replace(/ +/g, " ")]);
+/** The entries under every heading of `--help`, each as its heading, its term and its description. */
+function entries(help: string): { heading: string; term: string; text: string }[] {
+  return [...help.matchAll(/^(\S.*):\n((?: {2}.*\n?)+)/gm)].flatMap(([, heading, section]) => {
+    const lines = section!.replace(/\n {3,}/g, "  ").match(/\S.*/g) ?? [];
+    return lines.map((line) => ({ heading: heading!, term: line.split("  ")[0]!, text: line.replace(/ +/g, " ") }));
+  });
 }
 
 /** The commands whose names match `only`, with their flags, short forms and choices. */
@@ -22,14 +23,18 @@ export async function commandFacts(build: Build, only: RegExp, words: string[] =
   const help = await ok(run(build.command([...words, "--help"])));
   const name = ["kubetrust", ...words].join(" ");
   const facts = [name];
-  for (const [term, text] of [...entries(help, "Arguments"), ...entries(help, "Options")]) {
+  const all = entries(help);
+  const inputs = all.filter(({ heading, term }) => heading === "Arguments" || term.startsWith("-"));
+  for (const { term, text } of inputs) {
     const [, short, long = "argument", value = ""] = /^(?:(-\w), )?(--\S+)?( [<[])?/.exec(term)!;
     const choices = /\(choices: ((?:"[^"]*"(?:, )?)+)/.exec(text)?.[1]?.match(/[^", ]+/g) ?? [];
     facts.push(`${name} ${long}${value && " VALUE"}`, ...choices.map((each) => `${name} ${long} may be ${each}`));
     if (short) facts.push(`${name} ${short} is ${long}`);
     if (text.includes("(repeatable)")) facts.push(`${name} ${long} may be repeated`);
   }
-  for (const [term] of entries(help, "Commands")) {
+  // Headings differ between releases, so commands are the other entries of a help whose usage takes a command.
+  const commands = /^Usage: .* \[command\]$/m.test(help) ? all.filter((each) => !inputs.includes(each)) : [];
+  for (const { term } of commands) {
     const word = term.split(" ")[0]!;
     if (word !== "help" && only.test(word)) facts.push(...(await commandFacts(build, only, [...words, word])));
   }

@@ -16,7 +16,7 @@ import { type ListenAddress, OUTAGE_LIMIT, parseListenAddress } from "../../syst
 import { runController } from "../controller/run.ts";
 import { type ApproverOptions, addApproverOptions, approvalPolicyOf } from "./kubelets/approver-options.ts";
 import { addClusterOptions, type ClusterOptions, openCluster } from "./options/cluster.ts";
-import { addExamples, durationOption, parsedOption } from "./options/common.ts";
+import { addExamples, durationOption, parsedOption, repeatableOption } from "./options/common.ts";
 
 interface Options extends ClusterOptions, ApproverOptions {
   readonly watchNamespace?: string;
@@ -41,12 +41,19 @@ export function define(command: Command): void {
   command.description(
     "Reconciles WebhookCertificate and TrustBundle resources until it is stopped. The Helm chart installs it.",
   );
-  addClusterOptions(command, "the namespace of the Lease (default: the context's, or the pod's own)")
-    .addOption(parsedOption("--watch-namespace <name>", "serve only this namespace (default: all)", parseNamespace))
-    .option("--ca-rotation", "also drive CARotation resources")
+  command
+    .addOption(
+      parsedOption(
+        "--watch-namespace <name>",
+        "reconcile resources in this namespace only (default: all)",
+        parseNamespace,
+      ),
+    )
+    .optionsGroup("Optional features:")
+    .option("--ca-rotation", "also reconcile CARotation resources")
     .option(
       "--bootstrap-merge <service>",
-      "also merge the config of labelled CK8sControlPlanes, with a webhook behind this Service of the Lease's namespace",
+      "also merge the config of labelled CK8sControlPlanes in a webhook; name its Service, which is in the Lease's namespace",
     )
     .addOption(
       parsedOption("--webhook-listen <address>", "where to serve that webhook", parseListenAddress).default(
@@ -58,14 +65,15 @@ export function define(command: Command): void {
     .option("--service-ca", "also honour the two annotations of OpenShift's service-ca")
     .option("--shared-bundles", "also reconcile SharedTrustBundle resources, which write to every namespace")
     .addOption(
-      parsedOption<string[]>(
+      repeatableOption<string[]>(
         "--source-namespace <name>",
-        "a namespace whose Secrets and ConfigMaps a SharedTrustBundle may read (repeatable)",
+        "a namespace whose Secrets and ConfigMaps a SharedTrustBundle may read",
         (text, previous = []) => [...previous, parseNamespace(text)],
       ),
     )
     .option("--secret-targets", "let a SharedTrustBundle write Secrets as well as ConfigMaps");
-  addApproverOptions(command)
+  addApproverOptions(command.optionsGroup("Approving kubelets' requests:"))
+    .optionsGroup("Running the controller:")
     .addOption(
       parsedOption("--listen <address>", "where to serve /healthz, /readyz and /metrics", parseListenAddress).default(
         parseListenAddress(":8080"),
@@ -75,18 +83,26 @@ export function define(command: Command): void {
     .addOption(
       durationOption(
         "--outage-limit <duration>",
-        "how long the API server may be out of reach before /healthz fails",
+        "how long the API server may be unreachable before /healthz fails",
         formatDuration(OUTAGE_LIMIT),
       ),
     )
     .option("--lease-name <name>", "the Lease through which replicas choose their leader", "kubetrust-controller")
-    .addOption(durationOption("--lease-duration <duration>", "how long replicas wait for a leader that is gone", "15s"))
-    .addOption(durationOption("--resync <duration>", "how often all is reconciled, whatever the watches say", "10m"))
+    .addOption(
+      durationOption(
+        "--lease-duration <duration>",
+        "how long replicas wait before they replace a leader that has stopped",
+        "15s",
+      ),
+    )
+    .addOption(
+      durationOption("--resync <duration>", "how often to reconcile every resource, even if it has not changed", "10m"),
+    )
     .addOption(
       parsedOption("--workers <count>", "how many resources of a kind to work on at once", parseWorkers).default(16),
     )
-    .addOption(new Option("--log-level <level>", "the least that is logged").choices(LOG_LEVELS).default("info"))
-    .action(run);
+    .addOption(new Option("--log-level <level>", "the lowest level to log").choices(LOG_LEVELS).default("info"));
+  addClusterOptions(command, "the namespace of the Lease (default: the context's, or the pod's own)").action(run);
   addExamples(
     command,
     "kubetrust controller -n kubetrust",

@@ -23,7 +23,7 @@ interface Options extends AgentFlags {
 export function define(command: Command): void {
   const settings = addAgentOptions(command);
   command
-    .option("--once", "do what is due now, and end")
+    .option("--once", "do what is due now, and exit")
     .option("--dry-run", "check the settings, print the renewal that is due now, and change nothing")
     .action(() => run(agentFlagsOf<Options>(command, settings)));
   addExamples(

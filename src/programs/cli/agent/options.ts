@@ -21,11 +21,15 @@ import { requestSigningOptions } from "../kubelets/signing-options.ts";
 import { caKeyOption } from "../options/ca-key.ts";
 import { addRestartOptions } from "../options/change.ts";
 import {
+  addGroup,
   addNodeOptions,
   durationOption,
+  HELP_GROUPS,
+  isRepeatable,
   listOption,
   type NodeOptions,
   parsedOption,
+  repeatableOption,
   validityOption,
 } from "../options/common.ts";
 import { addManagementOptions } from "../options/management.ts";
@@ -59,8 +63,8 @@ const MAP_SETTINGS: Readonly<Record<string, string>> = {
 
 /** `--lifetime` is repeated for each certificate. In the config file it is one map, `lifetimes`. */
 function lifetimeOption(): Option {
-  const help = "another lifetime for one certificate (repeatable)";
-  const option = parsedOption("--lifetime <name=duration>", help, parseLifetime);
+  const help = "a different lifetime for one certificate, such as admin.conf=1h";
+  const option = repeatableOption("--lifetime <name=duration>", help, parseLifetime);
   return Object.assign(option, { attributeName: (): string => "lifetimes" });
 }
 
@@ -78,8 +82,9 @@ function parseLifetime(text: string, previous: Record<string, number> = {}): Rec
 }
 
 function allowSignerOption(): Option {
-  const help = "where a CARotation may have a new key: a URI whose key's name may end in *, or file (repeatable)";
-  return parsedOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [
+  const help =
+    "where a CARotation may create a new CA key: a signer's URI, whose key name may end in *, or the word file";
+  return repeatableOption<string[]>("--allow-signer <uri>", help, (text, previous = []) => [
     ...previous,
     parseAllowedSigner(text),
   ]);
@@ -94,28 +99,34 @@ function parseTextfile(path: string): string {
 export function addAgentOptions(command: Command): readonly Option[] {
   const known = command.options.length;
   command
-    .option("--config <file>", "a YAML file of these settings; a flag wins over it")
+    .option("--config <file>", "read these settings from a YAML file; flags override it")
+    .optionsGroup("Renewal:")
     .addOption(validityOption("--validity <duration>", "the lifetime of each certificate, from 1m up", "1y"))
     .addOption(durationOption("--every <duration>", "renew at this interval (default: at two thirds of the lifetime)"))
     .addOption(lifetimeOption())
     .addOption(kubeletValidityOption())
-    .addOption(caKeyOption())
-    .option("--keep-key", "keep every private key, and not only etcd's")
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+    .option("--keep-key", "reuse every private key (default: reuse only etcd's)")
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"))
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
+    .optionsGroup("Optional features:")
     .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")
     .addOption(allowSignerOption())
-    .option("--publish-inventory", "publish this node's certificates, and no private key, as a NodeInventory")
-    .option("--no-restart", "restart nothing, and leave the restarts pending")
-    .option("--no-lease", "restart without taking turns with the other control-plane nodes");
+    .option("--publish-inventory", "publish this node's certificates as a NodeInventory, without private keys");
   for (const option of [...servingOptions(), ...workerRecoveryOptions(), ...requestSigningOptions()]) {
     command.addOption(option);
   }
-  addRestartOptions(addManagementOptions(command))
+  addGroup(
+    command,
+    HELP_GROUPS.restarts,
+    new Option("--no-restart", "restart nothing, and leave the restarts pending"),
+    new Option("--no-lease", "restart without the Lease that lets only one control-plane node restart at a time"),
+  );
+  addManagementOptions(addRestartOptions(command))
+    .optionsGroup("Metrics and logs:")
     .addOption(parsedOption("--listen <address>", "serve /metrics, /healthz and /readyz here", parseListenAddress))
     .addOption(parsedOption("--textfile <file>", "write the metrics to this file, for node-exporter", parseTextfile))
-    .addOption(new Option("--log-level <level>", "the least that is logged").choices(LOG_LEVELS).default("info"));
-  return addNodeOptions(command).options.slice(known);
+    .addOption(new Option("--log-level <level>", "the lowest level to log").choices(LOG_LEVELS).default("info"));
+  return addNodeOptions(command).addOption(caKeyOption()).optionsGroup(HELP_GROUPS.general).options.slice(known);
 }
 
 /** Merges the command's flags over its config file, and checks the result. */
@@ -163,7 +174,7 @@ function readSetting(option: Option, value: unknown): unknown {
     if (typeof value === "boolean") return value;
     throw new InputError("it must be true or false");
   }
-  let words: unknown[] = option.description.includes("(repeatable)") ? [value].flat() : [value];
+  let words: unknown[] = isRepeatable(option) ? [value].flat() : [value];
   const example = MAP_SETTINGS[name];
   if (example) {
     if (!isMapping(value)) throw new InputError(`it must be a map, such as "${example}"`);

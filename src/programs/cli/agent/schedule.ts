@@ -31,10 +31,10 @@ export function define(command: Command): void {
   const typed: Typed[] = [];
   for (const option of settings) command.on(`option:${option.name()}`, (value?: string) => typed.push([option, value]));
   command
-    .option("--timer", "a timer that runs the agent briefly, in place of a service that keeps running")
+    .option("--timer", "run the agent from a timer, instead of as a service that keeps running")
     .option("--install", "write the units, enable them and start them")
     .addOption(new Option("--uninstall", "stop the agent and remove its units").conflicts(["install", "dryRun"]))
-    .option("--dry-run", "check all that --install would, and only print the units")
+    .option("--dry-run", "run the checks of --install, and only print the units")
     .addOption(outputOption())
     .action(() => run(agentFlagsOf<Options>(command, settings), typed));
   addExamples(

@@ -63,7 +63,7 @@ export function define(command: Command): void {
     .command("diff")
     .description("say which file and which certificate differ between two renders; exit 1 if any does")
     .argument("<a>", "a rendered document of any format; - is standard input")
-    .argument("<b>", "another")
+    .argument("<b>", "the document to compare it with")
     .addOption(outputOption())
     .action(runDiff);
   addExamples(diff, "kubetrust bootstrap diff first-boot.yaml later.yaml");

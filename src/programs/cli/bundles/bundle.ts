@@ -39,7 +39,7 @@ interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
 export function define(command: Command): void {
   command
     .argument("[sources...]", "files of CAs in PEM, DER or PKCS#7, Secrets, ConfigMaps, or - for standard input")
-    .option("--into <target>", "add them to this file, Secret or ConfigMap, in place of printing them")
+    .option("--into <target>", "add them to this file, Secret or ConfigMap, instead of printing them")
     .addOption(
       new Option(
         "--format <format>",
@@ -47,7 +47,10 @@ export function define(command: Command): void {
       ).choices(["pem", "pkcs12"]),
     )
     .option("--drop-expired", "leave out the CAs that have expired")
-    .option("--allow-client-ca", "let --into add to a file that decides which clients are accepted");
+    .option(
+      "--allow-client-ca",
+      "let --into add to a client CA file, which makes the server accept those CAs' client certificates",
+    );
   addTrustOptions(command, "the cluster's CA, which comes first");
   addNodeOptions(addChangeOptions(addClusterOptions(command, false)))
     .addOption(outputOption())

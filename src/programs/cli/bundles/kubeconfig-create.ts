@@ -55,15 +55,19 @@ interface BootstrapFlags extends Flags {
 
 export function defineCreate(create: Command): void {
   const server = "--server https://api.example.com:6443";
-  const admin = create.command("admin").description("For an administrator, with a new client certificate");
+  const admin = create
+    .command("admin")
+    .description("Print a kubeconfig for an administrator, with a new client certificate");
   addCommonOptions(addSigningOptions(admin, "1y")).action(runSigned);
   addExamples(admin, `kubetrust kubeconfig create admin ${server}`);
 
   const bootstrap = create
     .command("bootstrap")
-    .description("For a kubelet's TLS bootstrap, with a token or a client certificate")
+    .description("Print a kubeconfig for a kubelet's TLS bootstrap, with a token or a client certificate")
     .addOption(new Option("--token <token>", "a bootstrap token").conflicts(["tokenFile", "clientCert"]))
-    .addOption(new Option("--token-file <file>", "a file that holds the token, or -").conflicts("clientCert"))
+    .addOption(
+      new Option("--token-file <file>", "a file that holds the token; - reads standard input").conflicts("clientCert"),
+    )
     .option("--client-cert <source>", "a client certificate, in place of a token")
     .option("--client-key <source>", "its key (default: from the same source)");
   addCommonOptions(bootstrap).action(runBootstrap);
@@ -71,11 +75,19 @@ export function defineCreate(create: Command): void {
 
   const user = create
     .command("user")
-    .description("For a named user, with a new client certificate")
+    .description("Print a kubeconfig for a named user, with a new client certificate")
     .requiredOption("--name <name>", "the user's name")
     .addOption(listOption("--group <name>", "one of the user's groups"))
-    .addOption(new Option("--csr <file>", "the person's own request, in PEM or DER, or -").conflicts("keyType"))
-    .option("--client-key <path>", "with --csr, where they keep their key (default: NAME.key beside the kubeconfig)");
+    .addOption(
+      new Option(
+        "--csr <file>",
+        "the user's own certificate signing request in PEM or DER; - reads standard input",
+      ).conflicts("keyType"),
+    )
+    .option(
+      "--client-key <path>",
+      "with --csr, the path of the key on the user's machine (default: NAME.key beside the kubeconfig)",
+    );
   addCommonOptions(addSigningOptions(user, "30d")).action(runSigned);
   addExamples(
     user,

@@ -49,17 +49,17 @@ interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterOptions {
 export function defineRenew(command: Command): void {
   command
     .argument("<files...>", "kubeconfigs, which are changed in place")
-    .addOption(listOption("--user <name>", "a user entry to renew, in place of all that are this cluster's"))
+    .addOption(listOption("--user <name>", "renew only this user entry, instead of every user of this cluster"))
     .addOption(validityOption("--validity <duration>", "the certificate's lifetime (default: that of the old one)"))
     .option("--new-key", "also replace the private key")
     .addOption(keyTypeOption("keep the key"))
     .addOption(caKeyOption().conflicts("signer"))
     .option("--signer <source>", "the CA that signs clients (default: the node's cluster CA)")
     .option("--signer-key <source>", "its key (default: from the same source)")
-    .addOption(new Option("--csr-api", "use the CSR API, even where the CA's key is at hand").conflicts("signer"))
+    .addOption(new Option("--csr-api", "use the CSR API, even if the CA's key is available").conflicts("signer"))
     .option(
       "--kubeconfig <file>",
-      "who asks the CSR API (default: the node's admin.conf, or else the first file itself)",
+      "the kubeconfig that calls the CSR API (default: the node's admin.conf, or else the first file itself)",
     )
     .option("--context <name>", "the context of --kubeconfig, or else of the first file")
     .addOption(
@@ -72,7 +72,7 @@ export function defineRenew(command: Command): void {
         formatDuration(CSR_TIMEOUT),
       ),
     )
-    .option("-y, --yes", "do not ask")
+    .option("-y, --yes", "do not ask for confirmation")
     .option("--dry-run", "check the files, show the identities, and change nothing");
   addNodeOptions(addTrustOptions(command)).addOption(outputOption()).action(run);
   addExamples(

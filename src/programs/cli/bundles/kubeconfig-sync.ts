@@ -32,7 +32,7 @@ interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
 export function defineSync(command: Command): void {
   command
     .argument("[sources...]", "files, or one secret:NS/NAME[:KEY] (default: the node's)")
-    .addOption(listOption("--entry <name>", "a cluster entry to sync, in place of those that hold the cluster's CA"))
+    .addOption(listOption("--entry <name>", "sync this cluster entry, instead of those that hold the cluster's CA"))
     .option("--prune", "also remove every other CA");
   addTrustOptions(command);
   addNodeOptions(addChangeOptions(addClusterOptions(command, false)))

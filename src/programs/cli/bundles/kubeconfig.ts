@@ -5,11 +5,13 @@ import { defineRenew } from "./kubeconfig-renew.ts";
 import { defineSync } from "./kubeconfig-sync.ts";
 
 export function define(command: Command): void {
-  defineCreate(command.command("create").description("Print a kubeconfig that trusts all that the server may present"));
-  defineRenew(
-    command.command("renew").description("Give people's kubeconfigs new certificates with the same identity"),
+  defineCreate(
+    command.command("create").description("Print a kubeconfig that trusts every certificate the API server may serve"),
   );
-  defineSync(command.command("sync").description("Give existing kubeconfigs the CAs that they lack"));
+  defineRenew(
+    command.command("renew").description("Renew the client certificates in users' kubeconfigs, with the same identity"),
+  );
+  defineSync(command.command("sync").description("Add missing CAs to existing kubeconfigs"));
   addExamples(
     command,
     "kubetrust kubeconfig create admin --server https://api.example.com:6443",

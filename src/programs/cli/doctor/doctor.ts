@@ -22,19 +22,24 @@ interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterFlags {
 }
 
 export function define(command: Command): void {
-  addNodeOptions(command)
-    .argument("[secrets...]", "secret:NS/NAME, in place of this node; one of Cluster API's brings its cluster's others")
+  command
+    .argument(
+      "[secrets...]",
+      "check these Secrets (secret:NS/NAME) instead of this node; a Cluster API Secret also selects the others of its cluster",
+    )
     .option("--live", "also compare what each server presents with the files, and ask each signer for a signature")
-    .addOption(caKeyOption())
     .addOption(clusterModeOption("caKeys", "distribution", "clusterCa", "ca", "namedCert", "pinLeaf"))
     .option("-n, --namespace <name>", CLUSTER_MODE_NAMESPACE)
     .option(
       "--kubeconfig <file>",
-      "check only this file, against its server; with --cluster or Secrets, the way to the cluster",
+      "check only this kubeconfig, against its server; with --cluster or Secrets, connect with it instead",
     )
     .option("--context <name>", "the context of --kubeconfig (default: the current one)")
     .addOption(
-      durationOption("--horizon <duration>", "warn of what expires this soon (default: a tenth of each lifetime)"),
+      durationOption(
+        "--horizon <duration>",
+        "warn about certificates that expire within this time (default: a tenth of each lifetime)",
+      ),
     )
     .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"))
     .addOption(
@@ -42,7 +47,8 @@ export function define(command: Command): void {
         .choices(["error", "warning"])
         .default("error"),
     );
-  addTrustOptions(command)
+  addNodeOptions(addTrustOptions(command))
+    .addOption(caKeyOption())
     .addOption(distributionOption())
     .addOption(outputOption(["table", "json", "yaml", "html"]))
     .action(run);

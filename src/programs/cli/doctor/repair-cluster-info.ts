@@ -25,7 +25,7 @@ interface Flags extends NodeOptions {
 export function defineClusterInfo(repair: Command): void {
   const command = repair
     .command("cluster-info")
-    .description("Give joining nodes the cluster's CA, and an address that works");
+    .description("Correct the CA and the address in the cluster-info ConfigMap, which joining nodes read");
   addNodeOptions(command)
     .option("--server <url>", "the cluster's address (default: the present one if it works, or else admin.conf's)")
     .addOption(durationOption("--timeout <duration>", "how long to wait for that server", "5s"))

@@ -46,14 +46,14 @@ export function define(command: Command): void {
     "Issue a certificate from the right CA, with the usages that it needs",
     "certificate etcd-peer",
   )
-    .option("--reset-subject", "give it the subject that kubeadm does on this node, in place of its own")
+    .option("--reset-subject", "replace its subject with the one that kubeadm would use on this node")
     .action((name: string, flags: Flags & CertificateRepair) =>
       repair(flags, (node) => planCertificate(node, name, new Date(), flags)),
     );
-  add("ca", "Put back a CA's certificate, from a copy on this node or from its key", "ca etcd-ca")
+  add("ca", "Restore a CA's certificate from a copy on this node, or rebuild it from its key", "ca etcd-ca")
     .argument("<name>", "ca, etcd-ca or front-proxy-ca")
     .action((name: string, flags: Flags) => repair(flags, (node) => planAuthority(node, name, new Date())));
-  add("key", "Put back a CA's key or the service-account key, from your copy of it", "key ca --from /mnt/backup/ca.key")
+  add("key", "Restore a CA's key or the service-account key from your copy of it", "key ca --from /mnt/backup/ca.key")
     .argument("<name>", "ca, etcd-ca, front-proxy-ca or sa")
     .requiredOption("--from <file>", "the key; - reads standard input")
     .action((name: string, flags: Flags & { readonly from: string }) => {
@@ -62,16 +62,19 @@ export function define(command: Command): void {
     });
   add(
     "key-file",
-    "Remove a CA's key from this node, once a signer has shown that it holds it",
+    "Delete a CA's key file, after checking that a signer holds the same key",
     "key-file ca --ca-key ca=vault://transit/kubernetes-ca",
   )
     .argument("<name>", "ca, etcd-ca or front-proxy-ca")
-    .option("--without-agent", "go on though no agent is ready to renew and sign requests through the signer")
-    .option("-y, --yes", "do not ask first")
+    .option(
+      "--without-agent",
+      "continue even if no agent is ready to renew certificates and sign requests through the signer",
+    )
+    .option("-y, --yes", "do not ask for confirmation")
     .action(repairKeyFile);
-  add("flag", "Point a static pod's trust flags back at kubeadm's files", "flag kube-apiserver etcd-cafile")
+  add("flag", "Reset a static pod's certificate flags to kubeadm's files", "flag kube-apiserver etcd-cafile")
     .argument("<component>", "etcd, kube-apiserver or kube-controller-manager")
-    .argument("<flags...>", "the flags' names, without dashes before them or values")
+    .argument("<flags...>", "the flags' names, without leading dashes or values")
     .action((component: string, names: string[], flags: Flags) =>
       repair(flags, (node) => ({ steps: [flagRestart(node, component, names) ?? []].flat() })),
     );
@@ -84,27 +87,39 @@ export function define(command: Command): void {
       repair(flags, (node) => planKubelet(node, { ...flags, progress: note }, new Date())),
     );
   defineClusterInfo(command);
-  add("ca-start [names...]", "Give a CA that was made under a clock that was ahead an earlier start", "ca-start ca")
-    .option("--new-cert <file>", "the CA as another node has reissued it")
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
+  add(
+    "ca-start [names...]",
+    "Reissue a CA that is not valid yet because the clock was ahead when it was created",
+    "ca-start ca",
+  )
+    .option("--new-cert <file>", "the CA certificate that this command has already reissued on another node")
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"))
     .action(async (names: string[], flags: CaStartFlags) =>
       (await import("./repair-ca-start.ts")).repairCaStart(names, flags),
     );
-  add("cross-signed", "Send the cross-signed CA, on a node that joined after a rotation", "cross-signed").action(
-    async (flags: Flags) => repair(flags, (await import("../rotation/cross-signed.ts")).planCrossSigned),
-  );
-  add("signer", "Give the controller-manager's signing flags one certificate, or turn them off", "signer").action(
-    (flags: Flags) => repair(flags, planSigner),
-  );
+  add(
+    "cross-signed",
+    "Serve the cross-signed CA certificate on a node that joined after a rotation",
+    "cross-signed",
+  ).action(async (flags: Flags) => repair(flags, (await import("../rotation/cross-signed.ts")).planCrossSigned));
+  add(
+    "signer",
+    "Point kube-controller-manager's signing flags at a single CA certificate, or turn them off",
+    "signer",
+  ).action((flags: Flags) => repair(flags, planSigner));
   addTrustOptions(
-    add("client-trust <file>", "Take outside CAs out of a client-CA file", "client-trust /etc/kubernetes/pki/ca.crt"),
+    add(
+      "client-trust <file>",
+      "Remove CAs that are not the cluster's from a client CA file",
+      "client-trust /etc/kubernetes/pki/ca.crt",
+    ),
   ).action(async (file: string, flags: Flags) => {
     const given = await readTrustSources(flags);
     await repair(flags, (node) => planClientTrust(node, file, given));
   });
   add(
     "pem <file>",
-    "Lay out a PEM file so that Kubernetes reads all of it",
+    "Reformat a PEM file so that Kubernetes reads all of it",
     "pem /etc/kubernetes/pki/etcd/ca.crt",
   ).action(async (file: string, flags: Flags) =>
     report(flags, await changeFiles("repair", flags, (node) => planCleanPem(node, file))),

@@ -21,9 +21,9 @@ export function define(command: Command): void {
     )
     .option("--kubeconfig <file>", "the kubeconfig (default: $KUBECONFIG, ~/.kube/config, the pod's or the node's own)")
     .addOption(listOption("--context <name>", "a context of the kubeconfig, by default the current one"))
-    .option("-n, --namespace <name>", "only this namespace, and no node (default: all)")
-    .option("--live", "also dial each kubelet and webhook, and list what it presents")
-    .addOption(durationOption("--timeout <duration>", "how long to wait for a server that is dialled", "5s"))
+    .option("-n, --namespace <name>", "list only this namespace, and leave out the nodes (default: all)")
+    .option("--live", "also connect to each kubelet and webhook, and list the certificates that it serves")
+    .addOption(durationOption("--timeout <duration>", "with --live, how long to wait for each server", "5s"))
     .option(
       "--depends-on <ca>",
       "list what would stop working without this CA: ca, etcd-ca, front-proxy-ca, a key id, a file or secret:NS/NAME",

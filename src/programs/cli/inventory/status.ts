@@ -24,7 +24,7 @@ interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
 export function define(command: Command): void {
   command.argument(
     "[sources...]",
-    "any files, folders or secret:NS/NAME with certificates and kubeconfigs, instead of this node's",
+    "show the certificates in these files, folders or Secrets (secret:NS/NAME) instead of this node's",
   );
   addNodeOptions(command).addOption(caKeyOption()).addOption(clusterModeOption("caKeys"));
   addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);

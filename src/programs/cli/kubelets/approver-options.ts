@@ -19,9 +19,13 @@ export function addApproverOptions(command: Command): Command {
   const shared: string = "a Service whose short name and external addresses may also be a node's";
   return command
     .option("--approve-kubelets", "also approve kubelets' requests for serving certificates; needs --kubelet-range")
-    .addOption(commaListOption("--kubelet-range <cidr>", "a range that holds nodes' addresses", parseRange))
+    .addOption(commaListOption("--kubelet-range <cidr>", "an IP range that contains the nodes' addresses", parseRange))
     .addOption(
-      commaListOption("--kubelet-reserved <host>", "a name, address or range that no node gets", parseReserved),
+      commaListOption(
+        "--kubelet-reserved <host>",
+        "a name, address or range that is never approved for a node",
+        parseReserved,
+      ),
     )
     .addOption(commaListOption("--kubelet-shared-service <namespace/name>", shared, parseService));
 }

@@ -6,23 +6,23 @@ import {
   RECOVERY_PORT,
 } from "../../../features/kubelets/recovery/settings.ts";
 import { parseListenAddress } from "../../../system/runtime/server.ts";
-import { parsedOption } from "../options/common.ts";
+import { parsedOption, repeatableOption } from "../options/common.ts";
 
 export function workerRecoveryOptions(): Option[] {
   return [
     parsedOption(
       "--worker-recovery <limit>",
-      "on every node: let a worker get a new kubelet certificate for this long after its own has expired",
+      "let a worker replace its kubelet certificate for this long after it has expired; set it on every node",
       parseRecoveryLimit,
     ),
     parsedOption(
       "--recovery-listen <address>",
-      `where a control-plane node answers workers (default: :${RECOVERY_PORT})`,
+      `where a control-plane node listens for recovery requests (default: :${RECOVERY_PORT})`,
       parseListenAddress,
     ),
-    parsedOption<Endpoint[]>(
+    repeatableOption<Endpoint[]>(
       "--recovery-server <host[:port]>",
-      "a control-plane node that a worker asks, in place of the host in kubelet.conf (repeatable)",
+      "a control-plane node that a worker sends recovery requests to, instead of the host in kubelet.conf",
       (text, previous = []) => [...previous, ...text.split(",").map(parseRecoveryServer)],
     ),
   ];

@@ -25,11 +25,13 @@ export function define(command: Command): void {
   const enable: Command = addMove(
     command,
     "enable",
-    "get kubelets signed certificates, then have API servers verify them",
+    "give kubelets CA-signed serving certificates, then make API servers verify them",
   );
   enable.option("--other-approver", "another program, or a person, approves the kubelets' requests");
   addMove(command, "disable", "stop verifying kubelets, then let them sign their own certificates again");
-  const status: Command = command.command("status").description("show how each kubelet serves, and who verifies it");
+  const status: Command = command
+    .command("status")
+    .description("show each kubelet's serving certificate, and which API servers verify it");
   addClusterOptions(status, false).addOption(outputOption()).action(showStatus);
   addExamples(status, "kubetrust kubelet-serving status");
   addExamples(command, "kubetrust kubelet-serving status", "kubetrust kubelet-serving enable --dry-run");
@@ -43,7 +45,7 @@ function parseMaxUnavailable(text: string): string {
 }
 
 function addMove(parent: Command, goal: Goal, description: string): Command {
-  const batch: string = "the workers of one batch, as a number or a percentage";
+  const batch: string = "how many workers to change at once, as a number or a percentage";
   const command: Command = parent
     .command(goal)
     .description(description)
@@ -51,7 +53,10 @@ function addMove(parent: Command, goal: Goal, description: string): Command {
     .addOption(parsedOption("--max-unavailable <count>", batch, parseMaxUnavailable).default("10%", "10%"))
     .addOption(listOption("--ignore <node>", "a node to leave as it is, even if kubectl logs then fails for it"))
     .addOption(durationOption("--timeout <duration>", "how long one step may take", "10m"))
-    .option("--no-wait-for-pods", "neither spare a Service's last ready endpoint nor wait for pods to be Ready again");
+    .option(
+      "--no-wait-for-pods",
+      "do not protect a Service's last ready endpoint, and do not wait for pods to be Ready again",
+    );
   addClusterOptions(command, false)
     .addOption(outputOption())
     .action((flags: MoveFlags) => move(goal, flags));

@@ -3,7 +3,7 @@ import { InputError } from "../../../core/base/errors.ts";
 import { suggestion } from "../../../core/base/suggest.ts";
 import { LAYOUTS } from "../../../system/layouts/discover.ts";
 import { parseKeyUri, requireNoPinValue } from "../../../system/signers/uri.ts";
-import { parsedOption } from "./common.ts";
+import { HELP_GROUPS, repeatableOption } from "./common.ts";
 
 const AUTHORITIES: readonly string[] = [...new Set(LAYOUTS.flatMap(({ names }) => names.authorities))];
 
@@ -28,7 +28,7 @@ export interface CaKeyFlags {
 
 /** `--ca-key`, whose value is `caKeys`, as in `DiscoveryOptions`. */
 export function caKeyOption(): Option {
-  const help = "a CA whose key is in a signer, at a pkcs11: or vault:// URI (repeatable)";
-  const option = parsedOption("--ca-key <name=uri>", help, parseCaKey);
+  const help = "the pkcs11: or vault:// URI of a CA's key that is in a signer (an HSM or Vault)";
+  const option = repeatableOption("--ca-key <name=uri>", help, parseCaKey).helpGroup(HELP_GROUPS.node);
   return Object.assign(option, { attributeName: (): string => "caKeys" });
 }

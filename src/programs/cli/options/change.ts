@@ -1,6 +1,6 @@
 // Options and output that are shared by the commands that change a node.
 
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { count, printable } from "../../../core/base/text.ts";
 import { describePlan, type Plan } from "../../../core/trust/plan.ts";
@@ -8,7 +8,7 @@ import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
 import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
 import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
-import { durationOption } from "./common.ts";
+import { addGroup, durationOption, HELP_GROUPS } from "./common.ts";
 
 export interface ChangeFlags {
   readonly dryRun?: boolean;
@@ -19,26 +19,31 @@ export interface ChangeFlags {
 }
 
 export function addRestartOptions(command: Command): Command {
-  return command
-    .option(
+  return addGroup(
+    command,
+    HELP_GROUPS.restarts,
+    new Option(
       "--restart-command <command>",
-      "a shell command that restarts {component}, for other set-ups than kubeadm's",
-    )
-    .addOption(
-      durationOption(
-        "--restart-timeout <duration>",
-        "how long to wait for a restarted component",
-        formatDuration(RESTART_TIMEOUT),
-      ),
-    )
-    .option("--no-drain", "do not close the API server's port before it or etcd restarts");
+      "a shell command that restarts {component}, where the components are not kubeadm's static pods",
+    ),
+    durationOption(
+      "--restart-timeout <duration>",
+      "how long to wait for a restarted component",
+      formatDuration(RESTART_TIMEOUT),
+    ),
+    new Option("--no-drain", "do not close the API server's port to new connections before it or etcd restarts"),
+  );
 }
 
 export function addChangeOptions(command: Command): Command {
   return addRestartOptions(
     command
       .option("--dry-run", "print the plan and change nothing")
-      .option("--no-restart", "restart nothing, and list the components that need a restart"),
+      .addOption(
+        new Option("--no-restart", "restart nothing, and list the components that need a restart").helpGroup(
+          HELP_GROUPS.restarts,
+        ),
+      ),
   );
 }
 

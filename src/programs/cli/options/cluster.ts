@@ -1,6 +1,8 @@
 import { type Command, Option } from "commander";
 import type { Cluster, ClusterOptions } from "../../../system/kube/connect.ts";
 
+import { addGroup, HELP_GROUPS } from "./common.ts";
+
 export type { ClusterOptions };
 
 /** kubectl's options that say which cluster to talk to. `namespace` is the help for `-n`; false leaves that option out. */
@@ -8,10 +10,18 @@ export function addClusterOptions(
   command: Command,
   namespace: string | false = "the namespace (default: the context's, or the pod's own)",
 ): Command {
-  command
-    .option("--kubeconfig <file>", "the kubeconfig (default: $KUBECONFIG, ~/.kube/config, or the pod's ServiceAccount)")
-    .option("--context <name>", "the kubeconfig's context (default: the current one)");
-  return namespace === false ? command : command.option("-n, --namespace <name>", namespace);
+  addGroup(
+    command,
+    HELP_GROUPS.cluster,
+    new Option(
+      "--kubeconfig <file>",
+      "the kubeconfig (default: $KUBECONFIG, ~/.kube/config, or the pod's ServiceAccount)",
+    ),
+    new Option("--context <name>", "the kubeconfig's context (default: the current one)"),
+  );
+  return namespace === false
+    ? command
+    : addGroup(command, HELP_GROUPS.cluster, new Option("-n, --namespace <name>", namespace));
 }
 
 /** Loads the API client only now, so that a command which needs no cluster does not pay for it. */
@@ -22,7 +32,7 @@ export async function openCluster(options: ClusterOptions): Promise<Cluster> {
 
 /** `--cluster`, for a command that otherwise looks at a node. `nodeOnly` names the options that it then cannot take. */
 export function clusterModeOption(...nodeOnly: readonly string[]): Option {
-  const help = "look at the cluster through its API, in place of this node";
+  const help = "examine the cluster through its API, instead of this node";
   return new Option("--cluster", help).conflicts(["root", "certDir", ...nodeOnly]);
 }
 

@@ -4,9 +4,22 @@ import { InputError } from "../../../core/base/errors.ts";
 import { KEY_TYPES, parseKeyType } from "../../../core/x509/key.ts";
 import { parseSan, type San } from "../../../core/x509/names.ts";
 
+/** The headings in `--help` of the options that many commands share. */
+export const HELP_GROUPS = {
+  general: "Options:",
+  restarts: "Restarts:",
+  node: "Where the node's files and keys are:",
+  cluster: "Connecting to the cluster:",
+  trust: "CAs to trust:",
+  clusterApi: "Cluster API:",
+} as const;
+
 /** `-o`, whose default is the first of its formats. */
 export function outputOption(formats: readonly string[] = ["table", "json", "yaml"]): Option {
-  return new Option("-o, --output <format>", "output format").choices(formats).default(formats[0]);
+  return new Option("-o, --output <format>", "output format")
+    .choices(formats)
+    .default(formats[0])
+    .helpGroup(HELP_GROUPS.general);
 }
 
 /** An option whose value is read by `parse`, with the flag named in any error. */
@@ -31,9 +44,26 @@ export function durationOption(flags: string, description: string, fallback?: st
   return fallback === undefined ? option : option.default(parseDuration(fallback), fallback);
 }
 
+const repeatable = new WeakSet<Option>();
+
+/** An option that may be given several times. `parse` adds each value to those before it. */
+export function repeatableOption<T>(
+  flags: string,
+  description: string,
+  parse: (text: string, previous: T | undefined) => T,
+): Option {
+  const option = parsedOption(flags, `${description} (repeatable)`, parse);
+  repeatable.add(option);
+  return option;
+}
+
+export function isRepeatable(option: Option): boolean {
+  return repeatable.has(option);
+}
+
 /** An option that may be repeated. Its value is a list, or undefined if it was not given. */
 export function listOption(flags: string, description: string): Option {
-  return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [...previous, text]);
+  return repeatableOption<string[]>(flags, description, (text, previous = []) => [...previous, text]);
 }
 
 /** An option for a certificate's lifetime. */
@@ -44,7 +74,7 @@ export function validityOption(flags: string, description: string, fallback?: st
 
 /** An option that may be repeated or hold a comma-separated list. */
 export function commaListOption<T>(flags: string, description: string, parse: (text: string) => T): Option {
-  return parsedOption<T[]>(flags, `${description} (repeatable)`, (text: string, previous: T[] = []) => [
+  return repeatableOption<T[]>(flags, description, (text: string, previous: T[] = []) => [
     ...previous,
     ...text.split(",").map((each: string) => parse(each.trim())),
   ]);
@@ -56,7 +86,17 @@ export function sanOption(flags: string, description: string): Option {
 }
 
 export function keyTypeOption(description: string): Option {
-  return parsedOption("--key-type <type>", `${KEY_TYPES.join(", ")} (default: ${description})`, parseKeyType);
+  return parsedOption(
+    "--key-type <type>",
+    `the type of new keys: ${KEY_TYPES.join(", ")} (default: ${description})`,
+    parseKeyType,
+  );
+}
+
+/** Adds options under one heading of `--help`. */
+export function addGroup(command: Command, heading: string, ...options: readonly Option[]): Command {
+  for (const option of options) command.addOption(option.helpGroup(heading));
+  return command;
 }
 
 export interface NodeOptions {
@@ -66,9 +106,15 @@ export interface NodeOptions {
 
 /** The options that say where a node's files are. */
 export function addNodeOptions(command: Command): Command {
-  return command
-    .option("--root <dir>", "the folder that stands for the node's /, also for paths inside its files", "/")
-    .option("--cert-dir <dir>", "the node's certificate folder (default: from the manifests, or /etc/kubernetes/pki)");
+  return addGroup(
+    command,
+    HELP_GROUPS.node,
+    new Option("--root <dir>", "treat this folder as the node's /, also for paths named inside its files").default("/"),
+    new Option(
+      "--cert-dir <dir>",
+      "the node's certificate folder (default: from the manifests, or /etc/kubernetes/pki)",
+    ),
+  );
 }
 
 const examples = new WeakMap<Command, readonly string[]>();

@@ -1,8 +1,8 @@
 // The options that lead from a node that Cluster API made to its management cluster.
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import type { ClusterRef } from "../../../system/kube/cluster-api/secrets.ts";
-import { parsedOption } from "./common.ts";
+import { addGroup, HELP_GROUPS, parsedOption } from "./common.ts";
 
 function parseCluster(text: string): ClusterRef {
   const [, namespace, name] = /^([a-z0-9-]+)\/([a-z0-9][a-z0-9.-]*)$/.exec(text.trim()) ?? [];
@@ -11,9 +11,16 @@ function parseCluster(text: string): ClusterRef {
 }
 
 export function addManagementOptions(command: Command): Command {
-  const help = "the Cluster there, as NAMESPACE/NAME (default: the one that this node's Node names)";
-  return command
-    .option("--management-kubeconfig <file>", "under Cluster API, the management cluster, which is kept in step")
-    .option("--management-context <name>", "the context of --management-kubeconfig (default: the current one)")
-    .addOption(parsedOption("--workload-cluster <name>", help, parseCluster));
+  const help =
+    "this node's Cluster in the management cluster, as NAMESPACE/NAME (default: from the Node's annotations)";
+  return addGroup(
+    command,
+    HELP_GROUPS.clusterApi,
+    new Option(
+      "--management-kubeconfig <file>",
+      "the kubeconfig of Cluster API's management cluster, so that kubetrust updates it too",
+    ),
+    new Option("--management-context <name>", "the context of --management-kubeconfig (default: the current one)"),
+    parsedOption("--workload-cluster <name>", help, parseCluster),
+  );
 }

@@ -2,15 +2,17 @@
 import { type Command, Option } from "commander";
 import { DISTRIBUTIONS } from "../../../core/trust/distribution.ts";
 import type { TrustSources } from "../../../system/kube/sources.ts";
-import { listOption } from "./common.ts";
+import { addGroup, HELP_GROUPS, listOption } from "./common.ts";
 
 export function addTrustOptions(command: Command, clusterCa = "the cluster's CA (default: the node's)"): Command {
-  return command
-    .option("--cluster-ca <source>", clusterCa)
-    .addOption(listOption("--ca <source>", "one more CA that signs for the API server"))
-    .addOption(listOption("--named-cert <source>", "a named (SNI) serving certificate, with its chain"))
-    .option("--pin-leaf", "trust a named certificate itself where its CA is not known")
-    .addHelpText("after", "\nA source is a file, secret:NS/NAME[:KEY] or configmap:NS/NAME[:KEY].");
+  return addGroup(
+    command,
+    HELP_GROUPS.trust,
+    new Option("--cluster-ca <source>", clusterCa),
+    listOption("--ca <source>", "another CA that issues serving certificates for the API server"),
+    listOption("--named-cert <source>", "a named (SNI) serving certificate, with its chain"),
+    new Option("--pin-leaf", "trust a named certificate directly if its CA is not known"),
+  ).addHelpText("after", "\nA source is a file, secret:NS/NAME[:KEY] or configmap:NS/NAME[:KEY].");
 }
 
 /** Turns the parsed options back into arguments for another command line. */
@@ -24,7 +26,8 @@ export function trustFlagsOf({ clusterCa, ca = [], namedCert = [], pinLeaf }: Tr
 }
 
 export function distributionOption(): Option {
-  return new Option("--distribution <name>", "whose way of fixing things to print (default: detected)").choices(
-    DISTRIBUTIONS,
-  );
+  return new Option(
+    "--distribution <name>",
+    "the Kubernetes distribution to print fixes for (default: detected)",
+  ).choices(DISTRIBUTIONS);
 }

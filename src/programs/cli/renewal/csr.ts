@@ -31,12 +31,20 @@ interface Options extends NodeOptions {
 
 export function define(command: Command): void {
   command
-    .argument("[names...]", "certificates as status names them (default: those of external CAs, or else all)")
+    .argument(
+      "[names...]",
+      "certificate names as kubetrust status shows them (default: those that an external CA signs, or else all)",
+    )
     .option("--out-dir <dir>", "write NAME.csr files there, instead of standard output")
-    .addOption(new Option("--keep-key", "ask for certificates for the present keys").conflicts("keyType"))
+    .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
-    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
-    .addOption(sanOption("--remove-san <name>", "a name or address to remove"));
+    .addOption(
+      sanOption(
+        "--add-san <name>",
+        "a DNS name or IP address to add to apiserver, or to the certificates that you name",
+      ),
+    )
+    .addOption(sanOption("--remove-san <name>", "a DNS name or IP address to remove"));
   addNodeOptions(command).addOption(outputOption()).action(run);
   addExamples(command, "kubetrust csr --out-dir requests", "kubetrust csr apiserver > apiserver.csr");
 }

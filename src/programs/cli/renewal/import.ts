@@ -39,9 +39,9 @@ export function define(command: Command): void {
   command
     .argument("<files...>", "signed certificates in PEM, DER or PKCS#7, each with its chain; - for standard input")
     .option("--name <name>", "the certificate that it replaces (default: the one whose request or key it matches)")
-    .option("--key <file>", "its private key, if kubetrust csr did not make that")
+    .option("--key <file>", "the certificate's private key, unless kubetrust csr created it")
     .addOption(sanOption("--remove-san <name>", "a name or address that the new certificate may lack"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"));
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"));
   addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
   addExamples(command, "kubetrust import signed/*.crt", "kubetrust import api.crt --name apiserver --key api.key");
 }

@@ -55,12 +55,16 @@ export function define(command: Command): void {
     .addOption(parsedOption("--advertise-address <ip>", "the API server's address", parseAddress).makeOptionMandatory())
     .addOption(parsedOption("--bind-port <port>", "the API server's port", parsePort).default(6443))
     .option("--control-plane-endpoint <host[:port]>", "the address that all control-plane nodes share")
-    .addOption(sanOption("--san <name>", "a further name or address of the API server"))
-    .option("--service-cidr <cidr>", "the Services' addresses", "10.96.0.0/12")
-    .option("--dns-domain <domain>", "the Services' domain", "cluster.local")
+    .addOption(sanOption("--san <name>", "another DNS name or IP address of the API server"))
+    .option("--service-cidr <cidr>", "the cluster's Service IP range", "10.96.0.0/12")
+    .option("--dns-domain <domain>", "the cluster's DNS domain", "cluster.local")
     .option("--cluster-name <name>", "the cluster's name in kubeconfigs", "kubernetes")
     .addOption(
-      parsedOption("--kubernetes-version <version>", "give the subjects of this version's kubeadm", parseVersion),
+      parsedOption(
+        "--kubernetes-version <version>",
+        "use the certificate subjects that this version of kubeadm uses",
+        parseVersion,
+      ),
     )
     .option("--external-etcd", "write nothing for etcd")
     .addOption(keyTypeOption("that of the cluster CA, or RSA-2048"))

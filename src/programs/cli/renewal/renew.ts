@@ -18,6 +18,7 @@ import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from
 import {
   addExamples,
   addNodeOptions,
+  HELP_GROUPS,
   keyTypeOption,
   listOption,
   type NodeOptions,
@@ -46,20 +47,27 @@ interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, KubeletFlags, Ma
 
 export function define(command: Command): void {
   command
-    .argument("[names...]", "certificates as status names them, or kubelet (default: all)")
+    .argument("[names...]", "certificate names as kubetrust status shows them, or kubelet (default: all)")
     .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
-    .option("--if-due", "renew only what is past two thirds of its lifetime, or broken")
-    .addOption(new Option("--keep-key", "keep each private key").conflicts("keyType"))
+    .option("--if-due", "renew only certificates that are broken or past two thirds of their lifetime")
+    .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
-    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
-    .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
-    .addOption(caKeyOption());
-  addNodeOptions(addChangeOptions(addManagementOptions(addKubeletOptions(command))))
+    .addOption(
+      sanOption(
+        "--add-san <name>",
+        "a DNS name or IP address to add to apiserver, or to the certificates that you name",
+      ),
+    )
+    .addOption(sanOption("--remove-san <name>", "a DNS name or IP address to remove"))
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"));
+  addKubeletOptions(command.optionsGroup("Kubelets:")).optionsGroup(HELP_GROUPS.general);
+  addNodeOptions(addManagementOptions(addChangeOptions(command)))
+    .addOption(caKeyOption())
     .addOption(outputOption())
     .action(run);
   addExamples(
     command,
+    "kubetrust renew",
     "kubetrust renew --validity 15m",
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",

@@ -16,7 +16,7 @@ import { readBytes } from "../../../system/host/read-file.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { parseCaKey } from "../options/ca-key.ts";
-import { parsedOption } from "../options/common.ts";
+import { repeatableOption } from "../options/common.ts";
 import type { RotateFlags } from "./flags.ts";
 
 function parseNewCaKey(text: string, previous: Readonly<Record<string, string>> = {}): Record<string, string> {
@@ -27,8 +27,8 @@ function parseNewCaKey(text: string, previous: Readonly<Record<string, string>> 
 }
 
 export function newCaKeyOption(): Option {
-  const help = `make a new CA's key in a signer, at a pkcs11: or vault:// URI; NAME=${IN_FILE} leaves a signer (repeatable)`;
-  return parsedOption("--new-ca-key <name=uri>", help, parseNewCaKey);
+  const help = `create the new CA's key in an HSM or Vault, at a pkcs11: or vault:// URI; NAME=${IN_FILE} goes back to a key file`;
+  return repeatableOption("--new-ca-key <name=uri>", help, parseNewCaKey);
 }
 
 /** What the flags say about the new CAs. */

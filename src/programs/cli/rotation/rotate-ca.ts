@@ -15,6 +15,7 @@ import {
   listOption,
   outputOption,
   parsedOption,
+  repeatableOption,
   validityOption,
 } from "../options/common.ts";
 import { addManagementOptions } from "../options/management.ts";
@@ -28,10 +29,7 @@ import { dropChain, exportRotation, extend } from "./single-steps.ts";
 const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
 
 function keyIdOption(flags: string, description: string): Option {
-  return parsedOption<string[]>(flags, `${description} (repeatable)`, (text, previous = []) => [
-    ...previous,
-    parseKeyId(text),
-  ]);
+  return repeatableOption<string[]>(flags, description, (text, previous = []) => [...previous, parseKeyId(text)]);
 }
 
 export function define(command: Command): void {
@@ -47,71 +45,98 @@ export function define(command: Command): void {
   const asksNothing = ["until", "newCert", "newKey", "newCaKey"];
   command
     .argument("[targets...]", "ca, etcd-ca, front-proxy-ca, sa or all (default: ca, or the rotation that is under way)")
-    .option("-y, --yes", "do not ask first")
+    .option("-y, --yes", "do not ask for confirmation")
     .option("--dry-run", "print the whole plan and change nothing")
     .addOption(new Option("--until <phase>", "pause after this phase").choices(PHASES))
+    .option("--wait", "wait for other nodes, tokens and pods, instead of exiting")
+    .option("--compromised", "the old key has leaked: do not cross-sign with it, and keep it in no backup")
+    .addOption(
+      listOption(
+        "--also-update <kubeconfig>",
+        "a copy of admin.conf to update as well; ~/.kube/config is updated without this flag",
+      ),
+    )
+    .optionsGroup("Instead of starting a rotation:")
+    .addOption(mode("--status", "show the rotation's progress on this node", ...asksNothing))
     .addOption(mode("--resume", "continue the rotation that is under way, and never start one", "newCert", "newKey"))
-    .addOption(mode("--status", "show where this node stands", ...asksNothing))
-    .addOption(mode("--abort", "return to the old CA, from any point before retire", ...asksNothing))
-    .addOption(mode("--extend", "only give the CA a later end, with the same key", "until", "newKey", "newCaKey"))
-    .option("--compromised", "the old key has leaked: no cross-signing, and no backup keeps it")
-    .option("--new-cert <file>", "bring the new CA, such as a corporate intermediate")
+    .addOption(mode("--abort", "return to the old CA; this is possible until the retire phase", ...asksNothing))
+    .addOption(
+      mode("--extend", "reissue the CA with a later expiry date and the same key", "until", "newKey", "newCaKey"),
+    )
+    .addOption(
+      mode(
+        "--drop-cross-signed",
+        "stop serving the cross-signed certificate; clients that trust only an earlier CA then fail",
+        ...asksNothing,
+      ),
+    )
+    .optionsGroup("The new CA:")
+    .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
+    .addOption(keyTypeOption("that of the old CA"))
+    .option("--new-cert <file>", "use this certificate as the new CA, such as a corporate intermediate")
     .option("--new-key <file>", "the key of --new-cert")
-    .addOption(caKeyOption())
     .addOption(newCaKeyOption())
     .addOption(
       new Option(
         "--request <file>",
-        "only write a request for the new CA, whose answer is given to --new-cert",
+        "only write a signing request for the new CA; pass the signed certificate to --new-cert later",
       ).conflicts([...MODES, "until", "newCert", "newKey", "compromised", "retire"]),
     )
-    .addOption(parsedOption("--common-name <name>", "the name that --request asks for", parseCommonName))
-    .option("--allow-client-ca", "let --new-cert be an issuer of a named serving certificate")
-    .addOption(keyIdOption("--keep-ca <key-id>", "another CA that stays trusted; --compromised asks about each"))
     .addOption(
-      keyIdOption("--drop-ca <key-id>", "another CA that retire drops too").conflicts([
+      parsedOption("--common-name <name>", "the common name in the request that --request writes", parseCommonName),
+    )
+    .option(
+      "--allow-client-ca",
+      "accept a --new-cert that also issues a named (SNI) serving certificate, although it will then authenticate clients",
+    )
+    .optionsGroup("Several nodes:")
+    .addOption(
+      mode(
+        "--export <file>",
+        "write the rotation with its new keys, for the other control-plane nodes and etcd hosts",
+        ...asksNothing,
+      ),
+    )
+    .addOption(mode("--export-public <file>", "write the rotation without keys, for workers", ...asksNothing))
+    .addOption(mode("--from <file>", "join the rotation that another node has exported", "newCert", "newKey"))
+    .optionsGroup("When the rotation stops to wait or ask:")
+    .addOption(
+      listOption(
+        "--ignore <name>",
+        "do not wait for this node, etcd member, credential, token Secret or pod, or for cluster-api; it may lose access at retire",
+      ),
+    )
+    .option("--offline", "do not call the API server or check the other nodes; use it when the API server is down")
+    .option(
+      "--clients-ready",
+      "confirm that every client trusts the new CA, so that no cross-signed certificate is needed; on an etcd host that finds no API server, confirm that etcd's clients are ready for each phase of this run",
+    )
+    .addOption(
+      durationOption(
+        "--settle <duration>",
+        "how long to wait between the switch and retire phases (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
+      ),
+    )
+    .addOption(
+      keyIdOption(
+        "--keep-ca <key-id>",
+        "keep trusting this other CA; with --compromised, every other CA needs --keep-ca or --drop-ca",
+      ),
+    )
+    .addOption(
+      keyIdOption("--drop-ca <key-id>", "also stop trusting this other CA in the retire phase").conflicts([
         "abort",
         "extend",
         "dropCrossSigned",
       ]),
     )
     .addOption(
-      keyIdOption("--retire <key-id>", "the CA to retire where two are trusted, as after the state was lost").conflicts(
-        [...MODES, "newCert", "newKey", "newCaKey", "keyType"],
-      ),
+      keyIdOption(
+        "--retire <key-id>",
+        "the CA to retire when two are trusted, such as after the rotation's state was lost",
+      ).conflicts([...MODES, "newCert", "newKey", "newCaKey", "keyType"]),
     )
-    .addOption(validityOption("--validity <duration>", "the new CA's lifetime", "10y"))
-    .addOption(keyTypeOption("that of the old CA"))
-    .option(
-      "--clients-ready",
-      "every client has the new CA: continue without a cross-signed one, or drop it; for an etcd that shows no API server, its clients are ready for each phase of this run",
-    )
-    .addOption(
-      durationOption(
-        "--settle <duration>",
-        "the time between switch and retire (default: 24h10m for sa, or 1h if compromised; 5m with other nodes)",
-      ),
-    )
-    .addOption(
-      listOption("--ignore <name>", "a node, etcd member, credential, token Secret or pod to skip, or cluster-api"),
-    )
-    .addOption(
-      listOption("--also-update <kubeconfig>", "a copy of admin.conf that follows, as ~/.kube/config does by itself"),
-    )
-    .addOption(
-      mode(
-        "--export <file>",
-        "write the rotation with its new keys, for the other control-plane nodes and hosts of etcd",
-        ...asksNothing,
-      ),
-    )
-    .addOption(mode("--export-public <file>", "write the rotation without keys, for workers", ...asksNothing))
-    .addOption(mode("--from <file>", "join the rotation that another node has exported", "newCert", "newKey"))
-    .option("--wait", "wait for other nodes, tokens and pods, instead of stopping there")
-    .option("--offline", "do not call the API server, and do not check the other nodes")
-    .addOption(
-      mode("--drop-cross-signed", "stop serving the chain for clients that know only an earlier CA", ...asksNothing),
-    );
+    .addOption(caKeyOption());
   addNodeOptions(addRestartOptions(addManagementOptions(command)))
     .addOption(outputOption())
     .action(run);

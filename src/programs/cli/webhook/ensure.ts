@@ -41,7 +41,7 @@ interface Options extends WebhookOptions {
 export function defineEnsure(command: Command): void {
   command
     .summary("create, repair and renew a webhook's certificates in a cluster")
-    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or for ever.");
+    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or continuously.");
   command.requiredOption("--service <name>", "the Service in front of the webhook server");
   addClusterOptions(addWebhookOptions(command), "the Service's namespace (default: the context's, or the pod's own)")
     .option("--take-over", "replace OpenShift's service-ca or kube-webhook-certgen")
@@ -49,7 +49,7 @@ export function defineEnsure(command: Command): void {
     .addOption(
       new Option(
         "--drop-foreign-cas",
-        "drop CAs that kubetrust did not make, though the server can't be reached",
+        "remove CAs that kubetrust did not create from the caBundles, even if the webhook server is unreachable",
       ).conflicts("watch"),
     )
     .option("--cert-dir <dir>", "also write tls.crt and tls.key to this folder")
@@ -60,11 +60,13 @@ export function defineEnsure(command: Command): void {
     .addOption(
       durationOption(
         "--outage-limit <duration>",
-        "with --listen: how long the API server may be out of reach before /healthz fails (default: 15m)",
+        "with --listen: how long the API server may be unreachable before /healthz fails (default: 15m)",
       ),
     )
-    .addOption(durationOption("--resync <duration>", "with --watch: how often all is read afresh (default: 10m)"))
-    .addOption(durationOption("--timeout <duration>", "how long a failing request is tried again", "30s"))
+    .addOption(
+      durationOption("--resync <duration>", "with --watch: how often to read every object again (default: 10m)"),
+    )
+    .addOption(durationOption("--timeout <duration>", "how long to retry a failing request", "30s"))
     .option("--dry-run", "print the plan, and change nothing")
     .addOption(outputOption())
     .action(run);

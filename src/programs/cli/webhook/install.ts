@@ -25,7 +25,7 @@ export function defineInstall(command: Command): void {
       "Prints the manifests with a CA, a serving certificate and every caBundle filled in. It writes nothing to the cluster.",
     )
     .addOption(
-      listOption("-f, --filename <path>", "a file or folder of manifests; standard input is - and the default"),
+      listOption("-f, --filename <path>", "a file or folder of manifests; the default, -, reads standard input"),
     )
     .option("-R, --recursive", "also read the folders inside a folder")
     .option("--take-over", "find the webhooks, and replace cert-manager, kube-webhook-certgen and service-ca for them")
@@ -40,7 +40,7 @@ export function defineInstall(command: Command): void {
     .addOption(
       new Option(
         "--gitops",
-        "print no key: add a WebhookCertificate for the controller, or else the renewer",
+        "print no private key; add a WebhookCertificate for the controller, or the renewer with --with-renewer",
       ).conflicts(READS_CLUSTER),
     )
     .addOption(
@@ -49,7 +49,7 @@ export function defineInstall(command: Command): void {
         "as --take-over, and have the controller or the renewer replace a running cert-manager",
       ).conflicts(READS_CLUSTER),
     )
-    .option("--with-renewer", "add a Deployment and RBAC that keep the certificates alive")
+    .option("--with-renewer", "add a Deployment and RBAC that renew the certificates")
     .option("--image <image>", "the renewer's image, whose entry point is kubetrust");
   addClusterOptions(command, false).action(run);
   addExamples(

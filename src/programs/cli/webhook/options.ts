@@ -9,7 +9,7 @@ import {
   webhookSettings,
 } from "../../../features/webhook/plan/settings.ts";
 import type { ClusterOptions } from "../options/cluster.ts";
-import { durationOption, listOption, parsedOption } from "../options/common.ts";
+import { durationOption, HELP_GROUPS, listOption, parsedOption } from "../options/common.ts";
 
 export interface WebhookOptions extends ClusterOptions, Omit<WebhookRequest, "namespace" | "sans"> {
   readonly san?: readonly string[];
@@ -18,13 +18,14 @@ export interface WebhookOptions extends ClusterOptions, Omit<WebhookRequest, "na
 /** The options that install and ensure share, so that both can be given the same ones. */
 export function addWebhookOptions(command: Command): Command {
   return command
+    .optionsGroup("Certificates and Secrets:")
     .option("--secret <name>", "the Secret of the serving certificate", DEFAULT_SECRET)
     .option("--ca-secret <name>", "the Secret of the CA", DEFAULT_CA_SECRET)
-    .option("--require-ca", "use only a CA of yours in --ca-secret, and never make one")
+    .option("--require-ca", "use your own CA from --ca-secret, and never create one")
     .addOption(
       parsedOption(
         "--secret-keys <cert,key,ca>",
-        "other names under which the server reads the Secret",
+        "the Secret's keys that the server reads, if they are not tls.crt, tls.key and ca.crt",
         parseSecretKeys,
       ),
     )
@@ -34,10 +35,11 @@ export function addWebhookOptions(command: Command): Command {
     .addOption(
       durationOption(
         "--grace <duration>",
-        "how long a replaced CA stays trusted; longer than a mounted Secret's lag (default: 5m)",
+        "how long a replaced CA stays trusted; it must exceed the time that a mounted Secret takes to update (default: 5m)",
       ),
     )
-    .addOption(parsedOption("--key-type <type>", "such as RSA-2048 or ECDSA-P384 (default: ECDSA-P256)", parseKeyType));
+    .addOption(parsedOption("--key-type <type>", "such as RSA-2048 or ECDSA-P384 (default: ECDSA-P256)", parseKeyType))
+    .optionsGroup(HELP_GROUPS.general);
 }
 
 export function settingsFrom(options: WebhookOptions, namespace: string): WebhookSettings {
