@@ -134,7 +134,7 @@ test("a failed restart opens the port, and it stays open with --no-drain, withou
   // Without nft, the restart goes ahead and says what that costs.
   node.install("nft", "echo 'Operation not permitted' >&2; exit 1");
   const { stderr } = await node.kubetrust(["restart", "kube-apiserver", "--restart-command", "false"]);
-  assert.match(stderr, /a few requests may fail: cannot run nft: Operation not permitted\n.*command ended with 1/s);
+  assert.match(stderr, /a few requests may fail: cannot run nft: Operation not permitted\n.*command exited with 1/s);
   node.install("nft", `exec ${program("nft")} "$@"`);
 
   plane.grace = 0;

@@ -64,7 +64,7 @@ test("an expired kubeconfig is shown, renewed after a yes, recorded, and rolled 
   const before = node.read(path);
   assert.notEqual((await node.kubectl(["--kubeconfig", path, "auth", "whoami"])).status, 0);
   const ask = (stdin: string) => node.kubetrust(["kubeconfig", "renew", path], { stdin });
-  await refuses(ask("n\n"), /alice +developers,"on call".*restores access that has ended.*\[y\/N\].*not confirmed/s);
+  await refuses(ask("n\n"), /alice +developers,"on call".*gives the user access again.*\[y\/N\].*not confirmed/s);
   const dry = await renewed(node, path, "--dry-run");
   assert.deepEqual([dry.dryRun, dry.changed, dry.renewed[0].validity], [true, [], "30d"]);
   assert.deepEqual([node.read(path), node.exists("/var/lib/kubetrust")], [before, false]);

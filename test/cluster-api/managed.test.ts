@@ -200,7 +200,7 @@ test("an abort brings the Secrets back, and leaves alone what someone else has p
     assert.notDeepEqual(prints(casOf(await demo.secrets())).at(0), prints(casOf(before))[0]);
     // The way back does not wait for the management cluster, but the new CA stays until that has followed.
     const { status, stderr } = await rotate("--abort", ...UNREACHABLE);
-    assert.match(stderr, /Cluster API has not followed.*error: in the management cluster/s);
+    assert.match(stderr, /Cluster API was not updated.*error: in the management cluster/s);
     assert.equal(status, 1);
     const held = await rotate("--resume", ...MANAGEMENT, "--settle", "1h");
     assert.match(held.stderr, /updated secret:default\/demo-ca/);

@@ -29,7 +29,7 @@ test("no member goes ahead of an API server, and no API server ahead of a member
   const owners = ownership(cp2);
   const step = (node, until: string) => ok(rotate(node, "--resume", "--until", until));
 
-  assert.match((await rotate(cp2, "etcd-ca")).stderr, /starts on the host of a member/);
+  assert.match((await rotate(cp2, "etcd-ca")).stderr, /starts on the host of an etcd member/);
   await ok(rotate(cp1, "etcd-ca", "--until", "trust"));
   const file = await exported(cp1);
   const loop = await startRequestLoop(cp1, { writes: true });

@@ -48,7 +48,7 @@ test("another program's etcd on a worker is not renewed, and is listed as not ch
   const before = worker.snapshot("/etc/db");
   await worker.kubetrust(["renew", "--root", worker.root, "--no-restart"]);
   assert.deepEqual(worker.snapshot("/etc/db"), before);
-  assert.match(await ok(worker.kubetrust(["doctor", "--root", worker.root])), /^ {2}etcd\S*: .*passed over$/m);
+  assert.match(await ok(worker.kubetrust(["doctor", "--root", worker.root])), /^ {2}etcd\S*: .*it was skipped$/m);
 });
 
 test("a worker with only a copy of etcd's CA gets no key of it, and waits for no member", async () => {

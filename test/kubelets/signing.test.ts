@@ -248,7 +248,7 @@ test("while Vault is sealed, requests wait and that shows", async () => {
   await until(async () => (await metric("requests_waiting")) === 10, "the gauge");
   const since = await metric("request_waiting_since_timestamp_seconds");
   assert.ok(Math.abs(since * 1000 + 2 * MINUTE - began) < 10_000);
-  assert.match((await noSigner()).message, /^nobody has answered 10 approved requests/);
+  assert.match((await noSigner()).message, /^nothing has signed 10 approved requests/);
   const attempts = (await metric("requests_total", ',result="error"')) - before;
   assert.ok(attempts >= 1 && attempts <= 1 + Math.log2((Date.now() - began) / 1000 + 1), `${attempts} attempts`);
   for (const name of waiting) assert.equal(await answerNow(node, name), undefined);

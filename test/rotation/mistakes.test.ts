@@ -92,7 +92,7 @@ for (const when of ["during", "after"]) {
         stderr,
         new RegExp(`error: this node signs with a key that has leaked: ca \\(key id ${idOf(stock)}`),
       );
-      assert.doesNotMatch(stderr, /another cluster's/);
+      assert.doesNotMatch(stderr, /another cluster/);
       assert.deepEqual([status, stdout, casIn(node)], [1, "", casIn(stock)]);
     }
     assert.equal((await json(node, "rotate-ca", "--status")).leaked[0].name, "ca");
@@ -106,7 +106,7 @@ test("doctor sees a state that is lost, contradicted or damaged, and none in a p
   assert.deepEqual(await findings(leaking), []);
   const saved = leaking.read(STATE);
   for (const [content, pattern] of [
-    [undefined, /its state is missing/],
+    [undefined, /its state file is missing/],
     [saved.replace('"switch"', '"trust"'), /its state says trust/],
     [saved.replace('"switch"', '"swit"'), /is damaged/],
     [saved.replace("BEGIN CERTIFICATE", "BEGIN"), /is damaged/],
@@ -128,7 +128,7 @@ test("the fix for a damaged state keeps its keys, so that the rotation can be fi
   const [{ fix }] = await findings(node);
   assert.match(fix, /rotate-ca --status.*holds private keys/);
   assert.ok((await rotate(node, "--resume")).stderr.includes(fix));
-  assert.match(await ok(node.run(["sh", "-ec", fix])), /its state is missing/);
+  assert.match(await ok(node.run(["sh", "-ec", fix])), /its state file is missing/);
   await ok(rotate(node, "--retire", idOf(stock)));
   assert.notEqual(idOf(node), idOf(stock));
 });

@@ -116,7 +116,7 @@ test("a key that is there is adopted only if it is new and fits, and none reache
   const node = moved.clone();
   await vault.api("POST", "transit/keys/spare", { type: "rsa-2048" });
   const spare = keyFlags({ ca: inVault("spare") });
-  await refused(node, [], /its successor is not put on a disk unasked\n.*--new-ca-key ca=URI/);
+  await refused(node, [], /writes the new key to a file only if you ask for that\n.*--new-ca-key ca=URI/);
   await refused(node, keyFlags({ ca: inVault("first") }), /it is the key of the current ca/);
   await refused(node, [...spare, "--key-type", "ECDSA-P256"], /its type is RSA-2048, and not ECDSA-P256/);
   await refused(node, keyFlags({ "etcd-ca": inVault("stray") }), /not among the CAs to rotate/);
@@ -188,7 +188,7 @@ test("an export gives a control-plane node the URI and a worker nothing of it, a
 
   await ok(rotate(node, "--resume", "--until", "switch"));
   rmSync(node.path(STATE), { recursive: true });
-  const [, id] = /retire the old: kubetrust rotate-ca --retire (\w+)/.exec((await rotate(node, "--resume")).stderr);
+  const [, id] = /retire the old CA: kubetrust rotate-ca --retire (\w+)/.exec((await rotate(node, "--resume")).stderr);
   await ok(rotate(node, "--retire", id));
   assertInSigner(node, "ca", inVault("shared"));
   assert.deepEqual(casIn(node), casIn(other));

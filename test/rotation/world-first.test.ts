@@ -75,7 +75,7 @@ test("the state of an earlier cluster is set aside with its keys, and the new cl
   const [before, signer] = [node.snapshot("/etc"), casIn(node)];
   assert.equal((await json(node, "rotate-ca", "--status")).rotation, null);
   const { stdout, stderr } = await rotate(node, "--resume");
-  assert.match(stderr + stdout, /was another cluster's.* moved to .*set-aside.*No rotation is under way/s);
+  assert.match(stderr + stdout, /belongs to another cluster.* moved to .*set-aside.*No rotation is under way/s);
   assert.deepEqual(node.snapshot("/etc"), before);
   assert.ok(holdsKey(node, stock.read(`${PKI}/ca.key`)));
   await ok(rotate(node));

@@ -225,7 +225,7 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   for (const { fix } of findings) await ok(answer(fix, "y\n"));
   assert.ok(!node.exists("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key"));
   // The record as it was before the last repair lacks a key whose file is gone.
-  assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json stays as it is/);
+  assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json is not restored/);
   for (const key of keys) assert.deepEqual(filesWith(node, key.split("\n")[1]), []);
   assert.match(node.read("/etc/kubernetes/manifests/kube-controller-manager.yaml"), /--cluster-signing-key-file=$/m);
   await ok(node.kubetrust(["renew", "--validity", "2h"]));

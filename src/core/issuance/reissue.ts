@@ -39,7 +39,7 @@ export function foreignKeyFault(graph: TrustGraph, credential: Credential): Noti
   if (!owner || usableKey(credential) || (owner.kind === "credential" && !usableKey(owner))) return undefined;
   return {
     message: `cannot renew ${credential.name}: its key file, ${credential.keyLocation.path}, holds the key of ${owner.name}`,
-    fix: "a flag names the wrong file; see which with: kubetrust doctor",
+    fix: "a component's flag names the wrong file; find it with: kubetrust doctor",
   };
 }
 

@@ -206,7 +206,7 @@ function skipNotice({ path, cluster }: Entry, isNamed: boolean): Notice | undefi
   if (cluster.authorities || isNamed) return undefined;
   return {
     message: `${skipped}: it uses the host's trust store, which CA data would turn off`,
-    fix: "to give it CA data all the same, name it with --entry",
+    fix: "to give it CA data anyway, name it with --entry",
   };
 }
 

@@ -83,12 +83,11 @@ export function renewFix(exam: Examination, credential: Credential): string {
   }
   if (isRemote(credential) || name.startsWith("sni:")) {
     return isOutside(exam, credential)
-      ? `have "${certificate.issuer}" issue a new certificate, and put it in place of ${location.path}`
+      ? `have "${certificate.issuer}" issue a new certificate, and save it as ${location.path}`
       : advice;
   }
   if (exam.lone) return newKubeconfigFix(exam);
-  if (exam.node.custody)
-    return `have "${certificate.issuer}" issue a new certificate, and put it in place of ${location.path}`;
+  if (exam.node.custody) return `have "${certificate.issuer}" issue a new certificate, and save it as ${location.path}`;
   if (!isOurs(exam)) return advice;
   if (renewer === "nobody") return servingPairFix(exam);
   if (renewer === "kubelet" && hasRole(exam.node, name, "kubeletServing"))
@@ -196,7 +195,7 @@ export function addNameFix(exam: Examination, credential: Credential, { name = "
   const isOwnServer = presenter === "kube-apiserver" && !isOutside(exam, credential);
   return isOwnServer && (isRemote(credential) || exam.distribution !== "kubeadm")
     ? adviceFor(addNameAdvice(shellQuote(name)), exam.distribution).join("; ")
-    : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or dial one that it has`;
+    : `have "${credential.certificate.issuer}" issue it again with ${name} among its names, or connect to a name that it has`;
 }
 
 /** The command that recreates one of kubeadm's own files, for the node that the manifests describe. */

@@ -98,7 +98,7 @@ function flagRemedies(exam: Examination, node: NodeGraph): Remedy[] {
     const flags = group.map(({ flag }) => flag);
     try {
       const step = flagRestart(node, pod.component, flags);
-      const named = group.map(({ flag, usual }) => `--${flag} names ${flagOf(pod, flag)} in place of ${usual}`);
+      const named = group.map(({ flag, usual }) => `--${flag} names ${flagOf(pod, flag)} instead of ${usual}`);
       const caveat = group.some(isUnusable) ? " # unless the flag is right, and its file must be restored" : "";
       const fix = command(exam, "repair", "flag", pod.component, ...flags) + caveat;
       return step

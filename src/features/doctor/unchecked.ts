@@ -58,7 +58,7 @@ export function uncheckedOf(exam: Examination): Unchecked[] {
     ...when(
       node.foreignEtcd,
       node.foreignEtcd ?? "",
-      "nothing shows that this etcd is the cluster's, so it was passed over",
+      "nothing shows that this etcd is the cluster's, so it was skipped",
     ),
     ...UNREAD_FLAGS.flatMap((flag) =>
       when(flagOf(api, flag), flagOf(api, flag) ?? "", `the certificates that --${flag} leads to are not read`),
@@ -71,7 +71,7 @@ export function uncheckedOf(exam: Examination): Unchecked[] {
     ...when(
       tokenSignerOf(node),
       "the service-account keys",
-      `the signer at ${tokenSignerOf(node)} holds them, and is not asked`,
+      `the signer at ${tokenSignerOf(node)} holds them, and was not contacted`,
     ),
     ...when(
       flagOf(api, "kubelet-certificate-authority"),

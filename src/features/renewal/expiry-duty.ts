@@ -15,8 +15,8 @@ const CHECK_INTERVAL = 10 * MINUTE;
 export async function unmanagedRenewalNotices(node: NodeGraph): Promise<Notice[]> {
   const evidence = await clusterApiEvidence(node);
   if (evidence === undefined) return [];
-  const message = `Cluster API made this node (${evidence}), and may still replace it by the old certificate's expiry`;
-  return [{ message, fix: "give --management-kubeconfig, so that the date is cleared" }];
+  const message = `Cluster API made this node (${evidence}), and may still replace it based on the old certificate's expiry date`;
+  return [{ message, fix: "give --management-kubeconfig, so that kubetrust clears that date" }];
 }
 
 /** Keeps Cluster API from replacing the machine by the date of a certificate that has been renewed, by any program. */

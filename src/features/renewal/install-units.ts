@@ -11,7 +11,9 @@ import { SERVICE, TIMER, type Unit } from "./units.ts";
 async function systemctl(...args: readonly string[]): Promise<void> {
   await promisify(execFile)("systemctl", args, { env: childEnvironment() }).catch((cause: unknown) => {
     throw codeOf(cause) === "ENOENT"
-      ? new KubetrustError("there is no systemctl here", { fix: "run kubetrust agent under this machine's own init" })
+      ? new KubetrustError("systemctl is not installed", {
+          fix: "run kubetrust agent under this machine's own init system",
+        })
       : new KubetrustError(messageOf(cause).trim().replaceAll("\n", ": "), { cause });
   });
 }

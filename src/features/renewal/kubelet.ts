@@ -92,7 +92,7 @@ class KubeletRenewal {
     const isOutsideValidity = timeFault(before.certificate, now) !== undefined;
     if (!this.#names && !isOverlong && !isOutsideValidity && token === undefined) return;
     const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
-    const change = isOverlong ? "it lasts longer than --kubelet-validity" : undefined;
+    const change = isOverlong ? "its lifetime is longer than --kubelet-validity" : undefined;
     await this.#decide(before, change, async () => {
       const after = await this.#successor(before, identityOf(before.certificate), validity, token);
       if (after !== before && !this.#hasKey(before)) await this.#requireAccepted(after);
@@ -249,7 +249,9 @@ class KubeletRenewal {
       return [...listed.map(parseSan), ...stored];
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
-      this.#options.progress?.(`taking the node's addresses from its files alone: ${error.message}`);
+      this.#options.progress?.(
+        `the API server was not asked for the node's addresses, so only those in its files are used: ${error.message}`,
+      );
       return stored;
     }
   }

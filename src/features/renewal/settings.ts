@@ -16,7 +16,7 @@ export function serviceOnlySettings({ listen, caRotation }: AgentSettings & { re
     ...when(listen, "--listen needs an agent that keeps running", "with --timer or --once, use --textfile"),
     ...when(
       caRotation,
-      "--ca-rotation needs an agent that keeps running: one that ends after each round takes no part in a CARotation",
+      "--ca-rotation needs an agent that keeps running: one that exits after each round can't take part in a CARotation",
       "leave out --timer or --once; or leave out --ca-rotation, and rotate this node with kubetrust rotate-ca",
     ),
   ];

@@ -38,7 +38,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     if (!stored) return undefined;
     const state = { ...stored, ...mergeChoices(stored, options) };
     const { rotation, stage, completedAt } = state;
-    if (!isFinalStage(stage) || !completedAt) throw new KubetrustError(`the rotation can't end at ${stage}`);
+    if (!isFinalStage(stage) || !completedAt) throw new KubetrustError(`the rotation can't finish at ${stage}`);
     const before = rotatingNode(files, state);
     requireFilesMatchState(before, state);
     const isOnline = before.apiServer !== undefined && !options.offline;
@@ -64,7 +64,7 @@ export function endRotation(files: NodeFiles, options: StageOptions): Promise<Ro
     saveMark(node, undefined);
     saveRotation(files, undefined, borrowed);
     const skipped =
-      node.apiServer && !isOnline ? ["the API was not asked about other nodes, or its copies of the CAs"] : [];
+      node.apiServer && !isOnline ? ["the other nodes and the API server's copies of the CAs were not checked"] : [];
     return {
       kept,
       purged,
@@ -95,12 +95,12 @@ async function endInApi(node: NodeGraph, state: RotationState, options: StageOpt
   // The controller-manager publishes kube-root-ca.crt once it is the leader again.
   const hasPublisher = processOf(node, "kube-controller-manager") !== undefined;
   const first = await check(hasPublisher);
-  if (first) options.progress?.(`waiting for ${first} to follow`);
+  if (first) options.progress?.(`waiting for ${first} to be updated`);
   const lagging =
     first && (await pollUntilHealthy(() => check(hasPublisher), options.restartTimeout ?? RESTART_TIMEOUT));
   if (lagging) {
     throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA to be removed`, {
-      fix: `check that a controller-manager is the leader, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
+      fix: `check that a controller-manager is the leader, and that every control-plane node has completed this phase; then: kubetrust rotate-ca --resume`,
     });
   }
   if (stage === "retire") await withApi(node, (client) => publishCrossSigned(client, state));

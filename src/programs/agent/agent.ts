@@ -34,7 +34,7 @@ export async function runAgent(
   const duties = dutiesOf({ node, settings: options, log, metrics });
   for (const { name } of duties) metrics.failures.inc({ duty: name }, 0);
 
-  let fault: string | undefined = "the first round has not ended";
+  let fault: string | undefined = "the first round has not finished";
   let lastStamp = "";
   let lastRound = performance.now();
   // A round may wait for each of five components.
@@ -45,7 +45,7 @@ export async function runAgent(
     (await startServer({
       listen,
       registry: metrics.registry,
-      unhealthy: () => (isStuck() ? "a round has not ended" : undefined),
+      unhealthy: () => (isStuck() ? "a round has not finished" : undefined),
       unready: () => fault,
     }).catch((error: unknown) => log.error({ error }, "renewal goes on without the metrics port")));
   const port = server ? server.port : undefined;

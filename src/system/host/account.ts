@@ -35,7 +35,7 @@ function becomeUser(uid: number): void {
     own.setegid?.(account?.gid ?? NO_GROUP);
     own.seteuid?.(uid);
   } catch (cause) {
-    throw new InputError(`cannot take on the rights of user ${uid}: ${causeOf(cause)}`, { cause });
+    throw new InputError(`cannot switch to user ${uid}: ${causeOf(cause)}`, { cause });
   }
 }
 

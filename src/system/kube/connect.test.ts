@@ -65,7 +65,7 @@ test("a plugin runs again only once its credential has expired or was refused, a
   const failing = (command, ...args) => pluginOf({ exec: { command, args } }, "config", {}).refresh(false);
   await assert.rejects(failing("sh", "-c", "echo log in first >&2; exit 1"), /failed: log in first$/);
   await assert.rejects(failing("yes"), /failed: it printed more than the limit of 1 MiB$/);
-  await assert.rejects(failing("sh", "-c", "exit 3", "hunter2"), /failed: it ended with 3$/);
+  await assert.rejects(failing("sh", "-c", "exit 3", "hunter2"), /failed: it exited with 3$/);
   await assert.rejects(failing("no-such-plugin"), /failed: it is not installed$/);
 });
 

@@ -56,7 +56,7 @@ async function execute(invocation: Invocation, failure: (why: string) => Error):
   };
   const timer: NodeJS.Timeout | undefined = isAttended
     ? undefined
-    : setTimeout(end, UNATTENDED_LIMIT, "it did not end within a minute");
+    : setTimeout(end, UNATTENDED_LIMIT, "it did not finish within a minute");
   stdout?.setEncoding("utf8").on("data", (chunk: string) => {
     output += chunk;
     if (output.length > MAX_OUTPUT_BYTES) end("it printed more than the limit of 1 MiB");
@@ -79,7 +79,7 @@ async function execute(invocation: Invocation, failure: (why: string) => Error):
   if (endedFor) throw failure(endedFor);
   if (status === 0) return output;
   if (stderr?.readable) await sleep(100);
-  throw failure(said.trim() || `it ended with ${status ?? signal}`);
+  throw failure(said.trim() || `it exited with ${status ?? signal}`);
 }
 
 /** Keeps a credential until it expires or is refused. Requests that need one at the same time wait for the same run. */

@@ -66,7 +66,7 @@ export interface Outage {
 
 const FIXES: Readonly<Record<number, string>> = {
   401: "the credentials are expired or from another cluster; check them with: kubetrust doctor --kubeconfig FILE",
-  403: "grant that right with a Role or ClusterRole",
+  403: "an API server that is still starting also answers this, so try again; if it persists, grant that right with a Role or ClusterRole",
 };
 
 /** A request that failed. */

@@ -67,7 +67,7 @@ const noOutcome = (): Outcome => ({ changed: [], restarted: [], owed: [], served
 /** Runs `use` under the node's lock, after finishing or undoing any interrupted change. */
 export function withNode<T>(files: NodeFiles, options: ChangeOptions, use: () => Promise<T>): Promise<T> {
   if (options.dryRun) return use();
-  const onWait = (): void => options.progress?.("waiting for another kubetrust run to end");
+  const onWait = (): void => options.progress?.("waiting for another kubetrust run to finish");
   return withLock(files, onWait, () => {
     const recovered = recover(files);
     if (recovered) options.progress?.(recovered);

@@ -25,7 +25,7 @@ export async function healthError(node: NodeGraph, consumer: string): Promise<st
   const pod = node.otherPods.get(consumer);
   if (pod) return await podHealthError(node, pod).catch(messageOf);
   const endpoint = endpointOf(node, consumer);
-  if (!endpoint) return "it has no port to check it on";
+  if (!endpoint) return "it has no known port for a health check";
   if (!listenerOn(endpoint.port)) return `nothing listens on port ${endpoint.port}`;
   try {
     if (consumer === "etcd") return await memberHealthError(etcdDial(node));

@@ -130,7 +130,7 @@ export function signersEdit(node: NodeGraph, flags: FlagChanges): ConfigEdit | u
   const { certificate, key } = node.layout.usualAuthorityFiles(node.certDir, node.roles.clientCa ?? "");
   const usual: FlagChanges = { [DEFAULT_FLAG]: certificate, [keyFlagOf(DEFAULT_FLAG)]: key };
   const recorded = Object.entries(flags).map(([name, value]) => [name, value === usual[name] ? null : value]);
-  const reason = "an upgrade or a join must keep who signs requests";
+  const reason = "an upgrade or a join must keep the controller-manager's signing flags";
   return { action: "record", config, consumer: CONTROLLER_MANAGER, flags: Object.fromEntries(recorded), reason };
 }
 

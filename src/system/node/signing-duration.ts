@@ -23,7 +23,7 @@ export const SHORTEST_SIGNED: number = 10 * MINUTE;
 export function parseKubeletValidity(text: string): number {
   const validity = Math.round(parseDuration(text) / SECOND) * SECOND;
   if (validity >= SHORTEST_SIGNED) return validity;
-  throw new InputError(`${text.trim()} is less than 10m, the shortest lifetime that a kubelet can keep up with`);
+  throw new InputError(`${text.trim()} is less than 10m, the shortest lifetime that a kubelet can renew in time`);
 }
 
 /** Formats a duration for Go, which has no unit for days or years. */

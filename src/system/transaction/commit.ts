@@ -101,8 +101,8 @@ export function commit(
     install(files, entries);
   } catch (cause) {
     const fix = undo(files, journal)
-      ? "nothing was changed; run this again once the cause is gone"
-      : "the next run finishes or undoes this change";
+      ? "nothing was changed; correct the cause and run this again"
+      : "run kubetrust again: it finishes or undoes this interrupted change";
     throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, { cause, fix });
   }
   assumptions?.written(writes);
@@ -113,7 +113,7 @@ export function commit(
       `the new files are in place, but ${statePath(files)} can't be written: ${causeOf(cause)}`,
       {
         cause,
-        fix: "once the cause is gone, finish with: kubetrust restart",
+        fix: "correct the cause, then finish with: kubetrust restart",
       },
     );
   }

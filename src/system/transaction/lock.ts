@@ -23,7 +23,7 @@ export async function withLock<T>(files: NodeFiles, onWait: () => void, use: () 
       onWait();
       if (!(await flock(descriptor, "-w", String(WAIT_SECONDS)))) {
         throw new KubetrustError(`another kubetrust run still holds the lock on ${folder}`, {
-          fix: "run this again when that one has ended",
+          fix: "run this again when that run has finished",
         });
       }
     }

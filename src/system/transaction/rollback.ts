@@ -38,13 +38,16 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
   if (!change) throw new KubetrustError("there is no change to roll back");
   if (change.command === "rotate-ca") {
     throw new KubetrustError(`change ${change.id} is a step of a CA rotation, which can't be undone by itself`, {
-      fix: "before retire, go back with: kubetrust rotate-ca --abort",
+      fix: "until the retire phase, you can undo the whole rotation with: kubetrust rotate-ca --abort",
     });
   }
   if (change.command === "kubelet-serving") {
-    throw new KubetrustError(`change ${change.id} changed how the kubelet serves, which API servers may rely on`, {
-      fix: "on a control-plane node, run kubetrust kubelet-serving with enable or disable",
-    });
+    throw new KubetrustError(
+      `change ${change.id} changed the kubelet's serving certificate settings, which API servers may rely on`,
+      {
+        fix: "on a control-plane node, run kubetrust kubelet-serving with enable or disable",
+      },
+    );
   }
   return change;
 }
@@ -104,10 +107,10 @@ function restoreGroup(
   for (const { path, before, after, backup, purged } of group) {
     if (purged) return `the backup of ${path} was purged when the CA's key moved to a signer`;
     if (path === files.realPath(keyRecordPath(files)))
-      return "it says where CA keys are, whose files may be gone; kubetrust repair key-file changes a URI";
+      return "it records which signer holds each CA key, and the key files may be gone; to change a URI, use kubetrust repair key-file";
     if (dirname(path) === files.realPath(node.kubelet.manifestsDir))
       return "static-pod manifests are not restored from backups";
-    if (hashOf(files.read(path)) !== after) return `${path} has changed since`;
+    if (hashOf(files.read(path)) !== after) return `${path} has changed since that backup was made`;
     if (!backup) return `${path} did not exist before, and rollback removes nothing`;
     const old = files.read(join(backupFolder(files, change.id), backup));
     if (!old || hashOf(old) !== before) return `the backup of ${path} is missing or damaged`;

@@ -31,7 +31,7 @@ export function refusalOf(node: NodeGraph, task: Task, names: readonly string[] 
   const fixes: Readonly<Record<Task, string>> = {
     renew: named[0] ?? procedures.renew,
     init: procedures.renew,
-    repair: `kubetrust doctor names the fix of each fault; for new certificates: ${procedures.renew}`,
+    repair: `kubetrust doctor prints a fix for each fault; for new certificates: ${procedures.renew}`,
     restart: procedures.restart,
     rotate: procedures.replaceCa,
   };

@@ -35,7 +35,7 @@ export const trustBundles: Reconciler = { name: "TrustBundle", start };
 function start(context: ReconcilerContext): ReconcileHandler {
   const bundles = new CustomResourceStore<TrustBundle>(context, customResource("TrustBundle"), context.namespace);
   const backoffs = new Map<string, { readonly spec: string; readonly history: ConflictBackoff }>();
-  bundles.exportExpiry("When the first of a TrustBundle's current CAs ends, in Unix time.");
+  bundles.exportExpiry("When the first of a TrustBundle's current CAs expires, in Unix time.");
   return {
     keys: (): string[] => bundles.keys(),
     async reconcile(key, objects): Promise<number | undefined> {

@@ -45,9 +45,12 @@ export interface CsrApiOptions {
 export async function csrApiIssuer(requester: Requester, options: CsrApiOptions): Promise<UserIssuer> {
   const { connection, source } = requester;
   if (connection.insecureSkipTlsVerify) {
-    throw new InputError(`${source} has insecure-skip-tls-verify, so the CAs that its server names can't be believed`, {
-      fix: "give a kubeconfig that verifies the server with --kubeconfig",
-    });
+    throw new InputError(
+      `${source} has insecure-skip-tls-verify, so the CAs that its server publishes can't be trusted`,
+      {
+        fix: "give a kubeconfig that verifies the server with --kubeconfig",
+      },
+    );
   }
   const client = new ApiClient(connection);
   const rights = await Promise.all([
@@ -68,7 +71,7 @@ export async function csrApiIssuer(requester: Requester, options: CsrApiOptions)
     : await readCas(client, connection, options);
   return {
     via: "csr-api",
-    description: `through the CSR API of ${client.server}, as the user of ${source}, ${approves ? "who also approves" : "and wait for another's approval"}`,
+    description: `through the CSR API of ${client.server}, as the user of ${source}, ${approves ? "who also approves" : "and wait for someone else to approve it"}`,
     cas,
     warnings,
     client,
@@ -162,7 +165,7 @@ function requireNoLeak(rotations: readonly CARotation[]): void {
   throw new InputError(
     `CARotation ${deciding.metadata.name} says that the CA's key has leaked, so its signature proves nothing`,
     {
-      fix: "once that rotation has switched, make sure who the person is, and run on a control-plane node: kubetrust kubeconfig create user",
+      fix: "once that rotation has switched, confirm the user's identity, and run on a control-plane node: kubetrust kubeconfig create user",
     },
   );
 }
@@ -198,7 +201,7 @@ async function requireStillAccepted(
     if (!(cause instanceof ApiError && cause.status === 401)) throw cause;
     throw new InputError(`the API server no longer accepts "${old.subject}": its CA "${old.issuer}" is retired`, {
       cause,
-      fix: "make sure who the person is, and run on a control-plane node: kubetrust kubeconfig create user",
+      fix: "confirm the user's identity, and run on a control-plane node: kubetrust kubeconfig create user",
     });
   } finally {
     client.close();
@@ -249,7 +252,7 @@ async function request(
     if (approves) await client.replace(REQUESTS, { ...created, status: { conditions } }, { subresource: "approval" });
   } catch (error) {
     if (approves || !isConflict(error)) throw error;
-    options.progress(`going on with the earlier request ${name}`);
+    options.progress(`continuing with the earlier request ${name}`);
   }
 
   const retry = `have it approved with kubectl certificate approve ${name}, and run this again; with a new key, that makes a new request`;

@@ -48,7 +48,7 @@ export function requireNotNodes(node: NodeGraph, path: string | undefined, what:
   const name = node.clients.find((client) => isAt(client.path))?.name ?? credential?.name;
   if (name === undefined) return;
   const where = node.files.root === "/" ? "" : ` --root ${shellQuote(node.files.root)}`;
-  throw new InputError(`${what} is this node's own ${name}, and not a person's`, {
+  throw new InputError(`${what} is this node's own ${name}, and not a user's`, {
     fix: `the node's files are renewed, with the restarts that they need, by: kubetrust renew${where}`,
   });
 }
@@ -205,5 +205,5 @@ function foreignNotice(who: string, certificate: Certificate, chain: readonly Ce
 function createAnew(certificate: Certificate): string {
   const { commonName, organizations } = detailsOf(certificate);
   const flags = [`--name=${commonName}`, ...organizations.map((group) => `--group=${group}`)].map(shellQuote);
-  return `make sure who the person is and which groups they should have, and run: kubetrust kubeconfig create user ${flags.join(" ")}`;
+  return `confirm the user's identity and groups, and run: kubetrust kubeconfig create user ${flags.join(" ")}`;
 }

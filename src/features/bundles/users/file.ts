@@ -45,7 +45,7 @@ export class UserKubeconfig {
     const stranger = isRoot() ? controllers.find((uid) => uid !== file.uid) : undefined;
     if (stranger !== undefined) {
       throw new InputError(
-        `${path} belongs to user ${file.uid}, but user ${stranger} owns a folder or link on the way, and so decides which file that is`,
+        `${path} belongs to user ${file.uid}, but user ${stranger} owns a folder or link in its path, and could point it at another file`,
         {
           fix: "name the file by a path that only root and its owner control; if it is meant for that user, give it to them with chown",
         },

@@ -137,7 +137,7 @@ function requireKeyReplaceable(
 
 function cautions({ old, users }: UserRenewal): Notice[] {
   const expired = {
-    message: `"${old.subject}" expired at ${formatTime(old.notAfter)}, so renewing it restores access that has ended`,
+    message: `"${old.subject}" expired at ${formatTime(old.notAfter)}, so renewing it gives the user access again`,
   };
   const masters = { message: "system:masters bypasses authorization, and a client certificate can't be revoked" };
   return [
@@ -233,7 +233,7 @@ function checkIssued(
   const endsWithCa = chain.slice(1).some((ca) => ca.notAfter <= notAfter);
   const cause =
     via === "ca" || endsWithCa
-      ? "it ends with its CA"
+      ? "it expires with its CA"
       : "the signer's limit is --cluster-signing-duration of kube-controller-manager";
   const shortened = {
     message: `"${subject}" got ${formatDuration(lifetime)} and not ${formatDuration(validity)}: ${cause}`,

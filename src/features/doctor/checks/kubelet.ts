@@ -40,7 +40,11 @@ function lostFiles(exam: Examination): Diagnosis[] {
           "approve the kubelet's request: kubectl get csr",
         )
       : files.exists(kubelet.servingKey)
-        ? lost(kubelet.servingCertificate, "and the kubelet does not start with half a pair", servingPairFix(exam))
+        ? lost(
+            kubelet.servingCertificate,
+            "and the kubelet does not start unless both the certificate and its key exist",
+            servingPairFix(exam),
+          )
         : []),
   ];
 }

@@ -87,7 +87,7 @@ export function checkOutlives(exam: Examination): Diagnosis[] {
         subject: authority.location.path,
         message: `${names.join(", ")} will stop working early, at ${formatTime(first.notAfter)}, when "${first.subject}" expires`,
         fix: isRenewable(exam, leaf)
-          ? `${command(exam, "renew", ...names)} # to go on past that date, first extend the CA: kubetrust rotate-ca ${authority.name} --extend`
+          ? `${command(exam, "renew", ...names)} # to renew beyond that date, first extend the CA: kubetrust rotate-ca ${authority.name} --extend`
           : extendFix(exam, authority, authority.location),
       },
     ];

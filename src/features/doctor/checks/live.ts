@@ -60,7 +60,7 @@ export async function probeServers(exam: Examination, timeout: number): Promise<
     else if (exam.node.files.root !== "/" && !isFromThisNode(exam.node, answer)) {
       unchecked.push({
         subject: server.consumer,
-        reason: `port ${server.dial.port} is served by another cluster than the one under --root`,
+        reason: `port ${server.dial.port} is served by a different cluster from the one under --root`,
       });
     } else {
       stale.add(answer[0].fingerprint);
@@ -129,7 +129,7 @@ function clientRoutes({ node, lone }: Examination, unchecked: Unchecked[]): Rout
       return [{ link: { ...link, usage: "server" }, dial, client }];
     } catch (error) {
       if (lone || !(error instanceof InputError)) throw error;
-      unchecked.push({ subject: path, reason: `its server was not dialled: ${error.message}` });
+      unchecked.push({ subject: path, reason: `its server was not contacted: ${error.message}` });
       return [];
     }
   });
@@ -169,7 +169,7 @@ function unreachableRoute({ lone }: Examination, { link, dial, client }: Route, 
   // --initial-cluster goes on listing a member that has since been removed.
   const severity = link.verifier === "etcd" ? "warning" : "error";
   const subject = lone && client ? client.path : formatServer(dial);
-  const fix = "check that this address is right, and that the server and any load balancer before it are running";
+  const fix = "check that this address is right, and that the server and any load balancer in front of it are running";
   return { code: "unreachable", severity, subject, message, fix, links: [{ ...link, credential: subject }] };
 }
 

@@ -33,7 +33,8 @@ export async function examineRequestSigning(exam: Examination, timeout: number):
   const { node } = exam;
   const isConcerned = !exam.lone && !node.isDetached && !node.custody && node.pods.has(CONTROLLER_MANAGER);
   if (!isConcerned || unservedSigners(node).length === 0) return { diagnoses: [], unchecked: [] };
-  if (!exam.isLive) return unchecked(`this node's ${CONTROLLER_MANAGER} does not; add --live`);
+  if (!exam.isLive)
+    return unchecked(`this node's ${CONTROLLER_MANAGER} does not sign them; add --live to look for an agent that does`);
   try {
     const client = nodeClient(node, "administrator", { timeout });
     return await askCluster(exam, client).finally(() => client.close());
@@ -62,7 +63,7 @@ async function askCluster({ node, now }: Examination, client: ApiClient): Promis
   if (waits.length > 0) {
     const longest = formatDuration(waits.reduce((a, b) => Math.max(a, b)));
     return finding(
-      `nobody has answered ${count(waits.length, "approved request")} in up to ${longest}, ${consequence}`,
+      `nothing has signed ${count(waits.length, "approved request")} for up to ${longest}, ${consequence}`,
       hasAgent ? `the log of the agent of ${holder ?? "this node"} says why its signer fails` : start,
     );
   }
@@ -72,5 +73,7 @@ async function askCluster({ node, now }: Examination, client: ApiClient): Promis
         `the CA's key is in a signer, and no agent signs in place of ${CONTROLLER_MANAGER}, ${consequence}`,
         start,
       )
-    : unchecked(`neither this node's ${CONTROLLER_MANAGER} nor an agent does, and no request waits for another signer`);
+    : unchecked(
+        `neither this node's ${CONTROLLER_MANAGER} nor an agent signs them, and no request is waiting to show whether another signer does`,
+      );
 }

@@ -39,7 +39,7 @@ export function checkClientTrust(exam: Examination): Diagnosis[] {
   return clientTrustOf(exam.node).flatMap(({ bundle, verifiers }) =>
     outsideAuthorities(exam.node, bundle, exam.trust).map(({ certificate, servesNamed }): Diagnosis => {
       const { path } = bundle.location;
-      const role = servesNamed ? "the CA of a named serving certificate" : "the CA above the cluster's own";
+      const role = servesNamed ? "the CA of a named serving certificate" : "the issuer of the cluster's CA";
       return {
         code: "outside-ca-in-client-trust",
         severity: servesNamed ? "error" : "warning",
@@ -67,7 +67,7 @@ export function checkCrossSigned(exam: Examination): Diagnosis[] {
       code: "cross-signed-chain",
       severity: "warning",
       subject: serving.location.path,
-      message: `the API server sends its CA cross-signed by "${sent.issuer}", for clients that know only that earlier CA. Such clients go unnoticed, still trust its key, and fail at ${formatTime(sent.notAfter)}`,
+      message: `the API server sends its CA cross-signed by "${sent.issuer}", for clients that know only that earlier CA. Such clients show no error today, but they still trust the earlier key, and will fail at ${formatTime(sent.notAfter)}`,
       fix: `${command(exam, "rotate-ca", "--drop-cross-signed", "--yes")} # once the rotation is done, and pods and kubeconfigs have the new CA`,
     },
   ];

@@ -94,7 +94,7 @@ export function planRecovery(node: NodeGraph, name: string, now: Date): Recovery
   const others = held.length > 1 ? held.filter((ca) => ca.keyId !== certificate.keyId) : [];
   const certificates = withRotation(state, [certificate, ...others]);
   const bundle: Bundle = { kind: "bundle", name: bundleName, location: { path }, certificates };
-  const origin = useCopy ? `${copy.location.path} has a copy` : `it can be made again from ${keyPath}`;
+  const origin = useCopy ? `${copy.location.path} has a copy` : `it can be rebuilt from ${keyPath}`;
   return {
     steps: writeAndRestart(node, [bundle], `it lacked the CA that signed this node's certificates, and ${origin}`),
     path,

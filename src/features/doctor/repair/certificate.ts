@@ -80,7 +80,7 @@ function sameIdentity(node: NodeGraph, { name, certificate }: Credential): Ident
 function usualIdentity(node: NodeGraph, credential: Credential): Identity {
   const member = rightfulMember(node, credential);
   const subject = member ? { commonName: member } : node.layout.usualSubject?.(node, credential.name);
-  if (!subject) throw new InputError(`${credential.name} has no usual subject to go back to`);
+  if (!subject) throw new InputError(`${credential.name} has no default subject to reset to`);
   const identity = {
     ...sameIdentity(node, credential),
     rawSubject: leafIdentity({ ...subject, usages: [] }).rawSubject,

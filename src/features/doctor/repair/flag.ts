@@ -33,13 +33,15 @@ export function flagRestart(node: NodeGraph, component: string, names: readonly 
     if (usual === undefined) {
       const flags = own.map((each) => each.flag);
       if (flag.includes("="))
-        throw new InputError(`"${flag}" has a value, but this command sets only the usual one`, {
+        throw new InputError(`"${flag}" has a value, but this command sets only kubeadm's default`, {
           fix: "give the flag's name alone",
         });
       throw new InputError(`--${flag} is not one of the trust flags of ${component}`, { fix: suggestion(flag, flags) });
     }
     if (!node.files.exists(pathOnNode(pod, usual)))
-      throw new InputError(`${usual}, the usual file of --${flag}, does not exist`, { fix: "kubetrust doctor" });
+      throw new InputError(`${usual}, kubeadm's default file for --${flag}, does not exist`, {
+        fix: "kubetrust doctor",
+      });
     return usual;
   };
   const changes = names

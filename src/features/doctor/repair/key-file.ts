@@ -43,7 +43,7 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
       fix: suggestion(name, node.layout.names.authorities),
     });
   if (readRotation(node.files))
-    throw new KubetrustError("a CA rotation is under way", { fix: "end it first: kubetrust rotate-ca --resume" });
+    throw new KubetrustError("a CA rotation is under way", { fix: "finish it first: kubetrust rotate-ca --resume" });
   const { keyId, publicKey } = authority.certificate;
   const recorded = readKeyRecord(node.files).get(keyId);
   const uri = node.options.caKeys?.[name] ?? recorded;

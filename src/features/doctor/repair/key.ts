@@ -50,7 +50,7 @@ export function planKey(node: NodeGraph, name: string, key: KeyObject, source: s
     const names = all.map((each) => each.name);
     if (name !== TOKEN_KEY && !node.layout.names.authorities.includes(name))
       throw new InputError(`"${name}" is neither the name of a CA nor ${TOKEN_KEY}`, { fix: suggestion(name, names) });
-    throw new InputError(`this node has no public half of ${name} to check the key against`, {
+    throw new InputError(`this node has no certificate or public key of ${name} to check the key against`, {
       fix: `put back ${name === TOKEN_KEY ? "its public key" : "the CA's certificate"} first; see how with: kubetrust doctor`,
     });
   }
@@ -60,14 +60,16 @@ export function planKey(node: NodeGraph, name: string, key: KeyObject, source: s
   const [held] = privateKeysIn(old ?? "");
   if (held && keyId(held) === keyId(key)) return { steps: [] };
   if (held && keyIds.includes(keyId(held)))
-    throw new InputError(`${path} already holds a key of ${publicPath}, and this command replaces no key that fits`);
+    throw new InputError(
+      `${path} already holds a key of ${publicPath}, and this command never replaces a matching key`,
+    );
   requireSigner(node, keyId(key), source);
   const owner = [...allOf(node, "authority"), ...allOf(node, "credential")].find(
     ({ keyLocation, certificate }) => held && keyLocation.path === path && certificate.matchesKey(held),
   );
   if (owner) {
     throw new InputError(`${path} holds the key of ${owner.name}, which needs it`, {
-      fix: "a flag names the wrong file; see which with: kubetrust doctor",
+      fix: "a component's flag names the wrong file; find it with: kubetrust doctor",
     });
   }
   // What does not belong here, or is encrypted, may be the only copy of a key that belongs elsewhere.

@@ -40,7 +40,7 @@ export function knownServer(node: NodeGraph): string | undefined {
 export async function planKubelet(node: NodeGraph, request: KubeletRepair, now: Date): Promise<Plan> {
   const { kubelet } = node;
   if (kubelet.configPath === undefined || kubelet.openShift)
-    throw new InputError("this machine has no kubelet of kubeadm's");
+    throw new InputError("this machine has no kubelet that kubeadm set up");
   const subject = kubeletSubject(nameFor(node, request.nodeName));
   const authority = find(node, "authority", node.roles.clientCa);
   if (!authority) throw new KubetrustError("this node lacks its cluster's CA", { fix: "kubetrust doctor" });

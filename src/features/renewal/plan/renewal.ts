@@ -75,10 +75,10 @@ function decide(
       : { skip: `${cause} (fix: ${credential.procedure})` };
   }
   if (!selection.named && !isOutsideValidity && renewer === "kubelet") {
-    return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; name it to renew it now` };
+    return { skip: `the kubelet renews it${isHalfRotated ? " once it runs" : ""}; to renew it now, give its name` };
   }
   if (!selection.named && !isOutsideValidity && renewer === "nobody") {
-    return { skip: "it is self-signed; name it to get one from the cluster CA" };
+    return { skip: "it is self-signed; to get one from the cluster CA, give its name" };
   }
   if (damage && (renewer !== "external" || !authority)) {
     return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
@@ -89,7 +89,10 @@ function decide(
         ? `${authority.keyLocation.path} is not on this node`
         : `it is from "${certificate.issuer}"`;
     if (!selection.named && !selection.sans) return { skip: `its CA is external: ${cause}` };
-    return { message: `cannot renew ${name}: ${cause}`, fix: `ask its CA with: kubetrust csr ${shellQuote(name)}` };
+    return {
+      message: `cannot renew ${name}: ${cause}`,
+      fix: `write a request for its CA with: kubetrust csr ${shellQuote(name)}`,
+    };
   }
   const need = renewalReason(graph, credential, now);
   if (credential.isSpare && !selection.named && !need)
@@ -98,7 +101,7 @@ function decide(
   if (reason === undefined) {
     return {
       skip: expiresWithAuthority(graph, credential)
-        ? `it already lasts as long as ${authority.name}`
+        ? `it is already valid until ${authority.name} expires`
         : `not due until ${formatTime(credentialDueAt(graph, credential))}`,
     };
   }

@@ -7,7 +7,7 @@ import type { TrustGraph } from "../../../core/trust/model.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import type { RenewalRequest } from "./model.ts";
 
-export const OVERLONG = "it lasts longer than its lifetime here";
+export const OVERLONG = "its lifetime is longer than the configured one";
 
 /**
  * `shorten` also replaces certificates that outlast the policy's lifetime, as after `kubeadm certs renew` or after the

@@ -21,7 +21,7 @@ const TOKEN_STEPS =
 export const REJOIN_FIX = `${TOKEN_STEPS} # agents that had --worker-recovery before the expiry need no token`;
 
 /** Takes the place of `REJOIN_FIX` in an agent that asks for the certificate by itself. */
-export const RECOVERY_FIX = `wait for worker recovery, which logs what holds it up; if it is refused for good, ${TOKEN_STEPS}`;
+export const RECOVERY_FIX = `wait for worker recovery, whose progress is in the agent's log; if the request is permanently refused, ${TOKEN_STEPS}`;
 
 const SERVING_REQUEST_FIX =
   "the kubelet asks for a new one once its client certificate works; if that request stays pending, approve it: kubectl get csr";

@@ -10,7 +10,7 @@ import { IN_FILE, unplacedKeyError } from "../keys/new-keys.ts";
 import type { NewCa } from "../node/start.ts";
 import type { Rotation } from "../plan/model.ts";
 
-const allowFix = (what: string): string => `if that is meant, give its agent --allow-signer ${what}`;
+const allowFix = (what: string): string => `if that is intended, give its agent --allow-signer ${what}`;
 
 /** The new CAs that the spec describes, by name. Throws if this node does not allow them. No signer is contacted. */
 export function newCasOf(node: NodeGraph, spec: RotationSpec, allowed: readonly string[]): Record<string, NewCa> {

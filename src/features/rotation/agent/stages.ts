@@ -75,7 +75,7 @@ export class StageRunner {
     const wait = await this.enter(stage, { ...this.options(ignore), offline }).catch((error: unknown) => {
       // A run by hand leaves some steps to its next stage, and may have gone on while this waited for the lock.
       if (readRotation(node.files)?.stage === stage) throw error;
-      return "another run has moved the rotation on";
+      return "another kubetrust run has advanced the rotation";
     });
     if (wait) return wait;
     this.#repairs.record();

@@ -37,7 +37,7 @@ export async function joiningHold(
   return {
     setting: "ignore",
     message: `Cluster API is making machines from the keys of an earlier phase: ${listed(names)}`,
-    fix: `wait until each Machine has joined or delete it, and give a MachinePool ten minutes; then go on with --wait, or with --ignore ${CLUSTER_API} to leave Cluster API behind`,
+    fix: `wait until each Machine has joined or delete it, and give a MachinePool ten minutes; then continue with --wait, or with --ignore ${CLUSTER_API} to leave Cluster API's Secrets unchanged`,
   };
 }
 

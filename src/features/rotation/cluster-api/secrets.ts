@@ -182,7 +182,7 @@ export async function requireWritable(
 ): Promise<void> {
   for (const [target, secret] of objects) {
     const reference = referenceTo(secret.metadata);
-    if (secret.immutable) throw new KubetrustError(`${reference} is immutable, so it can't follow the rotation`);
+    if (secret.immutable) throw new KubetrustError(`${reference} is immutable, so the rotation can't update it`);
     const isOnlyCopy = keysInSecret(secret).some(({ id, field }) => field === KEY_FIELD && !keysOnNode.includes(id));
     if (isOnlyCopy && target !== "kubeconfig") {
       throw new KubetrustError(`${reference} holds a private key that this node lacks, and switch would destroy it`, {

@@ -49,8 +49,8 @@ async function attempt<T>(what: string, { progress }: Options, use: () => Promis
 /** Adds the way out to a failure that stops the rotation. */
 function withWayOut(error: unknown): never {
   if (!(error instanceof KubetrustError)) throw error;
-  const fix = `${error.fix ?? "correct that"}, and resume the rotation; or leave the Secrets behind by ignoring ${CLUSTER_API}`;
-  throw new KubetrustError(`Cluster API can't follow the rotation: ${error.message}`, { cause: error, fix });
+  const fix = `${error.fix ?? "correct that"}, and resume the rotation; or leave its Secrets unchanged by ignoring ${CLUSTER_API}`;
+  throw new KubetrustError(`cannot update Cluster API for the rotation: ${error.message}`, { cause: error, fix });
 }
 
 async function follow(objects: ClusterObjects, node: NodeGraph, state: RotationState, options: Options): Promise<void> {
@@ -88,7 +88,7 @@ export async function withClusterApi<T>(
   // Neither a repair nor going back to the old signer cuts the management cluster off, so they do not wait for it.
   // An offline abort may, but it is what brings back a cluster that manages itself.
   const mayGoOn = state.completedAt !== undefined || stage === "revert" || (stage === "withdraw" && options.offline);
-  const begun = await (mayGoOn ? attempt("Cluster API has not followed", options, begin) : begin().catch(withWayOut));
+  const begun = await (mayGoOn ? attempt("Cluster API was not updated", options, begin) : begin().catch(withWayOut));
   const result = await (begun?.paused ? thenResume(node, management, begun.paused, progress, apply) : apply());
   // From switch on the API server has a new certificate. Later stages check again, in case this one could not.
   if (begun && ofClusterCa(rotation.authorities) && stage !== "prepare" && stage !== "trust") {

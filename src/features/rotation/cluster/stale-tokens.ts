@@ -70,7 +70,7 @@ export async function staleTokenHold(node: NodeAccess, rotation: string): Promis
   const servers = counts.map(([server]) => server).join(", ");
   return {
     setting: "ignore",
-    message: `clients that do not reread their token (${STALE_TOKENS}) have called ${servers} since switch, and may hold one from the key to be removed. This ends once ${METRIC} has not risen for ${formatDuration(QUIET_PERIOD)}`,
+    message: `clients that do not reread their token (${STALE_TOKENS}) have called ${servers} since switch, and may hold one from the key to be removed. The rotation continues once ${METRIC} has not risen for ${formatDuration(QUIET_PERIOD)}`,
     fix: `find them by authentication.k8s.io/stale-token in the audit log, restart them, and run kubetrust rotate-ca --resume --wait; or ${ignoreHint}`,
   };
 }

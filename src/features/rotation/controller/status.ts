@@ -50,7 +50,7 @@ export function queuedBehind({ metadata }: CARotation): Assessment {
     batch: undefined,
     waitingFor: undefined,
   } as const;
-  return { status, reason: "Queued", message: `it starts when ${metadata.name} has ended` };
+  return { status, reason: "Queued", message: `it starts when ${metadata.name} has finished` };
 }
 
 /** The status for an invalid spec, or for a permission that the controller lacks. The last assignment stays. */

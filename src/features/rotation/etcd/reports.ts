@@ -22,7 +22,7 @@ export async function tellEtcdHosts(
   if (!node.apiServer || !externalEtcdCa(node, state.rotation) || state.stage === "prepare") return;
   const report = async (): Promise<undefined> => void (await reportToEtcd(node, state, options));
   const failure = await pollUntilHealthy(report, state.running.length > 0 ? RETRY_TIME : 0);
-  if (failure) options.progress?.(`the hosts of etcd can't see this node's progress: ${failure}`);
+  if (failure) options.progress?.(`the etcd hosts can't see this node's progress: ${failure}`);
 }
 
 /** Deletes the reports once no other member accepts the CA that has gone. Any that stay are ignored from then on. */

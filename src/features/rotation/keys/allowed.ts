@@ -25,7 +25,7 @@ function parsePattern(text: string): Pattern {
   const { signer, name } = split(parseKeyUri(text.replace("*", WILDCARD)));
   const isPrefix = name.endsWith(WILDCARD);
   if (text.split("*").length - 1 > Number(isPrefix)) {
-    throw new InputError("a * may stand only at the end of the key's name", {
+    throw new InputError("a * is allowed only at the end of the key's name", {
       fix: "write it like vault://transit/kubernetes-*",
     });
   }

@@ -89,7 +89,10 @@ export function typeFault(key: KeyObject, wanted: KeyType | undefined): string |
 /** A CA whose key is in a signer gets a key in a file only if the user says so. */
 export function unplacedKeyError({ name, signer }: Pick<Authority, "name" | "signer">, fix: string): InputError {
   const where = signer?.uri ?? "a signer";
-  return new InputError(`the key of ${name} is in ${where}, and its successor is not put on a disk unasked`, { fix });
+  return new InputError(
+    `the key of ${name} is in ${where}, and kubetrust writes the new key to a file only if you ask for that`,
+    { fix },
+  );
 }
 
 /** The fix of that error on the command line. */

@@ -50,7 +50,7 @@ export async function keyForRequest(node: NodeGraph, old: Authority, keyType: Ke
     const fault = reuseFault(node, key) ?? typeFault(key, keyType);
     if (!fault) return key;
     throw new InputError(`${path} holds the key of an earlier request, and ${fault}`, {
-      fix: "if no certificate is awaited for it, remove that file",
+      fix: "if you are not waiting for a certificate for that key, remove that file",
     });
   }
   const key = await generateKey(keyType ?? successorType(old.certificate.publicKey));

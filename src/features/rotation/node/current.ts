@@ -38,7 +38,9 @@ function isUnreadable({ damage }: NodeGraph, rotation: Rotation): boolean {
 export function situationOf(node: NodeGraph, state: RotationState | undefined): RotationSituation {
   const marked = markedRotation(node);
   if (!state)
-    return marked ? { kind: "untracked", rotation: marked, cause: "its state is missing" } : { kind: "known", state };
+    return marked
+      ? { kind: "untracked", rotation: marked, cause: "its state file is missing" }
+      : { kind: "known", state };
   const { rotation, stage, completedAt } = state;
   // A worker has no part in a rotation that leaves the cluster CA alone, so none of its files can disagree.
   if (targetsOf(rotation).length === 0 || isUnreadable(node, rotation)) return { kind: "known", state };
@@ -81,14 +83,14 @@ export function resolveSituation(files: NodeFiles, lookup: RotationLookup): Reso
   const present = discoverNode(files, { certDir: lookup.certDir });
   const marked = markedRotation(present);
   return marked
-    ? { kind: "untracked", rotation: marked, cause: "the state was another rotation's" }
+    ? { kind: "untracked", rotation: marked, cause: "the saved state belongs to another rotation" }
     : { kind: "known", state: undefined, leaked: leakedSigners(present, rotation) };
 }
 
 function whyStale(node: NodeGraph, rotation: Rotation): string {
   if (!positionsOf(node, rotation).some(({ position }) => position === "before"))
-    return "it has ended, or was another cluster's";
-  const cause = "they were restored from before it, or it was aborted";
+    return "that rotation has finished, or belongs to another cluster";
+  const cause = "the files were restored from an earlier backup, or the rotation was aborted";
   return rotation.compromised ? `${cause}, so the key that has leaked is in use again` : cause;
 }
 
@@ -116,7 +118,7 @@ export function requireFilesMatchState(node: NodeGraph, state: RotationState): v
 export function entryState(node: NodeGraph, first: RotationState, now: Date): RotationState {
   const { rotation, stage } = first;
   const marked = markedRotation(node);
-  if (marked && marked.id !== rotation.id) throw untrackedRotationError(node, marked, "its state is missing");
+  if (marked && marked.id !== rotation.id) throw untrackedRotationError(node, marked, "its state file is missing");
   const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, false));
   if (mismatch) throw nodeChangedError(`its ${mismatch.name} is not the one that rotation ${rotation.id} expects`);
   if (!marked && !first.recovered) return first;
@@ -142,6 +144,6 @@ export function requireSameTrust(before: NodeGraph, now: NodeGraph): void {
 
 export function nodeChangedError(how: string): KubetrustError {
   return new KubetrustError(`the node has changed since the plan was made: ${how}`, {
-    fix: "see where it stands with: kubetrust rotate-ca --status",
+    fix: "see its progress with: kubetrust rotate-ca --status",
   });
 }

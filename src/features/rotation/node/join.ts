@@ -73,7 +73,7 @@ function ownPart(node: NodeGraph, { name, old, next }: Succession, source: strin
     return succession;
   }
   throw new InputError(
-    `${source} lacks the new keys, which ${node.apiServer ? "a control-plane node" : "a host of etcd"} needs`,
+    `${source} lacks the new keys, which ${node.apiServer ? "a control-plane node" : "an etcd host"} needs`,
     {
       fix: "use the file from --export",
     },

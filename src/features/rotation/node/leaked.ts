@@ -68,7 +68,7 @@ export function leakedKeyError(node: NodeGraph, signers: readonly LeakedSigner[]
     {
       fix: node.apiServer
         ? `replace it again: kubetrust rotate-ca ${signers.map(({ name }) => name).join(" ")} --compromised; or ${join}`
-        : `${join}; if theirs has ended, join this node to the cluster again`,
+        : `${join}; if their rotation has finished, join this node to the cluster again`,
     },
   );
 }

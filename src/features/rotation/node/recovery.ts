@@ -73,7 +73,7 @@ function withKeys(node: NodeGraph, rotation: Rotation): Rotation {
 /** Why the node can't end up with only one side of the rotation, whose keys `withKeys` has looked for. */
 function obstacleTo(node: NodeGraph, rotation: Rotation, kept: Side): string | undefined {
   const positions = positionsOf(node, rotation);
-  if (kept === "old" && positions.some(({ position }) => position === "after")) return "the old CA is retired already";
+  if (kept === "old" && positions.some(({ position }) => position === "after")) return "the old CA is already retired";
   if (!signsFrom(node, ETCD_CA)) return undefined;
   const signsAlready = (name: string): boolean =>
     positions.some((each) => each.name === name && ["switched", "after"].includes(each.position) === (kept === "next"));
@@ -95,8 +95,8 @@ function recoveryCommands(node: NodeGraph, rotation: Rotation): string {
   return [
     forward
       ? `${forward}, so it can continue only with another control-plane node's export, given to --from`
-      : `to finish it, retire the old: ${command("old")}`,
-    ...(back ? [] : [`to go back, retire the new: ${command("next")}${abortLeakWarning(rotation)}`]),
+      : `to finish it, retire the old CA: ${command("old")}`,
+    ...(back ? [] : [`to go back, retire the new CA: ${command("next")}${abortLeakWarning(rotation)}`]),
   ].join("; ");
 }
 
@@ -188,7 +188,7 @@ export function namesNewCas(rotation: Rotation, ids: readonly string[]): boolean
     ids.every((id) => keyIdsOf(rotation, side).some((each) => matchesKeyId(each, [id])));
   if (names("old") || names("next")) return names("next");
   const [old, next] = [firstAnchor(rotation, "old"), firstAnchor(rotation, "next")].map(nameAnchor);
-  throw new InputError(`rotation ${rotation.id} must end first: retire either its old ${old}, or its new ${next}`);
+  throw new InputError(`rotation ${rotation.id} must finish first: retire either its old ${old}, or its new ${next}`);
 }
 
 /**

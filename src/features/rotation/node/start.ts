@@ -66,7 +66,7 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
     });
   }
   if (targets.includes(ETCD_CA) && node.apiServer && node.materials.has(ETCD_CA) && !hasEtcdMember(node)) {
-    throw new KubetrustError(`etcd is external, so a rotation of ${ETCD_CA} starts on the host of a member`, {
+    throw new KubetrustError(`etcd is external, so a rotation of ${ETCD_CA} starts on the host of an etcd member`, {
       fix: "start it there, and join it here with --from FILE; or name the others: kubetrust rotate-ca ca front-proxy-ca sa",
     });
   }
@@ -166,7 +166,7 @@ export function requireFitForSigner(node: NodeGraph, succession: Succession): vo
   }
   if (old.signer && next.certificate.isSignedBy(old.certificate)) {
     throw new InputError(
-      `the current ${name} has signed the new one, and can't be told from its issuer without a key file`,
+      `the current ${name} has signed the new one, and without a key file kubetrust can't tell the two apart`,
       {
         fix: "have another CA sign the new one",
       },

@@ -176,7 +176,7 @@ function readRequest({ csr, clientKey, name = "" }: SigningFlags): Signing["csr"
   if (bytes.includes("PRIVATE KEY-----"))
     warn(
       `${source} also holds a private key, which was not used`,
-      "if it was sent to you, ask for a new key's request",
+      "if it was sent to you, ask for a new request with a new key",
     );
   return { ...request, source, keyPath };
 }

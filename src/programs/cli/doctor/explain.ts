@@ -58,7 +58,7 @@ async function run(words: readonly string[], flags: Flags): Promise<void> {
   printResult(flags.output, { explanations, unrecognised: unrecognised.count, leftOut }, () =>
     explanations.map(formatExplanation).join("\n"),
   );
-  if (leftOut > 0) note(`${count(leftOut, "more line")} left out, past the limit on groups`);
+  if (leftOut > 0) note(`${count(leftOut, "more line")} left out, because the log has too many different errors`);
   if (unrecognised.count > 0) {
     note(`not recognised: ${count(unrecognised.count, "line")} about TLS, the first at line ${unrecognised.firstLine}`);
   }

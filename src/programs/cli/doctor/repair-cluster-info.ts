@@ -51,7 +51,7 @@ async function run(flags: Flags): Promise<void> {
     return changes;
   });
   printResult(flags.output, { dryRun, changes }, () => {
-    if (changes.length === 0) return "cluster-info works as it is.\n";
+    if (changes.length === 0) return "cluster-info needs no repair.\n";
     const lead = dryRun ? "Dry run: nothing was changed. In cluster-info, this would:" : "Changed cluster-info to:";
     return `${[lead, ...changes.map((change) => `  ${printable(change)}`)].join("\n")}\n`;
   });

@@ -71,7 +71,7 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
     note(
       confirmed
         ? `${component} has restarted, and its credential is accepted`
-        : `${component} was not running healthily here before, so its restart was not waited for`,
+        : `${component} was not healthy before this change, so kubetrust did not wait for it to restart`,
     );
   }
   for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);

@@ -30,7 +30,7 @@ export async function clearExpiryForFlags(
     return { ...result, errors: [] };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    const message = `Cluster API may still replace this machine by the old certificate's expiry: ${error.message}`;
+    const message = `Cluster API may still replace this machine based on the old certificate's expiry date: ${error.message}`;
     const fix = `${error.fix ?? "correct that"}; then run kubetrust renew --if-due with the same --management-kubeconfig`;
     return { warnings: [], errors: [{ message, fix }] };
   }

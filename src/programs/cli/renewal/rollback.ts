@@ -36,7 +36,7 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     const node = readNode(files, { certDir: options.certDir ?? change.certDir });
     const plan = planRollback(node, change, new Date());
     const { restored, kept } = plan;
-    for (const { path, reason } of kept) warn(`${path} stays as it is: ${reason}`);
+    for (const { path, reason } of kept) warn(`${path} is not restored: ${reason}`);
     if (restored.length === 0) throw new KubetrustError(`no file of change ${change.id} can be restored`);
     const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
     const rows = restored.map((path) => [path, change.id]);

@@ -35,7 +35,7 @@ export async function checkPublishedCrossSigned(node: NodeGraph, timeout: number
     const client = nodeClient(node, "administrator", { timeout });
     const [crossed] = await publishedCrossSigned(client, authority).finally(() => client.close());
     if (!crossed) return [];
-    const message = `this API server does not send its CA cross-signed by "${crossed.issuer}", as the cluster has since its last rotation. Clients that trust only that earlier CA fail when they reach this node`;
+    const message = `this API server does not send its CA cross-signed by "${crossed.issuer}", as the cluster has since its last rotation. Clients that trust only that earlier CA fail when they connect to this node`;
     const fix = command({ node }, "repair", "cross-signed");
     return [{ code: "cross-signed-missing", severity: "warning", subject: serving.location.path, message, fix }];
   } catch (error) {

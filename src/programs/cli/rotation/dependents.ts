@@ -84,13 +84,15 @@ export function formatSurvey(survey: Survey | undefined, { rotation }: RotationS
   const lines = [
     manual.length > 0
       ? "These depend on the old CA. Renew, update or restart them before retire:"
-      : "Nothing was seen that depends on the old CA and that you must update yourself.",
+      : "No dependent of the old CA was found that you must update yourself.",
     ...manual
       .slice(0, SHOWN)
       .map(({ place, authority, reason }) => `  ${place}: ${reason}${isSeveral ? ` (${authority})` : ""}`),
     ...(rest.length > 0 ? [`  and ${manual.length - SHOWN} more; see: ${rest.join("; ")}`] : []),
     ...(manual.length > 0 && ofClusterCa(rotation.authorities)?.next.crossSigned?.length
-      ? ["What only trusts the old cluster CA still reaches the API server after retire, until --drop-cross-signed."]
+      ? [
+          "Clients that trust only the old cluster CA still reach the API server after retire, until you run --drop-cross-signed.",
+        ]
       : []),
     ...(following > 0
       ? [`The rotation itself replaces ${count(following, "dependent")} of the old CA, on the nodes and in the API.`]

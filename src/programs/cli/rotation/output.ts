@@ -110,7 +110,7 @@ export function consequencesOf(
   const stray = strayKubeletNotice(node, rotation);
   const messages = [
     notCrossSigned &&
-      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
+      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation stops before switch`,
     has(CLUSTER_CA) &&
       "from retire on, client certificates that were handed out earlier will stop working, as will each copy of admin.conf that this rotation does not update",
     externalEtcdCa(node, rotation) &&
@@ -123,10 +123,10 @@ export function consequencesOf(
       "the leaked key is accepted until retire, and a rotation can't undo what was done with it: Secrets that were read, accounts, bindings and workloads that were made, or copies of the key in your own backups",
     rotation.compromised &&
       unnamed.length > 0 &&
-      `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
+      `the rotation stops before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
     ...otherAnchors(node, rotation)
       .filter((anchor) => matchesKeyId(anchor.keyId, choices.dropCas))
-      .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
+      .map((anchor) => `from retire on, everything that ${nameAnchor(anchor)} has signed will stop working`),
   ];
   return [
     ...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])),
@@ -170,7 +170,7 @@ function summaryOf({
 }: RunResult): string {
   const names = printable(targetsOf(rotation).join(", "));
   if (!names) return "The rotation replaces nothing that this node holds.";
-  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
+  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "waiting at"} ${stage}.`;
   if (stage !== "retire") return `Aborted: back on the old ${names}.`;
   if (workersBehind.length > 0)
     return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must still retire it.`;
@@ -210,7 +210,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && canSign(next));
   if (finished && stage === "retire" && isCrossSigned) {
     note(
-      "clients that trust only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
+      "clients that trust only the old CA still verify the API server; once they all trust the new CA, run: kubetrust rotate-ca --drop-cross-signed",
     );
     note(
       "kubeadm's renewal and upgrade break those clients' API access, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
@@ -231,7 +231,7 @@ function besideSigners(node: NodeGraph): Anchor[] {
 export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
   const kept = besideSigners(node);
   printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
-  for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+  for (const anchor of kept) note(`trusted in addition to the node's own CAs and keys: ${describeAnchor(anchor)}`);
   // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
   for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
     if (!anchorsOf(node).some((anchor) => matchesKeyId(anchor.keyId, [id])))

@@ -151,7 +151,7 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
     const joined = joinRotation(node, readHandover(from), from);
     if (asksForOtherKeys(joined.rotation, flags))
       throw new InputError(
-        `--new-ca-key does not fit the rotation in ${from}, which says whether each new key is a file`,
+        `--new-ca-key does not match the rotation in ${from}, which says whether each new key is a file`,
       );
     requireAskedForFiles(joined.rotation, flags);
     const state = await withGivenKeys(joined, flags);

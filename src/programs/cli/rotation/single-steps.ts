@@ -168,7 +168,7 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   if (plan.steps.length === 0) note("no cross-signed CA is served");
   const expectedHold = flags.dryRun ? await cluster?.hold() : undefined;
   printChange(flags, plan, outcome, expectedHold && { pods: expectedHold.pods });
-  if (expectedHold) warn(`it would be held: ${expectedHold.message}`, expectedHold.fix);
+  if (expectedHold) warn(`a real run would stop here: ${expectedHold.message}`, expectedHold.fix);
   if (isServed && flags.offline && node.apiServer)
     warn("pods were not checked, and an agent may put the cross-signed CA back", "run this again without --offline");
 }
@@ -203,6 +203,6 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
   if (hasKeys)
     warn(
       "that file holds the new private keys",
-      "carry it only to control-plane nodes and hosts of etcd, and then delete every copy",
+      "carry it only to control-plane nodes and etcd hosts, and then delete every copy",
     );
 }

@@ -64,7 +64,7 @@ function signerRecord({ files }: NodeGraph, materials: readonly Material[]): Fil
     each.kind === "authority" && each.signer?.uri ? [[each.certificate.keyId, each.signer.uri] as const] : [],
   );
   if (new Map(entries).size < entries.length) {
-    throw new InputError("two CAs are given the same key, so each would vouch for the other's clients", {
+    throw new InputError("two CAs are given the same key, so each one's clients would be accepted as the other's", {
       fix: "give each CA a key of its own",
     });
   }
@@ -203,9 +203,12 @@ class InitPlanner {
     const [keyPath, publicPath] = [join(certDir, "sa.key"), join(certDir, "sa.pub")];
     const stored = files.read(keyPath);
     if (!stored && files.exists(publicPath)) {
-      throw new KubetrustError(`${keyPath} is missing beside sa.pub, and a new one would invalidate every token`, {
-        fix: "restore it from another control-plane node or a backup",
-      });
+      throw new KubetrustError(
+        `${keyPath} is missing although sa.pub exists, and a new one would invalidate every token`,
+        {
+          fix: "restore it from another control-plane node or a backup",
+        },
+      );
     }
     const key = stored ? parsePrivateKey(stored, keyPath) : await generateKey(this.#keyType);
     if (!stored) requireJoinableTokenKey(key, this.#request.version);

@@ -110,7 +110,7 @@ export function readKubeletSettings(reader: GraphReader): KubeletSettings {
 /** Throws if a KubeletConfiguration has a setting that does not go with `serverTLSBootstrap`. */
 function requireNoConflict(config: unknown, source: string): void {
   if (stringAt(config, "tlsCertFile")) {
-    throw new KubetrustError(`${source} sets tlsCertFile, and a kubelet may go on serving that file`, {
+    throw new KubetrustError(`${source} sets tlsCertFile, and a kubelet may continue to serve that file`, {
       fix: "remove tlsCertFile and tlsPrivateKeyFile there, without restarting the kubelet",
     });
   }

@@ -36,7 +36,7 @@ const signsTokens: Need = (pod) =>
 const fillsTokens: Need = (_, pods) =>
   flagOf(pods.get("kube-apiserver"), "service-account-signing-endpoint")
     ? undefined
-    : "it fills no Secret with a token";
+    : "it writes no token to service-account token Secrets";
 
 /** A flag, its file in the certificate folder, when it is needed, and the flag of the key beside that file. */
 type Row = readonly [flag: string, file: string, need: Need, keyFlag?: string];

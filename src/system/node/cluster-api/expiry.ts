@@ -98,7 +98,7 @@ function overrideNotice({ metadata }: ApiObject, date: string): Notice {
   const { namespace = "", name } = metadata;
   const words = ["kubectl", "annotate", "machines.cluster.x-k8s.io", "-n", namespace, name, `${EXPIRY}-`];
   return {
-    message: `Cluster API goes by the date ${date}, which someone has set on ${describeObject({ kind: "Machine" }, metadata)}`,
-    fix: `unless that is meant, run in the management cluster: ${words.map(shellQuote).join(" ")}`,
+    message: `Cluster API uses the expiry date ${date}, which someone has set on ${describeObject({ kind: "Machine" }, metadata)}`,
+    fix: `unless that is intended, run in the management cluster: ${words.map(shellQuote).join(" ")}`,
   };
 }

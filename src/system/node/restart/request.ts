@@ -52,11 +52,11 @@ export async function requestRestart(
       await run(`systemctl ${words.join(" ")}`, ["systemctl", ...words], consumer, restartTimeout);
       return undefined;
     } catch (error) {
-      if (codeOf(error) === "ENOENT") return "there is no systemctl here";
+      if (codeOf(error) === "ENOENT") return "systemctl is not installed";
       throw error;
     }
   }
-  if (consumer === "etcd" && node.etcdUnit) return "no systemd unit of it was found";
+  if (consumer === "etcd" && node.etcdUnit) return "its systemd unit was not found";
   return markForRestart(node, consumer, flags) ? undefined : "it has no static-pod manifest";
 }
 
@@ -94,7 +94,7 @@ async function run(
   const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
   const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
   if (status === 0) return;
-  const outcome = child.killed ? `did not end within ${formatDuration(timeout)}` : `ended with ${status ?? signal}`;
+  const outcome = child.killed ? `did not finish within ${formatDuration(timeout)}` : `exited with ${status ?? signal}`;
   throw new KubetrustError(`${what} ${outcome}`);
 }
 

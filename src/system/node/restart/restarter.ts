@@ -291,7 +291,7 @@ export class Restarter {
     const unchecked = isUnseen ? "this host has no client certificate with which to check etcd's quorum" : undefined;
     const check = node.etcdUnit ? etcdRestartBlocker : quorumLoss;
     const loss = this.healthy.has(consumer) ? await check(node).catch(() => undefined) : unchecked;
-    return loss && `${loss}; "kubetrust restart etcd" accepts that outage`;
+    return loss && `${loss}; to restart it anyway and accept the outage, run: kubetrust restart etcd`;
   }
 
   /** Waits for the components that an earlier run has left unhealthy. `kept` is appended to any error message. */

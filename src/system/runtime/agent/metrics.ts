@@ -25,16 +25,24 @@ export class AgentMetrics {
   readonly failures: Counter = this.#counter("failures", "Runs of a duty that failed.", "duty");
   /** The loopback certificate that the API server last presented. */
   loopback: Certificate | undefined;
-  readonly #notBefore = this.#gauge("x509_cert_not_before", "The certificate's start, in Unix time.", LABELS);
-  readonly #notAfter = this.#gauge("x509_cert_not_after", "The certificate's end, in Unix time.", LABELS);
+  readonly #notBefore = this.#gauge(
+    "x509_cert_not_before",
+    "When the certificate becomes valid, in Unix time.",
+    LABELS,
+  );
+  readonly #notAfter = this.#gauge("x509_cert_not_after", "When the certificate expires, in Unix time.", LABELS);
   readonly #expired = this.#gauge("x509_cert_expired", "1 if the certificate has expired.", LABELS);
-  readonly #readErrors = this.#gauge("x509_read_errors", "Files that can't be read as they should.");
+  readonly #readErrors = this.#gauge("x509_read_errors", "Files that are missing or can't be read or parsed.");
   readonly #hazards = this.#gauge(
     "kubetrust_start_hazard",
     "1 for a file that would stop or harm the distribution's next start.",
     ["filepath", "severity"],
   );
-  readonly #lifetime = this.#gauge("kubetrust_certificate_lifetime_seconds", "From its issue to its end.", LABELS);
+  readonly #lifetime = this.#gauge(
+    "kubetrust_certificate_lifetime_seconds",
+    "The time from the certificate's issue to its expiry.",
+    LABELS,
+  );
   readonly #pendingSince = this.#gauge(
     "kubetrust_agent_restart_owed_since_timestamp_seconds",
     "Since when a component has been running on old files.",

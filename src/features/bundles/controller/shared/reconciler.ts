@@ -54,7 +54,7 @@ class Handler implements ReconcileHandler {
     for (const namespace of options.sourceNamespaces) {
       for (const kind of [SECRETS, CONFIG_MAPS]) context.follow(kind, namespace);
     }
-    this.#bundles.exportExpiry("When the first of a SharedTrustBundle's current CAs ends, in Unix time.");
+    this.#bundles.exportExpiry("When the first of a SharedTrustBundle's current CAs expires, in Unix time.");
     const gauge: Parameters<typeof addGauge>[1] = {
       name: "kubetrust_sharedtrustbundle_namespaces",
       help: "A SharedTrustBundle's namespaces, by state: selected, current or failed.",
