@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy, nft
 // takes: 160s
+// run by: test:long
 // Three control-plane nodes, each with an etcd member, behind HAProxy.
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
@@ -133,7 +134,7 @@ test("a failed restart opens the port, and it stays open with --no-drain, withou
   // Without nft, the restart goes ahead and says what that costs.
   node.install("nft", "echo 'Operation not permitted' >&2; exit 1");
   const { stderr } = await node.kubetrust(["restart", "kube-apiserver", "--restart-command", "false"]);
-  assert.match(stderr, /a few requests may fail: cannot run nft: Operation not permitted\n.*command ended with 1/s);
+  assert.match(stderr, /a few requests may fail: cannot run nft: Operation not permitted\n.*command exited with 1/s);
   node.install("nft", `exec ${program("nft")} "$@"`);
 
   plane.grace = 0;

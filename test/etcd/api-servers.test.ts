@@ -1,5 +1,6 @@
 // needs: control-plane, etcd-3.5
 // takes: 90s
+// run by: test:long
 // A kubespray cluster with each kind of machine: cp1 runs a member and an API server, cp2 only an API server, and e2
 // and e3 only a member. cp1 alone has the key of etcd's CA.
 import assert from "node:assert/strict";
@@ -28,7 +29,7 @@ test("no member goes ahead of an API server, and no API server ahead of a member
   const owners = ownership(cp2);
   const step = (node, until: string) => ok(rotate(node, "--resume", "--until", until));
 
-  assert.match((await rotate(cp2, "etcd-ca")).stderr, /starts on the host of a member/);
+  assert.match((await rotate(cp2, "etcd-ca")).stderr, /starts on the host of an etcd member/);
   await ok(rotate(cp1, "etcd-ca", "--until", "trust"));
   const file = await exported(cp1);
   const loop = await startRequestLoop(cp1, { writes: true });
