@@ -59,7 +59,7 @@ const CASES: Record<string, [string, string, string, RegExp][]> = {
       join('Get "https://cp:6443/api/v1/namespaces/kube-public/configmaps/cluster-info": context deadline exceeded'),
       "unreachable",
       "kubeadm>kube-apiserver",
-      /no certificate was judged/,
+      /no certificate was checked/,
     ],
     [
       join('configmaps "cluster-info" is forbidden: User "system:anonymous" cannot get resource'),
@@ -127,7 +127,7 @@ const CASES: Record<string, [string, string, string, RegExp][]> = {
       ),
       "wrong-subject",
       "kubelet>kube-apiserver client",
-      /another node/,
+      /a different node/,
     ],
     [
       kubelet("reflector", `nodes ${cannot("kubernetes-admin")}`),
@@ -374,7 +374,7 @@ const CASES: Record<string, [string, string, string, RegExp][]> = {
       ),
       "unknown-authority",
       "kube-apiserver>webhook server",
-      /made anew/,
+      /was regenerated/,
     ],
     [
       "x509: cannot validate certificate for <redacted> because it doesn't contain any IP SANs",
@@ -403,7 +403,7 @@ const CASES: Record<string, [string, string, string, RegExp][]> = {
       "> server",
       /^(?!.*kubeconfig).*trust store/s,
     ],
-    [UNKNOWN, "unknown-authority", "> server", /does not say what was dialled/],
+    [UNKNOWN, "unknown-authority", "> server", /does not say which server was contacted/],
     [
       "HTTPSConnectionPool(host='cp', port=6443): SSLError(1, 'certificate verify failed (_ssl.c:1)')",
       "verify-failed",

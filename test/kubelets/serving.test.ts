@@ -162,7 +162,7 @@ test("a batch that fails is put back, and stops the move", async () => {
   const { status, failure } = await serving("enable");
   rmSync(w1.path("/run/stubborn"));
   assert.equal(status, 1);
-  assert.match(failure.message, /a batch failed and was put back: w1: kubelet does not serve its new certificate/);
+  assert.match(failure.message, /a batch failed and was rolled back: w1: kubelet does not serve its new certificate/);
   assert.deepEqual([w1.read(CONFIG), served(w2), await configMaps()], [original.kubelet, [OLD], original.configMaps]);
   await ok(logs(w1));
 });
@@ -208,7 +208,7 @@ test("an agent takes the flag away again if its API server then loses a kubelet"
   w2.write("/run/failing", "");
   const { failure } = await run;
   rmSync(w2.path("/run/failing"));
-  assert.match(failure.message, /cp1: .* no longer reaches the kubelet of w2; it was put back/);
+  assert.match(failure.message, /cp1: .* no longer reaches the kubelet of w2; the change was rolled back/);
   assert.ok(!cp.read(MANIFEST).includes(FLAG) && !(await configMaps()).includes("kubelet-certificate-authority"));
   await ok(logs(late));
 });
@@ -346,5 +346,5 @@ test("a path in a report never goes into kubeadm-config", async () => {
   await kubectl("annotate", "--overwrite", "node", "cp1", report);
   const plan = await serving("enable", "--other-approver", "--dry-run");
   assert.deepEqual([plan.status, nodesOf(plan).includes("kubeadm-config")], [0, false], plan.stderr);
-  assert.match(plan.stderr, /kubeadm-config is left as it is.*ca-certificates\.crt on cp1/);
+  assert.match(plan.stderr, /kubeadm-config was not changed.*ca-certificates\.crt on cp1/);
 });

@@ -101,7 +101,11 @@ test("a sealed signer stops switch and retire, and an abort then brings back the
   t.after(vault.unseal);
   await refused(node, ["--resume"], /cannot switch: this node can't sign with the new ca: .*sealed/);
   await vault.unseal();
-  await refused(node, keyFlags({ ca: inVault("first") }), /a rotation of ca is under way, and .* another key/);
+  await refused(
+    node,
+    keyFlags({ ca: inVault("first") }),
+    /a rotation of ca is under way, and .* does not match the CA's certificate/,
+  );
   await ok(rotate(node, "--until", "switch", ...keyFlags({ ca: inVault("aborted") })));
   assert.deepEqual([node.exists(`${PKI}/ca.key`), signingFlags(node)], [false, SIGNERS_OFF]);
   await vault.seal();

@@ -130,8 +130,8 @@ test("a Vault that is sealed, slow, down or denies, and a wrong key, change noth
     /403.*\n.*allows update on transit\/sign\/ca/,
   );
   assert.ok(!denied.stderr.includes(reader));
-  await assertRefused(node, renew({}, { "etcd-ca": uris["front-proxy-ca"] }), /holds another key than the CA's/);
-  await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /holds another key than the CA's/);
+  await assertRefused(node, renew({}, { "etcd-ca": uris["front-proxy-ca"] }), /its key does not match the CA's/);
+  await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /its key does not match the CA's/);
 });
 
 test("a key that the record has for another CA is a wrong key, and the file does not sign in its place", async () => {
@@ -152,7 +152,7 @@ test("a key that the record has for another CA is a wrong key, and the file does
       ]),
     );
     const renew = () => node.kubetrust(["renew", leaf, "--ca-key", `${mistaken}=${uris[recorded]}`]);
-    await assertRefused(node, renew, /holds another key than the CA's/);
+    await assertRefused(node, renew, /its key does not match the CA's/);
   }
 });
 
@@ -214,7 +214,7 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   );
 
   const wrong = ["repair", "key-file", "etcd-ca", "--yes", ...caKeyFlags({ "etcd-ca": uris.ca })];
-  await assertRefused(node, () => node.kubetrust(wrong), /holds another key/);
+  await assertRefused(node, () => node.kubetrust(wrong), /its key does not match the CA's/);
   assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
   assert.ok(node.exists(`${PKI}/ca.key`));
   node.write("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key", node.read(`${PKI}/ca.key`));

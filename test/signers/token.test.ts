@@ -112,7 +112,7 @@ test("a wrong PIN is not repeated by the next run where no note can be written",
   writeFileSync(token.pinFile, "not the pin");
   await assertRefused(node, renew, /CKR_PIN_INCORRECT.*can't be written/);
   const before = logins();
-  await assertRefused(node, renew, /another is not risked/);
+  await assertRefused(node, renew, /does not try another while/);
   assert.equal(logins(), before);
 });
 

@@ -231,7 +231,7 @@ test("a CA that the manifests generate goes with its Issuers, unless a pod or an
   });
   assert.match(convert(underCa(root, client)).said, /Pod a\/client reads its CA's Secret/);
   root.spec.issuerRef.name = "ca";
-  assert.match(convert(underCa(root)).said, /has no end/);
+  assert.match(convert(underCa(root)).said, /has no root/);
 });
 
 test("a CA that the user supplies goes on signing, and is never made up", async () => {

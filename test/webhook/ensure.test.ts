@@ -478,7 +478,7 @@ test("a wrong clock issues nothing, and what one did issue is repaired", async (
   const { moves } = await planWebhook(lab.settings, { targets }, ahead);
   await lab.create(...moves.filter(({ ca }) => ca).map((move) => secretAfter(move, undefined, lab.settings)));
   const { stderr } = await lab.ensure("--validity", "1h");
-  assert.match(stderr, /the CA was made by a clock that was ahead/);
+  assert.match(stderr, /the CA was created while a clock was ahead/);
   assert.match(
     stderr,
     /warning: the serving certificate in \S+ expires soon, at .*\n.*\n.*the CA in \S+ expires at \d{4}/,

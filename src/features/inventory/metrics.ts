@@ -24,11 +24,14 @@ const GAUGES = {
   refused_kinds: { help: "Kinds that the controller may not list in full.", labelNames: [] },
   nodes: { help: "Nodes, by the state of their report: current, stale or silent.", labelNames: ["state"] },
   not_after_timestamp_seconds: {
-    help: "When the first certificate of an object or node ends.",
+    help: "When the first certificate of an object or node expires.",
     labelNames: HOLDER_LABELS,
   },
-  not_before_timestamp_seconds: { help: "When that certificate began.", labelNames: HOLDER_LABELS },
-  omitted_holders: { help: "Objects and nodes that end later, and have no series of their own.", labelNames: [] },
+  not_before_timestamp_seconds: { help: "When that certificate became valid.", labelNames: HOLDER_LABELS },
+  omitted_holders: {
+    help: "Objects and nodes whose certificates expire later, and have no series of their own.",
+    labelNames: [],
+  },
   last_success_timestamp_seconds: { help: "When the cluster was last read, or 0 until then.", labelNames: [] },
 };
 

@@ -30,7 +30,7 @@ export interface Backend {
 
 export function wrongKey(uri: string, wanted: KeyObject): SignerError {
   const key = `the ${describeKey(wanted)} key sha256:${keyId(wanted).slice(0, 16)}`;
-  return new SignerError(uri, "wrong-key", `it holds another key than the CA's certificate, which has ${key}`, {
+  return new SignerError(uri, "wrong-key", `its key does not match the CA's certificate, which has ${key}`, {
     fix: "check the URI, and the CA's name before it; to replace the CA with that key, use: kubetrust rotate-ca",
   });
 }

@@ -23,7 +23,7 @@ for (const [content, message] of [
   ["\npod-cidr: 10.1.0.0\n", /line 2: pod-cidr is not a network/],
   ["\nservice-cidr: fd98::/108,10.1.0.0/33\n", /line 2: service-cidr is not a network/],
   ["\nca-crt: x\n", /line 2: ca-crt comes from the cluster's own Secret/],
-  ["\napiserver-crt: x\n", /line 2: apiserver-crt is half a pair/],
+  ["\napiserver-crt: x\n", /line 2: apiserver-crt is an incomplete pair/],
   ["\nservice-account-key: c2VjcmV0\n", /line 2: a private key/],
   ["extra-node-config-files:\n  a: |\n    client-key-data: c2VjcmV0\n", /line 3: a private key/],
   ["\ndatastore-type: external\n", /line 2: the datastore is external/],

@@ -111,7 +111,7 @@ function leaveUnmerged(object: unknown, old: unknown): Admitted {
   if (isChanged && hasBooted(old) && labelOf(object) === "true") {
     throw new InputError(
       "the cluster has booted, so a change to bootstrapConfig would replace every control-plane machine and change no setting",
-      { fix: `undo the change; or remove the label ${MERGE_LABEL} to make it all the same` },
+      { fix: `undo the change; or remove the label ${MERGE_LABEL} to make the change anyway` },
     );
   }
   return asWritten(object, ...unmergedWarnings(object));

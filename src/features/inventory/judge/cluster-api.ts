@@ -40,7 +40,7 @@ export function judgeClusterApi(graph: ClusterGraph, fixes: Fixes, { now }: Judg
     const sync = (): string => fixes.command("kubetrust", "kubeconfig", "sync", referenceTo({ namespace, name }));
     const replace = (): string =>
       kubeconfig.isGenerated
-        ? `${fixes.command("kubectl", "delete", "secret", "-n", namespace, name)} # Cluster API makes it anew`
+        ? `${fixes.command("kubectl", "delete", "secret", "-n", namespace, name)} # Cluster API recreates it`
         : `store a kubeconfig whose certificate is from the CA in ${ca.holder.title}`;
     return (cas.length > 0 ? (contextsOf.get(title) ?? []) : []).flatMap((context) => [
       ...findingsOf(
@@ -70,7 +70,8 @@ export function judgeClusterApi(graph: ClusterGraph, fixes: Fixes, { now }: Judg
 }
 
 function missingSecrets({ cluster }: ClusterApiSecret, secrets: readonly ClusterApiSecret[]): Finding[] {
-  const message = "it does not exist, so Cluster API can make no control-plane machine, and it does not make it anew";
+  const message =
+    "it does not exist, so Cluster API can make no control-plane machine, and Cluster API does not recreate it";
   return REQUIRED.filter((each) => !secrets.some(({ purpose }) => purpose === each)).flatMap((purpose) =>
     findingsOf(describeObject(SECRETS, secretOf(cluster, purpose)), [{ code: "missing", message }], () => RESTORE),
   );

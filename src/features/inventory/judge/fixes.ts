@@ -94,7 +94,7 @@ export class Fixes {
       pair && (pair.declaredBy !== undefined || pair.managedBy === "cert-manager" || pair.managedBy === "service-ca");
     if (injector && !pair?.fault)
       return `${injector} should inject this caBundle: check that it is running, and read its log`;
-    if (unverified) return "give the server a certificate from a CA, and set caBundle in place of that field";
+    if (unverified) return "give the server a certificate from a CA, and set caBundle instead of that field";
     if (!namespace || !name) return `set caBundle to the CA that signs for ${host}, in base64`;
     if (isManaged && !pair.fault && pair.declaredBy === undefined)
       return `have ${pair.managedBy} inject this caBundle, or set it to the ca.crt of the Secret ${pair.holder.name}`;

@@ -21,7 +21,7 @@ import {
 const RISK_FIXES: Readonly<Record<Flag, string>> = {
   "weak-key": "replace it with a key of RSA-2048, ECDSA-P256 or stronger",
   "long-lived-admin":
-    "give its user a certificate in a group that RBAC binds; only kubetrust rotate-ca ends this one early",
+    "give its user a certificate in a group that RBAC binds; only kubetrust rotate-ca can invalidate this one before it expires",
   "stray-ca-key":
     "remove that copy of the key; if others could read it, replace the CA, as with kubetrust rotate-ca --compromised",
   "stops-at-retire": "before retire, reissue it from the new CA; for a kubeconfig: kubetrust kubeconfig renew FILE",

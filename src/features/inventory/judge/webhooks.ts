@@ -158,8 +158,8 @@ function outdatedServer({ target }: CaBundle, { holder }: ServingSecret, live: r
     code: "stale-in-memory",
     severity: refusal ? "error" : "warning",
     subject: describeTarget(target),
-    message: `${target.host} serves another certificate than the one in the Secret ${holder.name}${refusal ? `, and ${refusal.message}` : ""}`,
-    fix: `a mounted Secret follows within two minutes; if this lasts longer, restart the pods of the Service ${target.service}`,
+    message: `${target.host} serves a different certificate from the one in the Secret ${holder.name}${refusal ? `, and ${refusal.message}` : ""}`,
+    fix: `a mounted Secret is updated within two minutes; if this persists, restart the pods of the Service ${target.service}`,
   };
 }
 

@@ -105,7 +105,7 @@ export async function readReports({
     const isStale = age > STALE_AFTER || age < -BACKDATING;
     if (isStale) {
       const when = age > 0 ? `${formatDuration(age)} old` : "dated in the future";
-      graph.skip(nodeTitle(name), `its report is stale (${when}), so it is listed and not judged; check its agent`);
+      graph.skip(nodeTitle(name), `its report is stale (${when}), so it is listed but not checked; check its agent`);
     }
     addNode(graph, content, { ...node, state: isStale ? "stale" : "current" }, report);
   }

@@ -71,7 +71,7 @@ export async function readApiServer(
     return addServed(graph, holder, own, sent);
   graph.skip(
     CLUSTER_INFO_TITLE,
-    `${formatServer(own)} may be a proxy, so what joining nodes meet is not known; use --live`,
+    `${formatServer(own)} may be a proxy, so the certificate that joining nodes see is not known; use --live`,
   );
 }
 
@@ -92,7 +92,7 @@ export async function readServers(
     if (servers.length > 0)
       graph.skip(
         `what is served by ${servers.join(" and ")}`,
-        "not dialled; add --live to inventory or doctor --cluster",
+        "not contacted; add --live to inventory or doctor --cluster",
       );
     return;
   }

@@ -75,7 +75,7 @@ async function checkServer(graph: ClusterGraph, context: KubeconfigContext, opti
   const { faults } = verifyChain(leaf, { intermediates, roots, usage: "server", now: options.now });
   const findings = faults.map(({ code, message }): Finding => {
     const fix =
-      "on a control-plane node of that cluster, run: kubetrust doctor --live; if it is sound, store its CA here";
+      "on a control-plane node of that cluster, run: kubetrust doctor --live; if it finds no fault, store its CA here";
     return { code, severity: "error", subject: holder.title, message: `it does not accept ${server}: ${message}`, fix };
   });
   const cluster = graph.clusterApi.find((each) => each.holder.title === holder.title)?.cluster;

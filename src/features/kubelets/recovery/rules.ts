@@ -95,7 +95,7 @@ function leakRefusal(certificate: Certificate, trust: Trust): Refusal | undefine
 
 function clockRefusal(certificate: Certificate, { now }: Trust): Refusal | undefined {
   if (now >= certificate.notBefore) return undefined;
-  const message = `the certificate begins at ${formatTime(certificate.notBefore)}, and the control plane's clock says ${formatTime(now)}`;
+  const message = `the certificate is not valid until ${formatTime(certificate.notBefore)}, and the control plane's clock says ${formatTime(now)}`;
   return refusal("clock", message, `check that clock; if it is right: ${TOKEN_FIX}`);
 }
 
@@ -112,7 +112,7 @@ export function recordingRefusal(claim: Claim, trust: Trust): Refusal | undefine
   return refusal(
     "wrong-key",
     "another key is recorded for this node, and it has not signed the request",
-    `if the worker was installed anew or has lost /var/lib/kubetrust, run: ${deleteCommand(node)}; otherwise someone else has a certificate for its name`,
+    `if the worker was reinstalled or has lost /var/lib/kubetrust, run: ${deleteCommand(node)}; otherwise someone else has a certificate for its name`,
   );
 }
 
@@ -129,7 +129,7 @@ export function recoveryRefusal(
   if (predatesLeak(record, trust.leaked) || leakRefusal(certificate, trust) || leakRefusal(record.certificate, trust))
     return refusal("compromised", "the key is from before a rotation with --compromised", TOKEN_FIX);
   if (standingOf(record.certificate, trust) !== "accepted" || nodeOf(record.certificate) !== node.metadata.name)
-    return refusal("retired-ca", "the recorded certificate is not this node's from a CA that is in use", TOKEN_FIX);
+    return refusal("retired-ca", "the recorded certificate is not for this node, or its CA is not in use", TOKEN_FIX);
   const early = clockRefusal(certificate, trust) ?? clockRefusal(record.certificate, trust);
   if (early) return early;
   if (now <= certificate.notAfter)
@@ -147,11 +147,7 @@ export function recoveryRefusal(
     return refusal("superseded", message, TOKEN_FIX);
   }
   if (!isReady(node)) return undefined;
-  return refusal(
-    "ready",
-    "the Node is Ready",
-    "wait until the controller-manager has noticed that its kubelet is silent",
-  );
+  return refusal("ready", "the Node is Ready", "wait until the controller-manager has marked the Node as NotReady");
 }
 
 function isReady(node: ApiObject): boolean {

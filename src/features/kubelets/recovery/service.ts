@@ -221,7 +221,7 @@ export class RecoveryService {
       if (late) return late;
       // If two control-plane nodes sign at once, only one can write the record, and the other sends nothing.
       await writeRecord(client, node, { certificate, leaked: trust.leaked }, record);
-      const text = `gave ${address} certificate ${certificate.serialNumber}, valid until ${formatTime(certificate.notAfter)}, in place of one that expired at ${formatTime(claim.certificate.notAfter)}`;
+      const text = `gave ${address} certificate ${certificate.serialNumber}, valid until ${formatTime(certificate.notAfter)}, to replace one that expired at ${formatTime(claim.certificate.notAfter)}`;
       await this.#event(client, node, "Normal", "Recovered", text);
       return recovered(certificate, authority);
     } finally {
@@ -252,7 +252,7 @@ async function authenticate(
   const { certificate } = request;
   if (request.challenge !== challenge) return refusal("wrong-challenge", "it is not for this connection's challenge");
   if (standingOf(certificate, trust) === "unknown") {
-    const message = `"${certificate.subject}" is no client certificate from a CA that the API server accepts`;
+    const message = `"${certificate.subject}" is not a client certificate from a CA that the API server accepts`;
     return refusal("unknown-ca", message, "a worker whose CA was retired must join again");
   }
   const name = nodeOf(certificate);

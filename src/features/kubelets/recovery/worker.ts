@@ -97,7 +97,7 @@ export async function contact(node: WatchedNode, worker: Worker, endpoint: Endpo
     await saveHeldKeys(node, { certificates, offered: [key] });
     const ahead = Date.now() - certificate.notAfter.getTime();
     if (ahead <= 0) return credential;
-    const message = `it takes the certificate for valid, which by this clock expired ${formatDuration(ahead)} ago`;
+    const message = `it considers the certificate valid, but by this machine's clock it expired ${formatDuration(ahead)} ago`;
     throw new KubetrustError(message, { fix: CLOCK_FIX });
   }
   const after = verified(worker, held, answer.certificates);

@@ -90,13 +90,15 @@ export async function changeBatch(context: BatchContext, batch: readonly Serving
   if (failures.size === 0) failures = await awaitPods();
   if (failures.size === 0) {
     const lost: Map<string, string> = await unreachedKubelets(client, [...lostBefore.keys()]);
-    if (lost.size > 0) context.warn(`not reached before the change either: ${describeFailures(lost)}`);
+    if (lost.size > 0)
+      context.warn(`these kubelets were already unreachable before the change: ${describeFailures(lost)}`);
     return;
   }
-  context.progress(`putting back ${listed(names)}`);
+  context.progress(`rolling back ${listed(names)}`);
   const changed: string[] = batch.flatMap(({ name, report }) => (report?.serverTlsBootstrap === isOn ? [] : name));
   const stuck: Map<string, string> = await orders.give(isOn ? "bootstrap-off" : "bootstrap-on", changed);
-  const outcome: string = stuck.size === 0 ? "was put back" : `could not be put back (${describeFailures(stuck)})`;
+  const outcome: string =
+    stuck.size === 0 ? "was rolled back" : `could not be rolled back (${describeFailures(stuck)})`;
   throw new KubetrustError(`a batch failed and ${outcome}: ${describeFailures(failures)}`, {
     fix: "look at the logs of the agent and the kubelet there, then run this again; earlier batches are kept",
   });

@@ -153,7 +153,9 @@ class Move {
     await this.#refresh();
     const left: string[] = [...new Set(namesOf(select(this.#plan)))];
     if (left.length > 0)
-      throw new KubetrustError(`joined or changed meanwhile: ${listed(left)}`, { fix: "run this again" });
+      throw new KubetrustError(`these nodes joined or changed during this run: ${listed(left)}`, {
+        fix: "run this again",
+      });
   }
 
   async #step(description: string, nodes: readonly ServingNode[], work: () => Promise<unknown>): Promise<void> {
@@ -210,7 +212,7 @@ class Move {
         const failures: Map<string, string> = await orders.give(isOn ? "verify-on" : "verify-off", [node.name]);
         if (failures.size === 0) return;
         throw new KubetrustError(describeFailures(failures), {
-          fix: "run this again once that is mended, or leave a node out with --ignore NODE",
+          fix: "correct that and run this again, or leave a node out with --ignore NODE",
         });
       });
     }
@@ -230,7 +232,7 @@ class Move {
     this.#recorded.add(edit.config);
     const result: ConfigResult = await throughOutage(timeout, () => store(client, edit, true));
     if (result === "absent")
-      warn(`the cluster has no ${edit.config}, so keep this setting wherever its nodes get theirs`);
+      warn(`the cluster has no ${edit.config}, so also add this setting wherever the nodes' configuration comes from`);
     if (result !== "changed") return;
     await this.#step(describeStep(edit), [], () =>
       throughOutage(timeout, () => orders.requireOwn().then(() => store(client, edit, false))),

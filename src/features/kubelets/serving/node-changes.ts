@@ -66,8 +66,8 @@ async function makeChange(context: DutyContext, { consumer, steps, judge, undo }
   } catch (error) {
     if (undo(context.node.graph).length === 0) throw error;
     const outcome: string = await apply(context, consumer, undo).then(
-      () => "it was put back",
-      (cause: unknown) => `putting it back failed too: ${messageOf(cause)}`,
+      () => "the change was rolled back",
+      (cause: unknown) => `the rollback failed too: ${messageOf(cause)}`,
     );
     throw new KubetrustError(`${messageOf(error)}; ${outcome}`, { cause: error });
   }

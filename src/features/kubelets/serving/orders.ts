@@ -82,7 +82,7 @@ export class Orders {
     const run: string | undefined = parseOrder(stored?.data?.order)?.run;
     if (!this.#hasOrdered || run === this.#run) return stored;
     throw new KubetrustError("another run of kubetrust kubelet-serving has taken over", {
-      fix: "see where the cluster is with: kubetrust kubelet-serving status",
+      fix: "see the progress with: kubetrust kubelet-serving status",
     });
   }
 

@@ -39,7 +39,7 @@ export function caFileConflict(edit: ConfigEdit, nodes: readonly ServingNode[]):
   });
   if (others.length === 0) return undefined;
   return {
-    message: `${edit.config} is left as it is, since it leads to ${stored}, and kubelets are verified with ${listed(others)}`,
+    message: `${edit.config} was not changed, since it refers to ${stored}, and kubelets are verified with ${listed(others)}`,
     fix: `set ${VERIFY_FLAG} in apiServer.extraArgs, with: kubectl -n kube-system edit configmap ${edit.config}`,
   };
 }

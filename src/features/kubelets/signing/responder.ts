@@ -103,7 +103,7 @@ export class Responder {
       certificates = draftAnswer(request, content, authority, longest, now);
     } catch (error) {
       // The CA is usable, so the cause is in the request, which must not hold up the others.
-      return `no certificate can be made of it: ${messageOf(error)}`;
+      return `no certificate can be issued for it: ${messageOf(error)}`;
     }
     this.#nextAt = performance.now() + SPACING;
     await this.#guarded(signer, () => certificates[0].sign());

@@ -51,7 +51,7 @@ const objectOf = ({ kind, name }: WebhookTarget): string => `${kind}/${name}`;
 function start(context: ReconcilerContext): ReconcileHandler {
   const kind = customResource("WebhookCertificate");
   const certificates = new CustomResourceStore<WebhookCertificate>(context, kind, context.namespace);
-  certificates.exportExpiry("When the serving certificate of a WebhookCertificate ends, in Unix time.");
+  certificates.exportExpiry("When the serving certificate of a WebhookCertificate expires, in Unix time.");
   const forService = certificates.informer.index((each) => [serviceOf(each)]);
   const wake = (service: string): void => {
     for (const { metadata } of forService(service)) context.enqueue(keyOf(metadata));

@@ -69,7 +69,7 @@ export function foreignCaRefusal(subject: string, ca: WebhookCa, now: Date): Wri
   if (!early) return undefined;
   return {
     code: "unusable-ca",
-    message: `the CA in ${subject} cannot sign before ${formatTime(early.notBefore)}, when "${early.subject}" starts`,
+    message: `the CA in ${subject} cannot sign before ${formatTime(early.notBefore)}, when "${early.subject}" becomes valid`,
     fix: "check this machine's clock; if it is right, wait, or store a CA that is valid now",
   };
 }

@@ -78,7 +78,7 @@ export async function renewLeaf(
   if (lacking) return await renew(`the certificate is not valid for ${lacking.value}`, sans);
   if (now >= leafDueAt(leaf, ca, context.settings)) return await renew("the certificate is due for renewal");
   if (exceedsValidity(certificate, validity, now))
-    return await renew("the certificate lasts longer than was asked for");
+    return await renew("the certificate's lifetime is longer than requested");
   return keyType && describeKey(leaf.key) !== keyType ? await renew(`its key is not ${keyType}`) : undefined;
 }
 

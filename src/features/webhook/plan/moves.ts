@@ -36,7 +36,7 @@ function timeFaultOf(ca: WebhookCa, { serverTime, settings }: WebhookPlanContext
   if (!early) return undefined;
   // The local clock cannot show whether it is behind or the CA starts in the future. The API server's clock decides,
   // because the API server verifies the certificate.
-  if (serverTime && serverTime < ca.certificate.notBefore) return "the CA was made by a clock that was ahead";
+  if (serverTime && serverTime < ca.certificate.notBefore) return "the CA was created while a clock was ahead";
   throw new KubetrustError(`the CA in Secret ${settings.caSecret} cannot sign yet: ${early.message}`, {
     fix: serverTime
       ? "set this machine's clock, which is behind the API server's"
@@ -125,7 +125,7 @@ async function rotate(
   const trusted = [ca.certificate, ...ca.retiring];
   if (now >= dueAt(ca.certificate)) return await newCa(context, trusted, ca, "the CA is due for rotation", now);
   if (!exceedsValidity(ca.certificate, caValidity, now)) return undefined;
-  return await newCa(context, trusted, ca, "the CA lasts longer than was asked for", now);
+  return await newCa(context, trusted, ca, "the CA's lifetime is longer than requested", now);
 }
 
 /**

@@ -65,7 +65,7 @@ function requireName(what: string, name: unknown, pattern: RegExp): void {
 function requireRoom(what: string, lifetime: number, periods: number, grace: number): void {
   if (Number.isFinite(lifetime) && lifetime >= periods * grace) return;
   throw new InputError(
-    `a ${what} of ${formatDuration(lifetime)} is too short for a grace period of ${formatDuration(grace)}: the old certificate would end while still in use`,
+    `a ${what} of ${formatDuration(lifetime)} is too short for a grace period of ${formatDuration(grace)}: the old certificate would expire while still in use`,
     { fix: `make it at least ${formatDuration(periods * grace)}, or shorten the grace period` },
   );
 }

@@ -61,7 +61,7 @@ function onlyCa(certificates: readonly Certificate[], typed: string): Certificat
   if (!ca) throw new InputError(`no CA was found for ${typed}`, { fix: FORMS });
   if (!another) return ca;
   const shown = cas.slice(0, 5).map((certificate) => nameAnchor({ keyId: certificate.keyId, certificate }));
-  throw new InputError(`${typed} stands for ${cas.length} CAs`, { fix: `give the key id of one: ${shown.join(", ")}` });
+  throw new InputError(`${typed} matches ${cas.length} CAs`, { fix: `give the key id of one: ${shown.join(", ")}` });
 }
 
 const COLUMNS: readonly Column<Dependent>[] = [

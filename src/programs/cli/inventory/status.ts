@@ -45,7 +45,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.namespace ?? (paths.some(looksLikeReference) ? undefined : (options.kubeconfig ?? options.context))) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster", {
-      fix: "the first two also go with secret:NS/NAME",
+      fix: "the first two also work with secret:NS/NAME",
     });
   }
   if (paths.length > 0) return await (await import("./paths.ts")).runPathStatus(paths, options);

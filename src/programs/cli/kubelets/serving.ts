@@ -101,7 +101,7 @@ async function showStatus(flags: StatusFlags): Promise<void> {
     warn("kubetrust's approver does not run, so kubelets renew their serving certificates only if another approves");
   for (const name of status.differingConfigs) {
     const fix: string = "finish the move with kubetrust kubelet-serving enable, or disable";
-    warn(`${name} disagrees with the nodes, so an upgrade or a join would change them`, fix);
+    warn(`${name} does not match the nodes' settings, so an upgrade or a join would change them`, fix);
   }
   for (const { name, problem } of status.nodes) if (problem) warn(`${name}: ${problem}`);
   if (status.nodes.some(({ reachable }) => reachable === false)) process.exitCode = 1;

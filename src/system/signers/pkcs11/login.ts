@@ -50,7 +50,7 @@ async function inTurn(uri: Pkcs11Uri, use: () => Promise<Buffer>): Promise<Buffe
   try {
     if (await flock(descriptor, "-w", String(LOCK_SECONDS))) return await use();
     throw new SignerError(uri.text, "timeout", `another process has held a lock on ${uri.pinFile} for a minute`, {
-      fix: "try again when it has ended",
+      fix: "try again when that process has finished",
     });
   } finally {
     closeSync(descriptor);
@@ -82,7 +82,7 @@ async function logIn(
   const refusal: Refusal = { version: 1, token: token.token, pinFile, stamp };
   // That wrong PIN may have been this one, in a run that was killed or could not note it. So this try is noted first.
   if (hasCountedOne && !isWritten(host, note, { ...refusal, isUnsure: true })) {
-    const message = `the token has counted a wrong PIN, and another is not risked while ${note} can't be written`;
+    const message = `the token has counted a wrong PIN, and kubetrust does not try another while ${note} can't be written`;
     throw new SignerError(uri.text, "pin", message, { fix: `make that folder writable; or ${resetFix(uri)}` });
   }
   try {

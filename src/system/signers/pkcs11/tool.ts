@@ -98,7 +98,7 @@ function failure(uri: Pkcs11Uri, complaint: string, pin: string | undefined, end
   const said = lines.join("; ").replace(/error: (PKCS11 function )?/g, "");
   const [, reason = "failed", fix = "look at the device's log"] = FAILURES.find(([each]) => each.test(said)) ?? [];
   const words = printable((pin ? said.replaceAll(pin, "[PIN]") : said).slice(0, 300));
-  return new SignerError(uri.text, reason, words ? `pkcs11-tool says: ${words}` : `pkcs11-tool ended with ${end}`, {
+  return new SignerError(uri.text, reason, words ? `pkcs11-tool says: ${words}` : `pkcs11-tool exited with ${end}`, {
     fix,
   });
 }

@@ -108,7 +108,10 @@ test("a certificate and its key are one unit", () => {
   );
   assert.throws(() => merge(generated, { "ca-key": other["ca-key"] }), /ca-key does not match the generated ca-crt/);
   assert.throws(() => merge(generated, { ...other, "ca-key": cas["ca-key"] }), /ca-crt does not match ca-key/);
-  assert.throws(() => merge(generated, { "apiserver-crt": other["ca-crt"] }), /half a pair: there is no apiserver-key/);
+  assert.throws(
+    () => merge(generated, { "apiserver-crt": other["ca-crt"] }),
+    /an incomplete pair: there is no apiserver-key/,
+  );
 });
 
 test("an unknown key is kept, with the nearest known one", () => {

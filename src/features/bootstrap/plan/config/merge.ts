@@ -108,7 +108,7 @@ function checkPair(pair: string, merged: Config, generated: Layer, user: Layer):
   };
   const [certificate, privateKey] = [textAt(merged, crt) ?? "", textAt(merged, key) ?? ""];
   if (!certificate && !privateKey) return;
-  if (!certificate || (!privateKey && !isCa)) refuse(`is half a pair: there is no ${certificate ? key : crt}`);
+  if (!certificate || (!privateKey && !isCa)) refuse(`is an incomplete pair: there is no ${certificate ? key : crt}`);
   const other = `${alsoGiven ? "" : "the generated "}${given === crt ? key : crt}`;
   if (hasJinja(certificate) || hasJinja(privateKey)) {
     if (!alsoGiven && privateKey) refuse(`cannot be checked against ${other}, since one of them is a template`);

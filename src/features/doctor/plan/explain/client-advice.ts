@@ -39,7 +39,7 @@ function apiClientAdvice({ client, program, isInbound, isJoin, kubeconfig, sympt
     return {
       context: `The credential is the client certificate of the ${client}'s kubeconfig.`,
       fix: [
-        `on that node, run kubetrust doctor; if the files are sound, restart the ${client}, which may hold earlier ones`,
+        `on that node, run kubetrust doctor; if it finds no fault in the files, restart the ${client}, which may hold earlier ones`,
       ],
     };
   }

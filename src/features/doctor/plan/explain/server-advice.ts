@@ -27,7 +27,7 @@ function outsideFix({ symptom, name }: Situation, ...trust: readonly string[]): 
 
 function apiServerAdvice(situation: Situation): Advice {
   const { symptom, client, name = "NAME", distribution, kubeconfig, isInbound, isJoin } = situation;
-  const context = "The certificate is the API server's, or that of a proxy before it.";
+  const context = "The certificate is the API server's, or that of a proxy in front of it.";
   if (symptom.code === "expired") return { context, fix: adviceFor(RENEW_ADVICE, distribution) };
   if (symptom.code === "name-mismatch")
     return { context, fix: adviceFor(addNameAdvice(shellQuote(name)), distribution) };
@@ -105,7 +105,7 @@ function unknownServerAdvice(situation: Situation): Advice {
     };
   }
   // A bare error: the line does not say what was dialled.
-  const context = "The text does not say what was dialled; the whole line would.";
+  const context = "The text does not say which server was contacted. The whole log line would.";
   const ifApiServer = (lines: readonly string[]): string[] => lines.map((line) => `for an API server: ${line}`);
   if (symptom.code === "expired") return { context, fix: ifApiServer(adviceFor(RENEW_ADVICE, distribution)) };
   if (symptom.code === "name-mismatch")
@@ -156,7 +156,7 @@ export function serverAdvice(situation: Situation): Advice {
     case "registry":
       return {
         context:
-          "The certificate is an image registry's, or that of a proxy before it. A container runtime or image builder checks it " +
+          "The certificate is an image registry's, or that of a proxy in front of it. A container runtime or image builder checks it " +
           "against its host's trust store and its certs.d folder; the cluster's CA plays no part.",
         fix: outsideFix(
           situation,

@@ -106,7 +106,8 @@ const LOADING: readonly Symptom[] = [
   {
     code: "missing",
     pattern: anyOf(/is disabled because there is no private key/),
-    cause: "The controller-manager lacks --service-account-private-key-file, so it fills no Secret with a token.",
+    cause:
+      "The controller-manager lacks --service-account-private-key-file, so it writes no token to service-account token Secrets.",
     fix: "set that flag to the API server's signing key, unless an external signer holds that",
   },
   {
@@ -128,7 +129,7 @@ const LOADING: readonly Symptom[] = [
   {
     code: "unreadable",
     pattern: anyOf(new RegExp(`\\bread ${FILE}: is a directory`)),
-    cause: "A folder stands where a file should be. A container runtime makes one when it mounts a missing file.",
+    cause: "There is a folder where a file should be. A container runtime makes one when it mounts a missing file.",
     fix: "remove that empty folder, and restore the file",
   },
   {

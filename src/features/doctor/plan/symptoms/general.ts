@@ -62,7 +62,7 @@ export const GENERAL: readonly Symptom[] = [
     ),
     about: "file",
     cause: "The client has no usable settings for a cluster, and does not say why. Most often it was given none.",
-    fix: "check its kubeconfig, or the settings that stand for one: kubetrust doctor --kubeconfig FILE",
+    fix: "check its kubeconfig, or its equivalent settings: kubetrust doctor --kubeconfig FILE",
     findings: DAMAGE,
     rank: "secondary",
   },

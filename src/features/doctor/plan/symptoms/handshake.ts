@@ -223,7 +223,7 @@ export const NETWORK: readonly Symptom[] = [
     pattern: anyOf(/The connection to the server \S{1,260} was refused|connect: connection refused/),
     when: onServer("kube-apiserver", "etcd"),
     cause:
-      "Nothing listens at that address, so no certificate was judged. " +
+      "Nothing listens at that address, so no certificate was checked. " +
       "The address is wrong or the server is down, as it is when its own certificates have expired or can't be read.",
     fix: "on that server's node, run kubetrust doctor, and give the server's own log to kubetrust explain",
     findings: ["not-running"],

@@ -43,7 +43,7 @@ export const FRONT_PROXY: readonly Symptom[] = [
     pattern: anyOf(/client certificate authentication failed/),
     when: onServer("etcd", "etcd-peer"),
     cause:
-      "etcd accepts only certain names, by its --peer-cert-allowed or --client-cert-allowed flags, and this is none.",
+      "etcd accepts only certain names, by its --peer-cert-allowed or --client-cert-allowed flags, and this certificate has none of them.",
     fix: "issue the certificate with an allowed name, or allow its name",
     findings: [],
   },
@@ -94,7 +94,7 @@ export const IDENTITY: readonly Symptom[] = [
     about: "client",
     cause:
       "The request reached the server without a credential. The client has none, or could not load it, or withheld a " +
-      "certificate from a CA that the server does not list; or a proxy on the way ends TLS.",
+      "certificate from a CA that the server does not list; or a proxy in between terminates TLS.",
     findings: REFUSALS,
   },
   {
@@ -131,7 +131,7 @@ export const IDENTITY: readonly Symptom[] = [
     cause:
       "The credential was accepted, but its user lacks that right. A role binding is missing, or the certificate has " +
       "a wrong common name or organization. Components log this for some seconds while an API server starts.",
-    fix: "if it goes on, compare the user and groups of kubectl auth whoami with the role bindings",
+    fix: "if it persists, compare the user and groups of kubectl auth whoami with the role bindings",
     findings: ["wrong-subject"],
     rank: "secondary",
   },

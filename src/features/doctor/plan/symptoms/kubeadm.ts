@@ -100,7 +100,7 @@ const OWN_FILES: readonly Symptom[] = [
       /for certificate (?<certificate>[\w/-]{1,40}): the certificate is not valid yet/,
       /the certificate is not valid yet/,
     ),
-    cause: "A certificate that kubeadm found on the node starts later than this machine's clock.",
+    cause: "A certificate that kubeadm found on the node is not valid yet by this machine's clock.",
     fix: "compare the clocks of this machine and of the one that issued it (timedatectl), and correct them",
   },
   {
@@ -152,7 +152,7 @@ export const JOIN_UNREACHABLE: Symptom = {
   pattern: NO_CONNECTION,
   when: ({ isJoin }) => isJoin,
   cause:
-    "kubeadm join got no answer from the API server, so no certificate was judged. It dials the address that it was " +
+    "kubeadm join got no answer from the API server, so no certificate was checked. It dials the address that it was " +
     "given, and then the one in cluster-info, which may be out of date.",
   fix: `check the address, firewalls and NO_PROXY from this node; if the address is not the one you gave, see: ${SHOW_CLUSTER_INFO}`,
   findings: ["stale-cluster-info"],

@@ -72,7 +72,7 @@ export const KUBELET: readonly Symptom[] = [
     ),
     about: "client",
     cause:
-      "The kubelet's client certificate names another node than the one that it registers as. " +
+      "The kubelet's client certificate names a different node from the one that it registers as. " +
       "The host name or --hostname-override has changed, or the certificate was copied from another node.",
     fix: "give the node its earlier name back, or have it join again under the new one; do not copy another node's files",
   },

@@ -28,7 +28,7 @@ export const TOKENS: readonly Symptom[] = [
   {
     code: "not-yet-valid",
     pattern: anyOf(/token (is not valid yet|is issued in the future|not valid yet \(nbf\)|used before issued)/),
-    cause: "A token starts later than the verifier's clock, so the two machines disagree on the time.",
+    cause: "A token is not valid yet by the verifier's clock, so the two machines disagree on the time.",
     fix: "compare the clocks of the control-plane nodes and of the verifier (timedatectl), and correct them",
     findings: [],
   },
@@ -39,14 +39,14 @@ export const TOKENS: readonly Symptom[] = [
       /bearer token, (pods|serviceaccounts?|secrets|nodes) QUOTE[\w.:-]{1,253}QUOTE not found/,
     ),
     cause:
-      "The token's pod, Secret or ServiceAccount has been deleted or made anew. " +
-      "A few such lines are normal while pods end.",
-    fix: "if it goes on, restart the client that holds the token, or give it a new one",
+      "The token's pod, Secret or ServiceAccount has been deleted or recreated. " +
+      "A few such lines are normal while pods terminate.",
+    fix: "if it persists, restart the client that holds the token, or give it a new one",
   },
   {
     code: "token-invalid",
     pattern: anyOf(/is invalid for the target audiences|oidc: expected audience/),
-    cause: "The token was issued for another audience than the one that this server accepts.",
+    cause: "The token was issued for a different audience from the one that this server accepts.",
     fix: "ask for the token with this server's audience, or compare --api-audiences on all control-plane nodes",
   },
   {

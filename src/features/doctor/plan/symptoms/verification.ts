@@ -29,8 +29,8 @@ const CHAINS: readonly Symptom[] = [
     pattern: NOT_A_SIGNER,
     when: onServer("webhook", "aggregated-api"),
     cause:
-      "The verifier trusts a certificate with the issuer's name that is no CA. Usually the server's certificate is " +
-      "self-signed and was made anew, so that the two sides hold different ones.",
+      "The verifier trusts a certificate that has the issuer's name but is not a CA. Usually the server's certificate is " +
+      "self-signed and was regenerated, so that the two sides hold different ones.",
   },
   {
     code: "invalid-chain",

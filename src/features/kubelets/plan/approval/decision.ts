@@ -105,7 +105,7 @@ function addressFault(address: string, given: Case): Decision | undefined {
   const claimants: readonly Claimant<NodeClaims>[] = given.nodesWith(address);
   const other: Claimant<NodeClaims> | undefined = claimants.find(({ metadata }) => metadata.name !== name);
   if (other) {
-    const fix: string = "delete the Node that is gone or is wrong";
+    const fix: string = "delete whichever Node is stale or has the wrong address";
     return pending(
       "AddressClaimed",
       `Node ${name} asks for ${address}, which Node ${other.metadata.name} claims; ${fix}`,

@@ -73,9 +73,12 @@ export function parseOrder(text: string | undefined): Order | undefined {
   if (order === undefined) return undefined;
   const action: Action | undefined = ACTIONS.find((each: Action) => each === valueAt(order, "action"));
   if (valueAt(order, "version") !== 1 || !action) {
-    throw new KubetrustError(`the order in ConfigMap ${ORDERS.namespace}/${ORDERS.name} is from a newer kubetrust`, {
-      fix: "use the same release for the command and the agents",
-    });
+    throw new KubetrustError(
+      `the instructions in ConfigMap ${ORDERS.namespace}/${ORDERS.name} are from a newer kubetrust`,
+      {
+        fix: "use the same release for the command and the agents",
+      },
+    );
   }
   const [run = "", id = "", expires = ""] = ["run", "id", "expires"].map((field: string) => stringAt(order, field));
   return {

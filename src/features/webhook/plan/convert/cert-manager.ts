@@ -74,7 +74,7 @@ function signerOf(set: ManifestSet, certificate: Mapping, below: readonly Mappin
   const caSecret = stringAt(issuer, "spec", "ca", "secretName");
   if (caSecret === undefined) return blocked(`${set.describe(issuer)} is neither self-signed nor a CA`);
   if (issuer.kind !== "Issuer") return blocked(`the CA of ${set.describe(issuer)} is in cert-manager's namespace`);
-  if (chain.length > MAX_CHAIN) return blocked("its chain of Issuers has no end");
+  if (chain.length > MAX_CHAIN) return blocked("its chain of Issuers has no root");
   const users = set.usersOf("Secret", set.namespaceOf(issuer), caSecret);
   const parent = users.find((user) => isKind(user, "Certificate") && secretOf(user) === caSecret);
   if (!parent && below.length === 0) return { chain, caSecret };
@@ -187,5 +187,5 @@ export function whyKept(set: ManifestSet, object: Mapping, removed: ReadonlySet<
     return stays("other namespaces may use it", `${KEEP_CERT_MANAGER}; or, if none does, remove it from the manifests`);
   }
   const user = usersOf(set, object).find((each) => each !== object && !removed.has(each));
-  return stays(user ? `${set.describe(user)} uses it` : "it is no part of a certificate that was converted");
+  return stays(user ? `${set.describe(user)} uses it` : "it is not part of a certificate that was converted");
 }

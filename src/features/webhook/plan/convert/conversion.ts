@@ -125,7 +125,7 @@ function stillNeeds(set: ManifestSet, object: Mapping, removed: ReadonlySet<Mapp
     return [leftAlone(subject, { reason: `its ${theirs} is for no converted webhook`, fix: KEEP_CERT_MANAGER })];
   if (object.kind === "Service" || object.kind === "Secret" || serviceCaAnnotations(annotations).length === 0)
     return [];
-  const fix = "service-ca's CA does not vouch for a converted Service: give its clients the ca.crt of its Secret";
+  const fix = "service-ca's CA does not sign for a converted Service: give its clients the ca.crt of its Secret";
   return [leftAlone(subject, { reason: "it asks for service-ca's own CA", fix })];
 }
 
