@@ -25,7 +25,7 @@ interface Flags extends NodeOptions {
 export function defineClusterInfo(repair: Command): void {
   const command = repair
     .command("cluster-info")
-    .description("Give joining nodes the cluster's CA, and an address that works");
+    .description("Correct the CA and the address in the cluster-info ConfigMap, which joining nodes read");
   addNodeOptions(command)
     .option("--server <url>", "the cluster's address (default: the present one if it works, or else admin.conf's)")
     .addOption(durationOption("--timeout <duration>", "how long to wait for that server", "5s"))
@@ -51,7 +51,7 @@ async function run(flags: Flags): Promise<void> {
     return changes;
   });
   printResult(flags.output, { dryRun, changes }, () => {
-    if (changes.length === 0) return "cluster-info works as it is.\n";
+    if (changes.length === 0) return "cluster-info needs no repair.\n";
     const lead = dryRun ? "Dry run: nothing was changed. In cluster-info, this would:" : "Changed cluster-info to:";
     return `${[lead, ...changes.map((change) => `  ${printable(change)}`)].join("\n")}\n`;
   });
