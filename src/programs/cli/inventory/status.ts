@@ -24,7 +24,7 @@ interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
 export function define(command: Command): void {
   command.argument(
     "[sources...]",
-    "any files, folders or secret:NS/NAME with certificates and kubeconfigs, instead of this node's",
+    "show the certificates in these files, folders or Secrets (secret:NS/NAME) instead of this node's",
   );
   addNodeOptions(command).addOption(caKeyOption()).addOption(clusterModeOption("caKeys"));
   addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);
@@ -45,7 +45,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.namespace ?? (paths.some(looksLikeReference) ? undefined : (options.kubeconfig ?? options.context))) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster", {
-      fix: "the first two also go with secret:NS/NAME",
+      fix: "the first two also work with secret:NS/NAME",
     });
   }
   if (paths.length > 0) return await (await import("./paths.ts")).runPathStatus(paths, options);
