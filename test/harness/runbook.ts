@@ -75,6 +75,13 @@ export class Runbook {
     return outputs;
   }
 
+  /** The first command under a heading, for a node whose output the page does not show. */
+  script(heading: string | RegExp): string {
+    const [block] = this.#under(heading, "sh");
+    assert.ok(block, `${this.#page} has no sh block under ${heading}`);
+    return block.script;
+  }
+
   /** Holds the `log` block under a heading against what a component has logged. `index` chooses among several. */
   quotes(heading: string | RegExp, log: string, { index = 0, varies = [] as RegExp[] } = {}): void {
     const block = this.#under(heading, "log")[index];
