@@ -59,8 +59,16 @@ function asAscii(code) {
 
 /** A process reads all of its code from one file, so an upgrade can't take a part away from it while it runs. */
 async function buildCommand(outfile, options) {
-  const entryPoints = ["src/programs/cli/main.ts"];
-  const result = await build({ ...shared, entryPoints, outfile, format: "cjs", write: false, ...options });
+  const result = await build({
+    ...shared,
+    entryPoints: ["src/programs/cli/main.ts"],
+    outfile,
+    format: "cjs",
+    // Node's own modules are then loaded by require(), which does not start its loader of ES modules.
+    supported: { "dynamic-import": false },
+    write: false,
+    ...options,
+  });
   writeFileSync(outfile, asAscii(result.outputFiles[0].text));
   return result;
 }

@@ -34,11 +34,30 @@ export function time(date: Date): Buffer {
   return isShort ? element(0x17, Buffer.from(text.slice(2))) : element(0x18, Buffer.from(text));
 }
 
-export interface Element {
+/** A view of one element. Most elements are only stepped over, so their slices are made when they are asked for. */
+export class Element {
   readonly tag: number;
+  readonly #bytes: Buffer;
+  readonly #start: number;
+  readonly #contentStart: number;
+  readonly #end: number;
+
+  constructor(bytes: Buffer, start: number, contentStart: number, end: number) {
+    this.tag = bytes.readUInt8(start);
+    this.#bytes = bytes;
+    this.#start = start;
+    this.#contentStart = contentStart;
+    this.#end = end;
+  }
+
   /** The whole element, including its tag and length. */
-  readonly raw: Buffer;
-  readonly content: Buffer;
+  get raw(): Buffer {
+    return this.#bytes.subarray(this.#start, this.#end);
+  }
+
+  get content(): Buffer {
+    return this.#bytes.subarray(this.#contentStart, this.#end);
+  }
 }
 
 /** The consecutive elements in `bytes`. It throws if one is cut short or has no definite length. */
@@ -50,7 +69,7 @@ export function elementsOf(bytes: Buffer | undefined): Element[] {
     const from = start + 2 + digits;
     const end = from + (first < 0x80 ? first : bytes.readUIntBE(start + 2, digits));
     if (end > bytes.length) throw new RangeError("an element is cut short");
-    elements.push({ tag: bytes.readUInt8(start), raw: bytes.subarray(start, end), content: bytes.subarray(from, end) });
+    elements.push(new Element(bytes, start, from, end));
     start = end;
   }
   return elements;

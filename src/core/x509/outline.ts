@@ -49,8 +49,12 @@ function required<T>(value: T | undefined | null | false): T {
 }
 
 const within = (parent: Element | undefined): Element[] => elementsOf(required(parent).content);
+
 /** The object identifiers of interest all have three bytes. */
-const shortId = (id: Element | undefined): number => (id?.content.length === 3 ? id.content.readUIntBE(0, 3) : 0);
+function shortId(id: Element | undefined): number {
+  const content = id?.content;
+  return content?.length === 3 ? content.readUIntBE(0, 3) : 0;
+}
 
 function plainText({ content }: Element): string {
   const text = content.toString("latin1");

@@ -1,6 +1,6 @@
 // Requests to etcd, over gRPC. Its JSON gateway may be turned off, or on another port that members do not publish.
 import { once } from "node:events";
-import { type ClientHttp2Session, connect, type IncomingHttpHeaders } from "node:http2";
+import type { ClientHttp2Session, IncomingHttpHeaders } from "node:http2";
 import { SECOND } from "../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../core/base/errors.ts";
 import { type Endpoint, formatServer } from "../../core/kubeconfig/read.ts";
@@ -61,7 +61,9 @@ async function exchange(session: ClientHttp2Session, dial: Dial, method: string,
   }
 }
 
-function send(dial: EtcdDial, method: string, request: Fields): Promise<Answer> {
+async function send(dial: EtcdDial, method: string, request: Fields): Promise<Answer> {
+  // Most commands never speak gRPC, so they do not pay for loading HTTP/2.
+  const { connect } = await import("node:http2");
   if (dial.isPlain) return exchange(connect(formatServer(dial).replace("https:", "http:")), dial, method, request);
   return withConnection({ ...dial, protocol: "h2" }, (socket) =>
     exchange(connect("https://etcd", { createConnection: () => socket }), dial, method, request),

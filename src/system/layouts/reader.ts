@@ -61,6 +61,12 @@ function locationOf({ path, entry }: Location): Location {
   return entry === undefined ? { path } : { path, entry };
 }
 
+interface ParsedCertificates {
+  readonly certificates: Certificates;
+  /** Why Go skips one of the blocks. */
+  readonly flaw: string | undefined;
+}
+
 /** Builds a node's graph. A file that can't be read is recorded as `Damage`, and the other files are still read. */
 export class GraphReader {
   readonly files: NodeFiles;
@@ -72,7 +78,7 @@ export class GraphReader {
   readonly #names = new Map<string, string>();
   /** Maps each resolved path to the first path that led to it. */
   readonly #paths = new Map<string, string>();
-  readonly #parsed = new Map<string, Certificates>();
+  readonly #parsed = new Map<string, ParsedCertificates>();
   readonly #previews: readonly Certificate[];
   readonly #caKeys: ReadonlyMap<string, string>;
   #record: KeyRecord | undefined;
@@ -133,9 +139,12 @@ export class GraphReader {
   #certificates(name: string, source: PemSource): Certificates | undefined {
     return this.parse(name, source, (bytes, shownAs) => {
       const text = bytes.toString("latin1");
-      const certificates = this.#parsed.get(text) ?? this.withPreviews(parseCertificates(bytes, shownAs));
-      this.#parsed.set(text, certificates);
-      const flaw = parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw;
+      const parsed: ParsedCertificates = this.#parsed.get(text) ?? {
+        certificates: this.withPreviews(parseCertificates(bytes, shownAs)),
+        flaw: parsePem(bytes, shownAs).find((block) => block.flaw)?.flaw,
+      };
+      this.#parsed.set(text, parsed);
+      const { certificates, flaw } = parsed;
       const message = `Kubernetes ignores a certificate in ${shownAs}: ${flaw}`;
       if (flaw) this.report({ name, location: locationOf(source), code: "malformed-pem", message });
       return certificates;

@@ -42,13 +42,14 @@ export function unservedSigners(node: NodeGraph): SignerName[] {
 /** The signers whose requests this node's agent signs. It never answers for one whose flags name another CA. */
 export function agentSigners(node: NodeGraph): SignerName[] {
   if (!node.apiServer || node.custody?.isReadOnly) return [];
+  const isInSigner = (name: SignerName): boolean => authorityFor(node, name)?.signer?.uri !== undefined;
+  // The agent asks this every few seconds, and on most nodes the answer needs no look at the disk.
+  if (!Object.values(SIGNER_NAMES).some(isInSigner)) return [];
   const hasAnotherCa = (name: SignerName): boolean =>
     node.signingFlags.some(
       (each) => [DEFAULT_FLAG, OWN_FLAGS[name]].includes(each.flag) && signsWithAnother(node, each, ownCas(node)),
     );
-  return unservedSigners(node).filter(
-    (name) => authorityFor(node, name)?.signer?.uri !== undefined && !hasAnotherCa(name),
-  );
+  return unservedSigners(node).filter((name) => isInSigner(name) && !hasAnotherCa(name));
 }
 
 /** The flags that the controller-manager needs while the agent signs in its place. Otherwise there are none. */
