@@ -14,12 +14,29 @@ export function requireText(text: string, source: string): void {
   }
 }
 
+/** A character as the escape that JSON and a double-quoted YAML string read back. */
+export function unicodeEscape(character: string): string {
+  return `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+}
+
 /** Escapes control and text-direction characters, so that a terminal shows the text literally and on one line. */
 export function printable(text: string): string {
-  return text.replace(
-    /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu,
-    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
+  return text.replace(/[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, unicodeEscape);
+}
+
+/** Like `printable`, for a text of several lines: it keeps line ends and tabs. A JSON text keeps its meaning. */
+export function printableLines(text: string): string {
+  return text.replace(/(?![\t\n]|\r\n)[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, unicodeEscape);
+}
+
+/** Escapes only what can reorder or break a line, for text whose other controls are meant, such as a prompt's colours. */
+export function escapeDirection(text: string): string {
+  return text.replace(/[\p{Bidi_Control}\u2028\u2029]/gu, unicodeEscape);
+}
+
+/** JSON that is safe to print, and that parses back to `value`. */
+export function formatJson(value: unknown, indent?: number): string {
+  return printableLines(JSON.stringify(value, null, indent));
 }
 
 /** Quotes `word`, if necessary, as one argument of a POSIX shell command. */

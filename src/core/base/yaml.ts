@@ -15,7 +15,7 @@ import {
   type YAMLMap,
 } from "yaml";
 import { InputError } from "./errors.ts";
-import { requireText } from "./text.ts";
+import { requireText, unicodeEscape } from "./text.ts";
 import { MAX_DEPTH, plainData, TOO_DEEP } from "./yaml-data.ts";
 
 const MIB = 1024 * 1024;
@@ -179,8 +179,11 @@ export function parseYaml(text: string, source: string, options: YamlOptions = {
   return first;
 }
 
-/** Unless these characters are escaped, YAML 1.1 readers reject them or treat them as line breaks. */
-const UNPRINTABLE = /[\u007f-\u009f\u2028\u2029\ufeff\ufffe\uffff]/g;
+/**
+ * Unless these characters are escaped, YAML 1.1 readers reject them or treat them as line breaks.
+ * The controls of text direction would make a terminal or an editor show something other than the value.
+ */
+const UNPRINTABLE = /[\u007f-\u009f\u2028\u2029\ufeff\ufffe\uffff\p{Bidi_Control}]/gu;
 
 /** YAML that a 1.1 and a 1.2 reader both read back as `value`. */
 export function formatYaml(value: unknown): string {
@@ -196,5 +199,5 @@ export function formatYaml(value: unknown): string {
   });
   return document
     .toString({ lineWidth: 0, indentSeq: false, doubleQuotedAsJSON: true })
-    .replace(UNPRINTABLE, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
+    .replace(UNPRINTABLE, unicodeEscape);
 }

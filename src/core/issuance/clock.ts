@@ -48,7 +48,7 @@ export function clockFault(graph: TrustGraph, now: Date, changes: CaChanges = {}
 /** Throws if `clockFault` finds that the clock is behind. */
 export function requireCorrectClock(graph: TrustGraph, now: Date, changes?: CaChanges): void {
   const fault = clockFault(graph, now, changes);
-  if (fault) throw new KubetrustError(fault.message, fault);
+  if (fault) throw new KubetrustError(fault.message, { fix: fault.fix, failure: "clock-wrong" });
 }
 
 function clockEvidenceIn(graph: TrustGraph): ClockEvidence[] {

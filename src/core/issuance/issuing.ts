@@ -39,7 +39,8 @@ export function selfSign(order: CertificateOrder, signer: Signer = keySigner(ord
 
 /** The signer of a CA. It throws if the key is absent, or if the CA or one of its issuers is not valid at `now`. */
 export function signerOf({ name, certificate, chain, key, signer = key && keySigner(key) }: Issuer, now: Date): Signer {
-  if (!signer) throw new KubetrustError(`cannot sign with ${name}: its private key is not available`);
+  if (!signer)
+    throw new KubetrustError(`cannot sign with ${name}: its private key is not available`, { failure: "ca-unusable" });
   for (const each of [certificate, ...chain]) {
     const fault = timeFault(each, now);
     if (!fault) continue;
@@ -48,6 +49,7 @@ export function signerOf({ name, certificate, chain, key, signer = key && keySig
         fault.code === "expired"
           ? `extend the CA first: kubetrust rotate-ca ${name} --extend`
           : `check this machine's clock, which says ${formatTime(now)}`,
+      failure: "ca-unusable",
     });
   }
   return signer;
@@ -70,7 +72,10 @@ export function issue(order: CertificateOrder, issuer: Issuer): Certificate {
  */
 export function reissueSelfSigned(authority: Issuer, validity: number, now: Date): Certificate {
   const { certificate, key, signer = key && keySigner(key) } = authority;
-  if (!signer) throw new KubetrustError(`cannot sign with ${authority.name}: its private key is not available`);
+  if (!signer)
+    throw new KubetrustError(`cannot sign with ${authority.name}: its private key is not available`, {
+      failure: "ca-unusable",
+    });
   const { subjectKeyId } = detailsOf(certificate);
   return selfSign(
     { identity: identityOf(certificate), key: certificate.publicKey, validity, now, subjectKeyId },

@@ -45,7 +45,7 @@ export function foreignKeyFault(graph: TrustGraph, credential: Credential): Noti
 
 export async function nextKey(graph: TrustGraph, credential: Credential, choice: KeyChoice): Promise<KeyObject> {
   const fault = foreignKeyFault(graph, credential);
-  if (fault) throw new KubetrustError(fault.message, fault);
+  if (fault) throw new KubetrustError(fault.message, { fix: fault.fix, failure: "refused" });
   const kept = choice.keepKey || materialSharingKey(graph, credential) ? usableKey(credential) : undefined;
   return kept ?? generateKey(choice.keyType ?? successorType(credential.certificate.publicKey));
 }

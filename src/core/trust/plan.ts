@@ -1,5 +1,6 @@
 import { formatDuration, later } from "../base/duration.ts";
 import { KubetrustError } from "../base/errors.ts";
+import type { FailureCode } from "../base/failures.ts";
 import type { Certificate } from "../x509/certificate.ts";
 import type { San } from "../x509/names.ts";
 import { faultsBetween, type LinkFault, linkFaults } from "./links.ts";
@@ -86,6 +87,8 @@ export interface Plan {
 export interface Notice {
   readonly message: string;
   readonly fix?: string | undefined;
+  /** The code that scripts see, if this makes the command fail. */
+  readonly failure?: FailureCode | undefined;
 }
 
 export interface Break {
@@ -254,7 +257,7 @@ export function requireNoBrokenLinks(graph: TrustGraph, plan: Plan, now: Date): 
   const more = others.length > 0 ? ` (and ${others.length} more)` : "";
   throw new KubetrustError(
     `refusing a change that would break a working connection${more}: ${describeLink(first.link)}, but ${first.fault.message}`,
-    { fix: `nothing was changed; the step at fault is "${describeStep(first.step)}"` },
+    { fix: `nothing was changed; the step at fault is "${describeStep(first.step)}"`, failure: "would-break-trust" },
   );
 }
 

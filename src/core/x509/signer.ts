@@ -29,7 +29,7 @@ export class SignerError extends KubetrustError {
   readonly detail: string;
 
   constructor(uri: string, reason: SignerFailure, detail: string, details: ErrorDetails = {}) {
-    super(`cannot use the key ${uri}: ${detail}`, { fix: details.fix });
+    super(`cannot use the key ${uri}: ${detail}`, { fix: details.fix, failure: "signer-unavailable" });
     this.uri = uri;
     this.reason = reason;
     this.detail = detail;

@@ -51,7 +51,8 @@ export async function pollUntilReady<T>(
       if (!(error instanceof NotReadyError || isTransient)) throw error;
       const left = deadline - performance.now();
       if (wait === 0) throw new KubetrustError(error.message, { fix: error.fix ?? "wait for it with --wait" });
-      if (left <= 0) throw new KubetrustError(`timed out after ${formatDuration(wait)}: ${error.message}`);
+      if (left <= 0)
+        throw new KubetrustError(`timed out after ${formatDuration(wait)}: ${error.message}`, { failure: "timeout" });
       if (lastMessage !== error.message) note(`waiting: ${error.message}`);
       lastMessage = error.message;
       await setTimeout(Math.min(SECOND, left));

@@ -6,7 +6,7 @@ import { renameSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { DAY, formatTime } from "../../core/base/duration.ts";
-import { KubetrustError } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { labelled } from "../../core/trust/labels.ts";
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
@@ -56,7 +56,7 @@ function decode(record: unknown, source: string, fix: string): Issued {
     if (Number.isNaN(issuedAt.getTime())) throw new RangeError("unreadable time");
     return { certificate, issuedAt, how: stringAt(record, "how") ?? "" };
   } catch (cause) {
-    throw new KubetrustError(`${source} is damaged`, { cause, fix });
+    throw new KubetrustError(`${source} is damaged`, { cause, fix, failure: "damaged" });
   }
 }
 
@@ -112,7 +112,10 @@ export function recordOnNode(files: NodeFiles, issued: Issued, limit: number = M
     for (const each of dropped) rmSync(join(folder, each), { force: true });
     return countValid(dropped, issued.issuedAt);
   } catch (cause) {
-    throw new KubetrustError(`cannot write to ${folderOf(files)}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write to ${folderOf(files)}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 
@@ -140,6 +143,7 @@ function entriesOf(object: ApiObject): Map<string, string> | undefined {
       `${OBJECT_NAME} has format version ${version}, and this kubetrust reads version ${VERSION}`,
       {
         fix: "use the kubetrust that wrote it, or a newer one",
+        failure: "newer-format",
       },
     );
   }
@@ -179,7 +183,10 @@ export async function recordInCluster(
   for (let attempt = 1; ; attempt++) {
     const stored = await client.get(CONFIG_MAPS, ISSUED_OBJECT);
     const entries = stored ? entriesOf(stored) : new Map<string, string>();
-    if (!entries) throw new KubetrustError(`${OBJECT_NAME} lacks the label ${ISSUED_LABEL}, so it is left alone`);
+    if (!entries)
+      throw new KubetrustError(`${OBJECT_NAME} lacks the label ${ISSUED_LABEL}, so it is left alone`, {
+        failure: "refused",
+      });
     entries.set(name, encode(issued));
     const sizes = new Map([...entries].map(([key, text]) => [key, key.length + Buffer.byteLength(text)]));
     const dropped = surplus(sizes, name, limit, issued.issuedAt);

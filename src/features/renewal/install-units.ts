@@ -11,9 +11,24 @@ import { SERVICE, TIMER, type Unit } from "./units.ts";
 async function systemctl(...args: readonly string[]): Promise<void> {
   await promisify(execFile)("systemctl", args, { env: childEnvironment() }).catch((cause: unknown) => {
     throw codeOf(cause) === "ENOENT"
-      ? new KubetrustError("there is no systemctl here", { fix: "run kubetrust agent under this machine's own init" })
+      ? new KubetrustError("there is no systemctl here", {
+          fix: "run kubetrust agent under this machine's own init",
+          failure: "unsupported-layout",
+        })
       : new KubetrustError(messageOf(cause).trim().replaceAll("\n", ": "), { cause });
   });
+}
+
+function obsoleteUnits(files: NodeFiles, units: readonly Unit[]): string[] {
+  return [TIMER, SERVICE].filter(
+    (path) => files.exists(path) && !units.some((unit) => basename(unit.path) === basename(path)),
+  );
+}
+
+/** Whether installing these units changes anything. On a running node it always does, since it restarts them. */
+export function installingChanges(files: NodeFiles, units: readonly Unit[]): boolean {
+  if (obsoleteUnits(files, units).length > 0) return true;
+  return units.some(({ path, content }) => files.root === "/" || files.readText(path) !== content);
 }
 
 /** Makes these the only units of the agent, and starts them. Under `--root`, only the files change. */
@@ -24,7 +39,7 @@ export async function installUnits(
 ): Promise<void> {
   const isLive = files.root === "/";
   const names = units.map(({ path }) => basename(path));
-  const obsolete = [TIMER, SERVICE].filter((path) => files.exists(path) && !names.includes(basename(path)));
+  const obsolete = obsoleteUnits(files, units);
   if (isLive && obsolete.length > 0) await systemctl("disable", "--now", ...obsolete.map((path) => basename(path)));
   const writes = [
     ...units.map((unit) => ({ ...unit, mode: 0o644 })),

@@ -193,6 +193,7 @@ class KubeletRenewal {
     if (validity !== undefined && validity < SHORTEST_SIGNED) {
       throw new KubetrustError("the CSR API does not issue certificates for less than 10m", {
         fix: "give a longer --validity",
+        failure: "refused",
       });
     }
     const client = this.#open(token);
@@ -215,7 +216,10 @@ class KubeletRenewal {
     if (defect) {
       // A token helps if the signer's clock was ahead, and not if this machine's is behind.
       const fix = now < credential.certificate.notBefore ? ifClockIsRight(REJOIN_FIX) : REJOIN_FIX;
-      throw new KubetrustError(`the kubelet can't authenticate a CSR with its own certificate, as ${defect}`, { fix });
+      throw new KubetrustError(`the kubelet can't authenticate a CSR with its own certificate, as ${defect}`, {
+        fix,
+        failure: "api-denied",
+      });
     }
     return nodeClient(this.#node, "kubelet");
   }
@@ -229,6 +233,7 @@ class KubeletRenewal {
       if (!(error instanceof ApiError && error.status === 401)) throw error;
       throw new KubetrustError(`the API server refuses the new certificate, from "${after.certificate.issuer}"`, {
         fix: "the controller-manager signs with a CA that is not in --client-ca-file; run kubetrust doctor there",
+        failure: "api-denied",
       });
     } finally {
       client.close();

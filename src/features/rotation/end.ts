@@ -101,6 +101,7 @@ async function endInApi(node: NodeGraph, state: RotationState, options: StageOpt
   if (lagging) {
     throw new KubetrustError(`${stage} is not complete: ${lagging} still holds the CA to be removed`, {
       fix: `check that a controller-manager is the leader, and that no control-plane node is left behind; then: kubetrust rotate-ca --resume`,
+      failure: "incomplete",
     });
   }
   if (stage === "retire") await withApi(node, (client) => publishCrossSigned(client, state));

@@ -152,7 +152,7 @@ function nodesHold(peers: readonly CheckedPeer[], stage: Stage): Hold | undefine
   const retired = stage === "revert" ? peers.filter(({ status }) => status).map(({ name }) => name) : [];
   if (retired.length > 0) {
     const message = `${listed(retired)} has retired the old CA, or has begun to, so the rotation can't be aborted`;
-    return { nodes: retired, message, fix: RESUME };
+    return { nodes: retired, message, fix: RESUME, needsAction: true };
   }
   const join = "kubetrust rotate-ca --from FILE";
   const steps: Partial<Record<Stage, readonly [needed: string, command: string]>> = {
@@ -199,6 +199,7 @@ async function workerHold(node: NodeGraph, { rotation }: RotationState, stage: S
   const published = await clusterInfoCas(client).finally(() => client.close());
   if (published && !containsCa(published, succession[STAGE_RULES[stage].other])) return undefined;
   return {
+    needsAction: !published,
     message: published
       ? `no control-plane node has completed ${stage} yet`
       : "the cluster has no cluster-info, which tells a worker how far the others are",
@@ -214,6 +215,7 @@ async function switchHold(node: NodeAccess, state: RotationState, options: HoldO
     const included = state.management ? ", such as Cluster API's controllers until they restart," : "";
     return {
       setting: "clientsReady",
+      needsAction: true,
       message: `the old CA can't cross-sign the new one${notCrossSigned ? ` (${notCrossSigned})` : ""}, so clients that trust only the old CA${included} will fail from switch on`,
       fix: `restart the pods that use the API, and update kubeconfigs elsewhere; then: ${RESUME} --clients-ready`,
     };
@@ -238,6 +240,7 @@ async function tokenHold(
   if (names.length === 0) return undefined;
   return {
     setting: "ignore",
+    needsAction: true,
     message: `these token Secrets are signed by the key to be removed, and nothing refreshes them: ${listed(names)}`,
     fix: "delete and recreate each, and hand out its new token; or skip them with --ignore NAMESPACE/NAME, or --ignore legacy-tokens",
   };

@@ -26,6 +26,7 @@ export function quorumGuardedRestart(
     if (obstacle) {
       throw new KubetrustError(`${consumer} was not restarted: ${obstacle}`, {
         fix: `bring etcd back to health and run kubetrust rotate-ca --resume, or accept an outage by adding --ignore ${QUORUM}`,
+        failure: "restart-pending",
       });
     }
   }

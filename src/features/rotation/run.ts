@@ -54,6 +54,7 @@ export function stagesAhead({ stage }: RotationState, { abort, until }: Pick<Run
   if (abort && stage === "retire") {
     throw new KubetrustError("the old CA is being retired, so the rotation can't be aborted", {
       fix: "finish with: kubetrust rotate-ca --resume",
+      failure: "refused",
     });
   }
   const stages: Stage[] = [];

@@ -142,6 +142,7 @@ export function enterStage(
       const remedy = pod ? `correct ${pod.path}` : "restart it yourself or give --restart-command";
       throw new KubetrustError(`${stage} is not complete: ${stuck.component} must restart, but ${stuck.obstacle}`, {
         fix: `${remedy}, then run: kubetrust rotate-ca --resume`,
+        failure: "restart-pending",
       });
     }
     // The new plan lacks the reload wait of the interrupted run, so that wait is made up here.
@@ -204,7 +205,8 @@ export async function anchorHold(
   const choices = mergeChoices(state, options);
   const asksApi = node.apiServer && !options.offline && rotation.compromised;
   const elsewhere = asksApi ? await withApi(node, (client) => otherPublishedCas(client, rotation)) : [];
-  return undecidedAnchors(node, othersAfterRetire(node, rotation, choices, elsewhere), rotation, choices);
+  const undecided = undecidedAnchors(node, othersAfterRetire(node, rotation, choices, elsewhere), rotation, choices);
+  return undecided && { ...undecided, needsAction: true };
 }
 
 async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage, request: StageRequest): Promise<void> {
@@ -214,6 +216,7 @@ async function requireReached(node: NodeGraph, rotation: Rotation, stage: Stage,
     `${stage} is not complete: another program has undone a part of it (${describeStep(steps[0])})`,
     {
       fix: "once that program has finished, run: kubetrust rotate-ca --resume",
+      failure: "changed-meanwhile",
     },
   );
 }
@@ -223,6 +226,7 @@ async function requireKubelet(node: NodeGraph, options: StageOptions): Promise<v
   if (!isAnyPodRunning(node) || !(await kubeletState(node, options))) return;
   throw new KubetrustError(`${KUBELET_STOPPED}, so the static pods that still run can't be restarted`, {
     fix: "systemctl start kubelet, and then run this again",
+    failure: "restart-pending",
   });
 }
 
@@ -237,6 +241,7 @@ async function requireHealthy(
     if (!failure) continue;
     throw new KubetrustError(`${name} is not healthy ${when}: ${failure}`, {
       fix: `look at the log of ${name}, then run: kubetrust rotate-ca --resume`,
+      failure: "restart-failed",
     });
   }
 }
@@ -260,6 +265,7 @@ async function requestAll(
         `cannot ${stage}: ${credential.name} needs a certificate from a CA whose key is not on this node`,
         {
           fix: `get one with kubetrust csr and import, or skip it with --ignore ${shellQuote(credential.name)}`,
+          failure: "ca-unusable",
         },
       );
     }

@@ -1,6 +1,9 @@
 import { basename } from "node:path";
 import { CommanderError } from "commander";
-import { codeOf, InputError } from "../../core/base/errors.ts";
+import { codeOf, InputError, KubetrustError } from "../../core/base/errors.ts";
+import { printable } from "../../core/base/text.ts";
+import { reportSignalsWith } from "../../system/host/run-record.ts";
+import { endOutput, recordError } from "./output/result.ts";
 import { printError } from "./output/terminal.ts";
 import { buildProgram } from "./program.ts";
 
@@ -12,7 +15,7 @@ async function main(): Promise<void> {
   const forKubectl = calledAs === "kubectl_complete-trust";
   if (forKubectl || first === "__complete") {
     const words = await (await import("./complete.ts")).completions(process.argv.slice(forKubectl ? 2 : 3));
-    for (const line of forKubectl ? [...words, words.length > 0 ? ":4" : ":0"] : words) console.log(line);
+    for (const line of forKubectl ? [...words, words.length > 0 ? ":4" : ":0"] : words) console.log(printable(line));
     return;
   }
   const wanted = first === "help" ? second : first;
@@ -27,11 +30,27 @@ for (const stream of [process.stdout, process.stderr]) {
   });
 }
 
-main().catch((error: unknown) => {
+function fail(error: unknown): void {
   if (error instanceof CommanderError) {
     process.exitCode = error.exitCode === 0 ? 0 : 2;
+    // Commander has printed its message, or the help of a command that lacks its subcommand.
+    const message = error.code === "commander.help" ? "a command is missing" : error.message.replace(/^error: /, "");
+    if (error.exitCode !== 0) recordError(new InputError(message, { failure: "usage" }));
     return;
   }
   printError(error);
+  recordError(error);
   process.exitCode = error instanceof InputError ? 2 : 1;
+}
+
+// Node still prints the error and ends the process.
+process.on("uncaughtExceptionMonitor", (error: Error) => {
+  recordError(error);
+  void endOutput();
 });
+reportSignalsWith((signal) => {
+  recordError(new KubetrustError(`stopped by ${signal}`, { failure: "interrupted" }));
+  return endOutput();
+});
+
+void main().catch(fail).then(endOutput);

@@ -1,6 +1,6 @@
 import { mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { KubetrustError } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import { causeOf } from "./read-file.ts";
 
 /**
@@ -21,6 +21,10 @@ export function writeKeyPair(folder: string, { cert, key }: { readonly cert: str
     for (const { staged, name } of files) renameSync(staged, join(folder, name));
   } catch (cause) {
     const fix = "give a writable folder, such as an emptyDir volume";
-    throw new KubetrustError(`cannot write the certificate to ${folder}: ${causeOf(cause)}`, { cause, fix });
+    throw new KubetrustError(`cannot write the certificate to ${folder}: ${causeOf(cause)}`, {
+      cause,
+      fix,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }

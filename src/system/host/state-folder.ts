@@ -85,7 +85,8 @@ export function readState<T extends { readonly version: number }>(
         `${path} has format version ${found}, and this kubetrust reads version ${known.join(" or ")}`,
         {
           fix: "use the kubetrust that wrote it, or a newer one",
+          failure: "newer-format",
         },
       )
-    : new KubetrustError(`${path} is damaged`, { fix });
+    : new KubetrustError(`${path} is damaged`, { fix, failure: "damaged" });
 }

@@ -1,7 +1,8 @@
 import { SECOND } from "../../core/base/duration.ts";
-import { InputError } from "../../core/base/errors.ts";
+import { codeOf, InputError } from "../../core/base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { requireSecretKeysKept } from "../../core/trust/secret-keys.ts";
+import { noteChange, notePossibleChange } from "../host/run-record.ts";
 import { type ApiObject, describeObject, type Metadata, type ObjectRef, type Resource, SECRETS } from "./resources.ts";
 import {
   ApiError,
@@ -247,7 +248,8 @@ export class ApiClient {
       const propagationPolicy = options.orphan ? "Orphan" : "Background";
       const dryRun = options.dryRun ? ["All"] : undefined;
       const body = { apiVersion: "v1", kind: "DeleteOptions", propagationPolicy, preconditions, dryRun };
-      return await this.json({ method: "DELETE", path: pathOf(resource, ref, {}), body, action });
+      const answer = this.json({ method: "DELETE", path: pathOf(resource, ref, {}), body, action });
+      return await (dryRun ? answer : noted(resource, answer));
     };
     return (await unlessAbsent(remove())) !== undefined;
   }
@@ -336,7 +338,32 @@ export class ApiClient {
     };
     const place = method === "POST" && !subresource ? { namespace: ref.namespace } : ref;
     const path = pathOf(resource, place, query, subresource);
-    return await this.json<T>({ method, path, body, contentType, action: `${verb} ${describeObject(resource, ref)}` });
+    const answer = this.json<T>({
+      method,
+      path,
+      body,
+      contentType,
+      action: `${verb} ${describeObject(resource, ref)}`,
+    });
+    return await (dryRun || subresource === "token" ? answer : noted(resource, answer));
+  }
+}
+
+/** A review only asks a question, and a Lease or an Event only accompanies other work. */
+const NO_CHANGE = /reviews$|^leases$|^events$/;
+
+/** Records a write as a change of this run. One that got no answer, or a server's error, may have been made. */
+async function noted<T>({ plural }: Resource, write: Promise<T>): Promise<T> {
+  if (NO_CHANGE.test(plural)) return await write;
+  try {
+    const answer = await write;
+    noteChange();
+    return answer;
+  } catch (error) {
+    const isRefused =
+      error instanceof ApiError && ((error.status ?? 500) < 500 || codeOf(error.cause) === "ECONNREFUSED");
+    if (!isRefused) notePossibleChange();
+    throw error;
   }
 }
 

@@ -45,7 +45,9 @@ export interface Cluster {
 }
 
 /** There is neither a kubeconfig nor a ServiceAccount. */
-export class NoClusterError extends InputError {}
+export class NoClusterError extends InputError {
+  override readonly failure = "no-cluster";
+}
 
 const SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount";
 

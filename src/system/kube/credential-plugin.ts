@@ -8,6 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { isatty } from "node:tty";
 import { MINUTE } from "../../core/base/duration.ts";
 import { codeOf, InputError, KubetrustError } from "../../core/base/errors.ts";
+import { escapeDirection } from "../../core/base/text.ts";
 import type { Mapping } from "../../core/base/yaml.ts";
 import { isMapping, listAt, stringAt, valueAt } from "../../core/base/yaml.ts";
 import type { Credentials, Refresh } from "./transport.ts";
@@ -62,7 +63,7 @@ async function execute(invocation: Invocation, failure: (why: string) => Error):
     if (output.length > MAX_OUTPUT_BYTES) end("it printed more than the limit of 1 MiB");
   });
   stderr?.setEncoding("utf8").on("data", (chunk: string) => {
-    process.stderr.write(chunk);
+    process.stderr.write(escapeDirection(chunk));
     said = (said + chunk).slice(-MAX_QUOTED);
   });
   // A browser that the plugin opened may keep its standard error open, so nothing waits long for the end of that.
@@ -126,6 +127,7 @@ export function pluginOf(user: Mapping, source: string, cluster: Mapping): Plugi
       `${name} has interactiveMode: Always, and standard input is not a terminal`,
       {
         fix: "run this at a terminal, with nothing piped to it",
+        failure: "api-denied",
       },
     );
     return { refresh: (): Promise<Credentials> => Promise.reject(refusal), isAttended: false };
@@ -147,7 +149,7 @@ export function pluginOf(user: Mapping, source: string, cluster: Mapping): Plugi
     isAttended: interactive || isatty(2),
   };
   const failure = (why: string): KubetrustError =>
-    new KubetrustError(`${name} failed: ${why}`, { fix: stringAt(user, "exec", "installHint") });
+    new KubetrustError(`${name} failed: ${why}`, { fix: stringAt(user, "exec", "installHint"), failure: "api-denied" });
   const key: string = JSON.stringify([invocation, source, cluster.server]);
   const refresh: Refresh = shared.get(key) ?? refresherOf(invocation, failure);
   shared.set(key, refresh);

@@ -87,6 +87,7 @@ export async function requestKubeletCertificate(
   if (fault) {
     throw new KubetrustError(`the certificate of request ${name} is not valid here: ${fault.message}`, {
       fix: "compare this machine's clock with the control plane's",
+      failure: "clock-wrong",
     });
   }
   return [certificate, ...rest];
@@ -108,7 +109,7 @@ export async function waitForCertificate(
     const elapsed = performance.now() - start;
     try {
       request = await client.get(kind, { name });
-      if (!request) throw new KubetrustError(`request ${name} was deleted`);
+      if (!request) throw new KubetrustError(`request ${name} was deleted`, { failure: "request-denied" });
     } catch (error) {
       // The API server may restart meanwhile, and the request outlives that.
       const isTransient = error instanceof ApiError && (error.status ?? 500) >= 500;
@@ -119,7 +120,9 @@ export async function waitForCertificate(
     const refusal = condition("Denied") ?? condition("Failed");
     if (refusal) {
       const why = stringAt(refusal, "message") ?? stringAt(refusal, "reason") ?? "no reason was given";
-      throw new KubetrustError(`request ${name} ${condition("Denied") ? "was denied" : "failed"}: ${why}`);
+      throw new KubetrustError(`request ${name} ${condition("Denied") ? "was denied" : "failed"}: ${why}`, {
+        failure: "request-denied",
+      });
     }
     const issued = stringAt(request, "status", "certificate");
     if (issued) return parseCertificates(decodeBase64(issued, `request ${name}`), `request ${name}`);
@@ -130,6 +133,7 @@ export async function waitForCertificate(
         `request ${name} was not ${approved ? "signed" : "approved"} within ${formatDuration(timeout)}`,
         {
           fix: approved ? "check that the controller-manager runs, and has the CA's key" : retry,
+          failure: "timeout",
         },
       );
     }

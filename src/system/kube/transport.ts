@@ -5,6 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { checkServerIdentity, createSecureContext } from "node:tls";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
 import { codeOf, InputError, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import type { FailureCode } from "../../core/base/failures.ts";
 import { stringAt } from "../../core/base/yaml.ts";
 import { parseServer, serverPrefix } from "../../core/kubeconfig/read.ts";
 import type { ProxyChoice } from "../host/route.ts";
@@ -69,6 +70,13 @@ const FIXES: Readonly<Record<number, string>> = {
   403: "grant that right with a Role or ClusterRole",
 };
 
+function failureFor(status: number | undefined): FailureCode {
+  // A load balancer answers with these statuses for an API server that it can't reach.
+  if (status === undefined || [502, 503, 504].includes(status)) return "api-unreachable";
+  if (status === 401 || status === 403) return "api-denied";
+  return status === 409 ? "changed-meanwhile" : "api-error";
+}
+
 /** A request that failed. */
 export class ApiError extends KubetrustError {
   /** The HTTP status; undefined when no answer came, and `cause` is then the system's error. */
@@ -79,7 +87,7 @@ export class ApiError extends KubetrustError {
   readonly isAbsent: boolean;
 
   constructor(message: string, status: number | undefined, answer?: unknown, cause?: unknown) {
-    super(message, { cause, fix: FIXES[status ?? 0] });
+    super(message, { cause, fix: FIXES[status ?? 0], failure: failureFor(status) });
     this.status = status;
     this.reason = stringAt(answer, "reason");
     this.isAbsent = status === 404 && this.reason === "NotFound" && stringAt(answer, "details", "name") !== undefined;

@@ -3,11 +3,13 @@
 import { InputError } from "../../core/base/errors.ts";
 import { suggestion } from "../../core/base/suggest.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { noteNode } from "../host/run-record.ts";
 import { canonical } from "./canonical/layout.ts";
 import { etcd } from "./etcd/layout.ts";
 import { k0s } from "./k0s/layout.ts";
 import { k3s, rke2 } from "./k3s/layout.ts";
 import { isKubeadmInUse, kubeadm } from "./kubeadm/layout.ts";
+import { kubeletCredential, nodeNameOf } from "./kubelet-identity.ts";
 import type { Layout, NodeGraph } from "./layout.ts";
 import type { DiscoveryOptions } from "./machine.ts";
 import { microk8s } from "./microk8s/layout.ts";
@@ -51,6 +53,7 @@ export function readNode(
       fix: suggestion(unknown, names),
     });
   }
+  if (kubeletCredential(machine)) noteNode(() => nodeNameOf(machine));
   return { ...machine, layout, files, contents, options };
 }
 
@@ -63,6 +66,7 @@ export function discoverNode(files: NodeFiles, options: DiscoveryOptions = {}): 
     `no Kubernetes certificates in ${node.certDir} and no kubeconfigs in ${node.layout.configDir}${where}`,
     {
       fix: "run this on a Kubernetes node or a host whose unit gives etcd its certificates, or check --root and --cert-dir; to read any other files: kubetrust status FOLDER",
+      failure: "no-node",
     },
   );
 }

@@ -52,10 +52,12 @@ export function nodeConnection(node: NodeGraph, role: NodeRole): Connection {
   if (!chosen)
     throw new KubetrustError(
       `this node has no ${node.roles[KUBECONFIGS[role][0]] ?? "kubeconfig"} with a client certificate`,
+      { failure: "api-denied" },
     );
   const { client, credential } = chosen;
   const fault = faultOf(credential);
-  if (fault || !credential.key) throw new KubetrustError(`cannot use ${credential.name}: ${fault}`);
+  if (fault || !credential.key)
+    throw new KubetrustError(`cannot use ${credential.name}: ${fault}`, { failure: "api-denied" });
   return {
     ...serverOf(node, client),
     certificate: formatCertificates([credential.certificate, ...credential.chain]),
@@ -68,7 +70,10 @@ export function serverOf(node: NodeGraph, { path, cluster, bundle }: Client): Co
   const trusted = find(node, "bundle", bundle);
   if (bundle && !trusted) {
     const damage = node.damage.find(({ name }) => name === bundle);
-    throw new KubetrustError(`cannot use ${path}: ${damage?.message ?? "its CAs can't be read"}`, { fix: damage?.fix });
+    throw new KubetrustError(`cannot use ${path}: ${damage?.message ?? "its CAs can't be read"}`, {
+      fix: damage?.fix,
+      failure: "damaged",
+    });
   }
   const { server, tlsServerName, insecureSkipTlsVerify } = cluster;
   const ca = trusted && formatCertificates(trusted.certificates);

@@ -2,12 +2,14 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatDuration, SECOND } from "../../core/base/duration.ts";
-import { KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError, messageOf } from "../../core/base/errors.ts";
+import type { FailureCode } from "../../core/base/failures.ts";
 import { signDrafts } from "../../core/issuance/drafts.ts";
 import { reloadDelay } from "../../core/issuance/lifetime.ts";
 import type { Write } from "../../core/trust/plan.ts";
 import {
   afterSteps,
+  describeStep,
   type Plan,
   type Restart,
   requireNoBrokenLinks,
@@ -22,7 +24,7 @@ import type { NodeGraph } from "../layouts/layout.ts";
 import { type DiscoveryOptions, manifestOf } from "../layouts/machine.ts";
 import { type Server, serversOf } from "../layouts/servers.ts";
 import { ExpectedContents } from "../transaction/assumptions.ts";
-import { commit, recover } from "../transaction/commit.ts";
+import { commit, isInterrupted, recover } from "../transaction/commit.ts";
 import type { ChangeInfo, Journal } from "../transaction/journal.ts";
 import { withLock } from "../transaction/lock.ts";
 import { clearPendingRestart, pendingRestarts } from "../transaction/pending-restarts.ts";
@@ -60,6 +62,8 @@ export interface Outcome extends Restarts {
   backup?: string | undefined;
   /** The servers that a handshake showed to present their new certificate. */
   readonly served: { readonly component: string; readonly certificate: string }[];
+  /** In a dry run, what a real run would finish for earlier runs, beside the plan. */
+  readonly leftOver?: readonly string[];
 }
 
 const noOutcome = (): Outcome => ({ changed: [], restarted: [], owed: [], served: [] });
@@ -97,11 +101,28 @@ export async function applyPlan(node: NodeGraph, plan: Plan, options: ChangeOpti
   requireNoBrokenLinks(node, plan, new Date());
   if (options.restart !== false) requireStartable(node, plan);
   if (options.restart !== false && options.restartCommand === undefined) requireEditableManifests(node, plan);
-  if (options.dryRun) return noOutcome();
+  if (options.dryRun) return { ...noOutcome(), leftOver: leftOverWork(node.files, plan.steps, options) };
   await signDrafts(plan.steps);
   const run = new Run(node, options, new Set(options.expected));
   await run.perform(plan.steps);
   return run.outcome;
+}
+
+/** Describes what earlier runs have left undone, and a run of `steps` would also do. */
+export function leftOverWork(files: NodeFiles, steps: readonly Step[], { restart }: RestarterOptions): string[] {
+  const isPlanned = (consumer: string): boolean =>
+    steps.some((step) => step.action === "restart" && step.consumer === consumer);
+  try {
+    const restarts = restart === false ? [] : pendingRestarts(files).filter(({ consumer }) => !isPlanned(consumer));
+    return [
+      ...(isInterrupted(files) ? ["finish or undo an interrupted change"] : []),
+      ...restarts.map(({ consumer, reason }) => describeStep({ action: "restart", consumer, reason })),
+    ];
+  } catch (error) {
+    // Any user may make a dry run, but only root can read the state folder.
+    if (failureOf(error) === "permission-denied") return [];
+    throw error;
+  }
 }
 
 class Run {
@@ -244,10 +265,14 @@ class Run {
   async #fail({ consumer, message, wasHealthy }: RestartFailure): Promise<never> {
     const change = this.#last;
     if (!change || !wasHealthy || this.#options.rollBack === false) {
-      throw new KubetrustError(message, { fix: `look at the log of ${consumer}, then run: kubetrust restart` });
+      throw new KubetrustError(message, {
+        fix: `look at the log of ${consumer}, then run: kubetrust restart`,
+        failure: "restart-failed",
+      });
     }
     this.#options.progress?.(`${message}; rolling back`);
     let result: string;
+    let failure: FailureCode = "rolled-back";
     try {
       const node = rediscover(this.#node);
       const plan = planRollback(node, change, new Date(), [...this.#restarter.attempted]);
@@ -260,11 +285,13 @@ class Run {
       const run = new Run(node, options, this.#restarter.healthy);
       await run.perform(plan.steps).catch((error: unknown) => {
         if (!run.outcome.backup) throw error;
+        failure = "restart-failed";
         result += `; even so, ${messageOf(error)}`;
       });
     } catch (error) {
+      failure = "restart-failed";
       result = `the rollback failed too: ${messageOf(error)}`;
     }
-    throw new KubetrustError(`${message}; ${result}`, { fix: `look at the log of ${consumer}` });
+    throw new KubetrustError(`${message}; ${result}`, { fix: `look at the log of ${consumer}`, failure });
   }
 }

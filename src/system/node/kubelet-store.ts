@@ -1,7 +1,7 @@
 import { lstatSync, mkdirSync, symlinkSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
-import { KubetrustError } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { causeOf } from "../host/read-file.ts";
 
@@ -19,6 +19,9 @@ export function linkCurrent(files: NodeFiles, path: string, now: Date): void {
     mkdirSync(files.hostPath(folder), { recursive: true });
     symlinkSync(path.replace(/current\.pem$/, `${stamp}.pem`), link);
   } catch (cause) {
-    throw new KubetrustError(`cannot make ${path}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot make ${path}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }

@@ -72,11 +72,13 @@ export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
   if (!pod) {
     throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${CONTROLLER_MANAGER}`, {
       fix: `set --${FLAG}=${goDuration(validity)} where the controller-manager runs`,
+      failure: "unsupported-layout",
     });
   }
   if (!name) {
     throw new KubetrustError(`cannot set --${FLAG}: the image in ${pod.path} does not show its version`, {
       fix: `add the flag there once, as --${OLD_FLAG} before 1.19`,
+      failure: "unsupported-layout",
     });
   }
   const value = durationIn(pod, name) === validity ? flagOf(pod, name) : undefined;

@@ -90,7 +90,11 @@ export function requireStartable(node: NodeGraph, { steps }: Plan): void {
   let current: NodeGraph = { ...node, options: { ...node.options, alsoUpdate: [] } };
   for (const step of steps.slice(0, steps.findLastIndex(isAtRisk) + 1)) {
     const fault = isAtRisk(step) && faultAt(current, step);
-    if (fault) throw new KubetrustError(`refusing to restart ${step.consumer}: ${fault.message}`, fault);
+    if (fault)
+      throw new KubetrustError(`refusing to restart ${step.consumer}: ${fault.message}`, {
+        fix: fault.fix,
+        failure: "refused",
+      });
     current = afterStep(current, step);
   }
 }
@@ -100,14 +104,21 @@ export function requireEditableManifests(node: NodeGraph, { steps }: Plan): void
   for (const step of steps) {
     if (step.action !== "restart" || processOf(node, step.consumer) === undefined) continue;
     const unread = node.unreadManifests?.get(step.consumer);
-    if (unread) throw new KubetrustError(`refusing to restart ${step.consumer}: ${unread.message}`, unread);
+    if (unread)
+      throw new KubetrustError(`refusing to restart ${step.consumer}: ${unread.message}`, {
+        fix: unread.fix,
+        failure: "refused",
+      });
     const path = manifestOf(node, step.consumer);
     if (path === undefined) continue;
     try {
       withRestartAnnotation(node.files.readText(path) ?? "", path, new Date());
     } catch (error) {
       if (!(error instanceof InputError)) throw error;
-      throw new KubetrustError(`refusing to restart ${step.consumer}: ${error.message}`, error);
+      throw new KubetrustError(`refusing to restart ${step.consumer}: ${error.message}`, {
+        fix: error.fix,
+        failure: "refused",
+      });
     }
   }
 }

@@ -1,5 +1,6 @@
 import pino, { type DestinationStream, type Logger } from "pino";
 import { KubetrustError, messageOf } from "../../core/base/errors.ts";
+import { printableLines } from "../../core/base/text.ts";
 
 export type Log = Logger;
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
@@ -22,7 +23,7 @@ export function createLog(level: LogLevel = "info", destination: DestinationStre
       formatters: { level: (label: string): object => ({ level: label }) },
       serializers: { error: describe, err: describe },
     },
-    destination,
+    { write: (line: string): void => destination.write(printableLines(line)) },
   );
 }
 

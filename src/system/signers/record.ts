@@ -26,11 +26,11 @@ export function readKeyRecord(files: NodeFiles): KeyRecord {
   const path = keyRecordPath(files);
   if (!files.exists(path) || (process.getuid?.() !== 0 && !existsSync(files.hostPath(path)))) return new Map();
   const keys = readState<StoredRecord>(files, path, 1, FIX)?.keys;
-  if (!isMapping(keys)) throw new KubetrustError(`${path} is damaged`, { fix: FIX });
+  if (!isMapping(keys)) throw new KubetrustError(`${path} is damaged`, { fix: FIX, failure: "damaged" });
   try {
     return new Map(Object.entries(keys).map(([id, uri]) => [id, parseKeyUri(String(uri)).text]));
   } catch (error) {
-    throw new KubetrustError(`${path} is damaged: ${messageOf(error)}`, { fix: FIX });
+    throw new KubetrustError(`${path} is damaged: ${messageOf(error)}`, { fix: FIX, failure: "damaged" });
   }
 }
 

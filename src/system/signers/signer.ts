@@ -3,6 +3,7 @@ import { hash, type KeyObject, verify } from "node:crypto";
 import { InputError, KubetrustError } from "../../core/base/errors.ts";
 import { type KeyType, publicHalf } from "../../core/x509/key.ts";
 import { type Digest, type Signer, SignerError } from "../../core/x509/signer.ts";
+import { noteChange, notePossibleChange } from "../host/run-record.ts";
 import { type Backend, type SignHash, type TokenLife, wrongKey } from "./backend.ts";
 import { type KeyUri, parseKeyUri } from "./uri.ts";
 
@@ -78,9 +79,12 @@ export function createKey(uri: KeyUri | string, type: KeyType): Promise<KeyObjec
     if (await backend.readPublicKey()) {
       throw new KubetrustError(`cannot create ${key.text}: that key exists already`, {
         fix: "give the new key another name",
+        failure: "refused",
       });
     }
+    notePossibleChange();
     await backend.create(type);
+    noteChange();
     const created = await backend.readPublicKey();
     if (!created) throw new SignerError(key.text, "missing-key", "the key that it has just made can't be found");
     return created;

@@ -22,7 +22,10 @@ export class ExpectedContents {
   require(): void {
     for (const [path, hash] of this.#hashes) {
       if (hashOf(this.#files.read(path)) === hash) continue;
-      throw new KubetrustError(`another program has changed ${path} since it was read`, { fix: "run this again" });
+      throw new KubetrustError(`another program has changed ${path} since it was read`, {
+        fix: "run this again",
+        failure: "changed-meanwhile",
+      });
     }
   }
 

@@ -3,11 +3,12 @@
 import * as fs from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
-import { codeOf, KubetrustError } from "../../core/base/errors.ts";
+import { codeOf, failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import { asUser, withOwnRights } from "../host/account.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { causeOf } from "../host/read-file.ts";
+import { noteChange, notePossibleChange } from "../host/run-record.ts";
 import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "../host/state-folder.ts";
 import type { ExpectedContents } from "./assumptions.ts";
 import {
@@ -67,7 +68,10 @@ export function commit(
       user: write.user,
     };
     if (write.user !== undefined && stats?.uid !== write.user)
-      throw new KubetrustError(`${path} no longer belongs to user ${write.user}`, { fix: "nothing was changed" });
+      throw new KubetrustError(`${path} no longer belongs to user ${write.user}`, {
+        fix: "nothing was changed",
+        failure: "changed-meanwhile",
+      });
     return [{ file, old, content: write.content }];
   });
   if (changes.length === 0) return undefined;
@@ -96,15 +100,23 @@ export function commit(
     syncFolders(files, entries);
     subject = "the new files";
     const foreign = entries.find((file) => hashOf(files.read(file.path)) !== file.before);
-    if (foreign) throw new KubetrustError(`another program has just changed ${foreign.path}`);
+    if (foreign)
+      throw new KubetrustError(`another program has just changed ${foreign.path}`, { failure: "changed-meanwhile" });
     assumptions?.require();
     install(files, entries);
   } catch (cause) {
-    const fix = undo(files, journal)
+    const isUndone = undo(files, journal);
+    if (!isUndone) notePossibleChange();
+    const fix = isUndone
       ? "nothing was changed; run this again once the cause is gone"
       : "the next run finishes or undoes this change";
-    throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, { cause, fix });
+    throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, {
+      cause,
+      fix,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
+  noteChange();
   assumptions?.written(writes);
   try {
     finish(files, journal);
@@ -114,6 +126,7 @@ export function commit(
       {
         cause,
         fix: "once the cause is gone, finish with: kubetrust restart",
+        failure: failureOf(cause) ?? "write-failed",
       },
     );
   }
@@ -130,6 +143,7 @@ export function recover(files: NodeFiles): string | undefined {
       discard(files, journal);
       return journal && `undid the interrupted ${journal.command} of ${journal.time}`;
     }
+    noteChange();
     for (const name of new Set(journal.files.map(({ group }) => group))) {
       const group = journal.files.filter((file) => file.group === name);
       const waiting = group.filter((file) => !isReplaced(files, file));
@@ -142,7 +156,10 @@ export function recover(files: NodeFiles): string | undefined {
     finish(files, journal);
     return `finished the interrupted ${journal.command} of ${journal.time}`;
   } catch (cause) {
-    throw new KubetrustError(`cannot finish the interrupted change in ${pending}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot finish the interrupted change in ${pending}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 
@@ -202,7 +219,8 @@ function restore(files: NodeFiles, entries: readonly JournalFile[]): void {
   for (const file of reversed) {
     if (!file.backup) continue;
     const old = files.read(join(pendingFolder(files), file.backup));
-    if (!old || hashOf(old) !== file.before) throw new KubetrustError(`the backup of ${file.path} is damaged`);
+    if (!old || hashOf(old) !== file.before)
+      throw new KubetrustError(`the backup of ${file.path} is damaged`, { failure: "damaged" });
     stage(files, file, old);
   }
   install(files, reversed);

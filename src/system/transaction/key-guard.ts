@@ -121,5 +121,6 @@ export function requireKeysKept(
   if (!lost) return;
   throw new KubetrustError(`refusing to replace ${lost.path}: it holds the last copy of ${lost.use}`, {
     fix: "nothing was changed; see what the node holds now with: kubetrust doctor",
+    failure: "would-break-trust",
   });
 }

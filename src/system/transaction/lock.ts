@@ -1,5 +1,5 @@
 import { closeSync, openSync } from "node:fs";
-import { KubetrustError } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { flock } from "../host/flock.ts";
 import { causeOf } from "../host/read-file.ts";
@@ -16,7 +16,10 @@ export async function withLock<T>(files: NodeFiles, onWait: () => void, use: () 
   try {
     descriptor = openSync(makePrivateFolder(files, folder), "r");
   } catch (cause) {
-    throw new KubetrustError(`cannot use ${folder}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot use ${folder}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
   try {
     if (!(await flock(descriptor, "-n"))) {
@@ -24,6 +27,7 @@ export async function withLock<T>(files: NodeFiles, onWait: () => void, use: () 
       if (!(await flock(descriptor, "-w", String(WAIT_SECONDS)))) {
         throw new KubetrustError(`another kubetrust run still holds the lock on ${folder}`, {
           fix: "run this again when that one has ended",
+          failure: "locked",
         });
       }
     }

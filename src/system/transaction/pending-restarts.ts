@@ -1,7 +1,7 @@
 // Records the restarts that a change has made necessary and that have not happened yet.
 import { rmSync } from "node:fs";
 import { formatTime } from "../../core/base/duration.ts";
-import { KubetrustError } from "../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FlagChanges } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { isOfThisBoot, listenerOn } from "../host/listeners.ts";
@@ -72,7 +72,10 @@ function save(files: NodeFiles, restarts: readonly RecordedRestart[]): void {
     if (restarts.length > 0) writeState(files, pendingPath(files), state);
     else rmSync(files.hostPath(pendingPath(files)), { force: true });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pendingPath(files)}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${pendingPath(files)}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 

@@ -4,6 +4,7 @@ import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { keyId, privateKeysIn } from "../../core/x509/key.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { noteChange } from "../host/run-record.ts";
 import { writeState } from "../host/state-folder.ts";
 import {
   backupFolder,
@@ -57,7 +58,10 @@ export function purgeBackups(files: NodeFiles, keyIds: readonly string[], keyPat
       };
       writeState(files, join(folder, JOURNAL), marked);
     }
-    for (const { path } of copies) rmSync(files.hostPath(path));
+    for (const { path } of copies) {
+      rmSync(files.hostPath(path));
+      noteChange();
+    }
     return copies.map(({ path }) => path);
   });
 }

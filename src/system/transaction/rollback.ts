@@ -35,15 +35,17 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
     const ids = changes.map((each) => each.id);
     throw new InputError(`there is no backup ${id}`, { fix: ids.length > 0 ? suggestion(id, ids) : undefined });
   }
-  if (!change) throw new KubetrustError("there is no change to roll back");
+  if (!change) throw new KubetrustError("there is no change to roll back", { failure: "refused" });
   if (change.command === "rotate-ca") {
     throw new KubetrustError(`change ${change.id} is a step of a CA rotation, which can't be undone by itself`, {
       fix: "before retire, go back with: kubetrust rotate-ca --abort",
+      failure: "refused",
     });
   }
   if (change.command === "kubelet-serving") {
     throw new KubetrustError(`change ${change.id} changed how the kubelet serves, which API servers may rely on`, {
       fix: "on a control-plane node, run kubetrust kubelet-serving with enable or disable",
+      failure: "refused",
     });
   }
   return change;

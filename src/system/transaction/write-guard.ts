@@ -39,7 +39,7 @@ export function refusalOf(node: NodeGraph, task: Task, names: readonly string[] 
 }
 
 function raise(refusal: Notice | undefined): void {
-  if (refusal) throw new KubetrustError(refusal.message, refusal);
+  if (refusal) throw new KubetrustError(refusal.message, { fix: refusal.fix, failure: "unsupported-layout" });
 }
 
 export function requireAllowed(

@@ -60,6 +60,7 @@ export async function csrApiIssuer(requester: Requester, options: CsrApiOptions)
   if (!mayCreate || !mayGet) {
     throw new KubetrustError(`the user of ${source} may not create and get certificatesigningrequests`, {
       fix: "have an administrator grant those two verbs with a ClusterRole, or give their kubeconfig with --kubeconfig",
+      failure: "api-denied",
     });
   }
   const approves = options.approve && mayUpdate === true && forSigner.includes(true);

@@ -205,6 +205,7 @@ function requireSameCas(before: NodeGraph, { cas }: UserIssuer): void {
   if (isSame && leakedOn(node).every((id) => cas.leaked.includes(id))) return;
   throw new KubetrustError("the node's CAs have changed since they were read, so nothing was issued", {
     fix: "run this again",
+    failure: "changed-meanwhile",
   });
 }
 

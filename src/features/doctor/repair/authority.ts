@@ -133,7 +133,10 @@ function refuseForeignPair(node: NodeGraph, name: string): void {
   const [path, keyPath] = [authority.location.path, authority.keyLocation.path];
   throw new KubetrustError(
     `${path} signed none of this node's certificates, but ${keyPath} is its key, so it may have been put there on purpose`,
-    { fix: "if it was not, restore both from a backup or another control-plane node; otherwise run: kubetrust doctor" },
+    {
+      fix: "if it was not, restore both from a backup or another control-plane node; otherwise run: kubetrust doctor",
+      failure: "refused",
+    },
   );
 }
 
@@ -149,6 +152,7 @@ export async function planAuthority(node: NodeGraph, name: string, now: Date): P
       `${damage.message}, and this node has no copy or key of a CA that signed its certificates`,
       {
         fix: `copy ${damage.location.path} from a control-plane node or a backup`,
+        failure: "damaged",
       },
     );
   }
@@ -159,7 +163,10 @@ export async function planAuthority(node: NodeGraph, name: string, now: Date): P
 /** On a worker, the kubelet's own files may be the stale ones. The API server's certificate decides. */
 async function requireServerAgrees(node: NodeGraph, { path, certificate, rivals }: Recovery, now: Date): Promise<void> {
   const cluster = node.clients.find(({ consumer }) => consumer === "kubelet")?.cluster;
-  if (!cluster) throw new KubetrustError(`the kubelet has no kubeconfig, so nothing shows that ${path} is wrong`);
+  if (!cluster)
+    throw new KubetrustError(`the kubelet has no kubeconfig, so nothing shows that ${path} is wrong`, {
+      failure: "refused",
+    });
   const name = verifiedName(cluster);
   const [leaf, ...intermediates] = await handshake({ ...parseServer(cluster.server), serverName: name });
   const faultUnder = (roots: readonly Certificate[]): string | undefined =>
@@ -170,5 +177,8 @@ async function requireServerAgrees(node: NodeGraph, { path, certificate, rivals 
   const reason = fault
     ? `the kubelet's CA does not verify the API server, as ${fault}`
     : "it verifies the API server, so it is the kubelet's own files that are out of date";
-  throw new KubetrustError(`leaving ${path} as it is: ${reason}`, { fix: "kubetrust doctor --live" });
+  throw new KubetrustError(`leaving ${path} as it is: ${reason}`, {
+    fix: "kubetrust doctor --live",
+    failure: "refused",
+  });
 }

@@ -96,6 +96,7 @@ function startingNow(authority: Authority, request: CaStartRequest): Certificate
     const cause = canSign(authority) ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
     throw new KubetrustError(`cannot reissue ${name} here: ${cause}`, {
       fix: `have it reissued with the same key, then run: kubetrust repair ca-start ${name} --new-cert FILE`,
+      failure: "ca-unusable",
     });
   }
   const validity = old.notAfter.getTime() - now.getTime();

@@ -85,7 +85,8 @@ export async function staleness(node: NodeGraph, info: ClusterInfo, timeout: num
 function clusterCas(node: NodeGraph): Certificate[] {
   const authority = find(node, "authority", node.roles.serverCa);
   const bundle = allOf(node, "bundle").find(({ location }) => location.path === authority?.location.path);
-  if (!authority || !bundle) throw new KubetrustError("this node lacks its cluster's CA", { fix: "kubetrust doctor" });
+  if (!authority || !bundle)
+    throw new KubetrustError("this node lacks its cluster's CA", { fix: "kubetrust doctor", failure: "damaged" });
   const outside = outsideAuthorities(node, bundle, clusterTrust(node, { clusterCa: [], named: [] }));
   const own = bundle.certificates.filter((each) => !outside.some(({ certificate }) => certificate === each));
   return canonicalBundle([authority.certificate, ...own]);
@@ -141,6 +142,7 @@ export async function planClusterInfo(
     `cluster-info was not changed, since no node could join with the result: ${faults.join("; ")}`,
     {
       fix: "give the cluster's address with --server, or first run: kubetrust doctor --live",
+      failure: "would-break-trust",
     },
   );
 }

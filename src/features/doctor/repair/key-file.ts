@@ -37,13 +37,16 @@ export interface KeyFilePlan extends Plan {
 export async function planKeyFile(node: NodeGraph, name: string, options: KeyFileRepair): Promise<KeyFilePlan> {
   const authority = find(node, "authority", name);
   const damage = node.damage.find((each) => each.name === name);
-  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix ?? "kubetrust doctor" });
+  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix ?? "kubetrust doctor", failure: "damaged" });
   if (!authority)
     throw new InputError(`this node has no CA named "${name}"`, {
       fix: suggestion(name, node.layout.names.authorities),
     });
   if (readRotation(node.files))
-    throw new KubetrustError("a CA rotation is under way", { fix: "end it first: kubetrust rotate-ca --resume" });
+    throw new KubetrustError("a CA rotation is under way", {
+      fix: "end it first: kubetrust rotate-ca --resume",
+      failure: "rotation-in-progress",
+    });
   const { keyId, publicKey } = authority.certificate;
   const recorded = readKeyRecord(node.files).get(keyId);
   const uri = node.options.caKeys?.[name] ?? recorded;
@@ -55,13 +58,16 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
   // The probe has this shell's variables, which the agent may lack.
   const [lacking] = authority.key && !options.withoutAgent ? unattendedNotices(node.files, [uri]) : [];
   if (lacking) {
-    throw new KubetrustError(lacking.message, { fix: [lacking.fix ?? [], "add --without-agent"].flat().join("; or ") });
+    throw new KubetrustError(lacking.message, {
+      fix: [lacking.fix ?? [], "add --without-agent"].flat().join("; or "),
+      failure: "refused",
+    });
   }
   const restart = hasRole(node, name, "clientCa", "serverCa") ? signingRestart(node, keyId) : undefined;
   if (restart && !options.withoutAgent && !(await findSigningAgent(node))) {
     throw new KubetrustError(
       "without the key's file the controller-manager signs nothing, and no agent runs to sign requests in its place",
-      { fix: "start one first, with: kubetrust schedule --install; or add --without-agent" },
+      { fix: "start one first, with: kubetrust schedule --install; or add --without-agent", failure: "refused" },
     );
   }
   const error = options.dryRun ? undefined : await probeSigner(openSigner(uri, publicKey));
@@ -91,6 +97,7 @@ export async function removeKeyFile(before: NodeGraph, { name, keyId, keyPath, h
   if (hasFile && reader) {
     throw new KubetrustError(`${keyPath} is kept, since the controller-manager's flags still name it`, {
       fix: "run kubetrust restart, and then this again",
+      failure: "restart-pending",
     });
   }
   const certDir = node.options.certDir && node.certDir;

@@ -43,7 +43,8 @@ export async function planKubelet(node: NodeGraph, request: KubeletRepair, now: 
     throw new InputError("this machine has no kubelet of kubeadm's");
   const subject = kubeletSubject(nameFor(node, request.nodeName));
   const authority = find(node, "authority", node.roles.clientCa);
-  if (!authority) throw new KubetrustError("this node lacks its cluster's CA", { fix: "kubetrust doctor" });
+  if (!authority)
+    throw new KubetrustError("this node lacks its cluster's CA", { fix: "kubetrust doctor", failure: "damaged" });
   const client = node.clients.find(({ name }) => hasRole(node, name, "kubeletKubeconfig"));
   const server = request.server ?? knownServer(node);
   if (server === undefined)
@@ -167,6 +168,7 @@ async function newPair(
         "the API server refuses this token: it has expired, is mistyped, or is another cluster's",
         {
           fix: "on a control-plane node, get a new one with: kubeadm token create --ttl 10m",
+          failure: "api-denied",
         },
       );
     })

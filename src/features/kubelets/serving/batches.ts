@@ -57,6 +57,7 @@ export async function nextBatch(
   if (blocked.size === 0) return nodes.filter(({ name }) => chosen.has(name));
   throw new KubetrustError(`no kubelet can restart: ${describeFailures(blocked)}`, {
     fix: "make the Service's other pods Ready and run this again, or give --no-wait-for-pods",
+    failure: "refused",
   });
 }
 
@@ -99,5 +100,6 @@ export async function changeBatch(context: BatchContext, batch: readonly Serving
   const outcome: string = stuck.size === 0 ? "was put back" : `could not be put back (${describeFailures(stuck)})`;
   throw new KubetrustError(`a batch failed and ${outcome}: ${describeFailures(failures)}`, {
     fix: "look at the logs of the agent and the kubelet there, then run this again; earlier batches are kept",
+    failure: "restart-failed",
   });
 }

@@ -88,7 +88,7 @@ class Move {
       if (this.#plan.obstacles.length === 0) await (isOn ? this.#enable() : this.#disable());
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
-      failure = { message: error.message, fix: error.fix };
+      failure = { message: error.message, fix: error.fix, failure: error.failure };
     } finally {
       await orders.close();
     }
@@ -153,7 +153,10 @@ class Move {
     await this.#refresh();
     const left: string[] = [...new Set(namesOf(select(this.#plan)))];
     if (left.length > 0)
-      throw new KubetrustError(`joined or changed meanwhile: ${listed(left)}`, { fix: "run this again" });
+      throw new KubetrustError(`joined or changed meanwhile: ${listed(left)}`, {
+        fix: "run this again",
+        failure: "changed-meanwhile",
+      });
   }
 
   async #step(description: string, nodes: readonly ServingNode[], work: () => Promise<unknown>): Promise<void> {

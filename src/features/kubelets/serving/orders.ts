@@ -83,6 +83,7 @@ export class Orders {
     if (!this.#hasOrdered || run === this.#run) return stored;
     throw new KubetrustError("another run of kubetrust kubelet-serving has taken over", {
       fix: "see where the cluster is with: kubetrust kubelet-serving status",
+      failure: "locked",
     });
   }
 

@@ -107,7 +107,7 @@ function decide(
   try {
     signerOf(authority, now);
   } catch (error) {
-    if (error instanceof KubetrustError) return { message: error.message, fix: error.fix };
+    if (error instanceof KubetrustError) return { message: error.message, fix: error.fix, failure: error.failure };
     throw error;
   }
   return foreignKeyFault(graph, credential) ?? { renew: reason, authority };

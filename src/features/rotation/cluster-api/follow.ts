@@ -41,6 +41,7 @@ export function foreignSecretError({ objects }: ClusterSecrets, target: string):
   const reference = referenceTo(objects.get(target)?.metadata ?? { name: target });
   return new KubetrustError(`${reference} does not hold the ${target} of this node`, {
     fix: "check that the Cluster is this node's; if it is, store this node's certificate and key in that Secret",
+    failure: "refused",
   });
 }
 

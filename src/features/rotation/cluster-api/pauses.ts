@@ -4,6 +4,7 @@ import { later, MINUTE } from "../../../core/base/duration.ts";
 import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import type { Plan } from "../../../core/trust/plan.ts";
+import { endBySignal } from "../../../system/host/run-record.ts";
 import { type ClusterObjects, type Served, titleOf } from "../../../system/kube/cluster-api/objects.ts";
 import { claimOn, isPaused, pause, resume, resumeCommand } from "../../../system/kube/cluster-api/pause.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
@@ -114,7 +115,7 @@ export async function thenResume<T>(
   function onSignal(signal: NodeJS.Signals): void {
     // The agent has a handler of its own, and ends by itself.
     const endsProcess = !handled.includes(signal);
-    void release().finally(() => endsProcess && process.kill(process.pid, signal));
+    void release().finally(() => endsProcess && endBySignal(signal));
   }
   const handled: readonly NodeJS.Signals[] = SIGNALS.filter((signal) => process.listenerCount(signal) > 0);
   for (const signal of SIGNALS) process.once(signal, onSignal);

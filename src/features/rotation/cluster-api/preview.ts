@@ -38,6 +38,7 @@ export function unmanagedRotationError(evidence: string, fix: string): Kubetrust
   const effect = "its Secrets would keep the old keys, so no new machine could join and it would lose the cluster";
   return new KubetrustError(`Cluster API made this node (${evidence}), and no management cluster is given: ${effect}`, {
     fix,
+    failure: "refused",
   });
 }
 
@@ -50,6 +51,7 @@ export function requireStackedEtcd(node: NodeGraph, { namespace, name }: Cluster
     `etcd is external, and kubetrust does not reissue ${client}, so no new machine could reach etcd after retire`,
     {
       fix: `rotate ${ETCD_CA} by itself with --ignore ${CLUSTER_API}; store both CAs in ${ca} after trust, and this node's new pair in ${client} after switch`,
+      failure: "unsupported-layout",
     },
   );
 }
@@ -61,6 +63,7 @@ export function requireKeysInFiles(inSigners: readonly string[]): void {
     `Cluster API needs the key of ${inSigners.join(", ")} in a Secret, so it can't be in a signer`,
     {
       fix: `keep the keys in files; or, to supply new machines with their certificates yourself, ignore ${CLUSTER_API}`,
+      failure: "unsupported-layout",
     },
   );
 }

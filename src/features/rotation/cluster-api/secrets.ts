@@ -182,11 +182,13 @@ export async function requireWritable(
 ): Promise<void> {
   for (const [target, secret] of objects) {
     const reference = referenceTo(secret.metadata);
-    if (secret.immutable) throw new KubetrustError(`${reference} is immutable, so it can't follow the rotation`);
+    if (secret.immutable)
+      throw new KubetrustError(`${reference} is immutable, so it can't follow the rotation`, { failure: "refused" });
     const isOnlyCopy = keysInSecret(secret).some(({ id, field }) => field === KEY_FIELD && !keysOnNode.includes(id));
     if (isOnlyCopy && target !== "kubeconfig") {
       throw new KubetrustError(`${reference} holds a private key that this node lacks, and switch would destroy it`, {
         fix: "put that key beside its certificate on this node",
+        failure: "would-break-trust",
       });
     }
     await client.mergePatch(SECRETS, secret.metadata, {}, { dryRun: true });

@@ -105,6 +105,7 @@ export async function holdBeforeDrop(
   return {
     pods,
     setting: "clientsReady",
+    needsAction: true,
     message: `these pods have run since before ${formatTime(since)}, and may trust only the earlier CA: ${listed(pods)}`,
     fix: `restart them, as with kubectl rollout restart, and run this again. Skip one with --ignore NAMESPACE/NAME, or all with --clients-ready; annotate those that reread their CA with ${RELOADS_CA}=true`,
   };

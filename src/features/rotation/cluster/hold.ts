@@ -10,6 +10,12 @@ export interface Hold extends Notice {
   readonly brief?: boolean | undefined;
   /** The option with which the user can end the hold. */
   readonly setting?: keyof HoldOptions | undefined;
+  /** Neither time nor the progress of other nodes ends the hold: the user must act or decide. */
+  readonly needsAction?: boolean | undefined;
+}
+
+export function holdFailure({ needsAction }: Hold): "waiting" | "needs-action" {
+  return needsAction ? "needs-action" : "waiting";
 }
 
 export interface HoldOptions {

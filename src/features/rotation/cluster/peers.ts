@@ -120,7 +120,10 @@ export function requireNoOtherRotation(peers: readonly Peer[], { rotation }: Rot
   if (!other) return;
   throw new KubetrustError(
     `${other.name} is already in rotation ${other.annotation?.id}, and all nodes need the same new CA`,
-    { fix: "run kubetrust rotate-ca --export FILE there, and kubetrust rotate-ca --from FILE here" },
+    {
+      fix: "run kubetrust rotate-ca --export FILE there, and kubetrust rotate-ca --from FILE here",
+      failure: "rotation-in-progress",
+    },
   );
 }
 

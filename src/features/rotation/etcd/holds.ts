@@ -68,6 +68,7 @@ function holdFor(stage: Stage, gate: Gate, laggards: readonly Laggard[]): Hold |
   return {
     nodes: laggards.map(({ name }) => name),
     setting: "ignore",
+    needsAction: isRefusal,
     message: `${isRefusal ? "the rotation can't be aborted" : `cannot ${stage} yet`}: ${listed(laggards.map(({ reason }) => reason))}`,
     fix: isRefusal ? RESUME : `${there} on each; then here: ${here}. Skip one with --ignore NAME`,
   };
@@ -98,6 +99,7 @@ async function memberHold(
   if (typeof listing === "string" && !offline && !isAbortStage(stage)) {
     return {
       setting: "offline",
+      needsAction: true,
       message: `cannot ${stage} yet: etcd's members can't be listed: ${listing}`,
       fix: `bring etcd up; or, to check only the members that this machine's settings name: ${RESUME} --offline`,
     };
@@ -134,6 +136,7 @@ async function apiServerHold(
     const until = stage === "switch" ? " --until switch" : "";
     return {
       setting: "clientsReady",
+      needsAction: true,
       message: `cannot ${stage} yet: etcd's clients are not known, since ${cause}`,
       fix: `once each of them ${need}: ${RESUME}${until} --clients-ready`,
     };

@@ -28,7 +28,7 @@ export function requireRotatableMember(node: NodeGraph): void {
   const { etcdUnit: unit } = node;
   if (!unit) return;
   const refusal = (cause: string, fix: string): KubetrustError =>
-    new KubetrustError(`cannot rotate ${ETCD_CA}: ${cause}`, { fix });
+    new KubetrustError(`cannot rotate ${ETCD_CA}: ${cause}`, { fix, failure: "unsupported-layout" });
   const extend = `to keep the CA with a later expiry: kubetrust rotate-ca ${ETCD_CA} --extend`;
   if (unit.others.length > 0)
     throw refusal(`this host also runs ${unit.others.join(", ")}, and kubetrust restarts only one member`, extend);

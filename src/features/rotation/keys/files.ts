@@ -76,5 +76,6 @@ export function requireNoOtherUse({ files, materials }: NodeGraph, { name, keyLo
   const use = other.name === name ? "its certificate" : other.name;
   throw new KubetrustError(`${keyLocation.path} can't be removed: besides the key of ${name}, it holds ${use}`, {
     fix: `nothing was changed; give ${use} a file of its own first`,
+    failure: "would-break-trust",
   });
 }

@@ -9,6 +9,7 @@ import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
+import { noteChange } from "../../../system/host/run-record.ts";
 import { ROTATION_STATE, statePath } from "../../../system/host/state-folder.ts";
 import type { ApiClient } from "../../../system/kube/client.ts";
 import { SECRETS, type Secret } from "../../../system/kube/resources.ts";
@@ -111,6 +112,7 @@ function removed({ files, options, certDir }: NodeGraph, path: string): boolean 
   if (keysLostBy(files, [{ path }], options.certDir && certDir).length > 0) return false;
   try {
     rmSync(files.hostPath(path));
+    noteChange();
     return true;
   } catch {
     return false;

@@ -100,6 +100,7 @@ export async function signingAgentHold(
     return undefined;
   return {
     setting: "ignore",
+    needsAction: true,
     message:
       "from switch on the controller-manager has no key, and no agent runs here to sign requests in its place, so no node could join and no kubelet could renew its certificate",
     fix: `start kubetrust agent on this node, with access to the signer, and then: kubetrust rotate-ca --resume; or go on without one by adding --ignore ${REQUEST_SIGNING}`,

@@ -143,5 +143,6 @@ export function requireSameTrust(before: NodeGraph, now: NodeGraph): void {
 export function nodeChangedError(how: string): KubetrustError {
   return new KubetrustError(`the node has changed since the plan was made: ${how}`, {
     fix: "see where it stands with: kubetrust rotate-ca --status",
+    failure: "changed-meanwhile",
   });
 }

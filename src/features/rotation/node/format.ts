@@ -2,6 +2,7 @@
 
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../../core/base/errors.ts";
+import { formatJson } from "../../../core/base/text.ts";
 import { listAt, stringAt, valueAt } from "../../../core/base/yaml.ts";
 import { type Certificate, formatCertificates, parseCertificates } from "../../../core/x509/certificate.ts";
 import { formatPrivateKey, formatPublicKey, parsePrivateKey, parsePublicKeys } from "../../../core/x509/key.ts";
@@ -85,7 +86,7 @@ const KIND = "KubetrustRotation";
 export function formatHandover(rotation: Rotation, keys: "new" | "none"): string {
   // A kubetrust that reads only version 1 would not see the URIs.
   const version = keys === "new" && rotation.authorities.some(({ next }) => next.signer) ? 2 : 1;
-  return `${JSON.stringify({ kind: KIND, version, rotation: encodeRotation(rotation, keys) }, null, 2)}\n`;
+  return `${formatJson({ kind: KIND, version, rotation: encodeRotation(rotation, keys) }, 2)}\n`;
 }
 
 /** The encoded rotation in an exported file. */

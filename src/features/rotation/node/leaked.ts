@@ -1,7 +1,7 @@
 // Records the keys that a compromised rotation replaced. The record outlasts the rotation, because restoring a backup
 // brings such a key back, and nothing in the restored files says that it has leaked. The record holds only key ids.
 
-import { KubetrustError } from "../../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
 import { listAt } from "../../../core/base/yaml.ts";
 import { shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
@@ -29,7 +29,10 @@ export function recordLeak(files: NodeFiles, rotation: Rotation): void {
   try {
     writeState(files, pathOf(files), record);
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 
@@ -69,6 +72,7 @@ export function leakedKeyError(node: NodeGraph, signers: readonly LeakedSigner[]
       fix: node.apiServer
         ? `replace it again: kubetrust rotate-ca ${signers.map(({ name }) => name).join(" ")} --compromised; or ${join}`
         : `${join}; if theirs has ended, join this node to the cluster again`,
+      failure: "refused",
     },
   );
 }

@@ -66,7 +66,10 @@ export async function requireRetired(
 ): Promise<RotationOutcome> {
   const { rotation, stage, running, dropCas } = state;
   const unfinished = (cause: string): KubetrustError =>
-    new KubetrustError(`${stage} is not complete: ${cause}`, { fix: "kubetrust rotate-ca --resume" });
+    new KubetrustError(`${stage} is not complete: ${cause}`, {
+      fix: "kubetrust rotate-ca --resume",
+      failure: "incomplete",
+    });
   const kept = mergeAnchors([...otherAnchors(node, rotation), ...elsewhere]);
   const dropped = stage === "retire" ? kept.filter(({ keyId }) => matchesKeyId(keyId, dropCas)) : [];
   const [retired] = [...retiredAnchors(node, rotation, stage), ...dropped];
@@ -74,7 +77,7 @@ export async function requireRetired(
   const mismatch = positionsOf(node, rotation).find((each) => !fitsStage(each, stage, true));
   if (mismatch) throw unfinished(`another key signs for ${mismatch.name}`);
   const notice = stage === "retire" ? undecidedAnchors(node, kept, rotation, state) : undefined;
-  if (notice) throw new KubetrustError(notice.message, notice);
+  if (notice) throw new KubetrustError(notice.message, { fix: notice.fix, failure: "incomplete" });
   const pending = pendingRestarts(node.files).find(({ consumer }) => mayBeRunning(node, consumer));
   if (pending) throw unfinished(`${pending.consumer} needs a restart`);
 

@@ -113,6 +113,7 @@ export async function probeStage(
         if (!failure) continue;
         throw new KubetrustError(`after ${stage}, ${failure}`, {
           fix: `kubetrust restart ${server}, and then: kubetrust rotate-ca --resume`,
+          failure: "restart-failed",
         });
       }
     }

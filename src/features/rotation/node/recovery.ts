@@ -106,6 +106,7 @@ export function untrackedRotationError(node: NodeGraph, rotation: Rotation, caus
   const what = `${targetsOf(rotation).join(", ")} from ${old} to ${next}`;
   return new KubetrustError(`this node is in the middle of rotating ${what}, but ${cause}`, {
     fix: recoveryCommands(node, withKeys(node, rotation)),
+    failure: "rotation-in-progress",
   });
 }
 
@@ -205,7 +206,10 @@ export function planRetirement(
   const rotation = { ...found, compromised: found.compromised || (compromised && !abort) };
   const obstacle = obstacleTo(node, rotation, abort ? "old" : "next");
   if (obstacle)
-    throw new KubetrustError(`cannot retire that CA: ${obstacle}`, { fix: recoveryCommands(node, rotation) });
+    throw new KubetrustError(`cannot retire that CA: ${obstacle}`, {
+      fix: recoveryCommands(node, rotation),
+      failure: "refused",
+    });
   const positions = positionsOf(node, rotation);
   const stage = positions
     .flatMap(({ position }) => STAGE_AT[position] ?? [])
@@ -213,6 +217,7 @@ export function planRetirement(
   if (!stage) {
     throw new KubetrustError(`the files of ${targetsOf(rotation).join(", ")} are not at the same phase`, {
       fix: untracked ? untrackedRotationFix(node) : "retire one CA at a time",
+      failure: "refused",
     });
   }
   if (!untracked && stage === "switch") requireNoNewClients(node, rotation);
@@ -232,6 +237,7 @@ function requireNoNewClients(node: NodeGraph, { authorities }: Rotation): void {
       `cannot retire ${anchor} this way: meanwhile, ${store.bundle.location.path} would accept its clients`,
       {
         fix: `drop it in a rotation: kubetrust rotate-ca ${name} --drop-ca ${shortId(certificate.keyId)}`,
+        failure: "would-break-trust",
       },
     );
   }

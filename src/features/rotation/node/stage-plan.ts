@@ -60,6 +60,7 @@ export async function planNodeStage(
   if (damage) {
     throw new KubetrustError(`cannot rotate: ${damage.message}`, {
       fix: damage.fix ?? `repair it, or skip it with --ignore ${shellQuote(damage.name)}`,
+      failure: "damaged",
     });
   }
   const keyless = rotation.authorities.find(({ name, [STAGE_RULES[stage].signer]: wanted }) => {
@@ -119,6 +120,7 @@ function withSigningFiles(
   if (moved.length < shared.length && processOf(node, MANAGER)) {
     throw new KubetrustError(
       `${MANAGER} has no manifest here, and would fail to start with a second certificate in ${shared[0]?.path}`,
+      { failure: "unsupported-layout" },
     );
   }
   const fileMount = moved.find(({ path }) =>
@@ -129,6 +131,7 @@ function withSigningFiles(
       `${MANAGER} mounts its signing certificate as a single file, so it would not see ${fileMount.path}`,
       {
         fix: "mount the folder instead, as kubeadm does",
+        failure: "unsupported-layout",
       },
     );
   }
@@ -162,7 +165,8 @@ export function strayKubeletNotice(node: NodeGraph, { authorities }: Rotation): 
 function requireOwnKubeletFile(node: NodeGraph, rotation: Rotation): void {
   const isEmbedded = allOf(node, "credential").some(({ copyOf }) => hasRole(node, copyOf, "kubeletClient"));
   const stray = isEmbedded ? strayKubeletNotice(node, rotation) : undefined;
-  if (stray) throw new KubetrustError(`cannot switch: ${stray.message}`, stray);
+  if (stray)
+    throw new KubetrustError(`cannot switch: ${stray.message}`, { fix: stray.fix, failure: "would-break-trust" });
 }
 
 function signsWith(node: NodeGraph, { path }: SigningFlag, { old, next }: Succession): boolean {

@@ -32,7 +32,7 @@ export function parseTargets(typed: readonly string[], known: readonly string[] 
 
 export function authorityOf(node: NodeGraph, name: string): Authority {
   const damage = node.damage.find((each) => each.name === name);
-  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix });
+  if (damage) throw new KubetrustError(damage.message, { fix: damage.fix, failure: "damaged" });
   const authority = find(node, "authority", name);
   if (!authority) throw new InputError(`this node has no ${name}`);
   return authority;
@@ -68,11 +68,13 @@ export async function newRotation(node: NodeGraph, request: RotationRequest): Pr
   if (targets.includes(ETCD_CA) && node.apiServer && node.materials.has(ETCD_CA) && !hasEtcdMember(node)) {
     throw new KubetrustError(`etcd is external, so a rotation of ${ETCD_CA} starts on the host of a member`, {
       fix: "start it there, and join it here with --from FILE; or name the others: kubetrust rotate-ca ca front-proxy-ca sa",
+      failure: "refused",
     });
   }
   if (!node.apiServer && !hasEtcdMember(node)) {
     throw new KubetrustError("a rotation starts on a control-plane node", {
       fix: "start it there, and join it here with: kubetrust rotate-ca --from FILE",
+      failure: "refused",
     });
   }
   requireCorrectClock(node, request.now);
@@ -199,12 +201,15 @@ export function rotatableAuthority(node: NodeGraph, name: string, isSupplied: bo
     (each) => each !== authority && each.certificate.keyId === authority.certificate.keyId,
   );
   if (duplicate)
-    throw new KubetrustError(`${name} and ${duplicate.name} are the same CA, so neither can be rotated by itself`);
+    throw new KubetrustError(`${name} and ${duplicate.name} are the same CA, so neither can be rotated by itself`, {
+      failure: "unsupported-layout",
+    });
   if (canSign(authority)) requireOnePurpose(node, name, authority.certificate.publicKey);
   if (name === ETCD_CA) requireRotatableMember(node);
   if (!canSign(authority) && !isSupplied) {
     throw new KubetrustError(`${name} is external: ${authority.keyLocation.path} is not on this node`, {
       fix: `${name === ETCD_CA && hasExternalEtcd(node) ? "start on the host that has that key; or, " : ""}to put a CA with its key here, give it with --new-cert and --new-key; if its key is in a signer, add --ca-key ${name}=URI`,
+      failure: "ca-unusable",
     });
   }
   return authority;
@@ -217,19 +222,21 @@ export function tokenKeyOf(node: NodeGraph): KeyObject {
       `the signer at ${signer} holds the keys of service-account tokens, so ${TOKEN_KEY} is not in use`,
       {
         fix: `rotate those keys in that signer, and name the others here: kubetrust rotate-ca ${TARGETS.filter((name) => name !== TOKEN_KEY).join(" ")}`,
+        failure: "unsupported-layout",
       },
     );
   }
   const keys = allOf(node, "token-keys").flatMap((each) => each.keys);
   const [key, ...others] = keys.filter(({ type }) => type === "private");
-  if (!key) throw new KubetrustError("this node has no readable service-account signing key");
+  if (!key) throw new KubetrustError("this node has no readable service-account signing key", { failure: "damaged" });
   if (others.some((other) => keyId(other) !== keyId(key)))
-    throw new KubetrustError("this node signs tokens with two different keys");
+    throw new KubetrustError("this node signs tokens with two different keys", { failure: "unsupported-layout" });
   if (!keys.some((each) => each.type === "public" && keyId(each) === keyId(key))) {
     throw new KubetrustError(
       "the API server's --service-account-key-file is not a file of public keys that holds the signer's",
       {
         fix: "point that flag at sa.pub",
+        failure: "unsupported-layout",
       },
     );
   }
@@ -248,6 +255,7 @@ function requireOnePurpose(node: NodeGraph, name: string, key: KeyObject): void 
   if (!other) return;
   throw new KubetrustError(`${name} and ${other.name} have the same key, so ${name} can't be rotated by itself`, {
     fix: other.kind === "credential" ? `give ${other.name} a key of its own, in a file of its own` : undefined,
+    failure: "unsupported-layout",
   });
 }
 

@@ -2,11 +2,13 @@
 
 import { renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { isDeepStrictEqual } from "node:util";
+import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
+import { noteChange } from "../../../system/host/run-record.ts";
 import {
   makePrivateFolder,
   ROTATION_STATE,
@@ -97,7 +99,8 @@ export function readRotation(files: NodeFiles): RotationState | undefined {
       throw new InputError("it does not record the node's progress");
     return { ...stored, rotation: decodeRotation(stored.rotation, path) };
   } catch (cause) {
-    if (cause instanceof InputError) throw new KubetrustError(`${path} is damaged: ${cause.message}`, { cause, fix });
+    if (cause instanceof InputError)
+      throw new KubetrustError(`${path} is damaged: ${cause.message}`, { cause, fix, failure: "damaged" });
     throw cause;
   }
 }
@@ -132,10 +135,15 @@ export function saveRotation(
     borrowed,
   );
   try {
+    const before = files.read(pathOf(files));
     if (stored) writeState(files, pathOf(files), stored);
     else for (const end of [".new", ""]) rmSync(files.hostPath(pathOf(files)) + end, { force: true });
+    if (!isDeepStrictEqual(files.read(pathOf(files)), before)) noteChange();
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 
@@ -149,10 +157,14 @@ export function setRotationAside(files: NodeFiles, rotation: Rotation): string {
   try {
     const folder = makePrivateFolder(files, asideFolder(files));
     renameSync(files.hostPath(pathOf(files)), files.hostPath(path));
+    noteChange();
     for (const each of [folder, dirname(folder)]) syncFolder(each);
     return path;
   } catch (cause) {
-    throw new KubetrustError(`cannot move ${pathOf(files)} to ${path}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot move ${pathOf(files)} to ${path}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }
 

@@ -101,6 +101,7 @@ function extendedCertificate(authority: Authority, { brought, validity, now }: E
     const cause = canSign(authority) ? `"${old.issuer}" has signed it` : `${keyLocation.path} is not on this node`;
     throw new KubetrustError(`cannot extend ${name} here: ${cause}`, {
       fix: `have it reissued with the same key, where the signing key is, then: kubetrust rotate-ca ${name} --extend --new-cert FILE`,
+      failure: "ca-unusable",
     });
   }
   if (later(now, validity) <= old.notAfter) {

@@ -283,6 +283,7 @@ export function missingKeyError(name: string, rotation: Rotation, stage: Stage):
       fix: isOldSigner
         ? "go forward with: kubetrust rotate-ca --resume"
         : `go back with: kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
+      failure: "ca-unusable",
     },
   );
 }
@@ -291,5 +292,6 @@ function stillInUseError(credentials: readonly Credential[], stage: Stage): Kube
   const names = credentials.map(({ name, location }) => (name === location.path ? name : `${name} (${location.path})`));
   return new KubetrustError(`cannot ${stage}: the CA to be removed has signed ${names.join(", ")}`, {
     fix: "give each a new certificate, or skip it with --ignore NAME",
+    failure: "would-break-trust",
   });
 }

@@ -77,6 +77,7 @@ export function requireUsableDates(graph: TrustGraph, rotation: Rotation, stage:
     `cannot ${stage}: the new ${ended.name} expired at ${formatTime(authorityExpiry(ended.next))}`,
     {
       fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${extension}go back with: kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
+      failure: "ca-unusable",
     },
   );
 }
@@ -157,7 +158,7 @@ function requireWorking(
   const leaf = issue(order, { ...signer, name: "it" });
   for (const usage of usages) {
     const [fault] = verifyChain(leaf, { intermediates: signer.crossSigned ?? [], roots, usage, now }).faults;
-    if (fault) throw new KubetrustError(fault.message);
+    if (fault) throw new KubetrustError(fault.message, { failure: "ca-unusable" });
   }
 }
 

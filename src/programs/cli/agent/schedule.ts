@@ -3,7 +3,7 @@ import { resolve } from "node:path";
 import { type Command, Option } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { readExtraAuthorities } from "../../../features/bundles/duty.ts";
-import { installUnits } from "../../../features/renewal/install-units.ts";
+import { installingChanges, installUnits } from "../../../features/renewal/install-units.ts";
 import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../../features/renewal/settings.ts";
 import { type Schedule, unitsFor } from "../../../features/renewal/units.ts";
 import { sampleUris } from "../../../features/rotation/keys/allowed.ts";
@@ -12,7 +12,8 @@ import { discoverNode } from "../../../system/layouts/discover.ts";
 import { readKeyRecord } from "../../../system/signers/record.ts";
 import { unattendedNotices } from "../../../system/signers/unattended.ts";
 import { addExamples, outputOption } from "../options/common.ts";
-import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { type AgentFlags, addAgentOptions, agentFlagsOf, PATH_SETTINGS } from "./options.ts";
 
 interface Options extends AgentFlags {
@@ -50,9 +51,10 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
   if (options.uninstall) {
     const unused = [...typed.map(([{ long }]) => long), options.timer && "--timer"];
     for (const flag of new Set(unused)) if (flag && flag !== "--root") warn(`${flag} does nothing with --uninstall`);
+    const changes = changeFields(false, installingChanges(files, []));
     await installUnits(files, [], note);
     warn("nothing renews this node's certificates now", "give them a long life with: kubetrust renew --validity 1y");
-    return printResult(options.output, { units: [], installed: false }, () => "");
+    return printResult(options.output, { units: [], installed: false, ...changes }, () => "");
   }
   const [unsupported] = options.timer ? serviceOnlySettings(options) : [];
   if (unsupported) throw new InputError(unsupported.message, unsupported);
@@ -81,9 +83,12 @@ async function run(options: Options, typed: readonly Typed[]): Promise<void> {
     warn(`the units run ${path} as root, which ${why}`, "install kubetrust as root, and run this again from there");
   }
   const installed = options.install === true && !options.dryRun;
+  const hasChanges = node !== undefined && installingChanges(files, units);
+  if (options.dryRun)
+    note(`Dry run: nothing was changed. --install would ${hasChanges ? "install these units" : "change nothing"}.`);
   if (installed) await installUnits(files, units, note);
   const text = (): string => (installed ? "" : units.map(({ path, content }) => `# ${path}\n${content}`).join("\n"));
-  printResult(options.output, { units, installed }, text);
+  printResult(options.output, { units, installed, ...changeFields(options.dryRun, hasChanges) }, text);
 }
 
 /**

@@ -5,7 +5,8 @@ import { BOOTSTRAP_ROLES, FORMATS, IGNITION_VERSIONS } from "../../../features/b
 import { readBytes } from "../../../system/host/read-file.ts";
 import { addClusterOptions } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption } from "../options/common.ts";
-import { formatTable, note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { failWith, printDocument, printResult } from "../output/result.ts";
+import { formatTable, note, type OutputFormat, warn } from "../output/terminal.ts";
 import type { RenderOptions } from "./render.ts";
 
 export function define(command: Command): void {
@@ -95,7 +96,7 @@ async function runMerge(options: MergeOptions): Promise<void> {
   const { yaml, warnings, origins } = mergeBootstrapConfig({ generated: generated.text, user: user.text, names });
   for (const warning of warnings) warn(warning);
   if (!options.explain) {
-    process.stdout.write(yaml);
+    printDocument(yaml);
     return;
   }
   const cut = (text: string): string => (text.length > 60 ? `${text.slice(0, 59)}…` : text);
@@ -122,7 +123,7 @@ async function runDiff(a: string, b: string, { output }: { readonly output: Outp
       .map(({ file, field, message }) => `${printable([file, field, message].filter(Boolean).join(": "))}\n`)
       .join(""),
   );
-  if (differences.length > 0) process.exitCode = 1;
+  if (differences.length > 0) failWith("differences", { message: count(differences.length, "difference") });
   if (output !== "table") return;
   if (differences.length > 0) note(count(differences.length, "difference"));
   else

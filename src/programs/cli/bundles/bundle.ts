@@ -25,7 +25,8 @@ import { addChangeOptions, type ChangeFlags, printChange } from "../options/chan
 import { addClusterOptions, type ClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
-import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { printResult } from "../output/result.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { changeFiles } from "./change-files.ts";
 
 interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {

@@ -28,7 +28,8 @@ import {
 import { addTrustOptions } from "../options/trust.ts";
 import { confirm } from "../output/confirm.ts";
 import { expiryFields, reportExpiries } from "../output/ends.ts";
-import { formatTable, note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { formatTable, note, type OutputFormat, warn } from "../output/terminal.ts";
 import { readPair } from "./kubeconfig-create.ts";
 
 interface Flags extends CaKeyFlags, NodeOptions, TrustSources, ClusterOptions {
@@ -105,7 +106,7 @@ async function run(paths: readonly string[], flags: Flags): Promise<void> {
   for (const { message, fix } of plan.warnings) warn(message, fix);
   if (flags.dryRun) return;
   if (flags.yes) note(`renewing ${action}`);
-  else await confirm(printable(`Renew ${action}?`));
+  else await confirm(`Renew ${action}?`);
 
   const outcome = await applyRenew(node, plan, note);
   const rows = usersOf(plan, outcome).map(({ path, user, notAfter }) => [path, user, notAfter ?? ""]);
@@ -195,7 +196,7 @@ function resultOf(node: NodeGraph, plan: RenewPlan, outcome?: RenewOutcome): obj
   const subjects = (certificates: readonly Certificate[]): string[] => certificates.map(({ subject }) => subject);
   const warnings = [...plan.warnings, ...(outcome?.warnings ?? [])];
   return {
-    dryRun: !outcome,
+    ...changeFields(!outcome, plan.paths.length > 0),
     via: plan.issuer.via,
     renewed: usersOf(plan, outcome),
     entries: plan.updates.map(({ file, entry, added, removed }) => ({

@@ -20,6 +20,7 @@ import { addClusterOptions, type ClusterOptions, openCluster } from "../options/
 import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
 import { expiryFields, reportExpiries } from "../output/ends.ts";
+import { failWith } from "../output/result.ts";
 import { formatTable, type OutputFormat } from "../output/terminal.ts";
 import { changeFiles } from "./change-files.ts";
 
@@ -84,5 +85,5 @@ async function run(paths: readonly string[], flags: Flags): Promise<void> {
     formatTable(["FILE", "CLUSTER", "CHANGE"], rows),
   );
   reportExpiries(installed, now, { warnings });
-  if (entries.length === 0) process.exitCode = 1;
+  if (entries.length === 0) failWith("refused", warnings[0] ?? { message: "no cluster entry could be kept in step" });
 }

@@ -9,7 +9,8 @@ import { causeOf } from "../../../system/host/read-file.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { distributionOption } from "../options/trust.ts";
-import { note, type OutputFormat, paint, printResult } from "../output/terminal.ts";
+import { failWith, printResult } from "../output/result.ts";
+import { note, type OutputFormat, paint } from "../output/terminal.ts";
 
 interface Flags extends CaKeyFlags, NodeOptions {
   readonly file?: string;
@@ -65,8 +66,9 @@ async function run(words: readonly string[], flags: Flags): Promise<void> {
   if (explanations.length > 0) return;
   const hint =
     words.length === 1 && existsSync(text) ? "to read that file, use --file" : "try: kubetrust doctor --live";
-  note(`kubetrust does not recognise a certificate or TLS error in this text; ${hint}`);
-  process.exitCode = 1;
+  const message = "kubetrust does not recognise a certificate or TLS error in this text";
+  note(`${message}; ${hint}`);
+  failWith("unrecognised", { message, fix: hint });
 }
 
 async function explainAll(sightings: readonly LogMatch[], flags: Flags): Promise<Explanation[]> {

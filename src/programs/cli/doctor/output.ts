@@ -2,7 +2,8 @@
 
 import { count, printable } from "../../../core/base/text.ts";
 import type { Finding, Unchecked } from "../../../core/trust/findings.ts";
-import { type OutputFormat, paint, printResult } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { type OutputFormat, paint } from "../output/terminal.ts";
 import { formatUnchecked } from "../output/unchecked.ts";
 
 export interface Verdict {
@@ -17,7 +18,8 @@ export function printVerdict(format: OutputFormat, { findings, unchecked }: Verd
 
 /** Sets the exit status to 1 if a finding is at least as severe as `--fail-on`. */
 export function failOnFindings(findings: readonly Finding[], threshold: Finding["severity"]): void {
-  if (findings.some(({ severity }) => severity === "error" || threshold === "warning")) process.exitCode = 1;
+  const failing = findings.filter(({ severity }) => severity === "error" || threshold === "warning");
+  failOnErrors("findings", failing);
 }
 
 function formatFindings(findings: readonly Finding[], checked: string): string {

@@ -13,7 +13,8 @@ import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "../options/common.ts";
-import { type OutputFormat, printResult } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import type { OutputFormat } from "../output/terminal.ts";
 
 interface Flags extends NodeOptions {
   readonly server?: string;
@@ -50,7 +51,7 @@ async function run(flags: Flags): Promise<void> {
     if (changes.length > 0 && !dryRun) await writeClusterInfo(client, info, kubeconfig);
     return changes;
   });
-  printResult(flags.output, { dryRun, changes }, () => {
+  printResult(flags.output, { ...changeFields(dryRun, changes.length > 0), changes }, () => {
     if (changes.length === 0) return "cluster-info works as it is.\n";
     const lead = dryRun ? "Dry run: nothing was changed. In cluster-info, this would:" : "Changed cluster-info to:";
     return `${[lead, ...changes.map((change) => `  ${printable(change)}`)].join("\n")}\n`;

@@ -1,5 +1,4 @@
 import type { Command } from "commander";
-import { printable } from "../../../core/base/text.ts";
 import { describeStep, type Plan, type Restart } from "../../../core/trust/plan.ts";
 import { parsePrivateKey } from "../../../core/x509/key.ts";
 import { planAuthority } from "../../../features/doctor/repair/authority.ts";
@@ -23,6 +22,7 @@ import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption
 import { addTrustOptions } from "../options/trust.ts";
 import { confirm } from "../output/confirm.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
+import { notePlannedChange } from "../output/result.ts";
 import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { addCsrOptions } from "../renewal/kubelet-options.ts";
 import { printPurge } from "../rotation/purge.ts";
@@ -124,13 +124,14 @@ async function repairKeyFile(name: string, flags: Flags & KeyFileRepair & { read
   if (!flags.dryRun && !flags.yes) {
     // The question comes after the refusals, and before the lock is taken.
     const { uri } = await planKeyFile(discoverNode(files, flags), name, { ...flags, dryRun: true });
-    await confirm(printable(`Delete this node's copies of the key of ${name}, and sign at ${uri} from now on?`));
+    await confirm(`Delete this node's copies of the key of ${name}, and sign at ${uri} from now on?`);
   }
   const { node, plan, outcome } = await changeNode(files, flags, (each) => planKeyFile(each, name, flags), options);
   const purge = flags.dryRun ? undefined : await withNode(files, options, () => removeKeyFile(node, plan));
   const removed = plan.hasFile ? [plan.keyPath] : [];
   printChange(flags, plan, outcome, { signer: plan.uri, removed, ...purge });
   const copies = [...removed, "the copies that kubetrust and kubeadm have made"].join(" and ");
+  if (!purge && plan.hasFile) notePlannedChange();
   if (!purge) return note(`would ask ${plan.uri} for a signature, and then remove ${copies}`);
   for (const path of removed) note(`removed ${path}`);
   printPurge(purge);

@@ -12,7 +12,8 @@ import { someOf } from "../../../features/inventory/read/lists.ts";
 import { describeTarget } from "../../../features/webhook/plan/targets.ts";
 import { CONFIG_MAPS } from "../../../system/kube/resources.ts";
 import { type ClusterOptions, openCluster } from "../options/cluster.ts";
-import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { type Cell, formatTable, note, type OutputFormat, printNotice } from "../output/terminal.ts";
 import { formatDate, residualCell } from "../output/times.ts";
 import { formatUnchecked } from "../output/unchecked.ts";
 
@@ -89,7 +90,7 @@ export async function runClusterStatus(options: ClusterOptions & { readonly outp
   if (tables.length + errors.length === 0)
     note(`no TLS Secret and no caBundle in ${options.namespace ?? "the cluster"}`);
   for (const error of errors) printNotice(error);
-  if (errors.length > 0) process.exitCode = 1;
+  failOnErrors("findings", errors);
 }
 
 type Listed = Pick<KeyPairSecret, "holder" | "managedBy" | "certificates" | "authorities" | "fault">;

@@ -13,6 +13,7 @@ import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
 import { nodeConnection } from "../../../system/node/api-client.ts";
 import type { CaKeyFlags } from "../options/ca-key.ts";
 import type { NodeOptions } from "../options/common.ts";
+import { failOnErrors } from "../output/result.ts";
 import { note, printError } from "../output/terminal.ts";
 
 export interface FleetFlags extends CaKeyFlags, NodeOptions {
@@ -71,8 +72,9 @@ export async function readFleet(flags: FleetFlags): Promise<Member[]> {
       const own =
         local && ca !== undefined && belongsTo(local, parseCertificates(ca, "the kubeconfig's CA")) ? local : undefined;
       if (!(error instanceof KubetrustError) || (accesses.length === 1 && !own)) throw error;
-      printError(new KubetrustError(`${access.name}: ${error.message}`, error));
-      process.exitCode = 1;
+      const named = new KubetrustError(`${access.name}: ${error.message}`, error);
+      printError(named);
+      failOnErrors("incomplete", [named]);
       members.push({ graph: unreadCluster(access.name, error.message, own), access: undefined, local: own });
     }
   }

@@ -1,8 +1,9 @@
 // Prints a list of the inventory in each of its formats.
 import { formatTime } from "../../../core/base/duration.ts";
-import { printable } from "../../../core/base/text.ts";
+import { formatJson, printable } from "../../../core/base/text.ts";
 import type { Unchecked } from "../../../core/trust/findings.ts";
-import { type OutputFormat, printResult } from "../output/terminal.ts";
+import { printResult } from "../output/result.ts";
+import { type OutputFormat, printParts } from "../output/terminal.ts";
 import { formatUnchecked } from "../output/unchecked.ts";
 import type { Listing } from "./columns.ts";
 
@@ -14,38 +15,24 @@ export async function printListing<Row>(format: InventoryFormat, listing: Listin
     ({ cluster, subject, reason }): Unchecked => ({ subject: isFleet ? `${cluster}: ${subject}` : subject, reason }),
   );
   const head = { apiVersion: "kubetrust.dev/v1alpha1", kind, time: formatTime(now), ...fields };
-  if (format === "html") await print((await import("./page.ts")).pageParts(listing, shown));
-  else if (format === "json") await print(jsonParts(head, listing));
+  if (format === "html") await printParts((await import("./page.ts")).pageParts(listing, shown));
   else if (format === "csv") {
-    await print(csvParts(listing));
+    await printParts(csvParts(listing));
     process.stderr.write(formatUnchecked(shown));
   } else {
     const table = (): string => (listing.rows.length > 0 ? `${listing.table()}\n` : "");
     const document = { ...head, [listing.rowsName]: listing.rows, unchecked };
-    printResult(format, document, () => `${table()}${printable(summary)}\n${formatUnchecked(shown)}`);
+    const human = (): string => `${table()}${printable(summary)}\n${formatUnchecked(shown)}`;
+    printResult(format, document, human, (whole) => jsonParts(whole, listing));
   }
-}
-
-const CHUNK_LENGTH = 64 * 1024;
-
-/** Writes a chunk at a time, so that the whole text of a large cluster is never in memory. */
-async function print(parts: Iterable<string>): Promise<void> {
-  const write = (text: string): Promise<unknown> => new Promise((resolve) => process.stdout.write(text, resolve));
-  let chunk = "";
-  for (const part of parts) {
-    chunk += part;
-    if (chunk.length < CHUNK_LENGTH) continue;
-    await write(chunk);
-    chunk = "";
-  }
-  await write(chunk);
 }
 
 /** Each row is on a line of its own, which also suits grep. */
-function* jsonParts<Row>(head: object, { rows, rowsName, unchecked }: Listing<Row>): Generator<string> {
-  yield `${JSON.stringify(head, null, 2).slice(0, -"\n}".length)},\n  "${rowsName}": [`;
-  for (const [index, row] of rows.entries()) yield `${index > 0 ? "," : ""}\n    ${JSON.stringify(row)}`;
-  yield `\n  ],${JSON.stringify({ unchecked }, null, 2).slice("{".length)}\n`;
+function* jsonParts<Row>(document: object, { rows, rowsName, unchecked }: Listing<Row>): Generator<string> {
+  const head = { ...document, [rowsName]: undefined, unchecked: undefined };
+  yield `${formatJson(head, 2).slice(0, -"\n}".length)},\n  "${rowsName}": [`;
+  for (const [index, row] of rows.entries()) yield `${index > 0 ? "," : ""}\n    ${formatJson(row)}`;
+  yield `\n  ],${formatJson({ unchecked }, 2).slice("{".length)}\n`;
 }
 
 /**

@@ -5,7 +5,8 @@ import { PathScan } from "../../../features/inventory/paths.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { contentsOf, parseReference, readSource, resourceOf } from "../../../system/kube/sources.ts";
 import { type ClusterOptions, openCluster } from "../options/cluster.ts";
-import { formatTable, type OutputFormat, printNotice, printResult, warn } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { formatTable, type OutputFormat, printNotice, warn } from "../output/terminal.ts";
 import { formatDate, residualCell } from "../output/times.ts";
 
 async function addObjects(scan: PathScan, sources: readonly string[], options: ClusterOptions): Promise<void> {
@@ -68,5 +69,5 @@ export async function runPathStatus(
   );
   for (const { message, fix } of warnings) warn(message, fix);
   for (const error of errors) printNotice(error);
-  if (errors.length > 0) process.exitCode = 1;
+  failOnErrors("findings", errors);
 }

@@ -13,7 +13,8 @@ import {
   clusterModeOption,
 } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
-import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult, warn } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { type Cell, formatTable, note, type OutputFormat, printNotice, warn } from "../output/terminal.ts";
 import { formatDate, residualCell, roughly } from "../output/times.ts";
 
 interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
@@ -66,7 +67,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
     warn(`${component} needs a restart: ${reason}`, "kubetrust restart");
   }
   for (const error of status.errors) printNotice(error);
-  if (status.errors.length > 0) process.exitCode = 1;
+  failOnErrors("findings", status.errors);
 }
 
 function formatStatus(status: CertificateReport, now: Date): string {

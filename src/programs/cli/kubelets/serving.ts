@@ -6,7 +6,8 @@ import { type MoveResult, moveCluster } from "../../../features/kubelets/serving
 import { type NodeStatus, type ServingStatus, servingStatus } from "../../../features/kubelets/serving/survey.ts";
 import { addClusterOptions, type ClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, durationOption, listOption, outputOption, parsedOption } from "../options/common.ts";
-import { formatTable, note, type OutputFormat, paint, printNotice, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failOnErrors, failWith, printResult } from "../output/result.ts";
+import { formatTable, note, type OutputFormat, paint, printNotice, warn } from "../output/terminal.ts";
 
 interface StatusFlags extends ClusterOptions {
   readonly output: OutputFormat;
@@ -63,9 +64,13 @@ async function move(goal: Goal, flags: MoveFlags): Promise<void> {
   const options = { ...flags, goal, dryRun: flags.dryRun === true, ignored: flags.ignore ?? [], progress: note };
   const result: MoveResult = await moveCluster(client, options).finally(() => client.close());
   for (const { message, fix } of result.warnings) warn(message, fix);
-  printResult(flags.output, result, () => describeMove(result));
+  printResult(flags.output, { ...result, ...changeFields(result.dryRun, result.steps.length > 0) }, () =>
+    describeMove(result),
+  );
   for (const notice of [...result.obstacles, ...result.held, result.failure ?? []].flat()) printNotice(notice);
-  if (!result.complete) process.exitCode = 1;
+  failOnErrors("incomplete", result.failure ? [result.failure] : []);
+  failOnErrors("refused", result.obstacles);
+  failOnErrors("incomplete", result.held);
 }
 
 function describeMove({ goal, dryRun, complete, steps }: MoveResult): string {
@@ -99,5 +104,7 @@ async function showStatus(flags: StatusFlags): Promise<void> {
     warn(`${name} disagrees with the nodes, so an upgrade or a join would change them`, fix);
   }
   for (const { name, problem } of status.nodes) if (problem) warn(`${name}: ${problem}`);
-  if (status.nodes.some(({ reachable }) => reachable === false)) process.exitCode = 1;
+  const unreachable: string[] = status.nodes.filter(({ reachable }) => reachable === false).map(({ name }) => name);
+  if (unreachable.length > 0)
+    failWith("findings", { message: `the API server can't reach the kubelet of ${listed(unreachable)}` });
 }

@@ -7,7 +7,8 @@ import { describePlan, type Plan } from "../../../core/trust/plan.ts";
 import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
 import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
-import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { durationOption } from "./common.ts";
 
 export interface ChangeFlags {
@@ -48,13 +49,16 @@ export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOpti
 }
 
 /** The fields that every changing command has in its JSON. */
-function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
-  return { dryRun, plan: describePlan(plan), ...outcome };
+function changeResult(plan: Plan, outcome: Outcome, { dryRun }: ChangeFlags): object {
+  const lines = describePlan(plan);
+  const { changed, restarted, leftOver = [] } = outcome;
+  const changes = dryRun ? [lines, leftOver] : [changed, restarted];
+  return { ...changeFields(dryRun, changes.flat().length > 0), plan: lines, ...outcome };
 }
 
 /** The plan as a numbered list, for `--dry-run`. */
-export function formatPlan(plan: Plan): string[] {
-  const lines = describePlan(plan);
+export function formatPlan(plan: Plan, leftOver: readonly string[] = []): string[] {
+  const lines = [...describePlan(plan), ...leftOver];
   if (lines.length === 0) return ["Dry run: there is nothing to do."];
   return ["Dry run: nothing was changed. The plan:", ...lines.map((line, index) => `${index + 1}. ${line}`)];
 }
@@ -88,7 +92,7 @@ export function printChange(
   result: object = {},
   table = "",
 ): void {
-  const lines = flags.dryRun ? formatPlan(plan).map((line) => `${printable(line)}\n`) : [];
+  const lines = flags.dryRun ? formatPlan(plan, outcome.leftOver).map((line) => `${printable(line)}\n`) : [];
   printResult(flags.output, { ...result, ...changeResult(plan, outcome, flags) }, () =>
     [table, lines.join("")].filter(Boolean).join("\n"),
   );

@@ -20,7 +20,12 @@ export function parsedOption<T>(
     try {
       return parse(text, previous);
     } catch (error) {
-      throw error instanceof InputError ? new InputError(`${option.long}: ${error.message}`, error) : error;
+      if (!(error instanceof InputError)) throw error;
+      throw new InputError(`${option.long}: ${error.message}`, {
+        fix: error.fix,
+        cause: error.cause,
+        failure: "usage",
+      });
     }
   });
 }

@@ -1,7 +1,6 @@
 import { styleText } from "node:util";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
 import { printable } from "../../../core/base/text.ts";
-import { formatYaml } from "../../../core/base/yaml.ts";
 
 export type Colour = "red" | "yellow" | "green" | "bold" | "dim";
 export type Cell = string | { readonly text: string; readonly colour: Colour | undefined };
@@ -53,8 +52,17 @@ export function formatTable(header: readonly string[], rows: readonly (readonly 
 
 export type OutputFormat = "table" | "json" | "yaml";
 
-/** Prints `data` as JSON or YAML, or else what `human` makes. */
-export function printResult(format: OutputFormat, data: unknown, human: () => string | Buffer): void {
-  if (format === "table") process.stdout.write(human());
-  else process.stdout.write(format === "json" ? `${JSON.stringify(data, null, 2)}\n` : formatYaml(data));
+const CHUNK_LENGTH = 64 * 1024;
+
+/** Writes a chunk at a time, so that the whole text of a large cluster is never in memory. */
+export async function printParts(parts: Iterable<string>): Promise<void> {
+  const write = (text: string): Promise<unknown> => new Promise((resolve) => process.stdout.write(text, resolve));
+  let chunk = "";
+  for (const part of parts) {
+    chunk += part;
+    if (chunk.length < CHUNK_LENGTH) continue;
+    await write(chunk);
+    chunk = "";
+  }
+  await write(chunk);
 }

@@ -5,6 +5,7 @@ import { unmanagedRenewalNotices } from "../../../features/renewal/expiry-duty.t
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { clearStaleExpiry, EXPIRY, type ExpiryResult } from "../../../system/node/cluster-api/expiry.ts";
 import { type ManagementSettings, managementOf } from "../../../system/node/cluster-api/management.ts";
+import { notePlannedChange } from "../output/result.ts";
 import { note } from "../output/terminal.ts";
 
 export interface ExpiryOutcome extends ExpiryResult {
@@ -27,11 +28,12 @@ export async function clearExpiryForFlags(
     if (!management) return { warnings: isRenewed ? await unmanagedRenewalNotices(onDisk) : [], errors: [] };
     const result = await clearStaleExpiry(node, management, flags.dryRun);
     if (result.cleared) note(`${flags.dryRun ? "would remove" : "removed"} ${EXPIRY} from ${result.cleared}`);
+    if (result.cleared && flags.dryRun) notePlannedChange();
     return { ...result, errors: [] };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
     const message = `Cluster API may still replace this machine by the old certificate's expiry: ${error.message}`;
     const fix = `${error.fix ?? "correct that"}; then run kubetrust renew --if-due with the same --management-kubeconfig`;
-    return { warnings: [], errors: [{ message, fix }] };
+    return { warnings: [], errors: [{ message, fix, failure: error.failure }] };
   }
 }

@@ -1,12 +1,13 @@
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type Command, Option } from "commander";
-import { KubetrustError } from "../../../core/base/errors.ts";
+import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
 import { fileNameOf, makeRequests, type SigningRequest } from "../../../features/renewal/requests.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
+import { noteChange } from "../../../system/host/run-record.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { withNode } from "../../../system/node/apply.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
@@ -18,7 +19,8 @@ import {
   outputOption,
   sanOption,
 } from "../options/common.ts";
-import { formatTable, note, type OutputFormat, printResult } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { formatTable, note, type OutputFormat } from "../output/terminal.ts";
 
 interface Options extends NodeOptions {
   readonly outDir?: string;
@@ -50,12 +52,12 @@ async function run(names: readonly string[], options: Options): Promise<void> {
     makeRequests(discoverNode(files, options), names, { ...options, addSans, removeSans }),
   );
   if (requests.length === 0)
-    throw new KubetrustError("there is no certificate to request", { fix: "see kubetrust status" });
+    throw new KubetrustError("there is no certificate to request", { fix: "see kubetrust status", failure: "refused" });
   const saved = requests.map((request) => ({
     ...request,
     path: outDir === undefined ? undefined : save(outDir, request),
   }));
-  printResult(options.output, { requests: saved }, () =>
+  printResult(options.output, { requests: saved, ...changeFields(false, outDir !== undefined) }, () =>
     outDir === undefined
       ? requests
           .map(({ name, request }) => (requests.length > 1 ? `# ${fileNameOf(name)}\n${request}` : request))
@@ -73,8 +75,12 @@ function save(folder: string, { name, request }: SigningRequest): string {
   try {
     mkdirSync(folder, { recursive: true });
     writeFileSync(path, request);
+    noteChange();
     return path;
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
 }

@@ -69,7 +69,7 @@ export async function planForFlags(
     return withKubeletValidity(node, plan, flags.kubeletValidity);
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    return { ...plan, errors: [...plan.errors, { message: error.message, fix: error.fix }] };
+    return { ...plan, errors: [...plan.errors, { message: error.message, fix: error.fix, failure: error.failure }] };
   }
 }
 

@@ -27,6 +27,7 @@ import {
 } from "../options/common.ts";
 import { addManagementOptions } from "../options/management.ts";
 import { expiryResults, expiryWarnings, installedBy, reportExpiries } from "../output/ends.ts";
+import { failOnErrors, failWith } from "../output/result.ts";
 import { note, type OutputFormat, printNotice } from "../output/terminal.ts";
 import { clearExpiryForFlags } from "./cluster-api.ts";
 import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
@@ -138,7 +139,8 @@ async function run(names: readonly string[], options: Options, command: Command)
   for (const error of expiry.errors) printNotice(error);
   // A run that could renew nothing, as on a worker of Canonical Kubernetes, must not pass for a renewal.
   const isLeftToOthers = !ifDue && node.custody && managedCredentials(node).length === 0;
-  if (errors.length > 0 || isLeftToOthers) process.exitCode = 1;
+  failOnErrors("incomplete", errors);
+  if (isLeftToOthers) failWith("unsupported-layout", { message: "kubetrust can renew no certificate of this node" });
 }
 
 /** Warns about flags that had no effect, because their certificates are not among the named ones. */

@@ -9,6 +9,7 @@ import { pendingRestarts } from "../../../system/transaction/pending-restarts.ts
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { addRestartOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
+import { failOnErrors } from "../output/result.ts";
 import { note, type OutputFormat } from "../output/terminal.ts";
 
 interface Options extends NodeOptions, ChangeFlags {
@@ -33,7 +34,10 @@ async function run(names: readonly string[], options: Options): Promise<void> {
   });
   if (plan.steps.length === 0 && !options.dryRun) note("no component needs a restart");
   printChange(options, plan, outcome);
-  if (outcome.owed.length > 0) process.exitCode = 1;
+  const pending = outcome.owed.map(({ component, obstacle }) => ({
+    message: `${component} needs a restart: ${obstacle}`,
+  }));
+  failOnErrors("restart-pending", pending);
 }
 
 function planRestarts(node: NodeGraph, names: readonly string[]): Plan {

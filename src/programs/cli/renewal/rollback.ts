@@ -10,7 +10,8 @@ import { changeToUndo, planRollback } from "../../../system/transaction/rollback
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
-import { formatTable, note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { printResult } from "../output/result.ts";
+import { formatTable, note, type OutputFormat, warn } from "../output/terminal.ts";
 import { recordSans, sansBetween } from "./kubeadm-sans.ts";
 
 interface Options extends NodeOptions, ChangeFlags {
@@ -37,7 +38,8 @@ async function run(id: string | undefined, options: Options): Promise<void> {
     const plan = planRollback(node, change, new Date());
     const { restored, kept } = plan;
     for (const { path, reason } of kept) warn(`${path} stays as it is: ${reason}`);
-    if (restored.length === 0) throw new KubetrustError(`no file of change ${change.id} can be restored`);
+    if (restored.length === 0)
+      throw new KubetrustError(`no file of change ${change.id} can be restored`, { failure: "refused" });
     const outcome = await applyPlan(node, plan, { ...changeOptions, undoes: plan, rollBack: false });
     const rows = restored.map((path) => [path, change.id]);
     const [now, installed] = [new Date(), installedBy(node, plan)];

@@ -23,6 +23,7 @@ import {
   managementOf,
   withManagement,
 } from "../../../system/node/cluster-api/management.ts";
+import { failWith, notePlannedChange } from "../output/result.ts";
 import { note, printNotice, warn } from "../output/terminal.ts";
 import { clearExpiryForFlags } from "../renewal/cluster-api.ts";
 import type { RotateFlags } from "./flags.ts";
@@ -85,12 +86,14 @@ export async function extendInManagement(
     }
     const dryRun = flags.dryRun ?? false;
     const changed = await withManagement(current, management, (objects) => extendInSecrets(objects, extended, dryRun));
+    if (dryRun && changed.length > 0) notePlannedChange();
     for (const name of changed) note(`${dryRun ? "would update" : "updated"} ${name}`);
     const { warnings, errors } = await clearExpiryForFlags(current, flags, false);
     for (const { message, fix } of [...warnings, ...errors]) warn(message, fix);
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    printNotice({ message: `${effect}: ${error.message}`, fix: `${error.fix ?? "correct that"}; then: ${again}` });
-    process.exitCode = 1;
+    const notice = { message: `${effect}: ${error.message}`, fix: `${error.fix ?? "correct that"}; then: ${again}` };
+    printNotice(notice);
+    failWith(error.failure ?? "incomplete", notice);
   }
 }

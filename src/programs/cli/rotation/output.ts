@@ -9,7 +9,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { listed } from "../../../features/rotation/cluster/hold.ts";
+import { holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
 import { resolveSituation } from "../../../features/rotation/node/current.ts";
 import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
@@ -38,7 +38,8 @@ import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
-import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failWith, printResult } from "../output/result.ts";
+import { formatTable, note, printNotice, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 import { printPurge } from "./purge.ts";
 
@@ -187,7 +188,17 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const restarted = outcomes.flatMap((outcome) => outcome.restarted);
   const owed = outcomes.at(-1)?.owed ?? [];
   const { kept = [], unchecked = [], purged = [], keyCopies = [] } = ending ?? {};
-  const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
+  const result = {
+    ...describe(state),
+    ...changeFields(false, finished || restarted.length > 0),
+    progress: hold ? holdFailure(hold) : finished ? "finished" : "paused",
+    finished,
+    // `progress` already says whether the hold needs action.
+    held: hold ? { ...hold, needsAction: undefined } : null,
+    joinPin: pin ?? null,
+    restarted,
+    owed,
+  };
   printResult(
     flags.output,
     { ...result, kept: kept.map(anchorFacts), unchecked, purged, keyCopies, workersBehind },
@@ -205,7 +216,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);
-    process.exitCode = 1;
+    failWith(holdFailure(hold), hold);
   } else if (!finished) note("continue with: kubetrust rotate-ca --resume");
   const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && canSign(next));
   if (finished && stage === "retire" && isCrossSigned) {
@@ -230,7 +241,13 @@ function besideSigners(node: NodeGraph): Anchor[] {
 /** Prints the result of `--resume` on a node that is in no rotation. */
 export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
   const kept = besideSigners(node);
-  printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
+  const result = {
+    rotation: null,
+    progress: "none",
+    kept: kept.map(anchorFacts),
+    ...changeFields(flags.dryRun, false),
+  };
+  printResult(flags.output, result, () => "No rotation is under way.\n");
   for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
   // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
   for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
@@ -243,11 +260,12 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
 /** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
 export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
   for (const anchor of besideSigners(node).filter(({ keyId: id }) => matchesKeyId(id, dropCas))) {
-    printNotice({
+    const notice = {
       message: `${describeAnchor(anchor)} is still trusted: --drop-ca applies only to the trust stores that a rotation changes`,
       fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
-    });
-    process.exitCode = 1;
+    };
+    printNotice(notice);
+    failWith("incomplete", notice);
   }
 }
 
@@ -261,6 +279,7 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
+    progress: state ? (state.completedAt ? "paused" : "mid-phase") : lost ? "untracked" : "none",
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
     leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
@@ -280,7 +299,7 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   printResult(
     flags.output,
     result,
-    () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
+    () => `${printable(summary)}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
   );
   const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);

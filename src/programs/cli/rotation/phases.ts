@@ -14,20 +14,21 @@ import { namesNewCas, planRetirement, untrackedRotationError } from "../../../fe
 import { newRotation, parseTargets } from "../../../features/rotation/node/start.ts";
 import { type RotationState, readRotation, rotatingNode, saveRotation } from "../../../features/rotation/node/state.ts";
 import { mergeChoices } from "../../../features/rotation/plan/anchors.ts";
-import { abortLeakWarning, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
+import { abortLeakWarning, isFinalStage, type Stage, targetsOf } from "../../../features/rotation/plan/model.ts";
 import { requireUsableDates, signSuccessors } from "../../../features/rotation/plan/succession.ts";
-import { previewStages } from "../../../features/rotation/preview.ts";
+import { previewStages, type StagePreview } from "../../../features/rotation/preview.ts";
 import { type ConfirmedStart, runRotation, stagesAhead } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { readBytes } from "../../../system/host/read-file.ts";
 import { statePath } from "../../../system/host/state-folder.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
-import { withNode } from "../../../system/node/apply.ts";
+import { leftOverWork, withNode } from "../../../system/node/apply.ts";
 import { AUTHENTICATION, CLUSTER_INFO } from "../../../system/node/cluster-steps.ts";
 import { changeOptionsOf } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
-import { note, printResult, warn } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { note, warn } from "../output/terminal.ts";
 import { planWithManagement } from "./cluster-api.ts";
 import { readForPlan } from "./cluster-info.ts";
 import { formatSurvey, surveyDependents } from "./dependents.ts";
@@ -88,10 +89,18 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const dependents =
     stages.includes("revert") || stages.includes("withdraw") ? undefined : await surveyDependents(node, state, flags);
   if (flags.dryRun) {
+    const hasChanges = start.isNew || wouldAdvance(state, plan) || leftOverWork(files, [], flags).length > 0;
+    const verdict = hasChanges ? "" : "A real run would change nothing either.\n";
     printResult(
       flags.output,
-      { ...describe(state), dryRun: true, plan, consequences: notices.map(({ message }) => message), ...dependents },
-      () => `Dry run: nothing was changed.\n${formatPreview(state, plan)}${formatSurvey(dependents, state)}`,
+      {
+        ...describe(state),
+        ...changeFields(true, hasChanges),
+        plan,
+        consequences: notices.map(({ message }) => message),
+        ...dependents,
+      },
+      () => `Dry run: nothing was changed.\n${verdict}${formatPreview(state, plan)}${formatSurvey(dependents, state)}`,
     );
   } else process.stderr.write((flags.yes ? "" : formatPreview(state, plan)) + formatSurvey(dependents, state));
   for (const { message, fix } of notices) warn(message, fix);
@@ -125,6 +134,11 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
 }
 
+/** Only a run that repeats a completed phase, finds nothing to do in it and does not end the rotation changes nothing. */
+function wouldAdvance({ stage, completedAt }: RotationState, plan: readonly StagePreview[]): boolean {
+  return !completedAt || plan.some(({ phase, steps }) => phase !== stage || isFinalStage(phase) || steps.length > 0);
+}
+
 /** Returns undefined if there is nothing to resume. */
 async function chooseStart(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<Start | undefined> {
   const { certDir, dryRun, retire, from, compromised = false } = flags;
@@ -146,7 +160,7 @@ async function chooseStart(files: NodeFiles, typed: readonly string[], flags: Ro
     if (left.length > 0) warn(message, fix);
   }
   if (flags.resume) return undefined;
-  if (flags.abort) throw new KubetrustError("no rotation is under way on this node");
+  if (flags.abort) throw new KubetrustError("no rotation is under way on this node", { failure: "no-rotation" });
   if (from !== undefined) {
     const joined = joinRotation(node, readHandover(from), from);
     if (asksForOtherKeys(joined.rotation, flags))
@@ -202,6 +216,7 @@ async function resumed(
   if (isAborting && (asksForNew || (typed.length > 0 && !flags.resume))) {
     throw new KubetrustError(`rotation ${rotation.id} of ${names} is being aborted, so nothing can be rotated yet`, {
       fix: "finish the abort with: kubetrust rotate-ca --resume; then run this again",
+      failure: "rotation-in-progress",
     });
   }
   if (isAborting && !flags.resume) warn(`this continues the abort of rotation ${rotation.id}, and rotates nothing`);
@@ -215,6 +230,7 @@ async function resumed(
   if (isOther) {
     throw new InputError(`another rotation is under way: ${rotation.id}, of ${names}, at ${stage}`, {
       fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${abortLeakWarning(rotation)}`,
+      failure: "rotation-in-progress",
     });
   }
   const added = (discoveryOf(files, flags).alsoUpdate ?? []).filter((path) => !state.alsoUpdate.includes(path));

@@ -1,6 +1,6 @@
 // `rotate-ca --request` writes the certificate request for a new CA that another CA is to sign.
 import { existsSync, writeFileSync } from "node:fs";
-import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { printable, shellQuote } from "../../../core/base/text.ts";
 import { authorityIdentity } from "../../../core/x509/identity.ts";
 import { signCsr } from "../../../core/x509/issue.ts";
@@ -16,7 +16,8 @@ import { causeOf } from "../../../system/host/read-file.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf } from "../options/change.ts";
-import { note, printResult } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { note } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 
 /** X.509 allows no longer common name. */
@@ -49,7 +50,7 @@ export async function writeRequest(
   if (flags.dryRun) {
     if (uri) await newSigner(node, old, uri, { keyType, ifMissing: "preview" });
     const text = `Dry run: nothing was written. It would request "${commonName}" for the key at ${key}.`;
-    return printResult(flags.output, { ...result, dryRun: true }, () => `${printable(text)}\n`);
+    return printResult(flags.output, { ...result, ...changeFields(true, true) }, () => `${printable(text)}\n`);
   }
 
   const signer = await withNode(files, changeOptionsOf("rotate-ca", flags), async () =>
@@ -64,10 +65,13 @@ export async function writeRequest(
     throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
       cause,
       fix: "run this again; it uses the same key",
+      failure: failureOf(cause) ?? "write-failed",
     });
   }
-  printResult(flags.output, { ...result, keyId: keyId(signer.publicKey), request }, () =>
-    path === "-" ? request : `${printable(`Wrote the request for "${commonName}" to ${path}.`)}\n`,
+  printResult(
+    flags.output,
+    { ...result, ...changeFields(false, path !== "-"), keyId: keyId(signer.publicKey), request },
+    () => (path === "-" ? request : `${printable(`Wrote the request for "${commonName}" to ${path}.`)}\n`),
   );
   const withKey = uri ? ` --new-ca-key ${shellQuote(`${name}=${uri}`)}` : "";
   note(`its key is at ${key}`);

@@ -1,7 +1,7 @@
 // The modes of `rotate-ca` that take a single step.
 
 import { writeFileSync } from "node:fs";
-import { InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
@@ -11,6 +11,7 @@ import { describeStep, type Plan } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import { readCertificates } from "../../../core/x509/formats/input.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
+import { holdFailure } from "../../../features/rotation/cluster/hold.ts";
 import { planChainDrop } from "../../../features/rotation/node/cross-signed.ts";
 import { currentRotation, requireSameTrust } from "../../../features/rotation/node/current.ts";
 import { formatHandover } from "../../../features/rotation/node/format.ts";
@@ -30,6 +31,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf, printChange } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
+import { changeFields, printDocument, printResult } from "../output/result.ts";
 import { formatTable, note, warn } from "../output/terminal.ts";
 import { formatDate } from "../output/times.ts";
 import { extendInManagement } from "./cluster-api.ts";
@@ -47,6 +49,7 @@ function requireNoRotation(state: RotationState | undefined): void {
   if (!state) return;
   throw new KubetrustError(`rotation ${state.rotation.id} is under way, at ${state.stage}`, {
     fix: `finish it with kubetrust rotate-ca --resume, or go back with kubetrust rotate-ca --abort${abortLeakWarning(state.rotation)}`,
+    failure: "rotation-in-progress",
   });
 }
 
@@ -160,7 +163,7 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   const isServed = planner(node).steps.length > 0;
   const cluster = await clusterDropOf(node, flags);
   const hold = cluster && !flags.dryRun && (await waitOutHold({ wait: flags.wait, progress: note }, cluster.hold));
-  if (hold) throw new KubetrustError(hold.message, { fix: hold.fix });
+  if (hold) throw new KubetrustError(hold.message, { fix: hold.fix, failure: holdFailure(hold) });
   const approved = await confirmed(node, planner, ask, flags);
   // This comes first, or the agent would put back what is dropped.
   if (!flags.dryRun) await cluster?.unpublish();
@@ -178,6 +181,7 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
   if (!state)
     throw new KubetrustError("no rotation is under way on this node", {
       fix: "start one: kubetrust rotate-ca --until prepare",
+      failure: "no-rotation",
     });
   const [path = "", keys] =
     flags.export === undefined ? [flags.exportPublic, "none" as const] : [flags.export, "new" as const];
@@ -188,18 +192,24 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
   }
   const { authorities, tokens } = state.rotation;
   const hasKeys = keys === "new" && (tokens !== undefined || authorities.some(({ next }) => next.key));
+  const result = { id: state.rotation.id, path, hasKeys, ...changeFields(flags.dryRun, path !== "-") };
   if (flags.dryRun) {
     const what = `rotation ${state.rotation.id}, with${hasKeys ? " its new private" : "out"} keys`;
     note(`Dry run: nothing was written. It would write ${what}, to ${path === "-" ? "standard output" : path}.`);
+    printResult(flags.output, result, () => "");
     return;
   }
   const text = formatHandover(state.rotation, keys);
   try {
-    if (path === "-") process.stdout.write(text);
+    if (path === "-") printDocument(text);
     else writeFileSync(path, text, { mode: keys === "new" ? 0o600 : 0o644, flag: "wx" });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, { cause });
+    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
+      cause,
+      failure: failureOf(cause) ?? "write-failed",
+    });
   }
+  if (path !== "-") printResult(flags.output, result, () => "");
   if (hasKeys)
     warn(
       "that file holds the new private keys",

@@ -23,7 +23,8 @@ import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import { type ListenAddress, parseListenAddress } from "../../../system/runtime/server.ts";
 import { addClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption, parsedOption } from "../options/common.ts";
-import { note, type OutputFormat, printError, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failOnErrors, printResult } from "../output/result.ts";
+import { note, type OutputFormat, printError, warn } from "../output/terminal.ts";
 import { reportWebhookExpiries } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
@@ -98,7 +99,8 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
     if (severity === "warning") warn(message, fix);
     else printError(new KubetrustError(message, { fix }));
   }
-  if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
+  const errors = problems.filter(({ severity }) => severity === "error");
+  failOnErrors("findings", errors);
   // A target that is refused or skipped still points at the Service.
   if (targets > 0 || problems.some(({ severity, code }) => severity === "error" || code === "unverified-target"))
     return;
@@ -121,7 +123,8 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
     ...(refusal ? [] : plan.moves.flatMap((move) => describeWebhookStep(move, settings))),
   ];
   reportProblems(problems, targets.length, settings);
-  printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
+  const result = { steps, problems, ...changeFields(true, steps.length > 0) };
+  printResult(output, result, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
 }
 
 /**
@@ -147,7 +150,9 @@ async function converge(
       const pause = Math.max(pass.next.getTime() - Date.now(), 0);
       // A slow first pass may use up the time, and is no sign of another writer.
       if (waits++ > 1 && Date.now() > deadline + settings.propagation) {
-        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them");
+        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them", {
+          failure: "changed-meanwhile",
+        });
       }
       note("waiting until every API server has seen the new CA");
       await sleep(pause + 1);
@@ -172,6 +177,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   // kubetrust does not replace a foreign CA, so no run can extend a certificate that expires with that CA.
   const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityExpiry(ca);
   const result = {
+    ...changeFields(false, changes.length > 0),
     changes,
     problems,
     targets: targets.map(describeTarget),
@@ -184,6 +190,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
     const then = waiting ? "drop the old CA" : "renew";
     const again = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
     const outlook = needsNextCa ? `; well before then, store the next CA in ${settings.caSecret} and run again` : again;
-    return `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}\n`;
+    const line = `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}`;
+    return `${printable(line)}\n`;
   });
 }

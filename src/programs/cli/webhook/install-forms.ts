@@ -106,6 +106,7 @@ function requireNoLiveCertManager(requests: readonly InstallRequest[]): void {
   });
   throw new KubetrustError(`cert-manager keeps ${secrets.join(" and ")} in the cluster, and an apply cannot stop it`, {
     fix: `add --from-cert-manager, with --gitops or --with-renewer; or first run: ${commands.join(" && ")}`,
+    failure: "refused",
   });
 }
 

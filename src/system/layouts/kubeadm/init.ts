@@ -108,6 +108,7 @@ class InitPlanner {
       const cause = damage?.message ?? `${location.path} is missing, yet ${orphan?.location.path} was signed by it`;
       throw new KubetrustError(`${cause}, and init never replaces a CA`, {
         fix: damage?.fix ?? "restore the CA from another control-plane node or a backup",
+        failure: "damaged",
       });
     }
     const { caValidity: validity, now } = this.#request;
@@ -130,6 +131,7 @@ class InitPlanner {
     if (authority && canSign(authority)) return authority;
     throw new KubetrustError(`cannot issue ${leaf}: the key of ${name} is not on this node`, {
       fix: "put that certificate in place from the external CA, name its key with --ca-key, or run init where the key is",
+      failure: "ca-unusable",
     });
   }
 
@@ -174,7 +176,10 @@ class InitPlanner {
     const elsewhere = this.#node.damage.find(
       (each) => each.name === name && each.location.path !== stored.location.path,
     );
-    if (elsewhere) throw new KubetrustError(`${elsewhere.message}, and init writes only kubeadm's own paths`);
+    if (elsewhere)
+      throw new KubetrustError(`${elsewhere.message}, and init writes only kubeadm's own paths`, {
+        failure: "unsupported-layout",
+      });
     return { ...this.#fresh(name), materials: [{ ...(await this.#issue(authority, name, profile)), ...stored }] };
   }
 
@@ -205,6 +210,7 @@ class InitPlanner {
     if (!stored && files.exists(publicPath)) {
       throw new KubetrustError(`${keyPath} is missing beside sa.pub, and a new one would invalidate every token`, {
         fix: "restore it from another control-plane node or a backup",
+        failure: "would-break-trust",
       });
     }
     const key = stored ? parsePrivateKey(stored, keyPath) : await generateKey(this.#keyType);

@@ -112,11 +112,13 @@ function requireNoConflict(config: unknown, source: string): void {
   if (stringAt(config, "tlsCertFile")) {
     throw new KubetrustError(`${source} sets tlsCertFile, and a kubelet may go on serving that file`, {
       fix: "remove tlsCertFile and tlsPrivateKeyFile there, without restarting the kubelet",
+      failure: "unsupported-layout",
     });
   }
   if (valueAt(config, "featureGates", GATE) === false) {
     throw new KubetrustError(`${source} turns off ${GATE}, and a kubelet needs that for ${FIELD}`, {
       fix: "remove that feature gate there",
+      failure: "unsupported-layout",
     });
   }
 }
@@ -142,6 +144,7 @@ function requireNoOverridingFlag({ process }: Sources, isOn: boolean): void {
   if (!flag) return;
   throw new KubetrustError(`the kubelet has the flag ${flag}, which overrides ${FIELD}`, {
     fix: `remove it from ${FLAG_FILES.join(" or ")}, without restarting the kubelet`,
+    failure: "unsupported-layout",
   });
 }
 
@@ -151,10 +154,11 @@ export function servingSwitch(files: NodeFiles): ServingSwitch {
   const { path, config, dropIns, certDir } = sources;
   function edits(isOn: boolean): FileWrite[] {
     const [damage] = reader.graph([]).damage;
-    if (damage) throw new KubetrustError(damage.message, damage);
+    if (damage) throw new KubetrustError(damage.message, { fix: damage.fix, failure: "damaged" });
     if (!isMapping(config)) {
       throw new KubetrustError(`the kubelet's configuration was not found at ${path}`, {
         fix: `give its path as --config in ${FLAG_FILES.join(" or ")}`,
+        failure: "unsupported-layout",
       });
     }
     requireNoOverridingFlag(sources, isOn);

@@ -37,6 +37,7 @@ export function requireJoinableTokenKey(key: KeyObject, version: Version | undef
     `refusing an ECDSA sa.key: kubeadm ${version?.join(".")} reads only an RSA one when a control-plane node joins`,
     {
       fix: "give --key-type rsa-2048, or first upgrade kubeadm: 1.22.15, 1.23.12, 1.24.6 and 1.25.2 are the first of their minor versions that read it",
+      failure: "refused",
     },
   );
 }

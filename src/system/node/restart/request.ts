@@ -6,6 +6,7 @@ import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts"
 import type { FlagChanges } from "../../../core/trust/plan.ts";
 import { childEnvironment } from "../../host/child-environment.ts";
 import { listenerOn } from "../../host/listeners.ts";
+import { noteChange, notePossibleChange } from "../../host/run-record.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
 import { endpointOf } from "../../layouts/servers.ts";
@@ -93,9 +94,10 @@ async function run(
   const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
   const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
   const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
-  if (status === 0) return;
+  if (status === 0) return noteChange();
+  notePossibleChange();
   const outcome = child.killed ? `did not end within ${formatDuration(timeout)}` : `ended with ${status ?? signal}`;
-  throw new KubetrustError(`${what} ${outcome}`);
+  throw new KubetrustError(`${what} ${outcome}`, { failure: "restart-failed" });
 }
 
 /** The process of a consumer that runs now, if any. */
@@ -128,7 +130,10 @@ export async function awaitHealth(
   timeout: number = RESTART_TIMEOUT,
 ): Promise<void> {
   const lastError = await pollUntilHealthy(check, timeout);
-  if (lastError) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${lastError}`);
+  if (lastError)
+    throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${lastError}`, {
+      failure: "restart-failed",
+    });
 }
 
 /** Waits for a process other than `old` whose credential is accepted. */

@@ -302,6 +302,7 @@ export class Restarter {
       if (await this.#kubeletState(node)) {
         throw new KubetrustError(`${KUBELET_STOPPED}, so ${consumer} can't recover from its restart${kept}`, {
           fix: "systemctl start kubelet && kubetrust restart",
+          failure: "restart-failed",
         });
       }
       this.#options.progress?.(`waiting for ${consumer}, which was healthy before an earlier change`);
@@ -309,6 +310,7 @@ export class Restarter {
         throw new KubetrustError(`${consumer} has not recovered from its restart: ${messageOf(cause)}${kept}`, {
           cause,
           fix: `look at the log of ${consumer}, then run: kubetrust restart ${consumer}`,
+          failure: "restart-failed",
         });
       });
       clearPendingRestart(node.files, consumer);

@@ -1,5 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { formatTime } from "../../../core/base/duration.ts";
+import { printableLines } from "../../../core/base/text.ts";
 import { labelled } from "../../../core/trust/labels.ts";
 import type { ApiClient } from "../../kube/client.ts";
 import { type ApiObject, describeObject, type Resource, resource } from "../../kube/resources.ts";
@@ -35,7 +36,7 @@ export class EventRecorder {
         involvedObject: { apiVersion, kind, name, namespace, uid },
         type,
         reason,
-        message: message.slice(0, LONGEST_MESSAGE),
+        message: printableLines(message).slice(0, LONGEST_MESSAGE),
         source: { component: "kubetrust" },
         firstTimestamp: now,
         lastTimestamp: now,

@@ -75,6 +75,7 @@ export function parseOrder(text: string | undefined): Order | undefined {
   if (valueAt(order, "version") !== 1 || !action) {
     throw new KubetrustError(`the order in ConfigMap ${ORDERS.namespace}/${ORDERS.name} is from a newer kubetrust`, {
       fix: "use the same release for the command and the agents",
+      failure: "newer-format",
     });
   }
   const [run = "", id = "", expires = ""] = ["run", "id", "expires"].map((field: string) => stringAt(order, field));

@@ -80,7 +80,7 @@ export async function installWebhook(request: InstallRequest, now: Date): Promis
     isConverted || given.length > 0 ? await planWebhook(settings, { ...installed, targets }, now) : undefined;
   const [problem] = plan?.problems ?? [];
   if (problem && (plan?.blocked || (plan?.targets.length && !(plan.ca && plan.leaf)))) {
-    throw new KubetrustError(problem.message, problem);
+    throw new KubetrustError(problem.message, { fix: problem.fix, failure: "refused" });
   }
   if (plan) warnings.push(...plan.problems, ...sharedSecret(installed, settings), ...copiedKeys(installed, settings));
 
@@ -128,7 +128,7 @@ function withGivenCa({ files, installed, settings }: InstallRequest): WebhookObj
   if (wouldOverwrite && readCaSecret(installed.caSecret).value?.isForeign) {
     throw new KubetrustError(
       `the manifests' Secret ${settings.caSecret} would overwrite the installed one, whose CA kubetrust did not make`,
-      { fix: "remove that Secret from the manifests" },
+      { fix: "remove that Secret from the manifests", failure: "refused" },
     );
   }
   return installed;
