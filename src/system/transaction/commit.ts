@@ -108,8 +108,8 @@ export function commit(
     const isUndone = undo(files, journal);
     if (!isUndone) notePossibleChange();
     const fix = isUndone
-      ? "nothing was changed; run this again once the cause is gone"
-      : "the next run finishes or undoes this change";
+      ? "nothing was changed; correct the cause and run this again"
+      : "run kubetrust again: it finishes or undoes this interrupted change";
     throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, {
       cause,
       fix,
@@ -125,7 +125,7 @@ export function commit(
       `the new files are in place, but ${statePath(files)} can't be written: ${causeOf(cause)}`,
       {
         cause,
-        fix: "once the cause is gone, finish with: kubetrust restart",
+        fix: "correct the cause, then finish with: kubetrust restart",
         failure: failureOf(cause) ?? "write-failed",
       },
     );

@@ -44,7 +44,7 @@ export async function planKeyFile(node: NodeGraph, name: string, options: KeyFil
     });
   if (readRotation(node.files))
     throw new KubetrustError("a CA rotation is under way", {
-      fix: "end it first: kubetrust rotate-ca --resume",
+      fix: "finish it first: kubetrust rotate-ca --resume",
       failure: "rotation-in-progress",
     });
   const { keyId, publicKey } = authority.certificate;
