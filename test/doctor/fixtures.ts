@@ -96,7 +96,7 @@ export function trustedBy(kubeconfig: string, index = 0): string[] {
 /** The findings of `doctor -o json`, whose exit status must agree with them. */
 export async function findingsOf(pending: Promise<Result>): Promise<Finding[]> {
   const { status, stdout, stderr } = await pending;
-  assert.ok(status < 2 && stdout, stderr);
+  assert.ok(status < 2 && stdout.includes('"findings": ['), stderr);
   assert.doesNotMatch(stdout + stderr, /PRIVATE KEY|s3cret/);
   const { findings } = JSON.parse(stdout);
   assert.equal(status, Number(findings.some(({ severity }) => severity === "error")));

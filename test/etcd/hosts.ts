@@ -119,7 +119,7 @@ export function ownership(node: LabNode): Record<string, string> {
 
 export async function findings(node: LabNode, ...flags: string[]) {
   const { stdout, stderr } = await node.kubetrust(["doctor", "-o", "json", ...flags]);
-  assert.ok(stdout, stderr);
+  assert.match(stdout, /"findings": \[/, stderr);
   return JSON.parse(stdout).findings.filter(({ severity }) => severity !== "info");
 }
 
@@ -128,7 +128,7 @@ export const rotate = (node: LabNode, ...args: string[]) => node.kubetrust(["rot
 /** Runs a part of a rotation that must be held, and gives the hold. */
 export async function held(node: LabNode, ...args: string[]) {
   const { status, stdout, stderr } = await rotate(node, "-o", "json", ...args);
-  assert.ok(status === 1 && stdout, stderr);
+  assert.ok(status === 1 && JSON.parse(stdout).held, stderr);
   return JSON.parse(stdout).held;
 }
 

@@ -70,7 +70,7 @@ async function serving(...args) {
     ["kubelet-serving", ...args, "--kubeconfig", cp.adminKubeconfig, "-o", "json"],
     { timeout: 240_000 },
   );
-  assert.ok(stdout, stderr);
+  assert.match(stdout, /"(goal|state)"/, stderr);
   return { status, stderr, ...JSON.parse(stdout) };
 }
 

@@ -75,7 +75,11 @@ test("five nodes rotate all three CAs and the service-account key, and lose no r
   assert.equal(joinPin, pinOf(certificateOf(first, "ca")));
   const freshToken = await newToken();
   await rotation.patch({ until: null });
-  await rotation.reaches("Held", /^cp1: pods may still hold tokens from the earlier key until .*spec\.settle/);
+  const settling = await rotation.reaches(
+    "Held",
+    /^cp1: pods may still hold tokens from the earlier key until .*spec\.settle/,
+  );
+  assert.equal(settling.conditions.find(({ type }) => type === "Waiting").status, "True");
   // In that time, a kubelet would have refreshed the controller's token.
   await controllers[0].stop();
   controllers.push(await (await installedController(first)).start());

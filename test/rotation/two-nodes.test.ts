@@ -268,7 +268,8 @@ test("with agents", async (t) => {
     const second = await declareRotation(node, "second", { compromised: true, until: "trust" });
     await second.reaches("Held", /no agent has reported from late /);
     await second.patch({ ignore: ["late"] });
-    await second.reaches("Held", /^worker1: it needs the new CA by hand/);
+    const byHand = await second.reaches("Held", /^worker1: it needs the new CA by hand/);
+    assert.equal(byHand.conditions.find(({ type }) => type === "Waiting").status, "False");
     assert.ok(!worker.exists(STATE));
     await carryPublicPart();
     await ok(rotate(worker, "--from", "rotation.json", "--until", "prepare"));

@@ -7,6 +7,7 @@ import { syncBuiltinESMExports } from "node:module";
 import { PassThrough } from "node:stream";
 import { KubetrustError } from "../../src/core/base/errors.ts";
 import { dutiesOf } from "../../src/programs/agent/duties.ts";
+import { endOutput } from "../../src/programs/cli/output/result.ts";
 import { buildProgram } from "../../src/programs/cli/program.ts";
 import { NodeFiles } from "../../src/system/host/files.ts";
 import { runDuties } from "../../src/system/runtime/agent/loop.ts";
@@ -59,6 +60,7 @@ for (const name of ["stdout", "stderr"]) {
     const session = sessions.getStore();
     if (!session) return write(text, ...rest);
     session[name] += text;
+    rest.find((each) => typeof each === "function")?.();
     if (String(text).endsWith("[y/N] ")) {
       session.meanwhile = sessions.exit(async () => await session.atPrompt?.());
       session.meanwhile.finally(() => session.stdin.end("y\n")).catch(() => undefined);
@@ -124,7 +126,8 @@ async function inSession(options: RunOptions, run: () => Promise<boolean>): Prom
 export function kubetrust(root: string, args: string[], options: RunOptions = {}): Promise<Result> {
   return inSession(options, async () => {
     const program = await buildProgram((name) => name === args[0]);
-    await program.parseAsync([...args, "--root", root, "-o", "json"], { from: "user" });
+    const line = [...args, "--root", root, "-o", "json"];
+    await program.parseAsync(line, { from: "user" }).finally(() => endOutput(line));
     const { exitCode } = process;
     process.exitCode = undefined;
     return !exitCode;

@@ -132,7 +132,7 @@ spec:
             status:
               type: object
               properties:
-                {{- include "kubetrust.conditions" . | replace "Ready, and Conflict while another writer contests an object." "Complete, Held and Paused." | nindent 16 }}
+                {{- include "kubetrust.conditions" . | replace "Ready, and Conflict while another writer contests an object." "Complete, Held, Paused and Waiting." | nindent 16 }}
                 state: { type: string, enum: [Queued, Progressing, Held, Paused, Rotated, Aborted] }
                 stage: &stage { type: string, enum: [prepare, trust, switch, retire, revert, withdraw] }
                 workers: *stage
@@ -193,6 +193,7 @@ spec:
                 complete: { type: boolean }
                 ended: { type: boolean, description: The node has tidied up after its last stage. }
                 problem: { type: string, maxLength: 1024, description: What keeps the node from going on. }
+                waiting: { type: boolean, description: "The problem ends with time, or as other nodes go on." }
                 progress: { type: string, maxLength: 16384, description: "The stage, and the key ids that the node trusts and presents, as a JWT." }
                 heartbeatTime: { type: string, format: date-time }
                 offer: { type: string, maxLength: 65536 }

@@ -2,6 +2,7 @@
 
 import { formatDuration, HOUR, MINUTE } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
+import { printable } from "../../core/base/text.ts";
 import { type Policy, shortestLifetime } from "../../core/issuance/policy.ts";
 import { ENVIRONMENT_FILE } from "../../system/signers/environment.ts";
 
@@ -38,9 +39,7 @@ const CHECK_MINUTES = [30, 15, 10, 5, 2, 1];
 /** One word of a unit's setting: quoted where needed, and with nothing left for systemd to expand. */
 function quote(word: string): string {
   if (/^[\w@+=:,./-]+$/.test(word)) return word;
-  const escaped = word
-    .replace(/["\\]/g, "\\$&")
-    .replace(/\p{Cc}/gu, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  const escaped = printable(word.replace(/["\\]/g, "\\$&"));
   return `"${escaped.replaceAll("%", "%%")}"`;
 }
 

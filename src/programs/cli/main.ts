@@ -43,14 +43,22 @@ function fail(error: unknown): void {
   process.exitCode = error instanceof InputError ? 2 : 1;
 }
 
+let ending: Promise<void> | undefined;
+
+/** Standard output holds one document, even if a signal or a stray error comes as the command ends. */
+function end(): Promise<void> {
+  ending ??= endOutput(process.argv.slice(2));
+  return ending;
+}
+
 // Node still prints the error and ends the process.
 process.on("uncaughtExceptionMonitor", (error: Error) => {
   recordError(error);
-  void endOutput();
+  void end();
 });
 reportSignalsWith((signal) => {
   recordError(new KubetrustError(`stopped by ${signal}`, { failure: "interrupted" }));
-  return endOutput();
+  return end();
 });
 
-void main().catch(fail).then(endOutput);
+void main().catch(fail).then(end);

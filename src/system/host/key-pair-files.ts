@@ -1,13 +1,32 @@
-import { mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import { causeOf } from "./read-file.ts";
+import { noteChange } from "./run-record.ts";
+
+interface KeyPairText {
+  readonly cert: string;
+  readonly key: string;
+}
+
+/** Whether `writeKeyPair` would leave the folder's content as it is. */
+export function holdsKeyPair(folder: string, { cert, key }: KeyPairText): boolean {
+  try {
+    return (
+      readFileSync(join(folder, "tls.crt"), "utf8") === cert && readFileSync(join(folder, "tls.key"), "utf8") === key
+    );
+  } catch {
+    // A file that is missing or unreadable is replaced, and `writeKeyPair` says so if that fails.
+    return false;
+  }
+}
 
 /**
  * Writes `tls.crt` and `tls.key` for a server in the same pod, each atomically. They are copies of a Secret, so unlike
  * a node's files they need no backup and no journal.
  */
-export function writeKeyPair(folder: string, { cert, key }: { readonly cert: string; readonly key: string }): void {
+export function writeKeyPair(folder: string, { cert, key }: KeyPairText): void {
+  const isNew = !holdsKeyPair(folder, { cert, key });
   const files = [
     { name: "tls.key", text: key, mode: 0o600 },
     { name: "tls.crt", text: cert, mode: 0o644 },
@@ -19,6 +38,7 @@ export function writeKeyPair(folder: string, { cert, key }: { readonly cert: str
       writeFileSync(staged, text, { mode, flag: "wx" });
     }
     for (const { staged, name } of files) renameSync(staged, join(folder, name));
+    if (isNew) noteChange();
   } catch (cause) {
     const fix = "give a writable folder, such as an emptyDir volume";
     throw new KubetrustError(`cannot write the certificate to ${folder}: ${causeOf(cause)}`, {

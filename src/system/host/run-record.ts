@@ -15,6 +15,16 @@ export function notePossibleChange(): void {
   mayHaveChanged = true;
 }
 
+/** Runs `use`, whose writes only carry messages and so are no change. Nothing else may write meanwhile. */
+export async function withoutNotingChanges<T>(use: () => Promise<T>): Promise<T> {
+  const before = [changed, mayHaveChanged] as const;
+  try {
+    return await use();
+  } finally {
+    [changed, mayHaveChanged] = before;
+  }
+}
+
 /** Whether this process has changed anything, or undefined if that is not known. */
 export function hasChanged(): boolean | undefined {
   return changed || (mayHaveChanged ? undefined : false);

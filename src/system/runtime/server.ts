@@ -5,6 +5,7 @@ import type { Registry } from "prom-client";
 import { formatDuration, MINUTE, SECOND } from "../../core/base/duration.ts";
 import { codeOf, InputError, KubetrustError, messageOf } from "../../core/base/errors.ts";
 import type { ApiClient } from "../kube/client.ts";
+import { formatMetrics } from "./metrics-text.ts";
 
 export interface ListenAddress {
   /** Undefined for every address of the machine. */
@@ -94,7 +95,7 @@ async function answer({ method, url = "" }: IncomingMessage, options: ServerOpti
   const [path] = url.split("?");
   if (method !== "GET" && method !== "HEAD") return { status: 405, body: "only GET is served\n" };
   if (path === "/metrics") {
-    return { status: 200, body: await options.registry.metrics(), type: options.registry.contentType };
+    return { status: 200, body: await formatMetrics(options.registry), type: options.registry.contentType };
   }
   if (path !== "/healthz" && path !== "/readyz") return { status: 404, body: "try /healthz, /readyz or /metrics\n" };
   const fault = path === "/healthz" ? options.unhealthy?.() : options.unready?.();

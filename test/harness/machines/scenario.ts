@@ -72,7 +72,7 @@ export function scenario(
 /** Fails if `doctor --live` finds an error on the machine, or warns of anything that is not expected. */
 export async function assertHealthy(machine: Machine, ...expected: string[]): Promise<void> {
   const { stdout, stderr } = await machine.run(["kubetrust", "doctor", "--live", "-o", "json"]);
-  assert.ok(stdout, stderr);
+  assert.match(stdout, /"findings": \[/, stderr);
   const findings = JSON.parse(stdout).findings.filter(({ severity }) => severity !== "info");
   assert.deepEqual(
     findings.filter(({ severity, code }) => severity === "error" || !expected.includes(code)),

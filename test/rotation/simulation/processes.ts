@@ -82,7 +82,7 @@ export class Agent extends Process {
       read: () => ({ graph: node.disk, state: node.state, api: around.api }),
       limitation: () => undefined,
       quorumObstacle: async () => undefined,
-      enter,
+      enter: (...args) => enter(...args).then((message) => (message ? { message } : undefined)),
       end: () => node.end(around),
     };
     this.#follow = rotationParticipant(machine, quiet);

@@ -1,4 +1,5 @@
 import { InputError } from "../../../core/base/errors.ts";
+import { formatJson } from "../../../core/base/text.ts";
 import { formatYaml, type Mapping } from "../../../core/base/yaml.ts";
 import { formatServer } from "../../../core/kubeconfig/read.ts";
 import { formatKubeconfig } from "../../../core/kubeconfig/write.ts";
@@ -154,7 +155,7 @@ function wrap(
     case "cloud-init":
       return { text: cloudConfig(content) };
     case "ignition":
-      return { text: `${JSON.stringify(ignitionConfig(content, target.ignitionVersion), null, 2)}\n` };
+      return { text: `${formatJson(ignitionConfig(content, target.ignitionVersion), 2)}\n` };
     case "machineconfig":
       return { text: formatYaml(forPool()) };
     case "nodepool": {

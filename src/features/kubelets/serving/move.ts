@@ -8,6 +8,7 @@ import { suggestion } from "../../../core/base/suggest.ts";
 import { count } from "../../../core/base/text.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
 import { type ConfigEdit, describeStep, type Notice } from "../../../core/trust/plan.ts";
+import { withoutNotingChanges } from "../../../system/host/run-record.ts";
 import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import { resource } from "../../../system/kube/resources.ts";
 import type { ConfigResult } from "../../../system/layouts/installer.ts";
@@ -84,13 +85,13 @@ class Move {
     for (const edit of [kubeletEdit(isOn), await apiServerEdit(client, isOn)]) await store(client, edit, true);
     let failure: Notice | undefined;
     try {
-      if (!dryRun) await this.#callRoll();
+      if (!dryRun) await withoutNotingChanges(() => this.#callRoll());
       if (this.#plan.obstacles.length === 0) await (isOn ? this.#enable() : this.#disable());
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
       failure = { message: error.message, fix: error.fix, failure: error.failure };
     } finally {
-      await orders.close();
+      await withoutNotingChanges(() => orders.close());
     }
     const { obstacles, held, warnings } = this.#plan;
     const complete: boolean = !failure && obstacles.length + held.length === 0;

@@ -2,6 +2,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { formatTime, MINUTE, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { printable } from "../../../core/base/text.ts";
 import { signerOf } from "../../../core/issuance/issuing.ts";
 import type { Authority } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
@@ -173,7 +174,7 @@ export class Responder {
     signer: SignerName,
     message: string,
   ): Promise<CertificateSigningRequest> {
-    const failed = { type: "Failed", status: "True", reason: "SignerValidationFailure", message };
+    const failed = { type: "Failed", status: "True", reason: "SignerValidationFailure", message: printable(message) };
     const status = { conditions: [...(request.status?.conditions ?? []), failed] };
     const written = await client.replace(REQUESTS, { ...request, status }, { subresource: "status" });
     const requester = request.spec.username;

@@ -6,6 +6,7 @@ import { etcdRestartBlocker } from "../../../system/node/restart/quorum.ts";
 import { processOf } from "../../../system/node/restart/request.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { accessOf, type NodeAccess } from "../cluster/api.ts";
+import type { Hold } from "../cluster/hold.ts";
 import { type CARotation, involvesWorkers, type RotationSpec } from "../cluster/resources.ts";
 import { clusterApiPreflight } from "../cluster-api/agent.ts";
 import { endRotation } from "../end.ts";
@@ -40,7 +41,7 @@ export interface RotatingMachine {
   /** Why this node's etcd member must not stop now. */
   quorumObstacle(): Promise<string | undefined>;
   /** Returns what to wait for, or undefined once the stage is complete. */
-  enter(stage: Stage, spec: RotationSpec, entry: StageEntry): Promise<string | undefined>;
+  enter(stage: Stage, spec: RotationSpec, entry: StageEntry): Promise<Hold | undefined>;
   end(spec: RotationSpec): Promise<unknown>;
 }
 
@@ -94,7 +95,7 @@ export function localMachine(context: DutyContext, stages: StageRunner): Rotatin
     read,
     limitation,
     quorumObstacle: () => etcdRestartBlocker(node.graph),
-    async enter(stage, spec, { first, admit }): Promise<string | undefined> {
+    async enter(stage, spec, { first, admit }): Promise<Hold | undefined> {
       const management = await managementOf(node.graph, settings, readRotation(files)?.management);
       return await stages.enter(stage, { ...optionsOf(spec), admit, management }, first);
     },

@@ -2,6 +2,7 @@
 
 import { earliest, later, MINUTE, parseDuration, SECOND } from "../../../core/base/duration.ts";
 import { KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { printableLines } from "../../../core/base/text.ts";
 import { ApiError } from "../../../system/kube/client.ts";
 import { nodeNameOf } from "../../../system/layouts/kubelet-identity.ts";
 import type { DutyResult } from "../../../system/runtime/agent/duty.ts";
@@ -23,6 +24,8 @@ import { isReportMissing, ProgressReporter, REPORT_RETRY_INTERVAL } from "./repo
 
 interface Step extends DutyResult {
   readonly problem?: string | undefined;
+  /** The problem needs nobody: it ends with time, or as other nodes go on. */
+  readonly isWaiting?: boolean | undefined;
 }
 
 const MAX_PROBLEM_LENGTH = 1024;
@@ -35,7 +38,11 @@ const UNLABELLED = "it runs an API server, but its Node lacks the label node-rol
 
 const NOT_IN_BATCH = "it is not in the present batch";
 
-const soon = (problem?: string): Step => ({ problem, next: later(new Date(), problem ? RETRY : 0) });
+const soon = (hold?: Hold): Step => ({
+  problem: hold?.message,
+  isWaiting: hold && !hold.needsAction,
+  next: later(new Date(), hold ? RETRY : 0),
+});
 const withFix = (message: string, fix: string | undefined): string => (fix ? `${message} (fix: ${fix})` : message);
 
 function isOutage(error: unknown): boolean {
@@ -77,6 +84,7 @@ class Participant {
   readonly #handover: Handover;
   readonly #reporter: ProgressReporter;
   #problem: string | undefined;
+  #isWaiting = false;
   #refusal: string | undefined;
   #isHeld = false;
   #outageSince: number | undefined;
@@ -92,12 +100,17 @@ class Participant {
   /** Takes one step at most. The node also reports before the step, so the cluster knows of it before it changes. */
   async advance(resource: CARotation, assignment: Assignment): Promise<DutyResult> {
     try {
-      const { problem, next } = await this.#attempt(resource, assignment).catch((error: unknown): Step => {
+      const {
+        problem,
+        isWaiting = false,
+        next,
+      } = await this.#attempt(resource, assignment).catch((error: unknown): Step => {
         if (!(error instanceof UntrustedMessage)) throw error;
         return { problem: withFix(error.message, error.fix) };
       });
       if (problem && problem !== this.#problem) this.#log.info({ reason: problem }, "held");
       this.#problem = problem;
+      this.#isWaiting = isWaiting;
       const name = await this.#report(resource);
       this.#outageSince = undefined;
       return { next: next ?? (isReportMissing(resource, name) ? later(new Date(), REPORT_RETRY_INTERVAL) : undefined) };
@@ -108,6 +121,7 @@ class Participant {
         if (Math.abs(Date.now() - this.#outageSince) < MAX_OUTAGE) return { next: later(new Date(), RETRY) };
       }
       this.#problem = withFix(messageOf(error), error instanceof KubetrustError ? error.fix : undefined);
+      this.#isWaiting = false;
       await this.#report(resource).catch(() => undefined);
       throw error;
     }
@@ -158,7 +172,7 @@ class Participant {
     const admit = (current: RotationState): Promise<Hold | undefined> =>
       holdBefore(this.#machine.read(), current, stage, { ...this.#gateOptions(resource), announce });
     const wait = await this.#machine.enter(stage, spec, { admit: graph.apiServer ? admit : () => this.#batchHold() });
-    return wait === NOT_IN_BATCH ? { next: later(new Date(), RETRY) } : soon(wait);
+    return wait?.message === NOT_IN_BATCH ? { next: later(new Date(), RETRY) } : soon(wait);
   }
 
   /** Checks the batch again, because it may have changed during the wait for a certificate, or the watch may lag. */
@@ -184,7 +198,9 @@ class Participant {
   async #hold(node: NodeReading, state: RotationState, stage: Stage, resource: CARotation): Promise<Hold | undefined> {
     const mayLoseQuorum = resource.spec.ignore?.includes(QUORUM) || isAbortStage(stage);
     const unsafe = mayLoseQuorum ? undefined : await this.#machine.quorumObstacle();
-    return unsafe ? { message: unsafe } : await holdBefore(node, state, stage, this.#gateOptions(resource));
+    return unsafe
+      ? { message: unsafe, needsAction: true }
+      : await holdBefore(node, state, stage, this.#gateOptions(resource));
   }
 
   #gateOptions(resource: CARotation): GateOptions {
@@ -201,7 +217,7 @@ class Participant {
     this.#isHeld = true;
     const problem = withFix(hold.message, hold.setting && `see spec.${hold.setting}`);
     const again = later(new Date(), hold.until ? MINUTE : hold.setting && !hold.nodes ? 30 * SECOND : RETRY);
-    return { problem, next: earliest(again, hold.until ?? again) };
+    return { problem, isWaiting: !hold.needsAction, next: earliest(again, hold.until ?? again) };
   }
 
   async #join(node: NodeReading, resource: CARotation, assignment: Assignment): Promise<Step> {
@@ -214,9 +230,10 @@ class Participant {
     if (isUnlabelled(node, resource)) return { problem: UNLABELLED };
     if (this.#handover.needsManualHandover(graph, resource)) {
       const [flag, from] = graph.apiServer ? ["--export", "keys"] : ["--export-public", "CA"];
-      return soon(
-        `it needs the new ${from} by hand: kubetrust rotate-ca ${flag} FILE on the first control-plane node, then here: kubetrust rotate-ca --from FILE --until prepare`,
-      );
+      return soon({
+        needsAction: true,
+        message: `it needs the new ${from} by hand: kubetrust rotate-ca ${flag} FILE on the first control-plane node, then here: kubetrust rotate-ca --from FILE --until prepare`,
+      });
     }
     if (graph.apiServer ? assignment.turn !== nodeNameOf(graph) : !assignment.workers) return {};
     // Going forward, a worker starts at the stage that its files show, which restarts nothing.
@@ -248,9 +265,13 @@ class Participant {
     const messages = await this.#handover.messages(node.graph, node.state?.rotation, resource).catch(refuse);
     if (refusal && refusal !== this.#refusal) this.#log.warn({ reason: refusal }, "refused a message in the API");
     this.#refusal = refusal;
+    const problem = this.#problem ?? refusal;
+    // The schema that goes with a controller that sets no `Waiting` condition refuses the field `waiting`.
+    const knowsWaiting = resource.status?.conditions?.some(({ type }) => type === "Waiting");
     const details = {
       ...(!progress.ended && messages),
-      problem: (this.#problem ?? refusal)?.slice(0, MAX_PROBLEM_LENGTH),
+      problem: problem && printableLines(problem).slice(0, MAX_PROBLEM_LENGTH),
+      waiting: (knowsWaiting && this.#problem !== undefined && this.#isWaiting) || undefined,
     };
     await this.#reporter.publish(node, resource, { ...progress, ...intent }, details);
     return nodeNameOf(node.graph);

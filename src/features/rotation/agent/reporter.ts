@@ -32,7 +32,7 @@ const HEARTBEAT = 2 * MINUTE;
 /** The interval between writes while the controller says that it has no valid report from this node. */
 export const REPORT_RETRY_INTERVAL: number = 10 * SECOND;
 
-export type ReportDetails = Pick<Report, "problem" | "offer" | "request" | "sealed" | "sealedFor">;
+export type ReportDetails = Pick<Report, "problem" | "waiting" | "offer" | "request" | "sealed" | "sealedFor">;
 
 /** The value is absolute, so that a clock that is set back does not delay a write. */
 const since = (time: number): number => Math.abs(Date.now() - time);

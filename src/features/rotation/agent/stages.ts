@@ -5,6 +5,7 @@ import { processOf } from "../../../system/node/restart/request.ts";
 import type { DutyContext } from "../../../system/runtime/agent/duty.ts";
 import { RepairBudget } from "../../../system/runtime/agent/repairs.ts";
 import { RestartLease } from "../../../system/runtime/agent/restart-lease.ts";
+import type { Hold } from "../cluster/hold.ts";
 import { currentRotation, requireSameState, situationOf } from "../node/current.ts";
 import { planNodeStage } from "../node/stage-plan.ts";
 import { type RotationState, readRotation, rotatingNode } from "../node/state.ts";
@@ -31,23 +32,23 @@ export class StageRunner {
   }
 
   /** Returns what to wait for, or undefined once the stage is complete. `first` is as for `enterStage`. */
-  async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<string | undefined> {
+  async enter(stage: Stage, options: StageOptions, first?: RotationState): Promise<Hold | undefined> {
     const { node, log, metrics } = this.#context;
     const upgrade = node.graph.layout.upgradeEvidence?.(node.files, new Date());
-    if (upgrade) return `kubeadm is upgrading: ${upgrade}`;
+    if (upgrade) return { message: `kubeadm is upgrading: ${upgrade}` };
     const known = readRotation(node.files);
     // Only a person can end this hold, so it is checked before the restart Lease is taken.
     const isRetiring = known && stage === "retire" && known.stage !== stage;
     const undecided = isRetiring && (await anchorHold(rotatingNode(node.files, known), known, options));
-    if (undecided) return `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)`;
+    if (undecided) return { ...undecided, message: `${undecided.message} (fix: see spec.keepCAs and spec.dropCAs)` };
     // A node whose API server is not running can cause no outage, so it does not need the restart Lease.
     const leaseWait =
       processOf(node.graph, "kube-apiserver") === undefined ? undefined : await this.#lease.tryAcquire();
-    if (leaseWait) return leaseWait;
+    if (leaseWait) return { message: leaseWait };
     try {
       const requireAsPlanned = (stored: RotationState | undefined): void => requireSameState(known, stored);
       const entered = await enterStage(node.files, stage, { ...options, requireAsPlanned }, first);
-      if (entered.hold) return entered.hold.message;
+      if (entered.hold) return entered.hold;
       const { state, outcome } = entered;
       for (const { component } of outcome.restarted) metrics.restarts.inc({ component });
       log.info({ rotation: state.rotation.id, stage }, "completed a stage");
@@ -75,9 +76,9 @@ export class StageRunner {
     const wait = await this.enter(stage, { ...this.options(ignore), offline }).catch((error: unknown) => {
       // A run by hand leaves some steps to its next stage, and may have gone on while this waited for the lock.
       if (readRotation(node.files)?.stage === stage) throw error;
-      return "another kubetrust run has advanced the rotation";
+      return { message: "another kubetrust run has advanced the rotation" };
     });
-    if (wait) return wait;
+    if (wait) return wait.message;
     this.#repairs.record();
     log.info({ rotation: rotation.id, stage }, "repaired a paused rotation");
     return undefined;

@@ -64,9 +64,13 @@ export async function publishedCrossSigned(client: ApiClient, authority: Authori
   return timeFault(first, new Date()) ? [] : [first, ...issuersOf(first, rest)];
 }
 
+export async function isCrossSignedPublished(client: ApiClient): Promise<boolean> {
+  return (await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data?.[CERTIFICATES] !== undefined;
+}
+
 /** Keeps agents from putting the cross-signed CA back. The time stays, for the other control-plane nodes. */
 export async function unpublishCrossSigned(client: ApiClient): Promise<void> {
-  if ((await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data?.[CERTIFICATES] === undefined) return;
+  if (!(await isCrossSignedPublished(client))) return;
   await client.mergePatch(CONFIG_MAPS, PUBLISHED, { data: { [CERTIFICATES]: null } });
 }
 

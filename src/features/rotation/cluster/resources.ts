@@ -68,6 +68,8 @@ export interface Report extends Pick<NodeStatus, "stage" | "complete" | "ended">
   readonly progress?: string | undefined;
   /** The problem that blocks the node. */
   readonly problem?: string | undefined;
+  /** The problem ends with time, or as other nodes go on. */
+  readonly waiting?: boolean | undefined;
   /** When this was written. A node that is waited for writes again every few minutes. */
   readonly heartbeatTime?: string | undefined;
   readonly offer?: string | undefined;

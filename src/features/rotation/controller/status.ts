@@ -21,6 +21,8 @@ export interface Assessment {
   >;
   readonly reason: string;
   readonly message: string;
+  /** It is held only by nodes that wait, and none of them needs the user. */
+  readonly isWaiting?: boolean | undefined;
 }
 
 interface Verdict {
@@ -116,7 +118,8 @@ export async function assess(
     lastProgressTime: formatTime(since),
     progressDigest,
   };
-  return { status, reason, message: [message, ...remarksOn(progress, rotation, state)].join("; ") };
+  const isWaiting = reason === "NodesHeld" && nodes.every(({ report }) => report?.waiting);
+  return { status, reason, isWaiting, message: [message, ...remarksOn(progress, rotation, state)].join("; ") };
 }
 
 function remarksOn({ stage, lost }: RotationProgress, { spec }: CARotation, state: RotationStatus["state"]): string[] {
@@ -271,9 +274,9 @@ function stalledVerdict(
   };
 }
 
-/** `Complete` carries the message whatever the state; `Held` and `Paused` are for alerts and `kubectl wait`. */
+/** `Complete` carries the message whatever the state; the others are for alerts and `kubectl wait`. */
 export function conditionsOf(
-  { status: { state }, reason, message }: Assessment,
+  { status: { state }, reason, message, isWaiting }: Assessment,
   observedGeneration: number | undefined,
   before: readonly Condition[],
 ): Condition[] {
@@ -281,6 +284,7 @@ export function conditionsOf(
     Complete: state === "Rotated" || state === "Aborted",
     Held: state === "Held",
     Paused: state === "Paused",
+    Waiting: state === "Queued" || state === "Progressing" || isWaiting === true,
   };
   return Object.entries(statusByType).map(([type, holds]) => {
     const status = holds ? "True" : "False";

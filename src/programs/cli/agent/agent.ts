@@ -7,6 +7,7 @@ import { ineffectiveSettings, serviceOnlySettings, settingNotices } from "../../
 import { NodeFiles } from "../../../system/host/files.ts";
 import { dueNotices } from "../../../system/layouts/custody.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
+import { leftOverWork } from "../../../system/node/apply.ts";
 import { isPreStart } from "../../../system/runtime/agent/duty.ts";
 import { createLog } from "../../../system/runtime/log.ts";
 import { runAgent } from "../../agent/agent.ts";
@@ -62,7 +63,8 @@ async function preview(files: NodeFiles, options: Options): Promise<void> {
   const plan = node.custody?.isReadOnly
     ? { steps: [], errors: [] }
     : await planForFlags(node, requestFor(node, options, new Date(), true), options, undefined);
-  for (const line of formatPlan(plan)) process.stdout.write(`${printable(line)}\n`);
+  for (const line of formatPlan(plan, leftOverWork(files, plan.steps, options)))
+    process.stdout.write(`${printable(line)}\n`);
   const watched = [...(node.custody?.hazards ?? []), ...dueNotices(node, new Date())];
   for (const { message, fix } of [...ineffectiveSettings(options), ...settingNotices(node, options), ...watched])
     warn(message, fix);

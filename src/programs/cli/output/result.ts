@@ -24,7 +24,6 @@ interface Result {
 let result: Result | undefined;
 let failure: Failure | undefined;
 let isChangePlanned = false;
-let isEnded = false;
 
 /** Prints `data` as JSON or YAML, or else what `human` makes. A command calls this once. */
 export function printResult(
@@ -70,17 +69,16 @@ export function recordError(error: unknown): void {
   failure = { code: failureCodeOf(error), message: messageOf(error), fix };
 }
 
-/** Writes the JSON or YAML document, if one was asked for. Only the first call does anything. */
-export async function endOutput(): Promise<void> {
-  if (isEnded) return;
-  isEnded = true;
+/** Writes the JSON or YAML document of the command that `args` have run, if they asked for one, and forgets it. */
+export async function endOutput(args: readonly string[]): Promise<void> {
   if (process.exitCode) failure ??= { code: "failed", message: "the command failed; see its standard error" };
-  const args = process.argv.slice(2);
   const format = result?.format ?? (failure && formatAskedFor(args));
-  if (format !== "json" && format !== "yaml") return;
-  const document = documentOf(result?.data, args);
+  const document = format === "json" || format === "yaml" ? documentOf(result?.data, args) : undefined;
+  const jsonParts = result?.jsonParts;
+  [result, failure, isChangePlanned] = [undefined, undefined, false];
+  if (!document) return;
   if (format === "yaml") await printParts([formatYaml(document)]);
-  else await printParts(result?.jsonParts?.(document) ?? [`${formatJson(document, 2)}\n`]);
+  else await printParts(jsonParts?.(document) ?? [`${formatJson(document, 2)}\n`]);
 }
 
 function documentOf(data: object | undefined, args: readonly string[]): object {

@@ -2,6 +2,7 @@ import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type Command, Option } from "commander";
 import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
+import { printable } from "../../../core/base/text.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
 import { fileNameOf, makeRequests, type SigningRequest } from "../../../features/renewal/requests.ts";
@@ -68,7 +69,7 @@ async function run(names: readonly string[], options: Options): Promise<void> {
   printResult(options.output, { requests: saved, ...changeFields(false, outDir !== undefined) }, () =>
     outDir === undefined
       ? requests
-          .map(({ name, request }) => (requests.length > 1 ? `# ${fileNameOf(name)}\n${request}` : request))
+          .map(({ name, request }) => (requests.length > 1 ? `# ${printable(fileNameOf(name))}\n${request}` : request))
           .join("")
       : formatTable(
           ["CERTIFICATE", "REQUEST", "TO BE SIGNED BY"],

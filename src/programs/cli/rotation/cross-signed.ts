@@ -8,6 +8,7 @@ import { command } from "../../../features/doctor/fixes.ts";
 import { hasNeverRun, withApi } from "../../../features/rotation/cluster/api.ts";
 import {
   holdBeforeDrop,
+  isCrossSignedPublished,
   type PodHold,
   publishedCrossSigned,
   unpublishCrossSigned,
@@ -47,6 +48,7 @@ export async function checkPublishedCrossSigned(node: NodeGraph, timeout: number
 /** The cluster's side of `rotate-ca --drop-cross-signed`. */
 export interface ClusterDrop {
   hold(): Promise<PodHold | undefined>;
+  isPublished(): Promise<boolean>;
   unpublish(): Promise<void>;
 }
 
@@ -64,6 +66,7 @@ export async function clusterDropOf(node: NodeGraph, options: HoldOptions): Prom
   };
   return {
     hold: () => withApi(node, (client) => holdBeforeDrop(client, node, options)).catch(explained),
+    isPublished: () => withApi(node, isCrossSignedPublished).catch(explained),
     unpublish: () => withApi(node, unpublishCrossSigned).catch(explained),
   };
 }

@@ -31,7 +31,7 @@ import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { changeNode, withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf, printChange } from "../options/change.ts";
 import { confirm } from "../output/confirm.ts";
-import { changeFields, printDocument, printResult } from "../output/result.ts";
+import { changeFields, notePlannedChange, printDocument, printResult } from "../output/result.ts";
 import { formatTable, note, warn } from "../output/terminal.ts";
 import { formatDate } from "../output/times.ts";
 import { extendInManagement } from "./cluster-api.ts";
@@ -171,6 +171,10 @@ export async function dropChain(files: NodeFiles, flags: RotateFlags): Promise<v
   if (plan.steps.length === 0) note("no cross-signed CA is served");
   const expectedHold = flags.dryRun ? await cluster?.hold() : undefined;
   printChange(flags, plan, outcome, expectedHold && { pods: expectedHold.pods });
+  if (flags.dryRun && (await cluster?.isPublished())) {
+    notePlannedChange();
+    note("would remove the cross-signed CA that is published in the cluster");
+  }
   if (expectedHold) warn(`a real run would stop here: ${expectedHold.message}`, expectedHold.fix);
   if (isServed && flags.offline && node.apiServer)
     warn("pods were not checked, and an agent may put the cross-signed CA back", "run this again without --offline");

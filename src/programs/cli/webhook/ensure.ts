@@ -18,7 +18,7 @@ import { serviceKey, type WebhookSettings } from "../../../features/webhook/plan
 import { describeTarget, OPT_IN, type WebhookTarget } from "../../../features/webhook/plan/targets.ts";
 import { planInCluster } from "../../../features/webhook/survey.ts";
 import { describeDeletion, describeServiceChange, findTakeOver } from "../../../features/webhook/take-over.ts";
-import { writeKeyPair } from "../../../system/host/key-pair-files.ts";
+import { holdsKeyPair, writeKeyPair } from "../../../system/host/key-pair-files.ts";
 import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import { type ListenAddress, parseListenAddress } from "../../../system/runtime/server.ts";
 import { addClusterOptions, openCluster } from "../options/cluster.ts";
@@ -112,7 +112,7 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
   );
 }
 
-async function printPlan(client: ApiClient, settings: WebhookSettings, { output }: Options): Promise<void> {
+async function printPlan(client: ApiClient, settings: WebhookSettings, { output, certDir }: Options): Promise<void> {
   const targets = await listTargets(client, settings);
   const objects = { ...(await readWebhookSecrets(client, settings)), targets };
   const options = { allTargets: (): Promise<WebhookTarget[]> => listTargets(client), dryRun: true };
@@ -124,8 +124,15 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
     ...certificates.map(describeDeletion),
     ...(refusal ? [] : plan.moves.flatMap((move) => describeWebhookStep(move, settings))),
   ];
+  // Where there are steps, the certificate may be an unsigned preview, and they already are a change.
+  const isCopyStale =
+    steps.length === 0 &&
+    certDir !== undefined &&
+    plan.leaf !== undefined &&
+    !holdsKeyPair(certDir, formatKeyPair(plan.leaf));
+  if (isCopyStale) note(`would write tls.crt and tls.key to ${certDir}`);
   reportProblems(problems, targets.length, settings);
-  const result = { steps, problems, ...changeFields(true, steps.length > 0) };
+  const result = { steps, problems, ...changeFields(true, steps.length > 0 || isCopyStale) };
   printResult(output, result, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
 }
 

@@ -11,6 +11,7 @@ import { causeOf } from "../../host/read-file.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { LOOPBACK } from "../../node/loopback.ts";
 import { pendingRestarts } from "../../transaction/pending-restarts.ts";
+import { formatMetrics } from "../metrics-text.ts";
 
 /** The first five labels are those of x509-certificate-exporter. */
 const LABELS = ["filename", "filepath", "subject_CN", "issuer_CN", "serial_number", "certificate", "renewed_by"];
@@ -108,7 +109,7 @@ export class AgentMetrics {
 
   /** Writes the file atomically for node-exporter's textfile collector, which must never read a partial one. */
   async writeTo(path: string): Promise<void> {
-    const text = await this.registry.metrics();
+    const text = await formatMetrics(this.registry);
     const staged = `${path}.new`;
     try {
       rmSync(staged, { force: true });

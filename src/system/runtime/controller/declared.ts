@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { formatTime, SECOND } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError, messageOf } from "../../../core/base/errors.ts";
+import { printableLines } from "../../../core/base/text.ts";
 import { stringAt } from "../../../core/base/yaml.ts";
 import { ApiError, isConflict, type PatchOperation, unchangedSince } from "../../kube/client.ts";
 import { type Informer, keyOf } from "../../kube/informer.ts";
@@ -121,7 +122,7 @@ export class CustomResourceStore<T extends CustomResourceObject> {
       const status = holds ? "True" : "False";
       const last = before(type);
       const lastTransitionTime = last?.status === status ? last.lastTransitionTime : formatTime(new Date());
-      const text = message.slice(0, LONGEST_MESSAGE);
+      const text = printableLines(message).slice(0, LONGEST_MESSAGE);
       return { type, status, reason, message: text, observedGeneration, lastTransitionTime };
     };
     const ready =
@@ -148,7 +149,9 @@ export class CustomResourceStore<T extends CustomResourceObject> {
    * `ifUnchanged`, the write fails with a conflict if the object has changed since it was read.
    */
   async store(object: T, fields: object, { ifUnchanged = false }: { ifUnchanged?: boolean } = {}): Promise<T> {
-    const status: unknown = JSON.parse(JSON.stringify({ ...object.status, ...fields }));
+    const status: unknown = JSON.parse(JSON.stringify({ ...object.status, ...fields }), (_, value: unknown) =>
+      typeof value === "string" ? printableLines(value) : value,
+    );
     if (isDeepStrictEqual(status, object.status)) return object;
     const { uid, resourceVersion } = object.metadata;
     const operations: PatchOperation[] = [
