@@ -35,10 +35,11 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
     const ids = changes.map((each) => each.id);
     throw new InputError(`there is no backup ${id}`, { fix: ids.length > 0 ? suggestion(id, ids) : undefined });
   }
-  if (!change) throw new KubetrustError("there is no change to roll back");
+  if (!change) throw new KubetrustError("there is no change to roll back", { failure: "refused" });
   if (change.command === "rotate-ca") {
     throw new KubetrustError(`change ${change.id} is a step of a CA rotation, which can't be undone by itself`, {
       fix: "until the retire phase, you can undo the whole rotation with: kubetrust rotate-ca --abort",
+      failure: "refused",
     });
   }
   if (change.command === "kubelet-serving") {
@@ -46,6 +47,7 @@ export function changeToUndo(files: NodeFiles, id?: string): Journal {
       `change ${change.id} changed the kubelet's serving certificate settings, which API servers may rely on`,
       {
         fix: "on a control-plane node, run kubetrust kubelet-serving with enable or disable",
+        failure: "refused",
       },
     );
   }
