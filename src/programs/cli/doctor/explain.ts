@@ -9,7 +9,8 @@ import { causeOf } from "../../../system/host/read-file.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { distributionOption } from "../options/trust.ts";
-import { note, type OutputFormat, paint, printResult } from "../output/terminal.ts";
+import { failWith, printResult } from "../output/result.ts";
+import { note, type OutputFormat, paint } from "../output/terminal.ts";
 
 interface Flags extends CaKeyFlags, NodeOptions {
   readonly file?: string;
@@ -58,15 +59,16 @@ async function run(words: readonly string[], flags: Flags): Promise<void> {
   printResult(flags.output, { explanations, unrecognised: unrecognised.count, leftOut }, () =>
     explanations.map(formatExplanation).join("\n"),
   );
-  if (leftOut > 0) note(`${count(leftOut, "more line")} left out, past the limit on groups`);
+  if (leftOut > 0) note(`${count(leftOut, "more line")} left out, because the log has too many different errors`);
   if (unrecognised.count > 0) {
     note(`not recognised: ${count(unrecognised.count, "line")} about TLS, the first at line ${unrecognised.firstLine}`);
   }
   if (explanations.length > 0) return;
   const hint =
     words.length === 1 && existsSync(text) ? "to read that file, use --file" : "try: kubetrust doctor --live";
-  note(`kubetrust does not recognise a certificate or TLS error in this text; ${hint}`);
-  process.exitCode = 1;
+  const message = "kubetrust does not recognise a certificate or TLS error in this text";
+  note(`${message}; ${hint}`);
+  failWith("unrecognised", { message, fix: hint });
 }
 
 async function explainAll(sightings: readonly LogMatch[], flags: Flags): Promise<Explanation[]> {

@@ -13,7 +13,8 @@ import {
   clusterModeOption,
 } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
-import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult, warn } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { type Cell, formatTable, note, type OutputFormat, printNotice, warn } from "../output/terminal.ts";
 import { formatDate, residualCell, roughly } from "../output/times.ts";
 
 interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
@@ -45,7 +46,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.namespace ?? (paths.some(looksLikeReference) ? undefined : (options.kubeconfig ?? options.context))) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster", {
-      fix: "the first two also go with secret:NS/NAME",
+      fix: "the first two also work with secret:NS/NAME",
     });
   }
   if (paths.length > 0) return await (await import("./paths.ts")).runPathStatus(paths, options);
@@ -66,7 +67,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
     warn(`${component} needs a restart: ${reason}`, "kubetrust restart");
   }
   for (const error of status.errors) printNotice(error);
-  if (status.errors.length > 0) process.exitCode = 1;
+  failOnErrors("findings", status.errors);
 }
 
 function formatStatus(status: CertificateReport, now: Date): string {
