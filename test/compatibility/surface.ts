@@ -23,7 +23,7 @@ export async function commandFacts(build: Build, only: RegExp, words: string[] =
   const help = await ok(run(build.command([...words, "--help"])));
   const name = ["kubetrust", ...words].join(" ");
   const facts = [name];
-  const all = entries(help);
+  const all = entries(help).filter(({ heading }) => heading !== "Examples");
   const inputs = all.filter(({ heading, term }) => heading === "Arguments" || term.startsWith("-"));
   for (const { term, text } of inputs) {
     const [, short, long = "argument", value = ""] = /^(?:(-\w), )?(--\S+)?( [<[])?/.exec(term)!;
