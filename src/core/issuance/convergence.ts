@@ -21,8 +21,13 @@ function usualTolerance(validity: number): number {
 }
 
 /** Whether a certificate ends later than one would that is issued at `now` for `validity`. */
-export function outlasts({ notAfter }: Certificate, validity: number, now: Date, tolerance?: number): boolean {
-  return notAfter > later(now, validity + (tolerance ?? usualTolerance(validity)));
+export function outlasts(
+  { notAfter }: Certificate,
+  validity: number,
+  now: Date,
+  tolerance: number = usualTolerance(validity),
+): boolean {
+  return notAfter > later(now, validity + tolerance);
 }
 
 /**

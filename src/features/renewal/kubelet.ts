@@ -4,6 +4,7 @@ import { formatDuration, formatTime, SECOND, YEAR } from "../../core/base/durati
 import { KubetrustError } from "../../core/base/errors.ts";
 import { listAt, stringAt } from "../../core/base/yaml.ts";
 import { clockFault } from "../../core/issuance/clock.ts";
+import { deviation } from "../../core/issuance/convergence.ts";
 import { defectOf, renewalReason } from "../../core/issuance/due.ts";
 import { canSign, issue } from "../../core/issuance/issuing.ts";
 import { BACKDATING, credentialDueAt } from "../../core/issuance/lifetime.ts";
@@ -12,6 +13,7 @@ import { hasSan, sanTargets, selectNames } from "../../core/issuance/selection.t
 import { type Credential, find, withMaterials } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
 import { type Identity, identityOf, withSans } from "../../core/x509/identity.ts";
+import type { KeyType } from "../../core/x509/key.ts";
 import { parseSan, type San } from "../../core/x509/names.ts";
 import { timeFault } from "../../core/x509/verify.ts";
 import { ApiClient, ApiError } from "../../system/kube/client.ts";
@@ -31,11 +33,16 @@ import type { RenewalDecision, RenewalRequest } from "./plan/model.ts";
 import { lifetimeWithDoubtfulClock, planRenewal, type RenewalPlan } from "./plan/renewal.ts";
 import { ifClockIsRight, REJOIN_FIX } from "./plan/warnings.ts";
 
+/** A signer may take its backdating out of the lifetime, and an old one rounds to minutes. */
+const SIGNER_TOLERANCE = 1.5 * BACKDATING;
+
 export interface KubeletOptions {
   /** The lifetime that the user gave for all certificates. A kubelet's defaults to the cluster's signing duration. */
   readonly validity?: number | undefined;
   /** The lifetime of a kubelet's client certificate. A longer-lived one is renewed even if it is not named. */
   readonly kubeletValidity?: number | undefined;
+  /** Also renews a certificate whose lifetime or key type is not the one that was asked for. */
+  readonly converge?: boolean | undefined;
   /** A bootstrap token, for a kubelet that the API no longer accepts. */
   readonly token?: string | undefined;
   readonly csrTimeout?: number | undefined;
@@ -90,9 +97,9 @@ class KubeletRenewal {
     const rotates = before.renewer === "kubelet";
     const isOverlong = kubeletValidity !== undefined && kubeletOutlasts(this.#node, kubeletValidity, now);
     const isOutsideValidity = timeFault(before.certificate, now) !== undefined;
-    if (!this.#names && !isOverlong && !isOutsideValidity && token === undefined) return;
     const validity = (rotates ? kubeletValidity : undefined) ?? this.#options.validity;
-    const change = isOverlong ? "it lasts longer than --kubelet-validity" : undefined;
+    const change = isOverlong ? "it lasts longer than --kubelet-validity" : this.#clientDeviation(before, validity);
+    if (!this.#names && !(rotates && change) && !isOutsideValidity && token === undefined) return;
     await this.#decide(before, change, async () => {
       const after = await this.#successor(before, identityOf(before.certificate), validity, token);
       if (after !== before && !this.#hasKey(before)) await this.#requireAccepted(after);
@@ -111,7 +118,11 @@ class KubeletRenewal {
     const differs = addSans.some((san) => !hasSan(before, san)) || removeSans.some((san) => hasSan(before, san));
     await this.#decide(
       before,
-      isSelfSigned ? "it is self-signed" : differs ? "its names change" : undefined,
+      isSelfSigned
+        ? "it is self-signed"
+        : differs
+          ? "its names change"
+          : this.#deviation(before, this.#options.validity, this.#request.keyType),
       async () => {
         const { sans } = before.certificate;
         const name = nodeNameOf(this.#node);
@@ -123,6 +134,20 @@ class KubeletRenewal {
         return after;
       },
     );
+  }
+
+  /** The kubelet's next rotation would undo any lifetime but the cluster's, and any key type. So those need its name. */
+  #clientDeviation(before: Credential, validity: number | undefined): string | undefined {
+    return this.#names || before.renewer !== "kubelet"
+      ? this.#deviation(before, validity, this.#request.keyType)
+      : this.#deviation(before, this.#options.kubeletValidity, undefined);
+  }
+
+  /** Through the CSR API the signer chooses the lifetime, so a new certificate might differ just as the old one does. */
+  #deviation(before: Credential, validity: number | undefined, keyType: KeyType | undefined): string | undefined {
+    if (!this.#options.converge) return undefined;
+    const desired = { validity: this.#hasKey(before) ? validity : undefined, tolerance: SIGNER_TOLERANCE, keyType };
+    return deviation(this.#node, before, desired, this.#request.now);
   }
 
   #hasKey({ authority }: Credential): boolean {
@@ -257,8 +282,7 @@ class KubeletRenewal {
 
 function lifetimeWarnings({ name, certificate }: Credential, asked: number | undefined): Notice[] {
   const given = Math.ceil((certificate.notAfter.getTime() - Date.now()) / SECOND) * SECOND;
-  // A signer may take its backdating out of the lifetime, and an old one rounds to minutes.
-  if (asked === undefined || Math.abs(given - asked) < 1.5 * BACKDATING) return [];
+  if (asked === undefined || Math.abs(given - asked) < SIGNER_TOLERANCE) return [];
   return [
     {
       message: `the cluster gave ${name} ${formatDuration(given)}, and not the ${formatDuration(asked)} that was asked for`,

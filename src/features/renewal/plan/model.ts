@@ -15,6 +15,8 @@ export interface RenewalRequest extends SanChanges {
   readonly ifDue?: boolean | undefined;
   /** With `ifDue`: a further reason to renew a credential now. */
   readonly alsoDue?: ((credential: Credential) => string | undefined) | undefined;
+  /** Also warn about a certificate that is not renewed, if it can't have the lifetime or the key type. */
+  readonly warnsOfUnmet?: boolean | undefined;
   /** Decisions that were made elsewhere, by credential name. The planner only merges them into the plan. */
   readonly decided?: ReadonlyMap<string, RenewalDecision> | undefined;
   readonly now: Date;

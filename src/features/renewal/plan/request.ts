@@ -1,6 +1,6 @@
 // Builds the renewal request that a policy calls for at a given time.
 
-import { HOUR, later } from "../../../core/base/duration.ts";
+import { outlasts } from "../../../core/issuance/convergence.ts";
 import type { Policy } from "../../../core/issuance/policy.ts";
 import { intervalEnd, lifetimeOf } from "../../../core/issuance/policy.ts";
 import type { TrustGraph } from "../../../core/trust/model.ts";
@@ -26,9 +26,8 @@ export function requestFor(graph: TrustGraph, policy: Policy, now: Date, shorten
     alsoDue(credential): string | undefined {
       const end = intervalEnd(graph, policy, credential);
       if (end && now >= end) return "its renewal interval has passed";
-      const lifetime = lifetimeOf(graph, policy, credential);
-      const limit = later(now, lifetime + Math.min(lifetime / 10, HOUR));
-      return shorten && credential.certificate.notAfter > limit ? OVERLONG : undefined;
+      const isOverlong = outlasts(credential.certificate, lifetimeOf(graph, policy, credential), now);
+      return shorten && isOverlong ? OVERLONG : undefined;
     },
   };
 }

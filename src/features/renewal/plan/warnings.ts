@@ -3,6 +3,7 @@
 import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../../../core/base/duration.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { describeExpiry, SOON } from "../../../core/issuance/clock.ts";
+import { expiresWithAuthority } from "../../../core/issuance/due.ts";
 import { authorityExpiry, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
 import { materialSharingKey, usableKey } from "../../../core/issuance/reissue.ts";
 import { allOf, type Credential, hasMaterial, type TrustGraph } from "../../../core/trust/model.ts";
@@ -33,11 +34,13 @@ export function renewalWarnings(
   request: RenewalRequest,
 ): Notice[] {
   const { now } = request;
-  const unrenewed = selected.filter(
-    ({ name, certificate }) => timeFault(certificate, now) && !renewed.some(({ after }) => after.name === name),
-  );
+  const kept = selected.filter(({ name }) => !renewed.some(({ after }) => after.name === name));
+  const unrenewed = kept.filter(({ certificate }) => timeFault(certificate, now));
+  const watched = request.warnsOfUnmet ? kept.filter(({ renewer }) => renewer === "kubetrust") : [];
+  const endWithCa = watched.filter((each) => expiresWithAuthority(graph, each));
   return [
-    ...capped(graph, renewed, request),
+    ...capped(graph, [...renewed.map(({ before }) => before), ...endWithCa], request),
+    ...watched.flatMap((each) => (hasOtherKeyType(each, request) ? sharedKeyNotices(graph, each) : [])),
     ...renewed.flatMap((renewal) => [...keyNotices(graph, renewal, request), ...lostNames(graph, renewal)]),
     ...renewed.flatMap(({ after }) => slowReload(graph, after, now)),
     ...unrenewed
@@ -90,12 +93,12 @@ function unrenewedFix(graph: TrustGraph, { name, renewer, procedure }: Credentia
   return hasRole(graph, name, "kubeletServing") ? `kubetrust renew ${name}` : REJOIN_FIX;
 }
 
-function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity }: RenewalRequest): Notice[] {
+function capped(graph: TrustGraph, credentials: readonly Credential[], { now, validity }: RenewalRequest): Notice[] {
   return allOf(graph, "authority").flatMap((authority) => {
     const end = authorityExpiry(authority);
-    const names = renewed
-      .filter(({ before }) => before.authority === authority.name && later(now, validity?.(before) ?? YEAR) > end)
-      .map(({ before }) => before.name);
+    const names = credentials
+      .filter((each) => each.authority === authority.name && later(now, validity?.(each) ?? YEAR) > end)
+      .map(({ name }) => name);
     if (names.length === 0) return [];
     return {
       message: `${authority.name} expires at ${describeExpiry(end, now)}, which caps the lifetime of ${names.join(", ")}`,
@@ -104,12 +107,21 @@ function capped(graph: TrustGraph, renewed: readonly Renewal[], { now, validity 
   });
 }
 
+function hasOtherKeyType({ certificate }: Credential, { keyType }: RenewalRequest): boolean {
+  return keyType !== undefined && describeKey(certificate.publicKey) !== keyType;
+}
+
+function sharedKeyNotices(graph: TrustGraph, credential: Credential): Notice[] {
+  const sharer = materialSharingKey(graph, credential);
+  return sharer ? [{ message: `${credential.name} keeps its key, because ${sharer} uses that file too` }] : [];
+}
+
 function keyNotices(graph: TrustGraph, { before, after }: Renewal, { keepKey, keyType }: RenewalRequest): Notice[] {
   const { name } = before;
   const [was, is] = [describeKey(before.certificate.publicKey), describeKey(after.certificate.publicKey)];
   if (!usableKey(before)) return keepKey?.(before) ? [{ message: `${name} gets a new key: it had no usable one` }] : [];
-  const sharer = materialSharingKey(graph, before);
-  if (sharer && !keepKey?.(before)) return [{ message: `${name} keeps its key, because ${sharer} uses that file too` }];
+  const shared = keepKey?.(before) ? [] : sharedKeyNotices(graph, before);
+  if (shared.length > 0) return shared;
   return keyType === undefined && was !== is ? [{ message: `${name} had a ${was} key, and gets a ${is} one` }] : [];
 }
 

@@ -1,4 +1,4 @@
-import { type Command, Option } from "commander";
+import type { Command } from "commander";
 import { InputError } from "../../../core/base/errors.ts";
 import { count } from "../../../core/base/text.ts";
 import type { Distribution } from "../../../core/trust/distribution.ts";
@@ -11,6 +11,7 @@ import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { CLUSTER_MODE_NAMESPACE, clusterModeOption } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "../options/common.ts";
+import { failOnOption } from "../options/fail-on.ts";
 import { addTrustOptions, distributionOption, trustFlagsOf } from "../options/trust.ts";
 import { note } from "../output/terminal.ts";
 import type { ClusterFlags } from "./cluster.ts";
@@ -37,11 +38,7 @@ export function define(command: Command): void {
       durationOption("--horizon <duration>", "warn of what expires this soon (default: a tenth of each lifetime)"),
     )
     .addOption(durationOption("--timeout <duration>", "how long to wait for a server", "5s"))
-    .addOption(
-      new Option("--fail-on <severity>", "exit with 1 on a finding of at least this severity")
-        .choices(["error", "warning"])
-        .default("error"),
-    );
+    .addOption(failOnOption());
   addTrustOptions(command)
     .addOption(distributionOption())
     .addOption(outputOption(["table", "json", "yaml", "html"]))

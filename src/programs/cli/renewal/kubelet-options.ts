@@ -25,6 +25,7 @@ import { note, warn } from "../output/terminal.ts";
 
 export interface KubeletFlags {
   readonly kubeletValidity?: number;
+  readonly converge?: boolean;
   readonly token?: string;
   readonly csrTimeout?: number;
   readonly dryRun?: boolean;

@@ -1,7 +1,9 @@
 import { type Command, Option } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { deviation } from "../../../core/issuance/convergence.ts";
 import { managedCredentials } from "../../../core/issuance/policy.ts";
 import { sanTargets, selectNames } from "../../../core/issuance/selection.ts";
-import { allOf } from "../../../core/trust/model.ts";
+import { allOf, type Credential } from "../../../core/trust/model.ts";
 import { afterSteps, type Notice } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
@@ -25,6 +27,7 @@ import {
   sanOption,
   validityOption,
 } from "../options/common.ts";
+import { type FailOnFlags, failOnOption } from "../options/fail-on.ts";
 import { addManagementOptions } from "../options/management.ts";
 import { expiryResults, expiryWarnings, installedBy, reportExpiries } from "../output/ends.ts";
 import { note, type OutputFormat, printNotice } from "../output/terminal.ts";
@@ -33,7 +36,7 @@ import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
 import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
 
-interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, KubeletFlags, ManagementSettings {
+interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, FailOnFlags, KubeletFlags, ManagementSettings {
   readonly validity: number;
   readonly ifDue?: boolean;
   readonly keepKey?: boolean;
@@ -49,6 +52,12 @@ export function define(command: Command): void {
     .argument("[names...]", "certificates as status names them, or kubelet (default: all)")
     .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
     .option("--if-due", "renew only what is past two thirds of its lifetime, or broken")
+    .addOption(
+      new Option(
+        "--converge",
+        "like --if-due, but also renew what differs from the given lifetime or key type",
+      ).implies({ ifDue: true }),
+    )
     .addOption(new Option("--keep-key", "keep each private key").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
     .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
@@ -56,6 +65,7 @@ export function define(command: Command): void {
     .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
     .addOption(caKeyOption());
   addNodeOptions(addChangeOptions(addManagementOptions(addKubeletOptions(command))))
+    .addOption(failOnOption())
     .addOption(outputOption())
     .action(run);
   addExamples(
@@ -64,14 +74,21 @@ export function define(command: Command): void {
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",
     "kubetrust renew --if-due --kubelet-validity 15m",
+    "kubetrust renew --converge --validity 90d --key-type ECDSA-P256 --fail-on warning",
     "kubetrust renew --ca-key ca=vault://transit/kubernetes-ca",
     "kubetrust renew kubelet --token abcdef.0123456789abcdef",
   );
 }
 
 async function run(names: readonly string[], options: Options, command: Command): Promise<void> {
-  const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
+  const { validity, ifDue, converge, keepKey = false, keyType, addSan, removeSan } = options;
   const given = command.getOptionValueSource("validity") === "default" ? undefined : validity;
+  if (converge && (given ?? keyType ?? options.kubeletValidity) === undefined) {
+    throw new InputError("--converge has no lifetime or key type to compare the certificates with", {
+      fix: "add --validity, --key-type or --kubelet-validity",
+    });
+  }
+  const failsOnWarning = options.failOn === "warning";
   requireManagementKubeconfig(options);
   const files = new NodeFiles(options.root);
   requireAllowed(files, options, "renew", names);
@@ -83,7 +100,10 @@ async function run(names: readonly string[], options: Options, command: Command)
       now = new Date();
       const request = { names, ifDue, keyType, addSans: addSan, removeSans: removeSan, now };
       const choices = { validity: (): number => validity, keepKey: (): boolean => keepKey };
-      const plan = await planForFlags(node, { ...request, ...choices }, options, given);
+      const differs = (each: Credential): string | undefined =>
+        deviation(node, each, { validity: given, keyType }, now);
+      const checks = { alsoDue: converge ? differs : undefined, warnsOfUnmet: converge || failsOnWarning };
+      const plan = await planForFlags(node, { ...request, ...choices, ...checks }, options, given);
       announce(plan);
       return plan;
     },
@@ -139,6 +159,8 @@ async function run(names: readonly string[], options: Options, command: Command)
   // A run that could renew nothing, as on a worker of Canonical Kubernetes, must not pass for a renewal.
   const isLeftToOthers = !ifDue && node.custody && managedCredentials(node).length === 0;
   if (errors.length > 0 || isLeftToOthers) process.exitCode = 1;
+  const hasWarned = result.warnings.length > 0 || outcome.owed.length > 0 || recorded.kubeadmConfig === "failed";
+  if (failsOnWarning && hasWarned) process.exitCode = 1;
 }
 
 /** Warns about flags that had no effect, because their certificates are not among the named ones. */
