@@ -15,7 +15,7 @@ async function converge(node, ...args) {
   const first = await json(node, "renew", "--converge", ...args);
   const files = node.snapshot();
   const second = await json(node, "renew", "--converge", ...args);
-  assert.deepEqual(second.plan, []);
+  assert.deepEqual([second.plan, second.hasChanges], [[], false]);
   assert.deepEqual(node.snapshot(), files);
   assertWhole(node);
   return [first, second];
@@ -82,8 +82,8 @@ test("--fail-on warning fails a dry run, a real run and a run with nothing to do
   assert.equal((await renew(...strict)).status, 0);
   redate(node, "front-proxy-ca", -100, 40);
   for (const args of [["--dry-run"], [], ["--if-due"]]) {
-    const { status, stderr } = await renew(...args, ...strict);
-    assert.equal(status, 1, `${args}`);
+    const { status, stdout, stderr } = await renew(...args, ...strict, "-o", "json");
+    assert.deepEqual([status, JSON.parse(stdout).error.code], [1, "findings"], `${args}`);
     assert.match(stderr, /^warning: front-proxy-ca expires at .* caps the lifetime/m);
   }
   assert.equal(daysLeft(node, "front-proxy-client"), 40);

@@ -130,8 +130,8 @@ test("a Vault that is sealed, slow, down or denies, and a wrong key, change noth
     /403.*\n.*allows update on transit\/sign\/ca/,
   );
   assert.ok(!denied.stderr.includes(reader));
-  await assertRefused(node, renew({}, { "etcd-ca": uris["front-proxy-ca"] }), /holds another key than the CA's/);
-  await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /holds another key than the CA's/);
+  await assertRefused(node, renew({}, { "etcd-ca": uris["front-proxy-ca"] }), /its key does not match the CA's/);
+  await assertRefused(node, renew({}, { "etcd-ca": uris.ca }), /its key does not match the CA's/);
 });
 
 test("a key that the record has for another CA is a wrong key, and the file does not sign in its place", async () => {
@@ -152,7 +152,7 @@ test("a key that the record has for another CA is a wrong key, and the file does
       ]),
     );
     const renew = () => node.kubetrust(["renew", leaf, "--ca-key", `${mistaken}=${uris[recorded]}`]);
-    await assertRefused(node, renew, /holds another key than the CA's/);
+    await assertRefused(node, renew, /its key does not match the CA's/);
   }
 });
 
@@ -214,7 +214,7 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   );
 
   const wrong = ["repair", "key-file", "etcd-ca", "--yes", ...caKeyFlags({ "etcd-ca": uris.ca })];
-  await assertRefused(node, () => node.kubetrust(wrong), /holds another key/);
+  await assertRefused(node, () => node.kubetrust(wrong), /its key does not match the CA's/);
   assert.match((await node.run(["sh", "-c", findings[0].fix])).stderr, /no agent runs to sign requests/);
   assert.ok(node.exists(`${PKI}/ca.key`));
   node.write("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key", node.read(`${PKI}/ca.key`));
@@ -225,7 +225,7 @@ test("doctor finds a key beside its signer, and the fix removes it only once the
   for (const { fix } of findings) await ok(answer(fix, "y\n"));
   assert.ok(!node.exists("/etc/kubernetes/tmp/kubeadm-upgrade-dryrun1/ca.key"));
   // The record as it was before the last repair lacks a key whose file is gone.
-  assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json stays as it is/);
+  assert.match((await node.kubetrust(["rollback"])).stderr, /ca-keys.json is not restored/);
   for (const key of keys) assert.deepEqual(filesWith(node, key.split("\n")[1]), []);
   assert.match(node.read("/etc/kubernetes/manifests/kube-controller-manager.yaml"), /--cluster-signing-key-file=$/m);
   await ok(node.kubetrust(["renew", "--validity", "2h"]));

@@ -23,7 +23,7 @@ export const SHORTEST_SIGNED: number = 10 * MINUTE;
 export function parseKubeletValidity(text: string): number {
   const validity = Math.round(parseDuration(text) / SECOND) * SECOND;
   if (validity >= SHORTEST_SIGNED) return validity;
-  throw new InputError(`${text.trim()} is less than 10m, the shortest lifetime that a kubelet can keep up with`);
+  throw new InputError(`${text.trim()} is less than 10m, the shortest lifetime that a kubelet can renew in time`);
 }
 
 /** Formats a duration for Go, which has no unit for days or years. */
@@ -72,11 +72,13 @@ export function signingFlags(node: NodeGraph, validity: number): FlagChanges {
   if (!pod) {
     throw new KubetrustError(`cannot set --${FLAG}: this node has no manifest of ${CONTROLLER_MANAGER}`, {
       fix: `set --${FLAG}=${goDuration(validity)} where the controller-manager runs`,
+      failure: "unsupported-layout",
     });
   }
   if (!name) {
     throw new KubetrustError(`cannot set --${FLAG}: the image in ${pod.path} does not show its version`, {
       fix: `add the flag there once, as --${OLD_FLAG} before 1.19`,
+      failure: "unsupported-layout",
     });
   }
   const value = durationIn(pod, name) === validity ? flagOf(pod, name) : undefined;

@@ -25,7 +25,8 @@ import { addChangeOptions, type ChangeFlags, printChange } from "../options/chan
 import { addClusterOptions, type ClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
-import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
+import { printResult } from "../output/result.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
 import { changeFiles } from "./change-files.ts";
 
 interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
@@ -39,7 +40,7 @@ interface Flags extends NodeOptions, ChangeFlags, TrustSources, ClusterOptions {
 export function define(command: Command): void {
   command
     .argument("[sources...]", "files of CAs in PEM, DER or PKCS#7, Secrets, ConfigMaps, or - for standard input")
-    .option("--into <target>", "add them to this file, Secret or ConfigMap, in place of printing them")
+    .option("--into <target>", "add them to this file, Secret or ConfigMap, instead of printing them")
     .addOption(
       new Option(
         "--format <format>",
@@ -47,7 +48,10 @@ export function define(command: Command): void {
       ).choices(["pem", "pkcs12"]),
     )
     .option("--drop-expired", "leave out the CAs that have expired")
-    .option("--allow-client-ca", "let --into add to a file that decides which clients are accepted");
+    .option(
+      "--allow-client-ca",
+      "let --into add to a client CA file, which makes the server accept those CAs' client certificates",
+    );
   addTrustOptions(command, "the cluster's CA, which comes first");
   addNodeOptions(addChangeOptions(addClusterOptions(command, false)))
     .addOption(outputOption())

@@ -13,7 +13,8 @@ import { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { addExamples, addNodeOptions, durationOption, type NodeOptions, outputOption } from "../options/common.ts";
-import { type OutputFormat, printResult } from "../output/terminal.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import type { OutputFormat } from "../output/terminal.ts";
 
 interface Flags extends NodeOptions {
   readonly server?: string;
@@ -25,7 +26,7 @@ interface Flags extends NodeOptions {
 export function defineClusterInfo(repair: Command): void {
   const command = repair
     .command("cluster-info")
-    .description("Give joining nodes the cluster's CA, and an address that works");
+    .description("Correct the CA and the address in the cluster-info ConfigMap, which joining nodes read");
   addNodeOptions(command)
     .option("--server <url>", "the cluster's address (default: the present one if it works, or else admin.conf's)")
     .addOption(durationOption("--timeout <duration>", "how long to wait for that server", "5s"))
@@ -50,8 +51,8 @@ async function run(flags: Flags): Promise<void> {
     if (changes.length > 0 && !dryRun) await writeClusterInfo(client, info, kubeconfig);
     return changes;
   });
-  printResult(flags.output, { dryRun, changes }, () => {
-    if (changes.length === 0) return "cluster-info works as it is.\n";
+  printResult(flags.output, { ...changeFields(dryRun, changes.length > 0), changes }, () => {
+    if (changes.length === 0) return "cluster-info needs no repair.\n";
     const lead = dryRun ? "Dry run: nothing was changed. In cluster-info, this would:" : "Changed cluster-info to:";
     return `${[lead, ...changes.map((change) => `  ${printable(change)}`)].join("\n")}\n`;
   });

@@ -13,7 +13,8 @@ import {
   clusterModeOption,
 } from "../options/cluster.ts";
 import { addExamples, addNodeOptions, type NodeOptions, outputOption } from "../options/common.ts";
-import { type Cell, formatTable, note, type OutputFormat, printNotice, printResult, warn } from "../output/terminal.ts";
+import { failOnErrors, printResult } from "../output/result.ts";
+import { type Cell, formatTable, note, type OutputFormat, printNotice, warn } from "../output/terminal.ts";
 import { formatDate, residualCell, roughly } from "../output/times.ts";
 
 interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
@@ -24,7 +25,7 @@ interface Options extends CaKeyFlags, NodeOptions, ClusterOptions {
 export function define(command: Command): void {
   command.argument(
     "[sources...]",
-    "any files, folders or secret:NS/NAME with certificates and kubeconfigs, instead of this node's",
+    "show the certificates in these files, folders or Secrets (secret:NS/NAME) instead of this node's",
   );
   addNodeOptions(command).addOption(caKeyOption()).addOption(clusterModeOption("caKeys"));
   addClusterOptions(command, CLUSTER_MODE_NAMESPACE).addOption(outputOption()).action(run);
@@ -45,7 +46,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
   if (options.cluster) return await (await import("./cluster.ts")).runClusterStatus(options);
   if (options.namespace ?? (paths.some(looksLikeReference) ? undefined : (options.kubeconfig ?? options.context))) {
     throw new InputError("--kubeconfig, --context and --namespace go with --cluster", {
-      fix: "the first two also go with secret:NS/NAME",
+      fix: "the first two also work with secret:NS/NAME",
     });
   }
   if (paths.length > 0) return await (await import("./paths.ts")).runPathStatus(paths, options);
@@ -66,7 +67,7 @@ async function run(paths: readonly string[], options: Options): Promise<void> {
     warn(`${component} needs a restart: ${reason}`, "kubetrust restart");
   }
   for (const error of status.errors) printNotice(error);
-  if (status.errors.length > 0) process.exitCode = 1;
+  failOnErrors("findings", status.errors);
 }
 
 function formatStatus(status: CertificateReport, now: Date): string {

@@ -16,10 +16,17 @@ import { type ManagementSettings, requireManagementKubeconfig } from "../../../s
 import { staleCopies } from "../../../system/node/user-copies.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
-import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import {
+  addChangeOptions,
+  type ChangeFlags,
+  changeOptionsOf,
+  printChange,
+  restartWarnings,
+} from "../options/change.ts";
 import {
   addExamples,
   addNodeOptions,
+  HELP_GROUPS,
   keyTypeOption,
   listOption,
   type NodeOptions,
@@ -30,6 +37,7 @@ import {
 import { type FailOnFlags, failOnOption } from "../options/fail-on.ts";
 import { addManagementOptions } from "../options/management.ts";
 import { expiryResults, expiryWarnings, installedBy, reportExpiries } from "../output/ends.ts";
+import { failOnErrors, failWith } from "../output/result.ts";
 import { note, type OutputFormat, printNotice } from "../output/terminal.ts";
 import { clearExpiryForFlags } from "./cluster-api.ts";
 import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
@@ -49,27 +57,34 @@ interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, FailOnFlags, Kub
 
 export function define(command: Command): void {
   command
-    .argument("[names...]", "certificates as status names them, or kubelet (default: all)")
+    .argument("[names...]", "certificate names as kubetrust status shows them, or kubelet (default: all)")
     .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
-    .option("--if-due", "renew only what is past two thirds of its lifetime, or broken")
+    .option("--if-due", "renew only certificates that are broken or past two thirds of their lifetime")
     .addOption(
       new Option(
         "--converge",
-        "like --if-due, but also renew what differs from the given lifetime or key type",
+        "like --if-due, but also renew certificates whose lifetime or key type is not the one that you give",
       ).implies({ ifDue: true }),
     )
-    .addOption(new Option("--keep-key", "keep each private key").conflicts("keyType"))
+    .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
-    .addOption(sanOption("--add-san <name>", "a name or address to add to apiserver, or to the named certificates"))
-    .addOption(sanOption("--remove-san <name>", "a name or address to remove"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to keep current"))
-    .addOption(caKeyOption());
-  addNodeOptions(addChangeOptions(addManagementOptions(addKubeletOptions(command))))
+    .addOption(
+      sanOption(
+        "--add-san <name>",
+        "a DNS name or IP address to add to apiserver, or to the certificates that you name",
+      ),
+    )
+    .addOption(sanOption("--remove-san <name>", "a DNS name or IP address to remove"))
+    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"));
+  addKubeletOptions(command.optionsGroup("Kubelets:")).optionsGroup(HELP_GROUPS.general);
+  addNodeOptions(addManagementOptions(addChangeOptions(command)))
+    .addOption(caKeyOption())
     .addOption(failOnOption())
     .addOption(outputOption())
     .action(run);
   addExamples(
     command,
+    "kubetrust renew",
     "kubetrust renew --validity 15m",
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",
@@ -158,9 +173,10 @@ async function run(names: readonly string[], options: Options, command: Command)
   for (const error of expiry.errors) printNotice(error);
   // A run that could renew nothing, as on a worker of Canonical Kubernetes, must not pass for a renewal.
   const isLeftToOthers = !ifDue && node.custody && managedCredentials(node).length === 0;
-  if (errors.length > 0 || isLeftToOthers) process.exitCode = 1;
-  const hasWarned = result.warnings.length > 0 || outcome.owed.length > 0 || recorded.kubeadmConfig === "failed";
-  if (failsOnWarning && hasWarned) process.exitCode = 1;
+  failOnErrors("incomplete", errors);
+  if (isLeftToOthers) failWith("unsupported-layout", { message: "kubetrust can renew no certificate of this node" });
+  if (failsOnWarning)
+    failOnErrors("findings", [...result.warnings, ...(recorded.warnings ?? []), ...restartWarnings(outcome)]);
 }
 
 /** Warns about flags that had no effect, because their certificates are not among the named ones. */

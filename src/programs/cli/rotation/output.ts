@@ -9,7 +9,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { listed } from "../../../features/rotation/cluster/hold.ts";
+import { holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
 import { resolveSituation } from "../../../features/rotation/node/current.ts";
 import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
@@ -38,7 +38,8 @@ import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
-import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failWith, printResult } from "../output/result.ts";
+import { formatTable, note, printNotice, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 import { printPurge } from "./purge.ts";
 
@@ -110,7 +111,7 @@ export function consequencesOf(
   const stray = strayKubeletNotice(node, rotation);
   const messages = [
     notCrossSigned &&
-      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation holds before switch`,
+      `the old CA can't cross-sign the new one (${notCrossSigned}), so the rotation stops before switch`,
     has(CLUSTER_CA) &&
       "from retire on, client certificates that were handed out earlier will stop working, as will each copy of admin.conf that this rotation does not update",
     externalEtcdCa(node, rotation) &&
@@ -123,10 +124,10 @@ export function consequencesOf(
       "the leaked key is accepted until retire, and a rotation can't undo what was done with it: Secrets that were read, accounts, bindings and workloads that were made, or copies of the key in your own backups",
     rotation.compromised &&
       unnamed.length > 0 &&
-      `the rotation holds before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
+      `the rotation stops before retire until each of these is given to --keep-ca or --drop-ca: ${unnamed.map(describeAnchor).join("; ")}`,
     ...otherAnchors(node, rotation)
       .filter((anchor) => matchesKeyId(anchor.keyId, choices.dropCas))
-      .map((anchor) => `from retire on, what ${nameAnchor(anchor)} has signed will stop working`),
+      .map((anchor) => `from retire on, everything that ${nameAnchor(anchor)} has signed will stop working`),
   ];
   return [
     ...messages.flatMap((message) => (typeof message === "string" ? [{ message }] : [])),
@@ -170,7 +171,7 @@ function summaryOf({
 }: RunResult): string {
   const names = printable(targetsOf(rotation).join(", "));
   if (!names) return "The rotation replaces nothing that this node holds.";
-  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "held at"} ${stage}.`;
+  if (!finished) return `The rotation of ${names} is ${completedAt ? "paused after" : "waiting at"} ${stage}.`;
   if (stage !== "retire") return `Aborted: back on the old ${names}.`;
   if (workersBehind.length > 0)
     return `This node has retired the old ${names}; ${printable(listed(workersBehind))} must still retire it.`;
@@ -187,7 +188,17 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const restarted = outcomes.flatMap((outcome) => outcome.restarted);
   const owed = outcomes.at(-1)?.owed ?? [];
   const { kept = [], unchecked = [], purged = [], keyCopies = [] } = ending ?? {};
-  const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
+  const result = {
+    ...describe(state),
+    ...changeFields(false, finished || restarted.length > 0),
+    progress: hold ? holdFailure(hold) : finished ? "finished" : "paused",
+    finished,
+    // `progress` already says whether the hold needs action.
+    held: hold ? { ...hold, needsAction: undefined } : null,
+    joinPin: pin ?? null,
+    restarted,
+    owed,
+  };
   printResult(
     flags.output,
     { ...result, kept: kept.map(anchorFacts), unchecked, purged, keyCopies, workersBehind },
@@ -205,12 +216,12 @@ export function report(run: RunResult, flags: RotateFlags): void {
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);
-    process.exitCode = 1;
+    failWith(holdFailure(hold), hold);
   } else if (!finished) note("continue with: kubetrust rotate-ca --resume");
   const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && canSign(next));
   if (finished && stage === "retire" && isCrossSigned) {
     note(
-      "clients that trust only the old CA still verify the API server; once none is left: kubetrust rotate-ca --drop-cross-signed",
+      "clients that trust only the old CA still verify the API server; once they all trust the new CA, run: kubetrust rotate-ca --drop-cross-signed",
     );
     note(
       "kubeadm's renewal and upgrade break those clients' API access, kube-proxy among them. Before either, restart the pods that use the API, or install the agent",
@@ -230,8 +241,14 @@ function besideSigners(node: NodeGraph): Anchor[] {
 /** Prints the result of `--resume` on a node that is in no rotation. */
 export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
   const kept = besideSigners(node);
-  printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
-  for (const anchor of kept) note(`trusted beside the node's own signers: ${describeAnchor(anchor)}`);
+  const result = {
+    rotation: null,
+    progress: "none",
+    kept: kept.map(anchorFacts),
+    ...changeFields(flags.dryRun, false),
+  };
+  printResult(flags.output, result, () => "No rotation is under way.\n");
+  for (const anchor of kept) note(`trusted in addition to the node's own CAs and keys: ${describeAnchor(anchor)}`);
   // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
   for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
     if (!anchorsOf(node).some((anchor) => matchesKeyId(anchor.keyId, [id])))
@@ -243,11 +260,12 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
 /** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
 export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
   for (const anchor of besideSigners(node).filter(({ keyId: id }) => matchesKeyId(id, dropCas))) {
-    printNotice({
+    const notice = {
       message: `${describeAnchor(anchor)} is still trusted: --drop-ca applies only to the trust stores that a rotation changes`,
       fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
-    });
-    process.exitCode = 1;
+    };
+    printNotice(notice);
+    failWith("incomplete", notice);
   }
 }
 
@@ -261,6 +279,7 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
+    progress: state ? (state.completedAt ? "paused" : "mid-phase") : lost ? "untracked" : "none",
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
     leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
@@ -280,7 +299,7 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   printResult(
     flags.output,
     result,
-    () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
+    () => `${printable(summary)}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
   );
   const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);

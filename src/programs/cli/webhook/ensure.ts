@@ -23,7 +23,8 @@ import { type ApiClient, ApiError } from "../../../system/kube/client.ts";
 import { type ListenAddress, parseListenAddress } from "../../../system/runtime/server.ts";
 import { addClusterOptions, openCluster } from "../options/cluster.ts";
 import { addExamples, durationOption, outputOption, parsedOption } from "../options/common.ts";
-import { note, type OutputFormat, printError, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failOnErrors, printResult } from "../output/result.ts";
+import { note, type OutputFormat, printError, warn } from "../output/terminal.ts";
 import { reportWebhookExpiries } from "./ends.ts";
 import { addWebhookOptions, settingsFrom, type WebhookOptions } from "./options.ts";
 
@@ -41,7 +42,7 @@ interface Options extends WebhookOptions {
 export function defineEnsure(command: Command): void {
   command
     .summary("create, repair and renew a webhook's certificates in a cluster")
-    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or for ever.");
+    .description("Brings a webhook's CA, serving certificate and caBundles up to date, once or continuously.");
   command.requiredOption("--service <name>", "the Service in front of the webhook server");
   addClusterOptions(addWebhookOptions(command), "the Service's namespace (default: the context's, or the pod's own)")
     .option("--take-over", "replace OpenShift's service-ca or kube-webhook-certgen")
@@ -49,7 +50,7 @@ export function defineEnsure(command: Command): void {
     .addOption(
       new Option(
         "--drop-foreign-cas",
-        "drop CAs that kubetrust did not make, though the server can't be reached",
+        "remove CAs that kubetrust did not create from the caBundles, even if the webhook server is unreachable",
       ).conflicts("watch"),
     )
     .option("--cert-dir <dir>", "also write tls.crt and tls.key to this folder")
@@ -60,11 +61,13 @@ export function defineEnsure(command: Command): void {
     .addOption(
       durationOption(
         "--outage-limit <duration>",
-        "with --listen: how long the API server may be out of reach before /healthz fails (default: 15m)",
+        "with --listen: how long the API server may be unreachable before /healthz fails (default: 15m)",
       ),
     )
-    .addOption(durationOption("--resync <duration>", "with --watch: how often all is read afresh (default: 10m)"))
-    .addOption(durationOption("--timeout <duration>", "how long a failing request is tried again", "30s"))
+    .addOption(
+      durationOption("--resync <duration>", "with --watch: how often to read every object again (default: 10m)"),
+    )
+    .addOption(durationOption("--timeout <duration>", "how long to retry a failing request", "30s"))
     .option("--dry-run", "print the plan, and change nothing")
     .addOption(outputOption())
     .action(run);
@@ -98,7 +101,8 @@ function reportProblems(problems: readonly Finding[], targets: number, settings:
     if (severity === "warning") warn(message, fix);
     else printError(new KubetrustError(message, { fix }));
   }
-  if (problems.some(({ severity }) => severity === "error")) process.exitCode = 1;
+  const errors = problems.filter(({ severity }) => severity === "error");
+  failOnErrors("findings", errors);
   // A target that is refused or skipped still points at the Service.
   if (targets > 0 || problems.some(({ severity, code }) => severity === "error" || code === "unverified-target"))
     return;
@@ -121,7 +125,8 @@ async function printPlan(client: ApiClient, settings: WebhookSettings, { output 
     ...(refusal ? [] : plan.moves.flatMap((move) => describeWebhookStep(move, settings))),
   ];
   reportProblems(problems, targets.length, settings);
-  printResult(output, { steps, problems }, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
+  const result = { steps, problems, ...changeFields(true, steps.length > 0) };
+  printResult(output, result, () => `${steps.map(printable).join("\n") || "nothing to do"}\n`);
 }
 
 /**
@@ -147,7 +152,9 @@ async function converge(
       const pause = Math.max(pass.next.getTime() - Date.now(), 0);
       // A slow first pass may use up the time, and is no sign of another writer.
       if (waits++ > 1 && Date.now() > deadline + settings.propagation) {
-        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them");
+        throw new KubetrustError("the new CA does not stay in the targets: something else keeps rewriting them", {
+          failure: "changed-meanwhile",
+        });
       }
       note("waiting until every API server has seen the new CA");
       await sleep(pause + 1);
@@ -172,6 +179,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
   // kubetrust does not replace a foreign CA, so no run can extend a certificate that expires with that CA.
   const needsNextCa = ca?.isForeign && !waiting && leaf && leaf.certificate.notAfter >= authorityExpiry(ca);
   const result = {
+    ...changeFields(false, changes.length > 0),
     changes,
     problems,
     targets: targets.map(describeTarget),
@@ -184,6 +192,7 @@ async function ensureOnce(client: ApiClient, settings: WebhookSettings, options:
     const then = waiting ? "drop the old CA" : "renew";
     const again = result.nextRun ? `; run again after ${result.nextRun} to ${then}` : "";
     const outlook = needsNextCa ? `; well before then, store the next CA in ${settings.caSecret} and run again` : again;
-    return `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}\n`;
+    const line = `${settings.namespace}/${settings.secret} is valid until ${result.notAfter} for ${count(targets.length, "target")}${outlook}`;
+    return `${printable(line)}\n`;
   });
 }
