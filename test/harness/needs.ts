@@ -81,6 +81,7 @@ const PINNED: Record<string, Pinned> = {
 
 /** Programs that are taken from PATH in any version, with their Debian packages. */
 const DEBIAN: Record<string, string> = {
+  "ansible-playbook": "ansible-core",
   chromium: "chromium",
   "cloud-init": "cloud-init",
   curl: "curl",
