@@ -1,7 +1,7 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
 import { chmodSync, copyFileSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
-import { bundleNotices } from "./notices.mjs";
+import { bundledPackages, bundleNotices } from "./notices.mjs";
 
 process.chdir(new URL("..", import.meta.url).pathname);
 rmSync("dist", { recursive: true, force: true });
@@ -84,6 +84,7 @@ const results = await Promise.all([
   }),
 ]);
 writeFileSync("dist/THIRD-PARTY-NOTICES.txt", bundleNotices(results));
+writeFileSync("dist/bundled-packages.json", bundledPackages(results));
 copyFileSync("scripts/bin.cjs", "dist/bin.cjs");
 for (const name of ["bin", "kubetrust"]) chmodSync(`dist/${name}.cjs`, 0o755);
 // `npm run api` writes this file, and a test keeps it true.

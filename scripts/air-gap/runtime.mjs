@@ -50,6 +50,7 @@ function fromConda(path) {
   const names = existsSync(unpacked) ? readdirSync(unpacked, { recursive: true }) : [];
   const installed = record.files.filter((file) => file.startsWith("share/licenses/"));
   return {
+    source: { name: record.name, version: record.version, license: record.license },
     origin: `conda package ${record.name} ${record.version} ${record.build} (${record.license})`,
     texts: textsIn([...names.map((name) => join(unpacked, name)), ...installed.map((file) => join(prefix, file))]),
   };
@@ -64,12 +65,19 @@ function fromDebian(path) {
   const texts = textsIn([join(folder, "LICENSE"), join(folder, "copyright")]);
   const cited = texts.join().match(/\/usr\/share\/common-licenses\/[\w.+-]*\w/g) ?? [];
   const source = outputOf("dpkg-query", "-W", "-f", `\${source:Package} \${source:Version}`, name);
-  return { origin: `deb source package ${source}`, texts: [...texts, ...textsIn(cited)] };
+  const [sourceName, version] = source.split(" ");
+  return {
+    source: { name: sourceName, version },
+    origin: `deb source package ${source}`,
+    texts: [...texts, ...textsIn(cited)],
+  };
 }
 
 function fromRpm(path) {
-  const source = outputOf("rpm", "-qf", "--queryformat", "%{SOURCERPM} (%{LICENSE})", path);
-  return source ? { origin: source, texts: textsIn(outputOf("rpm", "-qfL", path).split("\n")) } : undefined;
+  const origin = outputOf("rpm", "-qf", "--queryformat", "%{SOURCERPM} (%{LICENSE})", path);
+  if (!origin) return undefined;
+  const [, name, version, license] = /^(.+)-([^-]+-[^-]+)\.src\.rpm \((.*)\)$/.exec(origin) ?? [];
+  return { source: { name, version, license }, origin, texts: textsIn(outputOf("rpm", "-qfL", path).split("\n")) };
 }
 
 /** Node's own archives, and the version managers that unpack them, have the licence beside bin/. */
@@ -77,14 +85,22 @@ function fromArchive(path) {
   return { origin: "no package", texts: textsIn([join(dirname(dirname(path)), "LICENSE")]) };
 }
 
-/** Where these files came from, as `{ origin, names, texts }` for each package. `files` maps a name to a path. */
+/**
+ * Where these files came from, as `{ origin, source, names, texts }` for each package. `files` maps a name to a path.
+ * `source` has the name, version and licence that a package manager knows.
+ */
 export function licencesOf(files) {
   const packages = new Map();
   for (const [name, link] of files) {
     const path = realpathSync(link);
-    const { origin, texts } = fromConda(path) ?? fromDebian(path) ?? fromRpm(path) ?? fromArchive(path);
+    const { origin, source, texts } = fromConda(path) ?? fromDebian(path) ?? fromRpm(path) ?? fromArchive(path);
     const known = packages.get(origin) ?? { names: [], texts: [] };
-    packages.set(origin, { origin, names: [...known.names, name], texts: [...new Set([...known.texts, ...texts])] });
+    packages.set(origin, {
+      origin,
+      source,
+      names: [...known.names, name],
+      texts: [...new Set([...known.texts, ...texts])],
+    });
   }
   return [...packages.values()];
 }
