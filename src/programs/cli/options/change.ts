@@ -3,7 +3,7 @@
 import { type Command, Option } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { count, printable } from "../../../core/base/text.ts";
-import { describePlan, type Plan } from "../../../core/trust/plan.ts";
+import { describePlan, type Notice, type Plan } from "../../../core/trust/plan.ts";
 import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
 import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
@@ -79,14 +79,19 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
     );
   }
   for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);
-  for (const [index, { component, reason, obstacle }] of owed.entries()) {
+  for (const { message, fix } of restartWarnings({ owed })) warn(message, fix);
+}
+
+/** A warning for each restart that is still pending. The last one has the fix. */
+export function restartWarnings({ owed }: Pick<Outcome, "owed">): Notice[] {
+  return owed.map(({ component, reason, obstacle }, index) => {
     const advice =
       obstacle === KUBELET_STOPPED
         ? "systemctl start kubelet && kubetrust restart"
         : "run kubetrust restart, with --restart-command where needed";
     const fix = index === owed.length - 1 ? advice : undefined;
-    warn(`${component} needs a restart (${obstacle}): ${reason}`, fix);
-  }
+    return { message: `${component} needs a restart (${obstacle}): ${reason}`, fix };
+  });
 }
 
 /** Prints a command's own `result` or `table`, with the plan of a dry run or the outcome of a real one. */
