@@ -4,7 +4,7 @@ import type { Command, Option } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { decodeText } from "../../../core/base/text.ts";
-import type { ConfigEdit } from "../../../core/trust/plan.ts";
+import type { ConfigEdit, Notice } from "../../../core/trust/plan.ts";
 import { planWithKubelet } from "../../../features/renewal/kubelet.ts";
 import {
   kubeletValidityEdit,
@@ -25,6 +25,7 @@ import { note, warn } from "../output/terminal.ts";
 
 export interface KubeletFlags {
   readonly kubeletValidity?: number;
+  readonly converge?: boolean;
   readonly token?: string;
   readonly csrTimeout?: number;
   readonly dryRun?: boolean;
@@ -78,6 +79,8 @@ export interface ValidityRecord {
   readonly kubeadmConfig?: ConfigResult | "failed";
   /** The edit that was made, or that would be. */
   readonly edits: readonly ConfigEdit[];
+  /** The warning that was printed if the edit failed. */
+  readonly warnings?: readonly Notice[];
 }
 
 /** Call this after the renewal, which the API server may need in order to answer. */
@@ -103,6 +106,6 @@ export async function recordForFlags(
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
     warn(error.message, error.fix);
-    return { kubeadmConfig: "failed", edits: [] };
+    return { kubeadmConfig: "failed", edits: [], warnings: [{ message: error.message, fix: error.fix }] };
   }
 }
