@@ -64,9 +64,13 @@ export async function publishedCrossSigned(client: ApiClient, authority: Authori
   return timeFault(first, new Date()) ? [] : [first, ...issuersOf(first, rest)];
 }
 
+export async function isCrossSignedPublished(client: ApiClient): Promise<boolean> {
+  return (await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data?.[CERTIFICATES] !== undefined;
+}
+
 /** Keeps agents from putting the cross-signed CA back. The time stays, for the other control-plane nodes. */
 export async function unpublishCrossSigned(client: ApiClient): Promise<void> {
-  if ((await client.get<ConfigMap>(CONFIG_MAPS, PUBLISHED))?.data?.[CERTIFICATES] === undefined) return;
+  if (!(await isCrossSignedPublished(client))) return;
   await client.mergePatch(CONFIG_MAPS, PUBLISHED, { data: { [CERTIFICATES]: null } });
 }
 
@@ -105,6 +109,7 @@ export async function holdBeforeDrop(
   return {
     pods,
     setting: "clientsReady",
+    needsAction: true,
     message: `these pods have run since before ${formatTime(since)}, and may trust only the earlier CA: ${listed(pods)}`,
     fix: `restart them, as with kubectl rollout restart, and run this again. Skip one with --ignore NAMESPACE/NAME, or all with --clients-ready; annotate those that reread their CA with ${RELOADS_CA}=true`,
   };
