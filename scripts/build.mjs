@@ -1,7 +1,7 @@
 // Builds dist/: the command as one self-contained file, the library, and its types.
 import { chmodSync, copyFileSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
-import { bundleNotices } from "./notices.mjs";
+import { bundledPackages, bundleNotices } from "./notices.mjs";
 
 process.chdir(new URL("..", import.meta.url).pathname);
 rmSync("dist", { recursive: true, force: true });
@@ -59,8 +59,16 @@ function asAscii(code) {
 
 /** A process reads all of its code from one file, so an upgrade can't take a part away from it while it runs. */
 async function buildCommand(outfile, options) {
-  const entryPoints = ["src/programs/cli/main.ts"];
-  const result = await build({ ...shared, entryPoints, outfile, format: "cjs", write: false, ...options });
+  const result = await build({
+    ...shared,
+    entryPoints: ["src/programs/cli/main.ts"],
+    outfile,
+    format: "cjs",
+    // Node's own modules are then loaded by require(), which does not start its loader of ES modules.
+    supported: { "dynamic-import": false },
+    write: false,
+    ...options,
+  });
   writeFileSync(outfile, asAscii(result.outputFiles[0].text));
   return result;
 }
@@ -84,6 +92,7 @@ const results = await Promise.all([
   }),
 ]);
 writeFileSync("dist/THIRD-PARTY-NOTICES.txt", bundleNotices(results));
+writeFileSync("dist/bundled-packages.json", bundledPackages(results));
 copyFileSync("scripts/bin.cjs", "dist/bin.cjs");
 for (const name of ["bin", "kubetrust"]) chmodSync(`dist/${name}.cjs`, 0o755);
 // `npm run api` writes this file, and a test keeps it true.

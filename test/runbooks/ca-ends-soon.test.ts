@@ -35,7 +35,8 @@ test("CAs that end in 20 days are extended on two control-plane nodes and a work
   }
   await ok(cp2.run(["sh", "-c", page.script(/^3\. /)]));
   await page.follow(/^[3-6]\. /, { node });
-  for (const each of [cp1, cp2, worker]) await page.follow("Check", { node: each, varies: [/\d+ (certificate|link)s?/] });
+  for (const each of [cp1, cp2, worker])
+    await page.follow("Check", { node: each, varies: [/\d+ (certificate|link)s?/] });
 
   for (const pem of [ofAlice(), trustedIn(await clusterInfo(cp1)), worker.read(`${PKI}/ca.crt`)])
     assert.ok(await willVerify(pem));

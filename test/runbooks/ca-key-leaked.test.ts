@@ -1,5 +1,6 @@
 // needs: control-plane, haproxy
-// takes: 150s
+// takes: 200s
+// run by: test:long
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { ok, openRunbook, readClient, request } from "../harness/lab.ts";
@@ -20,7 +21,8 @@ test("two control-plane nodes and a worker replace every key, and refuse what th
   /** What each API server answers to super-admin.conf and to a token, both from before the rotation. */
   const answers = () => {
     const ca = cp1.read(`${PKI}/ca.crt`);
-    const ask = async ({ address }, options) => (await request(`https://${address}:6443/api`, { ...options, ca })).status;
+    const ask = async ({ address }, options) =>
+      (await request(`https://${address}:6443/api`, { ...options, ca })).status;
     return Promise.all([cp1, cp2].flatMap((each) => leaked.map((options) => ask(each, options))));
   };
 
@@ -47,7 +49,10 @@ test("two control-plane nodes and a worker replace every key, and refuse what th
     await ok(each.kubectl(["get", "node", each.name, "--kubeconfig", "/etc/kubernetes/kubelet.conf"]));
     const files = Object.entries(each.snapshot());
     const holders = files.filter(([, content]) => oldKeys.some((key) => content.includes(key.split("\n")[1])));
-    assert.deepEqual(holders.map(([path]) => path), []);
+    assert.deepEqual(
+      holders.map(([path]) => path),
+      [],
+    );
   }
   assert.equal((await cp1.kubetrust(["rotate-ca", "--abort", "--yes"])).status, 1);
   await cluster.stop();

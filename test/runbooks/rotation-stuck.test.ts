@@ -1,9 +1,10 @@
 // needs: control-plane, haproxy, helm
 // takes: 120s
+// run by: test:long
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 import { installChart } from "../harness/chart.ts";
-import { createWorker, ok, openRunbook, registerNode } from "../harness/lab.ts";
+import { createNode, createWorker, ok, openRunbook, registerNode } from "../harness/lab.ts";
 import { json } from "../node/tree.ts";
 import { casIn } from "../rotation/checks.ts";
 import { declareRotation, rotatingAgent } from "../rotation/driven.ts";
@@ -45,15 +46,24 @@ test("a rotation by hand that waits for a dead worker says so, and is aborted", 
   const old = casIn(cp1);
   await getStuck();
   const files = cp1.snapshot();
-  assert.deepEqual((await json(cp1, "rotate-ca", "--status")).held.nodes, ["worker2"]);
-  assert.equal((await json(cp1, "rotate-ca", "--status", "--ignore", "worker2")).held, null);
+  const { progress, held } = await json(cp1, "rotate-ca", "--status");
+  assert.deepEqual([progress, held.nodes], ["waiting", ["worker2"]]);
+  assert.equal((await json(cp1, "rotate-ca", "--status", "--ignore", "worker2")).progress, "paused");
   assert.deepEqual(cp1.snapshot(), files);
   await page.follow("The way back", { node: cp1, only: byHand });
   await page.follow("The way back", { node: worker, only: byHand });
   await assertBothHave(old);
 });
 
-test("it is finished without that worker, and can't be aborted once retire has begun and failed", async () => {
+test("--status says what it could not check on a node whose API server is down", async () => {
+  const node = await createNode();
+  await ok(rotate(node, "--until", "trust"));
+  const { progress, held, unchecked } = await json(node, "rotate-ca", "--status");
+  assert.deepEqual([progress, held], ["paused", null]);
+  assert.match(unchecked.join(), /^what the rotation waits for: kube-apiserver is not healthy/);
+});
+
+test("a rotation by hand is finished without the dead worker, and can't be aborted once retire has begun and failed", async () => {
   const old = casIn(cp1);
   const node = [cp1, worker];
   await getStuck();

@@ -10,7 +10,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { type Hold, listed } from "../../../features/rotation/cluster/hold.ts";
+import { type Hold, holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
 import { resolveSituation } from "../../../features/rotation/node/current.ts";
 import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
@@ -39,7 +39,8 @@ import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
-import { formatTable, note, printNotice, printResult, warn } from "../output/terminal.ts";
+import { changeFields, failWith, printResult } from "../output/result.ts";
+import { formatTable, note, printNotice, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 import { printPurge } from "./purge.ts";
 
@@ -154,6 +155,11 @@ export function describe({ rotation, stage }: RotationState): object {
   };
 }
 
+/** The field `progress` already says whether the hold needs action. */
+function heldFacts(hold: Hold | undefined): object | null {
+  return hold ? { ...hold, needsAction: undefined } : null;
+}
+
 function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
   return { keyId: id, subject: certificate?.subject ?? null, paths };
 }
@@ -188,7 +194,16 @@ export function report(run: RunResult, flags: RotateFlags): void {
   const restarted = outcomes.flatMap((outcome) => outcome.restarted);
   const owed = outcomes.at(-1)?.owed ?? [];
   const { kept = [], unchecked = [], purged = [], keyCopies = [] } = ending ?? {};
-  const result = { ...describe(state), finished, held: hold ?? null, joinPin: pin ?? null, restarted, owed };
+  const result = {
+    ...describe(state),
+    ...changeFields(false, finished || restarted.length > 0),
+    progress: hold ? holdFailure(hold) : finished ? "finished" : "paused",
+    finished,
+    held: heldFacts(hold),
+    joinPin: pin ?? null,
+    restarted,
+    owed,
+  };
   printResult(
     flags.output,
     { ...result, kept: kept.map(anchorFacts), unchecked, purged, keyCopies, workersBehind },
@@ -206,7 +221,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
   reportOutcome({ changed: [], restarted: [], served: [], owed });
   if (hold) {
     printNotice(hold);
-    process.exitCode = 1;
+    failWith(holdFailure(hold), hold);
   } else if (!finished) note("continue with: kubetrust rotate-ca --resume");
   const isCrossSigned = rotation.authorities.some(({ next }) => next.crossSigned && canSign(next));
   if (finished && stage === "retire" && isCrossSigned) {
@@ -231,7 +246,13 @@ function besideSigners(node: NodeGraph): Anchor[] {
 /** Prints the result of `--resume` on a node that is in no rotation. */
 export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void {
   const kept = besideSigners(node);
-  printResult(flags.output, { rotation: null, kept: kept.map(anchorFacts) }, () => "No rotation is under way.\n");
+  const result = {
+    rotation: null,
+    progress: "none",
+    kept: kept.map(anchorFacts),
+    ...changeFields(flags.dryRun, false),
+  };
+  printResult(flags.output, result, () => "No rotation is under way.\n");
   for (const anchor of kept) note(`trusted in addition to the node's own CAs and keys: ${describeAnchor(anchor)}`);
   // The command that ended a rotation may be repeated, so an id that names nothing is no error here.
   for (const id of [...(flags.keepCa ?? []), ...(flags.dropCa ?? [])]) {
@@ -244,11 +265,12 @@ export function reportNothingToResume(node: NodeGraph, flags: RotateFlags): void
 /** Fails if a CA or key that was to be dropped is in a trust store that no rotation has touched. */
 export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | undefined): void {
   for (const anchor of besideSigners(node).filter(({ keyId: id }) => matchesKeyId(id, dropCas))) {
-    printNotice({
+    const notice = {
       message: `${describeAnchor(anchor)} is still trusted: --drop-ca applies only to the trust stores that a rotation changes`,
       fix: `kubetrust rotate-ca --retire ${shortId(anchor.keyId)}`,
-    });
-    process.exitCode = 1;
+    };
+    printNotice(notice);
+    failWith("incomplete", notice);
   }
 }
 
@@ -257,14 +279,14 @@ async function waitOf(
   files: NodeFiles,
   state: RotationState | undefined,
   flags: RotateFlags,
-): Promise<{ readonly held: Hold | null; readonly unchecked: readonly string[] }> {
-  if (!state?.completedAt) return { held: null, unchecked: [] };
+): Promise<{ readonly hold?: Hold | undefined; readonly unchecked: readonly string[] }> {
+  if (!state?.completedAt) return { unchecked: [] };
   try {
     const hold = await holdAhead(files, state, { ...flags, keepCas: flags.keepCa, dropCas: flags.dropCa });
-    return { held: hold ?? null, unchecked: [] };
+    return { hold, unchecked: [] };
   } catch (error) {
     if (!(error instanceof KubetrustError)) throw error;
-    return { held: null, unchecked: [`what the rotation waits for: ${error.message}`] };
+    return { unchecked: [`what the rotation waits for: ${error.message}`] };
   }
 }
 
@@ -276,13 +298,15 @@ export async function showRotation(files: NodeFiles, flags: RotateFlags): Promis
     situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
   const leaked = situation.kind === "known" ? situation.leaked : [];
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
-  const { held, unchecked } = await waitOf(files, state, flags);
+  const { hold, unchecked } = await waitOf(files, state, flags);
+  const pause = hold ? holdFailure(hold) : "paused";
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
+    progress: state ? (state.completedAt ? pause : "mid-phase") : lost ? "untracked" : "none",
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
     leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
-    held,
+    held: heldFacts(hold),
     unchecked,
   };
   const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
@@ -300,10 +324,10 @@ export async function showRotation(files: NodeFiles, flags: RotateFlags): Promis
   printResult(
     flags.output,
     result,
-    () => `${summary}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
+    () => `${printable(summary)}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
   );
   const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);
-  if (held) warn(`the rotation is waiting: ${held.message}`, held.fix);
+  if (hold) warn(`the rotation is waiting: ${hold.message}`, hold.fix);
   for (const reason of unchecked) note(`not checked: ${reason}`);
 }

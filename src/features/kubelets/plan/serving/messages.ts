@@ -77,6 +77,7 @@ export function parseOrder(text: string | undefined): Order | undefined {
       `the instructions in ConfigMap ${ORDERS.namespace}/${ORDERS.name} are from a newer kubetrust`,
       {
         fix: "use the same release for the command and the agents",
+        failure: "newer-format",
       },
     );
   }
