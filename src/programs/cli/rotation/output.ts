@@ -1,6 +1,5 @@
-// The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
+// The output of `rotate-ca`: before it asks for confirmation, and when it stops.
 
-import { KubetrustError } from "../../../core/base/errors.ts";
 import { printable } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { canSign } from "../../../core/issuance/issuing.ts";
@@ -12,10 +11,7 @@ import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
 import { type Hold, holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
-import { resolveSituation } from "../../../features/rotation/node/current.ts";
-import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
 import { othersAfterRetire } from "../../../features/rotation/node/outcome.ts";
-import { untrackedRotationError } from "../../../features/rotation/node/recovery.ts";
 import { strayKubeletNotice } from "../../../features/rotation/node/stage-plan.ts";
 import type { RotationState } from "../../../features/rotation/node/state.ts";
 import {
@@ -34,13 +30,11 @@ import {
 } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { StagePreview } from "../../../features/rotation/preview.ts";
-import { holdAhead, type RunResult } from "../../../features/rotation/run.ts";
-import type { NodeFiles } from "../../../system/host/files.ts";
-import { discoverNode } from "../../../system/layouts/discover.ts";
+import type { RunResult } from "../../../features/rotation/run.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { reportOutcome } from "../options/change.ts";
 import { changeFields, failWith, printResult } from "../output/result.ts";
-import { formatTable, note, printNotice, warn } from "../output/terminal.ts";
+import { note, printNotice, warn } from "../output/terminal.ts";
 import type { RotateFlags } from "./flags.ts";
 import { printPurge } from "./purge.ts";
 
@@ -156,11 +150,11 @@ export function describe({ rotation, stage }: RotationState): object {
 }
 
 /** The field `progress` already says whether the hold needs action. */
-function heldFacts(hold: Hold | undefined): object | null {
+export function heldFacts(hold: Hold | undefined): object | null {
   return hold ? { ...hold, needsAction: undefined } : null;
 }
 
-function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
+export function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
   return { keyId: id, subject: certificate?.subject ?? null, paths };
 }
 
@@ -235,7 +229,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
 }
 
 /** What the node trusts beside its own signers. */
-function besideSigners(node: NodeGraph): Anchor[] {
+export function besideSigners(node: NodeGraph): Anchor[] {
   const signers = [
     ...allOf(node, "authority").map(({ certificate }) => certificate.keyId),
     ...allOf(node, "token-keys").flatMap(({ keys }) => keys.filter(({ type }) => type === "private").map(keyId)),
@@ -272,62 +266,4 @@ export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | un
     printNotice(notice);
     failWith("incomplete", notice);
   }
-}
-
-/** What a paused node waits for, or why that could not be told. */
-async function waitOf(
-  files: NodeFiles,
-  state: RotationState | undefined,
-  flags: RotateFlags,
-): Promise<{ readonly hold?: Hold | undefined; readonly unchecked: readonly string[] }> {
-  if (!state?.completedAt) return { unchecked: [] };
-  try {
-    const hold = await holdAhead(files, state, { ...flags, keepCas: flags.keepCa, dropCas: flags.dropCa });
-    return { hold, unchecked: [] };
-  } catch (error) {
-    if (!(error instanceof KubetrustError)) throw error;
-    return { unchecked: [`what the rotation waits for: ${error.message}`] };
-  }
-}
-
-export async function showRotation(files: NodeFiles, flags: RotateFlags): Promise<void> {
-  const node = discoverNode(files, { certDir: flags.certDir });
-  const situation = resolveSituation(files, { certDir: flags.certDir, dryRun: true, warn });
-  const state = situation.kind === "known" ? situation.state : undefined;
-  const lost =
-    situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
-  const leaked = situation.kind === "known" ? situation.leaked : [];
-  const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
-  const { hold, unchecked } = await waitOf(files, state, flags);
-  const pause = hold ? holdFailure(hold) : "paused";
-  const result = {
-    rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
-    progress: state ? (state.completedAt ? pause : "mid-phase") : lost ? "untracked" : "none",
-    untracked: lost ? { message: lost.message, fix: lost.fix } : null,
-    leaked,
-    trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
-    held: heldFacts(hold),
-    unchecked,
-  };
-  const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
-    shortId(id),
-    certificate?.subject ?? "(service-account key)",
-    others.includes(id) ? "no" : "yes",
-    more.length > 0 ? `${path} and ${more.length} more` : path,
-  ]);
-  const where = state && `${state.completedAt ? "paused after" : "in the middle of"} ${state.stage}`;
-  const summary = state
-    ? `Rotation ${state.rotation.id} of ${printable(targetsOf(state.rotation).join(", "))} is ${where}.`
-    : situation.kind === "untracked"
-      ? `A rotation is under way, but ${situation.cause}.`
-      : "No rotation is under way.";
-  printResult(
-    flags.output,
-    result,
-    () => `${printable(summary)}\n\n${formatTable(["KEY ID", "NAME", "SIGNS", "TRUSTED IN"], rows)}`,
-  );
-  const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
-  if (problem) warn(problem.message, problem.fix);
-  if (hold) warn(`the rotation is waiting: ${hold.message}`, hold.fix);
-  for (const reason of unchecked) note(`not checked: ${reason}`);
 }

@@ -21,10 +21,10 @@ import {
 import { addManagementOptions } from "../options/management.ts";
 import type { RotateFlags } from "./flags.ts";
 import { newCaKeyOption } from "./new-keys.ts";
-import { showRotation } from "./output.ts";
 import { rotate } from "./phases.ts";
 import { parseCommonName, writeRequest } from "./request.ts";
 import { dropChain, exportRotation, extend } from "./single-steps.ts";
+import { showRotation } from "./status.ts";
 
 const MODES = ["resume", "abort", "extend", "from", "export", "exportPublic", "dropCrossSigned", "status"];
 
