@@ -1,4 +1,4 @@
-// Builds dist/: the command as one self-contained file, the library, and its types.
+// Builds dist/: the command in self-contained files, the library, and its types.
 import { chmodSync, copyFileSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 import { bundledPackages, bundleNotices } from "./notices.mjs";
@@ -34,13 +34,16 @@ const SHORT_COMMANDS = {
   bootstrap: "./bootstrap/bootstrap.ts",
 };
 
+/** Leaves out the other commands and shell completion. bin.cjs starts the whole program for those. */
 function withoutOtherCommands(kept) {
   return {
     name: "without-other-commands",
     setup(bundler) {
       let isFound = false;
       bundler.onResolve({ filter: /^\.\/.*\.ts$/ }, ({ path, importer, kind }) => {
-        if (kind !== "dynamic-import" || !importer.endsWith("src/programs/cli/commands.ts")) return undefined;
+        const isCommand = kind === "dynamic-import" && importer.endsWith("src/programs/cli/commands.ts");
+        const isCompletion = path === "./complete.ts" && importer.endsWith("src/programs/cli/main.ts");
+        if (!isCommand && !isCompletion) return undefined;
         isFound ||= path === kept;
         return path === kept ? undefined : { external: true };
       });

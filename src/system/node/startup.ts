@@ -292,6 +292,8 @@ type Check = (source: PemSource, keySource: PemSource) => Notice | undefined;
 /** Reads files as a component would. Each method returns the first fault that it finds. */
 class StartupFiles {
   readonly #node: NodeGraph;
+  /** By path. A component usually names one kubeconfig in three flags. */
+  readonly #kubeconfigFaults = new Map<string, Notice | undefined>();
 
   constructor(node: NodeGraph) {
     this.#node = node;
@@ -325,8 +327,13 @@ class StartupFiles {
     return fault && own ? { ...fault, fix: `first run: kubetrust renew ${shellQuote(own.name)}` } : fault;
   };
 
-  readonly kubeconfig: Check = ({ path }) =>
-    this.#read((reader) =>
+  readonly kubeconfig: Check = ({ path }) => {
+    if (!this.#kubeconfigFaults.has(path)) this.#kubeconfigFaults.set(path, this.#kubeconfigFault(path));
+    return this.#kubeconfigFaults.get(path);
+  };
+
+  #kubeconfigFault(path: string): Notice | undefined {
+    return this.#read((reader) =>
       reader.parse("kubeconfig", { path }, (bytes) => {
         const { cluster, user } = selectContext(parseKubeconfig(decodeText(bytes), path));
         const trusted =
@@ -337,6 +344,7 @@ class StartupFiles {
         return this.pair(sourceOf(user.certificate, "client-certificate", path, user.name), key);
       }),
     );
+  }
 
   /** `external` is the advice for running without the key. */
   signer(source: PemSource, keySource: PemSource, external: string): Notice | undefined {
