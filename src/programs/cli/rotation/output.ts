@@ -1,5 +1,6 @@
 // The output of `rotate-ca`: before it asks for confirmation, when it stops, and for `--status`.
 
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { printable } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { canSign } from "../../../core/issuance/issuing.ts";
@@ -9,7 +10,7 @@ import { allOf } from "../../../core/trust/model.ts";
 import type { Notice } from "../../../core/trust/plan.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import { factsOf } from "../../../features/inventory/node.ts";
-import { holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
+import { type Hold, holdFailure, listed } from "../../../features/rotation/cluster/hold.ts";
 import { externalEtcdCa } from "../../../features/rotation/etcd/part.ts";
 import { resolveSituation } from "../../../features/rotation/node/current.ts";
 import { leakedKeyError } from "../../../features/rotation/node/leaked.ts";
@@ -33,7 +34,7 @@ import {
 } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ofClusterCa, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { StagePreview } from "../../../features/rotation/preview.ts";
-import type { RunResult } from "../../../features/rotation/run.ts";
+import { holdAhead, type RunResult } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
@@ -154,6 +155,11 @@ export function describe({ rotation, stage }: RotationState): object {
   };
 }
 
+/** The field `progress` already says whether the hold needs action. */
+function heldFacts(hold: Hold | undefined): object | null {
+  return hold ? { ...hold, needsAction: undefined } : null;
+}
+
 function anchorFacts({ keyId: id, certificate, paths }: Anchor): object {
   return { keyId: id, subject: certificate?.subject ?? null, paths };
 }
@@ -193,8 +199,7 @@ export function report(run: RunResult, flags: RotateFlags): void {
     ...changeFields(false, finished || restarted.length > 0),
     progress: hold ? holdFailure(hold) : finished ? "finished" : "paused",
     finished,
-    // `progress` already says whether the hold needs action.
-    held: hold ? { ...hold, needsAction: undefined } : null,
+    held: heldFacts(hold),
     joinPin: pin ?? null,
     restarted,
     owed,
@@ -269,7 +274,23 @@ export function reportUndropped(node: NodeGraph, dropCas: readonly string[] | un
   }
 }
 
-export function showRotation(files: NodeFiles, flags: RotateFlags): void {
+/** What a paused node waits for, or why that could not be told. */
+async function waitOf(
+  files: NodeFiles,
+  state: RotationState | undefined,
+  flags: RotateFlags,
+): Promise<{ readonly hold?: Hold | undefined; readonly unchecked: readonly string[] }> {
+  if (!state?.completedAt) return { unchecked: [] };
+  try {
+    const hold = await holdAhead(files, state, { ...flags, keepCas: flags.keepCa, dropCas: flags.dropCa });
+    return { hold, unchecked: [] };
+  } catch (error) {
+    if (!(error instanceof KubetrustError)) throw error;
+    return { unchecked: [`what the rotation waits for: ${error.message}`] };
+  }
+}
+
+export async function showRotation(files: NodeFiles, flags: RotateFlags): Promise<void> {
   const node = discoverNode(files, { certDir: flags.certDir });
   const situation = resolveSituation(files, { certDir: flags.certDir, dryRun: true, warn });
   const state = situation.kind === "known" ? situation.state : undefined;
@@ -277,12 +298,16 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
     situation.kind === "untracked" ? untrackedRotationError(node, situation.rotation, situation.cause) : undefined;
   const leaked = situation.kind === "known" ? situation.leaked : [];
   const [anchors, others] = [anchorsOf(node), besideSigners(node).map((each) => each.keyId)];
+  const { hold, unchecked } = await waitOf(files, state, flags);
+  const pause = hold ? holdFailure(hold) : "paused";
   const result = {
     rotation: state ? { ...describe(state), completedAt: state.completedAt ?? null } : null,
-    progress: state ? (state.completedAt ? "paused" : "mid-phase") : lost ? "untracked" : "none",
+    progress: state ? (state.completedAt ? pause : "mid-phase") : lost ? "untracked" : "none",
     untracked: lost ? { message: lost.message, fix: lost.fix } : null,
     leaked,
     trusted: anchors.map((anchor) => ({ ...anchorFacts(anchor), signs: !others.includes(anchor.keyId) })),
+    held: heldFacts(hold),
+    unchecked,
   };
   const rows = anchors.map(({ keyId: id, certificate, paths: [path = "", ...more] }) => [
     shortId(id),
@@ -303,4 +328,6 @@ export function showRotation(files: NodeFiles, flags: RotateFlags): void {
   );
   const problem = leaked.length > 0 ? leakedKeyError(node, leaked) : lost;
   if (problem) warn(problem.message, problem.fix);
+  if (hold) warn(`the rotation is waiting: ${hold.message}`, hold.fix);
+  for (const reason of unchecked) note(`not checked: ${reason}`);
 }
