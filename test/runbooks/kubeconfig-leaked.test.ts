@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 35s
+// takes: 25s
 import assert from "node:assert/strict";
 import { rmSync } from "node:fs";
 import { after, before, test } from "node:test";
