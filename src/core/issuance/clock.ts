@@ -42,13 +42,14 @@ export function clockFault(graph: TrustGraph, now: Date, changes: CaChanges = {}
   return {
     message: `the clock seems to be behind: ${latest.name} is not valid for another ${gap}, until ${formatTime(notBefore)}`,
     fix: `check this machine's clock, which says ${formatTime(now)}; if it is right, ${latest.otherwise}`,
+    failure: "clock-wrong",
   };
 }
 
 /** Throws if `clockFault` finds that the clock is behind. */
 export function requireCorrectClock(graph: TrustGraph, now: Date, changes?: CaChanges): void {
   const fault = clockFault(graph, now, changes);
-  if (fault) throw new KubetrustError(fault.message, { fix: fault.fix, failure: "clock-wrong" });
+  if (fault) throw new KubetrustError(fault.message, fault);
 }
 
 function clockEvidenceIn(graph: TrustGraph): ClockEvidence[] {

@@ -71,7 +71,7 @@ function decide(
         ? `${authority.keyLocation.path} is not on this node`
         : "its distribution issues it";
     return selection.named || selection.sans
-      ? { message: `cannot renew ${name}: ${cause}`, fix: credential.procedure }
+      ? { message: `cannot renew ${name}: ${cause}`, fix: credential.procedure, failure: "unsupported-layout" }
       : { skip: `${cause} (fix: ${credential.procedure})` };
   }
   if (!selection.named && !isOutsideValidity && renewer === "kubelet") {
@@ -81,7 +81,7 @@ function decide(
     return { skip: "it is self-signed; to get one from the cluster CA, give its name" };
   }
   if (damage && (renewer !== "external" || !authority)) {
-    return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
+    return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix, failure: "damaged" };
   }
   if (!authority || !canSign(authority) || (renewer === "external" && !selection.named)) {
     const cause =
@@ -92,6 +92,7 @@ function decide(
     return {
       message: `cannot renew ${name}: ${cause}`,
       fix: `write a request for its CA with: kubetrust csr ${shellQuote(name)}`,
+      failure: "ca-unusable",
     };
   }
   const need = renewalReason(graph, credential, now);
@@ -166,7 +167,7 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
   const unread = graph.damage.filter(
     ({ name, code }) => code !== "malformed-pem" && !graph.materials.has(name) && (names?.has(name) ?? true),
   );
-  const unreported = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message)));
+  const unreported = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message))).map(({ message, fix }): Notice => ({ message, fix, failure: "damaged" }));
   return {
     steps: writeAndRestart(graph, materials, reason),
     intends: (link, fault) => dialsRemoved(link, fault, removeSans),
@@ -179,6 +180,6 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
         .filter((each) => each.hidesConsumer && materials.length > 0 && !unread.includes(each))
         .map(({ message, fix }) => ({ message, fix })),
     ],
-    errors: [...new Map([...errors, ...unreported].map(({ message, fix }) => [message, { message, fix }])).values()],
+    errors: [...new Map([...errors, ...unreported].map(({ message, fix, failure }) => [message, { message, fix, failure }])).values()],
   };
 }

@@ -36,7 +36,7 @@ export interface RotationSpec extends RotationGoal {
 export interface RotationStatus extends Assignment {
   readonly observedGeneration: number | undefined;
   /** All conditions have the same reason. */
-  readonly conditions?: readonly { readonly reason: string; readonly message?: string }[];
+  readonly conditions?: readonly { readonly type: string; readonly reason: string; readonly message?: string }[];
   readonly state: "Queued" | "Progressing" | "Held" | "Paused" | "Rotated" | "Aborted";
   readonly controlPlanes: readonly string[];
   readonly completed: string;

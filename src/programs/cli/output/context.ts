@@ -16,7 +16,7 @@ function lastValue(args: readonly string[], spelling: RegExp): string | undefine
     .at(-1);
 }
 
-/** The value of `-o`. `-y` is the only short option without a value, so only it can come before the o in one word. */
+/** The value of `-o`. In the commands that have it, only `-y` can come before the o in one word. */
 export function formatAskedFor(args: readonly string[]): string | undefined {
   return lastValue(args, /^(?:--output(?:=(.*))?|-y*o(.+)?)$/);
 }
