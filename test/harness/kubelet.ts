@@ -95,6 +95,11 @@ export async function kubeletsView(node: LabNode): Promise<Date> {
   return new Date(`${day}T${time}Z`);
 }
 
+/** Starts the real kubelet as kubeadm's unit does, on files that it refuses, and gives what it logged. */
+export async function kubeletsRefusal(node: LabNode): Promise<string> {
+  return (await spawnKubelet(node, "--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf").wait()).stderr;
+}
+
 /** Runs the real kubelet until it has replaced its client certificate, which must be due. */
 export async function rotateKubelet(node: LabNode): Promise<void> {
   // A runtime that never answers holds the kubelet at the point where it would otherwise end.

@@ -5,7 +5,7 @@ export { API_ONLY, type ControlPlane, startControlPlane } from "./control-plane.
 export { runGuide } from "./guide.ts";
 export { startHAProxy } from "./haproxy.ts";
 export { bootstrapToken, createNode, createWorker, registerNode } from "./kubeadm.ts";
-export { bootstrapKubelet, kubeletsView, rotateKubelet } from "./kubelet.ts";
+export { bootstrapKubelet, kubeletsRefusal, kubeletsView, rotateKubelet } from "./kubelet.ts";
 export { addAddress, addHost } from "./network.ts";
 export { LabNode } from "./node.ts";
 export { kubetrust, ok, type Process, type Result, run, spawn, spawnKubetrust } from "./process.ts";

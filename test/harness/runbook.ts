@@ -9,7 +9,7 @@ import type { Machine } from "./machines/machine.ts";
 import { LabNode } from "./node.ts";
 import type { RunOptions } from "./process.ts";
 import { progress } from "./progress.ts";
-import { abridge, matches } from "./transcript.ts";
+import { abridge, BOOTSTRAP_TOKEN, matches } from "./transcript.ts";
 
 interface FollowOptions extends Pick<RunOptions, "cwd" | "env" | "timeout"> {
   /** Where the commands are typed. Of several nodes, a block's tag `on=NAME` chooses one, and the first is the default. */
@@ -24,8 +24,14 @@ interface FollowOptions extends Pick<RunOptions, "cwd" | "env" | "timeout"> {
   values?: Record<string, string>;
 }
 
+/** A page shows this in place of a real bootstrap token. */
+export const EXAMPLE_TOKEN = "abcdef.0123456789abcdef";
+
+/** Replaces in one pass, so that two values may change places. */
 function replaceAll(text: string, pairs: string[][]): string {
-  return pairs.reduce((result, [from, to]) => result.replaceAll(from!, () => to!), text);
+  if (pairs.length === 0) return text;
+  const any = new RegExp(pairs.map(([from]) => from!.replace(/\W/g, "\\$&")).join("|"), "g");
+  return text.replace(any, (found) => pairs.find(([from]) => from === found)![1]!);
 }
 
 export class Runbook {
@@ -69,7 +75,7 @@ export class Runbook {
       if (!inLab || next?.language !== "text" || next.heading !== block.heading) continue;
       const homes = nodes.map((each) => [(each as LabNode).path("/root"), "/root"]);
       const real = replaceAll(stdout, [...homes, ...values.map((pair) => pair.toReversed())]);
-      this.#compare(next, real, options.varies);
+      this.#compare(next, real.replace(BOOTSTRAP_TOKEN, EXAMPLE_TOKEN), options.varies);
     }
     assert.ok(outputs.length > 0, `${this.#page} has no sh block to run under ${heading}`);
     return outputs;

@@ -4,13 +4,16 @@ import { distance } from "fastest-levenshtein";
 /** A line that stands for any number of omitted lines. */
 const OMISSION = "...";
 
+export const BOOTSTRAP_TOKEN = /\b[a-z0-9]{6}\.[a-z0-9]{16}\b/g;
+
 /** What differs from run to run, and the word that stands for it. */
 const VARYING: [RegExp, string][] = [
   [/^([IWEF])\d{4} [\d:.]+ +\d+ /g, "$1 "],
   [/\b2\d{3}-?\d\d-?\d\d(?:[T -]\d\d[:-]?\d\d(?:[:-]?\d\d(?:[.-]?\d+)?)?(?:Z| UTC)?)?\b/g, "TIME"],
   [/\b[A-Z][a-z]{2} +\d\d?,? (?:\d{4} [\d:]{5,8}|[\d:]{8} \d{4})/g, "TIME"],
+  [/\b[A-Z][a-z]{2} [A-Z][a-z]{2} +\d\d? [\d:]{8} UTC \d{4}/g, "TIME"],
   [/\b\d\d:\d\d:\d\d\b/g, "TIME"],
-  [/\b[a-z0-9]{6}\.[a-z0-9]{16}\b/g, "TOKEN"],
+  [BOOTSTRAP_TOKEN, "TOKEN"],
   [/\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b(?:[0-9a-f]{2}:){3,}[0-9a-f]{2}\b|\b[0-9a-f]{8,}\b/gi, "ID"],
   [/\bTIME-[0-9a-z]+\b/g, "TIME"],
   [/\bcsr-[a-z0-9]{5}\b/g, "ID"],
