@@ -39,13 +39,13 @@ export function foreignKeyFault(graph: TrustGraph, credential: Credential): Noti
   if (!owner || usableKey(credential) || (owner.kind === "credential" && !usableKey(owner))) return undefined;
   return {
     message: `cannot renew ${credential.name}: its key file, ${credential.keyLocation.path}, holds the key of ${owner.name}`,
-    fix: "a flag names the wrong file; see which with: kubetrust doctor",
+    fix: "a component's flag names the wrong file; find it with: kubetrust doctor",
   };
 }
 
 export async function nextKey(graph: TrustGraph, credential: Credential, choice: KeyChoice): Promise<KeyObject> {
   const fault = foreignKeyFault(graph, credential);
-  if (fault) throw new KubetrustError(fault.message, fault);
+  if (fault) throw new KubetrustError(fault.message, { fix: fault.fix, failure: "refused" });
   const kept = choice.keepKey || materialSharingKey(graph, credential) ? usableKey(credential) : undefined;
   return kept ?? generateKey(choice.keyType ?? successorType(credential.certificate.publicKey));
 }

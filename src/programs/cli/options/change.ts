@@ -1,14 +1,15 @@
 // Options and output that are shared by the commands that change a node.
 
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { formatDuration } from "../../../core/base/duration.ts";
 import { count, printable } from "../../../core/base/text.ts";
 import { describePlan, type Plan } from "../../../core/trust/plan.ts";
 import type { ChangeOptions, Outcome } from "../../../system/node/apply.ts";
 import { KUBELET_STOPPED } from "../../../system/node/restart/kubelet-unit.ts";
 import { RESTART_TIMEOUT } from "../../../system/node/restart/request.ts";
-import { note, type OutputFormat, printResult, warn } from "../output/terminal.ts";
-import { durationOption } from "./common.ts";
+import { changeFields, printResult } from "../output/result.ts";
+import { note, type OutputFormat, warn } from "../output/terminal.ts";
+import { addGroup, durationOption, HELP_GROUPS } from "./common.ts";
 
 export interface ChangeFlags {
   readonly dryRun?: boolean;
@@ -19,26 +20,31 @@ export interface ChangeFlags {
 }
 
 export function addRestartOptions(command: Command): Command {
-  return command
-    .option(
+  return addGroup(
+    command,
+    HELP_GROUPS.restarts,
+    new Option(
       "--restart-command <command>",
-      "a shell command that restarts {component}, for other set-ups than kubeadm's",
-    )
-    .addOption(
-      durationOption(
-        "--restart-timeout <duration>",
-        "how long to wait for a restarted component",
-        formatDuration(RESTART_TIMEOUT),
-      ),
-    )
-    .option("--no-drain", "do not close the API server's port before it or etcd restarts");
+      "a shell command that restarts {component}, where the components are not kubeadm's static pods",
+    ),
+    durationOption(
+      "--restart-timeout <duration>",
+      "how long to wait for a restarted component",
+      formatDuration(RESTART_TIMEOUT),
+    ),
+    new Option("--no-drain", "do not close the API server's port to new connections before it or etcd restarts"),
+  );
 }
 
 export function addChangeOptions(command: Command): Command {
   return addRestartOptions(
     command
       .option("--dry-run", "print the plan and change nothing")
-      .option("--no-restart", "restart nothing, and list the components that need a restart"),
+      .addOption(
+        new Option("--no-restart", "restart nothing, and list the components that need a restart").helpGroup(
+          HELP_GROUPS.restarts,
+        ),
+      ),
   );
 }
 
@@ -48,13 +54,16 @@ export function changeOptionsOf(command: string, flags: ChangeFlags): ChangeOpti
 }
 
 /** The fields that every changing command has in its JSON. */
-function changeResult(plan: Plan, outcome: Outcome, { dryRun = false }: ChangeFlags): object {
-  return { dryRun, plan: describePlan(plan), ...outcome };
+function changeResult(plan: Plan, outcome: Outcome, { dryRun }: ChangeFlags): object {
+  const lines = describePlan(plan);
+  const { changed, restarted, leftOver = [] } = outcome;
+  const changes = dryRun ? [lines, leftOver] : [changed, restarted];
+  return { ...changeFields(dryRun, changes.flat().length > 0), plan: lines, ...outcome };
 }
 
 /** The plan as a numbered list, for `--dry-run`. */
-export function formatPlan(plan: Plan): string[] {
-  const lines = describePlan(plan);
+export function formatPlan(plan: Plan, leftOver: readonly string[] = []): string[] {
+  const lines = [...describePlan(plan), ...leftOver];
   if (lines.length === 0) return ["Dry run: there is nothing to do."];
   return ["Dry run: nothing was changed. The plan:", ...lines.map((line, index) => `${index + 1}. ${line}`)];
 }
@@ -66,7 +75,7 @@ export function reportOutcome({ changed, backup, restarted, served, owed }: Outc
     note(
       confirmed
         ? `${component} has restarted, and its credential is accepted`
-        : `${component} was not running healthily here before, so its restart was not waited for`,
+        : `${component} was not healthy before this change, so kubetrust did not wait for it to restart`,
     );
   }
   for (const { component, certificate } of served) note(`${component} serves the new ${certificate}`);
@@ -88,7 +97,7 @@ export function printChange(
   result: object = {},
   table = "",
 ): void {
-  const lines = flags.dryRun ? formatPlan(plan).map((line) => `${printable(line)}\n`) : [];
+  const lines = flags.dryRun ? formatPlan(plan, outcome.leftOver).map((line) => `${printable(line)}\n`) : [];
   printResult(flags.output, { ...result, ...changeResult(plan, outcome, flags) }, () =>
     [table, lines.join("")].filter(Boolean).join("\n"),
   );

@@ -6,6 +6,7 @@ import { codeOf, KubetrustError, messageOf } from "../../../core/base/errors.ts"
 import type { FlagChanges } from "../../../core/trust/plan.ts";
 import { childEnvironment } from "../../host/child-environment.ts";
 import { listenerOn } from "../../host/listeners.ts";
+import { noteChange, notePossibleChange } from "../../host/run-record.ts";
 import type { NodeGraph } from "../../layouts/layout.ts";
 import { manifestOf } from "../../layouts/machine.ts";
 import { endpointOf } from "../../layouts/servers.ts";
@@ -52,11 +53,11 @@ export async function requestRestart(
       await run(`systemctl ${words.join(" ")}`, ["systemctl", ...words], consumer, restartTimeout);
       return undefined;
     } catch (error) {
-      if (codeOf(error) === "ENOENT") return "there is no systemctl here";
+      if (codeOf(error) === "ENOENT") return "systemctl is not installed";
       throw error;
     }
   }
-  if (consumer === "etcd" && node.etcdUnit) return "no systemd unit of it was found";
+  if (consumer === "etcd" && node.etcdUnit) return "its systemd unit was not found";
   return markForRestart(node, consumer, flags) ? undefined : "it has no static-pod manifest";
 }
 
@@ -93,9 +94,10 @@ async function run(
   const child = spawn(program, args, { env, stdio: ["ignore", 2, 2] });
   const timer = setTimeout(() => child.kill("SIGKILL"), timeout);
   const [status, signal] = await once(child, "exit").finally(() => clearTimeout(timer));
-  if (status === 0) return;
-  const outcome = child.killed ? `did not end within ${formatDuration(timeout)}` : `ended with ${status ?? signal}`;
-  throw new KubetrustError(`${what} ${outcome}`);
+  if (status === 0) return noteChange();
+  notePossibleChange();
+  const outcome = child.killed ? `did not finish within ${formatDuration(timeout)}` : `exited with ${status ?? signal}`;
+  throw new KubetrustError(`${what} ${outcome}`, { failure: "restart-failed" });
 }
 
 /** The process of a consumer that runs now, if any. */
@@ -128,7 +130,10 @@ export async function awaitHealth(
   timeout: number = RESTART_TIMEOUT,
 ): Promise<void> {
   const lastError = await pollUntilHealthy(check, timeout);
-  if (lastError) throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${lastError}`);
+  if (lastError)
+    throw new KubetrustError(`it was not healthy within ${formatDuration(timeout)}: ${lastError}`, {
+      failure: "restart-failed",
+    });
 }
 
 /** Waits for a process other than `old` whose credential is accepted. */
