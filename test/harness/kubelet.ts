@@ -95,9 +95,10 @@ export async function kubeletsView(node: LabNode): Promise<Date> {
   return new Date(`${day}T${time}Z`);
 }
 
-/** Starts the real kubelet as kubeadm's unit does, on files that it refuses, and gives what it logged. */
+/** Starts the real kubelet as kubeadm's unit does, on files that it refuses, and gives the errors that it logged. */
 export async function kubeletsRefusal(node: LabNode): Promise<string> {
-  return (await spawnKubelet(node, "--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf").wait()).stderr;
+  const { stderr } = await spawnKubelet(node, "--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf").wait();
+  return stderr.replace(/^(?!E\d{4} ).*\n/gm, "");
 }
 
 /** Runs the real kubelet until it has replaced its client certificate, which must be due. */

@@ -2,7 +2,20 @@
 // takes: 60s
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { API_ONLY, addHost, createNode, createWorker, LabNode, ok, openRunbook, registerNode, run, startControlPlane, until } from "../harness/lab.ts";
+import {
+  API_ONLY,
+  addHost,
+  createNode,
+  createWorker,
+  LabNode,
+  ok,
+  openRunbook,
+  registerNode,
+  run,
+  startControlPlane,
+  until,
+} from "../harness/lab.ts";
+import { whileKubeletListens } from "./kubelet-port.ts";
 
 const page = openRunbook("address-changed");
 const [OLD, NEW, NAME] = ["192.0.2.10", "192.0.2.50", "api.example.com"];
@@ -29,7 +42,7 @@ async function reboot(): Promise<void> {
 
 async function follow(steps: RegExp, values: Record<string, string> = {}): Promise<void> {
   const before = async ({ heading }) => {
-    if (!/^[68]\. |^Check/.test(heading)) return;
+    if (!/^[68]\. /.test(heading)) return;
     for (const component of ["kube-apiserver", "kube-controller-manager", "kube-scheduler"]) plane.start(component);
     await plane.ready();
   };
@@ -37,7 +50,9 @@ async function follow(steps: RegExp, values: Record<string, string> = {}): Promi
 }
 
 async function assertReachedAt(host: string, old: string): Promise<void> {
-  const names = "kube-proxy,kubeadm-config,cluster-info".split(",");
+  await plane.ready();
+  await whileKubeletListens(controlPlane, () => page.follow("Check", { node: controlPlane }));
+  const names = ["kube-proxy", "kubeadm-config", "cluster-info"];
   const { items } = JSON.parse(await ok(controlPlane.kubectl(["get", "configmaps", "-A", "-o", "json"])));
   for (const name of names) {
     const text = JSON.stringify(items.find(({ metadata }) => metadata.name === name).data);
@@ -55,14 +70,14 @@ test("the control-plane node gets a new address", async () => {
   await plane.stop("etcd");
   page.quotes("Symptom", plane.log("etcd"));
   plane.start("etcd");
-  await follow(/^\d+\. |^Check/);
+  await follow(/^\d+\. /);
   await assertReachedAt(NEW, OLD);
 });
 
 test("the way back", async () => {
   await move(OLD);
   await reboot();
-  await follow(/^(?!2\.)\d+\. |^Check/, { [OLD]: NEW, [NEW]: OLD });
+  await follow(/^(?!2\.)\d+\. /, { [OLD]: NEW, [NEW]: OLD });
   await assertReachedAt(OLD, NEW);
 });
 
@@ -70,7 +85,7 @@ test("the cluster gets a new endpoint", async () => {
   addHost(NAME, OLD);
   const pid = plane.pid("kube-apiserver");
   await follow(/^A new endpoint/);
-  await follow(/^(1|4|5|8|9|10|11)\. |^Check/, { [NEW]: NAME });
+  await follow(/^(1|4|5|8|9|10|11)\. /, { [NEW]: NAME });
   await assertReachedAt(NAME, OLD);
   assert.equal(plane.pid("kube-apiserver"), pid);
 });

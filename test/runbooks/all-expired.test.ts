@@ -3,22 +3,31 @@
 import assert from "node:assert/strict";
 import { mkdirSync, readdirSync, renameSync } from "node:fs";
 import { test } from "node:test";
-import { createNode, kubeletsRefusal, kubeletsView, ok, openRunbook, startControlPlane, until } from "../harness/lab.ts";
+import {
+  createNode,
+  kubeletsRefusal,
+  kubeletsView,
+  ok,
+  openRunbook,
+  startControlPlane,
+  until,
+} from "../harness/lab.ts";
 import { CONFS, CURRENT, confPath, editConf, LEAF_FILES, PKI, redate } from "../node/tree.ts";
+import { whileKubeletListens } from "./kubelet-port.ts";
 
 const page = openRunbook("all-expired");
 const CAS = ["ca", "etcd/ca", "front-proxy-ca"];
 const node = await createNode({ kubelet: true });
 const plane = await startControlPlane(node, { fill: true });
 
-function expire(machine = node): void {
-  for (const name of [...Object.keys(LEAF_FILES), ...CONFS, CURRENT]) redate(machine, name, -366, -1);
-  machine.write("/root/.kube/config", machine.read(confPath("admin.conf")));
+function expire(): void {
+  for (const name of [...Object.keys(LEAF_FILES), ...CONFS, CURRENT]) redate(node, name, -366, -1);
+  node.write("/root/.kube/config", node.read(confPath("admin.conf")));
 }
 
 async function assertRecovered(): Promise<void> {
   await plane.ready();
-  await page.follow("Check", { node });
+  await whileKubeletListens(node, () => page.follow("Check", { node }));
   await ok(node.run(["kubectl", "get", "node", node.name]));
   assert.ok((await kubeletsView(node)) > new Date());
 }
@@ -40,7 +49,8 @@ test("the node has rebooted since", async () => {
   await page.follow("After a reboot", { node });
   page.quotes("After a reboot", await kubeletsRefusal(node));
   const calls = node.systemctlCalls.length;
-  await page.follow(/^\d\. /, { node });
+  const [, , renewal] = await page.follow(/^\d\. /, { node });
+  assert.match(renewal!, /check them with: kubetrust doctor --live/);
   assert.deepEqual(node.systemctlCalls.slice(calls), ["restart kubelet"]);
   plane.start();
   await assertRecovered();
@@ -52,6 +62,8 @@ test("the CAs have expired too", async () => {
   const data = { "certificate-authority-data": btoa(node.read(`${PKI}/ca.crt`)) };
   for (const name of [...CONFS, "kubelet.conf"]) editConf(node, name, ({ cluster }) => Object.assign(cluster, data));
   expire();
+  const { stderr } = await node.kubetrust(["rotate-ca", "--extend", "--dry-run"]);
+  assert.match(stderr, /have expired too.*\n +fix: kubetrust rotate-ca (etcd-ca|front-proxy-ca| )+--extend/);
   await page.follow("The CA has expired too", { node });
   await page.follow(/^4\. /, { node });
   plane.start();
@@ -62,7 +74,10 @@ test("the CAs are external", async () => {
   await plane.stop();
   expire();
   for (const name of CAS) renameSync(node.path(`${PKI}/${name}.key`), node.path(`/root/${name.replace("/", "-")}.key`));
-  node.setFlags("kube-controller-manager", { "cluster-signing-cert-file": undefined, "cluster-signing-key-file": undefined });
+  node.setFlags("kube-controller-manager", {
+    "cluster-signing-cert-file": undefined,
+    "cluster-signing-key-file": undefined,
+  });
   const sign = async () => {
     mkdirSync(node.path("/root/signed"));
     for (const file of readdirSync(node.path("/root/requests")).filter((each) => each.endsWith(".csr"))) {

@@ -2,7 +2,16 @@
 // takes: 30s
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { createNode, createWorker, kubeletsRefusal, kubeletsView, ok, openRunbook, registerNode, startControlPlane } from "../harness/lab.ts";
+import {
+  createNode,
+  createWorker,
+  kubeletsRefusal,
+  kubeletsView,
+  ok,
+  openRunbook,
+  registerNode,
+  startControlPlane,
+} from "../harness/lab.ts";
 import { EXAMPLE_TOKEN } from "../harness/runbook.ts";
 import { CURRENT, redate } from "../node/tree.ts";
 
@@ -10,7 +19,10 @@ const page = openRunbook("worker-not-ready");
 
 test("a worker whose certificate has expired comes back with a token", async () => {
   const controlPlane = await createNode();
-  await startControlPlane(controlPlane, { components: ["etcd", "kube-apiserver", "kube-controller-manager"], fill: true });
+  await startControlPlane(controlPlane, {
+    components: ["etcd", "kube-apiserver", "kube-controller-manager"],
+    fill: true,
+  });
   const worker = await createWorker(controlPlane);
   await registerNode(controlPlane, worker);
   const node = [controlPlane, worker];
@@ -19,7 +31,7 @@ test("a worker whose certificate has expired comes back with a token", async () 
   worker.write(CURRENT, controlPlane.read(CURRENT));
 
   page.quotes("Symptom", await kubeletsRefusal(worker));
-  const token = (await page.follow(/^[123]\. /, { node })).at(-1)!.trim();
+  const token = (await page.follow(/^[123]\. /, { node })).at(-1)!.trim().split("\n").at(-1)!;
 
   const files = worker.snapshot("/var/lib/kubelet");
   await page.follow("If this does not work", { node });

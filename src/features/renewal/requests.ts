@@ -1,13 +1,16 @@
 // Creates CSRs for an external CA. A CSR's key is kept in the state folder until its certificate is imported.
 import type { KeyObject } from "node:crypto";
 import { InputError } from "../../core/base/errors.ts";
+import { canSign } from "../../core/issuance/issuing.ts";
 import { type KeyChoice, nextKey } from "../../core/issuance/reissue.ts";
 import { type SanChanges, sanTargets, selectNames } from "../../core/issuance/selection.ts";
-import { allOf, type Credential } from "../../core/trust/model.ts";
+import { allOf, type Credential, find } from "../../core/trust/model.ts";
 import { identityOf, withSans } from "../../core/x509/identity.ts";
 import { createCsr } from "../../core/x509/issue.ts";
 import { describeKey, formatPrivateKey, parsePrivateKey } from "../../core/x509/key.ts";
+import { timeFault } from "../../core/x509/verify.ts";
 import { statePath } from "../../system/host/state-folder.ts";
+import { kubeletCredential } from "../../system/layouts/kubelet-identity.ts";
 import type { NodeGraph } from "../../system/layouts/layout.ts";
 import { commit } from "../../system/transaction/commit.ts";
 
@@ -40,6 +43,14 @@ export interface SigningRequest {
   readonly request: string;
 }
 
+/** A kubelet can't replace a certificate that is not valid, and a control plane without the CA's key can't sign one. */
+function strandedKubelet(node: NodeGraph): Credential[] {
+  const credential = kubeletCredential(node);
+  if (!node.apiServer || credential?.renewer !== "kubelet") return [];
+  const hasKey = canSign(find(node, "authority", credential.authority));
+  return !hasKey && timeFault(credential.certificate, new Date()) ? [credential] : [];
+}
+
 /** A repeated request reuses the stored key, so that a CSR already sent to the CA stays usable. Needs the lock. */
 export async function makeRequests(
   node: NodeGraph,
@@ -51,7 +62,8 @@ export async function makeRequests(
   const targets = sanTargets(node, names, options);
   const credentials = allOf(node, "credential").filter(({ copyOf }) => !copyOf);
   const from = (renewer: string): Credential[] => credentials.filter((each) => each.renewer === renewer);
-  const usual = from(from("external").length > 0 ? "external" : "kubetrust");
+  const external = from("external");
+  const usual = external.length > 0 ? [...external, ...strandedKubelet(node)] : from("kubetrust");
   const left = names ? undefined : targets.find((target) => !usual.includes(target));
   if (left) {
     throw new InputError(`the SAN changes apply to ${left.name}, which is not among the requested certificates`, {

@@ -143,6 +143,8 @@ async function run(names: readonly string[], options: Options, command: Command)
     formatRenewals(renewed, now),
   );
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
+  if (files.root === "/" && outcome.restarted.some(({ confirmed }) => !confirmed))
+    note("the components may take a few minutes to start; check them with: kubetrust doctor --live");
   reportExpiries(others, now, { warnings });
   for (const error of expiry.errors) printNotice(error);
   // A run that could renew nothing, as on a worker of Canonical Kubernetes, must not pass for a renewal.

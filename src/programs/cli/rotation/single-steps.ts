@@ -87,6 +87,18 @@ function warnOfNearExpiry({ extended }: ExtensionPlan): void {
   }
 }
 
+/** kubeadm's CAs expire together, so extending one of them does not bring a cluster back. */
+function warnOfExpiredOthers(node: NodeGraph, { extended }: ExtensionPlan): void {
+  const names = allOf(node, "authority")
+    .filter((each) => hasExpired(each, undefined) && !extended.some(({ name }) => name === each.name))
+    .map(({ name }) => name);
+  if (names.length === 0) return;
+  warn(
+    `these CAs have expired too, and are not extended: ${names.join(", ")}`,
+    `kubetrust rotate-ca ${names.map(shellQuote).join(" ")} --extend`,
+  );
+}
+
 export async function extend(files: NodeFiles, typed: readonly string[], flags: RotateFlags): Promise<void> {
   if (typed.includes(TOKEN_KEY))
     throw new InputError("the service-account key does not expire, so it can't be extended");
@@ -137,6 +149,7 @@ export async function extend(files: NodeFiles, typed: readonly string[], flags: 
     formatTable(["CERTIFICATE AUTHORITY", "BEFORE", "AFTER"], rows),
   );
   if (flags.yes || flags.dryRun) warnOfNearExpiry(plan);
+  warnOfExpiredOthers(node, plan);
   if (typed.includes("all") && node.materials.has(ETCD_CA) && !hasMaterial(node, "etcdServer"))
     warn("etcd is external, so etcd-ca is left as it is", "extend it where etcd runs");
   for (const unit of node.etcdUnit?.others ?? [])
