@@ -1,7 +1,9 @@
 import { type Command, Option } from "commander";
+import { InputError } from "../../../core/base/errors.ts";
+import { deviation } from "../../../core/issuance/convergence.ts";
 import { managedCredentials } from "../../../core/issuance/policy.ts";
 import { sanTargets, selectNames } from "../../../core/issuance/selection.ts";
-import { allOf } from "../../../core/trust/model.ts";
+import { allOf, type Credential } from "../../../core/trust/model.ts";
 import { afterSteps, type Notice } from "../../../core/trust/plan.ts";
 import { hasRole } from "../../../core/trust/roles.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
@@ -14,7 +16,13 @@ import { type ManagementSettings, requireManagementKubeconfig } from "../../../s
 import { staleCopies } from "../../../system/node/user-copies.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
-import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
+import {
+  addChangeOptions,
+  type ChangeFlags,
+  changeOptionsOf,
+  printChange,
+  restartWarnings,
+} from "../options/change.ts";
 import {
   addExamples,
   addNodeOptions,
@@ -26,6 +34,7 @@ import {
   sanOption,
   validityOption,
 } from "../options/common.ts";
+import { type FailOnFlags, failOnOption } from "../options/fail-on.ts";
 import { addManagementOptions } from "../options/management.ts";
 import { expiryResults, expiryWarnings, installedBy, reportExpiries } from "../output/ends.ts";
 import { failOnErrors, failWith } from "../output/result.ts";
@@ -35,7 +44,7 @@ import { appliedSanChanges, recordSans } from "./kubeadm-sans.ts";
 import { addKubeletOptions, type KubeletFlags, planForFlags, recordForFlags } from "./kubelet-options.ts";
 import { formatRenewals, renewalResults } from "./renewals.ts";
 
-interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, KubeletFlags, ManagementSettings {
+interface Options extends CaKeyFlags, NodeOptions, ChangeFlags, FailOnFlags, KubeletFlags, ManagementSettings {
   readonly validity: number;
   readonly ifDue?: boolean;
   readonly keepKey?: boolean;
@@ -51,6 +60,12 @@ export function define(command: Command): void {
     .argument("[names...]", "certificate names as kubetrust status shows them, or kubelet (default: all)")
     .addOption(validityOption("--validity <duration>", "the new lifetime, from 1m up", "1y"))
     .option("--if-due", "renew only certificates that are broken or past two thirds of their lifetime")
+    .addOption(
+      new Option(
+        "--converge",
+        "like --if-due, but also renew certificates whose lifetime or key type is not the one that you give",
+      ).implies({ ifDue: true }),
+    )
     .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
     .addOption(
@@ -64,6 +79,7 @@ export function define(command: Command): void {
   addKubeletOptions(command.optionsGroup("Kubelets:")).optionsGroup(HELP_GROUPS.general);
   addNodeOptions(addManagementOptions(addChangeOptions(command)))
     .addOption(caKeyOption())
+    .addOption(failOnOption())
     .addOption(outputOption())
     .action(run);
   addExamples(
@@ -73,14 +89,21 @@ export function define(command: Command): void {
     "kubetrust renew apiserver --add-san api.example.com",
     "kubetrust renew --if-due --also-update ~/.kube/config",
     "kubetrust renew --if-due --kubelet-validity 15m",
+    "kubetrust renew --converge --validity 90d --key-type ECDSA-P256 --fail-on warning",
     "kubetrust renew --ca-key ca=vault://transit/kubernetes-ca",
     "kubetrust renew kubelet --token abcdef.0123456789abcdef",
   );
 }
 
 async function run(names: readonly string[], options: Options, command: Command): Promise<void> {
-  const { validity, ifDue, keepKey = false, keyType, addSan, removeSan } = options;
+  const { validity, ifDue, converge, keepKey = false, keyType, addSan, removeSan } = options;
   const given = command.getOptionValueSource("validity") === "default" ? undefined : validity;
+  if (converge && (given ?? keyType ?? options.kubeletValidity) === undefined) {
+    throw new InputError("--converge has no lifetime or key type to compare the certificates with", {
+      fix: "add --validity, --key-type or --kubelet-validity",
+    });
+  }
+  const failsOnWarning = options.failOn === "warning";
   requireManagementKubeconfig(options);
   const files = new NodeFiles(options.root);
   requireAllowed(files, options, "renew", names);
@@ -92,7 +115,10 @@ async function run(names: readonly string[], options: Options, command: Command)
       now = new Date();
       const request = { names, ifDue, keyType, addSans: addSan, removeSans: removeSan, now };
       const choices = { validity: (): number => validity, keepKey: (): boolean => keepKey };
-      const plan = await planForFlags(node, { ...request, ...choices }, options, given);
+      const differs = (each: Credential): string | undefined =>
+        deviation(node, each, { validity: given, keyType }, now);
+      const checks = { alsoDue: converge ? differs : undefined, warnsOfUnmet: converge || failsOnWarning };
+      const plan = await planForFlags(node, { ...request, ...choices, ...checks }, options, given);
       announce(plan);
       return plan;
     },
@@ -151,6 +177,8 @@ async function run(names: readonly string[], options: Options, command: Command)
   const isLeftToOthers = !ifDue && node.custody && managedCredentials(node).length === 0;
   failOnErrors("incomplete", errors);
   if (isLeftToOthers) failWith("unsupported-layout", { message: "kubetrust can renew no certificate of this node" });
+  if (failsOnWarning)
+    failOnErrors("findings", [...result.warnings, ...(recorded.warnings ?? []), ...restartWarnings(outcome)]);
 }
 
 /** Warns about flags that had no effect, because their certificates are not among the named ones. */
