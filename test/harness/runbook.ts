@@ -63,7 +63,7 @@ export class Runbook {
       const node = on ? nodes.find(({ name }) => name === replaceAll(on, values)) : nodes[0];
       assert.ok(node || !on, `${this.#where(block)} is for ${on}, which is not among the nodes`);
       await options.before?.(block);
-      const script = `exec 2>&1\n${replaceAll(block.script, values)}`;
+      const script = `exec 2>&1; LC_ALL=C.UTF-8\n${replaceAll(block.script, values)}`;
       const { status, stdout } = await this.#terminals.run(script, node, options);
       const asShown = status !== 127 && (status !== 0) === block.tags.includes("fails");
       assert.ok(asShown, `${this.#where(block)} ended with ${status}\n${block.script}\n${stdout}`);

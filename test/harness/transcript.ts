@@ -15,7 +15,7 @@ const VARYING: [RegExp, string][] = [
   [/\b\d\d:\d\d:\d\d\b/g, "TIME"],
   [BOOTSTRAP_TOKEN, "TOKEN"],
   [/\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b(?:[0-9a-f]{2}:){3,}[0-9a-f]{2}\b|\b[0-9a-f]{8,}\b/gi, "ID"],
-  [/\bTIME-[0-9a-z]+\b/g, "TIME"],
+  [/\b\d{4}-TIME\b|\bTIME-[0-9a-z]+\b/g, "ID"],
   [/\bcsr-[a-z0-9]{5}\b/g, "ID"],
   [/\b(?:\d+(?:\.\d+)? ?(?:ms|[smhdy]|(?:second|minute|hour|day|month|year)s?)(?![a-z]) ?)+/g, "DURATION "],
   [/([-─])\1{2,}/g, "$1"],

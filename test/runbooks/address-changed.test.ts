@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 60s
+// takes: 50s
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import {
@@ -15,7 +15,7 @@ import {
   startControlPlane,
   until,
 } from "../harness/lab.ts";
-import { whileKubeletListens } from "./kubelet-port.ts";
+import { whileKubeletListens } from "./kubelet.ts";
 
 const page = openRunbook("address-changed");
 const [OLD, NEW, NAME] = ["192.0.2.10", "192.0.2.50", "api.example.com"];

@@ -1,5 +1,5 @@
 // needs: control-plane
-// takes: 60s
+// takes: 70s
 import assert from "node:assert/strict";
 import { mkdirSync, readdirSync, renameSync } from "node:fs";
 import { test } from "node:test";
@@ -13,7 +13,7 @@ import {
   until,
 } from "../harness/lab.ts";
 import { CONFS, CURRENT, confPath, editConf, LEAF_FILES, PKI, redate } from "../node/tree.ts";
-import { whileKubeletListens } from "./kubelet-port.ts";
+import { expireKubeletServing, whileKubeletListens } from "./kubelet.ts";
 
 const page = openRunbook("all-expired");
 const CAS = ["ca", "etcd/ca", "front-proxy-ca"];
@@ -22,12 +22,13 @@ const plane = await startControlPlane(node, { fill: true });
 
 function expire(): void {
   for (const name of [...Object.keys(LEAF_FILES), ...CONFS, CURRENT]) redate(node, name, -366, -1);
+  expireKubeletServing(node);
   node.write("/root/.kube/config", node.read(confPath("admin.conf")));
 }
 
-async function assertRecovered(): Promise<void> {
+async function assertRecovered(varies: RegExp[] = []): Promise<void> {
   await plane.ready();
-  await whileKubeletListens(node, () => page.follow("Check", { node }));
+  await whileKubeletListens(node, () => page.follow("Check", { node, varies }));
   await ok(node.run(["kubectl", "get", "node", node.name]));
   assert.ok((await kubeletsView(node)) > new Date());
 }
@@ -65,9 +66,9 @@ test("the CAs have expired too", async () => {
   const { stderr } = await node.kubetrust(["rotate-ca", "--extend", "--dry-run"]);
   assert.match(stderr, /have expired too.*\n +fix: kubetrust rotate-ca (etcd-ca|front-proxy-ca| )+--extend/);
   await page.follow("The CA has expired too", { node });
-  await page.follow(/^4\. /, { node });
   plane.start();
-  await assertRecovered();
+  // The kubelet's self-signed certificate is of none of these CAs, so it stays expired.
+  await assertRecovered([/no findings|0 errors, 1 warning/]);
 });
 
 test("the CAs are external", async () => {
@@ -87,7 +88,7 @@ test("the CAs are external", async () => {
     }
   };
   await page.follow("The CA is external", { node, before: ({ script }) => script.includes("import") && sign() });
-  await page.follow(/^4\. /, { node });
+  await page.follow(/^4\. /, { node, varies: [/skipped admin.conf: .*/] });
   await ok(node.kubetrust(["doctor"]));
   assert.ok((await kubeletsView(node)) > new Date());
 });

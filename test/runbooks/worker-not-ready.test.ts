@@ -14,6 +14,7 @@ import {
 } from "../harness/lab.ts";
 import { EXAMPLE_TOKEN } from "../harness/runbook.ts";
 import { CURRENT, redate } from "../node/tree.ts";
+import { expireKubeletServing, whileKubeletListens } from "./kubelet.ts";
 
 const page = openRunbook("worker-not-ready");
 
@@ -26,9 +27,11 @@ test("a worker whose certificate has expired comes back with a token", async () 
   const worker = await createWorker(controlPlane);
   await registerNode(controlPlane, worker);
   const node = [controlPlane, worker];
+  // Only the control-plane node has the key with which to date the certificate back.
   controlPlane.write(CURRENT, worker.read(CURRENT));
   redate(controlPlane, CURRENT, -400, -35);
   worker.write(CURRENT, controlPlane.read(CURRENT));
+  expireKubeletServing(worker);
 
   page.quotes("Symptom", await kubeletsRefusal(worker));
   const token = (await page.follow(/^[123]\. /, { node })).at(-1)!.trim().split("\n").at(-1)!;
@@ -39,7 +42,7 @@ test("a worker whose certificate has expired comes back with a token", async () 
 
   await page.follow(/^4\. /, { node, values: { [EXAMPLE_TOKEN]: token } });
   assert.deepEqual(worker.systemctlCalls, ["restart kubelet"]);
-  await page.follow("Check", { node });
+  await whileKubeletListens(worker, () => page.follow("Check", { node }));
   assert.ok((await kubeletsView(worker)) > new Date());
   const asKubelet = ["--kubeconfig=/etc/kubernetes/kubelet.conf", "get", "node", worker.name];
   await ok(worker.kubectl(asKubelet));

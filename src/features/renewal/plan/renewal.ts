@@ -83,18 +83,19 @@ function decide(
   if (damage && (renewer !== "external" || !authority)) {
     return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix };
   }
+  const need = renewalReason(graph, credential, now);
   if (!authority || !canSign(authority) || (renewer === "external" && !selection.named)) {
     const cause =
       authority && !canSign(authority)
         ? `${authority.keyLocation.path} is not on this node`
         : `it is from "${certificate.issuer}"`;
-    if (!selection.named && !selection.sans) return { skip: `its CA is external: ${cause}` };
+    const isWanted = selection.named && (!ifDue || need !== undefined || request.alsoDue?.(credential) !== undefined);
+    if (!isWanted && !selection.sans) return { skip: `its CA is external: ${cause}` };
     return {
       message: `cannot renew ${name}: ${cause}`,
       fix: `write a request for its CA with: kubetrust csr ${shellQuote(name)}`,
     };
   }
-  const need = renewalReason(graph, credential, now);
   if (credential.isSpare && !selection.named && !need)
     return { skip: "it is a copy of another host's, and is not due" };
   const reason = need ?? selection.sans ?? (ifDue ? request.alsoDue?.(credential) : "asked for");
