@@ -1,4 +1,4 @@
-// Builds dist/: the command as one self-contained file, the library, and its types.
+// Builds dist/: the command in self-contained files, the library, and its types.
 import { chmodSync, copyFileSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 import { bundledPackages, bundleNotices } from "./notices.mjs";
@@ -34,13 +34,16 @@ const SHORT_COMMANDS = {
   bootstrap: "./bootstrap/bootstrap.ts",
 };
 
+/** Leaves out the other commands and shell completion. bin.cjs starts the whole program for those. */
 function withoutOtherCommands(kept) {
   return {
     name: "without-other-commands",
     setup(bundler) {
       let isFound = false;
       bundler.onResolve({ filter: /^\.\/.*\.ts$/ }, ({ path, importer, kind }) => {
-        if (kind !== "dynamic-import" || !importer.endsWith("src/programs/cli/commands.ts")) return undefined;
+        const isCommand = kind === "dynamic-import" && importer.endsWith("src/programs/cli/commands.ts");
+        const isCompletion = path === "./complete.ts" && importer.endsWith("src/programs/cli/main.ts");
+        if (!isCommand && !isCompletion) return undefined;
         isFound ||= path === kept;
         return path === kept ? undefined : { external: true };
       });
@@ -59,8 +62,16 @@ function asAscii(code) {
 
 /** A process reads all of its code from one file, so an upgrade can't take a part away from it while it runs. */
 async function buildCommand(outfile, options) {
-  const entryPoints = ["src/programs/cli/main.ts"];
-  const result = await build({ ...shared, entryPoints, outfile, format: "cjs", write: false, ...options });
+  const result = await build({
+    ...shared,
+    entryPoints: ["src/programs/cli/main.ts"],
+    outfile,
+    format: "cjs",
+    // Node's own modules are then loaded by require(), which does not start its loader of ES modules.
+    supported: { "dynamic-import": false },
+    write: false,
+    ...options,
+  });
   writeFileSync(outfile, asAscii(result.outputFiles[0].text));
   return result;
 }
