@@ -2,7 +2,13 @@ declare interface ErrorDetails {
     /** What the user can do about it. */
     readonly fix?: string | undefined;
     readonly cause?: unknown;
+    /** The code that scripts see. By default it is that of the cause. */
+    readonly failure?: FailureCode | undefined;
 }
+
+declare const FAILURE_CODES: readonly ["usage", "bad-input", "not-confirmed", "no-node", "no-cluster", "locked", "permission-denied", "write-failed", "damaged", "newer-format", "changed-meanwhile", "api-unreachable", "api-denied", "api-error", "signer-unavailable", "request-denied", "timeout", "ca-unusable", "clock-wrong", "would-break-trust", "unsupported-layout", "refused", "restart-pending", "restart-failed", "rolled-back", "rotation-in-progress", "no-rotation", "waiting", "needs-action", "findings", "differences", "unrecognised", "incomplete", "interrupted", "failed", "unexpected"];
+
+declare type FailureCode = (typeof FAILURE_CODES)[number];
 
 /**
  * Keeps a webhook's CA, serving certificate and caBundles current, in every replica that calls it. Resolves with the
@@ -15,6 +21,8 @@ export declare class KubetrustError extends Error {
     readonly name: string;
     readonly code: "failed" | "bad-input";
     readonly fix: string | undefined;
+    /** A finer code than `code`, where the cause has one. */
+    readonly failure: FailureCode | undefined;
     constructor(message: string, details?: ErrorDetails);
 }
 

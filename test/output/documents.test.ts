@@ -37,7 +37,7 @@ const RUNS = {
   renew: ["--dry-run"],
   restart: ["--dry-run"],
   rollback: ["--dry-run"],
-  init: ["--dry-run"],
+  init: ["--advertise-address", "192.0.2.10", "--dry-run"],
   csr: ["apiserver", "--keep-key"],
   import: [`${PKI}/apiserver.crt`, "--dry-run"],
   inventory: ["--timeout", "1s"],
@@ -78,7 +78,7 @@ test("every command that has -o prints one document with the common fields", asy
     const args = RUNS[name];
     assert.ok(args, `add ${name} to RUNS`);
     const canChange = command.options.some(({ long }) => long === "--dry-run");
-    const t0 = Date.now(); const document = await on(node, ...name.split(" "), ...args); console.log("T", name, Date.now()-t0, document.code, document.hasChanges); //X
+    const document = await on(node, ...name.split(" "), ...args);
     assert.notEqual(document.code, "unexpected", name);
     if (canChange) assert.equal(typeof document.hasChanges, "boolean", name);
     if (canChange && document.status === 0) assert.equal(document.dryRun, true, name);
@@ -149,10 +149,18 @@ test("a failure has the code of its cause, and a result that fails keeps its fie
   assert.deepEqual([partial.code, partial.hasChanges, partial.renewed.length > 0], ["ca-unusable", true, true]);
 });
 
+test("a component that fails to restart is told from a restart that can't be made", async () => {
+  const node = stock.clone();
+  const failed = await on(node, "restart", "kube-scheduler", "--restart-command", "false");
+  assert.deepEqual([failed.code, failed.hasChanges], ["restart-failed", null]);
+  fs.rmSync(node.path("/var/lib/kubetrust/owed.json"), { force: true });
+  const pending = await documentOf(kubetrust(["restart", "kubelet", "--root", node.root, "-o", "json"]));
+  assert.deepEqual([pending.code, pending.owed.length], ["restart-pending", 1]);
+});
+
 test("a rotation that is paused or waits can be told from one that needs action or fails", async () => {
   const node = stock.clone();
   const rotate = async (...args) => {
-    console.log("T", new Date(), args); //X
     const { status, progress, code, hasChanges } = await on(node, "rotate-ca", "--yes", "--offline", ...args);
     return [status, progress, code, hasChanges];
   };
@@ -188,7 +196,7 @@ test("no format prints a control of text direction, and JSON and YAML parse back
   for (const args of [
     ["status", "odd"],
     ["renew", `--x${controls}`, "-o", "json"],
-    ["schedule", "--textfile", path],
+    ["schedule", "--textfile", `${path}.prom`],
     ...["json", "csv", "html"].map((format) => ["inventory", "--timeout", "1s", "-o", format]),
   ]) {
     const { stdout, stderr } = await node.kubetrust(args);

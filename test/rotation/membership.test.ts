@@ -376,3 +376,17 @@ test("a deadline does not count from a time in the future", async () => {
   cluster.api.merge("carotations", "one", { status: { lastProgressTime: formatTime(later(new Date(), YEAR)) } });
   await cluster.reaches("one", "Held");
 });
+
+test("a rotation that is held only by time is Waiting, and one that needs the user is not", async () => {
+  start(1, 1, { settle: "30m" });
+  const waiting = () => cluster.status("one").conditions.find(({ type }) => type === "Waiting").status;
+  await cluster.until(() => /spec\.settle/.test(cluster.status("one").message ?? ""));
+  assert.deepEqual([cluster.status("one").state, waiting(), reportOf("cp1").waiting], ["Held", "True", true]);
+  await cluster.reaches("one", "Rotated", HOUR);
+  assert.equal(waiting(), "False");
+  cluster.close();
+
+  start(2, 0, { compromised: true });
+  await cluster.until(() => /by hand/.test(cluster.status("one").message ?? ""));
+  assert.deepEqual([cluster.status("one").reason, waiting()], ["NodesHeld", "False"]);
+});

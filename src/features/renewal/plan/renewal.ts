@@ -168,7 +168,9 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
   const unread = graph.damage.filter(
     ({ name, code }) => code !== "malformed-pem" && !graph.materials.has(name) && (names?.has(name) ?? true),
   );
-  const unreported = unread.filter(({ message }) => !errors.some((error) => error.message.endsWith(message))).map(({ message, fix }): Notice => ({ message, fix, failure: "damaged" }));
+  const unreported = unread
+    .filter(({ message }) => !errors.some((error) => error.message.endsWith(message)))
+    .map(({ message, fix }): Notice => ({ message, fix, failure: "damaged" }));
   return {
     steps: writeAndRestart(graph, materials, reason),
     intends: (link, fault) => dialsRemoved(link, fault, removeSans),
@@ -181,6 +183,10 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
         .filter((each) => each.hidesConsumer && materials.length > 0 && !unread.includes(each))
         .map(({ message, fix }) => ({ message, fix })),
     ],
-    errors: [...new Map([...errors, ...unreported].map(({ message, fix, failure }) => [message, { message, fix, failure }])).values()],
+    errors: [
+      ...new Map(
+        [...errors, ...unreported].map(({ message, fix, failure }) => [message, { message, fix, failure }]),
+      ).values(),
+    ],
   };
 }
