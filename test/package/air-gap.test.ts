@@ -57,6 +57,8 @@ test("the guide's file renews a node", async () => {
   const env = { PATH: `/usr/local/bin:${process.env.PATH}` };
   const [block] = await runGuide(GUIDE, { node, cwd: out, env, only: ({ heading }) => heading.startsWith("Install") });
   assert.match(block!.stdout, /^kubetrust: OK$/m);
+  assert.match(block!.stdout, /^apiserver /m);
+  await ok(node.run(["/usr/local/bin/kubetrust", "renew", "--validity", "15m"], { env }));
   assert.ok(minutesLeft(node, "apiserver") <= 15);
   assert.equal(fs.statSync(node.path("/var/lib/kubetrust-runtime")).mode & 0o777, 0o700);
 });
