@@ -95,6 +95,12 @@ export async function kubeletsView(node: LabNode): Promise<Date> {
   return new Date(`${day}T${time}Z`);
 }
 
+/** Starts the real kubelet as kubeadm's unit does, on files that it refuses, and gives the errors that it logged. */
+export async function kubeletsRefusal(node: LabNode): Promise<string> {
+  const { stderr } = await spawnKubelet(node, "--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf").wait();
+  return stderr.replace(/^(?!E\d{4} ).*\n/gm, "");
+}
+
 /** Runs the real kubelet until it has replaced its client certificate, which must be due. */
 export async function rotateKubelet(node: LabNode): Promise<void> {
   // A runtime that never answers holds the kubelet at the point where it would otherwise end.
