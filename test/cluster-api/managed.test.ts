@@ -253,10 +253,11 @@ test("by hand, machines join and the management cluster gets in at every phase o
   });
 
   await t.test("on Ctrl-C, the command resumes it", async () => {
-    const command = node.spawn(["kubetrust", "rotate-ca", "--yes", "--resume", "--until", "trust"]);
+    const command = node.spawn(["kubetrust", "rotate-ca", "--yes", "--resume", "--until", "trust", "-o", "json"]);
     await command.printed(/paused Cluster default\/demo/);
     command.kill("SIGINT");
-    assert.equal((await command.wait()).status, 130);
+    const { status, stdout } = await command.wait();
+    assert.deepEqual([status, JSON.parse(stdout).error.code], [130, "interrupted"]);
     await demo.plane.ready();
     assert.equal((await demo.paused()).cluster, false);
   });

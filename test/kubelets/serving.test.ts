@@ -159,9 +159,9 @@ test("a dry run shows the plan and writes nothing", async () => {
 
 test("a batch that fails is put back, and stops the move", async () => {
   w1.write("/run/stubborn", "");
-  const { status, failure } = await serving("enable");
+  const { status, failure, error } = await serving("enable");
   rmSync(w1.path("/run/stubborn"));
-  assert.equal(status, 1);
+  assert.deepEqual([status, error.code], [1, "rolled-back"]);
   assert.match(failure.message, /a batch failed and was rolled back: w1: kubelet does not serve its new certificate/);
   assert.deepEqual([w1.read(CONFIG), served(w2), await configMaps()], [original.kubelet, [OLD], original.configMaps]);
   await ok(logs(w1));

@@ -107,8 +107,10 @@ test("a pod that holds the cluster's address restarts last, and is waited for", 
   await ok(node.kubectl(["get", "nodes", "--kubeconfig", ADMIN]));
 
   const before = node.read(ADMIN);
-  const failed = await node.kubetrust(["renew", "admin.conf", "--restart-timeout", "2s"]);
-  assert.equal(failed.status, 1);
+  const failed = await node.kubetrust(["renew", "admin.conf", "--restart-timeout", "2s", "-o", "json"]);
+  const { error, hasChanges } = JSON.parse(failed.stdout);
+  assert.deepEqual([failed.status, error.code, hasChanges], [1, "restart-failed", true]);
+  assert.match(error.message, /rolled back; even so, kube-vip/);
   assert.match(failed.stderr, /error: kube-vip did not restart: .*no new pod that is Ready; rolled back/);
   assert.equal(node.read(ADMIN), before);
   assert.deepEqual((await json(node, "status")).owedRestarts, []);

@@ -82,7 +82,7 @@ describe("under a running control plane", () => {
     plane.restartDelay = 60_000;
     const names = ["controller-manager.conf", "scheduler.conf"];
     const before = names.map((name) => pairOf(node, name));
-    const renewal = node.spawn(["kubetrust", "renew", ...names, "--restart-timeout", "30s"]);
+    const renewal = node.spawn(["kubetrust", "renew", ...names, "--restart-timeout", "30s", "-o", "json"]);
     await renewal.printed(/restarting kube-scheduler/);
     assert.deepEqual(plane.restarts, []);
     await plane.stop("kube-scheduler");
@@ -91,6 +91,7 @@ describe("under a running control plane", () => {
     plane.start("kube-scheduler");
     const { status, stderr } = await renewal.wait();
     assert.equal(status, 1);
+    assert.equal(JSON.parse(renewal.stdout).error.code, "rolled-back");
     assert.match(stderr, /error: kube-scheduler did not restart: [^;]*; rolled back\n.*log of kube-scheduler/);
     assert.deepEqual(
       names.map((name) => pairOf(node, name)),

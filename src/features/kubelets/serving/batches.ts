@@ -102,6 +102,6 @@ export async function changeBatch(context: BatchContext, batch: readonly Serving
     stuck.size === 0 ? "was rolled back" : `could not be rolled back (${describeFailures(stuck)})`;
   throw new KubetrustError(`a batch failed and ${outcome}: ${describeFailures(failures)}`, {
     fix: "look at the logs of the agent and the kubelet there, then run this again; earlier batches are kept",
-    failure: "restart-failed",
+    failure: stuck.size === 0 ? "rolled-back" : "restart-failed",
   });
 }
