@@ -1,5 +1,5 @@
 // needs: kubernetes
-// takes: 25s
+// takes: 35s
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { hostname } from "node:os";
