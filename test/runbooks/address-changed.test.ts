@@ -69,8 +69,14 @@ test("the control-plane node gets a new address", async () => {
   await reboot();
   await plane.stop("etcd");
   page.quotes("Symptom", plane.log("etcd"));
+  // A cloud names a node after its address, and that name must stay.
+  const manifest = "/etc/kubernetes/manifests/etcd.yaml";
+  controlPlane.write(manifest, `${controlPlane.read(manifest)}# ip-192-0-2-10\n`);
   plane.start("etcd");
   await follow(/^\d+\. /);
+  assert.match(controlPlane.read(manifest), /ip-192-0-2-10/);
+  const copy = await ok(controlPlane.run(["sh", "-c", "cat ~/before-move.*/manifests/etcd.yaml"]));
+  assert.ok(copy.includes(`https://${OLD}:2380`));
   await assertReachedAt(NEW, OLD);
 });
 
