@@ -103,6 +103,12 @@ test("a usage error is a document, however -o is spelled and wherever it stands"
     assert.equal((await kubetrust(line.split(" "))).stdout, "", line);
 });
 
+test("the value of an unknown option is not repeated, since it may be a secret", async () => {
+  const { error, stderr } = await documentOf(kubetrust(["renew", "--tokn=abcdef.0123456789abcdef", "-o", "json"]));
+  assert.match(error.message, /^unknown option '--tokn'/);
+  assert.doesNotMatch(error.message + stderr, /abcdef/);
+});
+
 test("the node is the kubelet's, and under --root never the machine that runs the command", async () => {
   const { node } = await documentOf(kubetrust(["status", "--root", stock.root, "-o", "json"]));
   const client = stock.read("/etc/kubernetes/kubelet.conf");
@@ -175,6 +181,27 @@ test("a rotation that is paused or waits can be told from one that needs action 
   const extra = makeAuthority("corporate").certificate.pem;
   node.write(`${PKI}/front-proxy-ca.crt`, node.read(`${PKI}/front-proxy-ca.crt`) + extra);
   assert.deepEqual(await rotate("front-proxy-ca", "--compromised"), [1, "needs-action", "needs-action", true]);
+});
+
+test("a rotation's dry run lists the pending restart that makes it a change", async () => {
+  const node = stock.clone();
+  const args = ["rotate-ca", "sa", "--yes", "--offline", "--until", "trust"];
+  await on(node, ...args);
+  const restarts = [{ consumer: "kube-scheduler", reason: "its kubeconfig changed", since: "2020-01-01T00:00:00Z" }];
+  node.write("/var/lib/kubetrust/owed.json", JSON.stringify({ version: 1, restarts }));
+  const { hasChanges, leftOver } = await on(node, ...args, "--dry-run");
+  assert.deepEqual([hasChanges, leftOver.length], [true, 1]);
+  assert.match((await node.kubetrust([...args, "--dry-run"])).stdout, /earlier runs:\n {2}restart kube-scheduler/);
+});
+
+test("--status leaves a time of switch that is in the future to --resume, which writes to the API", async () => {
+  const node = stock.clone();
+  await on(node, "rotate-ca", "sa", "--yes", "--offline", "--until", "switch");
+  const path = "/var/lib/kubetrust/rotation.json";
+  node.write(path, JSON.stringify({ ...JSON.parse(node.read(path)), switchedAt: "2999-01-01T00:00:00Z" }));
+  const { progress, unchecked } = await on(node, "rotate-ca", "--status");
+  assert.equal(progress, "paused");
+  assert.match(unchecked[0], /is in the future/);
 });
 
 test("no format prints a control of text direction, and JSON and YAML parse back to it", async () => {

@@ -9,7 +9,7 @@ import type { Outcome } from "../../system/node/apply.ts";
 import { healthError } from "../../system/node/health.ts";
 import { withApi } from "./cluster/api.ts";
 import { type Hold, type HoldOptions, listed } from "./cluster/hold.ts";
-import { peersOf, reportStage, requireNoOtherRotation } from "./cluster/peers.ts";
+import { isPlausible, peersOf, reportStage, requireNoOtherRotation } from "./cluster/peers.ts";
 import { endRotation } from "./end.ts";
 import { holdAt, holdAtEnd, workersBehind } from "./holds.ts";
 import { requireSameState, requireSameTrust } from "./node/current.ts";
@@ -130,17 +130,21 @@ async function checkEnd(
   return { hold: state.rotation.compromised && behind.length > 0 ? leakedCaHold(behind) : undefined, behind };
 }
 
-/** What a resumed run would wait for after the stage that the node has completed. It enters no stage. */
+/** What a resumed run would wait for after the stage that the node has completed. It changes nothing. */
 export async function holdAhead(
   files: NodeFiles,
   state: RotationState,
   options: HoldOptions & AnchorChoices,
 ): Promise<Hold | undefined> {
   const node = rotatingNode(files, state);
+  const { switchedAt, stage } = state;
+  const next = stageAfter(stage);
+  // A run corrects such a time by writing to the Node, which needs the node's lock.
+  if (next && switchedAt !== undefined && !options.offline && !isPlausible(switchedAt, new Date()))
+    throw new KubetrustError(`the time of switch, ${switchedAt}, is in the future, and only --resume corrects it`);
   // Requests to an API server that is down are retried for a long time.
   const failure = node.apiServer && !options.offline ? await healthError(node, "kube-apiserver") : undefined;
   if (failure) throw new KubetrustError(`kube-apiserver is not healthy: ${failure}`);
-  const next = stageAfter(state.stage);
   if (!next) return (await checkEnd(files, state, options)).hold;
   const undecided = next === "retire" ? await anchorHold(node, state, options) : undefined;
   return undecided ?? (await holdAt(files, state, next, options));

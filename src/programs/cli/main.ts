@@ -5,7 +5,7 @@ import { printable } from "../../core/base/text.ts";
 import { reportSignalsWith } from "../../system/host/run-record.ts";
 import { endOutput, recordError } from "./output/result.ts";
 import { printError } from "./output/terminal.ts";
-import { buildProgram } from "./program.ts";
+import { buildProgram, withoutOptionValue } from "./program.ts";
 
 async function main(): Promise<void> {
   const [first, second] = process.argv.slice(2);
@@ -34,7 +34,10 @@ function fail(error: unknown): void {
   if (error instanceof CommanderError) {
     process.exitCode = error.exitCode === 0 ? 0 : 2;
     // Commander has printed its message, or the help of a command that lacks its subcommand.
-    const message = error.code === "commander.help" ? "a command is missing" : error.message.replace(/^error: /, "");
+    const message =
+      error.code === "commander.help"
+        ? "a command is missing"
+        : withoutOptionValue(error.message).replace(/^error: /, "");
     if (error.exitCode !== 0) recordError(new InputError(message, { failure: "usage" }));
     return;
   }

@@ -9,6 +9,11 @@ If the cluster is down, run "kubetrust doctor" as root on a control-plane node.
 If certificates have expired, run "kubetrust renew" on each control-plane node.
 Step-by-step runbooks are in docs/runbooks/ of kubetrust's package and source.`;
 
+/** Commander quotes an unknown option whole. Its value may be a token or a PIN that was meant for another option. */
+export function withoutOptionValue(message: string): string {
+  return message.replace(/^(error: unknown option '--[^=]*)=.*'/s, "$1'");
+}
+
 /** The command tree. A command's options are defined only if `isNeeded` says so. */
 export async function buildProgram(isNeeded: (name: string) => boolean, name = "kubetrust"): Promise<Command> {
   const program = new Command(name)
@@ -18,7 +23,9 @@ export async function buildProgram(isNeeded: (name: string) => boolean, name = "
     .configureHelp({ subcommandTerm: (command) => command.name() })
     .exitOverride()
     .hook("preAction", (_, command) => refuseReferencesAsFiles(command))
-    .configureOutput({ outputError: (text, write) => write(text.split("\n").map(printable).join("\n")) });
+    .configureOutput({
+      outputError: (text, write) => write(withoutOptionValue(text).split("\n").map(printable).join("\n")),
+    });
   for (const [heading, commands] of Object.entries(COMMAND_GROUPS)) {
     program.commandsGroup(heading);
     for (const { name, summary, load } of commands) {

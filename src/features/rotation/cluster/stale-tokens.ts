@@ -70,6 +70,8 @@ export async function staleTokenHold(node: NodeAccess, rotation: string): Promis
   const servers = counts.map(([server]) => server).join(", ");
   return {
     setting: "ignore",
+    // Such clients go on until someone restarts them, and only a run that stays sees the count stop.
+    needsAction: true,
     message: `clients that do not reread their token (${STALE_TOKENS}) have called ${servers} since switch, and may hold one from the key to be removed. The rotation continues once ${METRIC} has not risen for ${formatDuration(QUIET_PERIOD)}`,
     fix: `find them by authentication.k8s.io/stale-token in the audit log, restart them, and run kubetrust rotate-ca --resume --wait; or ${ignoreHint}`,
   };

@@ -68,7 +68,7 @@ function holdFor(stage: Stage, gate: Gate, laggards: readonly Laggard[]): Hold |
   return {
     nodes: laggards.map(({ name }) => name),
     setting: "ignore",
-    needsAction: isRefusal,
+    needsAction: isRefusal || laggards.some(({ isSilent }) => isSilent),
     message: `${isRefusal ? "the rotation can't be aborted" : `cannot ${stage} yet`}: ${listed(laggards.map(({ reason }) => reason))}`,
     fix: isRefusal ? RESUME : `${there} on each; then here: ${here}. Skip one with --ignore NAME`,
   };

@@ -1,7 +1,7 @@
 // Runs `rotate-ca` through its phases: it chooses where to start, shows the plan and asks for confirmation.
 
 import { InputError, KubetrustError } from "../../../core/base/errors.ts";
-import { decodeText } from "../../../core/base/text.ts";
+import { decodeText, printable } from "../../../core/base/text.ts";
 import { parseYaml, stringAt } from "../../../core/base/yaml.ts";
 import { readCertificates } from "../../../core/x509/formats/input.ts";
 import { hasNeverRun } from "../../../features/rotation/cluster/api.ts";
@@ -89,7 +89,8 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   const dependents =
     stages.includes("revert") || stages.includes("withdraw") ? undefined : await surveyDependents(node, state, flags);
   if (flags.dryRun) {
-    const hasChanges = start.isNew || wouldAdvance(state, plan) || leftOverWork(files, [], flags).length > 0;
+    const leftOver = leftOverWork(files, [], flags);
+    const hasChanges = start.isNew || wouldAdvance(state, plan) || leftOver.length > 0;
     const verdict = hasChanges ? "" : "A real run would change nothing either.\n";
     printResult(
       flags.output,
@@ -97,10 +98,12 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
         ...describe(state),
         ...changeFields(true, hasChanges),
         plan,
+        leftOver,
         consequences: notices.map(({ message }) => message),
         ...dependents,
       },
-      () => `Dry run: nothing was changed.\n${verdict}${formatPreview(state, plan)}${formatSurvey(dependents, state)}`,
+      () =>
+        `Dry run: nothing was changed.\n${verdict}${formatPreview(state, plan)}${formatLeftOver(leftOver)}${formatSurvey(dependents, state)}`,
     );
   } else process.stderr.write((flags.yes ? "" : formatPreview(state, plan)) + formatSurvey(dependents, state));
   for (const { message, fix } of notices) warn(message, fix);
@@ -132,6 +135,11 @@ export async function rotate(files: NodeFiles, typed: readonly string[], flags: 
   });
   report(run, flags);
   if (run.finished) reportUndropped(rotatingNode(files, state), run.state.stage === "retire" ? dropCas : flags.dropCa);
+}
+
+function formatLeftOver(lines: readonly string[]): string {
+  if (lines.length === 0) return "";
+  return `Left over from earlier runs:\n${lines.map((line) => `  ${printable(line)}\n`).join("")}`;
 }
 
 /** Only a run that repeats a completed phase, finds nothing to do in it and does not end the rotation changes nothing. */
