@@ -9,6 +9,7 @@ const cases = [
   ["a value changes beside its comment", "a: 1 # one\nb: 2\n", (v) => (v.a = "x"), "a: x # one\nb: 2\n"],
   ["a string that YAML 1.1 reads as a boolean", "a: 1\n", (v) => (v.a = "on"), 'a: "on"\n'],
   ["an empty value is filled", "a:\nb: 2\n", (v) => (v.a = "x"), "a: x\nb: 2\n"],
+  ["a control of text direction is escaped", 'a: "x"\n', (v) => (v.a = "\u202e"), 'a: "\\u202e"\n'],
   [
     "a map is added, with CRLF",
     "m:\r\n  k: 1 # c\r\nz: 2\r\n",

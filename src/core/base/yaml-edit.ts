@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { isCollection, isMap, isNode, isScalar, isSeq, type Node, type YAMLMap, type YAMLSeq } from "yaml";
 import { InputError } from "./errors.ts";
+import { formatJson } from "./text.ts";
 import { formatYaml, isMapping, type Mapping, parseYamlDocuments, type YamlOptions } from "./yaml.ts";
 
 /**
@@ -91,7 +92,7 @@ function rewrite(text: string, node: Node, before: unknown, after: unknown, inFl
   const gap = isSeq(node) && !node.flow ? "  " : /[:-]/.test(text[startOf(node) - 1] ?? "") && !inFlow ? " " : "";
   const quoted = inFlow || (isScalar(node) && node.type === "QUOTE_DOUBLE") || typeof after === "object";
   const plain = quoted ? "" : formatYaml(after).trimEnd();
-  return gap + (plain === "" || plain.includes("\n") ? JSON.stringify(after) : plain);
+  return gap + (plain === "" || plain.includes("\n") ? formatJson(after) : plain);
 }
 
 function rewriteMap(text: string, node: YAMLMap, before: Mapping, after: Mapping): string {
@@ -110,9 +111,7 @@ function rewriteMap(text: string, node: YAMLMap, before: Mapping, after: Mapping
   });
   const added = Object.entries(after)
     .filter(([name, value]) => !written.has(name) && !isDeepStrictEqual(before[name], value))
-    .map(([name, value]) =>
-      node.flow ? `${JSON.stringify(name)}: ${JSON.stringify(value)}` : formatYaml({ [name]: value }),
-    );
+    .map(([name, value]) => (node.flow ? `${formatJson(name)}: ${formatJson(value)}` : formatYaml({ [name]: value })));
   return join(text, node, entries, added);
 }
 
@@ -127,7 +126,7 @@ function rewriteList(text: string, node: YAMLSeq, before: readonly unknown[], af
     const changed = rewrite(text, item, before[index], after[next++], node.flow === true);
     return { start, end, text: text.slice(start, startOf(item)) + changed };
   });
-  const added = after.slice(next).map((value) => (node.flow ? JSON.stringify(value) : formatYaml([value])));
+  const added = after.slice(next).map((value) => (node.flow ? formatJson(value) : formatYaml([value])));
   return join(text, node, entries, added);
 }
 
