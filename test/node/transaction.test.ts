@@ -88,6 +88,8 @@ test("a disk that is really full, or a folder that is really read-only, changes 
   const state = "/var/lib/kubetrust";
   await ok(node.run(["sh", "-c", `mkdir ${state} && mount -t tmpfs -o size=16k tmpfs ${state}`]));
   assert.match((await node.kubetrust(["renew"])).stderr, /the disk is full\n {2}fix: nothing was changed/);
+  await ok(node.run(["sh", "-c", `umount ${state} && mount -t tmpfs -o ro tmpfs ${state}`]));
+  assert.match((await node.kubetrust(["renew"])).stderr, /kubetrust: the file system is read-only\n/);
   await ok(node.run(["sh", "-c", `umount ${state} && mount --bind -o ro ${PKI}/etcd ${PKI}/etcd`]));
   assert.match((await node.kubetrust(["renew"])).stderr, /pki\/etcd\/.*read-only\n {2}fix: nothing was changed/);
   assert.deepEqual(node.snapshot("/etc/kubernetes"), files);

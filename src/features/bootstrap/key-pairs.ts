@@ -1,7 +1,7 @@
 // Reads and creates a certificate and its key, in two files or in one Secret.
 
 import type { KeyObject } from "node:crypto";
-import { existsSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
+import { existsSync, rmSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { YEAR } from "../../core/base/duration.ts";
 import { InputError } from "../../core/base/errors.ts";
@@ -9,6 +9,7 @@ import { selfSign } from "../../core/issuance/issuing.ts";
 import { readCertificates } from "../../core/x509/formats/input.ts";
 import { authorityIdentity } from "../../core/x509/identity.ts";
 import { formatPrivateKey, generateKey, parsePrivateKey } from "../../core/x509/key.ts";
+import { makeFolder } from "../../system/host/make-folder.ts";
 import { causeOf } from "../../system/host/read-file.ts";
 import type { ApiClient } from "../../system/kube/client.ts";
 import { SECRETS } from "../../system/kube/resources.ts";
@@ -97,7 +98,7 @@ function storeInFiles(certificatePath: string, certificate: string, keyPath: str
     [certificatePath, certificate, 0o644],
   ] as const) {
     try {
-      mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
+      makeFolder(dirname(path), 0o700);
       writeFileSync(path, text, { mode, flag: "wx", flush: true });
       written.push(path);
     } catch (cause) {

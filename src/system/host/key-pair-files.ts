@@ -1,6 +1,7 @@
-import { mkdirSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { failureOf, KubetrustError } from "../../core/base/errors.ts";
+import { makeFolder } from "./make-folder.ts";
 import { causeOf } from "./read-file.ts";
 import { noteChange } from "./run-record.ts";
 
@@ -32,7 +33,7 @@ export function writeKeyPair(folder: string, { cert, key }: KeyPairText): void {
     { name: "tls.crt", text: cert, mode: 0o644 },
   ].map((file) => ({ ...file, staged: join(folder, `.${file.name}.new`) }));
   try {
-    mkdirSync(folder, { recursive: true });
+    makeFolder(folder);
     for (const { staged, text, mode } of files) {
       rmSync(staged, { force: true });
       writeFileSync(staged, text, { mode, flag: "wx" });

@@ -1,10 +1,11 @@
 // Locates kubetrust's own state files on a node, and writes them durably.
-import { closeSync, fsyncSync, mkdirSync, openSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { closeSync, fsyncSync, openSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { dirname, join } from "node:path";
 import { KubetrustError } from "../../core/base/errors.ts";
 import { valueAt } from "../../core/base/yaml.ts";
 import type { NodeFiles } from "./files.ts";
+import { makeFolder } from "./make-folder.ts";
 
 export const STATE_DIR = "/var/lib/kubetrust";
 
@@ -21,8 +22,8 @@ export function statePath(files: NodeFiles, ...names: readonly string[]): string
 /** Makes a folder that only its owner can enter, and returns its host path. Folders above it get the usual mode. */
 export function makePrivateFolder(files: NodeFiles, path: string): string {
   const folder = files.hostPath(path);
-  mkdirSync(dirname(folder), { recursive: true });
-  mkdirSync(folder, { recursive: true, mode: 0o700 });
+  makeFolder(dirname(folder));
+  makeFolder(folder, 0o700);
   return folder;
 }
 

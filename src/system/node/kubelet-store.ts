@@ -1,8 +1,9 @@
-import { lstatSync, mkdirSync, symlinkSync } from "node:fs";
+import { lstatSync, symlinkSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
 import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { makeFolder } from "../host/make-folder.ts";
 import { causeOf } from "../host/read-file.ts";
 
 /**
@@ -16,7 +17,7 @@ export function linkCurrent(files: NodeFiles, path: string, now: Date): void {
   const stamp = formatTime(now).slice(0, -1).replace(/[T:]/g, "-");
   try {
     if (lstatSync(link, { throwIfNoEntry: false })) return;
-    mkdirSync(files.hostPath(folder), { recursive: true });
+    makeFolder(files.hostPath(folder));
     symlinkSync(path.replace(/current\.pem$/, `${stamp}.pem`), link);
   } catch (cause) {
     throw new KubetrustError(`cannot make ${path}: ${causeOf(cause)}`, {

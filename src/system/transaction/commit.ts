@@ -7,6 +7,7 @@ import { codeOf, failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import { asUser, withOwnRights } from "../host/account.ts";
 import type { NodeFiles } from "../host/files.ts";
+import { makeFolder } from "../host/make-folder.ts";
 import { causeOf } from "../host/read-file.ts";
 import { noteChange, notePossibleChange } from "../host/run-record.ts";
 import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "../host/state-folder.ts";
@@ -171,7 +172,7 @@ function stage(files: NodeFiles, file: JournalFile, content: Buffer | string): v
   const staged = stagedPath(files, file);
   const { owner } = file;
   asUser(file.user, () => {
-    fs.mkdirSync(dirname(staged), { recursive: true });
+    makeFolder(dirname(staged));
     fs.rmSync(staged, { force: true });
     createDurably(staged, content, (descriptor) => {
       const { uid, gid } = fs.fstatSync(descriptor);

@@ -1,4 +1,4 @@
-import { mkdirSync, writeFileSync } from "node:fs";
+import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type Command, Option } from "commander";
 import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
@@ -7,6 +7,7 @@ import type { KeyType } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
 import { fileNameOf, makeRequests, type SigningRequest } from "../../../features/renewal/requests.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
+import { makeFolder } from "../../../system/host/make-folder.ts";
 import { causeOf } from "../../../system/host/read-file.ts";
 import { noteChange } from "../../../system/host/run-record.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
@@ -82,7 +83,7 @@ async function run(names: readonly string[], options: Options): Promise<void> {
 function save(folder: string, { name, request }: SigningRequest): string {
   const path = join(folder, `${fileNameOf(name)}.csr`);
   try {
-    mkdirSync(folder, { recursive: true });
+    makeFolder(folder);
     writeFileSync(path, request);
     noteChange();
     return path;
