@@ -164,6 +164,29 @@ test("a component that fails to restart is told from a restart that can't be mad
   assert.deepEqual([pending.code, pending.owed.length], ["restart-pending", 1]);
 });
 
+test("a damaged certificate is called damaged, with a fix, and never unknown", async () => {
+  const node = stock.clone();
+  node.write(`${PKI}/apiserver.crt`, "junk");
+  for (const args of [
+    ["renew", "--if-due"],
+    ["repair", "certificate", "apiserver"],
+  ]) {
+    const { error } = await on(node, ...args);
+    assert.deepEqual([error.code, error.fix], ["damaged", "kubetrust doctor"]);
+    assert.match(error.message, /apiserver\.crt holds no PEM block/);
+  }
+});
+
+test("the fix for a restart that fails in a rotation finishes that rotation", async () => {
+  const node = stock.clone();
+  const rotate = (...args) => on(node, "rotate-ca", "--yes", "--offline", ...args);
+  const { error } = await rotate("sa", "--restart-command", "false");
+  assert.equal(error.code, "restart-failed");
+  assert.match(error.fix, /then run: kubetrust rotate-ca --resume$/);
+  assert.equal((await rotate("--resume", "--restart-command", "true")).progress, "finished");
+  assert.equal((await on(node, "restart", "--dry-run")).hasChanges, false);
+});
+
 test("a rotation that is paused or waits can be told from one that needs action or fails", async () => {
   const node = stock.clone();
   const rotate = async (...args) => {

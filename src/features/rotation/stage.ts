@@ -88,7 +88,7 @@ export function enterStage(
       plan = await planNodeStage(node, rotation, stage, { ...request, now: new Date(), issued });
     }
     if (before.unknownRestarts) plan = withAllRestarts(node, plan, rotation);
-    const change = { ...options, command: COMMAND, rollBack: false };
+    const change = { ...options, command: COMMAND, rollBack: false, resumeWith: "kubetrust rotate-ca --resume" };
     await applyPlan(node, plan, { ...change, dryRun: true });
 
     await requireKubelet(node, options);

@@ -52,6 +52,8 @@ export interface ChangeOptions extends RestarterOptions {
   readonly dryRun?: boolean | undefined;
   /** The consumers to wait for even if they are unhealthy now. It is for callers that track health themselves. */
   readonly expected?: readonly string[] | undefined;
+  /** The command that goes on after a restart has failed. By default it is `kubetrust restart`. */
+  readonly resumeWith?: string | undefined;
   /** For a rollback: its plan, which says what it undoes. */
   readonly undoes?: RollbackPlan | undefined;
 }
@@ -266,7 +268,7 @@ class Run {
     const change = this.#last;
     if (!change || !wasHealthy || this.#options.rollBack === false) {
       throw new KubetrustError(message, {
-        fix: `look at the log of ${consumer}, then run: kubetrust restart`,
+        fix: `look at the log of ${consumer}, then run: ${this.#options.resumeWith ?? "kubetrust restart"}`,
         failure: "restart-failed",
       });
     }

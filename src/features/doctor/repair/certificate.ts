@@ -49,6 +49,11 @@ export async function planCertificate(
 ): Promise<Plan> {
   const credential = find(node, "credential", name);
   if (!credential) {
+    const damage = node.damage.find((each) => each.name === name);
+    if (damage) {
+      const fix = damage.fix ?? "kubetrust doctor";
+      throw new InputError(`cannot issue ${name}: ${damage.message}`, { fix, failure: "damaged" });
+    }
     const names = allOf(node, "credential").map((each) => each.name);
     throw new InputError(`this node has no certificate named "${name}"`, { fix: suggestion(name, names) });
   }

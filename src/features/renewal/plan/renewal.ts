@@ -81,7 +81,11 @@ function decide(
     return { skip: "it is self-signed; to get one from the cluster CA, give its name" };
   }
   if (damage && (renewer !== "external" || !authority)) {
-    return { message: `cannot renew ${name}: ${damage.message}`, fix: damage.fix, failure: "damaged" };
+    return {
+      message: `cannot renew ${name}: ${damage.message}`,
+      fix: damage.fix ?? "kubetrust doctor",
+      failure: "damaged",
+    };
   }
   const need = renewalReason(graph, credential, now);
   if (!authority || !canSign(authority) || (renewer === "external" && !selection.named)) {
@@ -170,7 +174,7 @@ export async function planRenewal(graph: TrustGraph, request: RenewalRequest): P
   );
   const unreported = unread
     .filter(({ message }) => !errors.some((error) => error.message.endsWith(message)))
-    .map(({ message, fix }): Notice => ({ message, fix, failure: "damaged" }));
+    .map(({ message, fix = "kubetrust doctor" }): Notice => ({ message, fix, failure: "damaged" }));
   return {
     steps: writeAndRestart(graph, materials, reason),
     intends: (link, fault) => dialsRemoved(link, fault, removeSans),
