@@ -56,12 +56,13 @@
           failed_when: not renewal.stdout.startswith('{')
           changed_when: renewal.stdout.startswith('{') and (renewal.stdout | from_json).hasChanges != false
 
+        # Standard error has each warning with its fix, and also the restarts that are still pending.
         - name: Show the plan and the warnings
           ansible.builtin.debug:
             msg: "{{ lines }}"
           vars:
             result: "{{ renewal.stdout | from_json }}"
-            lines: "{{ result.plan | default([]) + result.warnings | default([]) | map(attribute='message') | list }}"
+            lines: "{{ result.plan | default([]) + result.leftOver | default([]) + renewal.stderr_lines }}"
           when: lines | length > 0
 
         - name: Stop if kubetrust failed

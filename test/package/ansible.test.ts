@@ -71,6 +71,14 @@ test("the second run changes nothing, and check mode agrees", async () => {
   await assertChangesNoFile(["--check"], 0);
 });
 
+test("a restart that stays pending is shown, and check mode says why it reports a change", async () => {
+  const pending = await play([], { kubetrust_validity: "60d", kubetrust_extra_arguments: ["--no-restart"] });
+  assert.match(pending.output, /warning: kube-scheduler needs a restart/);
+  const checked = await play(["--check"], { kubetrust_validity: "60d" });
+  assert.equal(checked.changed, 1, checked.output);
+  assert.match(checked.output, /restart kube-scheduler: /);
+});
+
 test("a failure shows kubetrust's message, leaves no temporary copy, and stops before the next node", async () => {
   const before = state();
   const { status, output } = await play(
