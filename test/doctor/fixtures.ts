@@ -105,3 +105,6 @@ export async function findingsOf(pending: Promise<Result>): Promise<Finding[]> {
 
 export const doctor = (node: LabNode, ...flags: string[]) =>
   findingsOf(node.kubetrust(["doctor", "-o", "json", ...flags]));
+
+/** A fix without the advice to wait, which leads it just after a change. */
+export const lastResort = (fix: string) => fix.replace(/^repeat this command .*? Only if it stays down: /, "");

@@ -6,7 +6,7 @@ import { test } from "node:test";
 import { formatPrivateKey } from "../../src/core/x509/key.ts";
 import { API_ONLY, createNode, ok, startControlPlane, until } from "../harness/lab.ts";
 import { makeAuthority, makeCredential } from "../harness/pki.ts";
-import { doctor, editFile, PKI, readPair, serve, writePair } from "./fixtures.ts";
+import { doctor, editFile, lastResort, PKI, readPair, serve, writePair } from "./fixtures.ts";
 
 const node = await createNode();
 // A file that is mounted by itself keeps its old content in the pod, as every file did before 1.17.
@@ -97,7 +97,7 @@ test("unreachable: a server that hangs is found within the timeout, and the fix 
     message.includes("kube-apiserver"),
   );
   assert.deepEqual(new Set(findings.map(({ code }) => code)), new Set(["unreachable"]));
-  await ok(node.run(["sh", "-ec", findings[0].fix]));
+  await ok(node.run(["sh", "-ec", lastResort(findings[0].fix)]));
   await plane.ready();
   assert.deepEqual(await live(), []);
 });

@@ -32,6 +32,7 @@ test("a ~/.kube/config that is left expired is named by renew, the agent and doc
   const admin = certificateOf(node, "admin.conf").serialNumber;
   const fixed = await node.run(["sh", "-c", fix], options);
   assert.deepEqual([fixed.status, /warning/.test(fixed.stderr)], [0, false], fixed.stderr);
+  assert.match(fixed.stderr, /^only the copy of admin.conf needs an update/);
   assert.equal(certificateOf(node, path).serialNumber, admin);
   assert.deepEqual(await findings(), []);
 

@@ -235,7 +235,11 @@ test("a self-signed serving certificate is reported, and replaced by one that na
     assert.ok(certificate.checkPrivateKey(createPrivateKey(machine.read("/var/lib/kubelet/pki/kubelet.key"))));
     await ok(machine.run(["openssl", "verify", "-CAfile", CA, "-purpose", "sslserver", SERVING]));
     assert.equal(block!.stderr.includes("nothing on this node renews kubelet-serving"), machine === worker);
-    assert.doesNotMatch((await machine.kubetrust(["status"])).stderr, /self-signed/);
+    const { stderr } = await machine.kubetrust(["status"]);
+    assert.doesNotMatch(stderr, /self-signed/);
+    const unattended =
+      /nothing on this node renews kubelet-serving, so you must.*\n {2}fix: kubetrust renew kubelet-serving #/;
+    assert.equal(unattended.test(stderr), machine === worker, stderr);
   }
 });
 
@@ -259,6 +263,15 @@ test("a certificate from a signer that the API server does not trust is not inst
   const { status, stderr } = await worker.kubetrust(["renew", "kubelet"]);
   assert.match(stderr, /the API server refuses the new certificate, from "CN=etcd-ca"/);
   assert.deepEqual([status, worker.snapshot()], [1, files]);
+});
+
+test("a client request names the controller-manager as its approver, and kubectl as the fallback", async () => {
+  await plane.stop("kube-controller-manager");
+  const { stderr } = await worker.kubetrust(["renew", "kubelet", "--csr-timeout", "2s"]);
+  assert.match(
+    stderr,
+    /for the controller-manager, .*only if it does not, run: kubectl certificate approve kubetrust-client-/,
+  );
 });
 
 test("with the API server down, the manifest is still set, and what was not done is said", async () => {

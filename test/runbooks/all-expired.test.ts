@@ -52,6 +52,8 @@ test("the node has rebooted since", async () => {
   const calls = node.systemctlCalls.length;
   const [, , renewal] = await page.follow(/^\d\. /, { node });
   assert.match(renewal!, /check them with: kubetrust doctor --live/);
+  assert.match(renewal!, /^kubelet-serving gets its addresses from this node's files, as is normal/m);
+  assert.doesNotMatch(renewal!, /cannot use/);
   assert.deepEqual(node.systemctlCalls.slice(calls), ["restart kubelet"]);
   plane.start();
   await assertRecovered();
@@ -88,7 +90,7 @@ test("the CAs are external", async () => {
     }
   };
   await page.follow("The CA is external", { node, before: ({ script }) => script.includes("import") && sign() });
-  await page.follow(/^4\. /, { node, varies: [/skipped admin.conf: .*/] });
+  await page.follow(/^4\. /, { node, varies: [/stays as it is .*/] });
   await ok(node.kubetrust(["doctor"]));
   assert.ok((await kubeletsView(node)) > new Date());
 });

@@ -36,6 +36,7 @@ import {
 import type { Check, Diagnosis, Examination } from "./examination.ts";
 import { isOurs } from "./fixes.ts";
 import { withRemedies } from "./remedies.ts";
+import { withStartupAdvice } from "./still-starting.ts";
 import { uncheckedOf } from "./unchecked.ts";
 
 /** Findings of the same severity are listed in the order of these checks. */
@@ -109,16 +110,15 @@ export async function examine(discovered: NodeGraph, options: ExamineOptions): P
   const seeksCause = isOurs(exam) && found.some(({ severity }) => severity === "error");
   const diagnoses = seeksCause ? withRemedies(exam, discovered, found, diagnoseCopy) : found;
   const signing = await examineRequestSigning({ ...exam, node: offline.node }, timeout);
+  const all = withOwnProcedures(exam, [
+    ...diagnoses,
+    ...(live?.diagnoses ?? []),
+    ...signing.diagnoses,
+    ...(await probeSigners(offline)),
+  ]);
   return {
     graph: exam.node,
-    diagnoses: merge(
-      withOwnProcedures(exam, [
-        ...diagnoses,
-        ...(live?.diagnoses ?? []),
-        ...signing.diagnoses,
-        ...(await probeSigners(offline)),
-      ]),
-    ),
+    diagnoses: merge(withStartupAdvice(exam, all)),
     unchecked: [...(live?.unchecked ?? []), ...signing.unchecked, ...uncheckedOf(exam)],
     notes: live?.notes ?? [],
   };

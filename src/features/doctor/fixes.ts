@@ -4,7 +4,9 @@
 import { shellQuote } from "../../core/base/text.ts";
 import { defectOf } from "../../core/issuance/due.ts";
 import { canSign } from "../../core/issuance/issuing.ts";
+import { servingRenewalFix } from "../../core/issuance/kubelet-serving.ts";
 import { authorityExpiry } from "../../core/issuance/lifetime.ts";
+import { usableKey } from "../../core/issuance/reissue.ts";
 import { addNameAdvice, adviceFor, distributionByNames, RENEW_ADVICE } from "../../core/trust/distribution.ts";
 import { type Authority, allOf, type Credential, find, type Link, type Location } from "../../core/trust/model.ts";
 import { hasRole } from "../../core/trust/roles.ts";
@@ -89,7 +91,8 @@ export function renewFix(exam: Examination, credential: Credential): string {
   if (exam.lone) return newKubeconfigFix(exam);
   if (exam.node.custody) return `have "${certificate.issuer}" issue a new certificate, and save it as ${location.path}`;
   if (!isOurs(exam)) return advice;
-  if (renewer === "nobody") return servingPairFix(exam);
+  // Without its key the kubelet does not start, and that repair must not wait for an approval.
+  if (renewer === "nobody") return usableKey(credential) ? servingFix(exam, credential) : servingPairFix(exam);
   if (renewer === "kubelet" && hasRole(exam.node, name, "kubeletServing"))
     return "approve the kubelet's request: kubectl get csr";
   if (renewer === "kubelet") {
@@ -97,8 +100,12 @@ export function renewFix(exam: Examination, credential: Credential): string {
       return `${command(exam, "renew", "kubelet", "--token", "TOKEN")} ${TOKEN_HINT}${credential.certificate.notAfter < exam.now ? RECOVERY_HINT : ""}`;
     return command(exam, "renew", "kubelet");
   }
-  if (hasRole(exam.node, name, "kubeletServing") && !exam.node.apiServer) return command(exam, "renew", name);
+  if (hasRole(exam.node, name, "kubeletServing") && !exam.node.apiServer) return servingFix(exam, credential);
   return requestFix(exam, name);
+}
+
+function servingFix(exam: Examination, credential: Credential): string {
+  return servingRenewalFix(exam.node, credential, (...words) => command(exam, ...words));
 }
 
 const TOKEN_HINT = "# get one on a control-plane node: kubeadm token create --ttl 10m";

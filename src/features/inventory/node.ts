@@ -2,6 +2,8 @@
 
 import { formatTime, SECOND } from "../../core/base/duration.ts";
 import { shellQuote } from "../../core/base/text.ts";
+import { canSign } from "../../core/issuance/issuing.ts";
+import { isUnattendedServing, servingRenewalFix } from "../../core/issuance/kubelet-serving.ts";
 import { authorityExpiry, credentialDueAt, effectiveExpiry } from "../../core/issuance/lifetime.ts";
 import { type Authority, allOf, type Credential, find, type Renewer } from "../../core/trust/model.ts";
 import type { Notice } from "../../core/trust/plan.ts";
@@ -155,11 +157,6 @@ const INTERRUPTED: Notice = {
   fix: "finish or undo it with: kubetrust restart",
 };
 
-const SELF_SIGNED: Notice = {
-  message: "kubelet-serving is self-signed, so no client can verify this kubelet, and nothing renews it",
-  fix: "get one from the cluster CA with: kubetrust renew kubelet-serving; for the whole cluster: kubetrust kubelet-serving enable",
-};
-
 function missing(name: string): Missing {
   return { name, expirationDate: null, residualTime: 0, externallyManaged: false, missing: true };
 }
@@ -224,12 +221,51 @@ function warningsOf(node: NodeGraph, now: Date): Notice[] {
   return [
     ...(custody?.hazards ?? []).map(({ message, fix }) => ({ message, fix })),
     ...expiredAuthorities,
+    ...expiredNotices(node, now),
     ...dueNotices(node, now),
     ...credentials,
     ...earlier.map(({ path }) => ({
       message: `${path} embeds an earlier CA: it has the same subject as ca, but a different key`,
       fix: custody?.isReadOnly ? custody.procedures.renew : "kubetrust kubeconfig sync",
     })),
-    ...(find(node, "credential", node.roles.kubeletServing)?.renewer === "nobody" && !custody ? [SELF_SIGNED] : []),
+    ...servingNotices(node),
   ];
+}
+
+/** Says what to run for expired certificates. Those that have a notice of their own, or whose CA has, are left out. */
+function expiredNotices(node: NodeGraph, now: Date): Notice[] {
+  const expired = allOf(node, "credential").filter((each) => {
+    const authority = find(node, "authority", each.authority);
+    const hasExpiredCa = authority !== undefined && authorityExpiry(authority) < now;
+    return each.certificate.notAfter < now && !each.copyOf && !each.procedure && !hasExpiredCa;
+  });
+  const renewable = expired.filter(
+    ({ renewer, authority }) => renewer !== "external" && canSign(find(node, "authority", authority)),
+  );
+  const others = expired.filter(
+    (each) => !renewable.includes(each) && each.renewer !== "nobody" && !isUnattendedServing(node, each),
+  );
+  const notice = ([first, ...rest]: readonly Credential[], fix: string): Notice[] => {
+    if (!first) return [];
+    return [
+      { message: rest.length > 0 ? `${rest.length + 1} certificates have expired` : `${first.name} has expired`, fix },
+    ];
+  };
+  return [
+    ...notice(renewable, "kubetrust renew"),
+    ...notice(others, "kubetrust doctor # it prints the steps, as this node cannot sign a replacement"),
+  ];
+}
+
+function servingNotices(node: NodeGraph): Notice[] {
+  const serving = find(node, "credential", node.roles.kubeletServing);
+  if (!serving || node.custody) return [];
+  const { name, renewer, certificate } = serving;
+  const own = servingRenewalFix(node, serving);
+  const fix = `${own}${own.includes("#") ? ";" : " #"} for the whole cluster: kubetrust kubelet-serving enable`;
+  if (renewer === "nobody")
+    return [{ message: `${name} is self-signed, so no client can verify this kubelet, and nothing renews it`, fix }];
+  if (!isUnattendedServing(node, serving)) return [];
+  const message = `nothing on this node renews ${name}, so you must: it is valid until ${formatTime(certificate.notAfter)}, and is listed as external only because the CA's key is not here`;
+  return [{ message, fix }];
 }

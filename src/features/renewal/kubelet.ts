@@ -281,9 +281,15 @@ class KubeletRenewal {
       return [...listed.map(parseSan), ...stored];
     } catch (error) {
       if (!(error instanceof KubetrustError)) throw error;
-      this.#options.progress?.(
-        `the API server was not asked for the node's addresses, so only those in its files are used: ${error.message}`,
-      );
+      const { roles } = this.#node;
+      const isOutage = [roles.apiServer, roles.admin].some((each) => {
+        const credential = find(this.#node, "credential", each);
+        return credential !== undefined && credential.certificate.notAfter < this.#request.now;
+      });
+      const why = isOutage
+        ? ", as is normal while the control plane's certificates are expired"
+        : `, as the API server could not be asked for others: ${error.message}`;
+      this.#options.progress?.(`${roles.kubeletServing} gets its addresses from this node's files${why}`);
       return stored;
     }
   }

@@ -81,7 +81,9 @@ export async function requestKubeletCertificate(
   }
 
   const { name } = metadata;
-  const [certificate, ...rest] = await waitForCertificate(client, kind, name, order);
+  // The controller-manager approves a kubelet's request for a client certificate, but never one for a serving certificate.
+  const isAutoApproved = usage === "client";
+  const [certificate, ...rest] = await waitForCertificate(client, kind, name, { ...order, isAutoApproved });
   if (!certificate.matchesKey(key)) throw new KubetrustError(`the certificate of request ${name} is for another key`);
   const fault = timeFault(certificate, new Date());
   if (fault) {
@@ -98,10 +100,10 @@ export async function waitForCertificate(
   client: ApiClient,
   kind: Resource,
   name: string,
-  order: Pick<KubeletCsrOptions, "timeout" | "progress" | "signal">,
+  order: Pick<KubeletCsrOptions, "timeout" | "progress" | "signal"> & { readonly isAutoApproved?: boolean },
   retry = "run this again, and approve the new request while it waits",
 ): Promise<Certificates> {
-  const { timeout = CSR_TIMEOUT, progress, signal } = order;
+  const { timeout = CSR_TIMEOUT, progress, signal, isAutoApproved } = order;
   const approve = `kubectl certificate approve ${name}`;
   const start = performance.now();
   let hasPrompted = false;
@@ -139,7 +141,10 @@ export async function waitForCertificate(
     }
     if (!approved && !hasPrompted && elapsed > SECOND) {
       hasPrompted = true;
-      progress?.(`waiting up to ${formatDuration(timeout)} for an administrator to run: ${approve}`);
+      const awaited = isAutoApproved
+        ? "the controller-manager, which normally approves the request by itself; only if it does not, run"
+        : "an administrator to run";
+      progress?.(`waiting up to ${formatDuration(timeout)} for ${awaited}: ${approve}`);
     }
     await sleep(Math.min(100 + elapsed / 4, 2 * SECOND), undefined, { signal });
   }

@@ -130,6 +130,11 @@ export function withRestartAnnotation(text: string, path: string, now: Date): st
   });
 }
 
+/** The time that `withRestartAnnotation` last wrote to the manifest. */
+export function lastRestartOf(text: string, path: string): string | undefined {
+  return stringAt(parseManifest(text, path), "metadata", "annotations", RESTART_ANNOTATION);
+}
+
 /** The manifest with these flags set, or removed where the value is undefined or null. */
 export function withFlags(
   text: string,

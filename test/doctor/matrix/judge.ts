@@ -3,7 +3,7 @@ import { parse } from "yaml";
 import { parseCertificates } from "../../../src/core/x509/certificate.ts";
 import { keyId, privateKeysIn } from "../../../src/core/x509/key.ts";
 import { bootstrapToken, type LabNode } from "../../harness/lab.ts";
-import { doctor, PKI } from "../fixtures.ts";
+import { doctor, lastResort, PKI } from "../fixtures.ts";
 import type { Cell } from "./cells.ts";
 import { API, MANAGER, manifestOf, SCHEDULER, type World } from "./world.ts";
 
@@ -95,7 +95,7 @@ async function explainFault(node: LabNode, cell: Cell, lines: string[], names): 
 async function mend(world: World, node: LabNode, verdict: Verdict, found): Promise<string | undefined> {
   for (let errors = found; errors.length > 0; errors = await errorsOf(node, verdict.needsLive)) {
     if (verdict.fixes.length === 2) return `errors remain: ${JSON.stringify(errors, null, 1)}`;
-    const { fix, subject } = errors[0];
+    const [fix, subject] = [lastResort(errors[0].fix), errors[0].subject];
     const inputs = { TOKEN: bootstrapToken, KEY_FILE: world.copyOf(subject), API_SERVER_URL: world.server };
     const script = fix.replace(/\b(TOKEN|KEY_FILE|API_SERVER_URL)\b/g, (name) => inputs[name]);
     verdict.needsInput ||= script !== fix;

@@ -9,9 +9,10 @@ test("an expired serving certificate is left to a kubelet that rotates it", () =
   const ca = makeAuthority();
   const fixFor = (renewer) => {
     const serving = { ...makeCredential("kubelet-serving", ca), renewer };
-    const graph = graphOf([ca, serving], [], [], { kubeletServing: serving.name });
+    const graph = graphOf([{ ...ca, key: undefined }, serving], [], [], { kubeletServing: serving.name });
     return renewalWarnings(graph, [], [serving], { now: later(serving.certificate.notAfter, DAY) })[0].fix;
   };
   assert.match(fixFor("kubelet"), /^the kubelet asks for a new one.*kubectl get csr$/);
-  assert.equal(fixFor("nobody"), "kubetrust renew kubelet-serving");
+  for (const renewer of ["nobody", "external"])
+    assert.match(fixFor(renewer), /^kubetrust renew kubelet-serving # .*kubectl certificate approve/);
 });

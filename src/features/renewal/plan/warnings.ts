@@ -4,6 +4,7 @@ import { earliest, formatDuration, formatTime, HOUR, later, YEAR } from "../../.
 import { shellQuote } from "../../../core/base/text.ts";
 import { describeExpiry, SOON } from "../../../core/issuance/clock.ts";
 import { expiresWithAuthority } from "../../../core/issuance/due.ts";
+import { isUnattendedServing, servingRenewalFix } from "../../../core/issuance/kubelet-serving.ts";
 import { authorityExpiry, RELOAD_MARGIN, reloadDelay } from "../../../core/issuance/lifetime.ts";
 import { materialSharingKey, usableKey } from "../../../core/issuance/reissue.ts";
 import { allOf, type Credential, hasMaterial, type TrustGraph } from "../../../core/trust/model.ts";
@@ -86,11 +87,13 @@ function notYetValidCrossSigned(graph: TrustGraph, now: Date): Notice[] {
   });
 }
 
-function unrenewedFix(graph: TrustGraph, { name, renewer, procedure }: Credential): string {
+function unrenewedFix(graph: TrustGraph, credential: Credential): string {
+  const { name, renewer, procedure } = credential;
   if (procedure) return procedure;
   const isWorker = !hasMaterial(graph, "apiServer");
-  if (!isWorker || renewer === "external") return `kubetrust csr ${shellQuote(name)}`;
-  return hasRole(graph, name, "kubeletServing") ? `kubetrust renew ${name}` : REJOIN_FIX;
+  const isOwnServing = hasRole(graph, name, "kubeletServing") && renewer !== "external";
+  if (isOwnServing || isUnattendedServing(graph, credential)) return servingRenewalFix(graph, credential);
+  return !isWorker || renewer === "external" ? `kubetrust csr ${shellQuote(name)}` : REJOIN_FIX;
 }
 
 function capped(graph: TrustGraph, credentials: readonly Credential[], { now, validity }: RenewalRequest): Notice[] {

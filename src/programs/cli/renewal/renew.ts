@@ -119,7 +119,7 @@ async function run(names: readonly string[], options: Options, command: Command)
         deviation(node, each, { validity: given, keyType }, now);
       const checks = { alsoDue: converge ? differs : undefined, warnsOfUnmet: converge || failsOnWarning };
       const plan = await planForFlags(node, { ...request, ...choices, ...checks }, options, given);
-      announce(plan);
+      announce(node, plan);
       return plan;
     },
     changeOptionsOf("renew", options),
@@ -171,6 +171,8 @@ async function run(names: readonly string[], options: Options, command: Command)
   for (const { path, reason } of repaired) note(`${options.dryRun ? "would update" : "updated"} ${path}: ${reason}`);
   if (files.root === "/" && outcome.restarted.some(({ confirmed }) => !confirmed))
     note("the components may take a few minutes to start; check them with: kubetrust doctor --live");
+  if (!options.dryRun && renewed.some(({ before }) => before.certificate.notAfter < now))
+    note("other nodes may have expired certificates too, even if they show Ready; on each one, run: kubetrust doctor");
   reportExpiries(others, now, { warnings });
   for (const error of expiry.errors) printNotice(error);
   // A run that could renew nothing, as on a worker of Canonical Kubernetes, must not pass for a renewal.
@@ -199,7 +201,15 @@ function unusedFlags(node: NodeGraph, selected: ReadonlySet<string> | undefined,
 }
 
 /** Prints what will not be renewed. This comes before the restarts, which may take minutes. */
-function announce({ errors, skipped }: RenewalPlan): void {
+function announce(node: NodeGraph, { errors, skipped, repaired }: RenewalPlan): void {
   for (const error of errors) printNotice(error);
-  for (const { name, reason } of skipped) note(`skipped ${name}: ${reason}`);
+  const isCopied = (name: string): boolean =>
+    hasRole(node, name, "admin") &&
+    repaired.some(({ material }) => material.kind === "credential" && material.copyOf === name);
+  for (const { name, reason } of skipped)
+    note(
+      isCopied(name)
+        ? `only the copy of ${name} needs an update; ${name} itself stays as it is (${reason})`
+        : `skipped ${name}: ${reason}`,
+    );
 }
