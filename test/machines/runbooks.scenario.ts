@@ -1,5 +1,5 @@
 // needs: machines
-// takes: 900s
+// takes: 300s
 import assert from "node:assert/strict";
 import type { Machine } from "../harness/machines/machine.ts";
 import { installKubetrust } from "../harness/machines/product.ts";
