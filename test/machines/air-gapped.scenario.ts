@@ -1,5 +1,5 @@
 // needs: machines
-// takes: 3400s
+// takes: 3100s
 import assert from "node:assert/strict";
 import { X509Certificate } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
