@@ -6,13 +6,13 @@ import { renameSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { DAY, formatTime } from "../../core/base/duration.ts";
-import { failureOf, KubetrustError } from "../../core/base/errors.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
 import { isMapping, stringAt, valueAt } from "../../core/base/yaml.ts";
 import { labelled } from "../../core/trust/labels.ts";
 import { type Certificate, parseCertificates } from "../../core/x509/certificate.ts";
 import type { NodeFiles } from "../../system/host/files.ts";
-import { causeOf } from "../../system/host/read-file.ts";
 import { createDurably, makePrivateFolder, readState, statePath, syncFolder } from "../../system/host/state-folder.ts";
+import { writeError } from "../../system/host/write-error.ts";
 import { type ApiClient, isConflict } from "../../system/kube/client.ts";
 import { type ApiObject, CONFIG_MAPS, describeObject, type ObjectRef } from "../../system/kube/resources.ts";
 
@@ -112,10 +112,7 @@ export function recordOnNode(files: NodeFiles, issued: Issued, limit: number = M
     for (const each of dropped) rmSync(join(folder, each), { force: true });
     return countValid(dropped, issued.issuedAt);
   } catch (cause) {
-    throw new KubetrustError(`cannot write to ${folderOf(files)}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write to ${folderOf(files)}`, cause);
   }
 }
 

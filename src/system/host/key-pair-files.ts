@@ -1,9 +1,8 @@
 import { readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import { makeFolder } from "./make-folder.ts";
-import { causeOf } from "./read-file.ts";
 import { noteChange } from "./run-record.ts";
+import { writeError } from "./write-error.ts";
 
 interface KeyPairText {
   readonly cert: string;
@@ -42,10 +41,6 @@ export function writeKeyPair(folder: string, { cert, key }: KeyPairText): void {
     if (isNew) noteChange();
   } catch (cause) {
     const fix = "give a writable folder, such as an emptyDir volume";
-    throw new KubetrustError(`cannot write the certificate to ${folder}: ${causeOf(cause)}`, {
-      cause,
-      fix,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write the certificate to ${folder}`, cause, fix);
   }
 }

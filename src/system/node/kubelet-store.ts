@@ -1,10 +1,9 @@
 import { lstatSync, symlinkSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
-import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { makeFolder } from "../host/make-folder.ts";
-import { causeOf } from "../host/read-file.ts";
+import { writeError } from "../host/write-error.ts";
 
 /**
  * Makes a kubelet's `…-current.pem`, if there is none. The kubelet refuses to rotate a certificate whose path is not a
@@ -20,9 +19,6 @@ export function linkCurrent(files: NodeFiles, path: string, now: Date): void {
     makeFolder(files.hostPath(folder));
     symlinkSync(path.replace(/current\.pem$/, `${stamp}.pem`), link);
   } catch (cause) {
-    throw new KubetrustError(`cannot make ${path}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot make ${path}`, cause);
   }
 }

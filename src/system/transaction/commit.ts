@@ -3,14 +3,14 @@
 import * as fs from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../core/base/duration.ts";
-import { codeOf, failureOf, KubetrustError } from "../../core/base/errors.ts";
+import { codeOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FileWrite } from "../../core/trust/plan.ts";
 import { asUser, withOwnRights } from "../host/account.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { makeFolder } from "../host/make-folder.ts";
-import { causeOf } from "../host/read-file.ts";
 import { noteChange, notePossibleChange } from "../host/run-record.ts";
 import { createDurably, makePrivateFolder, statePath, syncFolder, writeState } from "../host/state-folder.ts";
+import { writeError } from "../host/write-error.ts";
 import type { ExpectedContents } from "./assumptions.ts";
 import {
   backupFolder,
@@ -111,24 +111,17 @@ export function commit(
     const fix = isUndone
       ? "nothing was changed; correct the cause and run this again"
       : "run kubetrust again: it finishes or undoes this interrupted change";
-    throw new KubetrustError(`cannot write ${subject}: ${causeOf(cause)}`, {
-      cause,
-      fix,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${subject}`, cause, fix);
   }
   noteChange();
   assumptions?.written(writes);
   try {
     finish(files, journal);
   } catch (cause) {
-    throw new KubetrustError(
-      `the new files are in place, but ${statePath(files)} can't be written: ${causeOf(cause)}`,
-      {
-        cause,
-        fix: "correct the cause, then finish with: kubetrust restart",
-        failure: failureOf(cause) ?? "write-failed",
-      },
+    throw writeError(
+      `the new files are in place, but ${statePath(files)} can't be written`,
+      cause,
+      "correct the cause, then finish with: kubetrust restart",
     );
   }
   return journal;
@@ -157,10 +150,7 @@ export function recover(files: NodeFiles): string | undefined {
     finish(files, journal);
     return `finished the interrupted ${journal.command} of ${journal.time}`;
   } catch (cause) {
-    throw new KubetrustError(`cannot finish the interrupted change in ${pending}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot finish the interrupted change in ${pending}`, cause);
   }
 }
 

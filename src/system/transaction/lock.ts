@@ -1,9 +1,9 @@
 import { closeSync, openSync } from "node:fs";
-import { failureOf, KubetrustError } from "../../core/base/errors.ts";
+import { KubetrustError } from "../../core/base/errors.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { flock } from "../host/flock.ts";
-import { causeOf } from "../host/read-file.ts";
 import { makePrivateFolder, statePath } from "../host/state-folder.ts";
+import { writeError } from "../host/write-error.ts";
 
 const WAIT_SECONDS = 30;
 
@@ -16,10 +16,7 @@ export async function withLock<T>(files: NodeFiles, onWait: () => void, use: () 
   try {
     descriptor = openSync(makePrivateFolder(files, folder), "r");
   } catch (cause) {
-    throw new KubetrustError(`cannot use ${folder}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot use ${folder}`, cause);
   }
   try {
     if (!(await flock(descriptor, "-n"))) {

@@ -1,12 +1,11 @@
 // Records the restarts that a change has made necessary and that have not happened yet.
 import { rmSync } from "node:fs";
 import { formatTime } from "../../core/base/duration.ts";
-import { failureOf, KubetrustError } from "../../core/base/errors.ts";
 import type { FlagChanges } from "../../core/trust/plan.ts";
 import type { NodeFiles } from "../host/files.ts";
 import { isOfThisBoot, listenerOn } from "../host/listeners.ts";
-import { causeOf } from "../host/read-file.ts";
 import { readState, statePath, writeState } from "../host/state-folder.ts";
+import { writeError } from "../host/write-error.ts";
 
 export interface PendingRestart {
   readonly consumer: string;
@@ -72,10 +71,7 @@ function save(files: NodeFiles, restarts: readonly RecordedRestart[]): void {
     if (restarts.length > 0) writeState(files, pendingPath(files), state);
     else rmSync(files.hostPath(pendingPath(files)), { force: true });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pendingPath(files)}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${pendingPath(files)}`, cause);
   }
 }
 

@@ -1,14 +1,14 @@
 // Records the keys that a compromised rotation replaced. The record outlasts the rotation, because restoring a backup
 // brings such a key back, and nothing in the restored files says that it has leaked. The record holds only key ids.
 
-import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { listAt } from "../../../core/base/yaml.ts";
 import { shortId } from "../../../core/trust/anchors.ts";
 import { allOf } from "../../../core/trust/model.ts";
 import { keyId } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { causeOf } from "../../../system/host/read-file.ts";
 import { readState, statePath, writeState } from "../../../system/host/state-folder.ts";
+import { writeError } from "../../../system/host/write-error.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
 import { keyIdsOf } from "../plan/anchors.ts";
 import type { Rotation } from "../plan/model.ts";
@@ -29,10 +29,7 @@ export function recordLeak(files: NodeFiles, rotation: Rotation): void {
   try {
     writeState(files, pathOf(files), record);
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${pathOf(files)}`, cause);
   }
 }
 

@@ -3,11 +3,10 @@
 import { renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { keyId, privateKeysIn } from "../../../core/x509/key.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { causeOf } from "../../../system/host/read-file.ts";
 import { noteChange } from "../../../system/host/run-record.ts";
 import {
   makePrivateFolder,
@@ -17,6 +16,7 @@ import {
   syncFolder,
   writeState,
 } from "../../../system/host/state-folder.ts";
+import { writeError } from "../../../system/host/write-error.ts";
 import { discoverNode, readNode } from "../../../system/layouts/discover.ts";
 import { hasExternalEtcd } from "../../../system/layouts/etcd-unit.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
@@ -140,10 +140,7 @@ export function saveRotation(
     else for (const end of [".new", ""]) rmSync(files.hostPath(pathOf(files)) + end, { force: true });
     if (!isDeepStrictEqual(files.read(pathOf(files)), before)) noteChange();
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${pathOf(files)}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${pathOf(files)}`, cause);
   }
 }
 
@@ -161,10 +158,7 @@ export function setRotationAside(files: NodeFiles, rotation: Rotation): string {
     for (const each of [folder, dirname(folder)]) syncFolder(each);
     return path;
   } catch (cause) {
-    throw new KubetrustError(`cannot move ${pathOf(files)} to ${path}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot move ${pathOf(files)} to ${path}`, cause);
   }
 }
 

@@ -1,15 +1,15 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type Command, Option } from "commander";
-import { failureOf, KubetrustError } from "../../../core/base/errors.ts";
+import { KubetrustError } from "../../../core/base/errors.ts";
 import { printable } from "../../../core/base/text.ts";
 import type { KeyType } from "../../../core/x509/key.ts";
 import type { San } from "../../../core/x509/names.ts";
 import { fileNameOf, makeRequests, type SigningRequest } from "../../../features/renewal/requests.ts";
 import { NodeFiles } from "../../../system/host/files.ts";
 import { makeFolder } from "../../../system/host/make-folder.ts";
-import { causeOf } from "../../../system/host/read-file.ts";
 import { noteChange } from "../../../system/host/run-record.ts";
+import { writeError } from "../../../system/host/write-error.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { withNode } from "../../../system/node/apply.ts";
 import { requireAllowed } from "../../../system/transaction/write-guard.ts";
@@ -88,9 +88,6 @@ function save(folder: string, { name, request }: SigningRequest): string {
     noteChange();
     return path;
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${path}`, cause);
   }
 }

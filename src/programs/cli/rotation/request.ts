@@ -1,6 +1,6 @@
 // `rotate-ca --request` writes the certificate request for a new CA that another CA is to sign.
 import { existsSync, writeFileSync } from "node:fs";
-import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { InputError } from "../../../core/base/errors.ts";
 import { printable, shellQuote } from "../../../core/base/text.ts";
 import { authorityIdentity } from "../../../core/x509/identity.ts";
 import { signCsr } from "../../../core/x509/issue.ts";
@@ -12,7 +12,7 @@ import { parseTargets, requireTargeted, rotatableAuthority } from "../../../feat
 import { successorName } from "../../../features/rotation/plan/succession.ts";
 import { TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { causeOf } from "../../../system/host/read-file.ts";
+import { writeError } from "../../../system/host/write-error.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { withNode } from "../../../system/node/apply.ts";
 import { changeOptionsOf } from "../options/change.ts";
@@ -62,11 +62,7 @@ export async function writeRequest(
   try {
     if (path !== "-") writeFileSync(path, request, { mode: 0o644, flag: "wx" });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
-      cause,
-      fix: "run this again; it uses the same key",
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${path}`, cause, "run this again; it uses the same key");
   }
   printResult(
     flags.output,

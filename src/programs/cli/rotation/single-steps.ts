@@ -1,7 +1,7 @@
 // The modes of `rotate-ca` that take a single step.
 
 import { writeFileSync } from "node:fs";
-import { failureOf, InputError, KubetrustError } from "../../../core/base/errors.ts";
+import { InputError, KubetrustError } from "../../../core/base/errors.ts";
 import { shellQuote } from "../../../core/base/text.ts";
 import { describeExpiry, expiryNotice } from "../../../core/issuance/clock.ts";
 import { authorityExpiry } from "../../../core/issuance/lifetime.ts";
@@ -24,7 +24,8 @@ import { abortLeakWarning } from "../../../features/rotation/plan/model.ts";
 import { CLUSTER_CA, ETCD_CA, TOKEN_KEY } from "../../../features/rotation/plan/targets.ts";
 import { waitOutHold } from "../../../features/rotation/run.ts";
 import type { NodeFiles } from "../../../system/host/files.ts";
-import { causeOf, readBytes } from "../../../system/host/read-file.ts";
+import { readBytes } from "../../../system/host/read-file.ts";
+import { writeError } from "../../../system/host/write-error.ts";
 import { discoverNode } from "../../../system/layouts/discover.ts";
 import { hasEtcdMember } from "../../../system/layouts/etcd-unit.ts";
 import type { NodeGraph } from "../../../system/layouts/layout.ts";
@@ -221,10 +222,7 @@ export function exportRotation(files: NodeFiles, flags: RotateFlags): void {
     if (path === "-") printDocument(text);
     else writeFileSync(path, text, { mode: keys === "new" ? 0o600 : 0o644, flag: "wx" });
   } catch (cause) {
-    throw new KubetrustError(`cannot write ${path}: ${causeOf(cause)}`, {
-      cause,
-      failure: failureOf(cause) ?? "write-failed",
-    });
+    throw writeError(`cannot write ${path}`, cause);
   }
   if (path !== "-") printResult(flags.output, result, () => "");
   if (hasKeys)
