@@ -23,6 +23,7 @@ import { addRestartOptions } from "../options/change.ts";
 import {
   addGroup,
   addNodeOptions,
+  alsoUpdateOption,
   durationOption,
   HELP_GROUPS,
   isRepeatable,
@@ -106,7 +107,7 @@ export function addAgentOptions(command: Command): readonly Option[] {
     .addOption(lifetimeOption())
     .addOption(kubeletValidityOption())
     .option("--keep-key", "reuse every private key (default: reuse only etcd's)")
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"))
+    .addOption(alsoUpdateOption())
     .addOption(listOption("--ca <file>", "one more CA to keep in every kubeconfig"))
     .optionsGroup("Optional features:")
     .option("--ca-rotation", "carry out this node's part of the cluster's CARotation resources")

@@ -18,7 +18,7 @@ import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import { changeFiles } from "../bundles/change-files.ts";
 import { type CaKeyFlags, caKeyOption } from "../options/ca-key.ts";
 import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from "../options/change.ts";
-import { addExamples, addNodeOptions, listOption, type NodeOptions, outputOption } from "../options/common.ts";
+import { addExamples, addNodeOptions, alsoUpdateOption, type NodeOptions, outputOption } from "../options/common.ts";
 import { addTrustOptions } from "../options/trust.ts";
 import { confirm } from "../output/confirm.ts";
 import { expiryFields, installedBy, reportExpiries } from "../output/ends.ts";
@@ -93,7 +93,7 @@ export function define(command: Command): void {
     "ca-start ca",
   )
     .option("--new-cert <file>", "the CA certificate that this command has already reissued on another node")
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"))
+    .addOption(alsoUpdateOption())
     .action(async (names: string[], flags: CaStartFlags) =>
       (await import("./repair-ca-start.ts")).repairCaStart(names, flags),
     );

@@ -90,6 +90,21 @@ export function sanOption(flags: string, description: string): Option {
   return commaListOption<San>(flags, description, parseSan);
 }
 
+export function addSanOption(): Option {
+  return sanOption(
+    "--add-san <name>",
+    "a DNS name or IP address to add to apiserver, or to the certificates that you name",
+  );
+}
+
+export function removeSanOption(): Option {
+  return sanOption("--remove-san <name>", "a DNS name or IP address to remove");
+}
+
+export function alsoUpdateOption(): Option {
+  return listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well");
+}
+
 export function keyTypeOption(description: string): Option {
   return parsedOption(
     "--key-type <type>",

@@ -16,10 +16,11 @@ import { requireAllowed } from "../../../system/transaction/write-guard.ts";
 import {
   addExamples,
   addNodeOptions,
+  addSanOption,
   keyTypeOption,
   type NodeOptions,
   outputOption,
-  sanOption,
+  removeSanOption,
 } from "../options/common.ts";
 import { changeFields, printResult } from "../output/result.ts";
 import { formatTable, note, type OutputFormat } from "../output/terminal.ts";
@@ -42,13 +43,8 @@ export function define(command: Command): void {
     .option("--out-dir <dir>", "write NAME.csr files there, instead of standard output")
     .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
-    .addOption(
-      sanOption(
-        "--add-san <name>",
-        "a DNS name or IP address to add to apiserver, or to the certificates that you name",
-      ),
-    )
-    .addOption(sanOption("--remove-san <name>", "a DNS name or IP address to remove"));
+    .addOption(addSanOption())
+    .addOption(removeSanOption());
   addNodeOptions(command).addOption(outputOption()).action(run);
   addExamples(command, "kubetrust csr --out-dir requests", "kubetrust csr apiserver > apiserver.csr");
 }

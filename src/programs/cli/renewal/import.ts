@@ -17,7 +17,7 @@ import { addChangeOptions, type ChangeFlags, changeOptionsOf, printChange } from
 import {
   addExamples,
   addNodeOptions,
-  listOption,
+  alsoUpdateOption,
   type NodeOptions,
   outputOption,
   sanOption,
@@ -41,7 +41,7 @@ export function define(command: Command): void {
     .option("--name <name>", "the certificate that it replaces (default: the one whose request or key it matches)")
     .option("--key <file>", "the certificate's private key, unless kubetrust csr created it")
     .addOption(sanOption("--remove-san <name>", "a name or address that the new certificate may lack"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"));
+    .addOption(alsoUpdateOption());
   addNodeOptions(addChangeOptions(command)).addOption(outputOption()).action(run);
   addExamples(command, "kubetrust import signed/*.crt", "kubetrust import api.crt --name apiserver --key api.key");
 }

@@ -26,12 +26,13 @@ import {
 import {
   addExamples,
   addNodeOptions,
+  addSanOption,
+  alsoUpdateOption,
   HELP_GROUPS,
   keyTypeOption,
-  listOption,
   type NodeOptions,
   outputOption,
-  sanOption,
+  removeSanOption,
   validityOption,
 } from "../options/common.ts";
 import { type FailOnFlags, failOnOption } from "../options/fail-on.ts";
@@ -68,14 +69,9 @@ export function define(command: Command): void {
     )
     .addOption(new Option("--keep-key", "reuse the existing private keys").conflicts("keyType"))
     .addOption(keyTypeOption("that of the old key"))
-    .addOption(
-      sanOption(
-        "--add-san <name>",
-        "a DNS name or IP address to add to apiserver, or to the certificates that you name",
-      ),
-    )
-    .addOption(sanOption("--remove-san <name>", "a DNS name or IP address to remove"))
-    .addOption(listOption("--also-update <kubeconfig>", "a copy of admin.conf to update as well"));
+    .addOption(addSanOption())
+    .addOption(removeSanOption())
+    .addOption(alsoUpdateOption());
   addKubeletOptions(command.optionsGroup("Kubelets:")).optionsGroup(HELP_GROUPS.general);
   addNodeOptions(addManagementOptions(addChangeOptions(command)))
     .addOption(caKeyOption())
